@@ -1,0 +1,2 @@
+mode: auto
+cpu_kernels: true

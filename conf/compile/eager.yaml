@@ -1,0 +1,2 @@
+mode: eager
+cpu_kernels: false

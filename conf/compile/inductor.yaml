@@ -1,0 +1,2 @@
+mode: inductor
+cpu_kernels: true

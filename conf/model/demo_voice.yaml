@@ -1,0 +1,5 @@
+defaults:
+  - shared/settings@_here_
+  - _self_
+
+path: bundled:demo_voice

@@ -1,0 +1,14 @@
+defaults:
+  - shared/qwen3_tts@_here_
+  - _self_
+
+path: Qwen/Qwen3-TTS-12Hz-1.7B-VoiceDesign
+
+dims:
+  of: Qwen/Qwen3-TTS-12Hz-1.7B-VoiceDesign
+  config:
+    tts_model_type: voice_design
+    tts_model_size: "1b7"
+    talker_config:
+      hidden_size: 2048
+      intermediate_size: 6144

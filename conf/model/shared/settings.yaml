@@ -1,0 +1,4 @@
+revision: null
+dtype: auto
+max_len: null
+weights: pretrained

@@ -1,0 +1,5 @@
+import sys
+
+from omnirun.cli import main
+
+sys.exit(main())

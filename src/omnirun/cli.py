@@ -1,0 +1,98 @@
+"""The command line."""
+
+import argparse
+import logging
+from collections.abc import Sequence
+
+import yaml
+
+import omnirun
+from omnirun.compose import compose, options
+from omnirun.errors import ConfigError
+from omnirun.tasks.bench import run_bench
+from omnirun.tasks.generate import run_generate
+from omnirun.tasks.job import Job
+from omnirun.tasks.sweep import run_sweep
+
+logger = logging.getLogger("omnirun")
+
+_TASKS = {"generate": run_generate, "bench": run_bench}
+_GUIDE = """\
+runners:
+  +runner=ar        a language model: text, tokens and hidden states (default: SmolLM2-135M-Instruct)
+  +runner=ar_mtp    a speech model: audio and codes (default: the bundled demo voice, offline)
+
+examples:
+  omnirun +runner=ar_mtp
+  omnirun +runner=ar_mtp model=qwen3_tts_0_6b text="Hello, it's me." request.voice=ryan
+  omnirun +runner=ar text="Why is the sky blue?" 'request.export=[hidden]'
+  omnirun +runner=ar model.path=Qwen/Qwen3-0.6B input=prompts.jsonl output=out
+  omnirun -m +runner=ar_mtp task=bench compile=eager,inductor bench.concurrency=1,8
+
+common keys (--cfg shows them all, with their values):
+  text=...          one request; taken literally, commas and quotes included
+  input=FILE        many requests: .txt (one a line), .jsonl, or - for standard input
+  output=DIR        the result folder; the same command resumes it, overwrite=true starts afresh
+  model=PRESET      {models}
+  model.path=...    any supported hub id or folder: Llama, Qwen2, Qwen3, Qwen3-TTS
+  model.dtype=...   auto, float32, bfloat16, float16
+  device=...        auto, cpu, cuda, cuda:1
+  compile=...       auto, inductor, eager (starts at once, runs slower)
+  task=...          generate, bench
+  request.FIELD=... a default for every request: max_tokens, temperature, top_k, top_p, seed,
+                    voice, language, instructions, export, export_positions, ...
+
+exit status: 0 done; 1 some requests failed; 2 bad config or checkpoint; 3 a write or the engine failed; 130 Ctrl-C
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="omnirun",
+        usage="%(prog)s [-m] +runner=NAME [key=value ...]",
+        description="Run a language model or a speech model. Arguments are Hydra overrides.",
+        epilog=_GUIDE.format(models=("\n" + " " * 20).join(options("model"))),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep comma-separated values, then compare")
+    parser.add_argument("-c", "--cfg", action="store_true", help="print the composed config instead of running")
+    parser.add_argument("--version", action="version", version=omnirun.__version__)
+    args = parser.parse_intermixed_args(argv)
+    # Hydra's own flag is written `--cfg job`.
+    overrides = [item for item in args.overrides if not (args.cfg and item == "job")]
+
+    handler, level = logging.StreamHandler(), logger.level
+    handler.setFormatter(_Formatter())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        if args.multirun and not args.cfg:
+            return run_sweep(overrides)
+        composed = compose(overrides)
+        if args.cfg:
+            print(yaml.safe_dump(composed.tree, sort_keys=False, allow_unicode=True), end="")
+            return 0
+        job = Job.from_composed(composed)
+        return _TASKS[job.task.name](job)
+    except ConfigError as error:
+        logger.error("%s", error)
+        return 2
+    except KeyboardInterrupt:
+        logger.error("interrupted. Finished results are kept.")
+        return 130
+    except OSError as error:
+        logger.error("%s. Finished results are kept.", error)
+        return 3
+    except Exception:
+        logger.exception("the engine failed")
+        return 3
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        return prefix + super().format(record)

@@ -1,0 +1,148 @@
+"""Overrides in, plain values out. This is the only module that imports Hydra.
+
+It uses Hydra's config loader directly, because `hydra.initialize` is process-wide and would clash with a caller's app.
+"""
+
+import contextlib
+import itertools
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, cast
+
+import attrs
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from omnirun.checking import unknown
+from omnirun.errors import ConfigError
+
+_HERE = Path(__file__).parent
+CONF = _HERE / "conf" if (_HERE / "conf").is_dir() else _HERE.parents[1] / "conf"  # a wheel, or a checkout
+
+# Hydra's grammar would reject, sweep or expand free text, so these keys never reach it.
+_LITERAL_KEYS = frozenset(
+    {"text", "input", "output", "model.path", "model.revision", "request.id", "request.text", "request.instructions"}
+)
+_ROOT_KEYS = frozenset(
+    {"runner", "model", "compile", "task", "device", "scheduler", "cache", "bench"}
+    | {"text", "input", "request", "output", "overwrite"}
+)
+_lock = threading.Lock()
+
+
+@attrs.frozen
+class Composed:
+    tree: dict[str, Any]
+    run_dir: Path
+    sweep_dir: Path
+
+
+def options(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
+def compose(overrides: Sequence[str]) -> Composed:
+    pairs = [_split(override) for override in overrides]
+    for_hydra = [override for override, (key, _) in zip(overrides, pairs, strict=True) if key not in _LITERAL_KEYS]
+    try:
+        with _hydra_version():
+            loader = ConfigLoaderImpl(create_config_search_path(str(CONF)))
+            config = loader.load_configuration("config", for_hydra, RunMode.RUN)
+        raw_hydra = cast(dict[str, Any], OmegaConf.to_container(config.hydra))
+        OmegaConf.set_struct(config, False)
+        del config["hydra"]
+        tree = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        raise ConfigError(_explain(error, for_hydra)) from None
+
+    if "runner" not in tree:
+        raise ConfigError(f"no runner was chosen. Add one of: {', '.join(f'+runner={r}' for r in options('runner'))}.")
+    for key in sorted(tree.keys() ^ _ROOT_KEYS):
+        raise ConfigError(unknown("key", key, _ROOT_KEYS) if key in tree else f"the key '{key}' cannot be removed.")
+    for key, value in pairs:
+        if key in _LITERAL_KEYS:
+            group, _, leaf = key.rpartition(".")
+            if not isinstance(node := tree[group] if group else tree, dict):
+                raise ConfigError(f"{group} is a group of keys, not a value. Remove the override that replaces it.")
+            node[leaf] = value
+    return Composed(tree, _folder(raw_hydra["run"]["dir"]), _folder(raw_hydra["sweep"]["dir"]))
+
+
+def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
+    """The overrides of each point of a sweep."""
+    choices = []
+    for override in overrides:
+        key, value = _split(override)
+        if key in _LITERAL_KEYS:
+            choices.append([f"{key}={path}" for path in value.split(",")] if key == "model.path" else [override])
+            continue
+        try:
+            parsed = OverridesParser.create().parse_override(override)
+            swept = parsed.sweep_string_iterator() if parsed.is_sweep_override() else None
+            choices.append([override] if swept is None else [f"{parsed.get_key_element()}={x}" for x in swept])
+        except HydraException as error:
+            raise ConfigError(f"cannot sweep '{override}': {_first_line(error)}") from None
+    return [list(point) for point in itertools.product(*choices)]
+
+
+def _split(override: str) -> tuple[str, str]:
+    key, equals, value = override.partition("=")
+    if not equals and not key.startswith("~"):
+        raise ConfigError(f"'{override}' is not key=value. Quote a value that has spaces, as in text=\"Hello there\".")
+    return key.lstrip("+"), value
+
+
+@contextlib.contextmanager
+def _hydra_version() -> Iterator[None]:
+    """The loader reads, and would otherwise set, this one global."""
+    with _lock:
+        base = version.VersionBase.instance()
+        before = base.version_base
+        version.setbase("1.3")
+        try:
+            yield
+        finally:
+            base.version_base = before
+
+
+def _folder(pattern: str) -> Path:
+    """Expands Hydra's `${now:...}` without registering its resolver for the whole process."""
+    now = datetime.now()
+    return Path(re.sub(r"\$\{now:([^}]*)\}", lambda match: now.strftime(match[1]), str(pattern)))
+
+
+def _explain(error: Exception, overrides: list[str]) -> str:
+    message = str(error) or str(error.__cause__)
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
+        group, _, name = error.missing_cfg_file.rpartition("/")
+        hint = " A hub id or a folder goes in model.path." if group.startswith("model") else ""
+        return unknown(group.partition("/")[0], name, error.options) + hint
+    if match := re.match(r"Could not override '([^']+)'", message):
+        if match[1] == "runner":
+            return "the runner is added with a plus sign, as in +runner=ar."
+        choices = [override for override in overrides if _split(override)[0] in ("runner", "model")]
+        if choices != overrides:
+            return unknown("key", match[1], _keys(compose(choices).tree))
+    if match := re.match(r"Ambiguous value for argument '(.*)'", message):
+        return f"'{match[1]}' has several values. Add -m to sweep them, or write a list as [a,b]."
+    return f"the overrides cannot be applied: {_first_line(message)}. See --help for their form."
+
+
+def _keys(tree: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in tree.items():
+        yield prefix + key
+        if isinstance(value, dict) and key != "dims":
+            yield from _keys(value, f"{prefix}{key}.")
+
+
+def _first_line(error: object) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")

@@ -1,0 +1,1 @@
+"""The step loop, and how it is put together from a config."""

@@ -1,0 +1,98 @@
+"""Builds an engine from its config."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import attrs
+import torch
+
+from omnirun import machine
+from omnirun.engine.config import EngineConfig
+from omnirun.engine.engine import Engine
+from omnirun.engine.intake import Intake
+from omnirun.engine.loop import StepLoop
+from omnirun.errors import ConfigError, RequestError
+from omnirun.models.backend import Backend
+from omnirun.models.loader import load_model
+from omnirun.models.model import Model
+from omnirun.request.request import Request
+from omnirun.runner.audio_streamer import AudioStreamer
+from omnirun.runner.compiler import Compiler
+from omnirun.runner.protocols import RunnerContext
+from omnirun.runner.runner import Parts, Runner
+from omnirun.scheduler.block_pool import BlockPool
+from omnirun.scheduler.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+
+@attrs.frozen
+class Assembly:
+    """An engine, and the insides that tasks report on."""
+
+    engine: Engine
+    loop: StepLoop
+    compiler: Compiler
+
+
+def assemble(config: EngineConfig, probe: Request | None = None) -> Assembly:
+    """Load, build and warm up. A `probe` that could not run is refused before the time to compile is spent."""
+    device = machine.choose_device(config.device)
+    dtype = machine.choose_dtype(config.model.dtype, device)
+    compiler = Compiler(config.compile, device)
+    backend = Backend(device=device, dtype=dtype, kernels=compiler.kernels(dtype), fuse=compiler.fuse)
+    model = load_model(config.model, backend, speaks="mtp_head" in config.parts)
+
+    block_size, num_blocks = config.cache.block_size, _count_blocks(config, model, device)
+    intake = Intake(model, config.request, num_blocks * block_size)
+    try:
+        intake.check(probe or Request(token_ids=[0]))
+    except RequestError as error:
+        raise ConfigError(str(error)) from None
+
+    context = RunnerContext(
+        model=model,
+        backend=backend,
+        max_batch=config.scheduler.max_batch,
+        max_len=intake.max_len,
+        num_blocks=num_blocks,
+        block_size=block_size,
+        cuda_graphs=device.type == "cuda" and compiler.mode == "inductor",
+    )
+    on_device: Callable[[], AbstractContextManager[object]] = (
+        (lambda: torch.cuda.device(device)) if device.type == "cuda" else contextlib.nullcontext
+    )
+    if model.notice:
+        logger.info(model.notice)
+    if compiler.mode == "inductor":
+        logger.info("Warming up. The first run of a model compiles it, which takes about a minute.")
+    with on_device():
+        runner = _build_runner(config, context)
+        runner.capture_model()
+    compiler.seal()
+    loop = StepLoop(Scheduler(config.scheduler, BlockPool(num_blocks, block_size)), runner, intake, on_device)
+    return Assembly(Engine(loop), loop, compiler)
+
+
+def _build_runner(config: EngineConfig, context: RunnerContext) -> Runner:
+    built = {name: part.build(context) for name, part in config.parts.items()}
+    streamer = None
+    if speech := context.model.speech:
+        rows, capture = built["request_store"].rows, built["capture"]
+        streamer = AudioStreamer(config.audio_streamer, context, speech.codec, rows, capture)
+    return Runner(context, Parts(**{"mtp_head": None, **built}, audio_streamer=streamer))
+
+
+def _count_blocks(config: EngineConfig, model: Model, device: torch.device) -> int:
+    cache = config.cache
+    usable = config.scheduler.max_batch * -(-model.max_len // cache.block_size)
+    blocks_in_memory = machine.memory_bytes(device) // (cache.block_size * model.backbone.bytes_per_position)
+    count = cache.num_blocks or min(usable, int(cache.memory_fraction * blocks_in_memory))
+    if not 0 < count <= blocks_in_memory:
+        raise ConfigError(
+            f"the KV cache would have {count} blocks, and {device} has memory for {blocks_in_memory}. "
+            "Change cache.num_blocks, cache.memory_fraction or cache.block_size."
+        )
+    return count

@@ -1,0 +1,47 @@
+"""Causal attention over a paged KV cache."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@torch.library.custom_op("omnirun::attend", mutates_args=())
+def _attend(
+    queries: Tensor,  # [rows, heads, dim]
+    keys: Tensor,  # [blocks, kv_heads, block_size, dim], this step's rows already written
+    values: Tensor,
+    tables: Tensor,  # [slots, pages]: each slot's blocks; positions past the last page wrap around
+    slots: Tensor,  # [rows]
+    positions: Tensor,  # [rows]
+    groups: Tensor,  # [groups, 3], on the host: sequences, rows of each, a bound on the positions each attends to
+    window: int,  # a row sees this many positions, its own included; 0 for all
+) -> Tensor:  # [rows, heads * dim]
+    _, kv_heads, block_size, dim = keys.shape
+    head = torch.arange(kv_heads, device=keys.device)[:, None]
+    results, start = [], 0
+    for sequences, length, context in groups.tolist():
+        rows = slice(start, start + sequences * length)
+        start = rows.stop
+        own = positions[rows].view(sequences, length, 1)
+        seen = own[:, -1:] + torch.arange(1 - context, 1, device=keys.device)  # [sequences, 1, context]
+        visible = (seen >= 0) & (seen <= own)
+        if window:
+            visible &= seen > own - window
+        # Masked columns repeat position 0. Another request's stale NaN would pass through a zero weight.
+        seen = seen.clamp(min=0)
+        block = tables[slots[rows][::length, None, None], seen // block_size % tables.shape[1]]
+        where = block, head, seen % block_size
+        # The heads that share a key become extra query rows, which every attention back end accepts.
+        query = queries[rows].view(sequences, length, kv_heads, -1, dim).permute(0, 2, 3, 1, 4)
+        mask = visible.repeat(1, query.shape[2], 1)[:, None]
+        mixed = F.scaled_dot_product_attention(query.flatten(2, 3), keys[where], values[where], mask)
+        results.append(mixed.unflatten(2, (-1, length)).permute(0, 3, 1, 2, 4).reshape(sequences * length, -1))
+    return torch.cat(results)
+
+
+@_attend.register_fake
+def attend_shape(queries: Tensor, *_: object) -> Tensor:
+    return queries.new_empty(queries.shape[0], queries.shape[1] * queries.shape[2])
+
+
+attend = torch.ops.omnirun.attend.default

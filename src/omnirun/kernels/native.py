@@ -1,0 +1,91 @@
+"""Builds cpu.cpp for this processor on first use, and lays weights out for it."""
+
+import contextlib
+import hashlib
+import mmap
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from filelock import FileLock
+from torch import Tensor
+
+from omnirun.kernels import Kernels
+from omnirun.kernels.attention import attend_shape
+
+DTYPES = (torch.float32, torch.bfloat16)
+
+_SOURCE = Path(__file__).with_name("cpu.cpp")
+_FLAGS = ("-O3", "-march=native", "-std=c++20", "-fopenmp", "-fno-trapping-math", "-shared", "-fPIC")
+_PANEL = 32  # outputs stored side by side, as in cpu.cpp
+_HUGE_PAGE = 2 << 20
+
+_library = torch.library.Library("omnirun", "FRAGMENT")
+for _schema in (
+    "linear_cpu(Tensor x, Tensor weight, int outputs, int taps, int dilation) -> Tensor",
+    "attend_cpu(Tensor queries, Tensor keys, Tensor values, Tensor tables, Tensor slots, Tensor positions,"
+    " Tensor groups, int window) -> Tensor",
+    "draw_cpu(Tensor scores, Tensor knobs, Tensor seeds, Tensor counters) -> Tensor",
+):
+    _library.define(_schema, tags=(torch.Tag.needs_contiguous_strides,))
+torch.library.register_fake("omnirun::attend_cpu", attend_shape)
+
+
+@torch.library.register_fake("omnirun::linear_cpu")
+def _linear_shape(x: Tensor, weight: Tensor, outputs: int, taps: int, dilation: int) -> Tensor:
+    return x.new_empty(*x.shape[:-2], x.shape[-2] - (taps - 1) * dilation, outputs)
+
+
+@torch.library.register_fake("omnirun::draw_cpu")
+def _draw_shape(scores: Tensor, knobs: Tensor, seeds: Tensor, counters: Tensor) -> Tensor:
+    return seeds.new_empty(scores.shape[0])
+
+
+def compiler() -> str:
+    """The C++ compiler, chosen as Inductor chooses it."""
+    return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+
+
+def load(cache: Path) -> Kernels:
+    """Raises OSError or CalledProcessError where the build fails."""
+    built = cache / f"cpu-{hashlib.sha256(_SOURCE.read_bytes() + repr(_FLAGS).encode()).hexdigest()[:16]}.so"
+    with FileLock(built.with_suffix(".lock")):
+        if not built.exists():
+            root, partial = Path(torch.__file__).parent, built.with_suffix(".partial")
+            paths = f"-I{root / 'include'}", str(_SOURCE), f"-L{root / 'lib'}", "-ltorch_cpu", "-o", str(partial)
+            subprocess.run([compiler(), *_FLAGS, *paths], check=True, capture_output=True, text=True)
+            partial.replace(built)
+        if not torch._C._dispatch_has_kernel_for_dispatch_key("omnirun::draw_cpu", "CPU"):  # once a process
+            torch.ops.load_library(str(built))
+    return Kernels(_Packer(), torch.ops.omnirun.attend_cpu.default, torch.ops.omnirun.draw_cpu.default)
+
+
+class _Packer:
+    """Rewrites weights in the order that the kernel reads them, on huge pages where the system has them."""
+
+    def __init__(self) -> None:
+        self._free = memoryview(b"")
+
+    def __call__(self, weight: Tensor, taps: int) -> Tensor:
+        outputs, depth = weight.shape
+        per_word = 4 // weight.element_size()
+        if depth // taps % per_word:
+            return weight.contiguous()
+        if outputs % _PANEL:
+            weight = F.pad(weight, (0, 0, 0, -outputs % _PANEL))
+        words = weight.contiguous().view(torch.int32).unflatten(0, (-1, _PANEL)).transpose(1, 2)
+        packed = self._allocate(weight.nbytes).view(words.shape).copy_(words)
+        return packed.view(weight.dtype).unflatten(2, (_PANEL, per_word))
+
+    def _allocate(self, size: int) -> Tensor:
+        if size > len(self._free):
+            slab = mmap.mmap(-1, max(size, 64 * _HUGE_PAGE), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            if sys.platform == "linux":
+                with contextlib.suppress(OSError):  # a kernel built without huge pages
+                    slab.madvise(mmap.MADV_HUGEPAGE)
+            self._free = memoryview(slab)
+        piece, self._free = self._free[:size], self._free[size:]
+        return torch.frombuffer(piece, dtype=torch.int32)

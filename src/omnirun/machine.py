@@ -1,0 +1,62 @@
+"""Facts about the machine that omnirun runs on."""
+
+import functools
+import os
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+from omnirun.errors import ConfigError
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("OMNIRUN_CACHE") or "~/.cache/omnirun").expanduser().absolute()
+
+
+def processor() -> str:
+    return _cpu_info().get("model name") or platform.processor() or platform.machine()
+
+
+def cpu_flags() -> frozenset[str]:
+    return frozenset((_cpu_info().get("flags") or _cpu_info().get("Features", "")).split())
+
+
+@functools.cache
+def _cpu_info() -> dict[str, str]:
+    path = Path("/proc/cpuinfo")
+    return dict(re.findall(r"^(.+?)\s*: (.*)$", path.read_text() if path.exists() else "", re.MULTILINE))
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device(name)
+    if not (match := re.fullmatch(r"cuda(?::(\d+))?", name)):
+        raise ConfigError(f"device '{name}' is not supported. Use auto, cpu, cuda or cuda:<index>.")
+    if int(match[1] or 0) >= (count := torch.cuda.device_count()):
+        raise ConfigError(
+            f"device '{name}' is not available: PyTorch {torch.__version__} sees {count} CUDA devices. "
+            "Use device=cpu, or check the driver and the PyTorch build."
+        )
+    return torch.device("cuda", int(match[1] or torch.cuda.current_device()))
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        native = "avx512_bf16" in cpu_flags()
+    return torch.bfloat16 if native else torch.float32
+
+
+def memory_bytes(device: torch.device) -> int:
+    """What a cache may draw on: a GPU's free memory, or all of the host's, which is committed only as it is used."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

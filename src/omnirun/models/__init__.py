@@ -1,0 +1,1 @@
+"""Checkpoints and the arithmetic of each model family."""

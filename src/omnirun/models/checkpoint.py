@@ -1,0 +1,83 @@
+"""Finds a checkpoint and reads its JSON files."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import attrs
+import msgspec
+
+from omnirun.checking import Positive, checked
+from omnirun.errors import ConfigError
+from omnirun.models.weights import REPAIR, FileWeights, RandomWeights, Weights
+
+T = TypeVar("T")
+
+_BUNDLED = {"bundled:demo_voice": Path(__file__).parents[1] / "voices" / "demo"}
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_WEIGHT_FILES = ["model*.safetensors", "speech_tokenizer/model*.safetensors"]
+
+
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class ModelConfig:
+    path: str
+    revision: str | None = None
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    max_len: Positive | None = None
+    weights: Literal["pretrained", "random"] = "pretrained"
+    # What random weights need to work offline: `of`, a hub id, then that model's JSON files by their stems.
+    dims: dict[str, Any] | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Checkpoint:
+    name: str  # as the user gave it
+    folder: Path | None  # None where `dims` stands in for the files
+    dims: dict[str, Any]
+    random: bool
+
+    def read(self, stem: str, schema: type[T], *, optional: bool = False) -> T:
+        path = Path(self.folder or self.name) / f"{stem}.json"
+        try:
+            if self.folder is None:
+                return msgspec.convert(self.dims.get(stem, {}), schema)
+            text = "{}" if optional and not path.exists() else path.read_text(encoding="utf-8-sig")
+            return msgspec.json.decode(text, type=schema)
+        except FileNotFoundError:
+            raise ConfigError(f"{path} is missing. Point model.path at the folder of a whole checkpoint.") from None
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"{path} describes a model that omnirun cannot run: {error}.") from None
+        except (ValueError, OSError) as error:
+            raise ConfigError(f"{path} is truncated or damaged ({error}). {REPAIR}") from None
+
+    def weights(self, subfolder: str = "") -> Weights:
+        return RandomWeights() if self.random or self.folder is None else FileWeights(self.folder / subfolder)
+
+
+def find_checkpoint(config: ModelConfig, *, with_weights: bool) -> Checkpoint:
+    """A hub model's weights are fetched only `with_weights`, so that a wrong model is refused before that."""
+    random, dims = config.weights == "random", config.dims or {}
+    if random and dims.get("of") == config.path:
+        return Checkpoint(name=config.path, folder=None, dims=dims, random=True)
+    folder = _BUNDLED.get(config.path) or Path(config.path).expanduser()
+    if not config.path or not folder.is_dir():
+        if folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", config.path, re.ASCII):
+            raise ConfigError(
+                f"model.path '{config.path}' is not a folder. Give the folder that holds config.json, "
+                "or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
+            )
+        folder = _download(config, _SMALL_FILES + (_WEIGHT_FILES if with_weights and not random else []))
+    return Checkpoint(name=config.path, folder=folder, dims={}, random=random)
+
+
+def _download(config: ModelConfig, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(config.path, revision=config.revision, allow_patterns=patterns))
+    except Exception as error:  # the hub client lets its HTTP library's errors through, and that library varies
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise ConfigError(
+            f"model.path '{config.path}' is not a folder, and it could not be downloaded from the Hugging Face hub "
+            f"({reason}). Check the name, the network and HF_TOKEN, or set model.path to a local copy."
+        ) from None

@@ -1,0 +1,188 @@
+"""The one transformer decoder: Llama, Qwen2, Qwen3, the talker, its MTP head and the codec's transformer."""
+
+from collections.abc import Callable
+from typing import Annotated, Literal, NamedTuple
+
+import attrs
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omnirun.checking import Positive
+from omnirun.kernels.linear import Linear, linear
+from omnirun.models.backend import Rows
+from omnirun.models.rope import RopeSpec, rope_table, rotate
+from omnirun.models.weights import Reader
+
+Blocks = Annotated[Tensor, "blocks"]
+RopeTable = Annotated[Tensor, "positions"]
+
+# Each call of a fused function has a fixed cost, and each layer inside it adds to the time to compile.
+_MAX_FUSED_LAYERS = 5
+
+
+@attrs.frozen(kw_only=True)
+class DecoderSpec:
+    """A decoder's keys in a config.json."""
+
+    hidden_size: Positive
+    intermediate_size: Positive
+    num_hidden_layers: Positive
+    num_attention_heads: Positive
+    num_key_value_heads: Positive | None = None
+    head_dim: Positive | None = None
+    max_position_embeddings: Positive = 2048
+    rms_norm_eps: float = 1e-6
+    hidden_act: Literal["silu"] = "silu"
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    rope_theta: float = 10000.0
+    rope_scaling: RopeSpec | None = None
+    rope_parameters: RopeSpec | None = None
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rope(self) -> RopeSpec:
+        return self.rope_scaling or self.rope_parameters or RopeSpec()
+
+
+@attrs.frozen(kw_only=True)
+class Family:
+    """What a model family adds to the plain decoder without saying so in its config."""
+
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    layer_scale: bool = False
+
+
+class Layer(NamedTuple):
+    attention_norm: Tensor
+    qkv: Linear
+    qk_norm: Tensor | None  # [heads + kv_heads, dim]
+    out: Linear
+    mlp_norm: Tensor
+    gate_up: Linear
+    down: Linear
+
+
+class LayerCache(NamedTuple):
+    keys: Blocks  # [blocks, kv_heads, block_size, dim]
+    values: Blocks
+
+
+class Placement(NamedTuple):
+    """Where each row of a step belongs. kernels/attention.py gives the shapes."""
+
+    tables: Annotated[Tensor, "slots", "pages"]
+    slots: Rows
+    positions: Rows
+    groups: Annotated[Tensor, "groups"]
+
+
+class Decoder:
+    def __init__(self, spec: DecoderSpec, family: Family, reader: Reader, max_len: int, window: int = 0) -> None:
+        self.spec = spec
+        self._backend = backend = reader.backend
+        self._window = window
+        count = spec.num_hidden_layers
+        self._layers = tuple(_load_layer(spec, family, reader / f"layers.{i}") for i in range(count))
+        self._norm = reader.tensor("norm.weight", spec.hidden_size)
+        table = rope_table(spec.rope, spec.rope_theta, spec.head_size, spec.max_position_embeddings, max_len)
+        self._rope = table.to(backend.device)
+        self._stride = max(n for n in range(1, _MAX_FUSED_LAYERS + 1) if count % n == 0)
+        self._run_layers = backend.fuse(_run_layers)
+
+    @property
+    def bytes_per_position(self) -> int:
+        return 2 * len(self._layers) * self.spec.kv_heads * self.spec.head_size * self._backend.dtype.itemsize
+
+    def new_cache(self, blocks: int, block_size: int) -> tuple[LayerCache, ...]:
+        """Left uninitialized: attention reads only what was written, and the system commits pages as they are used."""
+        shape = blocks, self.spec.kv_heads, block_size, self.spec.head_size
+        return tuple(
+            LayerCache(*(torch.empty(shape, dtype=self._backend.dtype, device=self._backend.device) for _ in "kv"))
+            for _ in self._layers
+        )
+
+    def __call__(self, x: Tensor, cache: tuple[LayerCache, ...], placement: Placement) -> list[Tensor]:
+        """Each layer's input, then the last layer's output after the final norm: all [rows, width]."""
+        states = [x]
+        settings = self._norm, self.spec.rms_norm_eps, self._window, self._backend.kernels.attend
+        for start in range(0, len(self._layers), self._stride):
+            some = slice(start, start + self._stride)
+            outputs, normed = self._run_layers(
+                states[-1], self._layers[some], cache[some], placement, self._rope, *settings
+            )
+            states += outputs
+        states[-1] = normed
+        return states
+
+
+def _run_layers(
+    x: Rows,
+    layers: tuple[Layer, ...],
+    caches: tuple[LayerCache, ...],
+    placement: Placement,
+    table: RopeTable,
+    final_norm: Tensor,
+    eps: float,
+    window: int,
+    attend: Callable[..., Tensor],
+) -> tuple[list[Tensor], Tensor]:
+    _, kv_heads, block_size, dim = caches[0].keys.shape
+    tables, slots, positions, _ = placement
+    blocks = tables[slots, positions // block_size % tables.shape[1]]
+    offsets = positions % block_size
+    rope = table[positions]
+    outputs = []
+    for layer, cache in zip(layers, caches, strict=True):
+        qkv = linear(_rms_norm(x, layer.attention_norm, eps), layer.qkv).unflatten(1, (-1, dim))
+        qk = qkv[:, :-kv_heads]
+        qk = rotate(qk if layer.qk_norm is None else _rms_norm(qk, layer.qk_norm, eps), rope)
+        cache.keys[blocks, :, offsets] = qk[:, -kv_heads:]
+        cache.values[blocks, :, offsets] = qkv[:, -kv_heads:]
+        x = x + linear(attend(qk[:, :-kv_heads].contiguous(), *cache, *placement, window), layer.out)
+        gate, up = linear(_rms_norm(x, layer.mlp_norm, eps), layer.gate_up).chunk(2, 1)
+        x = x + linear(F.silu(gate) * up, layer.down)
+        outputs.append(x)
+    return outputs, _rms_norm(x, final_norm, eps)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+def _load_layer(spec: DecoderSpec, family: Family, reader: Reader) -> Layer:
+    width, mlp, dim = spec.hidden_size, spec.intermediate_size, spec.head_size
+    heads, kv_heads = spec.num_attention_heads, spec.kv_heads
+
+    def joined(outputs: dict[str, int], inputs: int, biased: bool, scale_name: str | None = None) -> Linear:
+        weight = torch.cat([reader.stored(f"{name}.weight", size, inputs) for name, size in outputs.items()])
+        bias = torch.cat([reader.tensor(f"{name}.bias", size) for name, size in outputs.items()]) if biased else None
+        if scale_name and family.layer_scale:
+            scale = reader.tensor(f"{scale_name}.scale", width)
+            weight, bias = weight * scale[:, None], None if bias is None else bias * scale
+        return reader.layer(weight, bias)
+
+    qk_norm = None
+    if family.qk_norm:
+        query, key = (reader.tensor(f"self_attn.{name}_norm.weight", dim) for name in "qk")
+        qk_norm = torch.cat([query.expand(heads, dim), key.expand(kv_heads, dim)])
+    qkv = {"self_attn.q_proj": heads * dim, "self_attn.k_proj": kv_heads * dim, "self_attn.v_proj": kv_heads * dim}
+    return Layer(
+        attention_norm=reader.tensor("input_layernorm.weight", width),
+        qkv=joined(qkv, width, spec.attention_bias or family.qkv_bias),
+        qk_norm=qk_norm,
+        out=joined({"self_attn.o_proj": width}, heads * dim, spec.attention_bias, "self_attn_layer_scale"),
+        mlp_norm=reader.tensor("post_attention_layernorm.weight", width),
+        gate_up=joined({"mlp.gate_proj": mlp, "mlp.up_proj": mlp}, width, spec.mlp_bias),
+        down=joined({"mlp.down_proj": width}, mlp, spec.mlp_bias, "mlp_layer_scale"),
+    )

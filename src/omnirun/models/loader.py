@@ -1,0 +1,36 @@
+"""Picks the model family from a checkpoint's config.json."""
+
+import attrs
+
+from omnirun.errors import ConfigError
+from omnirun.models.backend import Backend
+from omnirun.models.checkpoint import ModelConfig, find_checkpoint
+from omnirun.models.model import Model
+from omnirun.models.qwen3_tts.talker import load_talker
+from omnirun.models.text.model import FAMILIES, load_text_model
+
+
+@attrs.frozen(kw_only=True)
+class _Identity:
+    model_type: str | None = None
+    architectures: list[str] | None = None
+    quantization_config: dict[str, object] | None = None
+
+
+def load_model(config: ModelConfig, backend: Backend, *, speaks: bool) -> Model:
+    """`speaks` says whether the runner has an MTP head, and so which kind of model it can run."""
+    identity = find_checkpoint(config, with_weights=False).read("config", _Identity)
+    family, talker = identity.model_type, identity.model_type == "qwen3_tts"
+    architecture = (identity.architectures or [None])[0]
+    if not (talker or (family in FAMILIES and architecture in (None, FAMILIES[family][0]))):
+        raise ConfigError(
+            f"'{config.path}' has the unsupported architecture {architecture or family} (model_type {family}). "
+            "Use a Llama, Qwen2 or Qwen3 causal language model, or Qwen3-TTS 12Hz."
+        )
+    if identity.quantization_config:
+        raise ConfigError(f"'{config.path}' is stored quantized. Use the model's unquantized checkpoint.")
+    if talker != speaks:
+        kind, runner = ("speech", "ar_mtp") if talker else ("text", "ar")
+        raise ConfigError(f"'{config.path}' is a {kind} model. Run it with +runner={runner}.")
+    checkpoint = find_checkpoint(config, with_weights=True)
+    return (load_talker if talker else load_text_model)(checkpoint, backend, config.max_len)

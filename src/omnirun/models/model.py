@@ -1,0 +1,61 @@
+"""What every model declares to the engine and the runner."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import attrs
+from torch import Tensor
+
+from omnirun.errors import ConfigError
+from omnirun.kernels.linear import Linear
+from omnirun.models.decoder import Decoder
+from omnirun.models.qwen3_tts.codec import Codec
+from omnirun.request.prepared import Prompt
+from omnirun.request.request import Request
+
+
+class Prompter(Protocol):
+    @property
+    def ignored_fields(self) -> frozenset[str]:
+        """The request fields that mean nothing to this model."""
+
+    def __call__(self, request: Request) -> Prompt:
+        """Raises RequestError."""
+
+
+@attrs.frozen(kw_only=True)
+class CodePredictor:
+    """The weights of a talker's MTP head."""
+
+    decoder: Decoder
+    projection: Linear | None  # from the talker's width, where the two differ
+    embeddings: tuple[Tensor, ...]  # a table for each codebook, at the talker's width
+    heads: tuple[Linear, ...]  # for codebooks 1 and up
+
+
+@attrs.frozen(kw_only=True)
+class Speech:
+    predictor: CodePredictor
+    codec: Codec
+
+
+@attrs.frozen(kw_only=True)
+class Model:
+    embed: Callable[[Tensor], Tensor]  # [rows, channels] -> [rows, width]
+    backbone: Decoder
+    head: Linear
+    speech: Speech | None
+    max_len: int
+    blank_row: tuple[int, ...]  # an input row of which nothing is known yet
+    eos_token_ids: frozenset[int]
+    forbidden_token_ids: frozenset[int]
+    defaults: Request  # from the checkpoint's generation config
+    prompter: Prompter
+    decode: Callable[[list[int]], str] | None  # None for a talker, and for a checkpoint without a tokenizer
+    notice: str | None  # a line that the checkpoint asks to be shown
+
+
+def longest_sequence(asked: int | None, trained: int) -> int:
+    if asked is not None and asked > trained:
+        raise ConfigError(f"model.max_len={asked} is more than the checkpoint's {trained} positions. Lower it.")
+    return asked or trained

@@ -1,0 +1,80 @@
+"""The codec's decoder: frames of codes to samples, in chunks that add up to exactly one whole decode."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from omnirun.kernels.linear import linear
+from omnirun.models.decoder import Decoder, Family, LayerCache, Placement
+from omnirun.models.qwen3_tts.spec import CodecDecoderSpec, CodecSpec
+from omnirun.models.qwen3_tts.vocoder import History, load_conv, load_vocoder, new_tails, run_conv, run_vocoder
+from omnirun.models.weights import Reader
+
+
+class CodecState(NamedTuple):
+    """What each slot remembers. A slot needs no reset: decoding from frame 0 ignores what is there."""
+
+    pre_conv_tail: Tensor  # [slots, 2, channels]
+    cache: tuple[LayerCache, ...]  # a ring of one block for each slot
+    tables: Tensor  # [slots, 1]
+    tails: tuple[Tensor, ...]  # [slots, rows, channels] for each convolution of the vocoder
+
+
+class Codec:
+    def __init__(self, config: CodecSpec, reader: Reader, max_frames: int) -> None:
+        spec = config.decoder_config
+        self.sample_rate = config.output_sample_rate
+        self.codebooks = spec.num_quantizers
+        self.samples_per_frame = math.prod(spec.upsampling_ratios) * math.prod(spec.upsample_rates)
+        self._spec, self._max_frames, self._device = spec, max_frames, reader.backend.device
+
+        first, rest = reader / "quantizer.rvq_first", reader / "quantizer.rvq_rest"
+        books = [_load_codebook(spec, first, 0), *(_load_codebook(spec, rest, i) for i in range(self.codebooks - 1))]
+        self._vectors = torch.stack(books)  # [codebooks, codebook_size, codebook_dim / 2]
+        shape = spec.codebook_dim, spec.codebook_dim // 2, 1
+        self._merge = reader.layer(
+            torch.cat([r.tensor("output_proj.weight", *shape)[..., 0] for r in (first, rest)], 1)
+        )
+        self._pre_conv = load_conv(reader / "pre_conv", spec.latent_dim, spec.codebook_dim, taps=3)
+
+        inner = reader / "pre_transformer"
+        self._enter = (inner / "input_proj").linear(spec.hidden_size, spec.latent_dim, bias=True)
+        self._transformer = Decoder(spec, Family(layer_scale=True), inner, max_frames, spec.sliding_window)
+        self._leave = (inner / "output_proj").linear(spec.latent_dim, spec.hidden_size, bias=True)
+        self._vocoder = load_vocoder(spec, reader)
+        self._run_vocoder = reader.backend.fuse(run_vocoder)
+
+    def new_state(self, slots: int, max_chunk: int) -> CodecState:
+        return CodecState(
+            pre_conv_tail=torch.zeros(slots, 2, self._spec.codebook_dim, dtype=torch.float32, device=self._device),
+            cache=self._transformer.new_cache(slots, self._spec.sliding_window - 1 + max_chunk),
+            tables=torch.arange(slots, device=self._device)[:, None],
+            tails=new_tails(self._vocoder, slots),
+        )
+
+    def decode(self, codes: Tensor, state: CodecState, slots: Tensor, starts: Tensor) -> Tensor:
+        """Continue each slot's audio from frame `starts`. [batch, frames, codebooks] -> [batch, samples]
+
+        Decoding is causal, so a chunk may end in filler: codes and positions out of range are clamped.
+        """
+        batch, frames, _ = codes.shape
+        books = torch.arange(self.codebooks, device=self._device)
+        vectors = self._vectors[books, codes.clamp(0, self._spec.codebook_size - 1)]
+        x = linear(torch.cat([vectors[:, :, 0], vectors[:, :, 1:].sum(2)], 2), self._merge)
+        continued = starts > 0
+        x = run_conv(x, self._pre_conv, History(iter([state.pre_conv_tail]), slots, continued))
+
+        positions = (starts[:, None] + torch.arange(frames, device=self._device)).clamp(max=self._max_frames - 1)
+        groups = torch.tensor([[batch, frames, self._spec.sliding_window - 1 + frames]], device="cpu")
+        placement = Placement(state.tables, slots.repeat_interleave(frames), positions.flatten(), groups)
+        x = self._transformer(linear(x.flatten(0, 1), self._enter), state.cache, placement)[-1]
+        x = linear(x, self._leave).view(batch, frames, -1)
+        return self._run_vocoder(x, self._vocoder, state.tails, slots, continued)
+
+
+def _load_codebook(spec: CodecDecoderSpec, reader: Reader, index: int) -> Tensor:
+    book = reader / f"vq.layers.{index}._codebook"
+    usage = book.tensor("cluster_usage", spec.codebook_size).clamp(min=1e-5)
+    return book.tensor("embedding_sum", spec.codebook_size, spec.codebook_dim // 2) / usage[:, None]

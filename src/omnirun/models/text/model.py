@@ -1,0 +1,81 @@
+"""Loads Llama, Qwen2 and Qwen3."""
+
+import attrs
+
+from omnirun.checking import Positive
+from omnirun.errors import ConfigError
+from omnirun.models.backend import Backend
+from omnirun.models.checkpoint import Checkpoint
+from omnirun.models.decoder import Decoder, DecoderSpec, Family
+from omnirun.models.model import Model, longest_sequence
+from omnirun.models.text.prompt import TextPrompter, load_tokenizer
+from omnirun.models.weights import Reader
+from omnirun.request.request import Request
+
+FAMILIES = {
+    "llama": ("LlamaForCausalLM", Family()),
+    "qwen2": ("Qwen2ForCausalLM", Family(qkv_bias=True)),
+    "qwen3": ("Qwen3ForCausalLM", Family(qk_norm=True)),
+}
+
+
+@attrs.frozen(kw_only=True)
+class _Spec(DecoderSpec):
+    model_type: str
+    vocab_size: Positive
+    tie_word_embeddings: bool = False
+    eos_token_id: int | list[int] | None = None
+    use_sliding_window: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class _Generation:
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    repetition_penalty: float | None = None
+    max_new_tokens: int | None = None
+    eos_token_id: int | list[int] | None = None
+
+
+def load_text_model(checkpoint: Checkpoint, backend: Backend, max_len: int | None) -> Model:
+    spec = checkpoint.read("config", _Spec)
+    if spec.use_sliding_window:
+        raise ConfigError(
+            f"'{checkpoint.name}' sets use_sliding_window, which is not supported. "
+            "Set it to false in config.json and keep model.max_len within the window."
+        )
+    generation = checkpoint.read("generation_config", _Generation, optional=True)
+    max_len = longest_sequence(max_len, spec.max_position_embeddings)
+
+    weights = checkpoint.weights()
+    reader = Reader(weights, backend)
+    table = reader.stored("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
+    tied = spec.tie_word_embeddings and "lm_head.weight" not in weights
+    head = reader.layer(table) if tied else (reader / "lm_head").linear(spec.vocab_size, spec.hidden_size)
+    backbone = Decoder(spec, FAMILIES[spec.model_type][1], reader / "model", max_len)
+    weights.finish(unused=["rotary_emb.inv_freq"])
+
+    eos = spec.eos_token_id if generation.eos_token_id is None else generation.eos_token_id
+    tokenizer = load_tokenizer(checkpoint)
+    return Model(
+        embed=lambda rows: table.index_select(0, rows[:, 0]).to(backend.dtype),
+        backbone=backbone,
+        head=head,
+        speech=None,
+        max_len=max_len,
+        blank_row=(0,),
+        eos_token_ids=frozenset(i for i in ([eos] if isinstance(eos, int) else eos or ()) if 0 <= i < spec.vocab_size),
+        forbidden_token_ids=frozenset(),
+        defaults=Request(
+            temperature=generation.temperature if generation.do_sample else 0.0,
+            top_k=generation.top_k,
+            top_p=generation.top_p,
+            repetition_penalty=generation.repetition_penalty,
+            max_tokens=generation.max_new_tokens,
+        ),
+        prompter=TextPrompter(tokenizer, spec.vocab_size),
+        decode=tokenizer.decode if tokenizer else None,
+        notice=None,
+    )

@@ -1,0 +1,126 @@
+"""Sources of named tensors, and the one place where they become a model's layers."""
+
+import json
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+
+import attrs
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from omnirun.errors import ConfigError
+from omnirun.kernels.linear import Linear
+from omnirun.models.backend import Backend
+
+REPAIR = "Download or copy the checkpoint again."
+
+
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+    def finish(self, unused: Iterable[str]) -> None:
+        """Fail if a tensor is left whose name contains none of `unused`."""
+
+
+class FileWeights:
+    """A folder's safetensors, in one file or in shards."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._left: dict[str, Path] = {}
+        for path in _shards(folder):
+            try:
+                with safe_open(path, "pt") as file:
+                    self._left.update(dict.fromkeys(file.keys(), path))
+            except FileNotFoundError:
+                raise ConfigError(f"{path} is missing; only safetensors weights are read. {REPAIR}") from None
+            except (SafetensorError, OSError) as error:
+                raise ConfigError(f"{path} is truncated or damaged ({error}). {REPAIR}") from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._left
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name not in self._left:
+            raise ConfigError(f"{self._folder} lacks the tensor {name}, which its config.json calls for. {REPAIR}")
+        # A mapping for each tensor lets its pages go as soon as the tensor has been converted.
+        with safe_open(self._left.pop(name), "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise ConfigError(
+                f"{name} in {self._folder} has shape {list(tensor.shape)}, but config.json implies {list(shape)}. "
+                "Use the config that was saved with these weights."
+            )
+        return tensor
+
+    def finish(self, unused: Iterable[str]) -> None:
+        if strays := [name for name in self._left if not any(part in name for part in unused)]:
+            raise ConfigError(
+                f"{self._folder} holds {len(strays)} tensors that its config.json does not call for, such as "
+                f"{strays[0]}. Use the config that was saved with these weights."
+            )
+
+
+def _shards(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists() or not index.exists():
+        return [single]
+    try:
+        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    except (ValueError, KeyError) as error:
+        raise ConfigError(f"{index} is truncated or damaged ({error}). {REPAIR}") from None
+
+
+class RandomWeights:
+    """Seeded values for measuring speed, scaled to keep activations in range."""
+
+    def __init__(self) -> None:
+        self._pool = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
+
+    def __contains__(self, name: str) -> bool:
+        return False  # nothing optional
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        size = torch.Size(shape).numel()
+        # Tiling a pool takes a fraction of the time of drawing a billion values.
+        pool = self._pool.roll(zlib.crc32(name.encode()) % len(self._pool))[:size]
+        if len(shape) == 1:
+            pool = 0.02 * pool + (0 if name.endswith(("bias", "alpha", "beta")) else 1)
+        else:
+            pool = pool * 0.5 * (size / shape[0]) ** -0.5
+        return pool.bfloat16().repeat(-(-size // len(pool)))[:size].view(shape)
+
+    def finish(self, unused: Iterable[str]) -> None:
+        pass
+
+
+@attrs.frozen
+class Reader:
+    """Takes the tensors under one name prefix onto a backend."""
+
+    weights: Weights
+    backend: Backend
+    prefix: str = ""
+
+    def __truediv__(self, name: str) -> "Reader":
+        return Reader(self.weights, self.backend, f"{self.prefix}{name}.")
+
+    def stored(self, name: str, *shape: int) -> Tensor:
+        """In the checkpoint's own dtype."""
+        return self.weights.take(self.prefix + name, shape).to(self.backend.device)
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return self.stored(name, *shape).to(self.backend.dtype, copy=True)
+
+    def linear(self, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
+        return self.layer(self.stored("weight", outputs, inputs), self.tensor("bias", outputs) if bias else None)
+
+    def layer(self, weight: Tensor, bias: Tensor | None = None, taps: int = 1, dilation: int = 1) -> Linear:
+        """Every matrix of every model passes through here on its way to the kernels."""
+        packed = self.backend.kernels.pack(weight.to(self.backend.dtype), taps)
+        return Linear(packed, bias, len(weight), taps, dilation)

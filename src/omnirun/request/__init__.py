@@ -1,0 +1,1 @@
+"""What goes into an engine and what comes out."""

@@ -1,0 +1,114 @@
+"""A request as the user writes it."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+import attrs
+import msgspec
+from msgspec import Meta
+
+from omnirun.checking import Count, Fraction, conform, unknown
+from omnirun.errors import RequestError
+
+Temperature = Annotated[float, Meta(ge=0, le=1e6)]
+TopK = Annotated[int, Meta(ge=-1)]  # 0 and -1 keep every token
+ExportPositions = Literal["all", "prompt", "output", "last", "mean"]
+TextLayout = Literal["whole", "incremental"]
+
+PROMPT_FIELDS = ("text", "messages", "token_ids")
+_MTP_FIELDS = {"temperature": Temperature, "top_k": TopK, "top_p": Fraction}
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class Request:
+    """A prompt and its settings; docs/requests.md describes each field.
+
+    A field left at None takes the engine's `request.*` default, then the checkpoint's. Values are checked when the
+    request is submitted, so that a bad one becomes an `error` result and its neighbours still run.
+    """
+
+    id: str | None = None
+
+    text: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    token_ids: list[Count] | None = None
+    raw: bool | None = None
+
+    max_tokens: Count | None = None
+    min_tokens: Count | None = None
+    stop_token_ids: list[Count] | None = None
+    ignore_eos: bool | None = None
+
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Fraction | None = None
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
+    mtp: dict[str, Any] | None = None
+
+    voice: str | None = None
+    language: str | None = None
+    instructions: str | None = None
+    text_layout: TextLayout | None = None
+    audio_format: Literal["wav", "flac", "mp3", "opus"] | None = None
+
+    export: list[str] | None = None
+    export_positions: ExportPositions | None = None
+
+    def __new__(cls, **fields: Any) -> Self:
+        for name in fields:
+            if name not in attrs.fields_dict(cls):
+                raise RequestError(unknown("request field", name, attrs.fields_dict(cls)))
+        return object.__new__(cls)
+
+    def __repr__(self) -> str:
+        """Shows the length of a prompt, never its content."""
+        shown = (
+            f"{name}=<length {len(value)}>"
+            if name in (*PROMPT_FIELDS, "instructions") and isinstance(value, str | list)
+            else f"{name}={value!r}"
+            for name, value in given_fields(self).items()
+        )
+        return f"Request({', '.join(shown)})"
+
+
+def given_fields(request: Request) -> dict[str, Any]:
+    return _without_none(attrs.asdict(request, recurse=False))
+
+
+def validated(request: Request) -> Request:
+    """The same request in plain Python values of the declared types."""
+    fields = attrs.fields_dict(Request)
+    try:
+        values = {name: conform(name, _plain(name, x), fields[name].type) for name, x in given_fields(request).items()}
+        mtp = _without_none(values.pop("mtp", {}))
+        for name in mtp:
+            if name not in _MTP_FIELDS:
+                raise ValueError(unknown("request field", name, _MTP_FIELDS, "mtp."))
+            mtp[name] = conform(f"mtp.{name}", mtp[name], _MTP_FIELDS[name])
+    except ValueError as error:
+        raise RequestError(str(error)) from None
+    return Request(**values, mtp=mtp or None)
+
+
+def with_defaults(request: Request, defaults: Request) -> Request:
+    mtp = {**(defaults.mtp or {}), **(request.mtp or {})}
+    return Request(**{**given_fields(defaults), **given_fields(request), "mtp": mtp or None})
+
+
+def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _plain(name: str, value: Any) -> Any:
+    """Turns NumPy and torch values into Python's own."""
+    if isinstance(value, bytes):
+        raise ValueError(f"{name}: decode the bytes first")
+    try:
+        plain = msgspec.to_builtins(value, enc_hook=lambda array: array.tolist())
+        msgspec.json.encode(plain)
+    except UnicodeEncodeError:
+        raise ValueError(f"{name} is not valid Unicode. Pass it as UTF-8.") from None
+    except (AttributeError, TypeError):
+        raise ValueError(f"{name} cannot be a {type(value).__name__}") from None
+    return plain

@@ -1,0 +1,1 @@
+"""Turns the scheduler's plans into tokens, hidden states and audio."""

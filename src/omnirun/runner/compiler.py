@@ -1,0 +1,154 @@
+"""The one place that calls torch.compile.
+
+Each fused function compiles once. Its annotated dimensions are left unbacked, so one build serves every batch size,
+one included, and no batch or cache size enters a cache key.
+"""
+
+import contextlib
+import hashlib
+import inspect
+import logging
+import os
+import shutil
+import subprocess
+import tempfile
+import types
+import typing
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Literal, cast
+
+import attrs
+import torch
+
+from omnirun import machine
+from omnirun.checking import checked
+from omnirun.errors import ConfigError
+from omnirun.kernels import PYTORCH, Kernels, native
+from omnirun.models.backend import Function
+
+logger = logging.getLogger(__name__)
+
+_SIZE_HINT = 16  # what Inductor assumes of an unbacked dimension when it tiles and parallelizes loops
+_OPTIONS: dict[str, Any] = {"size_asserts": False, "alignment_asserts": False}
+# One C++ file a graph builds faster than one a kernel. Trusting the processor's flags saves several trial builds.
+_CPU_OPTIONS = {**_OPTIONS, "cpp_wrapper": True, "cpp.vec_isa_ok": True}
+
+
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class CompileConfig:
+    mode: Literal["auto", "inductor", "eager"] = "auto"
+    cpu_kernels: bool = True
+
+
+class Compiler:
+    def __init__(self, config: CompileConfig, device: torch.device) -> None:
+        self.mode = "eager" if config.mode == "eager" else "inductor"  # the one really in use
+        self.recompiles = 0  # builds since `seal`
+        self._config, self._device, self._sealed = config, device, False
+        build = hashlib.sha256(f"{machine.processor()} {sorted(machine.cpu_flags())}".encode()).hexdigest()[:12]
+        self._cache = machine.cache_root() / f"torch-{torch.__version__}-{build}"
+        if self.mode == "inductor" and (obstacle := self._obstacle()):
+            self._give_up(obstacle)
+
+    def kernels(self, dtype: torch.dtype) -> Kernels:
+        gave_up = self.mode == "eager" and self._config.mode != "eager"
+        if gave_up or not self._config.cpu_kernels or self._device.type != "cpu" or dtype not in native.DTYPES:
+            return PYTORCH
+        try:
+            self._cache.mkdir(parents=True, exist_ok=True)
+            return native.load(self._cache)
+        except (OSError, subprocess.CalledProcessError) as error:
+            reason = error.stderr if isinstance(error, subprocess.CalledProcessError) else error
+            logger.warning("using PyTorch's slower CPU kernels, since omnirun's did not build: %s", _gist(reason))
+            return PYTORCH
+
+    def fuse(self, function: Function, /) -> Function:
+        if self.mode == "eager":
+            return function
+        ready: Callable[..., object] | None = None
+
+        def fused(*args: object) -> object:
+            nonlocal ready
+            if ready is not None:
+                return ready(*args)
+            ready, result = self._first_call(function, args)
+            return result
+
+        return cast(Function, fused)
+
+    def seal(self) -> None:
+        """Warm-up is over: count every build from now on."""
+        self._sealed = True
+
+    def _first_call(self, function: Any, args: tuple[object, ...]) -> tuple[Callable[..., object], object]:
+        if self.mode == "inductor":
+            with self._own_cache():
+                from torch._dynamo.exc import BackendCompilerFailed
+                from torch._inductor.exc import InductorError
+
+                # Dynamo keeps builds on the code object, eight at most. With a copy, engines never share that limit.
+                twin = types.FunctionType(function.__code__.replace(), function.__globals__, function.__name__)
+                compiled = torch.compile(twin, backend=self._build, fullgraph=True, dynamic=False)
+                hints = typing.get_type_hints(function, include_extras=True)
+                names = inspect.signature(function).parameters
+                marked = [_mark(arg, hints.get(name)) for arg, name in zip(args, names, strict=True)]
+                try:
+                    return compiled, compiled(*marked)
+                except (BackendCompilerFailed, InductorError) as error:
+                    logger.debug("Inductor failed on %s", function.__name__, exc_info=True)
+                    self._give_up(f"Inductor failed ({_gist(error)})")
+        return function, function(*args)
+
+    def _build(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        from torch._inductor.compile_fx import compile_fx
+
+        self.recompiles += self._sealed
+        with self._own_cache():
+            return compile_fx(graph, inputs, config_patches=_CPU_OPTIONS if self._device.type == "cpu" else _OPTIONS)
+
+    @contextlib.contextmanager
+    def _own_cache(self) -> Iterator[None]:
+        """Inductor takes its cache folder from the environment alone."""
+        before = {name: os.environ.get(name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self._cache / "inductor")
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                os.environ.pop(name, None)
+                if value is not None:
+                    os.environ[name] = value
+
+    def _obstacle(self) -> str | None:
+        if self._device.type == "cpu" and not shutil.which(native.compiler()):
+            return f"the C++ compiler '{native.compiler()}' was not found (install it, or set CXX)"
+        try:
+            self._cache.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._cache).close()
+        except OSError as error:
+            return f"the cache folder cannot be written ({error}; set OMNIRUN_CACHE)"
+        return None
+
+    def _give_up(self, reason: str) -> None:
+        if self._config.mode == "inductor":
+            raise ConfigError(f"compile=inductor is not possible: {reason}. compile=eager needs no compiler.")
+        logger.warning("running uncompiled, which is slower: %s", reason)
+        self.mode = "eager"
+
+
+def _mark(value: Any, hint: Any) -> Any:
+    """`value` with the dimensions that `hint` names marked, on aliases so that the marks reach no other function."""
+    if typing.get_origin(hint) is Annotated:
+        value = value.detach()
+        for dim, name in enumerate(hint.__metadata__):
+            torch._dynamo.decorators.mark_unbacked(value, dim, hint_override=_SIZE_HINT, shape_id=name)
+    elif typing.get_origin(hint) is tuple:
+        value = tuple(_mark(item, typing.get_args(hint)[0]) for item in value)
+    elif isinstance(hint, type) and issubclass(hint, tuple):
+        value = hint(*map(_mark, value, typing.get_type_hints(hint, include_extras=True).values()))
+    return value
+
+
+def _gist(error: object) -> str:
+    lines = str(error).strip().splitlines() or ["no message"]
+    return next((line for line in lines if "error:" in line), lines[0])[:200]

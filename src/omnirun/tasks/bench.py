@@ -1,0 +1,97 @@
+"""task=bench: fixed work, timed."""
+
+import logging
+import random
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from omnirun.engine.assemble import assemble
+from omnirun.engine.engine import Engine
+from omnirun.errors import ConfigError
+from omnirun.request.request import Request
+from omnirun.tasks.folder import write_json
+from omnirun.tasks.job import BenchConfig, Job, output_folder
+from omnirun.tasks.metrics import Meter
+
+logger = logging.getLogger(__name__)
+
+_TOKEN_IDS = 256  # every vocabulary has at least these, and speed does not depend on which are used
+
+
+def run_bench(job: Job) -> int:
+    bench, started = job.bench, time.perf_counter()
+    if job.files.text is not None or job.files.input is not None:
+        raise ConfigError("task=bench makes its own prompts. Remove text= and input=, and set bench.input_tokens.")
+    requests = _requests(bench)
+    scheduler = attrs.evolve(job.engine.scheduler, max_batch=bench.concurrency)
+    assembly = assemble(attrs.evolve(job.engine, scheduler=scheduler), probe=requests[0])
+    startup_s = time.perf_counter() - started
+
+    runs = [_measure(assembly.engine, requests) for _ in range(bench.warmup + bench.repeats)][bench.warmup :]
+    median = sorted(runs, key=lambda run: run.wall_s)[len(runs) // 2]
+    metrics = median.report(assembly, startup_s)
+    metrics |= {"bench": attrs.asdict(bench), "repeats_wall_s": [run.wall_s for run in runs]}
+    folder = output_folder(job.files.output, job.run_dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(folder / "metrics.json", metrics)
+    print_table([({"model": job.engine.model.path, "concurrency": str(bench.concurrency)}, metrics)])
+    logger.info("The median of %d repeats is in %s", bench.repeats, folder / "metrics.json")
+    return 0
+
+
+def _requests(bench: BenchConfig) -> list[Request]:
+    rng = random.Random(0)
+    return [
+        Request(
+            token_ids=rng.choices(range(_TOKEN_IDS), k=bench.input_tokens),
+            max_tokens=bench.output_tokens,
+            ignore_eos=True,
+            seed=seed,
+        )
+        for seed in range(bench.requests or bench.concurrency)
+    ]
+
+
+def _measure(engine: Engine, requests: list[Request]) -> Meter:
+    meter = Meter()
+    for result in engine.generate_iter(requests, ordered=False):
+        if len(result.token_ids) != requests[0].max_tokens:
+            raise ConfigError(
+                f"a bench request made {len(result.token_ids)} of its {requests[0].max_tokens} tokens. "
+                "Lower bench.input_tokens or bench.output_tokens until both fit model.max_len."
+            )
+        meter.add(result)
+    return meter
+
+
+def print_table(points: list[tuple[Mapping[str, str], Mapping[str, Any] | str]]) -> None:
+    """A row for each point: its labels, then its metrics or why it has none."""
+    rows = [
+        {**labels, **(_cells(outcome) if isinstance(outcome, Mapping) else {"failure": outcome})}
+        for labels, outcome in points
+    ]
+    names = sorted(dict.fromkeys(name for row in rows for name in row), key=lambda name: name == "failure")
+    table = Table(*names, box=None)
+    for row in rows:
+        table.add_row(*(Text(row.get(name, "")) for name in names))
+    Console(width=10_000).print(table)  # a long row may wrap in the terminal, but is never cut
+
+
+def _cells(metrics: Mapping[str, Any]) -> dict[str, str]:
+    figures = {
+        "tokens/s": (metrics["tokens_per_s"], ".1f"),
+        "rtf": (metrics["rtf"], ".3f"),
+        "first ms": (metrics["first_output_ms"]["p50"], ".0f"),
+        "wall s": (metrics["wall_s"], ".2f"),
+        "startup s": (metrics["startup_s"], ".1f"),
+        "recompiles": (metrics["recompiles"], "d"),
+        "errors": (metrics["errors"] or None, "d"),
+    }
+    cells = {name: format(value, spec) for name, (value, spec) in figures.items() if value is not None}
+    return {"ran as": f"{metrics['compile']} {metrics['dtype']}", **cells}

@@ -1,0 +1,73 @@
+"""The typed form of a whole command line."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import attrs
+
+from omnirun.checking import Count, Positive, checked, structure
+from omnirun.compose import Composed
+from omnirun.engine.config import EngineConfig, configured_request
+from omnirun.request.request import Request
+
+
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class TaskConfig:
+    name: Literal["generate", "bench"]
+
+
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class BenchConfig:
+    requests: Positive | None = None  # in each repeat; None: as many as `concurrency`
+    input_tokens: Positive = 64
+    output_tokens: Positive = 64
+    concurrency: Positive = 1
+    warmup: Count = 1
+    repeats: Positive = 3
+
+
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class FilesConfig:
+    text: str | None
+    input: str | None
+    output: str | None
+    overwrite: bool
+
+
+@attrs.frozen(kw_only=True)
+class Job:
+    task: TaskConfig
+    engine: EngineConfig
+    bench: BenchConfig
+    files: FilesConfig
+    request: Request  # all of `request.*`
+    run_dir: Path
+    tree: dict[str, Any]
+
+    @classmethod
+    def from_composed(cls, composed: Composed) -> "Job":
+        tree = composed.tree
+        return cls(
+            task=structure(TaskConfig, tree["task"], "task"),
+            engine=EngineConfig.from_tree(tree),
+            bench=structure(BenchConfig, tree["bench"], "bench"),
+            files=structure(FilesConfig, {key: tree[key] for key in attrs.fields_dict(FilesConfig)}, ""),
+            request=configured_request(tree),
+            run_dir=composed.run_dir,
+            tree=tree,
+        )
+
+
+def output_folder(output: str | None, default: Path) -> Path:
+    """`output` if it was given. Else `default`, with a number added if a run in the same second has taken it."""
+    if output:
+        return Path(output).expanduser()
+    folder, number = default, 1
+    while True:
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            number += 1
+            folder = default.with_name(f"{default.name}-{number}")
+        else:
+            return folder

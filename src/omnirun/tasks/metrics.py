@@ -1,0 +1,85 @@
+"""The contents of metrics.json."""
+
+import importlib.metadata
+import platform
+import resource
+import sys
+import time
+from typing import Any
+
+import numpy as np
+import torch
+
+import omnirun
+from omnirun import machine
+from omnirun.engine.assemble import Assembly
+from omnirun.request.result import Result
+
+_AUDIBLE = 0.01  # -40 dBFS
+
+
+class Meter:
+    """Counts results from the moment it is made."""
+
+    def __init__(self) -> None:
+        self._started = self._last = time.perf_counter()
+        self.requests = self.errors = self.output_tokens = 0
+        self.audio_s = 0.0
+        self._first_output_ms: list[float] = []
+        self._leading_silence_ms: list[float] = []
+
+    @property
+    def wall_s(self) -> float:
+        return self._last - self._started
+
+    def add(self, result: Result) -> None:
+        self._last = time.perf_counter()
+        self.requests += 1
+        self.errors += result.finish_reason == "error"
+        self.output_tokens += len(result.token_ids)
+        if result.first_output_ms is not None:
+            self._first_output_ms.append(result.first_output_ms)
+        if result.audio is not None and result.sample_rate:
+            self.audio_s += len(result.audio) / result.sample_rate
+            if (audible := np.abs(result.audio) > _AUDIBLE).any():
+                self._leading_silence_ms.append(1e3 * int(audible.argmax()) / result.sample_rate)
+
+    def report(self, assembly: Assembly, startup_s: float) -> dict[str, Any]:
+        backend = assembly.loop.runner.context.backend
+        cuda = backend.device.type == "cuda"
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return {
+            "requests": self.requests,
+            "errors": self.errors,
+            "wall_s": self.wall_s,
+            "startup_s": startup_s,
+            "output_tokens": self.output_tokens,
+            "tokens_per_s": self.output_tokens / self.wall_s if self.wall_s else None,
+            "audio_s": self.audio_s,
+            "rtf": self.wall_s / self.audio_s if self.audio_s else None,
+            "first_output_ms": _spread(self._first_output_ms),
+            "leading_silence_ms": _spread(self._leading_silence_ms),
+            "recompiles": assembly.compiler.recompiles,
+            "peak_memory_bytes": {
+                "host": peak,
+                "device": torch.cuda.max_memory_allocated(backend.device) if cuda else None,
+            },
+            "compile": assembly.compiler.mode,
+            "dtype": str(backend.dtype).removeprefix("torch."),
+            "hardware": {
+                "device": str(backend.device),
+                "cpu": machine.processor(),
+                "threads": torch.get_num_threads(),
+                "gpu": torch.cuda.get_device_name(backend.device) if cuda else None,
+            },
+            "versions": {
+                "omnirun": omnirun.__version__,
+                "python": platform.python_version(),
+                **{name: importlib.metadata.version(name) for name in ("torch", "transformers")},
+            },
+        }
+
+
+def _spread(values: list[float]) -> dict[str, float | None]:
+    levels = {"p50": 50, "p95": 95, "max": 100}
+    return {name: float(np.percentile(values, level)) if values else None for name, level in levels.items()}

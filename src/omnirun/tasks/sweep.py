@@ -1,0 +1,57 @@
+"""-m: each point of a sweep in a process of its own, then one table."""
+
+import json
+import logging
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from omnirun.compose import compose, expand_sweep
+from omnirun.errors import ConfigError
+from omnirun.tasks.bench import print_table
+from omnirun.tasks.folder import write_json
+from omnirun.tasks.job import output_folder
+
+logger = logging.getLogger(__name__)
+
+
+def run_sweep(overrides: Sequence[str]) -> int:
+    points = expand_sweep(overrides)
+    if any(override.lstrip("+") == "input=-" for override in overrides):
+        raise ConfigError("standard input can be read only once, and a sweep runs many times. Give input a file.")
+    root = _root(points)
+    swept = [i for i, values in enumerate(zip(*points, strict=True)) if len(set(values)) > 1]
+    table: list[tuple[Mapping[str, str], Mapping[str, Any] | str]] = []
+    for number, point in enumerate(points):
+        logger.info("Point %d of %d: %s", number + 1, len(points), " ".join(point[i] for i in swept))
+        labels = {"folder": str(number)} | dict(point[i].lstrip("+").split("=", 1) for i in swept)
+        table.append((labels, _run_point(point, root / str(number))))
+    root.mkdir(parents=True, exist_ok=True)
+    write_json(root / "sweep.json", [{"point": p, "failure" if isinstance(o, str) else "metrics": o} for p, o in table])
+    print_table(table)
+    logger.info("Results are in %s", root)
+    return int(any(isinstance(outcome, str) or outcome["errors"] for _, outcome in table))
+
+
+def _root(points: list[list[str]]) -> Path:
+    """Where the sweep goes, by its first point that composes. If none does, the sweep is refused."""
+    failure = ConfigError("the sweep has no points. Give each swept key at least one value.")
+    for point in points:
+        try:
+            composed = compose(point)
+        except ConfigError as error:
+            failure = error
+        else:
+            return output_folder(composed.tree["output"], composed.sweep_dir)
+    raise failure
+
+
+def _run_point(overrides: list[str], folder: Path) -> dict[str, Any] | str:
+    """The point's metrics, or why it has none."""
+    command = [sys.executable, "-m", "omnirun", *overrides, f"output={folder}"]
+    run = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if run.returncode in (0, 1) and (folder / "metrics.json").exists():
+        return dict(json.loads((folder / "metrics.json").read_bytes()))
+    return (run.stderr.strip().splitlines() or [f"exit status {run.returncode}"])[-1]
