@@ -43,7 +43,7 @@ def conform(name: str, value: Any, annotation: Any) -> Any:
 
 def checked(_cls: type, fields: list[Any]) -> list[Any]:
     """An attrs field transformer: every field is converted to its annotation and held to its bounds."""
-    converter = attrs.Converter(lambda value, field: conform(field.name, value, field.type), takes_field=True)
+    converter: Any = attrs.Converter(lambda value, field: conform(field.name, value, field.type), takes_field=True)
     return [field.evolve(converter=converter) for field in fields]
 
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 import attrs
 import torch
@@ -67,7 +68,7 @@ def assemble(config: EngineConfig, probe: Request | None = None) -> Assembly:
     if model.notice:
         logger.info(model.notice)
     if compiler.mode == "inductor":
-        logger.info("Warming up. The first run of a model compiles it, which takes about a minute.")
+        logger.info("Warming up: a few seconds, or about a minute if this model has not been compiled here before.")
     with on_device():
         runner = _build_runner(config, context)
         runner.capture_model()
@@ -77,12 +78,12 @@ def assemble(config: EngineConfig, probe: Request | None = None) -> Assembly:
 
 
 def _build_runner(config: EngineConfig, context: RunnerContext) -> Runner:
-    built = {name: part.build(context) for name, part in config.parts.items()}
+    built: dict[str, Any] = {"mtp_head": None} | {name: part.build(context) for name, part in config.parts.items()}
     streamer = None
     if speech := context.model.speech:
         rows, capture = built["request_store"].rows, built["capture"]
         streamer = AudioStreamer(config.audio_streamer, context, speech.codec, rows, capture)
-    return Runner(context, Parts(**{"mtp_head": None, **built}, audio_streamer=streamer))
+    return Runner(context, Parts(**built, audio_streamer=streamer))
 
 
 def _count_blocks(config: EngineConfig, model: Model, device: torch.device) -> int:

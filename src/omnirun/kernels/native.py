@@ -31,17 +31,18 @@ for _schema in (
     "draw_cpu(Tensor scores, Tensor knobs, Tensor seeds, Tensor counters) -> Tensor",
 ):
     _library.define(_schema, tags=(torch.Tag.needs_contiguous_strides,))
-torch.library.register_fake("omnirun::attend_cpu", attend_shape)
 
 
-@torch.library.register_fake("omnirun::linear_cpu")
 def _linear_shape(x: Tensor, weight: Tensor, outputs: int, taps: int, dilation: int) -> Tensor:
     return x.new_empty(*x.shape[:-2], x.shape[-2] - (taps - 1) * dilation, outputs)
 
 
-@torch.library.register_fake("omnirun::draw_cpu")
 def _draw_shape(scores: Tensor, knobs: Tensor, seeds: Tensor, counters: Tensor) -> Tensor:
     return seeds.new_empty(scores.shape[0])
+
+
+for _name, _shape in (("linear_cpu", _linear_shape), ("attend_cpu", attend_shape), ("draw_cpu", _draw_shape)):
+    torch.library.register_fake(f"omnirun::{_name}", _shape)
 
 
 def compiler() -> str:
@@ -78,7 +79,7 @@ class _Packer:
             weight = F.pad(weight, (0, 0, 0, -outputs % _PANEL))
         words = weight.contiguous().view(torch.int32).unflatten(0, (-1, _PANEL)).transpose(1, 2)
         packed = self._allocate(weight.nbytes).view(words.shape).copy_(words)
-        return packed.view(weight.dtype).unflatten(2, (_PANEL, per_word))
+        return packed.view(weight.dtype).view(*words.shape, per_word)
 
     def _allocate(self, size: int) -> Tensor:
         if size > len(self._free):

@@ -72,9 +72,17 @@ def find_checkpoint(config: ModelConfig, *, with_weights: bool) -> Checkpoint:
 
 def _download(config: ModelConfig, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        """Stays hidden when the files are cached."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options, delay=1)  # type: ignore[no-untyped-call]
 
     try:
-        return Path(snapshot_download(config.path, revision=config.revision, allow_patterns=patterns))
+        folder = snapshot_download(config.path, revision=config.revision, allow_patterns=patterns, tqdm_class=LateBar)
+        return Path(folder)
     except Exception as error:  # the hub client lets its HTTP library's errors through, and that library varies
         reason = str(error).strip().partition("\n")[0][:200]
         raise ConfigError(

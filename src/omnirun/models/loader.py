@@ -21,7 +21,7 @@ def load_model(config: ModelConfig, backend: Backend, *, speaks: bool) -> Model:
     """`speaks` says whether the runner has an MTP head, and so which kind of model it can run."""
     identity = find_checkpoint(config, with_weights=False).read("config", _Identity)
     family, talker = identity.model_type, identity.model_type == "qwen3_tts"
-    architecture = (identity.architectures or [None])[0]
+    architecture = identity.architectures[0] if identity.architectures else None
     if not (talker or (family in FAMILIES and architecture in (None, FAMILIES[family][0]))):
         raise ConfigError(
             f"'{config.path}' has the unsupported architecture {architecture or family} (model_type {family}). "

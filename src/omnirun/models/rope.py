@@ -63,6 +63,6 @@ def rope_table(spec: RopeSpec, theta: float, dim: int, trained_len: int, length:
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
     """Turn the two halves of each head. x: [rows, heads, dim]; rope: [rows, 2, dim / 2]"""
-    halves = x.unflatten(2, (2, -1)).float()
+    halves: Tensor = x.unflatten(2, (2, -1)).float()
     sign = torch.arange(-1, 2, 2, device=x.device)[:, None]
     return (halves * rope[:, None, :1] + halves.flip(2) * sign * rope[:, None, 1:]).flatten(2).to(x.dtype)

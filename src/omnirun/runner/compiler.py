@@ -12,6 +12,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 import types
 import typing
 from collections.abc import Callable, Iterator
@@ -71,7 +72,9 @@ class Compiler:
             nonlocal ready
             if ready is not None:
                 return ready(*args)
+            started = time.perf_counter()
             ready, result = self._first_call(function, args)
+            logger.debug("%s was ready in %.1f s", function.__name__, time.perf_counter() - started)
             return result
 
         return cast(Function, fused)

@@ -40,15 +40,15 @@ class PagedInputBatch:
 
     def prepare(self, spans: list[Span]) -> Batch:
         # The single rows come first and attend as one group. Each longer span is a group of its own.
-        single, longer = [s for s in spans if s.count == 1], [s for s in spans if s.count > 1]
+        single, longer = [s for s in spans if s.length == 1], [s for s in spans if s.length > 1]
         groups = [(len(single), 1, max(s.start for s in single) + 1)] if single else []
-        groups += [(1, s.count, s.start + s.count) for s in longer]
+        groups += [(1, s.length, s.start + s.length) for s in longer]
         slots: list[int] = []
         positions: list[int] = []
         sample_rows = []
         for span in single + longer:
-            slots += [span.slot] * span.count
-            positions += range(span.start, span.start + span.count)
+            slots += [span.slot] * span.length
+            positions += range(span.start, span.start + span.length)
             if span.samples:
                 sample_rows.append(len(slots) - 1)
         upload = torch.tensor(slots + positions + sample_rows, device=self._device)

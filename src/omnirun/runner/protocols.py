@@ -42,11 +42,11 @@ class Span(NamedTuple):
     request: PreparedRequest
     slot: int
     start: int  # the first position fed
-    count: int
+    length: int
 
     @property
     def samples(self) -> bool:
-        return self.request.max_tokens > 0 and self.start + self.count >= self.request.prompt.length
+        return self.request.max_tokens > 0 and self.start + self.length >= self.request.prompt.length
 
 
 class Batch(NamedTuple):

@@ -26,6 +26,7 @@ class Conv(NamedTuple):
 
     snake: Snake | None  # applied first
     product: Linear
+    bias: Tensor  # apart from the product: Inductor cannot reshape a sum without fixing the number of frames
     inputs: int
     stride: int
 
@@ -85,7 +86,7 @@ def run_conv(x: Tensor, conv: Conv, history: History) -> Tensor:
         x = x + conv.snake.gain * (x * conv.snake.frequency).sin().square()
     if conv.product.taps > 1:
         x = _extend(x, history)
-    return linear(x, conv.product).view(batch, time * conv.stride, conv.product.outputs // conv.stride)
+    return linear(x, conv.product).view(batch, time * conv.stride, len(conv.bias)) + conv.bias
 
 
 def _extend(x: Tensor, history: History) -> Tensor:
@@ -121,14 +122,14 @@ def load_conv(
     reader: Reader, outputs: int, inputs: int, taps: int, dilation: int = 1, snake: Snake | None = None
 ) -> Conv:
     weight = reader.stored("conv.weight", outputs, inputs, taps).transpose(1, 2).flatten(1)
-    return Conv(snake, reader.layer(weight, reader.tensor("conv.bias", outputs), taps, dilation), inputs, 1)
+    return Conv(snake, reader.layer(weight, None, taps, dilation), reader.tensor("conv.bias", outputs), inputs, 1)
 
 
 def _load_transposed(reader: Reader, outputs: int, inputs: int, taps: int, stride: int, snake: Snake | None) -> Conv:
     # The kernel's first `stride` columns act on the current input row, and the next ones on the row before.
     stored = reader.stored("conv.weight", inputs, outputs, taps * stride).unflatten(2, (taps, stride))
     weight = stored.flip(2).permute(3, 1, 2, 0).reshape(stride * outputs, taps * inputs)
-    return Conv(snake, reader.layer(weight, reader.tensor("conv.bias", outputs).repeat(stride), taps), inputs, stride)
+    return Conv(snake, reader.layer(weight, None, taps), reader.tensor("conv.bias", outputs), inputs, stride)
 
 
 def _load_snake(reader: Reader, channels: int) -> Snake:

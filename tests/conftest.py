@@ -1,0 +1,53 @@
+import pytest
+import torch
+import transformers
+from hypothesis import settings
+from support import TINY_TTS, load
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+_TINY = {
+    "vocab_size": 300,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+@pytest.fixture(scope="session")
+def make_text_model(tmp_path_factory):
+    """Saves a seeded transformers model, and returns it with its folder."""
+
+    def make(family="llama", shard_size="1GB", **changes):
+        config = transformers.AutoConfig.for_model(family, **{**_TINY, **changes})
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            model = transformers.AutoModelForCausalLM.from_config(config).eval()
+            for name, weight in model.named_parameters():  # the default zeros and ones would hide a forgotten tensor
+                weight.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
+        folder = tmp_path_factory.mktemp(family)
+        model.save_pretrained(folder, max_shard_size=shard_size)
+        return model, folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(make_text_model):
+    return make_text_model()[1]
+
+
+@pytest.fixture(scope="session")
+def text_engine(tiny_llama):
+    return load("ar", tiny_llama, "scheduler.max_batch=4", "scheduler.max_step_tokens=24", mode="kernels")
+
+
+@pytest.fixture(scope="session")
+def speech_engine():
+    return load("ar_mtp", TINY_TTS, "scheduler.max_batch=4", "scheduler.max_step_tokens=24", mode="kernels")

@@ -1,0 +1,85 @@
+"""Paths, checkpoints and engines that several test files use."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+import omnirun
+from omnirun.compose import compose
+from omnirun.engine.assemble import assemble
+from omnirun.engine.config import EngineConfig
+
+DATA = Path(__file__).parent / "data"
+REFERENCE = Path(os.environ.get("OMNIRUN_REFERENCE") or Path(__file__).parents[2] / "shared" / "qwen3_tts")
+TINY_TTS = DATA / "qwen3_tts" / "custom_voice" / "checkpoint"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+MODES = {
+    "pytorch": ("compile=eager",),
+    "kernels": ("compile=eager", "compile.cpu_kernels=true"),
+    "compiled": ("compile=inductor",),
+    "compiled_pytorch": ("compile=inductor", "compile.cpu_kernels=false"),  # the graphs that a GPU compiles
+}
+
+needs_reference = pytest.mark.skipif(not REFERENCE.is_dir(), reason="needs the folder OMNIRUN_REFERENCE")
+
+
+def overrides(path, mode="pytorch"):
+    return f"model.path={path}", "model.dtype=float32", "device=cpu", *MODES[mode]
+
+
+def load(runner, path, *extra, mode="pytorch"):
+    return omnirun.load(runner, *overrides(path, mode), *extra)
+
+
+def build(runner, path, *extra, mode="pytorch"):
+    """Like `load`, but with the engine's insides."""
+    return assemble(EngineConfig.from_tree(compose([f"+runner={runner}", *overrides(path, mode), *extra]).tree))
+
+
+def tts_folder(name):
+    own = DATA / "qwen3_tts" / name
+    return own if own.is_dir() else REFERENCE / "public" / name
+
+
+def golden_cases(name):
+    """Each case's name, its request in omnirun's terms, the makers' tensors and the expected finish reason."""
+    folder = tts_folder(name) / "goldens"
+    for case_name, case in json.loads((folder / "index.json").read_text())["cases"].items():
+        asked = case["request"]
+        request = omnirun.Request(
+            text=asked["text"],
+            voice=asked.get("speaker"),
+            language=asked["language"],
+            instructions=asked.get("instruct"),
+            text_layout="whole" if asked["non_streaming_mode"] else "incremental",
+            max_tokens=asked["max_new_tokens"] - 1,
+            temperature=0,
+            repetition_penalty=1.05,
+            export=["codes", "hidden", "hidden.0"],
+        )
+        yield case_name, request, load_file(folder / case["file"]), "stop" if case["ended_by"] == "eos" else "length"
+
+
+def copy_checkpoint(source, destination):
+    return Path(shutil.copytree(source, destination, copy_function=shutil.copyfile))
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def download(name, **options):
+    """A hub model's folder. Skips the test where the hub cannot be reached, unless CI is set."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], **options))
+    except Exception as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"{name} could not be downloaded: {str(error).splitlines()[0]}")
