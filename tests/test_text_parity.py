@@ -88,7 +88,6 @@ def test_smollm2(smollm2, mode):
     results = engine.generate(Request(text=text, max_tokens=24, export=["hidden"]) for text, *_ in cases)
     for result, (_, tokens, text, hidden) in zip(results, cases, strict=True):
         assert (result.token_ids, result.text) == (tokens, text)
-        print(mode, (result.tensors["hidden"] - hidden).abs().max(), hidden.abs().max())
         torch.testing.assert_close(result.tensors["hidden"], hidden, atol=1e-4, rtol=1e-4)
 
     text, _, whole, _ = cases[2]  # its characters span tokens

@@ -91,6 +91,10 @@ inline float largest(const float* values, int64_t count) {
 
 constexpr int PANEL = 32, VECTORS = PANEL / LANES, BLOCK_ROWS = 96, PREFETCH_WORDS = 1024;
 
+// Inputs in one running sum. Short runs keep the rounding error of a float32 product as low as a BLAS library's.
+template <class T>
+constexpr int64_t RUN = sizeof(T) == 4 ? 64 : 4096;
+
 struct Product {
   int64_t inputs, outputs, taps, dilation;
 };
@@ -109,28 +113,31 @@ void multiply_tile(const Product shape, const T* x, const uint32_t* panel, T* ou
   if constexpr (ROWS > 1) {
     if (rows < ROWS) return multiply_tile<T, ROWS - 1>(shape, x, panel, out, rows, columns);
   }
-  Floats sums[ROWS][VECTORS] = {};
+  float totals[ROWS][PANEL] = {};
   for (int64_t tap = 0; tap < shape.taps; tap++, x += shape.dilation * shape.inputs)
-    for (int64_t k = 0; k < shape.inputs; k += 4 / sizeof(T), panel += PANEL) {
-      __builtin_prefetch(panel + PREFETCH_WORDS);
-      __builtin_prefetch(panel + PREFETCH_WORDS + 16);
+    for (int64_t first = 0; first < shape.inputs; first += RUN<T>) {
+      Floats sums[ROWS][VECTORS] = {};
+      for (int64_t k = first, end = std::min(shape.inputs, first + RUN<T>); k < end; k += 4 / sizeof(T)) {
+        __builtin_prefetch(panel + PREFETCH_WORDS);
+        __builtin_prefetch(panel + PREFETCH_WORDS + 16);
+#pragma GCC unroll 16
+        for (int r = 0; r < ROWS; r++)
+#pragma GCC unroll 8
+          for (int v = 0; v < VECTORS; v++)
+            sums[r][v] = accumulate(sums[r][v], load<Words>(panel + v * LANES), x + r * shape.inputs + k);
+        panel += PANEL;
+      }
 #pragma GCC unroll 16
       for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 8
-        for (int v = 0; v < VECTORS; v++)
-          sums[r][v] = accumulate(sums[r][v], load<Words>(panel + v * LANES), x + r * shape.inputs + k);
-    }
-  float flat[ROWS][PANEL];  // a copy, so that the sums stay in registers above
-#pragma GCC unroll 16
-  for (int r = 0; r < ROWS; r++)
-#pragma GCC unroll 8
-    for (int v = 0; v < VECTORS; v++) {
-      const Floats sum = sums[r][v];
-      std::memcpy(&flat[r][v * LANES], &sum, sizeof sum);
+        for (int v = 0; v < VECTORS; v++) {
+          const Floats total = load<Floats>(&totals[r][v * LANES]) + sums[r][v];
+          std::memcpy(&totals[r][v * LANES], &total, sizeof total);
+        }
     }
 #pragma GCC unroll 1
   for (int r = 0; r < ROWS; r++)
-    for (int c = 0; c < columns; c++) store(out + r * shape.outputs + c, flat[r][c]);
+    for (int c = 0; c < columns; c++) store(out + r * shape.outputs + c, totals[r][c]);
 }
 
 template <class T>
