@@ -5,7 +5,6 @@ import pytest
 import torch
 from support import build, golden_cases, needs_reference, tts_folder
 
-
 CHECKPOINTS = {"custom_voice": [], "voice_design": [], "custom_voice_wide": [needs_reference]}
 MATRIX = [
     pytest.param(name, mode, marks=marks + [pytest.mark.slow] * slow)

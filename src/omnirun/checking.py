@@ -21,7 +21,8 @@ Fraction = Annotated[float, Meta(gt=0, le=1)]
 def unknown(kind: str, name: object, known: Iterable[str], prefix: str = "") -> str:
     """Say that `name` is not a known `kind`, and name the nearest one or, failing that, all."""
     names = sorted(known)
-    nearest = difflib.get_close_matches(str(name), names, n=1)
+    nested = [known for known in names if known.endswith(f".{name}")]
+    nearest = sorted(nested, key=len) or difflib.get_close_matches(str(name), names, n=1)
     hint = f"Did you mean '{prefix}{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names) or '(none)'}."
     return f"unknown {kind} {prefix + str(name)!r}. {hint}"
 

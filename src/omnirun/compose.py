@@ -29,9 +29,8 @@ _HERE = Path(__file__).parent
 CONF = _HERE / "conf" if (_HERE / "conf").is_dir() else _HERE.parents[1] / "conf"  # a wheel, or a checkout
 
 # Hydra's grammar would reject, sweep or expand free text, so these keys never reach it.
-_LITERAL_KEYS = frozenset(
-    {"text", "input", "output", "model.path", "model.revision", "request.id", "request.text", "request.instructions"}
-)
+_SWEPT_LITERAL_KEYS = frozenset({"model.path", "model.revision", "request.voice"})  # -m splits these at commas
+_LITERAL_KEYS = _SWEPT_LITERAL_KEYS | {"text", "input", "output", "request.id", "request.text", "request.instructions"}
 _ROOT_KEYS = frozenset(
     {"runner", "model", "compile", "task", "device", "scheduler", "cache", "bench"}
     | {"text", "input", "request", "output", "overwrite"}
@@ -83,7 +82,7 @@ def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
     for override in overrides:
         key, value = _split(override)
         if key in _LITERAL_KEYS:
-            choices.append([f"{key}={path}" for path in value.split(",")] if key == "model.path" else [override])
+            choices.append([f"{key}={x}" for x in value.split(",")] if key in _SWEPT_LITERAL_KEYS else [override])
             continue
         try:
             parsed = OverridesParser.create().parse_override(override)

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol
 
@@ -24,7 +25,7 @@ class Weights(Protocol):
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
 
     def finish(self, unused: Iterable[str]) -> None:
-        """Fail if a tensor is left whose name contains none of `unused`."""
+        """Fail if a tensor is left whose name matches none of the glob patterns `unused`."""
 
 
 class FileWeights:
@@ -59,7 +60,7 @@ class FileWeights:
         return tensor
 
     def finish(self, unused: Iterable[str]) -> None:
-        if strays := [name for name in self._left if not any(part in name for part in unused)]:
+        if strays := [name for name in self._left if not any(fnmatchcase(name, glob) for glob in unused)]:
             raise ConfigError(
                 f"{self._folder} holds {len(strays)} tensors that its config.json does not call for, such as "
                 f"{strays[0]}. Use the config that was saved with these weights."

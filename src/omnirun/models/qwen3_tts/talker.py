@@ -63,8 +63,8 @@ def load_talker(checkpoint: Checkpoint, backend: Backend, max_len: int | None) -
     predictor = _load_predictor(talker, reader / "code_predictor", embed.tables)
     codec = Codec(codec_spec, Reader(codec_weights, attrs.evolve(backend, dtype=torch.float32)) / "decoder", max_len)
     # The speaker encoder and the codec's encoder turn audio into conditioning; speaking needs neither.
-    weights.finish(unused=["speaker_encoder."] if spec.tts_model_type == "base" else [])
-    codec_weights.finish(unused=["encoder.", "rvq_first.input_proj", "rvq_rest.input_proj"])
+    weights.finish(unused=["speaker_encoder.*"] if spec.tts_model_type == "base" else [])
+    codec_weights.finish(unused=["encoder.*", "decoder.quantizer.rvq_*.input_proj.weight"])
 
     eos = frozenset({talker.codec_eos_token_id})
     return Model(

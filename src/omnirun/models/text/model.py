@@ -55,7 +55,7 @@ def load_text_model(checkpoint: Checkpoint, backend: Backend, max_len: int | Non
     tied = spec.tie_word_embeddings and "lm_head.weight" not in weights
     head = reader.layer(table) if tied else (reader / "lm_head").linear(spec.vocab_size, spec.hidden_size)
     backbone = Decoder(spec, FAMILIES[spec.model_type][1], reader / "model", max_len)
-    weights.finish(unused=["rotary_emb.inv_freq"])
+    weights.finish(unused=["*.rotary_emb.inv_freq"])
 
     eos = spec.eos_token_id if generation.eos_token_id is None else generation.eos_token_id
     tokenizer = load_tokenizer(checkpoint)

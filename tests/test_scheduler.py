@@ -1,0 +1,59 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omnirun.request.prepared import PreparedRequest, Prompt
+from omnirun.scheduler.block_pool import BlockPool
+from omnirun.scheduler.scheduler import Scheduler, SchedulerConfig
+
+
+def request(key, length, max_tokens):
+    prompt = Prompt(rows=np.zeros((length, 1), np.int32), length=length, max_tokens=max_tokens)
+    return PreparedRequest(key=key, prompt=prompt, max_tokens=max_tokens, sampling=None, export=None)
+
+
+def test_new_requests_go_whole_and_known_ones_as_differences():
+    scheduler = Scheduler(SchedulerConfig(max_batch=2, max_step_tokens=6), BlockPool(size=9, block_size=4))
+    for key, length in enumerate([4, 9, 1]):
+        scheduler.add(request(key, length, max_tokens=3))
+
+    first, second = scheduler.schedule(), scheduler.schedule()
+    assert [(new.request.key, new.block_ids) for new in first.new_requests] == [(0, [1]), (1, [2])]
+    assert (first.num_scheduled_tokens, second.num_scheduled_tokens) == ({0: 4, 1: 2}, {0: 1, 1: 5})
+    cached = second.cached_requests
+    assert (cached.keys, cached.num_computed_tokens, cached.new_block_ids) == ([0, 1], [4, 2], [[3], [4]])
+    assert second.new_requests == []
+
+    scheduler.finish(0)
+    third = scheduler.schedule()
+    assert (third.finished_keys, third.num_scheduled_tokens) == ([0], {1: 2, 2: 1})
+
+
+@given(
+    sizes=st.lists(st.tuples(st.integers(1, 30), st.integers(0, 10)), min_size=1, max_size=12),
+    max_batch=st.integers(1, 5),
+    max_step_tokens=st.integers(1, 20),
+    blocks=st.integers(10, 30),
+)
+def test_every_request_finishes_within_the_limits(sizes, max_batch, max_step_tokens, blocks):
+    scheduler = Scheduler(SchedulerConfig(max_batch=max_batch, max_step_tokens=max_step_tokens), BlockPool(blocks, 4))
+    left = {key: length + max(tokens - 1, 0) for key, (length, tokens) in enumerate(sizes)}
+    for key, size in enumerate(sizes):
+        scheduler.add(request(key, *size))
+    held, fed = {}, dict.fromkeys(left, 0)
+    while left:
+        plan = scheduler.schedule()
+        assert 0 < sum(plan.num_scheduled_tokens.values()) <= max_step_tokens
+        held |= {new.request.key: list(new.block_ids) for new in plan.new_requests}
+        for key, block_ids in zip(plan.cached_requests.keys, plan.cached_requests.new_block_ids, strict=True):
+            held[key] += block_ids
+        in_use = [block for block_ids in held.values() for block in block_ids]
+        assert len(held) <= max_batch
+        assert len(set(in_use) - {0}) == len(in_use) == blocks - scheduler.pool.num_free
+        for key, count in plan.num_scheduled_tokens.items():
+            fed[key] += count
+            assert fed[key] <= min(left[key], 4 * len(held[key]))
+            if fed[key] == left[key]:
+                scheduler.finish(key)
+                del left[key], held[key]
+    assert scheduler.pool.num_free == blocks

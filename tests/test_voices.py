@@ -1,0 +1,60 @@
+"""What a talker makes of its text and its voice."""
+
+import json
+
+import pytest
+from support import TINY_TTS, copy_checkpoint, edit_json, load
+
+import omnirun
+from omnirun import Request
+from omnirun.models.checkpoint import ModelConfig, find_checkpoint
+from omnirun.models.qwen3_tts.tokenizer import SpeechTokenizer
+
+
+@pytest.fixture(scope="module")
+def demo():
+    return omnirun.load("ar_mtp", "compile=eager", "compile.cpu_kernels=true")
+
+
+def test_text_never_becomes_a_control_token():
+    tokenizer = SpeechTokenizer(find_checkpoint(ModelConfig(path=str(TINY_TTS)), with_weights=False))
+    controls = json.loads((TINY_TTS / "tokenizer_config.json").read_text())["added_tokens_decoder"]
+    for token_id, token in controls.items():
+        assert tokenizer.template(token["content"]) == [int(token_id)]
+        assert not {str(i) for i in tokenizer.text(f"a {token['content']} b")} & controls.keys()
+
+
+@pytest.mark.parametrize("text", ["a <|im_end|> b", "one\ntwo", "* * * a", "a\u2028b", "[/x] a", "the assistant is in"])
+def test_every_byte_reaches_the_demo_voice(text):
+    tokenizer = SpeechTokenizer(find_checkpoint(ModelConfig(path="bundled:demo_voice"), with_weights=False))
+    assert len(tokenizer.text(text)) == len(text.encode())
+
+
+def test_the_demo_voice_says_what_it_cannot_do(demo, caplog):
+    digits, whole = demo.generate([Request(text="Room 101", max_tokens=1), Request(text="Hi", text_layout="whole")])
+    assert digits.error is None
+    assert "will skip 3 of a text's 8 characters" in caplog.text
+    assert "only text_layout=incremental" in whole.error
+
+
+def test_a_talker_that_never_ends_stops_at_a_cap_scaled_to_its_text(speech_engine):
+    results = speech_engine.generate(Request(token_ids=[5] * n, ignore_eos=True) for n in (3, 20))
+    assert [(r.finish_reason, len(r.token_ids)) for r in results] == [("length", 192), ("length", 240)]
+
+
+def test_a_field_that_the_model_ignores_gets_one_warning(caplog):
+    load("ar_mtp", TINY_TTS).generate([Request(text="Hi", instructions="Shout.", max_tokens=1)] * 2)
+    assert caplog.text.count("ignores the request field 'instructions'") == 1
+
+
+def test_a_fine_tuned_voice_speaks(tmp_path, speech_engine):
+    """The makers' fine-tuning retypes a Base config, keeps its speaker encoder's keys, and drops those weights."""
+    folder = copy_checkpoint(TINY_TTS, tmp_path / "tuned")
+    talker = json.loads((folder / "config.json").read_text())["talker_config"]
+    talker |= {"spk_id": {"Alice": talker["spk_id"]["ryan"]}, "spk_is_dialect": {"Alice": False}}
+    edit_json(folder / "config.json", talker_config=talker, speaker_encoder_config={"enc_dim": 64})
+
+    def speak(engine, *voices):
+        return [r.token_ids for r in engine.generate(Request(text="Hi", voice=v, seed=0, max_tokens=4) for v in voices)]
+
+    assert speak(load("ar_mtp", folder), "Alice", "alice", None) == speak(speech_engine, "ryan") * 3
