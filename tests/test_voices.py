@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support import TINY_TTS, copy_checkpoint, edit_json, load
+from tokenizers.decoders import ByteLevel
 
 import omnirun
 from omnirun import Request
@@ -26,8 +27,12 @@ def test_text_never_becomes_a_control_token():
 
 @pytest.mark.parametrize("text", ["a <|im_end|> b", "one\ntwo", "* * * a", "a\u2028b", "[/x] a", "the assistant is in"])
 def test_every_byte_reaches_the_demo_voice(text):
-    tokenizer = SpeechTokenizer(find_checkpoint(ModelConfig(path="bundled:demo_voice"), with_weights=False))
-    assert len(tokenizer.text(text)) == len(text.encode())
+    checkpoint = find_checkpoint(ModelConfig(path="bundled:demo_voice"), with_weights=False)
+    tokenizer = SpeechTokenizer(checkpoint)
+    pieces = {
+        token_id: piece for piece, token_id in json.loads((checkpoint.folder / "vocab.json").read_bytes()).items()
+    }
+    assert ByteLevel().decode([pieces[token_id] for token_id in tokenizer.text(text)]) == text
 
 
 def test_the_demo_voice_says_what_it_cannot_do(demo, caplog):

@@ -1,0 +1,78 @@
+"""Times several engines on the same work, in turns, so that a machine's drift falls on all of them alike."""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).parent
+_SETTLE_S = 0.05  # OpenMP threads spin for a while after their work
+
+
+@dataclass(frozen=True)
+class Work:
+    """Seeded token ids in, a fixed number of tokens or frames out, all requests at once."""
+
+    requests: int
+    input_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True)
+class Side:
+    module: str  # in sides/
+    settings: dict[str, Any]
+    python: str = sys.executable
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+class Worker:
+    """A side in a process of its own, loaded once."""
+
+    def __init__(self, side: Side) -> None:
+        command = [side.python, str(HERE / "worker.py"), side.module, json.dumps(side.settings)]
+        self._process = subprocess.Popen(
+            command, env={**os.environ, **side.environment}, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+        self._reply()
+
+    def seconds(self, work: Work) -> float:
+        time.sleep(_SETTLE_S)
+        print(json.dumps(asdict(work)), file=self._process.stdin, flush=True)
+        return float(self._reply())
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+    def _reply(self) -> str:
+        if not (line := self._process.stdout.readline()):
+            raise RuntimeError(f"{' '.join(self._process.args)} ended with status {self._process.wait()}")
+        return line
+
+
+@contextlib.contextmanager
+def started(sides: Mapping[str, Side]) -> Iterator[dict[str, Worker]]:
+    with contextlib.ExitStack() as stack:
+        yield {name: stack.enter_context(contextlib.closing(Worker(side))) for name, side in sides.items()}
+
+
+def alternate(workers: Mapping[str, Worker], work: Work, rounds: int) -> dict[str, list[float]]:
+    """Each side's seconds in each round, after one round that is not counted. Every other round runs in reverse."""
+    times: dict[str, list[float]] = {name: [] for name in workers}
+    for number in range(rounds + 1):
+        for name in reversed(times) if number % 2 else times:
+            times[name].append(workers[name].seconds(work))
+    return {name: seconds[1:] for name, seconds in times.items()}
+
+
+def ratio(numerators: list[float], denominators: list[float]) -> float:
+    """The median over rounds, so that each time is compared only with its neighbour."""
+    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))

@@ -1,0 +1,24 @@
+"""omnirun, through its public API alone, so that any commit can stand here."""
+
+from pathlib import Path
+
+import torch
+
+import omnirun
+from sides import Generate
+
+
+def load(runner: str, overrides: list[str], source: str | None = None) -> Generate:
+    if source and not Path(omnirun.__file__).resolve().is_relative_to(Path(source).resolve()):
+        raise RuntimeError(f"omnirun was imported from {omnirun.__file__}, not from {source}")
+    engine = omnirun.load(runner, *overrides)
+    torch.compiler.set_stance("fail_on_recompile")
+
+    def generate(prompts: list[list[int]], count: int) -> list[int]:
+        results = engine.generate(
+            omnirun.Request(token_ids=prompt, max_tokens=count, ignore_eos=True, seed=seed)
+            for seed, prompt in enumerate(prompts)
+        )
+        return [len(r.token_ids) if r.audio is None else len(r.audio) // 1920 for r in results]
+
+    return generate

@@ -1,0 +1,28 @@
+"""Loads one side, then answers each line of work with the seconds that it took."""
+
+import importlib
+import json
+import os
+import random
+import sys
+import time
+
+
+def main(module: str, settings: str) -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # whatever a library prints stays out of the replies
+    generate = importlib.import_module(f"sides.{module}").load(**json.loads(settings))
+    print("ready", file=replies)
+    for work in map(json.loads, sys.stdin):
+        rng = random.Random(0)
+        prompts = [rng.choices(range(256), k=work["input_tokens"]) for _ in range(work["requests"])]
+        started = time.perf_counter()
+        made = generate(prompts, work["output_tokens"])
+        seconds = time.perf_counter() - started
+        if made != [work["output_tokens"]] * len(prompts):
+            sys.exit(f"{module} made {made} tokens, and not the {work['output_tokens']} that each request asked for")
+        print(seconds, file=replies)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
