@@ -9,7 +9,7 @@ import sys
 import pytest
 import soundfile
 import torch
-from support import TINY_TTS, overrides
+from support import TINY_TTS, copy_checkpoint, edit_json, overrides
 
 import omnirun
 from omnirun import Request
@@ -103,7 +103,7 @@ def test_bad_rows_are_reported_by_line_and_the_rest_finish(tmp_path, capsys):
         "",
         '{"id": "a", "text": "Same id."}',
         '{"id": "../b", "text": "Leaves the folder."}',
-        '{"txt": "Typo."}',
+        '{"cls": "Unknown field."}',
         '{"text": "Hi", "voice": "[/x]"}',
         '{"id": 77, "text": "Fine too."}',
     ]
@@ -143,6 +143,48 @@ def test_another_jobs_results_are_never_replaced_unasked(tmp_path, capsys):
     assert (tmp_path / "out" / "0.wav").read_bytes() == first
     assert main([*SPEECH, "text=Two.", "output=out", "overwrite=true"]) == 0
     assert (tmp_path / "out" / "0.wav").read_bytes() != first
+
+
+def test_files_that_omnirun_did_not_write_are_safe(tmp_path):
+    (tmp_path / "other.wav").write_text("mine")
+    for name in ("0.wav", "job.json", "results.jsonl"):
+        (tmp_path / name).write_text("mine")
+        assert main([*SPEECH, "text=One.", "output=."]) == 2
+        assert (tmp_path / name).read_text() == "mine"
+        (tmp_path / name).unlink()
+    assert main([*SPEECH, "text=One.", "output=."]) == 0
+    assert main([*SPEECH, "task=bench", "output=."]) == 2
+
+    (tmp_path / "results.jsonl").write_text("junk\n")
+    assert main([*SPEECH, "text=One.", "output=."]) == 2
+    assert main([*SPEECH, "text=One.", "output=.", "overwrite=true"]) == 0
+    assert (tmp_path / "other.wav").read_text() == "mine"
+
+
+def test_a_result_is_not_reused_once_its_file_or_its_checkpoint_has_changed(tmp_path):
+    command = [*SPEECH, f"model.path={copy_checkpoint(TINY_TTS, tmp_path / 'model')}", "text=One.", "output=out"]
+    assert main(command) == 0
+    (tmp_path / "out" / "0.wav").unlink()
+    assert main(command) == 0
+    assert len(omnirun.read_results("out")[0].audio) == 3 * 1920
+    edit_json(tmp_path / "model" / "generation_config.json", temperature=0.1)
+    assert main(command) == 2
+
+
+def test_standard_input(tmp_path, monkeypatch):
+    def pipe(content):
+        (tmp_path / "pipe").write_bytes(content)
+        with (tmp_path / "pipe").open() as file:
+            monkeypatch.setattr(sys, "stdin", file)
+            return main([*SPEECH, "input=-", "output=out", "overwrite=true"])
+
+    assert pipe(b"One.\nCaf\xe9\nThree.\n") == 1
+    assert pipe(b"") == 2
+    assert [row.get("error", "")[:33] for row in rows(tmp_path / "out")] == [
+        "",
+        "line 2: text is not valid Unicode",
+        "",
+    ]
 
 
 def test_bench_does_the_work_it_was_asked_for(tmp_path):

@@ -188,6 +188,16 @@ def test_arrays_are_taken_as_token_ids(text_engine):
     assert [result.token_ids for result in others] == [first.token_ids] * 3
 
 
+def test_the_callers_torch_modes_make_no_difference(tiny_llama, text_engine):
+    requests = prompts(9, max_tokens=4, export=["hidden"])
+    with torch.inference_mode():
+        engine = load("ar", tiny_llama)
+    [outside] = engine.generate(requests)
+    with torch.autocast("cpu"):
+        [inside] = engine.generate(requests)
+    torch.testing.assert_close(inside.tensors, outside.tensors, atol=0, rtol=0)
+
+
 def test_load_leaves_globals_alone_inside_another_hydra_app(tiny_llama, tmp_path):
     def snapshot():
         flags = torch.is_grad_enabled(), torch.get_default_dtype(), torch.get_num_threads()

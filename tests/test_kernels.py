@@ -100,6 +100,12 @@ def test_draws_follow_the_distribution_of_transformers(kernels, temperature, top
     assert ((observed - expected).abs() <= 4 * (expected * (1 - expected) / draws).sqrt()).all()
 
 
+def test_noise_at_the_very_top_of_its_range_keeps_the_only_token(kernels):
+    # With this seed and counter, the noise of token 321 rounds to 1 in float32.
+    scores = torch.zeros(1, 4096).index_fill(1, torch.tensor(321), 1)
+    assert kernels.draw(scores, torch.ones(1, 3), torch.tensor([11527]), torch.tensor([0])).tolist() == [321]
+
+
 @given(
     vocab=st.sampled_from([1, 7, 300, 3072]),
     temperature=st.sampled_from([0, 1e-4, 0.9, 50]),

@@ -39,6 +39,8 @@ def conform(name: str, value: Any, annotation: Any) -> Any:
             for option in typing.get_args(part)
         ]
         problem = f"{value!r} is not one of {', '.join(options)}" if options else str(error).replace("$", name)
+        if "Expected `array" in problem and " at " not in problem and isinstance(value, str | int):
+            problem += ". Put even a single value in brackets, as in [hidden] or [2]."
         raise ValueError(f"{name}: {problem}") from None
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import sys
 from collections.abc import Sequence
 
 import yaml
@@ -61,6 +62,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_intermixed_args(argv)
     # Hydra's own flag is written `--cfg job`.
     overrides = [item for item in args.overrides if not (args.cfg and item == "job")]
+
+    if "" not in sys.path:
+        sys.path.append("")  # a `_target_` may be in the working folder, as under `python -m`
 
     handler, level = logging.StreamHandler(), logger.level
     handler.setFormatter(_Formatter())

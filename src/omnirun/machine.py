@@ -1,9 +1,11 @@
 """Facts about the machine that omnirun runs on."""
 
+import contextlib
 import functools
 import os
 import platform
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -42,6 +44,20 @@ def choose_device(name: str) -> torch.device:
             "Use device=cpu, or check the driver and the PyTorch build."
         )
     return torch.device("cuda", int(match[1] or torch.cuda.current_device()))
+
+
+@contextlib.contextmanager
+def own_modes(device: torch.device) -> Iterator[None]:
+    """Sets the thread's torch modes to those that the engine was warmed in, whatever its caller has chosen."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False)
+        if torch.is_autocast_enabled(device.type)
+        else contextlib.nullcontext(),
+        torch.cuda.device(device if device.type == "cuda" else -1),
+    ):
+        yield
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

@@ -1,9 +1,6 @@
 """Builds an engine from its config."""
 
-import contextlib
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import attrs
@@ -41,6 +38,11 @@ class Assembly:
 def assemble(config: EngineConfig, probe: Request | None = None) -> Assembly:
     """Load, build and warm up. A `probe` that could not run is refused before the time to compile is spent."""
     device = machine.choose_device(config.device)
+    with machine.own_modes(device):
+        return _assemble(config, probe, device)
+
+
+def _assemble(config: EngineConfig, probe: Request | None, device: torch.device) -> Assembly:
     dtype = machine.choose_dtype(config.model.dtype, device)
     compiler = Compiler(config.compile, device)
     backend = Backend(device=device, dtype=dtype, kernels=compiler.kernels(dtype), fuse=compiler.fuse)
@@ -62,18 +64,14 @@ def assemble(config: EngineConfig, probe: Request | None = None) -> Assembly:
         block_size=block_size,
         cuda_graphs=device.type == "cuda" and compiler.mode == "inductor",
     )
-    on_device: Callable[[], AbstractContextManager[object]] = (
-        (lambda: torch.cuda.device(device)) if device.type == "cuda" else contextlib.nullcontext
-    )
     if model.notice:
         logger.info(model.notice)
     if compiler.mode == "inductor":
         logger.info("Warming up: a few seconds, or about a minute if this model has not been compiled here before.")
-    with on_device():
-        runner = _build_runner(config, context)
-        runner.capture_model()
+    runner = _build_runner(config, context)
+    runner.capture_model()
     compiler.seal()
-    loop = StepLoop(Scheduler(config.scheduler, BlockPool(num_blocks, block_size)), runner, intake, on_device)
+    loop = StepLoop(Scheduler(config.scheduler, BlockPool(num_blocks, block_size)), runner, intake)
     return Assembly(Engine(loop), loop, compiler)
 
 

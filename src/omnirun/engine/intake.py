@@ -34,9 +34,12 @@ class Intake:
     def prepare(self, request: Request, key: int) -> PreparedRequest:
         request = self._merged(request)
         prepared = self._prepare(request, key)
-        for name in sorted(self._model.prompter.ignored_fields.intersection(given_fields(request)) - self._warned):
+        ignored = dict.fromkeys(self._model.prompter.ignored_fields, "")
+        if request.temperature is None and prepared.sampling.draw.temperature == 0:
+            ignored |= dict.fromkeys(("top_k", "top_p"), " while it is greedy. Set a temperature.")
+        for name in sorted(ignored.keys() & given_fields(request).keys() - self._warned):
             self._warned.add(name)
-            logger.warning("this model ignores the request field '%s'", name)
+            logger.warning("this model ignores the request field '%s'%s", name, ignored[name])
         if prepared.prompt.warning:
             logger.warning(prepared.prompt.warning)
         return prepared
@@ -67,7 +70,7 @@ class Intake:
             found = " and ".join(given) or "none"
             raise RequestError(f"a request needs exactly one of {', '.join(PROMPT_FIELDS)}; this one has {found}.")
         [(name, value)] = given.items()
-        if not (value.strip() if name == "text" else value):
+        if not (value.strip() if name == "text" and not request.raw else value):
             raise RequestError(f"{name} is empty. Give something to {'say' if self._model.speech else 'read'}.")
         if name == "text" and len(value) > _MAX_CHARACTERS_PER_TOKEN * self.max_len:
             raise self._too_long(f"has {len(value)} characters")

@@ -2,9 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 
+from omnirun import machine
 from omnirun.engine.intake import Intake
 from omnirun.engine.tracker import Tracker
 from omnirun.request.request import Request
@@ -16,15 +15,8 @@ from omnirun.scheduler.scheduler import Scheduler
 class StepLoop:
     """Not thread-safe: `Engine` serializes its callers."""
 
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        runner: Runner,
-        intake: Intake,
-        on_device: Callable[[], AbstractContextManager[object]],
-    ) -> None:
-        self.scheduler, self.runner = scheduler, runner
-        self._intake, self._on_device = intake, on_device
+    def __init__(self, scheduler: Scheduler, runner: Runner, intake: Intake) -> None:
+        self.scheduler, self.runner, self._intake = scheduler, runner, intake
         self._keys = itertools.count()
         self._trackers: dict[int, Tracker] = {}
 
@@ -39,7 +31,7 @@ class StepLoop:
 
     def step(self) -> None:
         try:
-            with self._on_device():
+            with machine.own_modes(self.runner.context.backend.device):
                 self._step()
         except BaseException as error:
             # Half a step cannot be resumed. Failing its requests leaves an engine that works, after Ctrl-C too.

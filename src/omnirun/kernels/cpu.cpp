@@ -303,7 +303,7 @@ int64_t draw_one(const float* scores, int64_t count, float temperature, float to
   float best = 0;
   for (int64_t i = 0; i < count; i++) {
     if (scores[i] < floor) continue;
-    const float uniform = (float(uint32_t(mix(key + i) >> 32)) + 0.5f) * 0x1p-32f;
+    const float uniform = std::min((float(uint32_t(mix(key + i) >> 32)) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
     if (weights[i] <= best * uniform) continue;  // the wait below is never shorter than `uniform`
     const float rate = weights[i] / -std::log1p(-uniform);
     if (rate > best) best = rate, winner = i;

@@ -28,7 +28,8 @@ def draw(
 def _waits(seeds: Tensor, counters: Tensor, vocab: int) -> Tensor:
     """Exp(1) noise, [rows, vocab]. Dividing a weight by it equals adding Gumbel noise to its logarithm."""
     words = _mix(_mix(_mix(seeds) + counters)[:, None] + torch.arange(vocab, device=seeds.device))
-    return -torch.log1p(-(_shift(words, 32).float() + 0.5) * 2.0**-32)
+    uniform = (_shift(words, 32).float() + 0.5) * 2.0**-32
+    return -torch.log1p(-uniform.clamp(max=1 - 2.0**-24))  # it can round up to 1, which would wait forever
 
 
 def _mix(x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Finds a checkpoint and reads its JSON files."""
 
+import hashlib
 import re
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -68,6 +69,16 @@ def find_checkpoint(config: ModelConfig, *, with_weights: bool) -> Checkpoint:
             )
         folder = _download(config, _SMALL_FILES + (_WEIGHT_FILES if with_weights and not random else []))
     return Checkpoint(name=config.path, folder=folder, dims={}, random=random)
+
+
+def local_fingerprint(config: ModelConfig) -> str | None:
+    """Changes when a file of a checkpoint folder is saved again. None for a hub id."""
+    if not (folder := Path(config.path).expanduser()).is_dir():
+        return None
+    patterns = [*_SMALL_FILES, *_WEIGHT_FILES, "speech_tokenizer/*.json"]
+    stats = {str(file.relative_to(folder)): file.stat() for pattern in patterns for file in folder.glob(pattern)}
+    listing = sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items())
+    return hashlib.sha256(repr(listing).encode()).hexdigest()
 
 
 def _download(config: ModelConfig, patterns: list[str]) -> Path:

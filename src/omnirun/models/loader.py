@@ -30,7 +30,7 @@ def load_model(config: ModelConfig, backend: Backend, *, speaks: bool) -> Model:
     if identity.quantization_config:
         raise ConfigError(f"'{config.path}' is stored quantized. Use the model's unquantized checkpoint.")
     if talker != speaks:
-        kind, runner = ("speech", "ar_mtp") if talker else ("text", "ar")
-        raise ConfigError(f"'{config.path}' is a {kind} model. Run it with +runner={runner}.")
+        kind, runner, head = ("speech", "ar_mtp", "which has") if talker else ("text", "ar", "which runs without")
+        raise ConfigError(f"'{config.path}' is a {kind} model. Run it with +runner={runner}, {head} an MTP head.")
     checkpoint = find_checkpoint(config, with_weights=True)
     return (load_talker if talker else load_text_model)(checkpoint, backend, config.max_len)

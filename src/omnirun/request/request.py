@@ -55,7 +55,7 @@ class Request:
     export: list[str] | None = None
     export_positions: ExportPositions | None = None
 
-    def __new__(cls, **fields: Any) -> Self:
+    def __new__(cls, /, **fields: Any) -> Self:
         for name in fields:
             if name not in attrs.fields_dict(cls):
                 raise RequestError(unknown("request field", name, attrs.fields_dict(cls)))

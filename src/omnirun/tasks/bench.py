@@ -4,6 +4,7 @@ import logging
 import random
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -28,6 +29,8 @@ def run_bench(job: Job) -> int:
     bench, started = job.bench, time.perf_counter()
     if job.files.text is not None or job.files.input is not None:
         raise ConfigError("task=bench makes its own prompts. Remove text= and input=, and set bench.input_tokens.")
+    if job.files.output and (Path(job.files.output).expanduser() / "results.jsonl").exists():
+        raise ConfigError(f"output '{job.files.output}' holds the results of another job. Choose another folder.")
     requests = _requests(bench)
     scheduler = attrs.evolve(job.engine.scheduler, max_batch=bench.concurrency)
     assembly = assemble(attrs.evolve(job.engine, scheduler=scheduler), probe=requests[0])

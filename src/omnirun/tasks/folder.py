@@ -4,7 +4,7 @@ import fcntl
 import io
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from omnirun.request.result import Result, Samples
 FORMAT_VERSION = 1
 
 _MAX_ID_BYTES = 200
+_WAY_OUT = "Choose another folder, or add overwrite=true to start it afresh."
 _ENCODINGS = {
     "wav": ("WAV", "PCM_16"),
     "flac": ("FLAC", "PCM_16"),
@@ -29,7 +30,9 @@ _ENCODINGS = {
 def read_results(folder: str | os.PathLike[str]) -> list[Result]:
     """A job's results, in the order of its requests, with their audio and tensors."""
     folder = Path(folder)
-    if (version := json.loads((folder / "job.json").read_bytes())["format_version"]) > FORMAT_VERSION:
+    if (job := _job(folder)) is None:
+        raise ConfigError(f"{folder} is not a result folder: its job.json is missing or damaged.")
+    if (version := job["format_version"]) > FORMAT_VERSION:
         raise ConfigError(f"{folder} has format version {version}, from a newer omnirun. Upgrade to read it.")
     results = []
     for row in sorted(_rows(folder), key=lambda row: row["index"]):
@@ -57,20 +60,23 @@ def write_json(path: Path, value: object) -> None:
 class ResultFolder:
     """A file is whole before its row is written, so a job can be stopped at any moment and run again."""
 
-    def __init__(self, path: Path, settings: dict[str, Any], *, resumable: bool, overwrite: bool) -> None:
-        self.path = path
+    def __init__(self, path: Path, settings: dict[str, Any], ids: Iterable[str] | None, *, overwrite: bool) -> None:
+        """`ids` is None where the requests can be read only once, which makes the job impossible to resume."""
+        self.path, self._overwrite = path, overwrite
         self._job = {"format_version": FORMAT_VERSION, "settings": settings}
         self.finished: set[int] = set()  # the indexes that an earlier run of this job completed
         if path.exists() and not path.is_dir():
             raise ConfigError(f"output '{path}' is a file. Give a folder.")
-        if not overwrite and any(row["finish_reason"] != "error" for row in _rows(path)):
-            job_file = path / "job.json"
-            if not (resumable and job_file.exists() and json.loads(job_file.read_bytes()) == self._job):
-                raise ConfigError(
-                    f"output '{path}' holds the results of another job. "
-                    "Choose another folder, or add overwrite=true to replace them."
-                )
-            self.finished = {row["index"] for row in _rows(path) if row["finish_reason"] in ("stop", "length")}
+        if overwrite:
+            return
+        if (job := _job(path)) is None:
+            if name := _name_in_the_way(path, ids):
+                raise ConfigError(f"output '{path}' already has a file {name}. {_WAY_OUT}")
+        elif job == self._job and ids is not None:
+            done = (row for row in _rows(path) if row["finish_reason"] in ("stop", "length"))
+            self.finished = {row["index"] for row in done if all(file.exists() for file in _files(path, row))}
+        elif any(row["finish_reason"] != "error" for row in _rows(path)):
+            raise ConfigError(f"output '{path}' holds the results of another job. {_WAY_OUT}")
 
     def __enter__(self) -> Self:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -80,12 +86,11 @@ class ResultFolder:
         except BlockingIOError:
             os.close(self._lock)
             raise ConfigError(f"another job is writing to '{self.path}'. Wait for it, or choose another.") from None
-        rows = list(_rows(self.path))
+        rows = list(_rows(self.path, strict=not self._overwrite))
         _write(self.path / "results.jsonl", b"".join(_line(row) for row in rows if row["index"] in self.finished))
         for row in rows:
-            for name in (row.get("audio"), row.get("tensors")):
-                if name and row["index"] not in self.finished:
-                    (self.path / Path(name).name).unlink(missing_ok=True)
+            for file in () if row["index"] in self.finished else _files(self.path, row):
+                file.unlink(missing_ok=True)
         write_json(self.path / "job.json", self._job)
         self._results = (self.path / "results.jsonl").open("ab")
         return self
@@ -110,7 +115,28 @@ class ResultFolder:
         return [self.path / name for name, _ in files.values()]
 
 
-def _rows(folder: Path) -> Iterator[dict[str, Any]]:
+def _job(folder: Path) -> dict[str, Any] | None:
+    try:
+        job = json.loads((folder / "job.json").read_bytes())
+        return job if isinstance(job["format_version"], int) else None
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _name_in_the_way(folder: Path, ids: Iterable[str] | None) -> str | None:
+    """A file that this job might replace, in a folder that omnirun has not written to."""
+    taken = {file.stem: file.name for file in folder.glob("*") if file.suffix[1:] in (*_ENCODINGS, "safetensors")}
+    names = [name for name in ("job.json", "results.jsonl", "metrics.json") if (folder / name).exists()]
+    if taken:
+        names += taken.values() if ids is None else (taken[request_id] for request_id in ids if request_id in taken)
+    return names[0] if names else None
+
+
+def _files(folder: Path, row: dict[str, Any]) -> list[Path]:
+    return [folder / Path(row[field]).name for field in ("audio", "tensors") if field in row]
+
+
+def _rows(folder: Path, *, strict: bool = True) -> Iterator[dict[str, Any]]:
     path = folder / "results.jsonl"
     if path.exists():
         with path.open("rb") as file:
@@ -120,8 +146,8 @@ def _rows(folder: Path) -> Iterator[dict[str, Any]]:
                     if not {"id", "index", "finish_reason"} <= row.keys():
                         raise ValueError
                 except (ValueError, AttributeError):
-                    if line.endswith(b"\n") and line.strip():  # else blank, or cut off by a kill
-                        raise ConfigError(f"line {number} of {path} is not a result. Choose another folder.") from None
+                    if strict and line.endswith(b"\n") and line.strip():  # else blank, or cut off by a kill
+                        raise ConfigError(f"line {number} of {path} is not a result. {_WAY_OUT}") from None
                 else:
                     yield row
 

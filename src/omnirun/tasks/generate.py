@@ -16,6 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from omnirun.engine.assemble import assemble
 from omnirun.engine.engine import Engine
 from omnirun.errors import ConfigError, RequestError
+from omnirun.models.checkpoint import local_fingerprint
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields
 from omnirun.request.result import Result
 from omnirun.tasks.folder import ResultFolder, check_id, write_json
@@ -95,8 +96,8 @@ def _named_folder(job: Job, source: Row | InputFile) -> ResultFolder | None:
 
 
 def _open(job: Job, source: Row | InputFile, path: Path) -> ResultFolder:
-    resumable = isinstance(source, Row) or source.sha256 is not None
-    return ResultFolder(path, _settings(job, source), resumable=resumable, overwrite=job.files.overwrite)
+    ids = [source.id] if isinstance(source, Row) else (row.id for row in source) if source.sha256 else None
+    return ResultFolder(path, _settings(job, source), ids, overwrite=job.files.overwrite)
 
 
 def _settings(job: Job, source: Row | InputFile) -> dict[str, Any]:
@@ -105,6 +106,7 @@ def _settings(job: Job, source: Row | InputFile) -> dict[str, Any]:
     return {
         "runner": {name: job.tree["runner"].get(name) for name in ("sampler", "mtp_head", "hidden_exporter")},
         "model": {key: value for key, value in attrs.asdict(job.engine.model).items() if key != "dims"},
+        "checkpoint_files": local_fingerprint(job.engine.model),
         "request": {**given_fields(job.request), **(single or {})},
         "input_sha256": source.sha256 if isinstance(source, InputFile) else None,
     }

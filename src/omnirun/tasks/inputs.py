@@ -1,6 +1,7 @@
 """Reads a file of requests, a line at a time."""
 
 import hashlib
+import itertools
 import json
 import sys
 from collections.abc import Iterator
@@ -28,7 +29,12 @@ class InputFile:
         self.sha256: str | None = None  # None for standard input, which can be read only once
         self.count: int | None = None
         if self._path is None:
+            lines = self._lines()
+            if (first := next(lines, None)) is None:
+                raise ConfigError("standard input is empty. Pipe in one request on each line.")
+            self._piped, self._is_json = itertools.chain([first], lines), first[1].startswith("{")
             return
+        self._is_json = self._path.suffix.lower() == ".jsonl"
         if not self._path.is_file():
             raise ConfigError(f"input '{name}' is not a file. Give a .txt or .jsonl file, or - for standard input.")
         if self._path.suffix.lower() not in (".txt", ".jsonl"):
@@ -42,11 +48,8 @@ class InputFile:
             raise ConfigError(f"input '{name}' is empty. Write one request on each line.")
 
     def __iter__(self) -> Iterator[Row]:
-        is_json = self._path is not None and self._path.suffix.lower() == ".jsonl"
-        for index, (line, text) in enumerate(self._lines()):
-            if self._path is None and index == 0:
-                is_json = text.startswith("{")
-            yield _json_row(index, line, text) if is_json else Row(index, line, str(index), Request(text=text))
+        for index, (line, text) in enumerate(self._lines() if self._path else self._piped):
+            yield _json_row(index, line, text) if self._is_json else Row(index, line, str(index), Request(text=text))
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         try:
@@ -62,7 +65,10 @@ class InputFile:
             raise ConfigError(f"the input cannot be read: {error}") from None
 
     def _open(self) -> TextIO:
-        return open(self._path or sys.stdin.fileno(), encoding="utf-8-sig", closefd=self._path is not None)
+        if self._path:
+            return self._path.open(encoding="utf-8-sig")
+        # A pipe cannot be checked ahead, so a line that is not UTF-8 is let through to fail as a request.
+        return open(sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", closefd=False)
 
 
 def _json_row(index: int, line: int, text: str) -> Row:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
 from omnirun.compose import compose, expand_sweep
@@ -51,7 +52,11 @@ def _root(points: list[list[str]]) -> Path:
 def _run_point(overrides: list[str], folder: Path) -> dict[str, Any] | str:
     """The point's metrics, or why it has none."""
     command = [sys.executable, "-m", "omnirun", *overrides, f"output={folder}"]
-    run = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    last_line = ""
+    with subprocess.Popen(command, stdin=DEVNULL, stdout=DEVNULL, stderr=PIPE, text=True, errors="replace") as run:
+        for line in run.stderr or ():
+            print(f"  {line}", end="", file=sys.stderr)
+            last_line = line.strip() or last_line
     if run.returncode in (0, 1) and (folder / "metrics.json").exists():
         return dict(json.loads((folder / "metrics.json").read_bytes()))
-    return (run.stderr.strip().splitlines() or [f"exit status {run.returncode}"])[-1]
+    return last_line if run.returncode > 0 else f"killed by signal {-run.returncode}"

@@ -41,7 +41,7 @@ class TalkerPrompter:
                 "Use a CustomVoice or VoiceDesign checkpoint."
             )
         if self._limits.only_layout not in (None, request.text_layout):
-            raise RequestError(f"this voice knows only text_layout={self._limits.only_layout}. Leave the field unset.")
+            raise RequestError(f"this voice knows only text_layout={self._limits.only_layout}. Set that.")
         body = self._body(request)
         text = [*body, spec.tts_eos_token_id]
         rows = [(ABSENT, token_id) for token_id in self._instructions(request) + self._role]
