@@ -63,6 +63,11 @@ def test_input_that_is_not_utf8(refused, tmp_path, encoding):
     refused([*SPEECH, "input=in.txt"], "not UTF-8", "Save it as UTF-8")
 
 
+def test_a_cache_folder_that_inductor_cannot_use(refused, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path / "my cache"))
+    refused([*SPEECH, "compile=inductor"], "has a space", "OMNIRUN_CACHE")
+
+
 def test_an_unknown_architecture(refused, tmp_path, tiny_llama):
     folder = copy_checkpoint(tiny_llama, tmp_path / "model")
     edit_json(folder / "config.json", model_type="mamba", architectures=["MambaForCausalLM"])

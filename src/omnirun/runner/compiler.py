@@ -52,15 +52,16 @@ class Compiler:
             self._give_up(obstacle)
 
     def kernels(self, dtype: torch.dtype) -> Kernels:
-        gave_up = self.mode == "eager" and self._config.mode != "eager"
-        if gave_up or not self._config.cpu_kernels or self._device.type != "cpu" or dtype not in native.DTYPES:
+        if not self._config.cpu_kernels or self._device.type != "cpu" or dtype not in native.DTYPES:
             return PYTORCH
         try:
             self._cache.mkdir(parents=True, exist_ok=True)
             return native.load(self._cache)
         except (OSError, subprocess.CalledProcessError) as error:
             reason = error.stderr if isinstance(error, subprocess.CalledProcessError) else error
-            logger.warning("using PyTorch's slower CPU kernels, since omnirun's did not build: %s", _gist(reason))
+            explained = self.mode == "eager" and self._config.mode != "eager"
+            message = "using PyTorch's slower CPU kernels, since omnirun's did not build: %s"
+            logger.log(logging.DEBUG if explained else logging.WARNING, message, _gist(reason))
             return PYTORCH
 
     def fuse(self, function: Function, /) -> Function:
@@ -125,6 +126,8 @@ class Compiler:
     def _obstacle(self) -> str | None:
         if self._device.type == "cpu" and not shutil.which(native.compiler()):
             return f"the C++ compiler '{native.compiler()}' was not found (install it, or set CXX)"
+        if len(str(self._cache).split()) > 1:
+            return f"Inductor cannot build in '{machine.cache_root()}', whose path has a space (set OMNIRUN_CACHE)"
         try:
             self._cache.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self._cache).close()
