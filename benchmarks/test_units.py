@@ -7,6 +7,7 @@ from omnirun import Request
 from omnirun.compose import compose
 from omnirun.engine.assemble import assemble
 from omnirun.engine.config import EngineConfig
+from omnirun.engine.tracker import Tracker
 
 PRESETS = {"text": ("+runner=ar",), "speech": ("+runner=ar_mtp", "model=qwen3_tts_0_6b")}
 batches = pytest.mark.parametrize("batch", [1, 8])
@@ -31,13 +32,14 @@ def decoding(assemblies):
     def start(model, batch, **sampling):
         loop = assemblies[model].loop
         for seed in range(batch):
-            loop.submit(Request(token_ids=[7] * 32, max_tokens=999, ignore_eos=True, seed=seed, **sampling), "", seed)
+            request = Request(token_ids=[seed] * 32, max_tokens=999, ignore_eos=True, seed=seed, **sampling)
+            loop.add([Tracker(loop.intake.prepare(request, ""), loop.intake.model, seed, bool, streams=False)])
         loop.step()
         return loop
 
     yield start
     for assembly in assemblies.values():
-        assembly.loop.abort_all()
+        assembly.loop.abort(assembly.loop.trackers.values())
 
 
 def timed(benchmark, loop, function, *arguments, rounds):
@@ -73,8 +75,8 @@ def test_step(benchmark, decoding, model, batch):
 )
 def test_sampler(benchmark, decoding, sampling, batch):
     loop = decoding("text", batch, **{"temperature": 0.9, **sampling})
-    arguments = inputs(loop, batch, loop.runner.context.model.head.outputs)
-    assert timed(benchmark, loop, loop.runner.parts.sampler, *arguments, rounds=200).shape == (batch,)
+    logits, *places = inputs(loop, batch, loop.runner.context.model.head.outputs)
+    assert timed(benchmark, loop, loop.runner.parts.sampler, logits.float(), *places, rounds=200).shape == (batch,)
 
 
 @batches

@@ -13,8 +13,8 @@ def main(module: str, settings: str) -> None:
     os.dup2(2, 1)  # whatever a library prints stays out of the replies
     generate = importlib.import_module(f"sides.{module}").load(**json.loads(settings))
     print("ready", file=replies)
+    rng = random.Random(0)  # each round has new prompts, so that none is found in a prefix cache
     for work in map(json.loads, sys.stdin):
-        rng = random.Random(0)
         prompts = [rng.choices(range(256), k=work["input_tokens"]) for _ in range(work["requests"])]
         started = time.perf_counter()
         made = generate(prompts, work["output_tokens"])

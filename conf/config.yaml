@@ -10,11 +10,14 @@ device: auto
 scheduler:
   max_batch: 32
   max_step_tokens: 512
+  overlap: null
 
 cache:
   block_size: 16
   num_blocks: null
   memory_fraction: 0.5
+  prefix: true
+  prefix_mb: null
 
 bench:
   requests: null
@@ -32,19 +35,31 @@ overwrite: false
 # Defaults for every request. null leaves the choice to the checkpoint.
 request:
   id: null
+  priority: null
   text: null
   messages: null
   token_ids: null
+  prompt_embeds: null
   raw: null
   max_tokens: null
   min_tokens: null
+  stop: null
   stop_token_ids: null
   ignore_eos: null
   temperature: null
   top_k: null
   top_p: null
+  min_p: null
   seed: null
   repetition_penalty: null
+  frequency_penalty: null
+  presence_penalty: null
+  logit_bias: null
+  allowed_token_ids: null
+  bad_words: null
+  logprobs: null
+  json_schema: null
+  regex: null
   mtp:
     temperature: null
     top_k: null
@@ -56,3 +71,4 @@ request:
   audio_format: null
   export: null
   export_positions: null
+  additional_information: null

@@ -5,13 +5,18 @@ import os
 import shutil
 from pathlib import Path
 
+import attrs
+import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import omnirun
 from omnirun.compose import compose
 from omnirun.engine.assemble import assemble
 from omnirun.engine.config import EngineConfig
+from omnirun.engine.engine import Engine
+from omnirun.engine.tracker import Tracker
 
 DATA = Path(__file__).parent / "data"
 REFERENCE = Path(os.environ.get("OMNIRUN_REFERENCE") or Path(__file__).parents[2] / "shared" / "qwen3_tts")
@@ -39,6 +44,50 @@ def load(runner, path, *extra, mode="pytorch"):
 def build(runner, path, *extra, mode="pytorch"):
     """Like `load`, but with the engine's insides."""
     return assemble(EngineConfig.from_tree(compose([f"+runner={runner}", *overrides(path, mode), *extra]).tree))
+
+
+def submit(loop, request):
+    """Adds a request to a step loop that the test drives. Returns its tracker, and the list that its chunks join."""
+    chunks = []
+    tracker = Tracker(loop.intake.prepare(request, request.id or ""), loop.intake.model, 0, chunks.append, streams=True)
+    loop.add([tracker])
+    return tracker, chunks
+
+
+def stepped(loop):
+    """An engine with no thread of its own, and a function that runs a step and says whether there was one to run."""
+    engine = Engine(loop)
+    engine._driver.wake = lambda: None
+    return engine, engine._driver._advance
+
+
+def joined(chunks):
+    """A stream's chunks as one result."""
+    *earlier, last = chunks
+    assert last.finish_reason
+    assert not any(chunk.finish_reason for chunk in earlier)
+    names = {name for chunk in chunks for name in chunk.tensors}
+    return attrs.evolve(
+        last,
+        text=None if last.text is None else "".join(chunk.text for chunk in chunks),
+        token_ids=[token for chunk in chunks for token in chunk.token_ids],
+        logprobs=[best for chunk in chunks for best in chunk.logprobs or ()] or None,
+        audio=None if last.audio is None else np.concatenate([chunk.audio for chunk in chunks]),
+        tensors={name: torch.cat([c.tensors[name] for c in chunks if name in c.tensors]) for name in names},
+    )
+
+
+def assert_idle(loop):
+    """Every block and slot has come back, and nothing remembers a request."""
+    loop.step()
+    scheduler, runner = loop.scheduler, loop.runner
+    assert not loop.has_work
+    assert scheduler.pool.num_free == scheduler.pool.size
+    assert sorted(runner.parts.request_store._free) == list(range(runner.context.max_batch))
+    owners = loop, scheduler, runner, runner.parts.request_store, runner.parts.hidden_exporter, runner.streamer
+    maps = {name: x for owner in filter(None, owners) for name, x in vars(owner).items() if isinstance(x, dict | set)}
+    assert {name: len(x) for name, x in maps.items() if x} == {}
+    assert (scheduler._waiting, scheduler._running, scheduler.pool._holders) == ([], [], {})
 
 
 def tts_folder(name):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from hydra.core.global_hydra import GlobalHydra
-from support import TINY_TTS, build, load
+from support import TINY_TTS, assert_idle, build, load, submit
 
 from omnirun import Request
 
@@ -112,22 +112,22 @@ def test_an_unknown_field_suggests_the_nearest():
         Request(text="Hi", max_token=3)
 
 
-def test_abandoned_requests_leave_nothing_behind():
+def test_500_abandoned_requests_leave_nothing_behind():
     assembly = build("ar_mtp", TINY_TTS, "scheduler.max_batch=2", "scheduler.max_step_tokens=8", mode="kernels")
     engine, loop = assembly.engine, assembly.loop
     [before] = engine.generate([SPOKEN])
-    for steps in range(8):  # queued, prefilling and streaming
-        trackers = [loop.submit(SPOKEN, "", 0) for _ in range(3)]
-        for _ in range(steps):
+    for number in range(150):  # queued, prefilling and streaming
+        trackers = [submit(loop, attrs.evolve(SPOKEN, export=["hidden"], export_positions="mean"))[0] for _ in range(3)]
+        for _ in range(number % 8):
             loop.step()
-        for tracker in trackers:
-            loop.finish(tracker, "abort")
+        loop.abort(trackers)
+    assert_idle(loop)
+    for _ in range(50):
         next(engine.stream(SPOKEN))  # dropped after its first chunk
 
     assert engine.generate([SPOKEN])[0].token_ids == before.token_ids
-    loop.step()
-    assert loop.scheduler.pool.num_free == loop.scheduler.pool.size
-    assert (loop._trackers, loop.runner.parts.request_store._held) == ({}, {})
+    with engine._driver._turn:
+        assert_idle(loop)
 
 
 def test_an_engine_works_after_ctrl_c_in_a_step(tiny_llama, monkeypatch):
@@ -149,7 +149,7 @@ def test_the_two_phases_of_a_step_alternate(tiny_llama):
     loop = build("ar", tiny_llama).loop
     with pytest.raises(RuntimeError, match="no step pending"):
         loop.runner.sample_tokens()
-    loop.submit(Request(token_ids=[3]), "", 0)
+    submit(loop, Request(token_ids=[3]))
     loop.runner.execute_model(loop.scheduler.schedule())
     with pytest.raises(RuntimeError, match="twice"):
         loop.runner.execute_model(loop.scheduler.schedule())

@@ -62,3 +62,25 @@ def test_a_users_mtp_head():
 def test_a_wrong_part_is_named(tiny_llama, override, message):
     with pytest.raises(ConfigError, match=message):
         load("ar", tiny_llama, override)
+
+
+class Follow:
+    """A logits processor that makes each token the one before plus a step, which a request may choose."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def __call__(self, logits, token_ids, request):
+        logits[token_ids[-1] + request.additional_information.get("step", self.step)] += 1000
+        return logits
+
+
+@pytest.mark.parametrize("extra", ["scheduler.overlap=true", "runner.drafter.max_tokens=3"])
+def test_a_users_logits_processor(tiny_llama, extra):
+    engine = load("ar", tiny_llama, f"+runner.logits_processors.mine={{_target_:{__name__}.Follow,step:1}}", extra)
+    request = Request(token_ids=[5, 6, 7, 8, 50, 4], max_tokens=6)
+    default, own, failed = engine.generate(
+        attrs.evolve(request, additional_information=x) for x in (None, {"step": 10}, {"step": 900})
+    )
+    assert (default.token_ids, own.token_ids) == ([5, 6, 7, 8, 9, 10], [14, 24, 34, 44, 54, 64])
+    assert "the logits processor Follow raised IndexError" in failed.error

@@ -6,3 +6,8 @@ defaults:
 
 runner:
   mtp_head: null
+  drafter:
+    _target_: omnirun.parts.NGramDrafter
+    max_tokens: 0  # off
+    min_match: 2
+    max_match: 4

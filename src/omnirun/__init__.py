@@ -7,13 +7,14 @@ from omnirun.compose import compose as _compose
 from omnirun.engine.assemble import assemble as _assemble
 from omnirun.engine.config import EngineConfig as _EngineConfig
 from omnirun.engine.engine import Engine
+from omnirun.engine.live import LiveRequest
 from omnirun.errors import ConfigError
 from omnirun.request.request import Request
 from omnirun.request.result import Result
 from omnirun.tasks.folder import read_results
 
 __version__ = "0.1.0"
-__all__ = ["ConfigError", "Engine", "Request", "Result", "load", "read_results"]
+__all__ = ["ConfigError", "Engine", "LiveRequest", "Request", "Result", "load", "read_results"]
 
 
 def load(runner: str, *overrides: str) -> Engine:

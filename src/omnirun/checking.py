@@ -30,7 +30,7 @@ def unknown(kind: str, name: object, known: Iterable[str], prefix: str = "") -> 
 def conform(name: str, value: Any, annotation: Any) -> Any:
     """Return `value` as the annotated type, or raise a ValueError that names the field."""
     try:
-        return msgspec.convert(value, annotation)
+        return msgspec.convert(value, annotation, str_keys=True)
     except msgspec.ValidationError as error:
         options = [
             str(option)

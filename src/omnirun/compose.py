@@ -30,7 +30,9 @@ CONF = _HERE / "conf" if (_HERE / "conf").is_dir() else _HERE.parents[1] / "conf
 
 # Hydra's grammar would reject, sweep or expand free text, so these keys never reach it.
 _SWEPT_LITERAL_KEYS = frozenset({"model.path", "model.revision", "request.voice"})  # -m splits these at commas
-_LITERAL_KEYS = _SWEPT_LITERAL_KEYS | {"text", "input", "output", "request.id", "request.text", "request.instructions"}
+_LITERAL_KEYS = _SWEPT_LITERAL_KEYS.union(
+    ("text", "input", "output"), (f"request.{name}" for name in ("id", "text", "instructions", "regex", "json_schema"))
+)
 _ROOT_KEYS = frozenset(
     {"runner", "model", "compile", "task", "device", "scheduler", "cache", "bench"}
     | {"text", "input", "request", "output", "overwrite"}

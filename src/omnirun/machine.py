@@ -1,11 +1,12 @@
 """Facts about the machine that omnirun runs on."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -58,6 +59,24 @@ def own_modes(device: torch.device) -> Iterator[None]:
         torch.cuda.device(device if device.type == "cuda" else -1),
     ):
         yield
+
+
+def release_worker_threads() -> None:
+    """Lets the calling thread's OpenMP workers go; its next parallel op starts new ones.
+
+    Each thread that runs torch has its own team. With more workers than cores in all teams together, idle or not, GNU
+    OpenMP sleeps between ops instead of spinning, and a decode step takes three times as long.
+    """
+    if pause := _openmp_pause():
+        pause(1)  # omp_pause_soft
+
+
+@functools.cache
+def _openmp_pause() -> Callable[[int], int] | None:
+    try:
+        return ctypes.CDLL(None)["omp_pause_resource_all"]
+    except AttributeError:  # torch was built without OpenMP
+        return None
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

@@ -12,3 +12,4 @@ hidden_exporter:
 capture:
   _target_: omnirun.parts.BucketCapture
   buckets: null
+logits_processors: {}

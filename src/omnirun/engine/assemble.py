@@ -7,7 +7,7 @@ import attrs
 import torch
 
 from omnirun import machine
-from omnirun.engine.config import EngineConfig
+from omnirun.engine.config import CacheConfig, EngineConfig
 from omnirun.engine.engine import Engine
 from omnirun.engine.intake import Intake
 from omnirun.engine.loop import StepLoop
@@ -18,8 +18,8 @@ from omnirun.models.model import Model
 from omnirun.request.request import Request
 from omnirun.runner.audio_streamer import AudioStreamer
 from omnirun.runner.compiler import Compiler
-from omnirun.runner.protocols import RunnerContext
-from omnirun.runner.runner import Parts, Runner
+from omnirun.runner.protocols import Parts, RunnerContext
+from omnirun.runner.runner import Runner
 from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.scheduler import Scheduler
 
@@ -39,7 +39,9 @@ def assemble(config: EngineConfig, probe: Request | None = None) -> Assembly:
     """Load, build and warm up. A `probe` that could not run is refused before the time to compile is spent."""
     device = machine.choose_device(config.device)
     with machine.own_modes(device):
-        return _assemble(config, probe, device)
+        assembly = _assemble(config, probe, device)
+    machine.release_worker_threads()
+    return assembly
 
 
 def _assemble(config: EngineConfig, probe: Request | None, device: torch.device) -> Assembly:
@@ -51,7 +53,7 @@ def _assemble(config: EngineConfig, probe: Request | None, device: torch.device)
     block_size, num_blocks = config.cache.block_size, _count_blocks(config, model, device)
     intake = Intake(model, config.request, num_blocks * block_size)
     try:
-        intake.check(probe or Request(token_ids=[0]))
+        intake.prepare(probe or Request(token_ids=[0], max_tokens=1), "", quiet=True)
     except RequestError as error:
         raise ConfigError(str(error)) from None
 
@@ -71,17 +73,18 @@ def _assemble(config: EngineConfig, probe: Request | None, device: torch.device)
     runner = _build_runner(config, context)
     runner.capture_model()
     compiler.seal()
-    loop = StepLoop(Scheduler(config.scheduler, BlockPool(num_blocks, block_size)), runner, intake)
+    pool = BlockPool(num_blocks, block_size, _count_idle_blocks(config.cache, context))
+    loop = StepLoop(Scheduler(config.scheduler, pool), runner, intake)
     return Assembly(Engine(loop), loop, compiler)
 
 
 def _build_runner(config: EngineConfig, context: RunnerContext) -> Runner:
-    built: dict[str, Any] = {"mtp_head": None} | {name: part.build(context) for name, part in config.parts.items()}
+    built: dict[str, Any] = {name: part.build(context) for name, part in config.parts.items()}
     streamer = None
     if speech := context.model.speech:
         rows, capture = built["request_store"].rows, built["capture"]
         streamer = AudioStreamer(config.audio_streamer, context, speech.codec, rows, capture)
-    return Runner(context, Parts(**built, audio_streamer=streamer))
+    return Runner(context, Parts(**built, logits_processors=config.logits_processors), streamer)
 
 
 def _count_blocks(config: EngineConfig, model: Model, device: torch.device) -> int:
@@ -95,3 +98,12 @@ def _count_blocks(config: EngineConfig, model: Model, device: torch.device) -> i
             "Change cache.num_blocks, cache.memory_fraction or cache.block_size."
         )
     return count
+
+
+def _count_idle_blocks(cache: CacheConfig, context: RunnerContext) -> int:
+    """The host commits the cache's memory only as it is used, so there a prefix cache without a limit would grow."""
+    if not cache.prefix:
+        return 0
+    if cache.prefix_mb is None and context.backend.device.type == "cuda":
+        return context.num_blocks
+    return max((cache.prefix_mb or 256) * 2**20 // (cache.block_size * context.model.backbone.bytes_per_position), 1)

@@ -22,6 +22,7 @@ _PROTOCOLS: dict[str, type] = {
     "hidden_exporter": protocols.HiddenExporter,
     "mtp_head": protocols.MTPHead,
     "capture": protocols.CaptureManager,
+    "drafter": protocols.Drafter,
 }
 
 
@@ -30,6 +31,8 @@ class CacheConfig:
     block_size: Positive = 16
     num_blocks: Positive | None = None
     memory_fraction: Fraction = 0.5
+    prefix: bool = True
+    prefix_mb: Positive | None = None  # kept after its requests have ended; None: 256 on a CPU, all on a GPU
 
 
 @attrs.frozen
@@ -58,6 +61,7 @@ class EngineConfig:
     scheduler: SchedulerConfig
     cache: CacheConfig
     parts: dict[str, PartConfig]
+    logits_processors: list[protocols.LogitsProcessor]
     audio_streamer: AudioStreamerConfig
     request: Request  # defaults for every request; never a prompt or an id
 
@@ -66,9 +70,14 @@ class EngineConfig:
         """From the plain values that Hydra composed."""
         runner = dict(tree["runner"])
         streamer = structure(AudioStreamerConfig, runner.pop("audio_streamer", {}), "runner.audio_streamer")
+        processors = runner.pop("logits_processors", None) or {}
+        if not isinstance(processors, Mapping):
+            raise ConfigError("runner.logits_processors maps names of your choice to processors, each with a _target_.")
         parts = {name: _part(name, values) for name, values in runner.items() if values is not None}
-        if missing := sorted(set(_PROTOCOLS) - set(parts) - {"mtp_head"}):
+        if missing := sorted(set(_PROTOCOLS) - set(parts) - {"mtp_head", "drafter"}):
             raise ConfigError(f"runner.{missing[0]} is missing. Give it a _target_.")
+        if {"mtp_head", "drafter"} <= parts.keys():
+            raise ConfigError("runner.drafter works only with text models. Remove it, or use +runner=ar.")
         single = dict.fromkeys((*PROMPT_FIELDS, "id"))
         return cls(
             model=structure(ModelConfig, tree["model"], "model"),
@@ -77,6 +86,7 @@ class EngineConfig:
             scheduler=structure(SchedulerConfig, tree["scheduler"], "scheduler"),
             cache=structure(CacheConfig, tree["cache"], "cache"),
             parts=parts,
+            logits_processors=[_processor(name, x) for name, x in processors.items() if x is not None],
             audio_streamer=streamer,
             request=Request(**{**given_fields(configured_request(tree)), **single}),
         )
@@ -93,17 +103,7 @@ def _part(name: str, values: object) -> PartConfig:
     key = f"runner.{name}"
     if name not in _PROTOCOLS:
         raise ConfigError(unknown("key", name, _PROTOCOLS, "runner."))
-    if not isinstance(values, Mapping) or "_target_" not in values:
-        raise ConfigError(f"{key} needs a _target_. Write {key}._target_=my_module.MyClass.")
-    settings = dict(values)
-    path = str(settings.pop("_target_"))
-    try:
-        target = pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(
-            f"{key}._target_: cannot import '{path}' ({error}). Give a class by its dotted name, "
-            "in a module that is installed or on PYTHONPATH."
-        ) from None
+    path, target, settings = _resolve(key, values)
     try:
         schema = target.Config
         attrs.fields(schema)
@@ -112,3 +112,30 @@ def _part(name: str, values: object) -> PartConfig:
             f"{key}._target_: '{path}' has no attrs class named Config. Add one, or subclass the default part."
         ) from None
     return PartConfig(name, target, structure(schema, settings, key))
+
+
+def _processor(name: str, values: object) -> Any:
+    key = f"runner.logits_processors.{name}"
+    path, target, settings = _resolve(key, values)
+    try:
+        processor = target(**settings)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{key}: '{path}' cannot be built from the keys beside its _target_ ({error}).") from None
+    if not callable(processor):
+        raise ConfigError(f"{key}: '{path}' has no __call__. See omnirun.parts.LogitsProcessor.")
+    return processor
+
+
+def _resolve(key: str, values: object) -> tuple[str, Any, dict[str, Any]]:
+    """A `_target_` as written and as imported, and the keys beside it."""
+    if not isinstance(values, Mapping) or "_target_" not in values:
+        raise ConfigError(f"{key} needs a _target_. Write {key}._target_=my_module.MyClass.")
+    settings = dict(values)
+    path = str(settings.pop("_target_"))
+    try:
+        return path, pkgutil.resolve_name(path), settings
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(
+            f"{key}._target_: cannot import '{path}' ({error}). Give a class by its dotted name, "
+            "in a module that is installed or on PYTHONPATH."
+        ) from None

@@ -1,64 +1,181 @@
 """Schedule, execute, sample, deliver."""
 
 import itertools
-import time
+from collections.abc import Callable, Iterable
 
 from omnirun import machine
 from omnirun.engine.intake import Intake
 from omnirun.engine.tracker import Tracker
-from omnirun.request.request import Request
-from omnirun.request.result import FinishReason
+from omnirun.errors import RequestError
+from omnirun.request.prepared import PreparedRequest
+from omnirun.request.result import FinishReason, Samples
+from omnirun.runner.output import AsyncModelRunnerOutput
 from omnirun.runner.runner import Runner
+from omnirun.scheduler.output import SchedulerOutput
 from omnirun.scheduler.scheduler import Scheduler
+
+Command = Callable[["StepLoop"], object]
+FirstAudioSink = Callable[[str, Samples, int], bool]
 
 
 class StepLoop:
-    """Not thread-safe: `Engine` serializes its callers."""
+    """Not thread-safe: other threads reach it through the commands that `step` takes."""
 
     def __init__(self, scheduler: Scheduler, runner: Runner, intake: Intake) -> None:
-        self.scheduler, self.runner, self._intake = scheduler, runner, intake
-        self._keys = itertools.count()
-        self._trackers: dict[int, Tracker] = {}
+        self.scheduler, self.runner, self.intake = scheduler, runner, intake
+        self.trackers: dict[int, Tracker] = {}
+        self.first_audio_sink: FirstAudioSink | None = None
+        drafter, overlap = runner.parts.drafter, scheduler.config.overlap
+        self._drafter = drafter if drafter and drafter.max_tokens else None
+        self._device = runner.context.backend.device
+        self._overlap = (self._device.type == "cuda" if overlap is None else overlap) and not self._drafter
+        self._unread: tuple[list[int], AsyncModelRunnerOutput] | None = None
 
-    def submit(self, request: Request, request_id: str, index: int) -> Tracker:
-        """Raises RequestError."""
-        submitted = time.perf_counter()
-        prepared = self._intake.prepare(request, next(self._keys))
-        tracker = Tracker(prepared, self.runner.context.model, request_id, index, submitted)
-        self._trackers[prepared.key] = tracker
-        self.scheduler.add(prepared)
-        return tracker
+    @property
+    def has_work(self) -> bool:
+        return self._unread is not None or self.scheduler.has_work
 
-    def step(self) -> None:
+    def step(self, commands: Iterable[Command] = ()) -> None:
         try:
-            with machine.own_modes(self.runner.context.backend.device):
+            with machine.own_modes(self._device):
+                for command in commands:
+                    command(self)
                 self._step()
         except BaseException as error:
             # Half a step cannot be resumed. Failing its requests leaves an engine that works, after Ctrl-C too.
-            self.runner.abandon_step([*self._trackers, *self.scheduler.clear()])
-            for tracker in self._trackers.values():
-                tracker.end("error", f"the step was cut short by {type(error).__name__}. Submit the request again.")
-            self._trackers.clear()
+            self._unread, failed, self.trackers = None, self.trackers, {}
+            self.scheduler.clear()
+            self.runner.reset()
+            for tracker in failed.values():
+                tracker.finish_reason = "error"
+                tracker.error = f"the step was cut short by {type(error).__name__}. Submit the request again."
+                tracker.emit()
             raise
 
-    def finish(self, tracker: Tracker, reason: FinishReason) -> None:
-        if tracker.finish_reason is None:
-            self.scheduler.finish(tracker.request.key)
-            tracker.end(reason)
-            del self._trackers[tracker.request.key]
+    def add(self, trackers: Iterable[Tracker]) -> None:
+        """A request whose input has not ended starts with its first update."""
+        for tracker in trackers:
+            self.trackers[tracker.key] = tracker
+            if tracker.input_ended:
+                self.scheduler.add(tracker.request)
 
-    def abort_all(self) -> None:
-        for tracker in list(self._trackers.values()):
+    def update(self, tracker: Tracker, request: PreparedRequest | None, *, last: bool) -> None:
+        """Updates take effect in order, each when the request has run out of work, so their timing changes nothing."""
+        if tracker.finish_reason:
+            return
+        tracker.input_ended = last
+        if request and tracker.key not in self.scheduler.sequences:
+            tracker.begin_segment(request)
+            self.scheduler.add(request)
+        elif request:
+            if tracker.updates and _only_extends(request, tracker.updates[-1]):
+                tracker.updates.pop()
+            tracker.updates.append(request)
+        if tracker.segment_end:
+            self._resume(tracker)
+
+    def finish(self, tracker: Tracker, reason: FinishReason, error: str | None = None) -> None:
+        if tracker.finish_reason is None:
+            if reason in ("stop", "length"):
+                tracker.absorb(self.runner.drain(tracker.key, tracker.frames, ending=True).get_output())
+            self.scheduler.finish(tracker.key)
+            tracker.finish_reason, tracker.error = reason, tracker.error or error
+            tracker.emit()
+            self.trackers.pop(tracker.key, None)
+
+    def abort(self, trackers: Iterable[Tracker]) -> None:
+        for tracker in list(trackers):
             self.finish(tracker, "abort")
 
     def _step(self) -> None:
+        if self._unread and self.scheduler.may_preempt:
+            self._read()
         plan = self.scheduler.schedule()
+        self._draft(plan)
         self.runner.execute_model(plan)
+        # With overlap, the device is busy with this step's backbone while the host reads the step before.
+        ended = self._read()
         if not plan.num_scheduled_tokens:
             return
-        output = self.runner.sample_tokens().get_output()
-        for key, fed in plan.num_scheduled_tokens.items():
-            tracker = self._trackers[key]
-            if reason := tracker.absorb(output, fed):
-                tracker.absorb(self.runner.drain(key, tracker.frames).get_output())
-                self.finish(tracker, reason)
+        going = [self.trackers[key] for key in plan.num_scheduled_tokens if key not in ended]
+        grammars = {tracker.key: tracker.matcher.compute_bitmask() for tracker in going if tracker.matcher}
+        output = self.runner.sample_tokens(grammars, ended)
+        self._unread = [tracker.key for tracker in going], output
+        # First audio that has reached the host does not wait for the next step to be launched.
+        if not self._overlap or (any(not self.trackers[key].samples for key in output.audio_keys) and output.ready):
+            self._read()
+
+    def _draft(self, plan: SchedulerOutput) -> None:
+        if self._drafter is None:
+            return
+        vocab = range(self.runner.context.model.head.outputs)
+        for key, start in zip(plan.cached_requests.keys, plan.cached_requests.num_computed_tokens, strict=True):
+            sequence = self.scheduler.sequences[key]
+            sampling, export = sequence.request.sampling, sequence.request.export
+            # The host would learn too late that a stop string had cut a draft short to keep its rows out of an export.
+            unsafe = sampling.grammar or (sampling.stop and export.by_position)
+            if start == sequence.num_known - 1 and not unsafe:
+                guesses = self._drafter(sequence.rows[: sequence.num_known, 0])
+                self.scheduler.add_drafts(key, list(itertools.takewhile(vocab.__contains__, guesses)), plan)
+
+    def _read(self) -> set[int]:
+        """Deliver the unread step, if any. Returns the keys of the requests whose segments ended with it."""
+        if self._unread is None:
+            return set()
+        (keys, pending), self._unread = self._unread, None
+        output, ended = pending.get_output(), set()
+        for tracker in [self.trackers[key] for key in keys if key in self.trackers]:  # the others were aborted
+            silent = not tracker.samples
+            tokens, reason = tracker.absorb(output)
+            self.scheduler.record(tracker.key, tokens)
+            if silent and tracker.samples and self.first_audio_sink:
+                try:
+                    tracker.offer_first_audio(self.first_audio_sink)
+                except Exception as error:  # a user's code, which must not take other requests down
+                    reason, tracker.error = "error", f"the first-audio sink raised {error!r}"
+            if reason:
+                ended.add(tracker.key)
+                self._end_segment(tracker, reason)
+            elif tracker.streams and tracker.has_news:
+                tracker.emit()
+        return ended
+
+    def _end_segment(self, tracker: Tracker, reason: FinishReason) -> None:
+        speaks = self.runner.streamer is not None
+        if reason == "error" or (speaks and reason == "stop") or (tracker.input_ended and not tracker.updates):
+            self.finish(tracker, reason)
+            return
+        self.scheduler.pause(tracker.key)
+        tracker.end_segment(reason)
+        if not speaks:
+            tracker.emit()
+        self._resume(tracker)
+
+    def _resume(self, tracker: Tracker) -> None:
+        """Give a paused request its next update that leaves it something to do."""
+        sequence = self.scheduler.sequences[tracker.key]
+        while tracker.updates:
+            request = tracker.updates.popleft()
+            try:
+                if request.prompt.continues:
+                    request = self.intake.splice(tracker.request, sequence.rows[: sequence.num_kept], request)
+            except RequestError as error:
+                self.finish(tracker, "error", str(error))
+                return
+            if request.max_positions > sequence.num_kept:
+                tracker.begin_segment(request)
+                self.scheduler.update(request)
+                break
+        if tracker.segment_end and tracker.input_ended:
+            self.finish(tracker, tracker.segment_end)
+            return
+        if tracker.segment_end:
+            tracker.absorb(self.runner.drain(tracker.key, tracker.frames, ending=False).get_output())
+        if tracker.has_news:
+            tracker.emit()
+
+
+def _only_extends(later: PreparedRequest, earlier: PreparedRequest) -> bool:
+    """Whether a talker's update does all that the one before it would have done, and in the same way."""
+    same = (later.sampling, later.salt) == (earlier.sampling, earlier.salt)
+    return same and not later.prompt.continues and later.max_positions >= earlier.max_positions

@@ -1,100 +1,141 @@
-"""Gathers one request's output from the steps, and decides when the request has ended."""
+"""Gathers one request's output from the steps, and decides when it has stopped."""
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from omnirun.engine.text_stream import TextStream
 from omnirun.models.model import Model
 from omnirun.request.prepared import PreparedRequest
-from omnirun.request.result import FinishReason, Result, Samples
+from omnirun.request.result import FinishReason, Result, Samples, TokenLogprob
 from omnirun.runner.output import ModelRunnerOutput
 
 
 class Tracker:
-    def __init__(self, request: PreparedRequest, model: Model, request_id: str, index: int, submitted: float) -> None:
-        self.request = request
+    """A segment is what a request generates between two updates. Most requests have one."""
+
+    def __init__(
+        self, request: PreparedRequest, model: Model, index: int, deliver: Callable[[Result], None], *, streams: bool
+    ) -> None:
+        self.key, self.streams = request.key, streams
+        self.updates: deque[PreparedRequest] = deque()
+        self.input_ended = True
+        self.segment_end: FinishReason | None = None  # set while it waits for an update
         self.finish_reason: FinishReason | None = None
-        self.frames = 0  # tokens so far, not counting a stop token
-        self._id, self._index, self._submitted = request_id, index, submitted
-        self._decode, self._codec = model.decode, model.speech.codec if model.speech else None
-        self._fed = self._samples = 0
+        self.error: str | None = None
+        self.frames = 0  # tokens so far, not counting a stop token; a text model counts from its last update
+        self.samples = 0
+        self._model, self._index, self._deliver = model, index, deliver
+        self._codec = model.speech.codec if model.speech else None
+        self._submitted = time.perf_counter()
         self._first_output_ms: float | None = None
-        self._total_ms: float | None = None
-        self._error: str | None = None
-        self._sampled: list[list[int]] = []
-        self._taken = 0  # how many of them `take` has handed out
-        self._text_context = self._text_done = 0  # text is decoded from the first of these, and is new from the second
-        self._audio: list[Samples] = []
-        self._tensors: defaultdict[str, list[Tensor]] = defaultdict(list)
+        self._sunk_samples = 0
+        self._clear()
+        self.begin_segment(request)
+
+    def begin_segment(self, request: PreparedRequest) -> None:
+        model, sampling = self._model, request.sampling
+        self.request, self.segment_end = request, None
+        self.frames = self.frames if self._codec else 0
+        self._stream = TextStream(model.vocabulary.decode, sampling.stop) if model.vocabulary else None
+        self.matcher = model.vocabulary.matcher(sampling.grammar) if model.vocabulary and sampling.grammar else None
 
     @property
     def has_news(self) -> bool:
-        return bool(self.finish_reason or (self._audio if self._codec else len(self._sampled) > self._taken))
+        return sum(map(len, self._audio)) > self._sunk_samples if self._codec else bool(self._token_ids)
 
-    def absorb(self, output: ModelRunnerOutput, fed: int = 0) -> FinishReason | None:
-        """Take this request's share of a step that fed `fed` of its rows. Returns why it ends, if it does."""
-        request = self.request
-        self._fed += fed
-        if (codes := output.sampled.get(request.key)) is not None:
-            self._sampled.append(codes)
-            self.frames += codes[0] not in request.sampling.stop_token_ids
-        for name, rows in output.pooler_output.get(request.key, {}).items():
+    def absorb(self, output: ModelRunnerOutput) -> tuple[list[list[int]], FinishReason | None]:
+        """Take this request's share of a step. Returns the tokens that count, and why its segment ends, if it does."""
+        request, reason, count = self.request, None, 0
+        sampled = output.sampled.get(self.key)
+        for codes in sampled or ():
+            count += 1
+            if reason := self._add(codes):
+                break
+        if count:
+            self._logprobs += output.logprobs.get(self.key, [])[:count]
+        for name, rows in output.pooler_output.get(self.key, {}).items():
             self._tensors[name].append(rows)
-        if self._codec and (audio := output.audio.get(request.key)) is not None:
-            audio = audio[: self.frames * self._codec.samples_per_frame - self._samples]
-            self._samples += len(audio)
+        if self._codec and (audio := output.audio.get(self.key)) is not None:
+            audio = audio[: self.frames * self._codec.samples_per_frame - self.samples]
+            self.samples += len(audio)
             self._audio.append(audio)
-        if self._first_output_ms is None and (self._samples if self._codec else self._sampled):
+        if self._first_output_ms is None and (self.samples if self._codec else count):
             self._first_output_ms = self._elapsed_ms()
-        if self.frames < len(self._sampled):
-            return "stop"
-        return "length" if self._fed == request.max_positions else None
 
-    def end(self, reason: FinishReason, error: str | None = None) -> None:
-        self.finish_reason, self._error, self._total_ms = reason, error, self._elapsed_ms()
+        self.error = self.error or output.errors.get(self.key)
+        if self.error:
+            reason = "error"
+        elif sampled is not None and request.prompt.length + self.frames >= request.max_positions + bool(count):
+            reason = reason or "length"
+        return (sampled or [])[:count], reason
 
-    def take(self) -> Result:
-        """Everything that has come since the last call."""
-        names, audio = self.request.export.names, None
+    def offer_first_audio(self, sink: Callable[[str, Samples, int], bool]) -> None:
+        if self._codec and sink(self.request.id, self._audio[0].copy(), self._codec.sample_rate):
+            self._sunk_samples = len(self._audio[0])
+
+    def end_segment(self, reason: FinishReason) -> None:
+        self.segment_end = reason
+        if self._stream:
+            self._text += self._stream.take(last=True)
+
+    def emit(self) -> None:
+        """Deliver everything that has come since the last call."""
+        request, audio = self.request, None
         tensors = {name: torch.cat(parts) for name, parts in self._tensors.items()}
         if self._codec:
             audio = np.concatenate([np.empty(0, np.float32), *self._audio])
-            if "codes" in names:
-                codes = torch.tensor(self._sampled[self._taken : self.frames], dtype=torch.int64)
-                tensors["codes"] = codes.view(-1, self._codec.codebooks)
-            if "waveform" in names:
+            if "codes" in request.export.names:
+                tensors["codes"] = torch.tensor(self._codes, dtype=torch.int64).view(-1, self._codec.codebooks)
+            if "waveform" in request.export.names:
                 tensors["waveform"] = torch.tensor(audio)
-        token_ids = [codes[0] for codes in self._sampled[self._taken :]]
-        self._taken, self._audio, self._tensors = len(self._sampled), [], defaultdict(list)
-        return Result(
-            id=self._id,
+            audio, self._sunk_samples = audio[self._sunk_samples :], 0
+        result = Result(
+            id=request.id,
             index=self._index,
-            seed=self.request.sampling.seed,
-            text=self._new_text(),
-            token_ids=token_ids,
+            seed=request.sampling.seed,
+            text=self._text + self._stream.take(last=bool(self.finish_reason)) if self._stream else None,
+            token_ids=self._token_ids,
+            logprobs=None if request.sampling.logprobs is None and not self._logprobs else self._logprobs,
             audio=audio,
             sample_rate=self._codec.sample_rate if self._codec else None,
             tensors=tensors,
+            segment_end=None if self._codec or self.finish_reason else self.segment_end,
             finish_reason=self.finish_reason,
-            error=self._error,
+            error=self.error,
             first_output_ms=self._first_output_ms,
-            total_ms=self._total_ms,
+            total_ms=self._elapsed_ms() if self.finish_reason else None,
         )
+        self._clear()
+        self._deliver(result)
 
-    def _new_text(self) -> str | None:
-        if self._decode is None:
-            return None
-        # A token's text can depend on the one before it, and a character can span several.
-        token_ids = [codes[0] for codes in self._sampled[self._text_context : self.frames]]
-        known = self._decode(token_ids[: self._text_done - self._text_context])
-        text = self._decode(token_ids)[len(known) :]
-        if not self.finish_reason and (not text or text.endswith("\N{REPLACEMENT CHARACTER}")):
-            return ""
-        self._text_context, self._text_done = self._text_done, self.frames
-        return text
+    def _add(self, codes: list[int]) -> FinishReason | None:
+        sampling, token_id = self.request.sampling, codes[0]
+        self._token_ids.append(token_id)
+        if token_id in sampling.stop_token_ids:
+            return "stop"
+        self.frames += 1
+        if self._codec:
+            self._codes.append(codes)
+        if self._stream and self._stream.add(token_id, may_stop=self.frames >= sampling.min_tokens):
+            return "stop"
+        if self.matcher:
+            if not self.matcher.consume_token(token_id):
+                self.error = "the grammar grew too complex to follow, or a token broke it. Simplify the grammar."
+            return "stop" if self.matcher.is_stopped() else None
+        return None
+
+    def _clear(self) -> None:
+        self._text = ""
+        self._token_ids: list[int] = []
+        self._codes: list[list[int]] = []
+        self._logprobs: list[list[TokenLogprob]] = []
+        self._audio: list[Samples] = []
+        self._tensors: defaultdict[str, list[Tensor]] = defaultdict(list)
 
     def _elapsed_ms(self) -> float:
         return 1e3 * (time.perf_counter() - self._submitted)

@@ -88,7 +88,7 @@ class Placement(NamedTuple):
 
 class Decoder:
     def __init__(self, spec: DecoderSpec, family: Family, reader: Reader, max_len: int, window: int = 0) -> None:
-        self.spec = spec
+        self.spec, self.dtype = spec, reader.backend.dtype
         self._backend = backend = reader.backend
         self._window = window
         count = spec.num_hidden_layers

@@ -10,8 +10,14 @@ from omnirun.errors import ConfigError
 from omnirun.kernels.linear import Linear
 from omnirun.models.decoder import Decoder
 from omnirun.models.qwen3_tts.codec import Codec
+from omnirun.models.text.vocabulary import Vocabulary
 from omnirun.request.prepared import Prompt
 from omnirun.request.request import Request
+
+
+class PromptFeed(Protocol):
+    def __call__(self, request: Request, *, started: bool, last: bool) -> Prompt | None:
+        """Take one more piece of input. None if it gives nothing to feed yet. Raises RequestError."""
 
 
 class Prompter(Protocol):
@@ -21,6 +27,11 @@ class Prompter(Protocol):
 
     def __call__(self, request: Request) -> Prompt:
         """Raises RequestError."""
+
+    def default_max_tokens(self, length: int) -> int: ...
+
+    def open(self) -> PromptFeed:
+        """For one request whose input comes in pieces."""
 
 
 @attrs.frozen(kw_only=True)
@@ -51,7 +62,7 @@ class Model:
     forbidden_token_ids: frozenset[int]
     defaults: Request  # from the checkpoint's generation config
     prompter: Prompter
-    decode: Callable[[list[int]], str] | None  # None for a talker, and for a checkpoint without a tokenizer
+    vocabulary: Vocabulary | None  # None for a talker, and for a checkpoint without a tokenizer
     notice: str | None  # a line that the checkpoint asks to be shown
 
 

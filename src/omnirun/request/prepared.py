@@ -1,24 +1,48 @@
 """A request as the scheduler and the runner see it: tokenized, checked, every default filled in."""
 
+import functools
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
 import attrs
 import numpy as np
 import numpy.typing as npt
+from torch import Tensor
 
+from omnirun.request.payload import raw_bytes
 from omnirun.request.request import ExportPositions
+
+ABSENT = -1
+MAX_BAD_PHRASES, MAX_PHRASE_TOKENS = 512, 16  # a phrase is a bad word of more than one token
+
+InputRows = npt.NDArray[np.int32]
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class Prompt:
-    """The input rows that are known before generation.
+    """The input rows that are known so far.
 
-    A text model's row is one token id. A talker's row is a frame's codes followed by a text id, with -1 for a code
-    that is absent. Rows past `length` hold text that will be read beside the generated frames.
+    A text model's row is one token id. A talker's row is a frame's codes followed by a text id. What is not known,
+    or is given as an embedding, is ABSENT. Rows past `length` hold the text that a talker reads beside its frames,
+    and the output of a request that has run before.
     """
 
-    rows: npt.NDArray[np.int32] = attrs.field(repr=False)  # [at least length, channels]
+    rows: InputRows = attrs.field(repr=False)  # [at least length, channels]
     length: int
     max_tokens: int  # the output limit for a request that sets none
+    embeds: tuple[tuple[int, Tensor], ...] = attrs.field(default=(), repr=False)  # first positions, [rows, width]
+    readable: int = sys.maxsize  # a talker must wait for more text before it feeds this position
+    continues: bool = False  # these rows are to follow a text model's earlier ones
     warning: str | None = None
+
+    def embeds_within(self, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
+        for first, embeds in self.embeds:
+            if first < stop and start < first + len(embeds):
+                yield max(first, start), embeds[max(start - first, 0) : stop - first]
+
+    def embeds_bytes(self, start: int, stop: int) -> bytes:
+        return b"".join(raw_bytes(embeds) for _, embeds in self.embeds_within(start, stop))
 
 
 @attrs.frozen(kw_only=True)
@@ -33,9 +57,18 @@ class SamplingParams:
     draw: DrawSettings
     mtp: DrawSettings
     seed: int
+    min_p: float
     repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
     min_tokens: int
-    stop_token_ids: frozenset[int]  # they end the request, and are forbidden before `min_tokens`
+    logprobs: int | None  # how many of the best tokens to report beside the sampled one
+    stop_token_ids: frozenset[int] = attrs.field(repr=False)  # they end the output; forbidden before `min_tokens`
+    stop: tuple[str, ...] = attrs.field(repr=False)
+    logit_bias: Mapping[int, float] = attrs.field(repr=False)  # -inf bans a token
+    allowed_token_ids: list[int] | None = attrs.field(repr=False)
+    bad_phrases: list[list[int]] = attrs.field(repr=False)
+    grammar: str | None = attrs.field(repr=False)  # in llguidance's form
 
 
 @attrs.frozen(kw_only=True)
@@ -45,24 +78,46 @@ class Export:
     positions: ExportPositions
 
     @property
-    def needs_inner_layers(self) -> bool:
-        return any(layer != -1 for layer in self.layers.values())
-
-    def select(self, prompt_length: int, start: int, stop: int) -> slice:
-        """Which of the positions from `start` to `stop` count, as offsets from `start`."""
-        border = min(max(prompt_length, start), stop) - start
-        return {"prompt": slice(0, border), "output": slice(border, stop - start)}.get(self.positions, slice(None))
+    def by_position(self) -> bool:
+        return bool(self.layers) or "token_ids" in self.names
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class PreparedRequest:
     key: int  # unique within an engine, whatever ids its users choose
+    id: str = attrs.field(repr=False)
+    priority: int = 0
     prompt: Prompt
     max_tokens: int
     sampling: SamplingParams
     export: Export
+    additional_information: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
+    salt: bytes = attrs.field(default=b"", repr=False)  # a digest of the additional information
+    # For a request that comes back after a preemption or an update:
+    num_output: int = 0  # the rows after the prompt that it has sampled
+    num_exported: int = 0  # the positions that it has fed before
 
-    @property
+    @functools.cached_property
     def max_positions(self) -> int:
         """The most rows that it can feed to the model: the last token is never fed."""
-        return self.prompt.length + max(self.max_tokens - 1, 0)
+        return min(self.prompt.length + max(self.max_tokens - 1, 0), self.prompt.readable)
+
+    @functools.cached_property
+    def first_sample(self) -> int:
+        """The first position whose logits are sampled from."""
+        return self.prompt.length + self.num_output - 1 if self.max_tokens else sys.maxsize
+
+    @functools.cached_property
+    def first_export(self) -> int:
+        """The first position whose row is still to be exported, and so cannot come from the prefix cache."""
+        if not self.export.by_position:
+            return sys.maxsize
+        wanted = {"output": self.prompt.length, "last": self.prompt.length - 1}.get(self.export.positions, 0)
+        return max(wanted, self.num_exported)
+
+    @functools.cached_property
+    def first_captured(self) -> int:
+        """The first position that the captured forward can feed: it reads only the store, and gives one layer."""
+        if any(layer != -1 for layer in self.export.layers.values()):
+            return sys.maxsize
+        return max((first + len(embeds) for first, embeds in self.prompt.embeds), default=0)

@@ -14,8 +14,17 @@ Temperature = Annotated[float, Meta(ge=0, le=1e6)]
 TopK = Annotated[int, Meta(ge=-1)]  # 0 and -1 keep every token
 ExportPositions = Literal["all", "prompt", "output", "last", "mean"]
 TextLayout = Literal["whole", "incremental"]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+StopString = Annotated[str, Meta(min_length=1, max_length=1000)]
+SomeTokens = Annotated[list[Count], Meta(min_length=1)]
 
-PROMPT_FIELDS = ("text", "messages", "token_ids")
+PROMPT_FIELDS = ("text", "messages", "token_ids", "prompt_embeds")
+_PAYLOAD_FIELDS = ("prompt_embeds", "additional_information")  # payload.py checks them
+_PRIVATE_FIELDS = (
+    *PROMPT_FIELDS,
+    *("instructions", "stop", "stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words"),
+    *("json_schema", "regex", "additional_information"),
+)
 _MTP_FIELDS = {"temperature": Temperature, "top_k": TopK, "top_p": Fraction}
 
 
@@ -28,22 +37,34 @@ class Request:
     """
 
     id: str | None = None
+    priority: Annotated[int, Meta(gt=-(2**31), lt=2**31)] | None = None
 
     text: str | None = None
     messages: list[dict[str, Any]] | None = None
     token_ids: list[Count] | None = None
+    prompt_embeds: Any = None
     raw: bool | None = None
 
     max_tokens: Count | None = None
     min_tokens: Count | None = None
+    stop: StopString | Annotated[list[StopString], Meta(max_length=256)] | None = None
     stop_token_ids: list[Count] | None = None
     ignore_eos: bool | None = None
 
     temperature: Temperature | None = None
     top_k: TopK | None = None
     top_p: Fraction | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    logit_bias: dict[Count, Annotated[float, Meta(ge=-1e30, le=1e30)]] | None = None
+    allowed_token_ids: SomeTokens | None = None
+    bad_words: list[Annotated[str, Meta(min_length=1, max_length=1000)] | SomeTokens] | None = None
+    logprobs: Annotated[int, Meta(ge=-1)] | None = None
+    json_schema: dict[str, Any] | str | None = None
+    regex: str | None = None
     mtp: dict[str, Any] | None = None
 
     voice: str | None = None
@@ -54,33 +75,37 @@ class Request:
 
     export: list[str] | None = None
     export_positions: ExportPositions | None = None
+    additional_information: Any = None
 
     def __new__(cls, /, **fields: Any) -> Self:
         for name in fields:
-            if name not in attrs.fields_dict(cls):
-                raise RequestError(unknown("request field", name, attrs.fields_dict(cls)))
+            if name not in _FIELDS:
+                raise RequestError(unknown("request field", name, _FIELDS))
         return object.__new__(cls)
 
     def __repr__(self) -> str:
-        """Shows the length of a prompt, never its content."""
+        """Shows the length of a user's text and tokens, never their content."""
         shown = (
-            f"{name}=<length {len(value)}>"
-            if name in (*PROMPT_FIELDS, "instructions") and isinstance(value, str | list)
-            else f"{name}={value!r}"
+            f"{name}={_size(value) if name in _PRIVATE_FIELDS else repr(value)}"
             for name, value in given_fields(self).items()
         )
         return f"Request({', '.join(shown)})"
 
 
+_FIELDS = attrs.fields_dict(Request)
+
+
 def given_fields(request: Request) -> dict[str, Any]:
-    return _without_none(attrs.asdict(request, recurse=False))
+    return {name: value for name in _FIELDS if (value := getattr(request, name)) is not None}
 
 
 def validated(request: Request) -> Request:
     """The same request in plain Python values of the declared types."""
-    fields = attrs.fields_dict(Request)
     try:
-        values = {name: conform(name, _plain(name, x), fields[name].type) for name, x in given_fields(request).items()}
+        values = {
+            name: x if name in _PAYLOAD_FIELDS else conform(name, _plain(name, x), _FIELDS[name].type)
+            for name, x in given_fields(request).items()
+        }
         mtp = _without_none(values.pop("mtp", {}))
         for name in mtp:
             if name not in _MTP_FIELDS:
@@ -96,6 +121,13 @@ def with_defaults(request: Request, defaults: Request) -> Request:
     return Request(**{**given_fields(defaults), **given_fields(request), "mtp": mtp or None})
 
 
+def _size(value: Any) -> str:
+    try:
+        return f"<length {len(value)}>"
+    except TypeError:
+        return f"<{type(value).__name__}>"
+
+
 def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
@@ -105,7 +137,7 @@ def _plain(name: str, value: Any) -> Any:
     if isinstance(value, bytes):
         raise ValueError(f"{name}: decode the bytes first")
     try:
-        plain = msgspec.to_builtins(value, enc_hook=lambda array: array.tolist())
+        plain = msgspec.to_builtins(value, str_keys=True, enc_hook=lambda array: array.tolist())
         msgspec.json.encode(plain)
     except UnicodeEncodeError:
         raise ValueError(f"{name} is not valid Unicode. Pass it as UTF-8.") from None

@@ -1,6 +1,6 @@
 """What a request gives back."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypedDict
 
 import attrs
 import numpy as np
@@ -13,6 +13,12 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 Samples = npt.NDArray[np.float32]
 
 
+class TokenLogprob(TypedDict):
+    token_id: int
+    logprob: float
+    rank: int  # how many tokens are at least as likely
+
+
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Result:
     """A request's whole output or, from `Engine.stream`, the part that is new since the previous chunk."""
@@ -22,9 +28,11 @@ class Result:
     seed: int | None = None  # the one used, drawn at random if the request gave none
     text: str | None = None  # from a text model that has a tokenizer
     token_ids: list[int] = attrs.Factory(list)  # with the stop token, if one came; a talker's are codebook zero
+    logprobs: list[list[TokenLogprob]] | None = None  # for each token: itself, then the most likely ones
     audio: Samples | None = None  # from a talker
     sample_rate: int | None = None
     tensors: dict[str, "Tensor"] = attrs.Factory(dict)
+    segment_end: FinishReason | None = None  # an open text request has answered all its input up to one update
     finish_reason: FinishReason | None = None  # None on every chunk but the last
     error: str | None = None
     first_output_ms: float | None = None  # from submission to the first token, or to a talker's first audio

@@ -1,6 +1,7 @@
 """Sends each request's frames through the codec: the first one alone, later ones in growing chunks."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Annotated
 
 import attrs
@@ -27,6 +28,7 @@ class _Stream:
     sampled: int = 0
     decoded: int = 0
     chunks: int = 0
+    saved: list[Tensor] | None = None  # the codec's state, on the host, while the request holds no slot
 
 
 class AudioStreamer:
@@ -37,40 +39,55 @@ class AudioStreamer:
     ) -> None:
         self._config, self._codec, self._rows = config, codec, rows
         self._state = codec.new_state(context.num_slots, max(config.chunk_frames))
-        self._streams: dict[int, _Stream] = {}
+        self._streams: dict[int, _Stream] = {}  # by request key
         self._max_rows = min(config.max_batch, context.max_batch)
         padding = torch.tensor([context.scratch_slot, 0, 0], device=rows.device).unbind()
-        self._decode = capture.wrap(self._codec_unit, padding, sorted(set(config.chunk_frames)), self._max_rows)
+        self._sizes = sorted({1, *config.chunk_frames})
+        self._decode = capture.wrap(self._codec_unit, padding, self._sizes, self._max_rows)
 
     def admit(self, slot: int, request: PreparedRequest) -> None:
-        self._streams[slot] = _Stream(slot, request.prompt.length)
+        stream = self._streams.setdefault(request.key, _Stream(slot, request.prompt.length))
+        for tensor, saved in zip(self._state.per_slot(), stream.saved or (), strict=False):
+            tensor[slot] = saved
+        stream.slot, stream.saved = slot, None
 
-    def step(self, slots: list[int]) -> dict[int, Tensor]:
-        """Each of `slots` has one more frame. Returns the samples of those whose chunk is now full."""
+    def suspend(self, key: int) -> None:
+        """Frames that are not yet decoded need no saving: they come back among the request's rows."""
+        if (stream := self._streams[key]).decoded:
+            stream.saved = [tensor[stream.slot].to("cpu", copy=True) for tensor in self._state.per_slot()]
+
+    def release(self, key: int) -> None:
+        self._streams.pop(key, None)
+
+    def step(self, keys: Iterable[int]) -> dict[int, Tensor]:
+        """Each of `keys` has one more frame. Returns the samples of those whose chunk is now full."""
         due, sizes = defaultdict(list), self._config.chunk_frames
-        for slot in slots:
-            stream = self._streams[slot]
+        for key in keys:
+            stream = self._streams[key]
             stream.sampled += 1
             if stream.sampled - stream.decoded == (size := sizes[min(stream.chunks, len(sizes) - 1)]):
-                due[size].append(stream)
-        audio = {}
-        for size, streams in due.items():
-            for start in range(0, len(streams), self._max_rows):
-                audio.update(self._run(streams[start : start + self._max_rows], size))
+                due[size].append(key)
+                stream.chunks += 1
+        audio: dict[int, Tensor] = {}
+        for size, waiting in due.items():
+            for start in range(0, len(waiting), self._max_rows):
+                some = waiting[start : start + self._max_rows]
+                audio.update(zip(some, self._run([self._streams[key] for key in some], size), strict=True))
         return audio
 
-    def finish(self, slot: int, frames: int) -> Tensor | None:
-        """What is left of an utterance of `frames` frames, perhaps followed by filler."""
-        stream = self._streams[slot]
-        return self._run([stream], frames - stream.decoded)[slot] if frames > stream.decoded else None
+    def flush(self, key: int, frames: int, ending: bool) -> Tensor | None:
+        """What is left of the first `frames` frames. If the utterance is `ending`, filler may follow."""
+        stream, pieces = self._streams.get(key), []
+        while stream and (left := frames - stream.decoded) > 0:
+            # Filler would spoil the codec's state for what comes after it.
+            pieces.append(self._run([stream], left if ending else max(n for n in self._sizes if n <= left))[0])
+        return torch.cat(pieces) if pieces else None
 
-    def _run(self, streams: list[_Stream], frames: int) -> dict[int, Tensor]:
+    def _run(self, streams: list[_Stream], frames: int) -> Tensor:
         places = torch.tensor([(s.slot, s.first_row, s.decoded) for s in streams], device=self._rows.device)
-        (samples,) = self._decode(frames, *places.unbind(1))
         for stream in streams:
             stream.decoded += frames
-            stream.chunks += 1
-        return {stream.slot: own for stream, own in zip(streams, samples, strict=True)}
+        return self._decode(frames, *places.unbind(1))[0]
 
     def _codec_unit(self, frames: int, slots: Tensor, first_rows: Tensor, starts: Tensor) -> tuple[Tensor]:
         positions = (first_rows + starts)[:, None] + torch.arange(frames, device=slots.device)

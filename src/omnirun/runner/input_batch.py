@@ -1,6 +1,9 @@
 """Lays a step's spans out as rows, and keeps the block tables that lead from them into the KV cache."""
 
+import itertools
+
 import attrs
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,33 +31,42 @@ class PagedInputBatch:
         pages = -(-context.max_len // context.block_size)
         self._tables = torch.full((context.num_slots, pages), SCRATCH_BLOCK, device=self._device)
         self._filled = [0] * context.max_batch
+        self._new_blocks: dict[int, int] = {}  # by place in the flattened tables; they go up with the next batch
 
     def admit(self, slot: int, request: PreparedRequest) -> None:
         self._filled[slot] = 0
 
     def add_blocks(self, slot: int, block_ids: list[int]) -> None:
-        if block_ids:
-            start = self._filled[slot]
-            self._filled[slot] += len(block_ids)
-            self._tables[slot, start : self._filled[slot]] = torch.tensor(block_ids)
+        first = slot * self._tables.shape[1] + self._filled[slot]
+        self._filled[slot] += len(block_ids)
+        self._new_blocks.update(enumerate(block_ids, start=first))
 
     def prepare(self, spans: list[Span]) -> Batch:
         # The single rows come first and attend as one group. Each longer span is a group of its own.
         single, longer = [s for s in spans if s.length == 1], [s for s in spans if s.length > 1]
-        groups = [(len(single), 1, max(s.start for s in single) + 1)] if single else []
-        groups += [(1, s.length, s.start + s.length) for s in longer]
-        slots: list[int] = []
-        positions: list[int] = []
-        sample_rows = []
-        for span in single + longer:
+        slots, positions = [s.slot for s in single], [s.start for s in single]
+        sample_rows = [row for row, span in enumerate(single) if span.samples]
+        groups = [(len(single), 1, max(positions) + 1)] if single else []
+        for span in longer:
             slots += [span.slot] * span.length
             positions += range(span.start, span.start + span.length)
+            groups.append((1, span.length, span.start + span.length))
             if span.samples:
-                sample_rows.append(len(slots) - 1)
-        upload = torch.tensor(slots + positions + sample_rows, device=self._device)
-        rows = len(slots)
-        placement = Placement(self._tables, upload[:rows], upload[rows : 2 * rows], torch.tensor(groups, device="cpu"))
-        return Batch(single + longer, placement, None if len(sample_rows) == rows else upload[2 * rows :])
+                sample_rows += range(len(slots) - 1 - len(span.drafts), len(slots))
+
+        columns = slots, positions, sample_rows, self._new_blocks.keys(), self._new_blocks.values()
+        packed = torch.from_numpy(np.fromiter(itertools.chain(*columns), np.int64)).to(self._device)
+        *place, sampled, pages, blocks = packed.split_with_sizes([len(column) for column in columns])
+        if self._new_blocks:
+            self._tables.view(-1)[pages] = blocks
+            self._new_blocks.clear()
+        all_sample = len(sample_rows) == len(slots)
+        return Batch(
+            spans=single + longer,
+            placement=Placement(self._tables, place[0], place[1], torch.tensor(groups, device="cpu")),
+            sample_rows=None if all_sample else sampled,
+            decodes_only=all_sample and not longer and all(s.start >= s.request.first_captured for s in single),
+        )
 
     def place_decodes(self, slots: Tensor, positions: Tensor, context: int) -> Placement:
         return Placement(self._tables, slots, positions, torch.tensor([[len(slots), 1, context]], device="cpu"))

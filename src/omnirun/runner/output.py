@@ -1,19 +1,41 @@
 """A step's results on their way to the host."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import attrs
 import torch
 from torch import Tensor
 
-from omnirun.request.result import Samples
+from omnirun.request.result import Samples, TokenLogprob
+from omnirun.runner.logits import Logprobs
+
+_NO_TOKEN = (
+    "no token could be sampled: every one was ruled out, or the logits were not finite. "
+    "Check allowed_token_ids, bad_words, min_tokens and the grammar against each other, and any prompt_embeds."
+)
 
 
-@attrs.frozen(kw_only=True)
+class Draw(NamedTuple):
+    """One token for each of some requests. A step has more than one only where drafts were accepted."""
+
+    keys: list[int]
+    tokens: Tensor  # [keys, codebooks]; codebook zero is -1 where no token could be sampled
+    logprob_counts: dict[int, int]  # the keys that have a row in `logprobs`, and how many of the best they want
+    logprobs: Logprobs | None
+    errors: dict[int, str]
+
+
+@attrs.frozen(kw_only=True, repr=False)
 class ModelRunnerOutput:
     """All by request key."""
 
-    sampled: dict[int, list[int]]  # per request: one token, or one frame's codes
+    sampled: dict[int, list[list[int]]]  # per token, its codes; no token where a prompt was only to be read
+    logprobs: dict[int, list[list[TokenLogprob]]]  # per token
     pooler_output: dict[int, dict[str, Tensor]]  # per position fed, or per request where they were reduced
     audio: dict[int, Samples]  # per frame: the samples that follow those of earlier steps
+    errors: dict[int, str]
 
 
 class AsyncModelRunnerOutput:
@@ -22,24 +44,48 @@ class AsyncModelRunnerOutput:
     def __init__(
         self,
         device: torch.device,
-        sampled: tuple[list[int], Tensor] | None,  # keys, and their tokens [keys, codebooks]
         pooler_output: dict[int, dict[str, Tensor]],
         audio: dict[int, Tensor],
+        draws: Sequence[Draw] = (),
+        prompts_read: Sequence[int] = (),
     ) -> None:
-        self._sampled = None if sampled is None else (sampled[0], _to_host(sampled[1]))
+        self.audio_keys, self._prompts_read = list(audio), prompts_read
+        self._draws = [
+            draw._replace(
+                tokens=_to_host(draw.tokens), logprobs=draw.logprobs and Logprobs(*map(_to_host, draw.logprobs))
+            )
+            for draw in draws
+        ]
         self._pooler_output = {
             key: {name: _to_host(x) for name, x in tensors.items()} for key, tensors in pooler_output.items()
         }
         self._audio = {key: _to_host(samples) for key, samples in audio.items()}
         self._copied = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
+    @property
+    def ready(self) -> bool:
+        return self._copied is None or self._copied.query()
+
     def get_output(self) -> ModelRunnerOutput:
         if self._copied is not None:
             self._copied.synchronize()
+        sampled: dict[int, list[list[int]]] = {key: [] for key in self._prompts_read}
+        logprobs, errors = defaultdict(list), {}
+        for draw in self._draws:
+            for key, codes in zip(draw.keys, draw.tokens.tolist(), strict=True):
+                own = sampled.setdefault(key, [])
+                if key in draw.errors or codes[0] < 0:
+                    errors[key] = draw.errors.get(key, _NO_TOKEN)
+                else:
+                    own.append(codes)
+            for row, (key, count) in enumerate(draw.logprob_counts.items()):
+                columns = zip(*(x[row, : 1 + count].tolist() for x in draw.logprobs or ()), strict=True)
+                logprobs[key].append(
+                    [TokenLogprob(token_id=i, logprob=x, rank=rank) for i, x, rank in columns if x > -torch.inf]
+                )
+        audio = {key: samples.numpy() for key, samples in self._audio.items()}
         return ModelRunnerOutput(
-            sampled=dict(zip(self._sampled[0], self._sampled[1].tolist(), strict=True)) if self._sampled else {},
-            pooler_output=self._pooler_output,
-            audio={key: samples.numpy() for key, samples in self._audio.items()},
+            sampled=sampled, logprobs=logprobs, pooler_output=self._pooler_output, audio=audio, errors=errors
         )
 
 

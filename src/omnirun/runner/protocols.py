@@ -1,13 +1,16 @@
-"""What the runner asks of its six parts, and what it gives them.
+"""What the runner asks of its parts, and what it gives them.
 
 A part is built as `Part(config, context)`, where `config` is an instance of its attrs class `Part.Config`. It keeps
 its own tensors, with a row for each of `context.num_slots`, and never moves them.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import attrs
+import numpy as np
+import numpy.typing as npt
 from torch import Tensor
 
 from omnirun.models.backend import Backend
@@ -42,17 +45,28 @@ class Span(NamedTuple):
     request: PreparedRequest
     slot: int
     start: int  # the first position fed
-    length: int
+    length: int  # drafts included
+    samples: bool
+    drafts: Sequence[int]  # guessed tokens, which fill its last rows
 
     @property
-    def samples(self) -> bool:
-        return self.request.max_tokens > 0 and self.start + self.length >= self.request.prompt.length
+    def ends_a_read(self) -> bool:
+        """Whether this is the end of a prompt from which nothing is to be sampled."""
+        return not self.request.max_tokens and self.start + self.length == self.request.prompt.length
+
+    def __repr__(self) -> str:
+        return f"Span(key={self.request.key}, slot={self.slot}, start={self.start}, length={self.length})"
 
 
 class Batch(NamedTuple):
     spans: list[Span]  # in the order of their rows
     placement: Placement
-    sample_rows: Tensor | None  # the last row of each span that samples; None when that is every row
+    sample_rows: Tensor | None  # the last row of each span that samples, and its drafts'; None when that is every row
+    decodes_only: bool  # whether the captured forward can run it
+
+    def rows(self) -> Iterator[tuple[int, Span]]:
+        """Each span after the index of its first row."""
+        return zip(itertools.accumulate((span.length for span in self.spans), initial=0), self.spans, strict=False)
 
 
 Unit = Callable[..., tuple[Tensor, ...]]
@@ -62,7 +76,10 @@ Unit = Callable[..., tuple[Tensor, ...]]
 @runtime_checkable
 class SlotOwner(Protocol):
     def admit(self, slot: int, request: PreparedRequest) -> None:
-        """Take a request into a slot, replacing whatever an earlier one left there."""
+        """Take a request into a slot, replacing whatever was there.
+
+        It is called again after a preemption or an update, and then `request` holds the output so far.
+        """
 
 
 @runtime_checkable
@@ -72,7 +89,7 @@ class RequestStore(Protocol):
         """[slots, max_len + 1, channels]: each slot's input rows, the prompt's and the generated ones."""
 
     def admit(self, request: PreparedRequest) -> int:
-        """Give the request a slot, which it keeps until it is released."""
+        """Give the request a slot, which it keeps until it is released, and store its rows afresh."""
 
     def find(self, key: int) -> tuple[PreparedRequest, int]:
         """A request and its slot."""
@@ -101,7 +118,10 @@ class InputBatch(SlotOwner, Protocol):
 @runtime_checkable
 class Sampler(SlotOwner, Protocol):
     def __call__(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-        """[batch, vocab] -> [batch]. `positions` are those of the rows just fed. Runs inside a captured unit."""
+        """Float32 [batch, vocab] -> [batch], where -1 fails the request. Runs inside a captured unit.
+
+        `positions` are those of the rows just fed.
+        """
 
 
 @runtime_checkable
@@ -111,12 +131,15 @@ class MTPHead(SlotOwner, Protocol):
 
 
 @runtime_checkable
-class HiddenExporter(SlotOwner, Protocol):
-    def collect(self, batch: Batch, states: Sequence[Tensor], rows: Tensor) -> dict[int, dict[str, Tensor]]:
-        """This step's exports by request key. `states` ends with the final layer; `rows` is the store's."""
+class HiddenExporter(Protocol):
+    def collect(self, spans: dict[int, Span], states: Sequence[Tensor], rows: Tensor) -> dict[int, dict[str, Tensor]]:
+        """This step's exports by request key.
 
-    def finish(self, slot: int) -> dict[str, Tensor]:
-        """The exports that could not be known until the request ended."""
+        `spans` is keyed by first row in `states`, which ends with the final layer. `rows` is the store's.
+        """
+
+    def finish(self, key: int) -> dict[str, Tensor]:
+        """Forget a request, known or not. Returns the exports that could not be known until it ended."""
 
 
 @runtime_checkable
@@ -126,3 +149,30 @@ class CaptureManager(Protocol):
 
     def capture(self) -> None:
         """Warm every wrapped unit up, and record its graphs, using padding rows alone."""
+
+
+@runtime_checkable
+class Drafter(Protocol):
+    @property
+    def max_tokens(self) -> int:
+        """The longest draft; 0 if it is never to be asked."""
+
+    def __call__(self, token_ids: npt.NDArray[np.int32]) -> list[int]:
+        """Guess what follows a request's prompt and output, in which -1 stands for an embedding."""
+
+
+class LogitsProcessor(Protocol):
+    def __call__(self, logits: Tensor, token_ids: Tensor, request: PreparedRequest) -> Tensor:
+        """One request's float32 logits [vocab], given its prompt and output so far [positions]. Runs eagerly."""
+
+
+@attrs.frozen(kw_only=True)
+class Parts:
+    request_store: RequestStore
+    input_batch: InputBatch
+    sampler: Sampler
+    hidden_exporter: HiddenExporter
+    capture: CaptureManager
+    mtp_head: MTPHead | None = None
+    drafter: Drafter | None = None
+    logits_processors: Sequence[LogitsProcessor] = ()

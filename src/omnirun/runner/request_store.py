@@ -4,7 +4,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from omnirun.request.prepared import PreparedRequest
+from omnirun.request.prepared import ABSENT, PreparedRequest
 from omnirun.runner.protocols import RunnerContext
 
 
@@ -24,10 +24,10 @@ class SlotRequestStore:
         self._held: dict[int, tuple[PreparedRequest, int]] = {}
 
     def admit(self, request: PreparedRequest) -> int:
-        slot = self._free.pop()
+        slot = self._held[request.key][1] if request.key in self._held else self._free.pop()
         self._held[request.key] = request, slot
-        known = torch.from_numpy(request.prompt.rows)
-        self.rows[slot, : len(known)] = known
+        known = torch.from_numpy(request.prompt.rows).to(self.rows.device)
+        self.rows[slot, : len(known)] = known.where(known != ABSENT, self._blank)
         self.rows[slot, len(known) : request.max_positions + 1] = self._blank
         return slot
 

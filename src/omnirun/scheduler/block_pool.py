@@ -1,25 +1,68 @@
-"""Hands out the KV cache's blocks."""
+"""Hands out the KV cache's blocks, and remembers what full ones hold so that later requests can share them."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterable
 
 SCRATCH_BLOCK = 0  # where padding rows write; never handed out
 
 
 class BlockPool:
-    """Blocks 1 to `size`. The last one freed is the next one taken, so untouched memory stays untouched."""
+    """Blocks 1 to `size`. The last one freed is the next one taken, so untouched memory stays untouched.
 
-    def __init__(self, size: int, block_size: int) -> None:
-        self.size = size
-        self.block_size = block_size
-        self._free = list(range(size, SCRATCH_BLOCK, -1))
+    Up to `max_idle` blocks that no request holds keep their content; 0 turns the prefix cache off.
+    """
+
+    def __init__(self, size: int, block_size: int, max_idle: int = 0) -> None:
+        self.size, self.block_size, self.max_idle = size, block_size, max_idle
+        self._empty = list(range(size, SCRATCH_BLOCK, -1))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the longest unused first
+        self._holders: dict[int, int] = {}
+        self._by_hash: dict[bytes, int] = {}
+        self._hashes: dict[int, bytes] = {}
 
     @property
     def num_free(self) -> int:
-        return len(self._free)
+        return len(self._empty) + len(self._idle)
 
     def blocks_for(self, positions: int) -> int:
         return -(-positions // self.block_size)
 
     def take(self, count: int) -> list[int]:
-        return [self._free.pop() for _ in range(count)]
+        while len(self._empty) < count:
+            self._evict()
+        block_ids = [self._empty.pop() for _ in range(count)]
+        self._holders.update(dict.fromkeys(block_ids, 1))
+        return block_ids
 
     def free(self, block_ids: list[int]) -> None:
-        self._free += reversed(block_ids)
+        for block in reversed(block_ids):  # a sequence's end is evicted before its start
+            if holders := self._holders.pop(block) - 1:
+                self._holders[block] = holders
+            elif block in self._hashes:
+                self._idle[block] = None
+            else:
+                self._empty.append(block)
+        while len(self._idle) > self.max_idle:
+            self._evict()
+
+    def remember(self, block: int, content_hash: bytes) -> None:
+        if self._by_hash.setdefault(content_hash, block) == block:
+            self._hashes[block] = content_hash
+
+    def find(self, content_hashes: Iterable[bytes]) -> list[int]:
+        """The blocks that hold the longest prefix."""
+        return [self._by_hash[known] for known in itertools.takewhile(self._by_hash.__contains__, content_hashes)]
+
+    def num_held(self, block_ids: list[int]) -> int:
+        return sum(block in self._holders for block in block_ids)
+
+    def share(self, block_ids: list[int]) -> None:
+        for block in block_ids:
+            self._idle.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
+
+    def _evict(self) -> None:
+        block, _ = self._idle.popitem(last=False)
+        del self._by_hash[self._hashes.pop(block)]
+        self._empty.append(block)

@@ -7,15 +7,16 @@ from omnirun.request.prepared import PreparedRequest
 
 @attrs.frozen
 class NewRequestData:
-    """A request that the runner has not seen, sent whole."""
+    """A request that holds no slot, sent whole: it is new, or it was preempted."""
 
     request: PreparedRequest
     block_ids: list[int]
+    num_computed_tokens: int  # found in the prefix cache
 
 
 @attrs.frozen
 class CachedRequestData:
-    """What changed for the requests that the runner knows. The lists are aligned."""
+    """What changed for the requests that hold a slot. The lists are aligned."""
 
     keys: list[int] = attrs.Factory(list)
     new_block_ids: list[list[int]] = attrs.Factory(list)  # to append
@@ -24,7 +25,12 @@ class CachedRequestData:
 
 @attrs.frozen
 class SchedulerOutput:
-    finished_keys: list[int]  # released before the new requests are admitted
+    """The runner applies the fields in this order."""
+
+    finished_keys: list[int]
+    preempted_keys: list[int] = attrs.Factory(list)
+    updated_requests: list[PreparedRequest] = attrs.Factory(list)  # they keep their slots and their blocks
     new_requests: list[NewRequestData] = attrs.Factory(list)
     cached_requests: CachedRequestData = attrs.Factory(CachedRequestData)
-    num_scheduled_tokens: dict[int, int] = attrs.Factory(dict)
+    num_scheduled_tokens: dict[int, int] = attrs.Factory(dict)  # drafts included
+    drafts: dict[int, list[int]] = attrs.field(factory=dict, repr=lambda drafts: f"<{len(drafts)} requests>")

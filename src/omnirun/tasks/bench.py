@@ -33,7 +33,8 @@ def run_bench(job: Job) -> int:
         raise ConfigError(f"output '{job.files.output}' holds the results of another job. Choose another folder.")
     requests = _requests(bench)
     scheduler = attrs.evolve(job.engine.scheduler, max_batch=bench.concurrency)
-    assembly = assemble(attrs.evolve(job.engine, scheduler=scheduler), probe=requests[0])
+    cache = attrs.evolve(job.engine.cache, prefix=False)
+    assembly = assemble(attrs.evolve(job.engine, scheduler=scheduler, cache=cache), probe=requests[0])
     startup_s = time.perf_counter() - started
 
     runs = [_measure(assembly.engine, requests) for _ in range(bench.warmup + bench.repeats)][bench.warmup :]

@@ -63,7 +63,7 @@ class ResultFolder:
     def __init__(self, path: Path, settings: dict[str, Any], ids: Iterable[str] | None, *, overwrite: bool) -> None:
         """`ids` is None where the requests can be read only once, which makes the job impossible to resume."""
         self.path, self._overwrite = path, overwrite
-        self._job = {"format_version": FORMAT_VERSION, "settings": settings}
+        self._job = {"format_version": FORMAT_VERSION, "settings": json.loads(json.dumps(settings))}
         self.finished: set[int] = set()  # the indexes that an earlier run of this job completed
         if path.exists() and not path.is_dir():
             raise ConfigError(f"output '{path}' is a file. Give a folder.")

@@ -1,6 +1,7 @@
 """task=generate: one request or a file of them, into a result folder."""
 
 import hashlib
+import heapq
 import json
 import logging
 import sys
@@ -29,6 +30,9 @@ logger = logging.getLogger(__name__)
 _DEFAULT_QUESTION = "Why is the sky blue?"
 _DEFAULT_SENTENCE = "This machine turns written words into speech."
 _MAX_ERRORS_SHOWN = 10
+_PRIORITY_WINDOW = 4096  # rows of a file that are read ahead, among which priorities apply
+_PRIORITY_WINDOW_CHARACTERS = 2**22
+_DECISIVE_PARTS = ("sampler", "mtp_head", "hidden_exporter", "logits_processors")
 
 
 def run_generate(job: Job) -> int:
@@ -49,7 +53,8 @@ def run_generate(job: Job) -> int:
     meter = Meter()
     with folder, Progress(*columns, console=Console(stderr=True), disable=single is not None) as progress:
         bar = progress.add_task("Generating", total=total, completed=len(folder.finished))
-        for row, result in _run(assembly.engine, rows, folder.finished):
+        window = _PRIORITY_WINDOW if total else 0  # a pipe is not kept waiting
+        for row, result in _run(assembly.engine, rows, folder.finished, job.request.priority or 0, window):
             own_format = row.request.audio_format if isinstance(row.request, Request) else None
             files = folder.add(result, own_format or job.request.audio_format or "wav")
             meter.add(result)
@@ -104,7 +109,7 @@ def _settings(job: Job, source: Row | InputFile) -> dict[str, Any]:
     """What decides the output. Batch sizes, devices and compiling only decide how fast it comes."""
     single = isinstance(source, Row) and isinstance(source.request, Request) and given_fields(source.request)
     return {
-        "runner": {name: job.tree["runner"].get(name) for name in ("sampler", "mtp_head", "hidden_exporter")},
+        "runner": {name: job.tree["runner"].get(name) for name in _DECISIVE_PARTS},
         "model": {key: value for key, value in attrs.asdict(job.engine.model).items() if key != "dims"},
         "checkpoint_files": local_fingerprint(job.engine.model),
         "request": {**given_fields(job.request), **(single or {})},
@@ -112,14 +117,16 @@ def _settings(job: Job, source: Row | InputFile) -> dict[str, Any]:
     }
 
 
-def _run(engine: Engine, rows: Iterable[Row], finished: set[int]) -> Iterator[tuple[Row, Result]]:
+def _run(
+    engine: Engine, rows: Iterable[Row], finished: set[int], priority: int, window: int
+) -> Iterator[tuple[Row, Result]]:
     """Each unfinished row with its result, as they finish."""
     seen: dict[str, int | None] = {}
     in_flight: dict[int, Row] = {}
 
     def requests() -> Iterator[Request]:
         unfinished = (row for row in (_checked(row, seen) for row in rows) if row.index not in finished)
-        for position, row in enumerate(unfinished):
+        for position, row in enumerate(_by_priority(unfinished, priority, window)):
             in_flight[position] = row
             # A row that is already refused goes in as an empty request, which comes straight back as an error.
             yield row.request if isinstance(row.request, Request) else Request()
@@ -130,6 +137,20 @@ def _run(engine: Engine, rows: Iterable[Row], finished: set[int]) -> Iterator[tu
         if error and row.line:
             error = f"line {row.line}: {error}"
         yield row, attrs.evolve(result, id=row.id, index=row.index, error=error)
+
+
+def _by_priority(rows: Iterable[Row], default: int, window: int) -> Iterator[Row]:
+    """Reads ahead only while rows are small, since one may hold megabytes of embeddings."""
+    heap: list[tuple[int, int, Row]] = []
+    size = 0
+    for row in rows:
+        own = row.request.priority if isinstance(row.request, Request) else None
+        heapq.heappush(heap, (own if isinstance(own, int) else default, row.index, row))
+        size += row.characters
+        while len(heap) > window or size > _PRIORITY_WINDOW_CHARACTERS:
+            size -= (first := heapq.heappop(heap)[2]).characters
+            yield first
+    yield from (row for _, _, row in sorted(heap))
 
 
 def _checked(row: Row, seen: dict[str, int | None]) -> Row:

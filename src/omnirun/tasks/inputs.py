@@ -20,6 +20,7 @@ class Row:
     line: int | None  # in the file, from 1
     id: str
     request: Request | RequestError
+    characters: int = 0
 
 
 class InputFile:
@@ -49,7 +50,8 @@ class InputFile:
 
     def __iter__(self) -> Iterator[Row]:
         for index, (line, text) in enumerate(self._lines() if self._path else self._piped):
-            yield _json_row(index, line, text) if self._is_json else Row(index, line, str(index), Request(text=text))
+            row = _json_row(index, line, text) if self._is_json else Row(index, line, str(index), Request(text=text))
+            yield attrs.evolve(row, characters=len(text))
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         try:

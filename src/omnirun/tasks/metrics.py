@@ -7,6 +7,7 @@ import sys
 import time
 from typing import Any
 
+import attrs
 import numpy as np
 import torch
 
@@ -59,6 +60,7 @@ class Meter:
             "rtf": self.wall_s / self.audio_s if self.audio_s else None,
             "first_output_ms": _spread(self._first_output_ms),
             "leading_silence_ms": _spread(self._leading_silence_ms),
+            **attrs.asdict(assembly.loop.scheduler.counts),
             "recompiles": assembly.compiler.recompiles,
             "peak_memory_bytes": {
                 "host": peak,

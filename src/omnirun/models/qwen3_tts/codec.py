@@ -21,6 +21,10 @@ class CodecState(NamedTuple):
     tables: Tensor  # [slots, 1]
     tails: tuple[Tensor, ...]  # [slots, rows, channels] for each convolution of the vocoder
 
+    def per_slot(self) -> list[Tensor]:
+        """All that must move with a request from one slot to another."""
+        return [self.pre_conv_tail, *(half for layer in self.cache for half in layer), *self.tails]
+
 
 class Codec:
     def __init__(self, config: CodecSpec, reader: Reader, max_frames: int) -> None:

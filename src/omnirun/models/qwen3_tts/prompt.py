@@ -1,20 +1,22 @@
 """Turns a request into a talker's prompt: a track of codec ids beside a track of text ids."""
 
 import re
+import sys
 
 import numpy as np
 
 from omnirun.checking import unknown
 from omnirun.errors import RequestError
+from omnirun.models.model import PromptFeed
 from omnirun.models.qwen3_tts.spec import Limits, TTSSpec
 from omnirun.models.qwen3_tts.tokenizer import SpeechTokenizer
-from omnirun.request.prepared import Prompt
+from omnirun.request.prepared import ABSENT, Prompt
 from omnirun.request.request import Request
 
-ABSENT = -1
 # A talker sometimes never ends. These cap its frames far above any real speaking rate.
 _MIN_FRAME_CAP, _FRAMES_PER_TOKEN = 192, 12
 _NOTICEABLY_SILENT = 0.05  # of a text's characters
+_LEADING_BREAKS = re.compile(r"\A\s*[\r\n]")  # in the makers' template they would merge with the one that ends the role
 
 
 class TalkerPrompter:
@@ -26,7 +28,7 @@ class TalkerPrompter:
         self._dialects = {name.lower(): d for name, d in (talker.spk_is_dialect or {}).items() if isinstance(d, str)}
         self._role = tokenizer.template("<|im_start|>assistant\n")
         self._turn = tokenizer.template("<|im_start|>"), tokenizer.template("<|im_end|>\n")
-        ignored = {"raw"}
+        ignored = {"raw", "stop", "json_schema", "regex"}
         if spec.tts_model_type == "voice_design":
             ignored.add("voice")
         elif spec.tts_model_size == "0b6":
@@ -34,6 +36,30 @@ class TalkerPrompter:
         self.ignored_fields = frozenset(ignored)
 
     def __call__(self, request: Request) -> Prompt:
+        body = self._given_ids(request) or self._tokenizer.text(_LEADING_BREAKS.sub("", request.text or ""))
+        return self._layout(request, body, ended=True, warning=self._warning(request.text or ""))
+
+    def default_max_tokens(self, length: int) -> int:
+        return min(max(_MIN_FRAME_CAP, _FRAMES_PER_TOKEN * length), self._max_frames)
+
+    def open(self) -> PromptFeed:
+        """Each call gives the whole prompt so far, without the text that could still merge into another token."""
+        tokenize, body, text, read = self._tokenizer.stream(), [], "", 0
+
+        def feed(request: Request, *, started: bool, last: bool) -> Prompt | None:
+            nonlocal tokenize, text, read
+            token_ids, text = self._given_ids(request), text + (request.text or "")
+            if text.strip():
+                body.extend(tokenize(text[read:] if read else _LEADING_BREAKS.sub("", text), last or bool(token_ids)))
+                read = len(text)
+            if token_ids:
+                body.extend(token_ids)
+                tokenize = self._tokenizer.stream()
+            return self._layout(request, body, last, self._warning(text) if last else None) if body else None
+
+        return feed
+
+    def _layout(self, request: Request, body: list[int], ended: bool, warning: str | None) -> Prompt:
         spec, talker = self._spec, self._spec.talker_config
         if spec.tts_model_type == "base":
             raise RequestError(
@@ -42,8 +68,7 @@ class TalkerPrompter:
             )
         if self._limits.only_layout not in (None, request.text_layout):
             raise RequestError(f"this voice knows only text_layout={self._limits.only_layout}. Set that.")
-        body = self._body(request)
-        text = [*body, spec.tts_eos_token_id]
+        text = [*body, spec.tts_eos_token_id] if ended else body
         rows = [(ABSENT, token_id) for token_id in self._instructions(request) + self._role]
         rows += [(tag, spec.tts_pad_token_id) for tag in self._tags(request)]
         rows.append((talker.codec_pad_id, spec.tts_bos_token_id))
@@ -56,18 +81,15 @@ class TalkerPrompter:
 
         table = np.full((len(rows), talker.num_code_groups + 1), ABSENT, dtype=np.int32)
         table[:, [0, -1]] = rows
-        cap = min(max(_MIN_FRAME_CAP, _FRAMES_PER_TOKEN * len(body)), self._max_frames)
-        return Prompt(rows=table, length=length, max_tokens=cap, warning=self._warning(request.text or ""))
+        limit, readable = self.default_max_tokens(len(body)), sys.maxsize if ended else len(rows)
+        return Prompt(rows=table, length=length, max_tokens=limit, readable=readable, warning=warning)
 
-    def _body(self, request: Request) -> list[int]:
-        if request.token_ids:
-            if max(request.token_ids) >= (size := self._spec.talker_config.text_vocab_size):
-                raise RequestError(f"token_ids holds an id beyond the text vocabulary. Use ids below {size}.")
-            return request.token_ids
-        if request.text is None:
+    def _given_ids(self, request: Request) -> list[int]:
+        if request.messages is not None:
             raise RequestError("a speech model cannot read messages. Give text.")
-        # In the makers' template a leading line break would merge with the one that ends the role.
-        return self._tokenizer.text(re.sub(r"\A\s*[\r\n]", "", request.text))
+        if max(token_ids := request.token_ids or [], default=0) >= (size := self._spec.talker_config.text_vocab_size):
+            raise RequestError(f"token_ids holds an id beyond the text vocabulary. Use ids below {size}.")
+        return token_ids
 
     def _warning(self, text: str) -> str | None:
         silent = len(re.findall(self._limits.silent_characters, text)) if self._limits.silent_characters else 0

@@ -11,10 +11,11 @@ from omnirun.models.checkpoint import Checkpoint
 from omnirun.models.decoder import Decoder, Family
 from omnirun.models.model import CodePredictor, Model, Speech, longest_sequence
 from omnirun.models.qwen3_tts.codec import Codec
-from omnirun.models.qwen3_tts.prompt import ABSENT, TalkerPrompter
+from omnirun.models.qwen3_tts.prompt import TalkerPrompter
 from omnirun.models.qwen3_tts.spec import CodecSpec, GenerationSpec, Limits, TalkerSpec, TTSSpec
 from omnirun.models.qwen3_tts.tokenizer import SpeechTokenizer
 from omnirun.models.weights import Reader
+from omnirun.request.prepared import ABSENT
 from omnirun.request.request import Request
 
 _QWEN3 = Family(qk_norm=True)
@@ -78,7 +79,7 @@ def load_talker(checkpoint: Checkpoint, backend: Backend, max_len: int | None) -
         forbidden_token_ids=frozenset(range(talker.vocab_size - _CONTROL_IDS, talker.vocab_size)) - eos,
         defaults=_defaults(generation),
         prompter=prompter,
-        decode=None,
+        vocabulary=None,
         notice=limits.notice,
     )
 

@@ -1,6 +1,8 @@
 """Qwen2's byte-level BPE, built so that a user's text can never become a control token."""
 
+import functools
 import re
+from collections.abc import Callable
 
 import attrs
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
@@ -8,7 +10,10 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 from omnirun.errors import ConfigError
 from omnirun.models.byte_tokenizer import encode_bytes
 from omnirun.models.checkpoint import Checkpoint
+from omnirun.models.qwen3_tts.token_stream import TokenStream
 from omnirun.models.weights import REPAIR
+
+TextFeed = Callable[[str, bool], list[int]]  # more text, and whether it is the last, to the tokens that are now certain
 
 _QWEN2_PIECES = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -46,6 +51,17 @@ class SpeechTokenizer:
 
     def text(self, text: str) -> list[int]:
         return encode_bytes(text) if self._bpe is None else self._bpe.encode(text).ids
+
+    def stream(self) -> TextFeed:
+        """Gives, over all its calls, what `text` gives for the pieces joined."""
+        if self._bpe is None:
+            return lambda text, last: encode_bytes(text)
+        return TokenStream(self._bpe, *self._sorted_vocabulary).feed
+
+    @functools.cached_property
+    def _sorted_vocabulary(self) -> tuple[list[str], int]:
+        tokens = sorted(self._bpe.get_vocab()) if self._bpe else []
+        return tokens, max(map(len, tokens))
 
     def template(self, template: str) -> list[int]:
         """For omnirun's own strings only: control tokens are recognized, the longest first."""

@@ -8,8 +8,10 @@ from omnirun.models.backend import Backend
 from omnirun.models.checkpoint import Checkpoint
 from omnirun.models.decoder import Decoder, DecoderSpec, Family
 from omnirun.models.model import Model, longest_sequence
-from omnirun.models.text.prompt import TextPrompter, load_tokenizer
+from omnirun.models.text.prompt import TextPrompter
+from omnirun.models.text.vocabulary import load_vocabulary
 from omnirun.models.weights import Reader
+from omnirun.request.prepared import ABSENT
 from omnirun.request.request import Request
 
 FAMILIES = {
@@ -34,6 +36,7 @@ class _Generation:
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
     repetition_penalty: float | None = None
     max_new_tokens: int | None = None
     eos_token_id: int | list[int] | None = None
@@ -58,24 +61,26 @@ def load_text_model(checkpoint: Checkpoint, backend: Backend, max_len: int | Non
     weights.finish(unused=["*.rotary_emb.inv_freq"])
 
     eos = spec.eos_token_id if generation.eos_token_id is None else generation.eos_token_id
-    tokenizer = load_tokenizer(checkpoint)
+    eos_token_ids = frozenset(i for i in ([eos] if isinstance(eos, int) else eos or ()) if 0 <= i < spec.vocab_size)
+    vocabulary = load_vocabulary(checkpoint, spec.vocab_size, eos_token_ids)
     return Model(
-        embed=lambda rows: table.index_select(0, rows[:, 0]).to(backend.dtype),
+        embed=lambda rows: table.index_select(0, rows[:, 0].clamp(min=0)).to(backend.dtype),
         backbone=backbone,
         head=head,
         speech=None,
         max_len=max_len,
-        blank_row=(0,),
-        eos_token_ids=frozenset(i for i in ([eos] if isinstance(eos, int) else eos or ()) if 0 <= i < spec.vocab_size),
+        blank_row=(ABSENT,),
+        eos_token_ids=eos_token_ids,
         forbidden_token_ids=frozenset(),
         defaults=Request(
             temperature=generation.temperature if generation.do_sample else 0.0,
             top_k=generation.top_k,
             top_p=generation.top_p,
+            min_p=generation.min_p,
             repetition_penalty=generation.repetition_penalty,
             max_tokens=generation.max_new_tokens,
         ),
-        prompter=TextPrompter(tokenizer, spec.vocab_size),
-        decode=tokenizer.decode if tokenizer else None,
+        prompter=TextPrompter(vocabulary, spec.vocab_size),
+        vocabulary=vocabulary,
         notice=None,
     )

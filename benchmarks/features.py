@@ -1,0 +1,137 @@
+"""What exports, drafts, streaming and long queues cost or save. Each ratio is the median of interleaved pairs."""
+
+import argparse
+import gc
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import attrs
+from alternate import ratio
+
+import omnirun
+from omnirun import Request, machine
+from omnirun.compose import compose
+from omnirun.engine.assemble import assemble
+from omnirun.engine.config import EngineConfig
+from omnirun.engine.tracker import Tracker
+
+# So small that the engine's own work is most of the time.
+TINY = [
+    "model.weights=random",
+    *(f"model.dims.config.{key}" for key in ("num_hidden_layers=1", "vocab_size=512", "intermediate_size=64")),
+]
+PASSAGE = (
+    "The lighthouse keeper climbed the stairs at dusk, as he had done for thirty years. He cleaned the lens, trimmed "
+    "the wick and wound the clockwork that turned the lamp. Then he wrote the weather in his book and sat by the "
+    "window, where he could see the fishing boats come home one by one. On stormy nights he did not sleep at all, and "
+    "in the morning his daughter brought him bread and coffee from the village."
+)
+
+
+def paired(first: Callable[[], object], second: Callable[[], object], rounds: int) -> float:
+    """The first's time over the second's. One pair is not counted, and every other pair runs in reverse."""
+    times: dict[Callable[[], object], list[float]] = {first: [], second: []}
+    for number in range(rounds + 1):
+        for run in reversed(times) if number % 2 else times:
+            started = time.perf_counter()
+            run()
+            times[run].append(time.perf_counter() - started)
+    return ratio(times[first][1:], times[second][1:])
+
+
+def prompts(count: int, length: int, **fields: object) -> Iterator[Request]:
+    rng = random.Random(count)
+    return (Request(token_ids=rng.choices(range(256), k=length), ignore_eos=True, **fields) for _ in range(count))
+
+
+def export(rounds: int) -> Iterator[str]:
+    with omnirun.load("ar", "cache.prefix=false") as engine:
+        for count, names in ((1, ["hidden"]), (8, ["hidden"]), (8, ["hidden", "hidden.0", "hidden.15"])):
+            cost = paired(
+                lambda count=count, names=names: engine.generate(prompts(count, 64, max_tokens=32, export=names)),
+                lambda count=count: engine.generate(prompts(count, 64, max_tokens=32)),
+                rounds,
+            )
+            yield f"{count} at once, exporting {', '.join(names)}: {cost:.2f}x the time without"
+
+
+def drafts(rounds: int) -> Iterator[str]:
+    plain, drafting = (omnirun.load("ar", "cache.prefix=false", f"runner.drafter.max_tokens={n}") for n in (0, 5))
+    copy = Request(text=f"Repeat this text exactly, word for word:\n\n{PASSAGE}", max_tokens=80)
+    for name, request in {"copying": copy, "a question": attrs.evolve(copy, text="Why is the sky blue?")}.items():
+        [before], [after] = plain.generate([request]), drafting.generate([request])
+        gain = paired(lambda r=request: plain.generate([r]), lambda r=request: drafting.generate([r]), rounds)
+        gain *= len(after.token_ids) / len(before.token_ids)
+        same = "the same" if before.token_ids == after.token_ids else "other"
+        yield f"{name}: {gain:.2f}x the tokens a second, prefill included, with {same} {len(after.token_ids)} tokens"
+
+
+def streaming(rounds: int) -> Iterator[str]:
+    with omnirun.load("ar", "cache.prefix=false") as engine:
+        [request] = prompts(1, 16, max_tokens=64)
+        cost = paired(lambda: list(engine.stream(request)), lambda: engine.generate([request]), rounds)
+        yield f"stream takes {cost:.2f}x the time of generate"
+
+
+def planning(rounds: int) -> Iterator[str]:
+    loop = assemble(EngineConfig.from_tree(compose(["+runner=ar", *TINY, "scheduler.max_batch=256"]).tree)).loop
+    spent: list[float] = []
+
+    def timed(function: Callable[..., object]) -> Callable[..., object]:
+        def run(*arguments: object) -> object:
+            started = time.perf_counter()
+            result = function(*arguments)
+            spent.append(time.perf_counter() - started)
+            return result
+
+        return run
+
+    loop.scheduler.schedule, loop.runner.prepare = timed(loop.scheduler.schedule), timed(loop.runner.prepare)
+    for length in range(16, 32):  # some request crosses a block's border in every step
+        prepared = (loop.intake.prepare(request, "") for request in prompts(16, length, max_tokens=64 * rounds))
+        loop.add(Tracker(request, loop.intake.model, 0, bool, streams=False) for request in prepared)
+    for _ in range(32 + 16 * rounds):
+        loop.step()
+    assert len(loop.scheduler._running) == 256
+    steps = [1e3 * (a + b) for a, b in zip(spent[64::2], spent[65::2], strict=True)]
+    yield f"scheduling and input preparation at 256 requests: {statistics.median(steps):.2f} ms a step"
+
+
+def queue(rounds: int) -> Iterator[str]:
+    with omnirun.load("ar", *TINY, "cache.prefix=false") as engine:
+        long, short = (lambda n=n: engine.generate(prompts(n, 20, max_tokens=2)) for n in (10_000, 1_000))
+        yield f"10,000 requests queued at once take {paired(long, short, rounds):.1f}x the time of 1,000"
+        gc.freeze()  # only the long queue sets off full collections, which walk all that torch has imported
+        yield f"after gc.freeze(): {paired(long, short, rounds):.1f}x"
+        gc.unfreeze()
+
+
+def memory(rounds: int) -> Iterator[str]:
+    with omnirun.load("ar", *TINY, "cache.prefix_mb=1") as engine:
+        sizes = []
+        for number, _ in enumerate(engine.generate_iter(prompts(12_000, 20, max_tokens=2, export=["hidden"])), 1):
+            if number % 2_000 == 0:
+                gc.collect()
+                sizes.append(int(Path("/proc/self/statm").read_text().split()[1]) / 256)
+        yield f"resident memory after every 2,000 requests: {', '.join(f'{size:.1f}' for size in sizes)} MB"
+
+
+MEASURES = {measure.__name__: measure for measure in (export, drafts, streaming, planning, queue, memory)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=MEASURES)
+    parser.add_argument("--rounds", type=int, default=15)
+    args = parser.parse_args()
+    print(machine.processor())
+    for name in [args.only] if args.only else MEASURES:
+        for line in MEASURES[name](args.rounds):
+            print(f"{name:10} {line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

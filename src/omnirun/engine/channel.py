@@ -1,0 +1,35 @@
+"""Carries results from the thread that runs the steps to one consumer, which may be a coroutine."""
+
+import asyncio
+import contextlib
+import functools
+import queue
+from collections.abc import Callable
+
+from omnirun.request.result import Result
+
+
+class Channel:
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[Result] = queue.SimpleQueue()
+        self._notify: Callable[[], object] = lambda: None
+
+    @property
+    def empty(self) -> bool:
+        return self._queue.empty()
+
+    def put(self, result: Result) -> None:
+        self._queue.put(result)
+        with contextlib.suppress(RuntimeError):  # the consumer's event loop has closed
+            self._notify()
+
+    def get(self) -> Result:
+        return self._queue.get()
+
+    async def aget(self) -> Result:
+        arrived = asyncio.Event()
+        self._notify = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
+        while self.empty:
+            await arrived.wait()
+            arrived.clear()
+        return self._queue.get_nowait()

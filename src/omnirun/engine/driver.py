@@ -1,0 +1,109 @@
+"""Decides which thread runs the steps.
+
+A caller that only waits for whole results runs them itself, where a profiler or a debugger sees them. Streams and
+coroutines get a background thread, which lives as long as there is work.
+"""
+
+import atexit
+import logging
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator
+
+from omnirun import machine
+from omnirun.engine.channel import Channel
+from omnirun.engine.loop import Command, StepLoop
+from omnirun.request.result import Result
+
+logger = logging.getLogger(__name__)
+
+_drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
+
+
+class Driver:
+    def __init__(self, loop: StepLoop) -> None:
+        self._loop: StepLoop | None = loop
+        self._inbox: deque[Command] = deque()
+        self._turn = threading.Lock()  # held by the thread that runs the steps
+        self._wanted = False  # someone relies on a background thread
+        self._closing = False
+        _drivers.add(self)
+
+    @property
+    def loop(self) -> StepLoop:
+        if self._closing or self._loop is None:
+            raise RuntimeError("this engine is closed. Make another with omnirun.load.")
+        return self._loop
+
+    def post(self, command: Command) -> None:
+        """Have `command` run before the next step. It takes no lock, so it is safe in a finalizer."""
+        if self._loop is not None:
+            self._inbox.append(command)
+
+    def submit(self, command: Command) -> None:
+        """Like `post`, for a command whose sender will wait for an answer. Raises if none would come."""
+        self.post(command)
+        _ = self.loop
+
+    def wake(self) -> None:
+        """Have the steps run, without the calling thread, until no work is left."""
+        self._wanted = True
+        machine.release_worker_threads()
+        if self._turn.acquire(blocking=False):
+            threading.Thread(target=self._run_in_background, name="omnirun", daemon=True).start()
+
+    def wait(self, channel: Channel) -> Result:
+        """The channel's next result. The caller runs the steps until it comes, unless another thread does."""
+        if channel.empty:
+            if self._turn.acquire(blocking=False):
+                try:
+                    while channel.empty and self._advance():
+                        pass
+                finally:
+                    self._end_turn()
+            else:
+                self.wake()
+        return channel.get()
+
+    def close(self) -> None:
+        self._closing = True
+        with self._turn:
+            if self._loop is not None:
+                self._inbox.append(lambda loop: loop.abort(loop.trackers.values()))
+                self._loop.step(self._commands())
+            self._loop = None
+
+    def _advance(self) -> bool:
+        if self._closing or self._loop is None or not (self._inbox or self._loop.has_work):
+            return False
+        self._loop.step(self._commands())
+        return True
+
+    def _commands(self) -> Iterator[Command]:
+        while self._inbox:
+            yield self._inbox.popleft()
+
+    def _run_in_background(self) -> None:
+        try:
+            self._wanted = False
+            while self._advance():
+                pass
+        except Exception:
+            logger.exception("a step failed, and with it the requests that the engine held")
+            self._wanted = bool(self._inbox)
+        finally:
+            self._end_turn()
+
+    def _end_turn(self) -> None:
+        self._turn.release()
+        if self._wanted:
+            self.wake()
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread that is inside torch when the interpreter ends takes the process down."""
+    for driver in list(_drivers):
+        if driver._turn.locked():
+            driver.close()

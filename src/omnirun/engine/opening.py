@@ -1,0 +1,56 @@
+"""Turns the pieces of an open request's input into updates."""
+
+import attrs
+
+from omnirun.engine.intake import Intake
+from omnirun.errors import RequestError
+from omnirun.request.payload import digest
+from omnirun.request.prepared import PreparedRequest, Prompt
+from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated, with_defaults
+
+_FIXED = ("id", "priority", "export", "export_positions", "voice", "language", "instructions", "text_layout")
+_PER_PIECE = dict.fromkeys((*PROMPT_FIELDS, "additional_information"))
+
+
+class Opening:
+    """A setting stays in force until a later piece gives another value. Raises RequestError."""
+
+    def __init__(self, intake: Intake, request: Request, request_id: str) -> None:
+        self._intake, self._feed = intake, intake.model.prompter.open()
+        self._settings = attrs.evolve(intake.merge(request), **_PER_PIECE)
+        if intake.model.speech:
+            if request.text_layout == "whole":
+                raise RequestError("text that arrives in pieces needs text_layout=incremental. Leave the field unset.")
+            self._settings = attrs.evolve(self._settings, text_layout="incremental")
+        # It stands for the request until there is a prompt, and has its settings checked now.
+        self.placeholder = intake.prepare(attrs.evolve(self._settings, token_ids=[0]), request_id)
+        self._latest, self._started = self.placeholder, False
+
+    def __call__(self, more: Request, *, last: bool) -> PreparedRequest | None:
+        """None while the pieces so far give the model nothing new to do."""
+        intake, more = self._intake, validated(more)
+        current = given_fields(self._settings)
+        for name, value in given_fields(more).items():
+            if name in _FIXED and value != current.get(name):
+                raise RequestError(f"{name} cannot change in an update. Set it when opening the request.")
+        merged = with_defaults(more, self._settings)
+        self._settings, request = attrs.evolve(merged, **_PER_PIECE), intake.complete(merged)
+        prompt: Prompt | None
+        if intake.prompt_field(request) == "prompt_embeds":
+            if intake.model.speech:
+                raise RequestError("an open speech request takes text or token_ids, not prompt_embeds.")
+            prompt = attrs.evolve(intake.embedded(request), continues=self._started)
+        else:
+            prompt = self._feed(request, started=self._started, last=last)
+
+        earlier = self._latest
+        update = intake.build(request, prompt or self.placeholder.prompt, earlier.key, earlier.id)
+        information = {**earlier.additional_information, **update.additional_information}
+        salt = digest(information) if update.salt else earlier.salt
+        self._latest = attrs.evolve(update, additional_information=information, salt=salt)
+        self._started |= prompt is not None
+        if last and not self._started:
+            raise RequestError("the text is empty. Feed some before calling end.")
+        if prompt:
+            intake.warn(merged, update)
+        return self._latest if prompt else None

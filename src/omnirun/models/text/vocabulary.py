@@ -1,0 +1,96 @@
+"""A text model's tokenizer, its chat template, and grammars over its tokens."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from omnirun.errors import ConfigError, RequestError
+from omnirun.models.byte_tokenizer import decode_bytes, encode_bytes
+from omnirun.models.checkpoint import Checkpoint
+from omnirun.models.weights import REPAIR
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# Given a free choice of white space, small models fill their whole output with it.
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+@attrs.frozen(kw_only=True)
+class Vocabulary:
+    encode: Callable[[str], list[int]]  # a whole prompt, with whatever the tokenizer puts at its start
+    encode_plain: Callable[[str], list[int]]
+    decode: Callable[[list[int]], str]
+    render_chat: Callable[[list[dict[str, Any]]], str] | None  # ends where the assistant's answer begins
+    grammar_tokenizer: "Callable[[], LLTokenizer] | None"
+
+    def compile_grammar(self, json_schema: dict[str, Any] | str | None, regex: str | None) -> str:
+        """From whichever of the two is given. Raises RequestError."""
+        from llguidance import LLMatcher
+
+        name = "json_schema" if regex is None else "regex"
+        try:
+            if regex is None:
+                schema: Any = json.loads(json_schema) if isinstance(json_schema, str) else json_schema
+                grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_STYLE)
+            else:
+                grammar = LLMatcher.grammar_from_regex(regex)
+            problem = self.matcher(grammar).get_error()
+        except (ValueError, RecursionError) as error:
+            problem = str(error)
+        if problem:
+            lines = problem.strip().splitlines()
+            gist = next((line for line in lines if line.startswith("error:")), lines[0]).removeprefix("error: ")
+            raise RequestError(f"{name} cannot be used as a grammar: {gist[:200]}")
+        return grammar
+
+    def matcher(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher
+
+        if self.grammar_tokenizer is None:
+            raise RequestError("it needs the checkpoint's own tokenizer and an EOS token")
+        return LLMatcher(self.grammar_tokenizer(), grammar, log_level=0)
+
+
+def load_vocabulary(checkpoint: Checkpoint, size: int, eos_token_ids: frozenset[int]) -> Vocabulary | None:
+    folder = checkpoint.folder
+    if folder is None:
+        return Vocabulary(
+            encode=encode_bytes,
+            encode_plain=encode_bytes,
+            decode=decode_bytes,
+            render_chat=None,
+            grammar_tokenizer=None,
+        )
+    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        return None
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises Exception itself
+        reason = str(error).strip().partition("\n")[0]
+        raise ConfigError(f"the tokenizer in {folder} cannot be read ({reason}). {REPAIR}") from None
+
+    def render_chat(messages: list[dict[str, Any]]) -> str:
+        try:
+            return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError(f"the model's chat template refused the messages: {error}") from None
+
+    @functools.cache
+    def grammar_tokenizer() -> "LLTokenizer":
+        from llguidance.hf import from_tokenizer
+
+        return from_tokenizer(tokenizer, n_vocab=max(size, len(tokenizer)), eos_token=sorted(eos_token_ids))
+
+    return Vocabulary(
+        encode=lambda text: tokenizer.encode(text, verbose=False),
+        encode_plain=lambda text: tokenizer.encode(text, add_special_tokens=False, verbose=False),
+        decode=lambda token_ids: tokenizer.decode(token_ids, skip_special_tokens=True),
+        render_chat=render_chat if tokenizer.chat_template else None,
+        grammar_tokenizer=grammar_tokenizer if eos_token_ids else None,
+    )

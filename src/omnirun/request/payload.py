@@ -1,0 +1,97 @@
+"""Tensors that come with a request: as they are, or serialized so that they fit in JSON."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from omnirun.checking import Count, conform
+from omnirun.errors import RequestError
+
+_PAYLOAD_KEYS = ({"data", "shape", "dtype"}, {"tensor_data", "tensor_shape", "tensor_dtype"})
+
+
+class _Payload(msgspec.Struct, forbid_unknown_fields=True):
+    data: bytes  # row-major and little-endian; base64 in JSON
+    shape: list[Count]
+    dtype: str
+
+
+def to_tensor(name: str, value: object) -> Tensor:
+    """A contiguous copy on the host."""
+    if isinstance(value, Mapping):
+        return _deserialize(name, value)
+    try:
+        tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C"))
+        return tensor.detach().to("cpu", copy=True).contiguous()
+    except (TypeError, ValueError, RuntimeError):
+        raise RequestError(
+            f"{name} is not a tensor. Give a tensor, an array, rows of equal length, or {{data, shape, dtype}}."
+        ) from None
+
+
+def raw_bytes(tensor: Tensor) -> bytes:
+    return tensor.flatten().view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
+
+
+def flatten_information(values: object, prefix: str = "") -> dict[str, Any]:
+    """`additional_information` as tensors, lists and scalars under dotted keys. None values vanish."""
+    if not isinstance(values, Mapping) or not all(isinstance(key, str) for key in values):
+        raise RequestError("additional_information must be a mapping with string keys.")
+    if not prefix and values.keys() == {"entries"}:  # vLLM-Omni's wire form
+        return flatten_information(values["entries"])
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        name = f"additional_information.{prefix}{key}"
+        if isinstance(value, Mapping):
+            value = {field: item for field, item in value.items() if item is not None}
+            if value.keys() in ({"list_data"}, {"scalar_data"}):
+                [value] = value.values()
+            elif "tensor_data" in value or value.keys() in _PAYLOAD_KEYS:
+                value = _deserialize(name, value)
+            else:
+                flat |= flatten_information(value, f"{prefix}{key}.")
+                continue
+        if isinstance(value, Tensor | np.ndarray):
+            flat[prefix + key] = to_tensor(name, value)
+        elif value is not None:
+            try:
+                flat[prefix + key] = msgspec.to_builtins(value, builtin_types=[bytes], enc_hook=np.generic.item)
+            except (TypeError, RecursionError):
+                raise RequestError(f"{name} must be a tensor, a scalar or a list of scalars.") from None
+    return flat
+
+
+def digest(information: Mapping[str, Any]) -> bytes:
+    described = [
+        (
+            key,
+            (value.dtype, value.shape, hashlib.sha256(raw_bytes(value)).digest())
+            if isinstance(value, Tensor)
+            else value,
+        )
+        for key, value in sorted(information.items())
+    ]
+    return hashlib.sha256(ascii(described).encode()).digest() if described else b""
+
+
+def _deserialize(name: str, fields: Mapping[str, Any]) -> Tensor:
+    try:
+        payload = conform(name, {str(key).removeprefix("tensor_"): value for key, value in fields.items()}, _Payload)
+    except ValueError as error:
+        raise RequestError(str(error)) from None
+    dtype = vars(torch).get(payload.dtype.removeprefix("torch."))
+    if not isinstance(dtype, torch.dtype) or str(dtype).startswith("torch.q"):  # a quantized tensor is not just bytes
+        raise RequestError(f"{name} has an unknown dtype. Use a name from torch, such as float32 or bfloat16.")
+    if len(payload.data) != (size := math.prod(payload.shape) * dtype.itemsize):
+        raise RequestError(f"{name} has {len(payload.data)} bytes, but {payload.shape} of {dtype} takes {size}.")
+    flat = torch.frombuffer(bytearray(payload.data), dtype=dtype) if size else torch.empty(0, dtype=dtype)
+    try:
+        return flat.view(payload.shape)
+    except RuntimeError:
+        raise RequestError(f"{name} has a shape that no tensor can have.") from None
