@@ -28,6 +28,7 @@ examples:
   omnirun +runner=ar_mtp model=qwen3_tts_0_6b text="Hello, it's me." request.voice=ryan
   omnirun +runner=ar text="Why is the sky blue?" 'request.export=[hidden]'
   omnirun +runner=ar model.path=Qwen/Qwen3-0.6B input=prompts.jsonl output=out
+  omnirun +runner=ar text="Is the sky blue?" 'request.regex=Yes|No' request.logprobs=2
   omnirun -m +runner=ar_mtp task=bench compile=eager,inductor bench.concurrency=1,8
 
 common keys (--cfg shows them all, with their values):
@@ -40,8 +41,8 @@ common keys (--cfg shows them all, with their values):
   device=...        auto, cpu, cuda, cuda:1
   compile=...       auto, inductor, eager (starts at once, runs slower)
   task=...          generate, bench
-  request.FIELD=... a default for every request: max_tokens, temperature, top_k, top_p, seed,
-                    voice, language, instructions, export, export_positions, ...
+  request.FIELD=... a default for every request: max_tokens, temperature, top_k, top_p, seed, stop,
+                    logprobs, json_schema, regex, voice, language, instructions, export, ...
 
 exit status: 0 done; 1 some requests failed; 2 bad config or checkpoint; 3 a write or the engine failed; 130 Ctrl-C
 """

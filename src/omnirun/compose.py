@@ -53,7 +53,7 @@ def options(group: str) -> list[str]:
 
 def compose(overrides: Sequence[str]) -> Composed:
     pairs = [_split(override) for override in overrides]
-    for_hydra = [override for override, (key, _) in zip(overrides, pairs, strict=True) if key not in _LITERAL_KEYS]
+    for_hydra = [override for override, pair in zip(overrides, pairs, strict=True) if not _is_literal(*pair)]
     try:
         with _hydra_version():
             loader = ConfigLoaderImpl(create_config_search_path(str(CONF)))
@@ -70,7 +70,7 @@ def compose(overrides: Sequence[str]) -> Composed:
     for key in sorted(tree.keys() ^ _ROOT_KEYS):
         raise ConfigError(unknown("key", key, _ROOT_KEYS) if key in tree else f"the key '{key}' cannot be removed.")
     for key, value in pairs:
-        if key in _LITERAL_KEYS:
+        if _is_literal(key, value):
             group, _, leaf = key.rpartition(".")
             if not isinstance(node := tree[group] if group else tree, dict):
                 raise ConfigError(f"{group} is a group of keys, not a value. Remove the override that replaces it.")
@@ -83,7 +83,7 @@ def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
     choices = []
     for override in overrides:
         key, value = _split(override)
-        if key in _LITERAL_KEYS:
+        if _is_literal(key, value):
             choices.append([f"{key}={x}" for x in value.split(",")] if key in _SWEPT_LITERAL_KEYS else [override])
             continue
         try:
@@ -93,6 +93,10 @@ def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
         except HydraException as error:
             raise ConfigError(f"cannot sweep '{override}': {_first_line(error)}") from None
     return [list(point) for point in itertools.product(*choices)]
+
+
+def _is_literal(key: str, value: str) -> bool:
+    return key in _LITERAL_KEYS or (key == "request.stop" and not value.startswith("["))
 
 
 def _split(override: str) -> tuple[str, str]:
