@@ -150,6 +150,14 @@ def test_a_users_drafter_changes_no_output(text_engine, tiny_llama, monkeypatch,
     assert 15 < counts.accepted_draft_tokens < counts.draft_tokens
 
 
+def test_a_drafter_that_raises_fails_one_request(tiny_llama, monkeypatch):
+    monkeypatch.setattr(Oracle, "__call__", lambda _, token_ids: {4: []}[token_ids[0]])
+    engine = build("ar", tiny_llama, f"runner.drafter._target_={__name__}.Oracle", "runner.drafter.max_tokens=3").engine
+    good, bad = engine.generate(Request(token_ids=[first], max_tokens=5, ignore_eos=True) for first in (4, 5))
+    assert len(good.token_ids) == 5
+    assert "the drafter raised KeyError" in bad.error
+
+
 @pytest.mark.parametrize(
     ("history", "draft"),
     [

@@ -1,5 +1,6 @@
 """The command line, its input files and its result folder."""
 
+import functools
 import json
 import os
 import shlex
@@ -50,16 +51,10 @@ def test_the_default_job_speaks_offline_without_a_compiler(tmp_path):
     ["Hello, it's me.", '"a" [b] {c} d=e', "你好，世界", "${oc.env:HOME}", "???", "null", "1.50", "a\\", " x\ny "],
 )
 def test_free_text_and_paths_are_literal(text):
-    keys = "text", "input", "output", "model.path", "request.instructions", "request.id"
+    keys = "text", "input", "output", "model.path", "request.instructions", "request.id", "request.regex"
+    keys += ("request.json_schema",) if text.startswith("[") else ("request.json_schema", "request.stop")
     tree = compose(["+runner=ar_mtp", *(f"{key}={text}" for key in keys)]).tree
-    found = (
-        tree["text"],
-        tree["input"],
-        tree["output"],
-        tree["model"]["path"],
-        *map(tree["request"].get, ("instructions", "id")),
-    )
-    assert found == (text,) * 6
+    assert [functools.reduce(dict.get, key.split("."), tree) for key in keys] == [text] * len(keys)
 
 
 @pytest.mark.parametrize("voice", ["007", "no", "1.50", "Dr. Who", "爱丽丝"])

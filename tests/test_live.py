@@ -101,7 +101,7 @@ def test_a_text_update_keeps_the_kv_and_drops_the_last_sample(tiny_llama):
     second = theirs([*first[:-1], 8, 7, 22], 6, repetition_penalty=2.0)
     result = joined(chunks)
     assert result.token_ids == first[3:] + second[9:]
-    assert [chunk.segment_end for chunk in chunks if chunk.segment_end] == ["length", "length"]
+    assert [chunk.segment_end for chunk in chunks if chunk.segment_end] == ["length"] * 3
     assert len(result.tensors["hidden"]) == sum(fed) == len(second) - 1
     with torch.no_grad():
         expected = model(torch.tensor([second[:-1]]), output_hidden_states=True).hidden_states[-1][0]
@@ -114,9 +114,10 @@ def test_a_text_update_keeps_the_kv_and_drops_the_last_sample(tiny_llama):
         (Request(text="a", temperature=-1), "temperature"),
         (Request(text="a", voice="other"), "voice cannot change"),
         (Request(token_ids=[10**7]), "beyond the text vocabulary"),
+        (Request(max_tokens=0), "1 or more"),
         ("a " * 40_000, "too long"),
     ],
-    ids=["setting", "fixed", "id", "length"],
+    ids=["setting", "fixed", "id", "zero", "length"],
 )
 def test_a_bad_update_fails_its_request_alone(speech_engine, piece, cause):
     good, bad = (speech_engine.open(attrs.evolve(VOICE, text="Good ")) for _ in range(2))
@@ -212,9 +213,19 @@ def test_closing_ends_every_stream():
     assert [list(chunks)[-1].finish_reason for chunks in (stream, live)] == ["abort", "abort"]
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_the_first_audio_sink(overlap):
-    engine, taken = load("ar_mtp", TINY_TTS, f"scheduler.overlap={overlap}", mode="kernels"), {}
+def test_a_sink_cannot_wait_for_its_own_engine():
+    engine = load("ar_mtp", TINY_TTS)
+    for call in (engine.close, lambda: engine.generate([ENDLESS])):
+        engine.set_first_audio_sink(lambda *_, call=call: call())
+        assert "Use another thread" in engine.generate([ENDLESS])[0].error
+
+
+@pytest.mark.parametrize(
+    ("override", "frames"),
+    [("scheduler.overlap=false", 1), ("scheduler.overlap=true", 1), ("runner.audio_streamer.chunk_frames=[8]", 6)],
+)
+def test_the_first_audio_sink(override, frames):
+    engine, taken = load("ar_mtp", TINY_TTS, override, mode="kernels"), {}
     request = attrs.evolve(VOICE, text="Hi.", max_tokens=6)
     [expected] = engine.generate([request])
 
@@ -225,7 +236,7 @@ def test_the_first_audio_sink(overlap):
     engine.set_first_audio_sink(sink)
     routed, declined, failed = engine.generate(attrs.evolve(request, id=x) for x in ("routed", "declined", "unknown"))
     first, rate = taken["routed"]
-    assert (len(first), rate) == (1920, 24000)
+    assert (len(first), rate) == (1920 * frames, 24000)
     for audio in (np.concatenate([first, routed.audio]), declined.audio):
         np.testing.assert_allclose(audio, expected.audio, atol=1e-5, rtol=0, strict=True)
     assert "sink raised KeyError" in failed.error

@@ -10,11 +10,13 @@ import transformers
 from support import TINY_TTS, build, submit
 
 from omnirun import Request
-from omnirun.request.payload import flatten_information
+from omnirun.request.payload import digest, flatten_information
 
 DTYPES = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "int64", "int8", "uint8", "bool", "complex64"]
 GOOD = Request(token_ids=[5, 6], max_tokens=5, ignore_eos=True)
 NAN = float("nan")
+CYCLE = {}
+CYCLE["again"] = CYCLE
 
 
 def serialized(tensor, prefix=""):
@@ -29,6 +31,11 @@ def test_every_dtype_round_trips(dtype, shape):
     tensor = (torch.arange(torch.Size(shape).numel()) * 1.5 + 1).view(shape).to(getattr(torch, dtype))
     found = flatten_information({"a": tensor, "b": serialized(tensor), "c": serialized(tensor, "tensor_")})
     assert [serialized(found[name]) for name in "abc"] == [serialized(tensor)] * 3
+
+
+def test_a_strided_view_is_taken_by_its_values():
+    view, plain = (digest(flatten_information({"k": x})) for x in (torch.ones(1, 3)[:, 0], torch.ones(1)))
+    assert view == plain
 
 
 def test_information_is_flattened():
@@ -79,6 +86,9 @@ def test_a_talkers_own_prompt_embeddings_give_the_same_speech(speech_engine):
         ({"prompt_embeds": {**serialized(torch.zeros(3, 48)), "dtype": "load"}}, "unknown dtype"),
         ({"additional_information": {"x": {**serialized(torch.zeros(3), "tensor_"), "tensor_shape": [2]}}}, "12 bytes"),
         ({"additional_information": {"x": object()}}, "additional_information.x"),
+        ({"prompt_embeds": {"data": bytes(48), "shape": [1, 48], "dtype": "uint4"}}, "cannot be read"),
+        ({"token_ids": torch.ones(2, device="meta")}, "cannot be read"),
+        ({"additional_information": CYCLE}, "RecursionError"),
         ({"additional_information": [1]}, "must be a mapping"),
     ],
 )

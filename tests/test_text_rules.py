@@ -92,6 +92,10 @@ def test_a_grammar_that_could_go_on_ends_at_eos(engine):
         ({"regex": "(a"}, "regex cannot be used as a grammar"),
         ({"json_schema": "{"}, "json_schema cannot be used as a grammar"),
         ({"json_schema": {"type": "cat"}}, "json_schema cannot be used as a grammar"),
+        ({"regex": r"Answer: [^\s\S]"}, "grammar"),
+        ({"json_schema": {"$ref": "#"}}, "grammar"),
+        ({"regex": "x(.{0,20}[a-m]){50}Z", "temperature": 1, "seed": 0}, "too complex"),
+        ({"logprobs": -1, "max_tokens": 512}, "at most 4,000,000"),
         ({"regex": "a", "json_schema": PERSON}, "Keep one"),
         ({"regex": "[0-9]", "allowed_token_ids": [4000]}, "every one was ruled out"),
     ],
@@ -117,3 +121,12 @@ def test_fed_text_is_the_next_turn_of_the_chat(engine):
     chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     assert tokenizer.decode(joined(chunks).tensors["token_ids"]).startswith(chat)
     assert second == engine.generate([Request(messages=messages, max_tokens=6)])[0].text
+
+
+def test_an_update_replaces_the_grammar(engine):
+    live = engine.open(Request(text="Is it?", json_schema={"const": True}))
+    live.feed(Request(text="How many?", regex="[5-7]", priority=0))
+    live.end()
+    chunks = list(live)
+    assert re.fullmatch("true[5-7]", joined(chunks).text)
+    assert [chunk.segment_end for chunk in chunks if chunk.segment_end] == ["stop", "stop"]

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import hashlib
 import os
 import platform
 import re
@@ -24,6 +25,11 @@ def processor() -> str:
 
 def cpu_flags() -> frozenset[str]:
     return frozenset((_cpu_info().get("flags") or _cpu_info().get("Features", "")).split())
+
+
+def fingerprint() -> str:
+    """Differs between processors that cannot share a native build."""
+    return hashlib.sha256(f"{processor()} {sorted(cpu_flags())}".encode()).hexdigest()[:12]
 
 
 @functools.cache

@@ -28,6 +28,7 @@ class Driver:
         self._turn = threading.Lock()  # held by the thread that runs the steps
         self._wanted = False  # someone relies on a background thread
         self._closing = False
+        self._stepper: threading.Thread | None = None
         _drivers.add(self)
 
     @property
@@ -43,6 +44,7 @@ class Driver:
 
     def submit(self, command: Command) -> None:
         """Like `post`, for a command whose sender will wait for an answer. Raises if none would come."""
+        self._refuse_reentry()
         self.post(command)
         _ = self.loop
 
@@ -67,6 +69,7 @@ class Driver:
         return channel.get()
 
     def close(self) -> None:
+        self._refuse_reentry()
         self._closing = True
         with self._turn:
             if self._loop is not None:
@@ -77,8 +80,16 @@ class Driver:
     def _advance(self) -> bool:
         if self._closing or self._loop is None or not (self._inbox or self._loop.has_work):
             return False
-        self._loop.step(self._commands())
+        self._stepper = threading.current_thread()
+        try:
+            self._loop.step(self._commands())
+        finally:
+            self._stepper = None
         return True
+
+    def _refuse_reentry(self) -> None:
+        if self._stepper is threading.current_thread():
+            raise RuntimeError("a sink or a part cannot wait for the engine that is calling it. Use another thread.")
 
     def _commands(self) -> Iterator[Command]:
         while self._inbox:

@@ -80,7 +80,7 @@ class Engine:
             channel.put(_refusal(request, 0, error))
             return LiveRequest(channel, None)
         tracker = Tracker(opening.placeholder, loop.runner.context.model, 0, channel.put, streams=True)
-        tracker.input_ended = False
+        tracker.opened, tracker.input_ended = True, False
         self._start([tracker])
         live = LiveRequest(channel, Started(self._driver, tracker, opening))
         live.feed(request)

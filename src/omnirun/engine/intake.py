@@ -1,8 +1,10 @@
 """Checks a user's request against the model and fills in its defaults. It runs in the caller's thread."""
 
+import contextlib
 import itertools
 import logging
 import secrets
+from collections.abc import Iterator
 
 import attrs
 import numpy as np
@@ -18,6 +20,22 @@ logger = logging.getLogger(__name__)
 
 # No token is this long, so a text past this many characters a position is refused without being tokenized.
 _MAX_CHARACTERS_PER_TOKEN = 256
+_MAX_LOGPROBS = 4_000_000  # about a gigabyte of Python objects
+
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    """A request can hold any object, and reading one can raise anything. That must fail only its own request."""
+    try:
+        yield
+    except RequestError:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0][:120]
+        raise RequestError(
+            f"the request holds a value that cannot be read ({type(error).__name__}: {reason}). "
+            "Give plain lists, mappings and dense tensors."
+        ) from error
 
 
 class Intake:
@@ -31,6 +49,7 @@ class Intake:
         except RequestError as error:
             raise ConfigError(f"the checkpoint's generation_config.json has a bad value. Correct {error}") from None
 
+    @refusing()
     def prepare(self, request: Request, request_id: str, *, quiet: bool = False) -> PreparedRequest:
         """Raises RequestError."""
         asked = self.merge(request)
@@ -85,6 +104,9 @@ class Intake:
                 f"the request could never fit the KV cache: it may need {prompt.length + wanted - 1} positions, and "
                 f"the cache has {self._cache_positions}. Lower max_tokens, or raise cache.num_blocks."
             )
+        sampling = sampling_params(request, self.model)
+        if (sampling.logprobs or 0) * max_tokens > _MAX_LOGPROBS:
+            raise RequestError(f"logprobs times max_tokens may be at most {_MAX_LOGPROBS:,}. Lower either.")
         given = request.additional_information
         information = {} if given is None else flatten_information(given)
         return PreparedRequest(
@@ -93,7 +115,7 @@ class Intake:
             priority=request.priority or 0,
             prompt=prompt,
             max_tokens=max_tokens,
-            sampling=sampling_params(request, self.model),
+            sampling=sampling,
             export=export_params(request, self.model),
             additional_information=information,
             salt=digest(information),

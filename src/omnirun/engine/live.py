@@ -42,8 +42,7 @@ class LiveRequest:
         self._channel, self._started = channel, started
         self._lock = threading.Lock()
         self._input_ended = self._exhausted = False
-        if started:
-            weakref.finalize(self, started.driver.post, started.abort)
+        self._finalizer = weakref.finalize(self, started.driver.post, started.abort) if started else None
 
     def feed(self, more: str | Request) -> None:
         """More text, or a Request with more input and new settings. What cannot be applied fails the request."""
@@ -82,7 +81,10 @@ class LiveRequest:
         self.abort()
 
     def _note(self, chunk: Result) -> Result:
-        self._exhausted = chunk.finish_reason is not None
+        if chunk.finish_reason:
+            self._exhausted, self._started = True, None  # it would keep the model alive
+            if self._finalizer:
+                self._finalizer.detach()
         return chunk
 
     def _send(self, more: Request, *, last: bool) -> None:

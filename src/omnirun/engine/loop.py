@@ -9,7 +9,7 @@ from omnirun.engine.tracker import Tracker
 from omnirun.errors import RequestError
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import FinishReason, Samples
-from omnirun.runner.output import AsyncModelRunnerOutput
+from omnirun.runner.output import AsyncModelRunnerOutput, ModelRunnerOutput
 from omnirun.runner.runner import Runner
 from omnirun.scheduler.output import SchedulerOutput
 from omnirun.scheduler.scheduler import Scheduler
@@ -77,9 +77,10 @@ class StepLoop:
     def finish(self, tracker: Tracker, reason: FinishReason, error: str | None = None) -> None:
         if tracker.finish_reason is None:
             if reason in ("stop", "length"):
-                tracker.absorb(self.runner.drain(tracker.key, tracker.frames, ending=True).get_output())
+                self._absorb(tracker, self.runner.drain(tracker.key, tracker.frames, ending=True).get_output())
             self.scheduler.finish(tracker.key)
-            tracker.finish_reason, tracker.error = reason, tracker.error or error
+            tracker.error = tracker.error or error
+            tracker.finish_reason = "error" if tracker.error else reason
             tracker.emit()
             self.trackers.pop(tracker.key, None)
 
@@ -115,8 +116,13 @@ class StepLoop:
             # The host would learn too late that a stop string had cut a draft short to keep its rows out of an export.
             unsafe = sampling.grammar or (sampling.stop and export.by_position)
             if start == sequence.num_known - 1 and not unsafe:
-                guesses = self._drafter(sequence.rows[: sequence.num_known, 0])
-                self.scheduler.add_drafts(key, list(itertools.takewhile(vocab.__contains__, guesses)), plan)
+                try:
+                    guesses = map(int, self._drafter(sequence.rows[: sequence.num_known, 0]))
+                    drafts = list(itertools.takewhile(vocab.__contains__, guesses))
+                except Exception as error:  # a user's code, which must not take other requests down
+                    self.trackers[key].error = f"the drafter raised {error!r}"
+                else:
+                    self.scheduler.add_drafts(key, drafts, plan)
 
     def _read(self) -> set[int]:
         """Deliver the unread step, if any. Returns the keys of the requests whose segments ended with it."""
@@ -125,14 +131,8 @@ class StepLoop:
         (keys, pending), self._unread = self._unread, None
         output, ended = pending.get_output(), set()
         for tracker in [self.trackers[key] for key in keys if key in self.trackers]:  # the others were aborted
-            silent = not tracker.samples
-            tokens, reason = tracker.absorb(output)
+            tokens, reason = self._absorb(tracker, output)
             self.scheduler.record(tracker.key, tokens)
-            if silent and tracker.samples and self.first_audio_sink:
-                try:
-                    tracker.offer_first_audio(self.first_audio_sink)
-                except Exception as error:  # a user's code, which must not take other requests down
-                    reason, tracker.error = "error", f"the first-audio sink raised {error!r}"
             if reason:
                 ended.add(tracker.key)
                 self._end_segment(tracker, reason)
@@ -140,9 +140,16 @@ class StepLoop:
                 tracker.emit()
         return ended
 
+    def _absorb(self, tracker: Tracker, output: ModelRunnerOutput) -> tuple[list[list[int]], FinishReason | None]:
+        silent = not tracker.samples
+        tokens, reason = tracker.absorb(output)
+        if silent and tracker.samples and self.first_audio_sink:
+            tracker.offer_first_audio(self.first_audio_sink)
+        return tokens, "error" if tracker.error else reason
+
     def _end_segment(self, tracker: Tracker, reason: FinishReason) -> None:
         speaks = self.runner.streamer is not None
-        if reason == "error" or (speaks and reason == "stop") or (tracker.input_ended and not tracker.updates):
+        if reason == "error" or (speaks and reason == "stop") or not tracker.opened:
             self.finish(tracker, reason)
             return
         self.scheduler.pause(tracker.key)
@@ -170,8 +177,10 @@ class StepLoop:
             self.finish(tracker, tracker.segment_end)
             return
         if tracker.segment_end:
-            tracker.absorb(self.runner.drain(tracker.key, tracker.frames, ending=False).get_output())
-        if tracker.has_news:
+            self._absorb(tracker, self.runner.drain(tracker.key, tracker.frames, ending=False).get_output())
+        if tracker.error:
+            self.finish(tracker, "error")
+        elif tracker.has_news:
             tracker.emit()
 
 

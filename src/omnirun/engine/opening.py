@@ -2,7 +2,7 @@
 
 import attrs
 
-from omnirun.engine.intake import Intake
+from omnirun.engine.intake import Intake, refusing
 from omnirun.errors import RequestError
 from omnirun.request.payload import digest
 from omnirun.request.prepared import PreparedRequest, Prompt
@@ -15,6 +15,7 @@ _PER_PIECE = dict.fromkeys((*PROMPT_FIELDS, "additional_information"))
 class Opening:
     """A setting stays in force until a later piece gives another value. Raises RequestError."""
 
+    @refusing()
     def __init__(self, intake: Intake, request: Request, request_id: str) -> None:
         self._intake, self._feed = intake, intake.model.prompter.open()
         self._settings = attrs.evolve(intake.merge(request), **_PER_PIECE)
@@ -26,16 +27,19 @@ class Opening:
         self.placeholder = intake.prepare(attrs.evolve(self._settings, token_ids=[0]), request_id)
         self._latest, self._started = self.placeholder, False
 
+    @refusing()
     def __call__(self, more: Request, *, last: bool) -> PreparedRequest | None:
         """None while the pieces so far give the model nothing new to do."""
         intake, more = self._intake, validated(more)
-        current = given_fields(self._settings)
+        current = {"priority": 0, **given_fields(self._settings)}
         for name, value in given_fields(more).items():
             if name in _FIXED and value != current.get(name):
                 raise RequestError(f"{name} cannot change in an update. Set it when opening the request.")
         merged = with_defaults(more, self._settings)
         self._settings, request = attrs.evolve(merged, **_PER_PIECE), intake.complete(merged)
         prompt: Prompt | None
+        if intake.model.speech and request.max_tokens == 0:
+            raise RequestError("an open speech request cannot only read its text. Give max_tokens of 1 or more.")
         if intake.prompt_field(request) == "prompt_embeds":
             if intake.model.speech:
                 raise RequestError("an open speech request takes text or token_ids, not prompt_embeds.")

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,6 +15,11 @@ from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import FinishReason, Result, Samples, TokenLogprob
 from omnirun.runner.output import ModelRunnerOutput
 
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+_GRAMMAR_FAILED = "the grammar cannot be completed, or grew too complex to follow. Simplify it."
+
 
 class Tracker:
     """A segment is what a request generates between two updates. Most requests have one."""
@@ -23,7 +29,7 @@ class Tracker:
     ) -> None:
         self.key, self.streams = request.key, streams
         self.updates: deque[PreparedRequest] = deque()
-        self.input_ended = True
+        self.opened, self.input_ended = False, True
         self.segment_end: FinishReason | None = None  # set while it waits for an update
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
@@ -75,8 +81,11 @@ class Tracker:
         return (sampled or [])[:count], reason
 
     def offer_first_audio(self, sink: Callable[[str, Samples, int], bool]) -> None:
-        if self._codec and sink(self.request.id, self._audio[0].copy(), self._codec.sample_rate):
-            self._sunk_samples = len(self._audio[0])
+        try:
+            if self._codec and sink(self.request.id, self._audio[-1].copy(), self._codec.sample_rate):
+                self._sunk_samples = len(self._audio[-1])
+        except Exception as error:  # a user's code, which must not take other requests down
+            self.error = f"the first-audio sink raised {error!r}"
 
     def end_segment(self, reason: FinishReason) -> None:
         self.segment_end = reason
@@ -116,6 +125,9 @@ class Tracker:
     def _add(self, codes: list[int]) -> FinishReason | None:
         sampling, token_id = self.request.sampling, codes[0]
         self._token_ids.append(token_id)
+        # A matcher that has failed allows only EOS.
+        if self.matcher and token_id in self._model.eos_token_ids and not _has_matched(self.matcher):
+            self.error = _GRAMMAR_FAILED
         if token_id in sampling.stop_token_ids:
             return "stop"
         self.frames += 1
@@ -124,8 +136,10 @@ class Tracker:
         if self._stream and self._stream.add(token_id, may_stop=self.frames >= sampling.min_tokens):
             return "stop"
         if self.matcher:
-            if not self.matcher.consume_token(token_id):
-                self.error = "the grammar grew too complex to follow, or a token broke it. Simplify the grammar."
+            if not self.matcher.consume_token(token_id) or (
+                self.matcher.is_stopped() and not _has_matched(self.matcher)
+            ):
+                self.error = _GRAMMAR_FAILED
             return "stop" if self.matcher.is_stopped() else None
         return None
 
@@ -139,3 +153,7 @@ class Tracker:
 
     def _elapsed_ms(self) -> float:
         return 1e3 * (time.perf_counter() - self._submitted)
+
+
+def _has_matched(matcher: "LLMatcher") -> bool:
+    return not matcher.is_error() and matcher.is_accepting()

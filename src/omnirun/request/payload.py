@@ -28,7 +28,7 @@ def to_tensor(name: str, value: object) -> Tensor:
         return _deserialize(name, value)
     try:
         tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C"))
-        return tensor.detach().to("cpu", copy=True).contiguous()
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     except (TypeError, ValueError, RuntimeError):
         raise RequestError(
             f"{name} is not a tensor. Give a tensor, an array, rows of equal length, or {{data, shape, dtype}}."

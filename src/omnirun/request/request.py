@@ -118,7 +118,10 @@ def validated(request: Request) -> Request:
 
 def with_defaults(request: Request, defaults: Request) -> Request:
     mtp = {**(defaults.mtp or {}), **(request.mtp or {})}
-    return Request(**{**given_fields(defaults), **given_fields(request), "mtp": mtp or None})
+    inherited = given_fields(defaults)
+    if request.json_schema is not None or request.regex is not None:  # a grammar of either kind replaces the other
+        inherited |= {"json_schema": None, "regex": None}
+    return Request(**{**inherited, **given_fields(request), "mtp": mtp or None})
 
 
 def _size(value: Any) -> str:

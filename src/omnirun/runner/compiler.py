@@ -5,7 +5,6 @@ one included, and no batch or cache size enters a cache key.
 """
 
 import contextlib
-import hashlib
 import inspect
 import logging
 import os
@@ -46,8 +45,7 @@ class Compiler:
         self.mode = "eager" if config.mode == "eager" else "inductor"  # the one really in use
         self.recompiles = 0  # builds since `seal`
         self._config, self._device, self._sealed = config, device, False
-        build = hashlib.sha256(f"{machine.processor()} {sorted(machine.cpu_flags())}".encode()).hexdigest()[:12]
-        self._cache = machine.cache_root() / f"torch-{torch.__version__}-{build}"
+        self._cache = machine.cache_root() / f"torch-{torch.__version__}-{machine.fingerprint()}"
         if self.mode == "inductor" and (obstacle := self._obstacle()):
             self._give_up(obstacle)
 
