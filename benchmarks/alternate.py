@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -64,11 +64,14 @@ def started(sides: Mapping[str, Side]) -> Iterator[dict[str, Worker]]:
         yield {name: stack.enter_context(contextlib.closing(Worker(side))) for name, side in sides.items()}
 
 
-def alternate(workers: Mapping[str, Worker], work: Work, rounds: int) -> dict[str, list[float]]:
+def alternate(
+    workers: Mapping[str, Worker], work: Work, rounds: int, before_each: Callable[[], object] = lambda: None
+) -> dict[str, list[float]]:
     """Each side's seconds in each round, after one round that is not counted. Every other round runs in reverse."""
     times: dict[str, list[float]] = {name: [] for name in workers}
     for number in range(rounds + 1):
         for name in reversed(times) if number % 2 else times:
+            before_each()
             times[name].append(workers[name].seconds(work))
     return {name: seconds[1:] for name, seconds in times.items()}
 

@@ -1,5 +1,10 @@
 """Each kernel, in PyTorch and in C++, against a plain statement of what it computes."""
 
+import os
+import platform
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,8 +12,11 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from omnirun import machine
 from omnirun.kernels import PYTORCH
 from omnirun.kernels.linear import Linear, linear
+from omnirun.kernels.native import compiler
+from omnirun.kernels.quantized import group_size, quantize, unpack
 from omnirun.runner.compiler import CompileConfig, Compiler
 
 dtypes = st.sampled_from([torch.float32, torch.bfloat16])
@@ -48,12 +56,54 @@ def test_linear_is_a_convolution(kernels, dtype, batch, length, inputs, outputs,
     torch.testing.assert_close(linear(x, layer).double(), expected, **TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.007), (4, 0.08)])
+def test_quantized_weights_stay_close(bits, error):
+    weight = noise(70, 8192) * noise(70, 1, seed=1).exp()
+    weight[3], weight[4, :64] = 0, 0
+    packed = quantize(weight, bits)
+    levels, scales = unpack(packed)
+    assert packed.numel() * 8 / (96 * 8192) == {8: 8.25, 4: 4.5}[bits]
+    assert (((levels * scales[..., None]).flatten(1)[:70] - weight).norm(dim=1) <= error * weight.norm(dim=1)).all()
+
+
+@given(
+    dtype=dtypes,
+    bits=st.sampled_from([8, 4]),
+    rows=st.integers(1, 110),
+    groups=st.integers(1, 9),
+    outputs=st.integers(1, 100),
+)
+def test_a_quantized_product_is_exact_arithmetic_on_rounded_inputs(kernels, dtype, bits, rows, groups, outputs):
+    size = group_size(bits)
+    x = noise(rows, groups * size)
+    x[0, :size], x[-1, -1] = 0, 20
+    x, packed = x.to(dtype), quantize(noise(outputs, groups * size, seed=1) / (groups * size) ** 0.5, bits)
+    levels, scales = (part[:outputs].double() for part in unpack(packed))
+    expected = 0
+    for group, some in enumerate(x.float().split(size, 1)):
+        step = some.abs().amax(1, keepdim=True) / 127
+        expected += (some / step).nan_to_num().round().double() @ levels[:, group].T * step * scales[:, group]
+    actual = linear(x, Linear(kernels.pack(packed, 1), None, outputs))
+    torch.testing.assert_close(actual.double(), expected, **TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("bits", [8, 4, None])
+def test_a_row_is_the_same_in_any_batch_and_a_nan_stays_in_its_own(native, bits):
+    x, weight = noise(130, 256).bfloat16(), noise(50, 256, seed=1).bfloat16()
+    x[5, 70] = torch.nan
+    layer = Linear(native.pack(quantize(weight, bits) if bits else weight, 1), None, 50)
+    together = linear(x, layer)
+    assert together.isnan().all(1).nonzero().tolist() == [[5]]
+    alone = torch.cat([linear(row, layer) for row in x.split(1)])
+    torch.testing.assert_close(together, alone, atol=0, rtol=0, equal_nan=True)
+
+
 @given(
     dtype=dtypes,
     spans=st.lists(st.tuples(st.integers(0, 70), st.sampled_from([1, 2, 19])), min_size=1, max_size=4),
     kv_heads=st.integers(1, 3),
-    group=st.integers(1, 4),
-    dim=st.sampled_from([2, 12, 64, 128]),
+    group=st.integers(1, 7),
+    dim=st.sampled_from([64, 128, 192, 32, 12, 2]),
     block_size=st.sampled_from([1, 5, 16]),
     window=st.sampled_from([0, 1, 20]),
 )
@@ -121,3 +171,24 @@ def test_both_draw_kernels_choose_the_same_tokens(native, vocab, temperature, to
     knobs = torch.tensor([[temperature, min(top_k, vocab), top_p]], dtype=torch.float32).repeat(16, 1)
     arguments = scores, knobs, torch.full((16,), seed), torch.arange(16) * 256
     assert native.draw(*arguments).tolist() == PYTORCH.draw(*arguments).tolist()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="builds for x86-64 processors")
+@pytest.mark.parametrize(
+    ("target", "needs"),
+    [
+        ("haswell", {"avx2"}),
+        pytest.param("x86-64", set(), marks=pytest.mark.slow),
+        pytest.param("haswell -mavxvnni", {"avx_vnni"}, marks=pytest.mark.slow),
+        pytest.param("skylake-avx512", {"avx512bw"}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_build_for_an_older_processor(tmp_path, target, needs):
+    if not needs <= machine.cpu_flags():
+        pytest.skip(f"this processor lacks {needs}")
+    (wrapper := tmp_path / "cxx").write_text(f'#!/bin/sh\nexec {compiler()} "$@" -march={target}\n')
+    wrapper.chmod(0o755)
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not older and not pytorch"]
+    environment = {**os.environ, "CXX": str(wrapper), "OMNIRUN_CACHE": str(tmp_path)}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-3000:]

@@ -1,9 +1,7 @@
 """Speech that Whisper-base has to understand."""
 
-import jiwer
 import pytest
-import soxr
-import transformers
+from listening import WHISPER, Listener
 from support import DATA, download
 
 import omnirun
@@ -14,18 +12,12 @@ SENTENCES = (DATA / "sentences.txt").read_text().splitlines()
 
 @pytest.fixture(scope="module")
 def word_error_rate():
-    whisper = transformers.pipeline("automatic-speech-recognition", str(download("openai/whisper-base")), device="cpu")
+    listener = Listener(str(download(WHISPER)))
 
     def measure(texts, results):
-        wrong = words = 0
-        for text, result in zip(texts, results, strict=True):
-            audio = soxr.resample(result.audio, result.sample_rate, 16_000)
-            heard = whisper(audio, generate_kwargs={"language": "en", "max_length": 64})["text"]
-            said, heard = whisper.tokenizer.normalize(text), whisper.tokenizer.normalize(heard)
-            wrong += min(jiwer.wer(said, heard), 1) * len(said.split())  # Whisper sometimes loops
-            words += len(said.split())
-        print(f"word error rate: {wrong / words:.1%} of {words} words")
-        return wrong / words
+        rate, words = listener.word_error_rate(texts, results)
+        print(f"word error rate: {rate:.1%} of {words} words")
+        return rate
 
     return measure
 

@@ -12,9 +12,12 @@ from omnirun.engine.engine import Engine
 from omnirun.engine.intake import Intake
 from omnirun.engine.loop import StepLoop
 from omnirun.errors import ConfigError, RequestError
+from omnirun.kernels import PYTORCH, Kernels
 from omnirun.models.backend import Backend
+from omnirun.models.checkpoint import ModelConfig
 from omnirun.models.loader import load_model
 from omnirun.models.model import Model
+from omnirun.models.quantizer import Quantizer
 from omnirun.request.request import Request
 from omnirun.runner.audio_streamer import AudioStreamer
 from omnirun.runner.compiler import Compiler
@@ -47,7 +50,9 @@ def assemble(config: EngineConfig, probe: Request | None = None) -> Assembly:
 def _assemble(config: EngineConfig, probe: Request | None, device: torch.device) -> Assembly:
     dtype = machine.choose_dtype(config.model.dtype, device)
     compiler = Compiler(config.compile, device)
-    backend = Backend(device=device, dtype=dtype, kernels=compiler.kernels(dtype), fuse=compiler.fuse)
+    kernels = compiler.kernels(dtype)
+    quantizer = _quantizer(config.model, device, kernels)
+    backend = Backend(device=device, dtype=dtype, quantizer=quantizer, kernels=kernels, fuse=compiler.fuse)
     model = load_model(config.model, backend, speaks="mtp_head" in config.parts)
 
     block_size, num_blocks = config.cache.block_size, _count_blocks(config, model, device)
@@ -76,6 +81,19 @@ def _assemble(config: EngineConfig, probe: Request | None, device: torch.device)
     pool = BlockPool(num_blocks, block_size, _count_idle_blocks(config.cache, context))
     loop = StepLoop(Scheduler(config.scheduler, pool), runner, intake)
     return Assembly(Engine(loop), loop, compiler)
+
+
+def _quantizer(config: ModelConfig, device: torch.device, kernels: Kernels) -> Quantizer | None:
+    if config.quantize is None:
+        return None
+    if device.type != "cpu":
+        raise ConfigError("model.quantize works only on a CPU. Remove it, or set device=cpu.")
+    if kernels is PYTORCH:
+        logger.warning(
+            "without omnirun's CPU kernels, model.quantize saves memory and is slow. "
+            "They need a C++ compiler, compile.cpu_kernels=true, and float32 or bfloat16."
+        )
+    return Quantizer(config.quantize, machine.cache_root() / "quantized")
 
 
 def _build_runner(config: EngineConfig, context: RunnerContext) -> Runner:

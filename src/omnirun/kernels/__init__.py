@@ -1,4 +1,4 @@
-"""The ops that decide speed. Each is defined in plain PyTorch; cpu.cpp holds faster versions for the CPU."""
+"""The ops that decide speed. Each is defined in plain PyTorch; cpu/ holds faster versions for the CPU."""
 
 from collections.abc import Callable
 from typing import NamedTuple

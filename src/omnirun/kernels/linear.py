@@ -6,9 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnirun.kernels.quantized import quantized_linear
+
 
 class Linear(NamedTuple):
-    weight: Tensor  # [outputs, taps * inputs], oldest tap first; or four dimensions, packed for the CPU kernel
+    # [outputs, taps * inputs], oldest tap first; or bytes, if quantized. Four dimensions: packed for the CPU kernels.
+    weight: Tensor
     bias: Tensor | None  # [outputs]
     outputs: int
     taps: int = 1
@@ -16,13 +19,17 @@ class Linear(NamedTuple):
 
 
 def linear(x: Tensor, layer: Linear) -> Tensor:
-    """[..., length, inputs] -> [..., length - (taps - 1) * dilation, outputs]"""
-    if layer.weight.dim() == 4:
-        y: Tensor = torch.ops.omnirun.linear_cpu.default(
-            x.contiguous(), layer.weight, layer.outputs, layer.taps, layer.dilation
-        )
-        return y if layer.bias is None else y + layer.bias
-    if layer.taps > 1:
-        length = x.shape[-2] - (layer.taps - 1) * layer.dilation
-        x = torch.cat([x.narrow(-2, tap * layer.dilation, length) for tap in range(layer.taps)], -1)
-    return F.linear(x, layer.weight, layer.bias)
+    """[..., length, inputs] -> [..., length - (taps - 1) * dilation, outputs], in the dtype of `x`"""
+    weight, packed = layer.weight, layer.weight.dim() == 4
+    if weight.dtype == torch.uint8:
+        multiply = torch.ops.omnirun.quantized_linear_cpu.default if packed else quantized_linear
+        y: Tensor = multiply(x.contiguous(), weight, layer.outputs)
+    elif packed:
+        narrow = x.to(weight.dtype).contiguous()
+        y = torch.ops.omnirun.linear_cpu.default(narrow, weight, layer.outputs, layer.taps, layer.dilation).to(x.dtype)
+    else:
+        if layer.taps > 1:
+            length = x.shape[-2] - (layer.taps - 1) * layer.dilation
+            x = torch.cat([x.narrow(-2, tap * layer.dilation, length) for tap in range(layer.taps)], -1)
+        y = F.linear(x.to(weight.dtype), weight).to(x.dtype)
+    return y if layer.bias is None else y + layer.bias

@@ -1,4 +1,4 @@
-"""Builds cpu.cpp for this processor on first use, and lays weights out for it."""
+"""Builds the C++ kernels for this processor on first use, and lays weights out for them."""
 
 import contextlib
 import hashlib
@@ -6,6 +6,7 @@ import mmap
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -15,17 +16,18 @@ from torch import Tensor
 
 from omnirun.kernels import Kernels
 from omnirun.kernels.attention import attend_shape
+from omnirun.kernels.quantized import PANEL
 
 DTYPES = (torch.float32, torch.bfloat16)
 
-_SOURCE = Path(__file__).with_name("cpu.cpp")
+_SOURCES = Path(__file__).with_name("cpu")
 _FLAGS = ("-O3", "-march=native", "-std=c++20", "-fopenmp", "-fno-trapping-math", "-shared", "-fPIC")
-_PANEL = 32  # outputs stored side by side, as in cpu.cpp
 _HUGE_PAGE = 2 << 20
 
 _library = torch.library.Library("omnirun", "FRAGMENT")
 for _schema in (
     "linear_cpu(Tensor x, Tensor weight, int outputs, int taps, int dilation) -> Tensor",
+    "quantized_linear_cpu(Tensor x, Tensor weight, int outputs) -> Tensor",
     "attend_cpu(Tensor queries, Tensor keys, Tensor values, Tensor tables, Tensor slots, Tensor positions,"
     " Tensor groups, int window) -> Tensor",
     "draw_cpu(Tensor scores, Tensor knobs, Tensor seeds, Tensor counters) -> Tensor",
@@ -33,7 +35,7 @@ for _schema in (
     _library.define(_schema, tags=(torch.Tag.needs_contiguous_strides,))
 
 
-def _linear_shape(x: Tensor, weight: Tensor, outputs: int, taps: int, dilation: int) -> Tensor:
+def _linear_shape(x: Tensor, weight: Tensor, outputs: int, taps: int = 1, dilation: int = 1) -> Tensor:
     return x.new_empty(*x.shape[:-2], x.shape[-2] - (taps - 1) * dilation, outputs)
 
 
@@ -41,8 +43,14 @@ def _draw_shape(scores: Tensor, knobs: Tensor, seeds: Tensor, counters: Tensor) 
     return seeds.new_empty(scores.shape[0])
 
 
-for _name, _shape in (("linear_cpu", _linear_shape), ("attend_cpu", attend_shape), ("draw_cpu", _draw_shape)):
-    torch.library.register_fake(f"omnirun::{_name}", _shape)
+_SHAPES: dict[str, Callable[..., Tensor]] = {
+    "linear": _linear_shape,
+    "quantized_linear": _linear_shape,
+    "attend": attend_shape,
+    "draw": _draw_shape,
+}
+for _name, _shape in _SHAPES.items():
+    torch.library.register_fake(f"omnirun::{_name}_cpu", _shape)
 
 
 def compiler() -> str:
@@ -52,11 +60,13 @@ def compiler() -> str:
 
 def load(cache: Path) -> Kernels:
     """Raises OSError or CalledProcessError where the build fails."""
-    built = cache / f"cpu-{hashlib.sha256(_SOURCE.read_bytes() + repr(_FLAGS).encode()).hexdigest()[:16]}.so"
+    source = b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir())) + repr(_FLAGS).encode()
+    built = cache / f"cpu-{hashlib.sha256(source).hexdigest()[:16]}.so"
     with FileLock(built.with_suffix(".lock")):
         if not built.exists():
             root, partial = Path(torch.__file__).parent, built.with_suffix(".partial")
-            paths = f"-I{root / 'include'}", str(_SOURCE), f"-L{root / 'lib'}", "-ltorch_cpu", "-o", str(partial)
+            main = str(_SOURCES / "library.cpp")
+            paths = f"-I{root / 'include'}", main, f"-L{root / 'lib'}", "-ltorch_cpu", "-o", str(partial)
             subprocess.run([compiler(), *_FLAGS, *paths], check=True, capture_output=True, text=True)
             partial.replace(built)
         if not torch._C._dispatch_has_kernel_for_dispatch_key("omnirun::draw_cpu", "CPU"):  # once a process
@@ -71,13 +81,17 @@ class _Packer:
         self._free = memoryview(b"")
 
     def __call__(self, weight: Tensor, taps: int) -> Tensor:
+        if weight.dtype == torch.uint8:  # quantized, and so in order already
+            return (
+                self._allocate(weight.nbytes).view(torch.uint8).copy_(weight.flatten()).view(*weight.shape[:2], -1, 64)
+            )
         outputs, depth = weight.shape
         per_word = 4 // weight.element_size()
         if depth // taps % per_word:
             return weight.contiguous()
-        if outputs % _PANEL:
-            weight = F.pad(weight, (0, 0, 0, -outputs % _PANEL))
-        words = weight.contiguous().view(torch.int32).unflatten(0, (-1, _PANEL)).transpose(1, 2)
+        if outputs % PANEL:
+            weight = F.pad(weight, (0, 0, 0, -outputs % PANEL))
+        words = weight.contiguous().view(torch.int32).unflatten(0, (-1, PANEL)).transpose(1, 2)
         packed = self._allocate(weight.nbytes).view(words.shape).copy_(words)
         return packed.view(weight.dtype).view(*words.shape, per_word)
 

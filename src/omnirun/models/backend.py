@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from omnirun.kernels import PYTORCH, Kernels
+from omnirun.models.quantizer import Quantizer
 
-Function = TypeVar("Function", bound=Callable[..., object])
+Function = TypeVar("Function", bound=Callable[..., tuple[Tensor, ...]])
 
 # A fused function's annotations name the leading dimensions that differ between calls or between engines.
 # Dimensions with one name are equal; all others are fixed.
@@ -19,12 +20,17 @@ PerSlot = Annotated[Tensor, "slots"]
 
 class Fuse(Protocol):
     def __call__(self, function: Function, /) -> Function:
-        """Return an equivalent of a tensor-only, module-level function, for one set of fixed dimensions."""
+        """Return an equivalent of a tensor-only, module-level function, for one set of fixed dimensions.
+
+        Tensors that differ between calls are arguments of their own. Other arguments are reused, and never altered.
+        """
 
 
 @attrs.frozen(kw_only=True)
 class Backend:
     device: torch.device
     dtype: torch.dtype
+    matrix_dtype: torch.dtype | None = None  # of the weights and inputs of matrix products, if it is not `dtype`
+    quantizer: Quantizer | None = None
     kernels: Kernels = PYTORCH
     fuse: Fuse = lambda function: function

@@ -10,6 +10,7 @@ import msgspec
 
 from omnirun.checking import Positive, checked
 from omnirun.errors import ConfigError
+from omnirun.models.quantizer import Recipe
 from omnirun.models.weights import REPAIR, FileWeights, RandomWeights, Weights
 
 T = TypeVar("T")
@@ -24,6 +25,8 @@ class ModelConfig:
     path: str
     revision: str | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    codec_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    quantize: Recipe | None = None
     max_len: Positive | None = None
     weights: Literal["pretrained", "random"] = "pretrained"
     # What random weights need to work offline: `of`, a hub id, then that model's JSON files by their stems.

@@ -16,9 +16,11 @@ from omnirun.models.weights import Reader
 
 Blocks = Annotated[Tensor, "blocks"]
 RopeTable = Annotated[Tensor, "positions"]
+Tables = Annotated[Tensor, "slots", "pages"]
+Groups = Annotated[Tensor, "groups"]
 
 # Each call of a fused function has a fixed cost, and each layer inside it adds to the time to compile.
-_MAX_FUSED_LAYERS = 5
+_MAX_FUSED_LAYERS = 7
 
 
 @attrs.frozen(kw_only=True)
@@ -77,67 +79,71 @@ class LayerCache(NamedTuple):
     values: Blocks
 
 
+Cache = tuple[tuple[LayerCache, ...], ...]  # by the pieces in which the layers run
+
+
+class Stack(NamedTuple):
+    """Consecutive layers, and all else that running them takes."""
+
+    layers: tuple[Layer, ...]
+    rope: RopeTable
+    final_norm: Tensor
+    eps: float
+    window: int
+    attend: Callable[..., Tensor]
+
+
 class Placement(NamedTuple):
     """Where each row of a step belongs. kernels/attention.py gives the shapes."""
 
-    tables: Annotated[Tensor, "slots", "pages"]
-    slots: Rows
-    positions: Rows
-    groups: Annotated[Tensor, "groups"]
+    tables: Tensor
+    slots: Tensor
+    positions: Tensor
+    groups: Tensor
 
 
 class Decoder:
     def __init__(self, spec: DecoderSpec, family: Family, reader: Reader, max_len: int, window: int = 0) -> None:
         self.spec, self.dtype = spec, reader.backend.dtype
         self._backend = backend = reader.backend
-        self._window = window
         count = spec.num_hidden_layers
-        self._layers = tuple(_load_layer(spec, family, reader / f"layers.{i}") for i in range(count))
-        self._norm = reader.tensor("norm.weight", spec.hidden_size)
-        table = rope_table(spec.rope, spec.rope_theta, spec.head_size, spec.max_position_embeddings, max_len)
-        self._rope = table.to(backend.device)
-        self._stride = max(n for n in range(1, _MAX_FUSED_LAYERS + 1) if count % n == 0)
-        self._run_layers = backend.fuse(_run_layers)
+        layers = tuple(_load_layer(spec, family, reader / f"layers.{i}") for i in range(count))
+        rope = rope_table(spec.rope, spec.rope_theta, spec.head_size, spec.max_position_embeddings, max_len)
+        norm = reader.tensor("norm.weight", spec.hidden_size)
+        self.stack = Stack(layers, rope.to(backend.device), norm, spec.rms_norm_eps, window, backend.kernels.attend)
+        size = max(n for n in range(1, _MAX_FUSED_LAYERS + 1) if count % n == 0)
+        self._pieces = [self.stack._replace(layers=layers[start : start + size]) for start in range(0, count, size)]
+        self._run_stack = backend.fuse(run_stack)
 
     @property
     def bytes_per_position(self) -> int:
-        return 2 * len(self._layers) * self.spec.kv_heads * self.spec.head_size * self._backend.dtype.itemsize
+        return 2 * self.spec.num_hidden_layers * self.spec.kv_heads * self.spec.head_size * self.dtype.itemsize
 
-    def new_cache(self, blocks: int, block_size: int) -> tuple[LayerCache, ...]:
+    def new_cache(self, blocks: int, block_size: int) -> Cache:
         """Left uninitialized: attention reads only what was written, and the system commits pages as they are used."""
         shape = blocks, self.spec.kv_heads, block_size, self.spec.head_size
-        return tuple(
-            LayerCache(*(torch.empty(shape, dtype=self._backend.dtype, device=self._backend.device) for _ in "kv"))
-            for _ in self._layers
-        )
 
-    def __call__(self, x: Tensor, cache: tuple[LayerCache, ...], placement: Placement) -> list[Tensor]:
+        def one_layer() -> LayerCache:
+            return LayerCache(*(torch.empty(shape, dtype=self.dtype, device=self._backend.device) for _ in "kv"))
+
+        return tuple(tuple(one_layer() for _ in piece.layers) for piece in self._pieces)
+
+    def __call__(self, x: Tensor, cache: Cache, placement: Placement) -> list[Tensor]:
         """Each layer's input, then the last layer's output after the final norm: all [rows, width]."""
         states = [x]
-        settings = self._norm, self.spec.rms_norm_eps, self._window, self._backend.kernels.attend
-        for start in range(0, len(self._layers), self._stride):
-            some = slice(start, start + self._stride)
-            outputs, normed = self._run_layers(
-                states[-1], self._layers[some], cache[some], placement, self._rope, *settings
-            )
+        for piece, own in zip(self._pieces, cache, strict=True):
+            *outputs, normed = self._run_stack(states[-1], *placement, piece, own)
             states += outputs
         states[-1] = normed
         return states
 
 
-def _run_layers(
-    x: Rows,
-    layers: tuple[Layer, ...],
-    caches: tuple[LayerCache, ...],
-    placement: Placement,
-    table: RopeTable,
-    final_norm: Tensor,
-    eps: float,
-    window: int,
-    attend: Callable[..., Tensor],
-) -> tuple[list[Tensor], Tensor]:
+def run_stack(
+    x: Rows, tables: Tables, slots: Rows, positions: Rows, groups: Groups, stack: Stack, caches: tuple[LayerCache, ...]
+) -> tuple[Tensor, ...]:
+    """Each layer's output, then the last one's after the final norm."""
+    layers, table, final_norm, eps, window, attend = stack
     _, kv_heads, block_size, dim = caches[0].keys.shape
-    tables, slots, positions, _ = placement
     blocks = tables[slots, positions // block_size % tables.shape[1]]
     offsets = positions % block_size
     rope = table[positions]
@@ -148,11 +154,12 @@ def _run_layers(
         qk = rotate(qk if layer.qk_norm is None else _rms_norm(qk, layer.qk_norm, eps), rope)
         cache.keys[blocks, :, offsets] = qk[:, -kv_heads:]
         cache.values[blocks, :, offsets] = qkv[:, -kv_heads:]
-        x = x + linear(attend(qk[:, :-kv_heads].contiguous(), *cache, *placement, window), layer.out)
+        mixed = attend(qk[:, :-kv_heads].contiguous(), *cache, tables, slots, positions, groups, window)
+        x = x + linear(mixed, layer.out)
         gate, up = linear(_rms_norm(x, layer.mlp_norm, eps), layer.gate_up).chunk(2, 1)
         x = x + linear(F.silu(gate) * up, layer.down)
         outputs.append(x)
-    return outputs, _rms_norm(x, final_norm, eps)
+    return *outputs, _rms_norm(x, final_norm, eps)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -170,7 +177,7 @@ def _load_layer(spec: DecoderSpec, family: Family, reader: Reader) -> Layer:
         if scale_name and family.layer_scale:
             scale = reader.tensor(f"{scale_name}.scale", width)
             weight, bias = weight * scale[:, None], None if bias is None else bias * scale
-        return reader.layer(weight, bias)
+        return reader.layer(weight, bias, tolerant=all(name.startswith("mlp.") for name in outputs))
 
     qk_norm = None
     if family.qk_norm:

@@ -33,4 +33,4 @@ def load_model(config: ModelConfig, backend: Backend, *, speaks: bool) -> Model:
         kind, runner, head = ("speech", "ar_mtp", "which has") if talker else ("text", "ar", "which runs without")
         raise ConfigError(f"'{config.path}' is a {kind} model. Run it with +runner={runner}, {head} an MTP head.")
     checkpoint = find_checkpoint(config, with_weights=True)
-    return (load_talker if talker else load_text_model)(checkpoint, backend, config.max_len)
+    return (load_talker if talker else load_text_model)(checkpoint, backend, config)

@@ -121,7 +121,11 @@ class Reader:
     def linear(self, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
         return self.layer(self.stored("weight", outputs, inputs), self.tensor("bias", outputs) if bias else None)
 
-    def layer(self, weight: Tensor, bias: Tensor | None = None, taps: int = 1, dilation: int = 1) -> Linear:
-        """Every matrix of every model passes through here on its way to the kernels."""
-        packed = self.backend.kernels.pack(weight.to(self.backend.dtype), taps)
-        return Linear(packed, bias, len(weight), taps, dilation)
+    def layer(
+        self, weight: Tensor, bias: Tensor | None = None, taps: int = 1, dilation: int = 1, *, tolerant: bool = False
+    ) -> Linear:
+        """Every matrix of every model passes through here. A `tolerant` one may be quantized to 4 bits."""
+        backend = self.backend
+        stored = backend.quantizer(weight, tolerant=tolerant) if backend.quantizer else None
+        stored = weight.to(backend.matrix_dtype or backend.dtype) if stored is None else stored
+        return Linear(backend.kernels.pack(stored, taps), bias, len(weight), taps, dilation)

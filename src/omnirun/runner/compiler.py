@@ -5,6 +5,7 @@ one included, and no batch or cache size enters a cache key.
 """
 
 import contextlib
+import functools
 import inspect
 import logging
 import os
@@ -25,6 +26,7 @@ from omnirun.checking import checked
 from omnirun.errors import ConfigError
 from omnirun.kernels import PYTORCH, Kernels, native
 from omnirun.models.backend import Function
+from omnirun.runner.shortcut import Shortcut
 
 logger = logging.getLogger(__name__)
 
@@ -66,13 +68,16 @@ class Compiler:
         if self.mode == "eager":
             return function
         ready: Callable[..., object] | None = None
+        hints = typing.get_type_hints(function, include_extras=True)
+        marks = [hints[name] for name in inspect.signature(function).parameters]
+        shortcut = Shortcut([len(x.__metadata__) if typing.get_origin(x) is Annotated else 0 for x in marks])
 
         def fused(*args: object) -> object:
             nonlocal ready
             if ready is not None:
-                return ready(*args)
+                return ready(*args) if ready is function else shortcut(ready, args)
             started = time.perf_counter()
-            ready, result = self._first_call(function, args)
+            ready, result = self._first_call(function, args, marks, shortcut)
             logger.debug("%s was ready in %.1f s", function.__name__, time.perf_counter() - started)
             return result
 
@@ -82,7 +87,13 @@ class Compiler:
         """Warm-up is over: count every build from now on."""
         self._sealed = True
 
-    def _first_call(self, function: Any, args: tuple[object, ...]) -> tuple[Callable[..., object], object]:
+    def _first_call(
+        self, function: Any, args: tuple[object, ...], marks: list[Any], shortcut: Shortcut
+    ) -> tuple[Callable[..., object], object]:
+        def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+            build = functools.partial(self._build, module, inputs)
+            return shortcut.watch(module, build) if self._device.type == "cpu" else build()
+
         if self.mode == "inductor":
             with self._own_cache():
                 from torch._dynamo.exc import BackendCompilerFailed
@@ -90,12 +101,9 @@ class Compiler:
 
                 # Dynamo keeps builds on the code object, eight at most. With a copy, engines never share that limit.
                 twin = types.FunctionType(function.__code__.replace(), function.__globals__, function.__name__)
-                compiled = torch.compile(twin, backend=self._build, fullgraph=True, dynamic=False)
-                hints = typing.get_type_hints(function, include_extras=True)
-                names = inspect.signature(function).parameters
-                marked = [_mark(arg, hints.get(name)) for arg, name in zip(args, names, strict=True)]
+                compiled = torch.compile(twin, backend=backend, fullgraph=True, dynamic=False)
                 try:
-                    return compiled, compiled(*marked)
+                    return compiled, compiled(*map(_mark, args, marks))
                 except (BackendCompilerFailed, InductorError) as error:
                     logger.debug("Inductor failed on %s", function.__name__, exc_info=True)
                     self._give_up(f"Inductor failed ({_gist(error)})")

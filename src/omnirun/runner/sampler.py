@@ -116,7 +116,7 @@ class GumbelSampler:
             tensor[slot] = torch.from_numpy(values)
 
     def __call__(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-        return self._sample(logits, slots, positions, self._metadata, self._draw)
+        return self._sample(logits, slots, positions, self._metadata, self._draw)[0]
 
     def _bias(self, sampling: SamplingParams) -> npt.NDArray[np.float32]:
         bias = np.full(self._vocab, 0 if sampling.allowed_token_ids is None else -np.inf, np.float32)
@@ -128,7 +128,7 @@ class GumbelSampler:
 
 def _sample(
     logits: Rows, slots: Rows, positions: Rows, metadata: SamplingMetadata, draw: Callable[..., Tensor]
-) -> Tensor:
+) -> tuple[Tensor]:
     repetition, frequency, presence, gap = metadata.scalars[slots].split(1, 1)
     counts, phrases, recent = metadata.counts[slots], metadata.phrases[slots], metadata.recent[slots]
 
@@ -144,4 +144,4 @@ def _sample(
     tokens = draw(scores, metadata.draw.knobs[slots], metadata.draw.seeds[slots], positions * DRAWS_PER_POSITION)
     metadata.counts[slots, tokens] += 2
     metadata.recent[slots] = torch.cat([recent[:, 1:], tokens.int()[:, None]], 1)
-    return torch.where(top[:, 0].isfinite(), tokens, -1)
+    return (torch.where(top[:, 0].isfinite(), tokens, -1),)

@@ -68,6 +68,7 @@ class Meter:
             },
             "compile": assembly.compiler.mode,
             "dtype": str(backend.dtype).removeprefix("torch."),
+            "quantize": backend.quantizer and backend.quantizer.recipe,
             "hardware": {
                 "device": str(backend.device),
                 "cpu": machine.processor(),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from omnirun.kernels.linear import linear
-from omnirun.models.decoder import Decoder, Family, LayerCache, Placement
+from omnirun.models.decoder import Cache, Decoder, Family, Placement
 from omnirun.models.qwen3_tts.spec import CodecDecoderSpec, CodecSpec
 from omnirun.models.qwen3_tts.vocoder import History, load_conv, load_vocoder, new_tails, run_conv, run_vocoder
 from omnirun.models.weights import Reader
@@ -17,13 +17,13 @@ class CodecState(NamedTuple):
     """What each slot remembers. A slot needs no reset: decoding from frame 0 ignores what is there."""
 
     pre_conv_tail: Tensor  # [slots, 2, channels]
-    cache: tuple[LayerCache, ...]  # a ring of one block for each slot
+    cache: Cache  # a ring of one block for each slot
     tables: Tensor  # [slots, 1]
     tails: tuple[Tensor, ...]  # [slots, rows, channels] for each convolution of the vocoder
 
     def per_slot(self) -> list[Tensor]:
         """All that must move with a request from one slot to another."""
-        return [self.pre_conv_tail, *(half for layer in self.cache for half in layer), *self.tails]
+        return [self.pre_conv_tail, *(half for piece in self.cache for layer in piece for half in layer), *self.tails]
 
 
 class Codec:
@@ -75,7 +75,7 @@ class Codec:
         placement = Placement(state.tables, slots.repeat_interleave(frames), positions.flatten(), groups)
         x = self._transformer(linear(x.flatten(0, 1), self._enter), state.cache, placement)[-1]
         x = linear(x, self._leave).view(batch, frames, -1)
-        return self._run_vocoder(x, self._vocoder, state.tails, slots, continued)
+        return self._run_vocoder(x, self._vocoder, state.tails, slots, continued)[0]
 
 
 def _load_codebook(spec: CodecDecoderSpec, reader: Reader, index: int) -> Tensor:

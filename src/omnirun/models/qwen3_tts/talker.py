@@ -7,7 +7,7 @@ from torch import Tensor
 
 from omnirun.kernels.linear import linear
 from omnirun.models.backend import Backend
-from omnirun.models.checkpoint import Checkpoint
+from omnirun.models.checkpoint import Checkpoint, ModelConfig
 from omnirun.models.decoder import Decoder, Family
 from omnirun.models.model import CodePredictor, Model, Speech, longest_sequence
 from omnirun.models.qwen3_tts.codec import Codec
@@ -47,14 +47,14 @@ class _RowEmbedding:
         return audio + linear(F.silu(linear(self._text[text].to(audio.dtype), self._widen)), self._narrow)
 
 
-def load_talker(checkpoint: Checkpoint, backend: Backend, max_len: int | None) -> Model:
+def load_talker(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) -> Model:
     spec = checkpoint.read("config", TTSSpec)
     talker = spec.talker_config
     generation = checkpoint.read("generation_config", GenerationSpec, optional=True)
     limits = checkpoint.read("omnirun", Limits, optional=True)
     codec_spec = checkpoint.read("speech_tokenizer/config", CodecSpec)
     prompter = TalkerPrompter(spec, limits, SpeechTokenizer(checkpoint), generation.max_new_tokens)
-    max_len = longest_sequence(max_len, talker.max_position_embeddings)
+    max_len = longest_sequence(config.max_len, talker.max_position_embeddings)
 
     weights, codec_weights = checkpoint.weights(), checkpoint.weights("speech_tokenizer")
     reader = Reader(weights, backend) / "talker"
@@ -62,7 +62,7 @@ def load_talker(checkpoint: Checkpoint, backend: Backend, max_len: int | None) -
     backbone = Decoder(talker, _QWEN3, reader / "model", max_len)
     head = (reader / "codec_head").linear(talker.vocab_size, talker.hidden_size)
     predictor = _load_predictor(talker, reader / "code_predictor", embed.tables)
-    codec = Codec(codec_spec, Reader(codec_weights, attrs.evolve(backend, dtype=torch.float32)) / "decoder", max_len)
+    codec = Codec(codec_spec, Reader(codec_weights, _codec_backend(config, backend)) / "decoder", max_len)
     # The speaker encoder and the codec's encoder turn audio into conditioning; speaking needs neither.
     weights.finish(unused=["speaker_encoder.*"] if spec.tts_model_type == "base" else [])
     codec_weights.finish(unused=["encoder.*", "decoder.quantizer.rvq_*.input_proj.weight"])
@@ -82,6 +82,12 @@ def load_talker(checkpoint: Checkpoint, backend: Backend, max_len: int | None) -
         vocabulary=None,
         notice=limits.notice,
     )
+
+
+def _codec_backend(config: ModelConfig, backend: Backend) -> Backend:
+    """The codec's signals stay in float32. Only what goes through its matrix products may be narrower."""
+    narrow = config.codec_dtype == "bfloat16" or (config.codec_dtype == "auto" and backend.dtype == torch.bfloat16)
+    return attrs.evolve(backend, dtype=torch.float32, matrix_dtype=torch.bfloat16 if narrow else None, quantizer=None)
 
 
 def _load_predictor(talker: TalkerSpec, reader: Reader, embeddings: tuple[Tensor, ...]) -> CodePredictor:

@@ -62,7 +62,7 @@ class History(NamedTuple):
 
 def run_vocoder(
     x: Annotated[Tensor, "rows", "frames"], vocoder: Vocoder, tails: tuple[PerSlot, ...], slots: Rows, continued: Rows
-) -> Tensor:
+) -> tuple[Tensor]:
     history = History(iter(tails), slots, continued)
     for stage in vocoder.stages:
         x = run_conv(x, stage.upsample, history)
@@ -77,13 +77,14 @@ def run_vocoder(
         x = run_conv(x, block.upsample, history)
         for wide, pointwise in block.units:
             x = x + run_conv(run_conv(x, wide, history), pointwise, history)
-    return run_conv(x, vocoder.last, history)[..., 0].clamp(-1, 1)
+    return (run_conv(x, vocoder.last, history)[..., 0].clamp(-1, 1),)
 
 
 def run_conv(x: Tensor, conv: Conv, history: History) -> Tensor:
     batch, time, _ = x.shape
     if conv.snake is not None:
         x = x + conv.snake.gain * (x * conv.snake.frequency).sin().square()
+    x = x.to(conv.product.weight.dtype)
     if conv.product.taps > 1:
         x = _extend(x, history)
     return linear(x, conv.product).view(batch, time * conv.stride, len(conv.bias)) + conv.bias
@@ -92,8 +93,8 @@ def run_conv(x: Tensor, conv: Conv, history: History) -> Tensor:
 def _extend(x: Tensor, history: History) -> Tensor:
     """Put the next tail in front of `x`, and keep the end of the result as the new tail."""
     tail = next(history.tails)
-    joined = torch.cat([torch.where(history.continued[:, None, None], tail[history.slots], 0), x], 1)
-    tail[history.slots] = joined.narrow(1, x.shape[1], tail.shape[1])
+    joined = torch.cat([torch.where(history.continued[:, None, None], tail[history.slots], 0).to(x.dtype), x], 1)
+    tail[history.slots] = joined.narrow(1, x.shape[1], tail.shape[1]).float()
     return joined
 
 
@@ -103,7 +104,7 @@ def new_tails(vocoder: Vocoder, slots: int) -> tuple[Tensor, ...]:
         convs += [block.upsample, *(wide for wide, _ in block.units)]
     shapes = [(_TAPS - 1, len(stage.gamma)) for stage in vocoder.stages]
     shapes += [((c.product.taps - 1) * c.product.dilation, c.inputs) for c in (*convs, vocoder.last)]
-    return tuple(vocoder.first.product.weight.new_zeros(slots, *shape) for shape in shapes)
+    return tuple(vocoder.first.bias.new_zeros(slots, *shape) for shape in shapes)
 
 
 def load_vocoder(spec: CodecDecoderSpec, reader: Reader) -> Vocoder:

@@ -5,7 +5,7 @@ import attrs
 from omnirun.checking import Positive
 from omnirun.errors import ConfigError
 from omnirun.models.backend import Backend
-from omnirun.models.checkpoint import Checkpoint
+from omnirun.models.checkpoint import Checkpoint, ModelConfig
 from omnirun.models.decoder import Decoder, DecoderSpec, Family
 from omnirun.models.model import Model, longest_sequence
 from omnirun.models.text.prompt import TextPrompter
@@ -42,7 +42,7 @@ class _Generation:
     eos_token_id: int | list[int] | None = None
 
 
-def load_text_model(checkpoint: Checkpoint, backend: Backend, max_len: int | None) -> Model:
+def load_text_model(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) -> Model:
     spec = checkpoint.read("config", _Spec)
     if spec.use_sliding_window:
         raise ConfigError(
@@ -50,7 +50,7 @@ def load_text_model(checkpoint: Checkpoint, backend: Backend, max_len: int | Non
             "Set it to false in config.json and keep model.max_len within the window."
         )
     generation = checkpoint.read("generation_config", _Generation, optional=True)
-    max_len = longest_sequence(max_len, spec.max_position_embeddings)
+    max_len = longest_sequence(config.max_len, spec.max_position_embeddings)
 
     weights = checkpoint.weights()
     reader = Reader(weights, backend)

@@ -1,0 +1,74 @@
+// The most that this machine can do: read memory, and multiply with nothing to load.
+
+#include <immintrin.h>
+#include <omp.h>
+
+#include <cstdint>
+
+#if defined(__AVX512F__)
+typedef __m512 Floats;
+typedef __m512i Ints;
+#else
+typedef __m256 Floats;
+typedef __m256i Ints;
+#endif
+constexpr int CHAINS = 12;
+
+// Multiply-adds a second, on all threads.
+template <class Vector, class Step>
+double rate(int products_per_step, Step step) {
+  const int64_t steps = 2'000'000;
+  const double started = omp_get_wtime();
+#pragma omp parallel
+  {
+    Vector sums[CHAINS] = {}, x = {};
+    for (int64_t i = 0; i < steps; i++)
+#pragma GCC unroll 12
+      for (Vector& sum : sums) {
+        asm volatile("" : "+v"(x), "+v"(sum));
+        sum = step(sum, x);
+      }
+  }
+  return double(omp_get_max_threads()) * steps * CHAINS * products_per_step / (omp_get_wtime() - started);
+}
+
+extern "C" {
+
+// Each thread reads `streams` parts of its share at once, fetching `ahead` bytes before it reads them.
+double bytes_per_s(const char* data, int64_t size, int streams, int64_t ahead) {
+  const double started = omp_get_wtime();
+#pragma omp parallel
+  {
+    const int64_t part = size / omp_get_num_threads() / streams / 4096 * 4096;
+    const char* own = data + omp_get_thread_num() * streams * part;
+    Ints sum = {};
+    for (int64_t at = 0; at < part; at += 64)
+      for (int stream = 0; stream < streams; stream++) {
+        if (ahead) __builtin_prefetch(own + stream * part + at + ahead, 0, 2);
+        sum ^= *reinterpret_cast<const Ints*>(own + stream * part + at);
+      }
+    asm volatile("" : : "v"(sum));
+  }
+  return size / (omp_get_wtime() - started);
+}
+
+double float32_per_s() {
+  return rate<Floats>(sizeof(Floats) / 4, [](Floats sum, Floats x) { return sum + x * x; });
+}
+
+double bfloat16_per_s() {
+#if defined(__AVX512BF16__)
+  return rate<Floats>(32, [](Floats sum, Floats x) { return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x); });
+#else
+  return float32_per_s();
+#endif
+}
+
+double int8_per_s() {
+#if defined(__AVX512VNNI__)
+  return rate<Ints>(64, [](Ints sum, Ints x) { return _mm512_dpbusd_epi32(sum, x, x); });
+#else
+  return 2 * float32_per_s();  // pairs of 16-bit products
+#endif
+}
+}

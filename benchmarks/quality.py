@@ -1,0 +1,84 @@
+"""What quantized weights and a bfloat16 codec cost in quality, against float32."""
+
+import argparse
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+from listening import Listener
+
+import omnirun
+from omnirun import Request
+from omnirun.compose import compose
+from omnirun.engine.assemble import assemble
+from omnirun.engine.config import EngineConfig
+from omnirun.kernels.linear import linear
+
+HERE = Path(__file__).parent
+QUICK_START = "compile=eager", "compile.cpu_kernels=true", "device=cpu"
+VARIANTS = {
+    "float32": ["model.dtype=float32"],
+    "bfloat16": ["model.dtype=bfloat16"],
+    "int8": ["model.quantize=int8"],
+    "int4": ["model.quantize=int4"],
+}
+WINDOW, WINDOWS = 512, 40
+
+
+def perplexity(overrides: list[str], text: str) -> float:
+    assembly = assemble(EngineConfig.from_tree(compose(["+runner=ar", *QUICK_START, *overrides]).tree))
+    model, losses = assembly.loop.intake.model, []
+    token_ids = torch.tensor(model.vocabulary.encode_plain(text))
+    if len(token_ids) < WINDOW * WINDOWS:
+        raise SystemExit(f"the text has {len(token_ids)} tokens, and {WINDOW * WINDOWS} are needed")
+    windows = token_ids.unfold(0, WINDOW, len(token_ids) // WINDOWS)[:WINDOWS]
+    results = assembly.engine.generate_iter(Request(token_ids=ids, max_tokens=0, export=["hidden"]) for ids in windows)
+    for ids, result in zip(windows, results, strict=True):
+        logits = linear(result.tensors["hidden"][:-1].to(model.backbone.dtype), model.head)
+        losses.append(torch.nn.functional.cross_entropy(logits.float(), ids[1:]).item())
+    return math.exp(np.mean(losses))
+
+
+def text(overrides: list[str], file: Path | None) -> Iterator[str]:
+    words = file.read_text(encoding="utf-8-sig") if file else "\n".join(topics.values())
+    found = {name: perplexity([*overrides, *own], words) for name, own in VARIANTS.items()}
+    for name, value in found.items():
+        rise = value / found["float32"] - 1
+        yield f"{name:9} perplexity {value:.3f} ({rise:+.2%}) on {WINDOWS * (WINDOW - 1)} tokens"
+
+
+def speak(overrides: list[str], lines: list[str]) -> list[omnirun.Result]:
+    with omnirun.load("ar_mtp", *QUICK_START, *overrides) as engine:
+        return engine.generate(Request(text=line, seed=seed) for seed, line in enumerate(lines))
+
+
+def speech(overrides: list[str], file: Path | None) -> Iterator[str]:
+    files = [file] if file else [HERE / "sentences.txt", HERE.parent / "tests" / "data" / "sentences.txt"]
+    lines = [line for path in files for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+    exact, narrow = (
+        np.concatenate([result.audio for result in speak([*overrides, *VARIANTS["float32"], codec], lines[:4])])
+        for codec in ("model.codec_dtype=float32", "model.codec_dtype=bfloat16")
+    )
+    yield f"a bfloat16 codec's SNR: {20 * np.log10(np.linalg.norm(exact) / np.linalg.norm(narrow - exact)):.1f} dB"
+    if "model.weights=random" not in overrides:
+        listener = Listener()
+        for name, own in VARIANTS.items():
+            rate, words = listener.word_error_rate(lines, speak([*overrides, *own], lines))
+            yield f"{name:9} word error rate {rate:.1%} on {words} words"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=["text", "speech"])
+    parser.add_argument("overrides", nargs="*", help="such as model=qwen3_tts_0_6b request.voice=ryan")
+    parser.add_argument("--file", type=Path, help="your own text; for speech, an English sentence on each line")
+    args = parser.parse_intermixed_args()
+    for line in (text if args.kind == "text" else speech)(args.overrides, args.file):
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

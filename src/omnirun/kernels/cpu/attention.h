@@ -1,0 +1,143 @@
+// Attention. It reads each live key and value where it lies.
+
+constexpr int CHUNK = 4 * LANES;  // a head of whole chunks is handled in vectors
+
+// Adds the products of one vector of each.
+inline Floats add_products(Floats sum, const float* a, const float* b) { return sum + load_floats(a) * load_floats(b); }
+inline Floats add_products(Floats sum, const BFloat* a, const BFloat* b) {
+  const Words x = load<Words>(a), y = load<Words>(b);
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)y);
+#else
+  return sum + bits<Floats>(x << 16) * bits<Floats>(y << 16) + bits<Floats>(x >> 16 << 16) * bits<Floats>(y >> 16 << 16);
+#endif
+}
+
+// The sums of neighbouring lanes: first those of `a`, then those of `b`.
+template <int... I>
+inline Floats add_neighbours(Floats a, Floats b, std::integer_sequence<int, I...>) {
+  return Floats{(2 * I < LANES ? a : b)[2 * I % LANES]...} + Floats{(2 * I < LANES ? a : b)[2 * I % LANES + 1]...};
+}
+
+// A query's products with COUNT keys, in LANES / COUNT neighbouring lanes each.
+template <int COUNT, class T>
+[[gnu::always_inline]] inline Floats score(const T* query, const T* keys, const int64_t* offsets, int64_t dim) {
+  if constexpr (COUNT == 1) {
+    Floats sum = {};
+    for (int64_t d = 0; d < dim; d += CHUNK)
+      for (int at = 0; at < CHUNK; at += sizeof(Floats) / sizeof(T))
+        sum = add_products(sum, query + d + at, keys + *offsets + d + at);
+    return sum;
+  } else {
+    const Floats first = score<COUNT / 2>(query, keys, offsets, dim);
+    const Floats second = score<COUNT / 2>(query, keys, offsets + COUNT / 2, dim);
+    return add_neighbours(first, second, std::make_integer_sequence<int, LANES>());
+  }
+}
+
+// In place. Scores from `count` up to `padded` become zero.
+inline void softmax(float* scores, int64_t count, int64_t padded, float scale) {
+  std::fill(scores + count, scores + padded, -INFINITY);
+  const float top = largest(scores, padded);
+  float total = 0;
+#pragma omp simd reduction(+ : total)
+  for (int64_t i = 0; i < padded; i++) total += scores[i] = decay((scores[i] - top) * scale);
+  const float share = 1 / total;
+  for (int64_t i = 0; i < padded; i++) scores[i] *= share;
+}
+
+// HEADS queries against the keys and values at `offsets`, whose last entry is repeated up to `padded`.
+template <class T, int HEADS, int DIM = 0>
+void attend_heads(const T* queries, const T* keys, const T* values, const int64_t* offsets, int64_t count,
+                  int64_t padded, int64_t any_dim, float* scores, T* out) {
+  if constexpr (!DIM) {  // the usual sizes are unrolled
+    if (any_dim == 64 || any_dim == 128)
+      return (any_dim == 64 ? attend_heads<T, HEADS, 64> : attend_heads<T, HEADS, 128>)(
+          queries, keys, values, offsets, count, padded, any_dim, scores, out);
+  }
+  const int64_t dim = DIM ? DIM : any_dim;
+  for (int64_t i = 0; i < padded; i += LANES) {
+    for (int64_t ahead = i; ahead < i + LANES; ahead++)
+      for (int64_t d = 0; d < dim; d += 64 / sizeof(T)) {
+        __builtin_prefetch(keys + offsets[std::min(ahead + LANES, padded - 1)] + d, 0, 2);
+        __builtin_prefetch(values + offsets[ahead] + d, 0, 2);
+      }
+#pragma GCC unroll 1
+    for (int head = 0; head < HEADS; head++)
+      store_floats(scores + head * padded + i, score<LANES>(queries + head * dim, keys, offsets + i, dim));
+  }
+  for (int head = 0; head < HEADS; head++) softmax(scores + head * padded, count, padded, 1 / std::sqrt(float(dim)));
+  for (int64_t d = 0; d < dim; d += CHUNK) {
+    Floats sums[HEADS][CHUNK / LANES] = {};
+    for (int64_t i = 0; i < count; i++)
+#pragma GCC unroll 4
+      for (int v = 0; v < CHUNK / LANES; v++) {
+        const Floats value = load_floats(values + offsets[i] + d + v * LANES);
+#pragma GCC unroll 4
+        for (int head = 0; head < HEADS; head++) sums[head][v] += scores[head * padded + i] * value;
+      }
+    for (int head = 0; head < HEADS; head++)
+      for (int v = 0; v < CHUNK / LANES; v++) store_floats(out + head * dim + d + v * LANES, sums[head][v]);
+  }
+}
+
+// One query, of any size.
+template <class T>
+void attend_plainly(const T* query, const T* keys, const T* values, const int64_t* offsets, int64_t count,
+                    int64_t padded, int64_t dim, float* scores, T* out) {
+  for (int64_t i = 0; i < count; i++) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t d = 0; d < dim; d++) sum += widen(query[d]) * widen(keys[offsets[i] + d]);
+    scores[i] = sum;
+  }
+  softmax(scores, count, padded, 1 / std::sqrt(float(dim)));
+  std::vector<float> sums(dim);
+  for (int64_t i = 0; i < count; i++)
+    for (int64_t d = 0; d < dim; d++) sums[d] += scores[i] * widen(values[offsets[i] + d]);
+  for (int64_t d = 0; d < dim; d++) store(out + d, sums[d]);
+}
+
+template <class T>
+void attend_all(const Tensor& queries, const Tensor& keys, const Tensor& values, const Tensor& tables,
+                const Tensor& slots, const Tensor& positions, int64_t window, const Tensor& output) {
+  const int64_t rows = queries.size(0), heads = queries.size(1), dim = queries.size(2);
+  const int64_t kv_heads = keys.size(1), block_size = keys.size(2), group = heads / kv_heads, width = tables.size(1);
+  const T *q = data<T>(queries), *k = data<T>(keys), *v = data<T>(values);
+  const int64_t *table = data<int64_t>(tables), *slot = data<int64_t>(slots), *position = data<int64_t>(positions);
+  T* out = data<T>(output);
+  int64_t together = dim % CHUNK ? 1 : 4;  // heads that read a value once
+  while (group % together) together--;
+  constexpr std::array KERNELS = {attend_plainly<T>, attend_heads<T, 1>, attend_heads<T, 2>, attend_heads<T, 3>,
+                                  attend_heads<T, 4>};
+  const auto kernel = KERNELS[dim % CHUNK ? 0 : together];
+  share_out(heads / together * rows, [=](int64_t job) {
+    thread_local std::vector<int64_t> offset_storage;
+    thread_local std::vector<float> scores;
+    const int64_t row = job % rows, head = job / rows * together;
+    const int64_t end = position[row] + 1, first = window ? std::max<int64_t>(0, end - window) : 0;
+    const int64_t count = end - first, padded = (count + LANES - 1) / LANES * LANES;
+    offset_storage.resize(padded);
+    scores.resize(together * padded);
+    int64_t* offsets = offset_storage.data();
+    for (int64_t at = first, page = first / block_size; at < end; page++) {
+      const int64_t block = table[slot[row] * width + page % width];
+      const int64_t origin = (block * kv_heads + head / group - page) * block_size;
+      for (const int64_t stop = std::min(end, (page + 1) * block_size); at < stop; at++)
+        offsets[at - first] = (origin + at) * dim;
+    }
+    std::fill(offsets + count, offsets + padded, offsets[count - 1]);
+    const int64_t own = (row * heads + head) * dim;
+    kernel(q + own, k, v, offsets, count, padded, dim, scores.data(), out + own);
+  });
+}
+
+Tensor attend(Tensor queries, Tensor keys, Tensor values, Tensor tables, Tensor slots, Tensor positions, Tensor,
+              int64_t window) {
+  STD_TORCH_CHECK(queries.is_contiguous() && slots.is_contiguous() && positions.is_contiguous(),
+                  "attend: the inputs must be contiguous");
+  Tensor out = empty({queries.size(0), queries.size(1) * queries.size(2)}, dtype_of(queries));
+  (is_bfloat(queries) ? attend_all<BFloat> : attend_all<float>)(queries, keys, values, tables, slots, positions,
+                                                                window, out);
+  return out;
+}

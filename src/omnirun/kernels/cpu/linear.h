@@ -1,0 +1,72 @@
+// Products with plain weights: [panels, depth, PANEL] words, each one float32 or two consecutive bfloat16 inputs.
+
+// Inputs in one running sum. Short runs keep the rounding error of a float32 product as low as a BLAS library's.
+template <class T>
+constexpr int64_t RUN = sizeof(T) == 4 ? 64 : 4096;
+
+struct Product {
+  int64_t inputs, outputs, taps, dilation;
+};
+
+inline Floats accumulate(Floats sum, Words weights, const float* x) { return sum + bits<Floats>(weights) * *x; }
+inline Floats accumulate(Floats sum, Words weights, const BFloat* x) {
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)_mm512_set1_epi32(load<int32_t>(x)));
+#else
+  return sum + bits<Floats>(weights << 16) * widen(x[0]) + bits<Floats>(weights & 0xffff0000u) * widen(x[1]);
+#endif
+}
+
+template <class T, int ROWS>
+void multiply_tile(const Product shape, const T* x, const uint32_t* weights, T* out, int64_t rows, int64_t panel,
+                   Prefetcher prefetcher) {
+  if constexpr (ROWS > 1) {
+    if (rows < ROWS) return multiply_tile<T, ROWS - 1>(shape, x, weights, out, rows, panel, prefetcher);
+  }
+  Floats totals[ROWS][VECTORS] = {};
+  for (int64_t tap = 0; tap < shape.taps; tap++, x += shape.dilation * shape.inputs)
+    for (int64_t first = 0; first < shape.inputs; first += RUN<T>) {
+      Floats sums[ROWS][VECTORS] = {};
+      for (int64_t k = first, end = std::min(shape.inputs, first + RUN<T>); k < end; k += 4 / sizeof(T)) {
+        prefetcher.next();
+#pragma GCC unroll 16
+        for (int r = 0; r < ROWS; r++)
+#pragma GCC unroll 8
+          for (int v = 0; v < VECTORS; v++)
+            sums[r][v] = accumulate(sums[r][v], load<Words>(weights + v * LANES), x + r * shape.inputs + k);
+        weights += PANEL;
+      }
+#pragma GCC unroll 16
+      for (int r = 0; r < ROWS; r++)
+#pragma GCC unroll 8
+        for (int v = 0; v < VECTORS; v++) totals[r][v] += sums[r][v];
+    }
+  store_tile(out, shape.outputs, panel, totals, ROWS);
+}
+
+template <class T>
+void multiply(const Product shape, const Tensor& input, const Tensor& weight, const Tensor& output) {
+  int64_t sequences = input.dim() == 3 ? input.size(0) : 1, rows = output.size(output.dim() - 2);
+  if (shape.taps == 1) rows *= std::exchange(sequences, 1);
+  const int64_t length = input.size(input.dim() - 2), panel_words = weight.size(1) * PANEL;
+  const T* x = data<T>(input);
+  const uint32_t* words = data<uint32_t>(weight);
+  T* out = data<T>(output);
+  const Tiles tiles{rows};
+  for_each_tile(sequences, tiles, weight, [=](int64_t sequence, int64_t tile, int64_t panel, Prefetcher prefetcher) {
+    const int64_t row = tiles.first(tile);
+    multiply_tile<T, TILE_ROWS>(shape, x + (sequence * length + row) * shape.inputs, words + panel * panel_words,
+                                out + (sequence * rows + row) * shape.outputs, tiles.size(tile), panel, prefetcher);
+  });
+}
+
+Tensor linear(Tensor x, Tensor weight, int64_t outputs, int64_t taps, int64_t dilation) {
+  const Product shape = {x.size(x.dim() - 1), outputs, taps, dilation};
+  STD_TORCH_CHECK(x.scalar_type() == weight.scalar_type() && x.is_contiguous() &&
+                      taps * shape.inputs == weight.size(1) * weight.size(3),
+                  "linear: the input does not fit the packed weight");
+  const int64_t rows = x.size(x.dim() - 2) - (taps - 1) * dilation;
+  Tensor out = x.dim() == 3 ? empty({x.size(0), rows, outputs}, dtype_of(x)) : empty({rows, outputs}, dtype_of(x));
+  is_bfloat(x) ? multiply<BFloat>(shape, x, weight, out) : multiply<float>(shape, x, weight, out);
+  return out;
+}

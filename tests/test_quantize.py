@@ -1,0 +1,80 @@
+"""model.quantize and model.codec_dtype, from the config to the output."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from support import TINY_TTS, build, copy_checkpoint, load
+
+from omnirun import Request
+from omnirun.kernels import quantized
+
+READ = Request(token_ids=list(range(3, 43)), max_tokens=0, export=["hidden"])
+
+
+@pytest.fixture(scope="module")
+def wide(make_text_model):
+    """Its matrices have whole groups of inputs, except the MLP's second one at 8 bits."""
+    return make_text_model("qwen2", hidden_size=64, intermediate_size=96)[1]
+
+
+def hidden(folder, *overrides, mode="kernels"):
+    return load("ar", folder, *overrides, mode=mode).generate([READ])[0].tensors["hidden"]
+
+
+@pytest.mark.parametrize("mode", ["pytorch", "kernels", pytest.param("compiled", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("recipe", "least", "most"), [("int8", 0.002, 0.04), ("int4", 0.04, 0.25)])
+def test_a_quantized_model_stays_near_transformers(wide, mode, recipe, least, most):
+    with torch.no_grad():
+        expected = transformers.AutoModel.from_pretrained(wide)(torch.tensor([READ.token_ids])).last_hidden_state[0]
+    assert least < (hidden(wide, f"model.quantize={recipe}", mode=mode) - expected).norm() / expected.norm() < most
+
+
+def test_the_cache_is_used_survives_damage_and_follows_the_checkpoint(wide, tmp_path, monkeypatch):
+    calls, quantize, cache = [], quantized.quantize, tmp_path / "quantized"
+    monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path))
+    monkeypatch.setattr(quantized, "quantize", lambda *inputs: calls.append(1) or quantize(*inputs))
+    folder = copy_checkpoint(wide, tmp_path / "model")
+
+    def run():
+        calls.clear()
+        return hidden(folder, "model.quantize=int4", mode="pytorch"), len(calls)
+
+    cold, count = run()
+    assert count == len(list(cache.iterdir())) == 9
+    torch.testing.assert_close(run(), (cold, 0), atol=0, rtol=0)
+    (damaged := next(cache.iterdir())).write_bytes(damaged.read_bytes()[:-9])
+    torch.testing.assert_close(run(), (cold, 1), atol=0, rtol=0)
+
+    tensors = load_file(wide / "model.safetensors")
+    tensors["model.layers.1.mlp.up_proj.weight"] *= 2
+    save_file(tensors, folder / "model.safetensors")
+    changed, count = run()
+    assert count == 1
+    assert not torch.equal(changed, cold)
+
+    monkeypatch.setenv("OMNIRUN_CACHE", str(folder / "config.json"))  # nothing can be written under a file
+    torch.testing.assert_close(run(), (changed, 9), atol=0, rtol=0)
+
+
+def test_quantizing_without_the_kernels_warns(wide, caplog):
+    load("ar", wide, "model.quantize=int8")
+    assert "saves memory and is slow" in caplog.text
+
+
+@pytest.mark.parametrize("mode", ["pytorch", "kernels"])
+def test_a_bfloat16_codec_changes_only_the_low_bits_of_the_audio(speech_engine, mode):
+    request = Request(text="Hello there.", seed=0, max_tokens=20, ignore_eos=True)
+    [exact], [narrow] = (
+        x.generate([request])
+        for x in (speech_engine, load("ar_mtp", TINY_TTS, "model.codec_dtype=bfloat16", mode=mode))
+    )
+    assert narrow.token_ids == exact.token_ids
+    assert 25 < 20 * np.log10(np.linalg.norm(exact.audio) / np.linalg.norm(narrow.audio - exact.audio)) < 80
+
+
+def test_the_codec_is_never_quantized():
+    model = build("ar_mtp", "bundled:demo_voice", "model.quantize=int8", mode="kernels").loop.intake.model
+    matrices = model.backbone.stack.layers[0].qkv, model.speech.predictor.heads[0], model.speech.codec._merge
+    assert [matrix.weight.dtype for matrix in matrices] == [torch.uint8, torch.uint8, torch.float32]
