@@ -1,4 +1,4 @@
-"""What exports, drafts, streaming and long queues cost or save. Each ratio is the median of interleaved pairs."""
+"""What exports, drafts, streaming, long queues and Python cost or save. Ratios are medians of interleaved pairs."""
 
 import argparse
 import gc
@@ -17,6 +17,7 @@ from omnirun.compose import compose
 from omnirun.engine.assemble import assemble
 from omnirun.engine.config import EngineConfig
 from omnirun.engine.tracker import Tracker
+from omnirun.runner.shortcut import Shortcut
 
 # So small that the engine's own work is most of the time.
 TINY = [
@@ -40,6 +41,16 @@ def paired(first: Callable[[], object], second: Callable[[], object], rounds: in
             run()
             times[run].append(time.perf_counter() - started)
     return ratio(times[first][1:], times[second][1:])
+
+
+def timed(function: Callable[..., object], spent: list[float]) -> Callable[..., object]:
+    def run(*arguments: object) -> object:
+        started = time.perf_counter()
+        result = function(*arguments)
+        spent.append(time.perf_counter() - started)
+        return result
+
+    return run
 
 
 def prompts(count: int, length: int, **fields: object) -> Iterator[Request]:
@@ -79,17 +90,8 @@ def streaming(rounds: int) -> Iterator[str]:
 def planning(rounds: int) -> Iterator[str]:
     loop = assemble(EngineConfig.from_tree(compose(["+runner=ar", *TINY, "scheduler.max_batch=256"]).tree)).loop
     spent: list[float] = []
-
-    def timed(function: Callable[..., object]) -> Callable[..., object]:
-        def run(*arguments: object) -> object:
-            started = time.perf_counter()
-            result = function(*arguments)
-            spent.append(time.perf_counter() - started)
-            return result
-
-        return run
-
-    loop.scheduler.schedule, loop.runner.prepare = timed(loop.scheduler.schedule), timed(loop.runner.prepare)
+    loop.scheduler.schedule = timed(loop.scheduler.schedule, spent)
+    loop.runner.prepare = timed(loop.runner.prepare, spent)
     for length in range(16, 32):  # some request crosses a block's border in every step
         prepared = (loop.intake.prepare(request, "") for request in prompts(16, length, max_tokens=64 * rounds))
         loop.add(Tracker(request, loop.intake.model, 0, bool, streams=False) for request in prepared)
@@ -119,7 +121,29 @@ def memory(rounds: int) -> Iterator[str]:
         yield f"resident memory after every 2,000 requests: {', '.join(f'{size:.1f}' for size in sizes)} MB"
 
 
-MEASURES = {measure.__name__: measure for measure in (export, drafts, streaming, planning, queue, memory)}
+def frames(rounds: int) -> Iterator[str]:
+    talker = "model=qwen3_tts_0_6b", "model.weights=random", "model.quantize=int8", "cache.prefix=false"
+    with omnirun.load("ar_mtp", *talker, "device=cpu", "compile=inductor") as engine:
+        [request], firsts, laters = prompts(1, 24, max_tokens=26), [], []
+        for _ in range(rounds):
+            started = time.perf_counter()
+            arrivals = [time.perf_counter() for _ in engine.stream(request)]
+            firsts.append(arrivals[0] - started)
+            laters.append((arrivals[-1] - arrivals[0]) / 25)
+        yield f"first audio after {1e3 * statistics.median(firsts):.0f} ms: {ratio(firsts, laters):.1f} frames' time"
+
+        spent: list[float] = []
+        for shortcut in (x for x in gc.get_objects() if type(x) is Shortcut):
+            shortcut.bindings = {key: x._replace(entry=timed(x.entry, spent)) for key, x in shortcut.bindings.items()}
+        shares = []
+        for _ in range(rounds):
+            spent.clear()
+            timed(engine.generate, spent)([request])
+            shares.append(1 - sum(spent[:-1]) / spent[-1])
+        yield f"time outside compiled code: {statistics.median(shares):.1%}"
+
+
+MEASURES = {measure.__name__: measure for measure in (export, drafts, streaming, planning, queue, memory, frames)}
 
 
 def main() -> None:

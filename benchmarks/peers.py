@@ -47,8 +47,9 @@ def sides(job: str) -> dict[str, Side]:
             found[f"llama.cpp {kind}"] = Side(
                 "llama_native", {"folder": folder, "kind": kind}, environments.llama_cpp()
             )
-    for kind, recipe in ((DTYPE, "null"), ("int8", "int8"), ("int4", "int4")):
-        overrides = [*model, f"model.quantize={recipe}", "device=cpu", "compile=inductor"]
+    for kind in dict.fromkeys((DTYPE, "bfloat16", "int8", "int4")):
+        choice = f"model.{'quantize' if kind.startswith('int') else 'dtype'}={kind}"
+        overrides = [*model, choice, "device=cpu", "compile=inductor"]
         found[f"omnirun {kind}"] = Side("ours", {"runner": runner, "overrides": overrides})
     return found
 

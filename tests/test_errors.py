@@ -42,6 +42,7 @@ def refused(tmp_path, monkeypatch, capsys):
         ([*SPEECH, "scheduler.max_batch=1,2"], "several values", "-m"),
         ([*SPEECH, "scheduler.max_batch=many"], "scheduler.max_batch", "Expected `int`"),
         ([*SPEECH, "model.dtype=int8"], "'int8' is not one of", "bfloat16"),
+        ([*SPEECH, "model.quantize=none"], "'none' is not one of", "int4, null"),
         ([*SPEECH, "request.export=hidden"], "request.export", "[hidden]"),
         ([*SPEECH, "device=mps"], "'mps' is not supported", "cpu"),
         ([*SPEECH, "device=cuda:99"], "not available", "device=cpu"),

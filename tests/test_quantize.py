@@ -9,6 +9,7 @@ from support import TINY_TTS, build, copy_checkpoint, load
 
 from omnirun import Request
 from omnirun.kernels import quantized
+from omnirun.kernels.linear import Linear, linear
 
 READ = Request(token_ids=list(range(3, 43)), max_tokens=0, export=["hidden"])
 
@@ -46,6 +47,8 @@ def test_the_cache_is_used_survives_damage_and_follows_the_checkpoint(wide, tmp_
     torch.testing.assert_close(run(), (cold, 0), atol=0, rtol=0)
     (damaged := next(cache.iterdir())).write_bytes(damaged.read_bytes()[:-9])
     torch.testing.assert_close(run(), (cold, 1), atol=0, rtol=0)
+    damaged.write_bytes(damaged.read_bytes()[:-99] + bytes(99))
+    torch.testing.assert_close(run(), (cold, 1), atol=0, rtol=0)
 
     tensors = load_file(wide / "model.safetensors")
     tensors["model.layers.1.mlp.up_proj.weight"] *= 2
@@ -61,6 +64,21 @@ def test_the_cache_is_used_survives_damage_and_follows_the_checkpoint(wide, tmp_
 def test_quantizing_without_the_kernels_warns(wide, caplog):
     load("ar", wide, "model.quantize=int8")
     assert "saves memory and is slow" in caplog.text
+    assert caplog.text.count("96 inputs stay unquantized") == 1
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantizing_ignores_the_default_dtype_and_keeps_a_bad_weight_visible(bits):
+    weight = torch.randn(40, 128, generator=torch.Generator().manual_seed(0))
+    weight[1, 5], weight[2, 70] = torch.nan, torch.inf
+    expected = quantized.quantize(weight, bits)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert torch.equal(quantized.quantize(weight, bits), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    output = linear(torch.ones(2, 3, 128), Linear(expected, None, 40))
+    assert (~output.isfinite()).all(0).all(0).nonzero().flatten().tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("mode", ["pytorch", "kernels"])

@@ -1,5 +1,7 @@
 """Compiled functions are called directly only where that is the same call."""
 
+from typing import NamedTuple
+
 import pytest
 import torch
 from torch import Tensor
@@ -11,6 +13,20 @@ from omnirun.runner.compiler import CompileConfig, Compiler
 def scale(x: Rows, y: Rows, weights: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     weights[1].add_(1)
     return x * weights[0] - y, x.sum(0)
+
+
+class Pair(NamedTuple):
+    first: Tensor
+    second: Tensor
+
+
+@pytest.mark.slow
+def test_a_named_result_keeps_its_type():
+    def split(x: Rows) -> Pair:
+        return Pair(x + 1, x * 2)
+
+    fused = Compiler(CompileConfig(mode="inductor"), torch.device("cpu")).fuse(split)
+    assert [fused(torch.full([2], 3.0)).second.tolist() for _ in range(3)] == [[6, 6]] * 3
 
 
 def test_other_rows_and_weights_reach_the_build_and_other_layouts_reach_dynamo():

@@ -38,6 +38,8 @@ def conform(name: str, value: Any, annotation: Any) -> Any:
             if typing.get_origin(part) is Literal
             for option in typing.get_args(part)
         ]
+        if options and type(None) in typing.get_args(annotation):
+            options.append("null")
         problem = f"{value!r} is not one of {', '.join(options)}" if options else str(error).replace("$", name)
         if "Expected `array" in problem and " at " not in problem and isinstance(value, str | int):
             problem += ". Put even a single value in brackets, as in [hidden] or [2]."

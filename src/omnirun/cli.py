@@ -38,6 +38,7 @@ common keys (--cfg shows them all, with their values):
   model=PRESET      {models}
   model.path=...    any supported hub id or folder: Llama, Qwen2, Qwen3, Qwen3-TTS
   model.dtype=...   auto, float32, bfloat16, float16
+  model.quantize=.. int8 or int4: faster on a CPU, at some cost in quality
   device=...        auto, cpu, cuda, cuda:1
   compile=...       auto, inductor, eager (starts at once, runs slower)
   task=...          generate, bench

@@ -23,7 +23,7 @@ def linear(x: Tensor, layer: Linear) -> Tensor:
     weight, packed = layer.weight, layer.weight.dim() == 4
     if weight.dtype == torch.uint8:
         multiply = torch.ops.omnirun.quantized_linear_cpu.default if packed else quantized_linear
-        y: Tensor = multiply(x.contiguous(), weight, layer.outputs)
+        y: Tensor = multiply(x.flatten(0, -2).contiguous(), weight, layer.outputs).view(*x.shape[:-1], layer.outputs)
     elif packed:
         narrow = x.to(weight.dtype).contiguous()
         y = torch.ops.omnirun.linear_cpu.default(narrow, weight, layer.outputs, layer.taps, layer.dilation).to(x.dtype)

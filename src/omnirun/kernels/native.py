@@ -62,16 +62,20 @@ def load(cache: Path) -> Kernels:
     """Raises OSError or CalledProcessError where the build fails."""
     source = b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir())) + repr(_FLAGS).encode()
     built = cache / f"cpu-{hashlib.sha256(source).hexdigest()[:16]}.so"
-    with FileLock(built.with_suffix(".lock")):
-        if not built.exists():
-            root, partial = Path(torch.__file__).parent, built.with_suffix(".partial")
-            main = str(_SOURCES / "library.cpp")
-            paths = f"-I{root / 'include'}", main, f"-L{root / 'lib'}", "-ltorch_cpu", "-o", str(partial)
-            subprocess.run([compiler(), *_FLAGS, *paths], check=True, capture_output=True, text=True)
-            partial.replace(built)
-        if not torch._C._dispatch_has_kernel_for_dispatch_key("omnirun::draw_cpu", "CPU"):  # once a process
-            torch.ops.load_library(str(built))
+    if not built.exists():  # one that exists needs no lock, so a read-only cache serves
+        _build(built)
+    if not torch._C._dispatch_has_kernel_for_dispatch_key("omnirun::draw_cpu", "CPU"):  # once a process
+        torch.ops.load_library(str(built))
     return Kernels(_Packer(), torch.ops.omnirun.attend_cpu.default, torch.ops.omnirun.draw_cpu.default)
+
+
+def _build(library: Path) -> None:
+    root, partial, main = Path(torch.__file__).parent, library.with_suffix(".partial"), str(_SOURCES / "library.cpp")
+    paths = f"-I{root / 'include'}", main, f"-L{root / 'lib'}", "-ltorch_cpu", "-o", str(partial)
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            subprocess.run([compiler(), *_FLAGS, *paths], check=True, capture_output=True, text=True)
+            partial.replace(library)
 
 
 class _Packer:

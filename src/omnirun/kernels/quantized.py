@@ -68,9 +68,9 @@ def _round_to_levels(groups: Tensor) -> tuple[Tensor, Tensor]:
     """Each group takes the scaling that leaves the least squared error."""
     levels = torch.tensor(_LEVELS, dtype=torch.float32)
     # The borders between levels lie at multiples of a half, so a table over halves finds the nearest.
-    nearest = torch.bucketize((torch.arange(-320, 320) + 0.5) / 2, (levels[1:] + levels[:-1]) / 2)
+    nearest = torch.bucketize((torch.arange(-320, 320).float() + 0.5) / 2, (levels[1:] + levels[:-1]) / 2)
     largest = groups.gather(2, groups.abs().argmax(2, keepdim=True))
-    unit = groups / largest.where(largest != 0, 1)
+    unit = (groups / largest).nan_to_num()  # a weight that is not finite still spoils its group's scale
 
     def places(target: Tensor | int) -> Tensor:
         return (unit * (2 * target) + 320).int().flatten()

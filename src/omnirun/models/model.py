@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 import attrs
+import torch
 from torch import Tensor
 
 from omnirun.errors import ConfigError
@@ -48,6 +49,7 @@ class CodePredictor:
 class Speech:
     predictor: CodePredictor
     codec: Codec
+    codec_dtype: torch.dtype  # of its matrix products
 
 
 @attrs.frozen(kw_only=True)

@@ -83,6 +83,8 @@ class Shortcut:
 
 
 def _bind(args: Sequence[object], result: Sequence[Tensor], call: _Call) -> _Binding | None:
+    if type(result) is not tuple:
+        return None
     arguments = {id(x): index for index, x in enumerate(args) if isinstance(x, Tensor)}
     tensors = [(place, arguments[id(x)]) for place, x in enumerate(call.inputs) if id(x) in arguments]
     made = [id(x) for x in call.outputs]

@@ -98,4 +98,4 @@ def _cells(metrics: Mapping[str, Any]) -> dict[str, str]:
         "errors": (metrics["errors"] or None, "d"),
     }
     cells = {name: format(value, spec) for name, (value, spec) in figures.items() if value is not None}
-    return {"ran as": f"{metrics['compile']} {metrics['quantize'] or metrics['dtype']}", **cells}
+    return {"ran as": " ".join(filter(None, (metrics[key] for key in ("compile", "dtype", "quantize")))), **cells}

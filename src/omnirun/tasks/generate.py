@@ -110,7 +110,8 @@ def _settings(job: Job, source: Row | InputFile) -> dict[str, Any]:
     single = isinstance(source, Row) and isinstance(source.request, Request) and given_fields(source.request)
     return {
         "runner": {name: job.tree["runner"].get(name) for name in _DECISIVE_PARTS},
-        "model": {key: value for key, value in attrs.asdict(job.engine.model).items() if key != "dims"},
+        # Without the defaults, so that a new key leaves older folders resumable.
+        "model": attrs.asdict(job.engine.model, filter=lambda key, value: key.name != "dims" and value != key.default),
         "checkpoint_files": local_fingerprint(job.engine.model),
         "request": {**given_fields(job.request), **(single or {})},
         "input_sha256": source.sha256 if isinstance(source, InputFile) else None,

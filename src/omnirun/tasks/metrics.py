@@ -46,7 +46,7 @@ class Meter:
                 self._leading_silence_ms.append(1e3 * int(audible.argmax()) / result.sample_rate)
 
     def report(self, assembly: Assembly, startup_s: float) -> dict[str, Any]:
-        backend = assembly.loop.runner.context.backend
+        backend, speech = assembly.loop.runner.context.backend, assembly.loop.runner.context.model.speech
         cuda = backend.device.type == "cuda"
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return {
@@ -68,6 +68,7 @@ class Meter:
             },
             "compile": assembly.compiler.mode,
             "dtype": str(backend.dtype).removeprefix("torch."),
+            "codec_dtype": speech and str(speech.codec_dtype).removeprefix("torch."),
             "quantize": backend.quantizer and backend.quantizer.recipe,
             "hardware": {
                 "device": str(backend.device),

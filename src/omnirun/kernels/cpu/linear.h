@@ -8,18 +8,31 @@ struct Product {
   int64_t inputs, outputs, taps, dilation;
 };
 
-inline Floats accumulate(Floats sum, Words weights, const float* x) { return sum + bits<Floats>(weights) * *x; }
-inline Floats accumulate(Floats sum, Words weights, const BFloat* x) {
+// Without bfloat16 products, inputs are widened once, and not for every panel.
 #if defined(__AVX512BF16__)
-  return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)_mm512_set1_epi32(load<int32_t>(x)));
+template <class T>
+using Input = T;
 #else
-  return sum + bits<Floats>(weights << 16) * widen(x[0]) + bits<Floats>(weights & 0xffff0000u) * widen(x[1]);
+template <class T>
+using Input = float;
 #endif
+
+template <class T>
+inline Floats accumulate(Floats sum, Words weights, const Input<T>* x) {
+  if constexpr (sizeof(T) == 4) {
+    return sum + bits<Floats>(weights) * *x;
+  } else {
+#if defined(__AVX512BF16__)
+    return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)_mm512_set1_epi32(load<int32_t>(x)));
+#else
+    return sum + bits<Floats>(weights << 16) * x[0] + bits<Floats>(weights & 0xffff0000u) * x[1];
+#endif
+  }
 }
 
 template <class T, int ROWS>
-void multiply_tile(const Product shape, const T* x, const uint32_t* weights, T* out, int64_t rows, int64_t panel,
-                   Prefetcher prefetcher) {
+void multiply_tile(const Product shape, const Input<T>* x, const uint32_t* weights, T* out, int64_t rows,
+                   int64_t panel, Prefetcher prefetcher) {
   if constexpr (ROWS > 1) {
     if (rows < ROWS) return multiply_tile<T, ROWS - 1>(shape, x, weights, out, rows, panel, prefetcher);
   }
@@ -33,7 +46,7 @@ void multiply_tile(const Product shape, const T* x, const uint32_t* weights, T* 
         for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 8
           for (int v = 0; v < VECTORS; v++)
-            sums[r][v] = accumulate(sums[r][v], load<Words>(weights + v * LANES), x + r * shape.inputs + k);
+            sums[r][v] = accumulate<T>(sums[r][v], load<Words>(weights + v * LANES), x + r * shape.inputs + k);
         weights += PANEL;
       }
 #pragma GCC unroll 16
@@ -49,7 +62,16 @@ void multiply(const Product shape, const Tensor& input, const Tensor& weight, co
   int64_t sequences = input.dim() == 3 ? input.size(0) : 1, rows = output.size(output.dim() - 2);
   if (shape.taps == 1) rows *= std::exchange(sequences, 1);
   const int64_t length = input.size(input.dim() - 2), panel_words = weight.size(1) * PANEL;
-  const T* x = data<T>(input);
+  const Input<T>* x = data<Input<T>>(input);
+  std::unique_ptr<float[]> widened;
+  if constexpr (!std::is_same_v<Input<T>, T>) {
+    const T* narrow = data<T>(input);
+    const int64_t count = input.numel();
+    widened.reset(new float[count]);
+#pragma omp parallel for simd if (parallel : count > 32768)
+    for (int64_t i = 0; i < count; i++) widened[i] = widen(narrow[i]);
+    x = widened.get();
+  }
   const uint32_t* words = data<uint32_t>(weight);
   T* out = data<T>(output);
   const Tiles tiles{rows};

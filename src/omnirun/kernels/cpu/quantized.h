@@ -3,10 +3,17 @@
 template <int BITS>
 constexpr int GROUP = 8 * BITS;  // inputs that share a scale
 
+#if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__))
+#define VNNI
+typedef int8_t Level;
+#else
+typedef int16_t Level;  // the older product of bytes saturates. Each four lie in the order 0, 2, 1, 3.
+#endif
+
 // One row's share of a group.
 template <int BITS>
 struct Inputs {
-  int8_t levels[GROUP<BITS>];
+  Level levels[GROUP<BITS>];
   float scale;
   int32_t start;  // cancels the 128 that is added to every weight
 };
@@ -18,29 +25,28 @@ inline void round_inputs(const T* x, Inputs<BITS>& to) {
   for (int i = 0; i < GROUP<BITS>; i++) largest = std::max(largest, bits<int32_t>(values[i] = widen(x[i])) & INT32_MAX);
   to.scale = std::max(bits<float>(largest), 1e-30f) / 127;
   for (int i = 0; i < GROUP<BITS>; i++) sum += to.levels[i] = int32_t(std::nearbyint(values[i] / to.scale));
+  if constexpr (sizeof(Level) == 2)
+    for (int i = 0; i < GROUP<BITS>; i += 4) std::swap(to.levels[i + 1], to.levels[i + 2]);
   to.start = -128 * sum;
 }
 
 // Adds four products of an unsigned weight byte and a signed input byte to each lane.
-inline Ints dot(Ints sum, Words weights, int32_t inputs) {
-  const Ints x = Ints{} + inputs;
-#if defined(__AVX512VNNI__)
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)x);
-#elif defined(__AVXVNNI__) && !defined(__AVX512F__)
-  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, (__m256i)x);
-#elif defined(__AVX2__)
-  // In 16 bits, because the instruction for bytes saturates.
-  typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
-  const auto pairs = [](Words w, Shorts x) {
+inline Ints dot(Ints sum, Words weights, const Level* x) {
+#if defined(VNNI) && defined(__AVX512F__)
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, _mm512_set1_epi32(load<int32_t>(x)));
+#elif defined(VNNI)
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, _mm256_set1_epi32(load<int32_t>(x)));
+#else
+  for (int half = 0; half < 2; half++, x += 2) {
+    const Words two = weights >> 8 * half & 0x00ff00ff;
 #if defined(__AVX512F__)
-    return (Ints)_mm512_madd_epi16((__m512i)(w & 0x00ff00ff), (__m512i)x);
+    sum += (Ints)_mm512_madd_epi16((__m512i)two, _mm512_set1_epi32(load<int32_t>(x)));
+#elif defined(__AVX2__)
+    sum += (Ints)_mm256_madd_epi16((__m256i)two, _mm256_set1_epi32(load<int32_t>(x)));
 #else
-    return (Ints)_mm256_madd_epi16((__m256i)(w & 0x00ff00ff), (__m256i)x);
+    sum += (Ints)(two & 255) * int32_t(x[0]) + (Ints)(two >> 16) * int32_t(x[1]);
 #endif
-  };
-  return sum + pairs(weights, (Shorts)x << 8 >> 8) + pairs(weights >> 8, (Shorts)x >> 8);
-#else
-  for (int shift = 0; shift < 32; shift += 8) sum += (Ints)(weights >> shift & 255) * (x << (24 - shift) >> 24);
+  }
   return sum;
 #endif
 }
@@ -91,7 +97,7 @@ void multiply_quantized_tile(const Inputs<BITS>* x, const uint32_t* weights, int
         for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 8
           for (int v = 0; v < VECTORS; v++)
-            sums[r][v] = dot(sums[r][v], own[v], load<int32_t>(x[r].levels + k + 4 * half));
+            sums[r][v] = dot(sums[r][v], own[v], x[r].levels + k + 4 * half);
       }
     }
 #pragma GCC unroll 16
@@ -137,7 +143,8 @@ void multiply_quantized(const Tensor& input, const Tensor& weight, const Tensor&
 
 Tensor quantized_linear(Tensor x, Tensor weight, int64_t outputs) {
   const bool four = weight.size(2) * weight.size(3) == PANEL * (2 + GROUP<4> / 2);
-  STD_TORCH_CHECK(x.dim() == 2 && x.is_contiguous() && x.size(1) == weight.size(1) * (four ? GROUP<4> : GROUP<8>),
+  STD_TORCH_CHECK(x.dim() == 2 && x.is_contiguous() && (outputs + PANEL - 1) / PANEL == weight.size(0) &&
+                      x.size(1) == weight.size(1) * (four ? GROUP<4> : GROUP<8>),
                   "quantized_linear: the input does not fit the weight");
   Tensor out = empty({x.size(0), outputs}, dtype_of(x));
   if (is_bfloat(x))

@@ -62,7 +62,8 @@ def load_talker(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) -
     backbone = Decoder(talker, _QWEN3, reader / "model", max_len)
     head = (reader / "codec_head").linear(talker.vocab_size, talker.hidden_size)
     predictor = _load_predictor(talker, reader / "code_predictor", embed.tables)
-    codec = Codec(codec_spec, Reader(codec_weights, _codec_backend(config, backend)) / "decoder", max_len)
+    codec_backend = _codec_backend(config, backend)
+    codec = Codec(codec_spec, Reader(codec_weights, codec_backend) / "decoder", max_len)
     # The speaker encoder and the codec's encoder turn audio into conditioning; speaking needs neither.
     weights.finish(unused=["speaker_encoder.*"] if spec.tts_model_type == "base" else [])
     codec_weights.finish(unused=["encoder.*", "decoder.quantizer.rvq_*.input_proj.weight"])
@@ -72,7 +73,7 @@ def load_talker(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) -
         embed=embed,
         backbone=backbone,
         head=head,
-        speech=Speech(predictor=predictor, codec=codec),
+        speech=Speech(predictor=predictor, codec=codec, codec_dtype=codec_backend.matrix_dtype or codec_backend.dtype),
         max_len=max_len,
         blank_row=(ABSENT,) * talker.num_code_groups + (spec.tts_pad_token_id,),
         eos_token_ids=eos,
