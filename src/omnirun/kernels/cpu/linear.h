@@ -5,7 +5,7 @@ template <class T>
 constexpr int64_t RUN = sizeof(T) == 4 ? 64 : 4096;
 
 struct Product {
-  int64_t inputs, outputs, taps, dilation;
+  int64_t inputs, outputs, taps, dilation, stride = inputs;  // from one row of inputs to the next
 };
 
 // Without bfloat16 products, inputs are widened once, and not for every panel.
@@ -37,7 +37,7 @@ void multiply_tile(const Product shape, const Input<T>* x, const uint32_t* weigh
     if (rows < ROWS) return multiply_tile<T, ROWS - 1>(shape, x, weights, out, rows, panel, prefetcher);
   }
   Floats totals[ROWS][VECTORS] = {};
-  for (int64_t tap = 0; tap < shape.taps; tap++, x += shape.dilation * shape.inputs)
+  for (int64_t tap = 0; tap < shape.taps; tap++, x += shape.dilation * shape.stride)
     for (int64_t first = 0; first < shape.inputs; first += RUN<T>) {
       Floats sums[ROWS][VECTORS] = {};
       for (int64_t k = first, end = std::min(shape.inputs, first + RUN<T>); k < end; k += 4 / sizeof(T)) {
@@ -46,7 +46,7 @@ void multiply_tile(const Product shape, const Input<T>* x, const uint32_t* weigh
         for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 8
           for (int v = 0; v < VECTORS; v++)
-            sums[r][v] = accumulate<T>(sums[r][v], load<Words>(weights + v * LANES), x + r * shape.inputs + k);
+            sums[r][v] = accumulate<T>(sums[r][v], load<Words>(weights + v * LANES), x + r * shape.stride + k);
         weights += PANEL;
       }
 #pragma GCC unroll 16
@@ -58,26 +58,39 @@ void multiply_tile(const Product shape, const Input<T>* x, const uint32_t* weigh
 }
 
 template <class T>
-void multiply(const Product shape, const Tensor& input, const Tensor& weight, const Tensor& output) {
+void copy_rows(const T* from, Input<T>* to, int64_t rows, const Product shape) {
+#pragma omp parallel for if (rows * shape.inputs > 32768)
+  for (int64_t r = 0; r < rows; r++)
+    for (int64_t k = 0; k < shape.inputs; k++) {
+      if constexpr (sizeof *to == sizeof *from)
+        to[r * shape.stride + k] = from[r * shape.inputs + k];
+      else
+        to[r * shape.stride + k] = widen(from[r * shape.inputs + k]);
+    }
+}
+
+template <class T>
+void multiply(Product shape, const Tensor& input, const Tensor& weight, const Tensor& output) {
   int64_t sequences = input.dim() == 3 ? input.size(0) : 1, rows = output.size(output.dim() - 2);
   if (shape.taps == 1) rows *= std::exchange(sequences, 1);
   const int64_t length = input.size(input.dim() - 2), panel_words = weight.size(1) * PANEL;
   const Input<T>* x = data<Input<T>>(input);
-  std::unique_ptr<float[]> widened;
-  if constexpr (!std::is_same_v<Input<T>, T>) {
-    const T* narrow = data<T>(input);
-    const int64_t count = input.numel();
-    widened.reset(new float[count]);
-#pragma omp parallel for simd if (parallel : count > 32768)
-    for (int64_t i = 0; i < count; i++) widened[i] = widen(narrow[i]);
-    x = widened.get();
+  // Rows that lie a multiple of 2 KB apart would push each other out of the L1 cache.
+  const bool crowded = rows > 4 && shape.inputs * sizeof *x % 2048 == 0;
+  std::unique_ptr<Input<T>[]> copy;
+  if (crowded || sizeof *x != sizeof(T)) {
+    const int64_t count = input.numel() / shape.inputs;
+    shape.stride += crowded * 64 / sizeof *x;
+    copy.reset(new Input<T>[count * shape.stride]);
+    copy_rows(data<T>(input), copy.get(), count, shape);
+    x = copy.get();
   }
   const uint32_t* words = data<uint32_t>(weight);
   T* out = data<T>(output);
   const Tiles tiles{rows};
   for_each_tile(sequences, tiles, weight, [=](int64_t sequence, int64_t tile, int64_t panel, Prefetcher prefetcher) {
     const int64_t row = tiles.first(tile);
-    multiply_tile<T, TILE_ROWS>(shape, x + (sequence * length + row) * shape.inputs, words + panel * panel_words,
+    multiply_tile<T, TILE_ROWS>(shape, x + (sequence * length + row) * shape.stride, words + panel * panel_words,
                                 out + (sequence * rows + row) * shape.outputs, tiles.size(tile), panel, prefetcher);
   });
 }
