@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -79,6 +80,7 @@ def measure(job: str, rounds: int, samples: list[ceilings.Ceilings]) -> Iterator
                 maker, kind = name.split()
                 floor = figure(job, work, floors.seconds(job, work, kind, DTYPE, limits)) if maker == "omnirun" else ""
                 rows.append(Row(name, figure(job, work, seconds), floor, ratio(times[best], times[name])))
+            print(f"{job}, {title}: {limits}", *rows, sep="\n  ", file=sys.stderr)
             yield f"{job}, {title}", rows
 
 

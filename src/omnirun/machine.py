@@ -73,15 +73,21 @@ def release_worker_threads() -> None:
     Each thread that runs torch has its own team. With more workers than cores in all teams together, idle or not, GNU
     OpenMP sleeps between ops instead of spinning, and a decode step takes three times as long.
     """
-    if pause := _openmp_pause():
+    if pause := _c_function("omp_pause_resource_all"):
         pause(1)  # omp_pause_soft
 
 
+def release_freed_memory() -> None:
+    """glibc keeps what is freed between live allocations, which while a model loads comes to hundreds of megabytes."""
+    if trim := _c_function("malloc_trim"):
+        trim(0)
+
+
 @functools.cache
-def _openmp_pause() -> Callable[[int], int] | None:
+def _c_function(name: str) -> Callable[[int], int] | None:
     try:
-        return ctypes.CDLL(None)["omp_pause_resource_all"]
-    except AttributeError:  # torch was built without OpenMP
+        return ctypes.CDLL(None)[name]
+    except AttributeError:  # a torch without OpenMP, or another C library
         return None
 
 

@@ -54,6 +54,7 @@ def _assemble(config: EngineConfig, probe: Request | None, device: torch.device)
     quantizer = _quantizer(config.model, device, kernels)
     backend = Backend(device=device, dtype=dtype, quantizer=quantizer, kernels=kernels, fuse=compiler.fuse)
     model = load_model(config.model, backend, speaks="mtp_head" in config.parts)
+    machine.release_freed_memory()
 
     block_size, num_blocks = config.cache.block_size, _count_blocks(config, model, device)
     intake = Intake(model, config.request, num_blocks * block_size)
@@ -74,7 +75,7 @@ def _assemble(config: EngineConfig, probe: Request | None, device: torch.device)
     if model.notice:
         logger.info(model.notice)
     if compiler.mode == "inductor":
-        logger.info("Warming up: a few seconds, or about a minute if this model has not been compiled here before.")
+        logger.info("Warming up: some seconds, or a minute or more if this model has not been compiled here before.")
     runner = _build_runner(config, context)
     runner.capture_model()
     compiler.seal()

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from filelock import FileLock
 from torch import Tensor
 
+from omnirun import machine
 from omnirun.kernels import Kernels
 from omnirun.kernels.attention import attend_shape
 from omnirun.kernels.quantized import PANEL
@@ -101,6 +102,7 @@ class _Packer:
 
     def _allocate(self, size: int) -> Tensor:
         if size > len(self._free):
+            machine.release_freed_memory()
             slab = mmap.mmap(-1, max(size, 64 * _HUGE_PAGE), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             if sys.platform == "linux":
                 with contextlib.suppress(OSError):  # a kernel built without huge pages
