@@ -128,9 +128,8 @@ def test_attention_reads_only_its_own_past(kernels, dtype, spans, kv_heads, grou
             slots.append(slot)
             positions.append(position)
     groups = torch.tensor([(1, count, start + count) for start, count in spans])
-    actual = kernels.attend(
-        torch.stack(queries), *cache, tables, torch.tensor(slots), torch.tensor(positions), groups, window
-    )
+    attend = torch.ops.omnirun.attend if kernels is PYTORCH else torch.ops.omnirun.attend_cpu
+    actual = attend(torch.stack(queries), *cache, tables, torch.tensor(slots), torch.tensor(positions), groups, window)
     torch.testing.assert_close(actual.double(), torch.stack(expected), **TOLERANCE[dtype])
 
 
@@ -145,7 +144,7 @@ def test_draws_follow_the_distribution_of_transformers(kernels, temperature, top
 
     streams = torch.arange(draws), torch.full((draws,), 7)
     knobs = torch.tensor([[temperature, top_k, top_p]], dtype=torch.float32).repeat(draws, 1)
-    tokens = kernels.draw(scores.repeat(draws, 1), knobs, *(streams if varied == "seeds" else streams[::-1]))
+    tokens = kernels.draw(12)(scores.repeat(draws, 1), knobs, *(streams if varied == "seeds" else streams[::-1]))
     observed = tokens.bincount(minlength=12) / draws
     assert ((observed - expected).abs() <= 4 * (expected * (1 - expected) / draws).sqrt()).all()
 
@@ -153,7 +152,7 @@ def test_draws_follow_the_distribution_of_transformers(kernels, temperature, top
 def test_noise_at_the_very_top_of_its_range_keeps_the_only_token(kernels):
     # With this seed and counter, the noise of token 321 rounds to 1 in float32.
     scores = torch.zeros(1, 4096).index_fill(1, torch.tensor(321), 1)
-    assert kernels.draw(scores, torch.ones(1, 3), torch.tensor([11527]), torch.tensor([0])).tolist() == [321]
+    assert kernels.draw(4096)(scores, torch.ones(1, 3), torch.tensor([11527]), torch.tensor([0])).tolist() == [321]
 
 
 @given(
@@ -170,7 +169,7 @@ def test_both_draw_kernels_choose_the_same_tokens(native, vocab, temperature, to
     scores[:, 1::5] = -torch.inf
     knobs = torch.tensor([[temperature, min(top_k, vocab), top_p]], dtype=torch.float32).repeat(16, 1)
     arguments = scores, knobs, torch.full((16,), seed), torch.arange(16) * 256
-    assert native.draw(*arguments).tolist() == PYTORCH.draw(*arguments).tolist()
+    assert native.draw(vocab)(*arguments).tolist() == PYTORCH.draw(vocab)(*arguments).tolist()
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="builds for x86-64 processors")

@@ -10,4 +10,4 @@ runner:
     greedy_below: 1.0e-5
   audio_streamer:
     chunk_frames: [1, 2, 4, 8]  # the last size repeats
-    max_batch: 8
+    max_batch: null

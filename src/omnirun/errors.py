@@ -7,3 +7,9 @@ class ConfigError(ValueError):
 
 class RequestError(ValueError):
     """One request cannot run. Other requests are not affected."""
+
+
+def gist(error: object) -> str:
+    """The one line of a long message that says the most."""
+    lines = str(error).strip().splitlines() or ["no message"]
+    return next((line for mark in ("error:", "Error:") for line in lines if mark in line), lines[0])[:200]

@@ -63,6 +63,7 @@ def own_modes(device: torch.device) -> Iterator[None]:
         if torch.is_autocast_enabled(device.type)
         else contextlib.nullcontext(),
         torch.cuda.device(device if device.type == "cuda" else -1),
+        torch.cuda.stream(torch.cuda.default_stream(device)) if device.type == "cuda" else contextlib.nullcontext(),
     ):
         yield
 
@@ -94,11 +95,13 @@ def _c_function(name: str) -> Callable[[int], int] | None:
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if name != "auto":
         return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
-    if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device) >= (8, 0)
-    else:
-        native = "avx512_bf16" in cpu_flags()
-    return torch.bfloat16 if native else torch.float32
+    if has_bfloat16(device):
+        return torch.bfloat16
+    return torch.float16 if device.type == "cuda" else torch.float32
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0) if device.type == "cuda" else "avx512_bf16" in cpu_flags()
 
 
 def memory_bytes(device: torch.device) -> int:
@@ -107,3 +110,14 @@ def memory_bytes(device: torch.device) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def working_bytes(device: torch.device, run: Callable[[], object]) -> int:
+    """Calls `run`, and returns the GPU memory that it took at its peak: the allocator keeps that much afterwards."""
+    if device.type != "cuda":
+        run()
+        return 0
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved(device)
+    run()
+    return max(torch.cuda.memory_reserved(device) - before, 0)

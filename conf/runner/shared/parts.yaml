@@ -3,6 +3,7 @@ request_store:
 input_batch:
   _target_: omnirun.parts.PagedInputBatch
   context_buckets: null
+  short_span: null
 sampler:
   _target_: omnirun.parts.GumbelSampler
   greedy_below: 1.0e-5

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from omnirun import machine
 from omnirun.engine.intake import Intake
@@ -16,6 +17,13 @@ from omnirun.scheduler.scheduler import Scheduler
 
 Command = Callable[["StepLoop"], object]
 FirstAudioSink = Callable[[str, Samples, int], bool]
+
+
+class _Endings(NamedTuple):
+    """The segments that ended with a step, and the last output of those that end their requests."""
+
+    reasons: dict[int, FinishReason]
+    tails: AsyncModelRunnerOutput | None = None
 
 
 class StepLoop:
@@ -76,8 +84,6 @@ class StepLoop:
 
     def finish(self, tracker: Tracker, reason: FinishReason, error: str | None = None) -> None:
         if tracker.finish_reason is None:
-            if reason in ("stop", "length"):
-                self._absorb(tracker, self.runner.drain(tracker.key, tracker.frames, ending=True).get_output())
             self.scheduler.finish(tracker.key)
             tracker.error = tracker.error or error
             tracker.finish_reason = "error" if tracker.error else reason
@@ -90,21 +96,24 @@ class StepLoop:
 
     def _step(self) -> None:
         if self._unread and self.scheduler.may_preempt:
-            self._read()
+            self._end(self._read())
         plan = self.scheduler.schedule()
         self._draft(plan)
         self.runner.execute_model(plan)
-        # With overlap, the device is busy with this step's backbone while the host reads the step before.
+        # With overlap, the device is busy with this step's backbone while the host reads the step before,
+        # and with its sampling while the host waits for the last audio of the requests that ended there.
         ended = self._read()
         if not plan.num_scheduled_tokens:
+            self._end(ended)
             return
-        going = [self.trackers[key] for key in plan.num_scheduled_tokens if key not in ended]
+        going = [self.trackers[key] for key in plan.num_scheduled_tokens if key not in ended.reasons]
         grammars = {tracker.key: tracker.matcher.compute_bitmask() for tracker in going if tracker.matcher}
-        output = self.runner.sample_tokens(grammars, ended)
+        output = self.runner.sample_tokens(grammars, ended.reasons)
         self._unread = [tracker.key for tracker in going], output
+        self._end(ended)
         # First audio that has reached the host does not wait for the next step to be launched.
         if not self._overlap or (any(not self.trackers[key].samples for key in output.audio_keys) and output.ready):
-            self._read()
+            self._end(self._read())
 
     def _draft(self, plan: SchedulerOutput) -> None:
         if self._drafter is None:
@@ -124,21 +133,40 @@ class StepLoop:
                 else:
                     self.scheduler.add_drafts(key, drafts, plan)
 
-    def _read(self) -> set[int]:
-        """Deliver the unread step, if any. Returns the keys of the requests whose segments ended with it."""
+    def _read(self) -> _Endings:
+        """Deliver the unread step, if any. `_end` must follow, before the next plan."""
         if self._unread is None:
-            return set()
+            return _Endings({})
         (keys, pending), self._unread = self._unread, None
-        output, ended = pending.get_output(), set()
+        output, reasons, frames = pending.get_output(), {}, {}
         for tracker in [self.trackers[key] for key in keys if key in self.trackers]:  # the others were aborted
             tokens, reason = self._absorb(tracker, output)
             self.scheduler.record(tracker.key, tokens)
             if reason:
-                ended.add(tracker.key)
-                self._end_segment(tracker, reason)
+                reasons[tracker.key] = reason
+                if reason != "error" and self._is_final(tracker, reason):
+                    frames[tracker.key] = tracker.frames
             elif tracker.streams and tracker.has_news:
                 tracker.emit()
-        return ended
+        return _Endings(reasons, self.runner.drain(frames, ending=True) if frames else None)
+
+    def _end(self, ended: _Endings) -> None:
+        tails = ended.tails and ended.tails.get_output()
+        for key, reason in ended.reasons.items():
+            tracker = self.trackers[key]
+            if reason == "error" or self._is_final(tracker, reason):
+                if tails:
+                    self._absorb(tracker, tails)
+                self.finish(tracker, reason)
+                continue
+            self.scheduler.pause(key)
+            tracker.end_segment(reason)
+            if self.runner.streamer is None:
+                tracker.emit()
+            self._resume(tracker)
+
+    def _is_final(self, tracker: Tracker, reason: FinishReason) -> bool:
+        return not tracker.opened or (reason == "stop" and self.runner.streamer is not None)
 
     def _absorb(self, tracker: Tracker, output: ModelRunnerOutput) -> tuple[list[list[int]], FinishReason | None]:
         silent = not tracker.samples
@@ -146,17 +174,6 @@ class StepLoop:
         if silent and tracker.samples and self.first_audio_sink:
             tracker.offer_first_audio(self.first_audio_sink)
         return tokens, "error" if tracker.error else reason
-
-    def _end_segment(self, tracker: Tracker, reason: FinishReason) -> None:
-        speaks = self.runner.streamer is not None
-        if reason == "error" or (speaks and reason == "stop") or not tracker.opened:
-            self.finish(tracker, reason)
-            return
-        self.scheduler.pause(tracker.key)
-        tracker.end_segment(reason)
-        if not speaks:
-            tracker.emit()
-        self._resume(tracker)
 
     def _resume(self, tracker: Tracker) -> None:
         """Give a paused request its next update that leaves it something to do."""
@@ -173,12 +190,12 @@ class StepLoop:
                 tracker.begin_segment(request)
                 self.scheduler.update(request)
                 break
+        if tracker.segment_end:
+            tail = self.runner.drain({tracker.key: tracker.frames}, ending=tracker.input_ended)
+            self._absorb(tracker, tail.get_output())
         if tracker.segment_end and tracker.input_ended:
             self.finish(tracker, tracker.segment_end)
-            return
-        if tracker.segment_end:
-            self._absorb(tracker, self.runner.drain(tracker.key, tracker.frames, ending=False).get_output())
-        if tracker.error:
+        elif tracker.error:
             self.finish(tracker, "error")
         elif tracker.has_news:
             tracker.emit()

@@ -1,8 +1,14 @@
 """Causal attention over a paged KV cache."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+# Not cuDNN, which builds a plan for every new length.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @torch.library.custom_op("omnirun::attend", mutates_args=())
@@ -34,14 +40,35 @@ def _attend(
         # The heads that share a key become extra query rows, which every attention back end accepts.
         query = queries[rows].view(sequences, length, kv_heads, -1, dim).permute(0, 2, 3, 1, 4)
         mask = visible.repeat(1, query.shape[2], 1)[:, None]
-        mixed = F.scaled_dot_product_attention(query.flatten(2, 3), keys[where], values[where], mask)
+        with sdpa_kernel(_BACKENDS):
+            mixed = F.scaled_dot_product_attention(query.flatten(2, 3), keys[where], values[where], mask)
         results.append(mixed.unflatten(2, (-1, length)).permute(0, 3, 1, 2, 4).reshape(sequences * length, -1))
     return torch.cat(results)
 
 
-@_attend.register_fake
 def attend_shape(queries: Tensor, *_: object) -> Tensor:
     return queries.new_empty(queries.shape[0], queries.shape[1] * queries.shape[2])
 
 
+_attend.register_fake(attend_shape)
 attend = torch.ops.omnirun.attend.default
+
+
+def store_and_attend(
+    store: Callable[..., Tensor],
+    attend: Callable[..., Tensor],
+    qkv: Tensor,
+    norm: Tensor | None,
+    rope: Tensor,
+    eps: float,
+    keys: Tensor,
+    values: Tensor,
+    tables: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    groups: Tensor,
+    window: int,
+) -> Tensor:
+    """All of a layer's attention between its two projections."""
+    queries = store(qkv, norm, rope, eps, keys, values, tables, slots, positions)
+    return attend(queries, keys, values, tables, slots, positions, groups, window)

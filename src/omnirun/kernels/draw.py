@@ -25,6 +25,10 @@ def draw(
     return torch.where(greedy, scores, weights / _waits(seeds, counters, scores.shape[1])).argmax(1)
 
 
+def draw_shape(scores: Tensor, knobs: Tensor, seeds: Tensor, counters: Tensor) -> Tensor:
+    return seeds.new_empty(scores.shape[0])
+
+
 def _waits(seeds: Tensor, counters: Tensor, vocab: int) -> Tensor:
     """Exp(1) noise, [rows, vocab]. Dividing a weight by it equals adding Gumbel noise to its logarithm."""
     words = _mix(_mix(_mix(seeds) + counters)[:, None] + torch.arange(vocab, device=seeds.device))

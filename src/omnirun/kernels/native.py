@@ -15,9 +15,11 @@ from filelock import FileLock
 from torch import Tensor
 
 from omnirun import machine
-from omnirun.kernels import Kernels
+from omnirun.kernels import Attention, Kernels
 from omnirun.kernels.attention import attend_shape
+from omnirun.kernels.draw import draw_shape
 from omnirun.kernels.quantized import PANEL
+from omnirun.kernels.store import store
 
 DTYPES = (torch.float32, torch.bfloat16)
 
@@ -40,15 +42,11 @@ def _linear_shape(x: Tensor, weight: Tensor, outputs: int, taps: int = 1, dilati
     return x.new_empty(*x.shape[:-2], x.shape[-2] - (taps - 1) * dilation, outputs)
 
 
-def _draw_shape(scores: Tensor, knobs: Tensor, seeds: Tensor, counters: Tensor) -> Tensor:
-    return seeds.new_empty(scores.shape[0])
-
-
 _SHAPES: dict[str, Callable[..., Tensor]] = {
     "linear": _linear_shape,
     "quantized_linear": _linear_shape,
     "attend": attend_shape,
-    "draw": _draw_shape,
+    "draw": draw_shape,
 }
 for _name, _shape in _SHAPES.items():
     torch.library.register_fake(f"omnirun::{_name}_cpu", _shape)
@@ -67,7 +65,8 @@ def load(cache: Path) -> Kernels:
         _build(built)
     if not torch._C._dispatch_has_kernel_for_dispatch_key("omnirun::draw_cpu", "CPU"):  # once a process
         torch.ops.load_library(str(built))
-    return Kernels(_Packer(), torch.ops.omnirun.attend_cpu.default, torch.ops.omnirun.draw_cpu.default)
+    attention = Attention.of(store, torch.ops.omnirun.attend_cpu.default)
+    return Kernels(_Packer(), lambda shape: attention, lambda vocab: torch.ops.omnirun.draw_cpu.default)
 
 
 def _build(library: Path) -> None:

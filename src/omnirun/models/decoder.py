@@ -1,6 +1,5 @@
 """The one transformer decoder: Llama, Qwen2, Qwen3, the talker, its MTP head and the codec's transformer."""
 
-from collections.abc import Callable
 from typing import Annotated, Literal, NamedTuple
 
 import attrs
@@ -9,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnirun.checking import Positive
+from omnirun.kernels import AttentionShape, Op
 from omnirun.kernels.linear import Linear, linear
+from omnirun.kernels.norm import rms_norm
 from omnirun.models.backend import Rows
-from omnirun.models.rope import RopeSpec, rope_table, rotate
+from omnirun.models.rope import RopeSpec, rope_table
 from omnirun.models.weights import Reader
 
 Blocks = Annotated[Tensor, "blocks"]
@@ -90,7 +91,7 @@ class Stack(NamedTuple):
     final_norm: Tensor
     eps: float
     window: int
-    attend: Callable[..., Tensor]
+    attention: Op
 
 
 class Placement(NamedTuple):
@@ -103,14 +104,20 @@ class Placement(NamedTuple):
 
 
 class Decoder:
-    def __init__(self, spec: DecoderSpec, family: Family, reader: Reader, max_len: int, window: int = 0) -> None:
+    def __init__(
+        self, spec: DecoderSpec, family: Family, reader: Reader, max_len: int, window: int = 0, *, paged: bool = True
+    ) -> None:
+        """Unless it is `paged`, each sequence has one block of `max_len` positions."""
         self.spec, self.dtype = spec, reader.backend.dtype
         self._backend = backend = reader.backend
         count = spec.num_hidden_layers
         layers = tuple(_load_layer(spec, family, reader / f"layers.{i}") for i in range(count))
         rope = rope_table(spec.rope, spec.rope_theta, spec.head_size, spec.max_position_embeddings, max_len)
         norm = reader.tensor("norm.weight", spec.hidden_size)
-        self.stack = Stack(layers, rope.to(backend.device), norm, spec.rms_norm_eps, window, backend.kernels.attend)
+        sizes = spec.num_attention_heads, spec.kv_heads, spec.head_size
+        shape = AttentionShape(*sizes, self.dtype, family.qk_norm, window, one_block=0 if paged else max_len)
+        attention, self.live_lengths = backend.kernels.attention(shape)
+        self.stack = Stack(layers, rope.to(backend.device), norm, spec.rms_norm_eps, window, attention)
         size = max(n for n in range(1, _MAX_FUSED_LAYERS + 1) if count % n == 0)
         self._pieces = [self.stack._replace(layers=layers[start : start + size]) for start in range(0, count, size)]
         self._run_stack = backend.fuse(run_stack)
@@ -142,29 +149,16 @@ def run_stack(
     x: Rows, tables: Tables, slots: Rows, positions: Rows, groups: Groups, stack: Stack, caches: tuple[LayerCache, ...]
 ) -> tuple[Tensor, ...]:
     """Each layer's output, then the last one's after the final norm."""
-    layers, table, final_norm, eps, window, attend = stack
-    _, kv_heads, block_size, dim = caches[0].keys.shape
-    blocks = tables[slots, positions // block_size % tables.shape[1]]
-    offsets = positions % block_size
-    rope = table[positions]
+    layers, rope, final_norm, eps, window, attention = stack
     outputs = []
     for layer, cache in zip(layers, caches, strict=True):
-        qkv = linear(_rms_norm(x, layer.attention_norm, eps), layer.qkv).unflatten(1, (-1, dim))
-        qk = qkv[:, :-kv_heads]
-        qk = rotate(qk if layer.qk_norm is None else _rms_norm(qk, layer.qk_norm, eps), rope)
-        cache.keys[blocks, :, offsets] = qk[:, -kv_heads:]
-        cache.values[blocks, :, offsets] = qkv[:, -kv_heads:]
-        mixed = attend(qk[:, :-kv_heads].contiguous(), *cache, tables, slots, positions, groups, window)
+        qkv = linear(rms_norm(x, layer.attention_norm, eps), layer.qkv).unflatten(1, (-1, cache.keys.shape[3]))
+        mixed = attention(qkv, layer.qk_norm, rope, eps, *cache, tables, slots, positions, groups, window)
         x = x + linear(mixed, layer.out)
-        gate, up = linear(_rms_norm(x, layer.mlp_norm, eps), layer.gate_up).chunk(2, 1)
+        gate, up = linear(rms_norm(x, layer.mlp_norm, eps), layer.gate_up).chunk(2, 1)
         x = x + linear(F.silu(gate) * up, layer.down)
         outputs.append(x)
-    return *outputs, _rms_norm(x, final_norm, eps)
-
-
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+    return *outputs, rms_norm(x, final_norm, eps)
 
 
 def _load_layer(spec: DecoderSpec, family: Family, reader: Reader) -> Layer:

@@ -59,10 +59,3 @@ def rope_table(spec: RopeSpec, theta: float, dim: int, trained_len: int, length:
         gain = spec.attention_factor or 1 + 0.1 * math.log(max(spec.factor, 1))
     angles = torch.arange(length, dtype=torch.float32)[:, None] * speeds
     return gain * torch.stack([angles.cos(), angles.sin()], 1)
-
-
-def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """Turn the two halves of each head. x: [rows, heads, dim]; rope: [rows, 2, dim / 2]"""
-    halves: Tensor = x.unflatten(2, (2, -1)).float()
-    sign = torch.arange(-1, 2, 2, device=x.device)[:, None]
-    return (halves * rope[:, None, :1] + halves.flip(2) * sign * rope[:, None, 1:]).flatten(2).to(x.dtype)

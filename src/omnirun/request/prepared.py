@@ -117,7 +117,5 @@ class PreparedRequest:
 
     @functools.cached_property
     def first_captured(self) -> int:
-        """The first position that the captured forward can feed: it reads only the store, and gives one layer."""
-        if any(layer != -1 for layer in self.export.layers.values()):
-            return sys.maxsize
+        """The first position that the captured forward can feed: the store holds no embeddings."""
         return max((first + len(embeds) for first, embeds in self.prompt.embeds), default=0)

@@ -1,7 +1,7 @@
 """Sends each request's frames through the codec: the first one alone, later ones in growing chunks."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated
 
 import attrs
@@ -13,12 +13,13 @@ from omnirun.checking import Positive, checked
 from omnirun.models.qwen3_tts.codec import Codec
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.protocols import CaptureManager, RunnerContext
+from omnirun.runner.transfer import upload, write
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class AudioStreamerConfig:
     chunk_frames: Annotated[list[Positive], Meta(min_length=1)] = attrs.Factory(lambda: [1, 2, 4, 8])
-    max_batch: Positive = 8  # requests in one codec call, which bounds its activations
+    max_batch: Positive | None = None  # requests in one codec call, which bounds its activations; None: 8, on a GPU 64
 
 
 @attrs.define
@@ -40,7 +41,7 @@ class AudioStreamer:
         self._config, self._codec, self._rows = config, codec, rows
         self._state = codec.new_state(context.num_slots, max(config.chunk_frames))
         self._streams: dict[int, _Stream] = {}  # by request key
-        self._max_rows = min(config.max_batch, context.max_batch)
+        self._max_rows = min(config.max_batch or (64 if rows.is_cuda else 8), context.max_batch)
         padding = torch.tensor([context.scratch_slot, 0, 0], device=rows.device).unbind()
         self._sizes = sorted({1, *config.chunk_frames})
         self._decode = capture.wrap(self._codec_unit, padding, self._sizes, self._max_rows)
@@ -48,7 +49,7 @@ class AudioStreamer:
     def admit(self, slot: int, request: PreparedRequest) -> None:
         stream = self._streams.setdefault(request.key, _Stream(slot, request.prompt.length))
         for tensor, saved in zip(self._state.per_slot(), stream.saved or (), strict=False):
-            tensor[slot] = saved
+            write(tensor[slot], saved)
         stream.slot, stream.saved = slot, None
 
     def suspend(self, key: int) -> None:
@@ -61,33 +62,40 @@ class AudioStreamer:
 
     def step(self, keys: Iterable[int]) -> dict[int, Tensor]:
         """Each of `keys` has one more frame. Returns the samples of those whose chunk is now full."""
-        due, sizes = defaultdict(list), self._config.chunk_frames
+        due, sizes = {}, self._config.chunk_frames
         for key in keys:
             stream = self._streams[key]
             stream.sampled += 1
             if stream.sampled - stream.decoded == (size := sizes[min(stream.chunks, len(sizes) - 1)]):
-                due[size].append(key)
+                due[key] = size
                 stream.chunks += 1
+        return self._run(due)
+
+    def flush(self, frames: Mapping[int, int], ending: bool) -> dict[int, Tensor]:
+        """What is left of each request's first `frames` frames. If the utterances are `ending`, filler may follow."""
+        streams, pieces = self._streams, defaultdict(list)
+
+        def chunk(left: int) -> int:  # filler would spoil the codec's state for what comes after it
+            return min(n for n in self._sizes if n >= left) if ending else max(n for n in self._sizes if n <= left)
+
+        known = [key for key in frames if key in streams]
+        while due := {key: chunk(left) for key in known if (left := frames[key] - streams[key].decoded) > 0}:
+            for key, samples in self._run(due).items():
+                pieces[key].append(samples)
+        return {key: torch.cat(own) for key, own in pieces.items()}
+
+    def _run(self, due: dict[int, int]) -> dict[int, Tensor]:
+        """The samples of each request's next `due` frames."""
         audio: dict[int, Tensor] = {}
-        for size, waiting in due.items():
+        for frames in set(due.values()):
+            waiting = [key for key in due if due[key] == frames]
             for start in range(0, len(waiting), self._max_rows):
-                some = waiting[start : start + self._max_rows]
-                audio.update(zip(some, self._run([self._streams[key] for key in some], size), strict=True))
+                streams = {key: self._streams[key] for key in waiting[start : start + self._max_rows]}
+                places = upload([(s.slot, s.first_row, s.decoded) for s in streams.values()], self._rows.device)
+                for stream in streams.values():
+                    stream.decoded += frames
+                audio.update(zip(streams, self._decode(frames, *places.unbind(1))[0].clone(), strict=True))
         return audio
-
-    def flush(self, key: int, frames: int, ending: bool) -> Tensor | None:
-        """What is left of the first `frames` frames. If the utterance is `ending`, filler may follow."""
-        stream, pieces = self._streams.get(key), []
-        while stream and (left := frames - stream.decoded) > 0:
-            # Filler would spoil the codec's state for what comes after it.
-            pieces.append(self._run([stream], left if ending else max(n for n in self._sizes if n <= left))[0])
-        return torch.cat(pieces) if pieces else None
-
-    def _run(self, streams: list[_Stream], frames: int) -> Tensor:
-        places = torch.tensor([(s.slot, s.first_row, s.decoded) for s in streams], device=self._rows.device)
-        for stream in streams:
-            stream.decoded += frames
-        return self._decode(frames, *places.unbind(1))[0]
 
     def _codec_unit(self, frames: int, slots: Tensor, first_rows: Tensor, starts: Tensor) -> tuple[Tensor]:
         positions = (first_rows + starts)[:, None] + torch.arange(frames, device=slots.device)

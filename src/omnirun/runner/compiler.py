@@ -23,7 +23,7 @@ import torch
 
 from omnirun import machine
 from omnirun.checking import checked
-from omnirun.errors import ConfigError
+from omnirun.errors import ConfigError, gist
 from omnirun.kernels import PYTORCH, Kernels, native
 from omnirun.models.backend import Function
 from omnirun.runner.shortcut import Shortcut
@@ -40,6 +40,8 @@ _CPU_OPTIONS = {**_OPTIONS, "cpp_wrapper": True, "cpp.vec_isa_ok": True}
 class CompileConfig:
     mode: Literal["auto", "inductor", "eager"] = "auto"
     cpu_kernels: bool = True
+    gpu_kernels: bool = True
+    cuda_graphs: bool = True
 
 
 class Compiler:
@@ -52,8 +54,19 @@ class Compiler:
             self._give_up(obstacle)
 
     def kernels(self, dtype: torch.dtype) -> Kernels:
-        if not self._config.cpu_kernels or self._device.type != "cpu" or dtype not in native.DTYPES:
+        if self._device.type == "cuda":
+            return self._gpu_kernels() if self._config.gpu_kernels else PYTORCH
+        return self._cpu_kernels() if self._config.cpu_kernels and dtype in native.DTYPES else PYTORCH
+
+    def _gpu_kernels(self) -> Kernels:
+        try:
+            from omnirun.kernels.gpu import choice
+        except ImportError as error:
+            logger.warning("using PyTorch's slower GPU kernels, since Triton cannot be imported: %s", gist(error))
             return PYTORCH
+        return choice.load(self._device, self._own_cache)
+
+    def _cpu_kernels(self) -> Kernels:
         try:
             self._cache.mkdir(parents=True, exist_ok=True)
             return native.load(self._cache)
@@ -61,7 +74,7 @@ class Compiler:
             reason = error.stderr if isinstance(error, subprocess.CalledProcessError) else error
             explained = self.mode == "eager" and self._config.mode != "eager"
             message = "using PyTorch's slower CPU kernels, since omnirun's did not build: %s"
-            logger.log(logging.DEBUG if explained else logging.WARNING, message, _gist(reason))
+            logger.log(logging.DEBUG if explained else logging.WARNING, message, gist(reason))
             return PYTORCH
 
     def fuse(self, function: Function, /) -> Function:
@@ -97,16 +110,16 @@ class Compiler:
         if self.mode == "inductor":
             with self._own_cache():
                 from torch._dynamo.exc import BackendCompilerFailed
-                from torch._inductor.exc import InductorError
+                from torch._inductor.exc import GPUTooOldForTriton, InductorError, TritonMissing
 
                 # Dynamo keeps builds on the code object, eight at most. With a copy, engines never share that limit.
                 twin = types.FunctionType(function.__code__.replace(), function.__globals__, function.__name__)
                 compiled = torch.compile(twin, backend=backend, fullgraph=True, dynamic=False)
                 try:
                     return compiled, compiled(*map(_mark, args, marks))
-                except (BackendCompilerFailed, InductorError) as error:
+                except (BackendCompilerFailed, InductorError, TritonMissing, GPUTooOldForTriton) as error:
                     logger.debug("Inductor failed on %s", function.__name__, exc_info=True)
-                    self._give_up(f"Inductor failed ({_gist(error)})")
+                    self._give_up(f"Inductor failed ({gist(error)})")
         return function, function(*args)
 
     def _build(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
@@ -118,9 +131,10 @@ class Compiler:
 
     @contextlib.contextmanager
     def _own_cache(self) -> Iterator[None]:
-        """Inductor takes its cache folder from the environment alone."""
-        before = {name: os.environ.get(name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self._cache / "inductor")
+        """Inductor and Triton take their cache folders from the environment."""
+        folders = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
+        before = {name: os.environ.get(name) for name in folders}
+        os.environ.update({name: str(self._cache / folder) for name, folder in folders.items()})
         try:
             yield
         finally:
@@ -159,8 +173,3 @@ def _mark(value: Any, hint: Any) -> Any:
     elif isinstance(hint, type) and issubclass(hint, tuple):
         value = hint(*map(_mark, value, typing.get_type_hints(hint, include_extras=True).values()))
     return value
-
-
-def _gist(error: object) -> str:
-    lines = str(error).strip().splitlines() or ["no message"]
-    return next((line for line in lines if "error:" in line), lines[0])[:200]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from omnirun.runner.protocols import LogitsProcessor, Span
+from omnirun.runner.transfer import upload
 
 GrammarOutput = Mapping[int, bytes]  # by request key: bit t % 8 of byte t // 8 is set if token t is allowed
 
@@ -22,9 +23,10 @@ class Logprobs(NamedTuple):
 def apply_grammars(logits: Tensor, spans: Sequence[Span], masks: GrammarOutput) -> None:
     if rows := [row for row, span in enumerate(spans) if span.request.key in masks]:
         joined = bytearray().join(masks[spans[row].request.key] for row in rows)
-        packed = torch.frombuffer(joined, dtype=torch.uint8).to(logits.device).view(len(rows), -1, 1)
+        packed = upload(torch.frombuffer(joined, dtype=torch.uint8), logits.device, torch.uint8).view(len(rows), -1, 1)
         bits = (packed >> torch.arange(8, dtype=torch.uint8, device=logits.device)) & 1
-        logits[rows] = logits[rows].masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+        index = upload(rows, logits.device)
+        logits[index] = logits[index].masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
 
 def apply_processors(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from omnirun.request.result import Samples, TokenLogprob
 from omnirun.runner.logits import Logprobs
+from omnirun.runner.transfer import Download
 
 _NO_TOKEN = (
     "no token could be sampled: every one was ruled out, or the logits were not finite. "
@@ -50,44 +51,32 @@ class AsyncModelRunnerOutput:
         prompts_read: Sequence[int] = (),
     ) -> None:
         self.audio_keys, self._prompts_read = list(audio), prompts_read
-        self._draws = [
-            draw._replace(
-                tokens=_to_host(draw.tokens), logprobs=draw.logprobs and Logprobs(*map(_to_host, draw.logprobs))
-            )
-            for draw in draws
-        ]
-        self._pooler_output = {
-            key: {name: _to_host(x) for name, x in tensors.items()} for key, tensors in pooler_output.items()
-        }
-        self._audio = {key: _to_host(samples) for key, samples in audio.items()}
-        self._copied = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        self._draws, self._pooler_output, self._audio = draws, pooler_output, audio
+        drawn = (x for draw in draws for x in (draw.tokens, *(draw.logprobs or ())))
+        exported = (x for tensors in pooler_output.values() for x in tensors.values())
+        self._download = Download((*drawn, *exported, *audio.values()), device)
 
     @property
     def ready(self) -> bool:
-        return self._copied is None or self._copied.query()
+        return self._download.ready
 
     def get_output(self) -> ModelRunnerOutput:
-        if self._copied is not None:
-            self._copied.synchronize()
+        host = self._download.wait()
         sampled: dict[int, list[list[int]]] = {key: [] for key in self._prompts_read}
         logprobs, errors = defaultdict(list), {}
         for draw in self._draws:
-            for key, codes in zip(draw.keys, draw.tokens.tolist(), strict=True):
+            for key, codes in zip(draw.keys, host(draw.tokens).tolist(), strict=True):
                 own = sampled.setdefault(key, [])
                 if key in draw.errors or codes[0] < 0:
                     errors[key] = draw.errors.get(key, _NO_TOKEN)
                 else:
                     own.append(codes)
+            ranking = [host(x) for x in draw.logprobs or ()]
             for row, (key, count) in enumerate(draw.logprob_counts.items()):
-                columns = zip(*(x[row, : 1 + count].tolist() for x in draw.logprobs or ()), strict=True)
+                columns = zip(*(x[row, : 1 + count].tolist() for x in ranking), strict=True)
                 logprobs[key].append(
                     [TokenLogprob(token_id=i, logprob=x, rank=rank) for i, x, rank in columns if x > -torch.inf]
                 )
-        audio = {key: samples.numpy() for key, samples in self._audio.items()}
-        return ModelRunnerOutput(
-            sampled=sampled, logprobs=logprobs, pooler_output=self._pooler_output, audio=audio, errors=errors
-        )
-
-
-def _to_host(x: Tensor) -> Tensor:
-    return x.to("cpu", non_blocking=True)
+        exports = {key: {name: host(x) for name, x in own.items()} for key, own in self._pooler_output.items()}
+        audio = {key: host(samples).numpy() for key, samples in self._audio.items()}
+        return ModelRunnerOutput(sampled=sampled, logprobs=logprobs, pooler_output=exports, audio=audio, errors=errors)

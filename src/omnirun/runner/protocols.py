@@ -24,8 +24,8 @@ class RunnerContext:
     model: Model
     backend: Backend
     max_batch: int
+    max_step_tokens: int
     max_len: int
-    num_blocks: int  # not counting the scratch block
     block_size: int
     cuda_graphs: bool
 
@@ -62,7 +62,7 @@ class Batch(NamedTuple):
     spans: list[Span]  # in the order of their rows
     placement: Placement
     sample_rows: Tensor | None  # the last row of each span that samples, and its drafts'; None when that is every row
-    decodes_only: bool  # whether the captured forward can run it
+    capturable: bool  # whether the captured forward can run it, which attends row by row and reads only the store
 
     def rows(self) -> Iterator[tuple[int, Span]]:
         """Each span after the index of its first row."""
@@ -71,6 +71,13 @@ class Batch(NamedTuple):
 
 Unit = Callable[..., tuple[Tensor, ...]]
 """Takes a size, then tensors with one row for each request; gives tensors with the same rows."""
+
+
+@attrs.define
+class CaptureCounts:
+    graph_replays: int = 0
+    graph_fallbacks: int = 0  # units and forward passes that ran without a graph, in an engine that has graphs
+    padded_rows: int = 0
 
 
 @runtime_checkable
@@ -107,12 +114,15 @@ class InputBatch(SlotOwner, Protocol):
     def context_buckets(self) -> Sequence[int]:
         """The sequence lengths for which decode steps are captured."""
 
+    @property
+    def max_captured_rows(self) -> int: ...
+
     def add_blocks(self, slot: int, block_ids: list[int]) -> None: ...
 
     def prepare(self, spans: list[Span]) -> Batch: ...
 
-    def place_decodes(self, slots: Tensor, positions: Tensor, context: int) -> Placement:
-        """For one row a request, all at positions below `context`. Runs inside a captured unit."""
+    def place(self, slots: Tensor, positions: Tensor, group: tuple[int, int, int]) -> Placement:
+        """For one group: its sequences, the rows of each, and a bound on positions. Runs inside a captured unit."""
 
 
 @runtime_checkable
@@ -144,11 +154,20 @@ class HiddenExporter(Protocol):
 
 @runtime_checkable
 class CaptureManager(Protocol):
+    @property
+    def counts(self) -> CaptureCounts: ...
+
     def wrap(self, unit: Unit, padding: Sequence[Tensor], sizes: Sequence[int], max_rows: int) -> Unit:
-        """Run `unit` on fixed buffers. `padding` is a harmless row of each input; a size is rounded up to `sizes`."""
+        """Run `unit` on fixed buffers. `padding` is a harmless row of each input; a size is rounded up to `sizes`.
+
+        A call's outputs last only until the same unit's next call.
+        """
+
+    def warm_up(self) -> int:
+        """Run every wrapped unit on padding rows. Returns the bytes of GPU memory that they and their graphs need."""
 
     def capture(self) -> None:
-        """Warm every wrapped unit up, and record its graphs, using padding rows alone."""
+        """Record the graphs, if there are to be any, using padding rows alone."""
 
 
 @runtime_checkable

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from omnirun.request.prepared import ABSENT, PreparedRequest
 from omnirun.runner.protocols import RunnerContext
+from omnirun.runner.transfer import upload
 
 
 class SlotRequestStore:
@@ -26,7 +27,7 @@ class SlotRequestStore:
     def admit(self, request: PreparedRequest) -> int:
         slot = self._held[request.key][1] if request.key in self._held else self._free.pop()
         self._held[request.key] = request, slot
-        known = torch.from_numpy(request.prompt.rows).to(self.rows.device)
+        known = upload(request.prompt.rows, self.rows.device, self.rows.dtype)
         self.rows[slot, : len(known)] = known.where(known != ABSENT, self._blank)
         self.rows[slot, len(known) : request.max_positions + 1] = self._blank
         return slot

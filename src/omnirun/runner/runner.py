@@ -1,11 +1,13 @@
 """The step: `execute_model` runs the backbone, and `sample_tokens` turns its logits into output."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from omnirun import machine
 from omnirun.kernels.linear import linear
 from omnirun.models.decoder import Placement
 from omnirun.runner.audio_streamer import AudioStreamer
@@ -13,6 +15,7 @@ from omnirun.runner.logits import GrammarOutput
 from omnirun.runner.output import AsyncModelRunnerOutput
 from omnirun.runner.protocols import Batch, Parts, RunnerContext, SlotOwner, Span
 from omnirun.runner.token_chooser import SampleInputs, TokenChooser
+from omnirun.runner.transfer import write
 from omnirun.scheduler.output import SchedulerOutput
 
 
@@ -28,19 +31,33 @@ class Runner:
     def __init__(self, context: RunnerContext, parts: Parts, streamer: AudioStreamer | None) -> None:
         self.context, self.parts, self.streamer = context, parts, streamer
         self._model, self._store, self._device = context.model, parts.request_store, context.backend.device
-        self._cache = self._model.backbone.new_cache(context.num_blocks + 1, context.block_size)
+        self._cache = self._model.backbone.new_cache(1, context.block_size)  # the scratch block alone
         self._owners: list[SlotOwner] = [x for x in (parts.sampler, parts.mtp_head, streamer) if x is not None]
         self._keys: set[int] = set()  # of the requests that some part knows, preempted ones included
         self._pending: ExecuteModelState | None = None
 
         padding = torch.tensor([context.scratch_slot, 0], device=self._device).unbind()
-        sizes = parts.input_batch.context_buckets
-        self._decode = parts.capture.wrap(self._decode_unit, padding, sizes, context.max_batch)
+        sizes, rows = parts.input_batch.context_buckets, parts.input_batch.max_captured_rows
+        self._captured_forward = parts.capture.wrap(self._forward_unit, padding, sizes, rows)
         self._choose = TokenChooser(context, parts)
 
-    def capture_model(self) -> None:
-        """Compile everything, and record the CUDA graphs. No request's state is touched."""
+    def profile(self) -> int:
+        """Compile everything, on padding rows. Returns the bytes of GPU memory to keep free for steps and graphs."""
+        units, context = self.parts.capture.warm_up(), self.context
+        if self._device.type != "cuda":
+            return units
+        rows = min(context.max_step_tokens, context.max_len)  # the longest prompt's last chunk
+        positions = torch.arange(context.max_len - rows, context.max_len, device=self._device)
+        slots = torch.full_like(positions, context.scratch_slot)
+        placement = self.parts.input_batch.place(slots, positions, (1, rows, context.max_len))
+        return units + machine.working_bytes(self._device, functools.partial(self._forward, placement))
+
+    def capture_model(self, num_blocks: int) -> int:
+        """Allocate the KV cache, then record the CUDA graphs on it. Returns the bytes that the graphs took."""
+        self._cache = self._model.backbone.new_cache(num_blocks + 1, self.context.block_size)
+        before = machine.memory_bytes(self._device)
         self.parts.capture.capture()
+        return max(before - machine.memory_bytes(self._device), 0)
 
     def execute_model(self, plan: SchedulerOutput) -> None:
         """Apply the plan and run the backbone. Unless the plan schedules nothing, `sample_tokens` must follow."""
@@ -49,15 +66,17 @@ class Runner:
         if (batch := self.prepare(plan)) is None:
             return
         _, slots, positions, _ = batch.placement
-        if batch.decodes_only:
-            hidden, logits = self._decode(int(batch.placement.groups[0, 2]), slots, positions)
-            states = [hidden]
+        states: Sequence[Tensor]
+        if batch.capturable:
+            states = self._captured_forward(int(batch.placement.groups[0, 2]), slots, positions)
         else:
             states = self._forward(batch.placement, batch.rows())
-            rows = slice(None) if batch.sample_rows is None else batch.sample_rows
-            hidden, slots, positions = states[-1][rows], slots[rows], positions[rows]
-            logits = linear(hidden, self._model.head)
-        self._pending = ExecuteModelState(batch, states, SampleInputs(logits, hidden, slots, positions))
+            self.parts.capture.counts.graph_fallbacks += self.context.cuda_graphs
+        hidden = states[-1]
+        if (rows := batch.sample_rows) is not None:
+            hidden, slots, positions = hidden[rows], slots[rows], positions[rows]
+        inputs = SampleInputs(linear(hidden, self._model.head), hidden, slots, positions)
+        self._pending = ExecuteModelState(batch, states, inputs)
 
     def sample_tokens(self, grammars: GrammarOutput | None = None, ended: Iterable[int] = ()) -> AsyncModelRunnerOutput:
         """`ended` are requests that turned out to have stopped in the step before. They get nothing from this one."""
@@ -76,11 +95,12 @@ class Runner:
         read = [span.request.key for span in kept.values() if span.ends_a_read]
         return AsyncModelRunnerOutput(self._device, exports, audio, draws, read)
 
-    def drain(self, key: int, frames: int, *, ending: bool) -> AsyncModelRunnerOutput:
-        """The audio that a request's `frames` frames still owe and, if it is `ending`, its reduced exports."""
-        tail = self.streamer.flush(key, frames, ending) if self.streamer else None
-        exports = {key: self.parts.hidden_exporter.finish(key)} if ending else {}
-        return AsyncModelRunnerOutput(self._device, exports, {} if tail is None else {key: tail})
+    def drain(self, frames: Mapping[int, int], *, ending: bool) -> AsyncModelRunnerOutput:
+        """The audio that these counts of frames still owe, by request key, and at an `ending` the reduced exports."""
+        exports = {key: self.parts.hidden_exporter.finish(key) for key in frames} if ending else {}
+        return AsyncModelRunnerOutput(
+            self._device, exports, self.streamer.flush(frames, ending) if self.streamer else {}
+        )
 
     def reset(self) -> None:
         """Forget every request, and a step that an exception cut short."""
@@ -111,7 +131,7 @@ class Runner:
             if block_ids:
                 input_batch.add_blocks(slot, block_ids)
             if drafts := plan.drafts.get(key, ()):
-                store.rows[slot, start + 1 : start + length, 0] = torch.tensor(drafts)
+                write(store.rows[slot, start + 1 : start + length, 0], drafts)
             spans.append(Span(request, slot, start, length, start + length > request.first_sample, drafts))
         return input_batch.prepare(spans) if spans else None
 
@@ -127,9 +147,8 @@ class Runner:
         embeddings = self._model.embed(self._store.rows[placement.slots, placement.positions])
         for row, span in spans:
             for position, given in span.request.prompt.embeds_within(span.start, span.start + span.length):
-                embeddings.narrow(0, row + position - span.start, len(given)).copy_(given)
+                write(embeddings.narrow(0, row + position - span.start, len(given)), given)
         return self._model.backbone(embeddings, self._cache, placement)
 
-    def _decode_unit(self, context: int, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = self._forward(self.parts.input_batch.place_decodes(slots, positions, context))[-1]
-        return hidden, linear(hidden, self._model.head)
+    def _forward_unit(self, context: int, slots: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self._forward(self.parts.input_batch.place(slots, positions, (len(slots), 1, context))))

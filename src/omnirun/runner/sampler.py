@@ -22,6 +22,7 @@ from omnirun.request.prepared import (
     SamplingParams,
 )
 from omnirun.runner.protocols import RunnerContext
+from omnirun.runner.transfer import write
 
 DRAWS_PER_POSITION = 256  # room in the noise counter for a frame's codebooks
 _ANY, _NONE, _NEVER = -1, -2, -3  # in place of a token id: matches all; before the output began; matches nothing
@@ -46,8 +47,8 @@ class DrawState(NamedTuple):
     def set(self, slot: int, settings: DrawSettings, seed: int, vocab: int, config: DrawConfig) -> None:
         temperature = settings.temperature if settings.temperature >= config.greedy_below else 0.0
         top_k = settings.top_k if 0 < settings.top_k < vocab else vocab
-        self.knobs[slot] = torch.tensor([temperature, top_k, settings.top_p])
-        self.seeds[slot] = seed
+        write(self.knobs[slot], [temperature, top_k, settings.top_p])
+        self.seeds[slot].fill_(seed)
 
 
 class SamplingMetadata(NamedTuple):
@@ -84,14 +85,14 @@ class GumbelSampler:
             recent=per_slot(torch.int32, MAX_PHRASE_TOKENS - 1),
         )
         self._forbidden = np.array(sorted(context.model.forbidden_token_ids), np.int64)
-        self._draw = context.backend.kernels.draw
+        self._draw = context.backend.kernels.draw(self._vocab)
         self._sample = context.backend.fuse(_sample)
 
     def admit(self, slot: int, request: PreparedRequest) -> None:
         metadata, sampling, length = self._metadata, request.sampling, request.prompt.length
         prompt, output = np.split(request.prompt.rows[: length + request.num_output, 0], [length])
         metadata.draw.set(slot, sampling.draw, sampling.seed, self._vocab, self._config)
-        metadata.first_stop[slot] = length - 1 + sampling.min_tokens
+        metadata.first_stop[slot].fill_(length - 1 + sampling.min_tokens)
 
         gap = -sampling.draw.temperature * math.log(sampling.min_p) if sampling.min_p else math.inf
         scalars = [sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty, gap]
@@ -113,7 +114,7 @@ class GumbelSampler:
             (metadata.phrases, phrases),
             (metadata.recent, recent),
         ):
-            tensor[slot] = torch.from_numpy(values)
+            write(tensor[slot], values)
 
     def __call__(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         return self._sample(logits, slots, positions, self._metadata, self._draw)[0]

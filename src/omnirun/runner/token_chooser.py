@@ -10,6 +10,7 @@ from torch import Tensor
 from omnirun.runner.logits import GrammarOutput, apply_grammars, apply_processors, rank_tokens
 from omnirun.runner.output import Draw
 from omnirun.runner.protocols import Parts, RunnerContext, Span
+from omnirun.runner.transfer import upload
 
 
 class SampleInputs(NamedTuple):
@@ -19,6 +20,12 @@ class SampleInputs(NamedTuple):
     hidden: Tensor
     slots: Tensor
     positions: Tensor
+
+    def select(self, rows: list[int]) -> "SampleInputs":
+        if len(rows) == len(self.slots):
+            return self
+        index = upload(rows, self.slots.device)
+        return SampleInputs(*(x[index] for x in self))
 
 
 class TokenChooser:
@@ -43,8 +50,7 @@ class TokenChooser:
         draws: list[Draw] = []
         while open_rows:
             depth = len(draws)
-            chosen = inputs if len(open_rows) == len(inputs.slots) else SampleInputs(*(x[[*open_rows]] for x in inputs))
-            draws.append(draw := self._draw(list(open_rows.values()), chosen, grammars, depth))
+            draws.append(draw := self._draw(list(open_rows.values()), inputs.select([*open_rows]), grammars, depth))
             if not any(depth < len(span.drafts) for span in open_rows.values()):
                 break
             open_rows = {
@@ -61,13 +67,14 @@ class TokenChooser:
         if grammars:
             apply_grammars(logits, spans, grammars)
         counts = {row: n for row, span in enumerate(spans) if (n := span.request.sampling.logprobs) is not None}
-        raw = logits[[*counts]].float().log_softmax(1) if counts else None
+        ranked = upload([*counts], logits.device) if counts else None
+        raw = None if ranked is None else logits[ranked].float().log_softmax(1)
         if processors:
             logits = logits.float()
             errors = apply_processors(logits, spans, depth, self._parts.request_store.rows, processors)
-        (tokens,) = self._sample(1, logits, *inputs[1:])
+        tokens = self._sample(1, logits, *inputs[1:])[0].clone()
         keys = [span.request.key for span in spans]
-        logprobs = None if raw is None else rank_tokens(raw, tokens[[*counts], 0], max(counts.values()))
+        logprobs = None if raw is None else rank_tokens(raw, tokens[ranked, 0], max(counts.values()))
         return Draw(keys, tokens, {keys[row]: count for row, count in counts.items()}, logprobs, errors)
 
     def _sample_unit(self, _: int, logits: Tensor, hidden: Tensor, slots: Tensor, positions: Tensor) -> tuple[Tensor]:

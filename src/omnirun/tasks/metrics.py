@@ -61,6 +61,8 @@ class Meter:
             "first_output_ms": _spread(self._first_output_ms),
             "leading_silence_ms": _spread(self._leading_silence_ms),
             **attrs.asdict(assembly.loop.scheduler.counts),
+            **attrs.asdict(assembly.loop.runner.parts.capture.counts),
+            "graph_bytes": assembly.graph_bytes,
             "recompiles": assembly.compiler.recompiles,
             "peak_memory_bytes": {
                 "host": peak,

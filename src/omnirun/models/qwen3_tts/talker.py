@@ -93,11 +93,13 @@ def _codec_backend(config: ModelConfig, backend: Backend) -> Backend:
 
 def _load_predictor(talker: TalkerSpec, reader: Reader, embeddings: tuple[Tensor, ...]) -> CodePredictor:
     spec, codebooks = talker.code_predictor_config, talker.num_code_groups
+    if reader.backend.dtype == torch.float16:  # the published head's activations overflow it
+        reader = attrs.evolve(reader, backend=attrs.evolve(reader.backend, dtype=torch.float32))
     projection = None
     if spec.hidden_size != talker.hidden_size:
         projection = (reader / "small_to_mtp_projection").linear(spec.hidden_size, talker.hidden_size, bias=True)
     return CodePredictor(
-        decoder=Decoder(spec, _QWEN3, reader / "model", max_len=codebooks),
+        decoder=Decoder(spec, _QWEN3, reader / "model", max_len=codebooks, paged=False),
         projection=projection,
         embeddings=embeddings,
         heads=tuple((reader / f"lm_head.{i}").linear(spec.vocab_size, spec.hidden_size) for i in range(codebooks - 1)),

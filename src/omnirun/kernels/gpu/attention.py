@@ -1,0 +1,140 @@
+"""Paged attention in which each row reads only its live positions. Longer spans go to PyTorch's own attention."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from omnirun.kernels import attention as definition
+
+_PROGRAMS = 512  # a few for each multiprocessor; with fewer rows than that needs, each row's positions are split
+_MAX_SPLITS = 16
+_TILE_BYTES = 16384
+_LEAST_DOT = 16  # tl.dot takes no smaller side
+
+
+@triton.jit(do_not_specialize=["tables", "slots", "positions", "pages", "block_size"])
+def _attend(
+    queries,
+    keys,
+    values,
+    tables,
+    slots,
+    positions,
+    mixed,
+    log_sums,
+    pages,
+    block_size,
+    window: tl.constexpr,
+    group: tl.constexpr,
+    kv_heads: tl.constexpr,
+    dim: tl.constexpr,
+    padded_group: tl.constexpr,
+    padded_dim: tl.constexpr,
+    tile: tl.constexpr,
+):
+    """A program takes the query heads that share one KV head over one split of a row's positions."""
+    row, head, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    end = tl.load(positions + row).to(tl.int32) + 1
+    begin = tl.maximum(end - window, 0) if window else 0
+    share = tl.cdiv(end - begin, splits * tile) * tile
+    start = begin + split * share
+    stop = tl.minimum(start + share, end)
+    table = tables + tl.load(slots + row) * pages
+
+    member, d = tl.arange(0, padded_group), tl.arange(0, padded_dim)[None, :]
+    heads, real = (row * kv_heads + head) * group + member, (member < group)[:, None] & (d < dim)
+    query = tl.load(queries + heads[:, None] * dim + d, real, 0.0)
+    top = tl.full([padded_group], -1e30, tl.float32)
+    total = tl.zeros([padded_group], tl.float32)
+    mix = tl.zeros([padded_group, padded_dim], tl.float32)
+    for first in range(start, stop, tile):
+        seen = first + tl.arange(0, tile)
+        block = tl.load(table + seen // block_size % pages, seen < stop, 0)
+        places = ((block * kv_heads + head) * block_size + seen % block_size)[:, None] * dim + d
+        live = (seen < stop)[:, None] & (d < dim)
+        scores = tl.dot(query, tl.trans(tl.load(keys + places, live, 0.0)), input_precision="ieee") * dim**-0.5
+        scores = tl.where((seen < stop)[None, :], scores, -float("inf"))
+        higher = tl.maximum(top, tl.max(scores, 1))
+        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
+        value = tl.load(values + places, live, 0.0)
+        mix = mix * fade[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
+        top, total = higher, total * fade + tl.sum(weights, 1)
+
+    total = tl.where(total == 0, 1.0, total)  # a split with no positions gives zeros, at a weight of zero
+    parts = heads * splits + split
+    tl.store(mixed + parts[:, None] * dim + d, (mix / total[:, None]).to(mixed.dtype.element_ty), real)
+    if log_sums is not None:
+        tl.store(log_sums + parts, top + tl.log(total), member < group)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(parts, log_sums, mixed, splits, dim: tl.constexpr, padded_splits: tl.constexpr, padded_dim: tl.constexpr):
+    """A program joins the splits of one row's query head."""
+    head, split, d = tl.program_id(0).to(tl.int64), tl.arange(0, padded_splits), tl.arange(0, padded_dim)
+    own = head * splits + split
+    log_sum = tl.load(log_sums + own, split < splits, -float("inf"))
+    weights = tl.exp(log_sum - tl.max(log_sum, 0))
+    mix = tl.load(parts + own[:, None] * dim + d[None, :], (split < splits)[:, None] & (d < dim)[None, :], 0.0)
+    result = tl.sum(mix * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(mixed + head * dim + d, result.to(mixed.dtype.element_ty), d < dim)
+
+
+@torch.library.custom_op("omnirun::attend_triton", mutates_args=())
+def _launch(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    tables: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    groups: Tensor,
+    window: int,
+) -> Tensor:
+    sequences, length, context = groups.tolist()[0]
+    rows = sequences * length if length == 1 or window else 0
+    results = []
+    if rows:
+        places = tables, slots.contiguous(), positions.contiguous()
+        results.append(_row_by_row(queries[:rows].contiguous(), keys, values, *places, context, window))
+    if rows < len(queries):
+        others = slots[rows:], positions[rows:], groups[1:] if rows else groups
+        results.append(definition.attend(queries[rows:], keys, values, tables, *others, window))
+    return torch.cat(results) if len(results) > 1 else results[0]
+
+
+def _row_by_row(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    tables: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    context: int,
+    window: int,
+) -> Tensor:
+    (rows, heads, dim), (_, kv_heads, block_size, _) = queries.shape, keys.shape
+    padded_dim = max(triton.next_power_of_2(dim), _LEAST_DOT)
+    tile = min(max(_TILE_BYTES // (padded_dim * keys.itemsize), _LEAST_DOT), 64)
+    splits = max(min(_PROGRAMS // (rows * kv_heads), (window or context) // (2 * tile), _MAX_SPLITS), 1)
+    mixed = parts = definition.attend_shape(queries)
+    log_sums = None
+    if splits > 1:
+        parts = queries.new_empty(rows, heads, splits, dim, dtype=torch.float32)
+        log_sums = parts.new_empty(rows, heads, splits)
+    _attend[rows, kv_heads, splits](
+        *(queries, keys, values, tables, slots, positions, parts, log_sums),
+        *(tables.shape[1], block_size, window, heads // kv_heads, kv_heads, dim),
+        padded_group=max(triton.next_power_of_2(heads // kv_heads), _LEAST_DOT),
+        padded_dim=padded_dim,
+        tile=tile,
+        num_warps=4,
+        num_stages=3,
+    )
+    if splits > 1:
+        _merge[rows * heads,](parts, log_sums, mixed, splits, dim, _MAX_SPLITS, padded_dim, num_warps=2)
+    return mixed
+
+
+_launch.register_fake(definition.attend_shape)
+attend = torch.ops.omnirun.attend_triton.default

@@ -1,0 +1,49 @@
+"""Picks each Triton kernel that matches its definition on this card, at this model's dimensions."""
+
+import functools
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import torch
+
+from omnirun.errors import gist
+from omnirun.kernels import PYTORCH, Attention, AttentionShape, Kernels, Op
+from omnirun.kernels.attention import attend as plain_attend
+from omnirun.kernels.gpu.attention import attend
+from omnirun.kernels.gpu.checks import check_attention, check_draw
+from omnirun.kernels.gpu.draw import draw
+from omnirun.kernels.gpu.short_attention import MAX_POSITIONS, store_and_attend
+from omnirun.kernels.gpu.store import store
+from omnirun.kernels.store import store as plain_store
+
+logger = logging.getLogger(__name__)
+
+
+def load(device: torch.device, building: Callable[[], AbstractContextManager[object]]) -> Kernels:
+    """Triton compiles inside `building()`."""
+
+    def passes(name: str, check: Callable[..., None], op: Op, shape: object) -> bool:
+        try:
+            with building():
+                check(op, shape, device)
+        except Exception as error:  # a wrong result, or whatever Triton, ptxas and the driver raise
+            logger.debug("the Triton kernel for %s failed its check", name, exc_info=True)
+            logger.warning("using PyTorch's slower %s, since the Triton kernel failed its check: %s", name, gist(error))
+            return False
+        return True
+
+    def attention(shape: AttentionShape) -> Attention:
+        def works(name: str, candidate: Attention) -> bool:
+            return passes(name, check_attention, candidate.run, shape)
+
+        if 0 < shape.one_block <= MAX_POSITIONS and works("short attention", short := Attention(store_and_attend)):
+            return short
+        own_store = store if works("KV write", Attention.of(store, plain_attend)) else plain_store
+        paged = Attention.of(own_store, attend, live_lengths=True)
+        return paged if works("attention", paged) else Attention.of(own_store, plain_attend)
+
+    def drawing(vocab: int) -> Op:
+        return draw if passes("draw", check_draw, draw, vocab) else PYTORCH.draw(vocab)
+
+    return PYTORCH._replace(attention=functools.cache(attention), draw=functools.cache(drawing))

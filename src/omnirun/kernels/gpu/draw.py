@@ -1,0 +1,97 @@
+"""Top-k, top-p and the seeded draw in one launch, with the definition's noise. Thresholds take the place of a sort."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from omnirun.kernels.draw import draw_shape
+
+_MAX_CHUNK = 8192
+_INF = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _mix(x):
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
+
+
+@triton.jit
+def _waits(key, ids):
+    word = (_mix(key + ids.to(tl.uint64)) >> 32).to(tl.uint32)
+    uniform = tl.minimum((word.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    rest = 1 - uniform  # the quotient below undoes this rounding, as log1p would
+    return tl.where(rest == 1, uniform, tl.log(rest) * uniform / tl.minimum(rest - 1, -(2.0**-25)))
+
+
+@triton.jit
+def _weigh(scores, pivot, top, temperature, vocab: tl.constexpr, chunk: tl.constexpr):
+    """The weight at or above `pivot`, and the nearest score on each side. Without a temperature, each weighs 1."""
+    mass = tl.zeros([chunk], tl.float32)
+    below, above = mass - _INF, mass + _INF
+    for first in range(0, vocab, chunk):
+        ids = first + tl.arange(0, chunk)
+        x = tl.load(scores + ids, ids < vocab, -_INF)
+        weight = 1.0 if temperature is None else tl.exp((x - top) / temperature)
+        mass += tl.where(x >= pivot, weight, 0.0)
+        below, above = tl.where((x < pivot) & (x > below), x, below), tl.where((x >= pivot) & (x < above), x, above)
+    return tl.sum(mass, 0), tl.max(below, 0), tl.min(above, 0)
+
+
+@triton.jit
+def _threshold(scores, target, low, top, temperature, vocab: tl.constexpr, chunk: tl.constexpr):
+    """The highest score from `low` up such that the scores at or above it weigh at least `target`.
+
+    Each round moves an end of the range inward, onto a score, so a dozen rounds usually do.
+    """
+    high = top
+    while low < high:
+        middle = 0.5 * low + 0.5 * high
+        pivot = tl.where((middle > low) & (middle < high), middle, high)
+        mass, below, above = _weigh(scores, pivot, top, temperature, vocab, chunk)
+        low, high = tl.where(mass >= target, above, low), tl.where(mass >= target, high, below)
+    return low
+
+
+@triton.jit(do_not_specialize=["knobs", "seeds", "counters"])
+def _draw(scores, knobs, seeds, counters, tokens, vocab: tl.constexpr, chunk: tl.constexpr):
+    """A program has one row. Whatever the scores are, NaN included, it ends, with an id below `vocab`."""
+    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, chunk)
+    scores += row * vocab
+    temperature, top_k, top_p = tl.load(knobs + 3 * row), tl.load(knobs + 3 * row + 1), tl.load(knobs + 3 * row + 2)
+    best, least = tl.full([chunk], -_INF, tl.float32), tl.full([chunk], _INF, tl.float32)
+    winners = tl.zeros([chunk], tl.int32)
+    for first in range(0, vocab, chunk):
+        x = tl.load(scores + first + lanes, first + lanes < vocab, -_INF)
+        winners, best = tl.where(x > best, first + lanes, winners), tl.where(x > best, x, best)
+        least = tl.where((x < least) & (x > -_INF), x, least)
+
+    if temperature != 0:
+        top, floor = tl.max(best, 0), tl.min(least, 0)
+        if top_k < vocab:
+            floor = _threshold(scores, top_k, floor, top, None, vocab, chunk)
+        if top_p < 1:
+            total = _weigh(scores, floor, top, temperature, vocab, chunk)[0]
+            floor = _threshold(scores, top_p * total, floor, top, temperature, vocab, chunk)
+        key = _mix(_mix(tl.load(seeds + row).to(tl.uint64)) + tl.load(counters + row).to(tl.uint64))
+        best = tl.zeros([chunk], tl.float32)
+        for first in range(0, vocab, chunk):
+            x = tl.load(scores + first + lanes, first + lanes < vocab, -_INF)
+            rate = tl.where(x >= floor, tl.exp((x - top) / temperature), 0.0) / _waits(key, first + lanes)
+            winners, best = tl.where(rate > best, first + lanes, winners), tl.where(rate > best, rate, best)
+    tl.store(tokens + row, tl.min(tl.where(best == tl.max(best, 0), winners, vocab - 1), 0).to(tl.int64))
+
+
+@torch.library.custom_op("omnirun::draw_triton", mutates_args=())
+def _launch(scores: Tensor, knobs: Tensor, seeds: Tensor, counters: Tensor) -> Tensor:
+    tokens, (rows, vocab) = draw_shape(scores, knobs, seeds, counters), scores.shape
+    chunk = min(triton.next_power_of_2(vocab), _MAX_CHUNK)
+    inputs = (x.contiguous() for x in (scores, knobs, seeds, counters))
+    _draw[rows,](*inputs, tokens, vocab, chunk, num_warps=16 if chunk == _MAX_CHUNK else 8)
+    return tokens
+
+
+_launch.register_fake(draw_shape)
+draw = torch.ops.omnirun.draw_triton.default

@@ -1,0 +1,96 @@
+"""All of a layer's attention in one launch, for sequences that lie in one small block. A frame runs it 75 times."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from omnirun.kernels.gpu.store import turned
+
+MAX_POSITIONS = 32  # a program holds the whole block in registers
+
+
+@triton.jit(do_not_specialize=["tables", "slots", "positions"])
+def _store_and_attend(
+    qkv,
+    norm,
+    rope,
+    eps,
+    keys,
+    values,
+    tables,
+    slots,
+    positions,
+    mixed,
+    length: tl.constexpr,
+    block_size: tl.constexpr,
+    group: tl.constexpr,
+    kv_heads: tl.constexpr,
+    dim: tl.constexpr,
+    padded_block: tl.constexpr,
+    padded_group: tl.constexpr,
+    padded_dim: tl.constexpr,
+):
+    """A program takes one KV head of one sequence through its `length` new rows."""
+    first_row, head = tl.program_id(0).to(tl.int64) * length, tl.program_id(1)
+    start = tl.load(positions + first_row).to(tl.int32)
+    block = tl.load(tables + tl.load(slots + first_row))
+    seen, d = tl.arange(0, padded_block), tl.arange(0, padded_dim)[None, :]
+    places = ((block * kv_heads + head) * block_size + seen[:, None]) * dim + d
+    earlier = (seen[:, None] < start) & (d < dim)
+    key, value = tl.load(keys + places, earlier, 0.0), tl.load(values + places, earlier, 0.0)
+
+    member, key_head = tl.arange(0, padded_group), group * kv_heads + head + tl.arange(0, 1)
+    heads = head * group + member
+    for step in tl.static_range(length):
+        row, position = first_row + step, start + step
+        source, angles = qkv + row * (group + 2) * kv_heads * dim, rope + position * dim
+        new_key = turned(source, norm, angles, eps, key_head, key_head >= 0, dim, padded_dim)
+        new_value = tl.load(source + (key_head[:, None] + kv_heads) * dim + d, d < dim, 0.0)
+        key = tl.where(seen[:, None] == position, new_key.to(key.dtype), key)
+        value = tl.where(seen[:, None] == position, new_value, value)
+
+        query = turned(source, norm, angles, eps, heads, member < group, dim, padded_dim)
+        scores = tl.sum(query[:, None, :] * key.to(tl.float32)[None, :, :], 2) * dim**-0.5
+        scores = tl.where(seen[None, :] <= position, scores, -float("inf"))
+        weights = tl.exp(scores - tl.max(scores, 1)[:, None])
+        mix = tl.sum(weights[:, :, None] * value.to(tl.float32)[None, :, :], 1) / tl.sum(weights, 1)[:, None]
+        own = (row * kv_heads * group + heads[:, None]) * dim + d
+        tl.store(mixed + own, mix.to(mixed.dtype.element_ty), (member < group)[:, None] & (d < dim))
+
+    new = (seen[:, None] >= start) & (seen[:, None] < start + length) & (d < dim)
+    tl.store(keys + places, key, new)
+    tl.store(values + places, value, new)
+
+
+@torch.library.custom_op("omnirun::store_and_attend_triton", mutates_args=("keys", "values"))
+def _launch(
+    qkv: Tensor,
+    norm: Tensor | None,
+    rope: Tensor,
+    eps: float,
+    keys: Tensor,
+    values: Tensor,
+    tables: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    groups: Tensor,
+    window: int,
+) -> Tensor:
+    """For one group, one page a slot, and no window."""
+    mixed, (_, kv_heads, block_size, dim) = _mixed(qkv, norm, rope, eps, keys), keys.shape
+    [(sequences, length, _)], group = groups.tolist(), qkv.shape[1] // kv_heads - 2
+    _store_and_attend[sequences, kv_heads](
+        *(qkv.contiguous(), norm, rope, eps, keys, values, tables, slots.contiguous(), positions.contiguous(), mixed),
+        *(length, block_size, group, kv_heads, dim, *map(triton.next_power_of_2, (block_size, group, dim))),
+        num_warps=4,
+    )
+    return mixed
+
+
+def _mixed(qkv: Tensor, norm: Tensor | None, rope: Tensor, eps: float, keys: Tensor, *_: object) -> Tensor:
+    return qkv.new_empty(qkv.shape[0], (qkv.shape[1] - 2 * keys.shape[1]) * qkv.shape[2])
+
+
+_launch.register_fake(_mixed)
+store_and_attend = torch.ops.omnirun.store_and_attend_triton.default
