@@ -1,8 +1,16 @@
+import importlib.util
+
+import interpreted
 import pytest
 import torch
 import transformers
 from hypothesis import settings
-from support import TINY_TTS, load
+from simulated_cuda import simulated_cuda
+from support import HAS_GPU, TINY_TTS, load
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+if HAS_TRITON and not HAS_GPU:
+    interpreted.install()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -20,13 +28,27 @@ _TINY = {
 }
 
 
+@pytest.fixture(autouse=True)
+def card(request, caplog):
+    """Without a GPU, a test marked `replay` has a simulated one, which this gives. No kernel may fail its check."""
+    marks = {mark.name for mark in request.node.iter_markers()}
+    if marks & {"triton", "replay"} and not HAS_TRITON:
+        pytest.skip("needs Triton")
+    if "replay" in marks and not HAS_GPU:
+        with simulated_cuda() as simulated:
+            yield simulated
+    else:
+        yield None
+    assert not [record.message for record in caplog.get_records("call") if "failed its check" in record.message]
+
+
 @pytest.fixture(scope="session")
 def make_text_model(tmp_path_factory):
     """Saves a seeded transformers model, and returns it with its folder."""
 
     def make(family="llama", shard_size="1GB", **changes):
         config = transformers.AutoConfig.for_model(family, **{**_TINY, **changes})
-        with torch.random.fork_rng():
+        with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             model = transformers.AutoModelForCausalLM.from_config(config).eval()
             for name, weight in model.named_parameters():  # the default zeros and ones would hide a forgotten tensor

@@ -22,15 +22,30 @@ DATA = Path(__file__).parent / "data"
 REFERENCE = Path(os.environ.get("OMNIRUN_REFERENCE") or Path(__file__).parents[2] / "shared" / "qwen3_tts")
 TINY_TTS = DATA / "qwen3_tts" / "custom_voice" / "checkpoint"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HAS_GPU = torch.cuda.is_available()
 
+_GRAPHS = "device=cuda", "model.max_len=256", "compile=eager", "compile.cuda_graphs=true"
 MODES = {
     "pytorch": ("compile=eager",),
     "kernels": ("compile=eager", "compile.cpu_kernels=true"),
     "compiled": ("compile=inductor",),
-    "compiled_pytorch": ("compile=inductor", "compile.cpu_kernels=false"),  # the graphs that a GPU compiles
+    "compiled_pytorch": ("compile=inductor", "compile.cpu_kernels=false"),
+    "graphs": (*_GRAPHS, "compile.gpu_kernels=false"),
+    "triton": (*_GRAPHS, "compile.gpu_kernels=true"),
+    "compiled_cuda": ("device=cuda", "model.max_len=256", "compile=inductor"),
+}
+_MARKS = {
+    "graphs": [pytest.mark.replay],
+    "triton": [pytest.mark.replay, pytest.mark.triton],
+    "compiled_cuda": [pytest.mark.replay, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")],
 }
 
 needs_reference = pytest.mark.skipif(not REFERENCE.is_dir(), reason="needs the folder OMNIRUN_REFERENCE")
+
+
+def in_mode(*values, slow=False, marks=()):
+    """A test's parameters, of which the last is a mode."""
+    return pytest.param(*values, marks=[*marks, *_MARKS.get(values[-1], ()), *[pytest.mark.slow] * slow])
 
 
 def overrides(path, mode="pytorch"):

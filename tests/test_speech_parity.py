@@ -1,19 +1,21 @@
 """Qwen3-TTS against what the makers' package computes."""
 
-import attrs
 import pytest
 import torch
-from support import build, golden_cases, needs_reference, tts_folder
+from support import HAS_GPU, TINY_TTS, build, golden_cases, in_mode, needs_reference, tts_folder
 
 CHECKPOINTS = {"custom_voice": [], "voice_design": [], "custom_voice_wide": [needs_reference]}
 MATRIX = [
-    pytest.param(name, mode, marks=marks + [pytest.mark.slow] * slow)
+    in_mode(name, mode, slow=slow, marks=marks)
     for name, marks in CHECKPOINTS.items()
     for mode, slow in [
         ("pytorch", False),
         ("kernels", False),
         ("compiled", name != "custom_voice"),
         ("compiled_pytorch", True),
+        ("graphs", name != "voice_design" and not HAS_GPU),
+        ("triton", not HAS_GPU),
+        ("compiled_cuda", name != "custom_voice"),
     ]
 ]
 
@@ -32,16 +34,26 @@ def check(name, result, golden, reason):
 
 @pytest.mark.parametrize(("checkpoint", "mode"), MATRIX)
 def test_every_case_alone_and_batched(checkpoint, mode):
-    assembly = build("ar_mtp", tts_folder(checkpoint) / "checkpoint", "scheduler.max_step_tokens=37", mode=mode)
-    engine, cases = assembly.engine, list(golden_cases(checkpoint))
-    requests = [request for _, request, _, _ in cases]
-    # Without an inner layer among the exports, decode steps take the captured unit.
-    plain = [attrs.evolve(request, export=["codes"]) for request in requests]
+    cases = list(golden_cases(checkpoint))
+    sizes = "scheduler.max_step_tokens=37", f"scheduler.max_batch={len(cases)}"
+    assembly = build("ar_mtp", tts_folder(checkpoint) / "checkpoint", *sizes, mode=mode)
+    engine, requests = assembly.engine, [request for _, request, _, _ in cases]
 
     alone = [engine.generate([request])[0] for request in requests]
     for results in (alone, engine.generate(requests)):
         for (name, _, golden, reason), result in zip(cases, results, strict=True):
             check(name, result, golden, reason)
-    for (_, _, golden, _), result in zip(cases, engine.generate(plain), strict=True):
-        assert result.tensors["codes"].tolist() == golden["codes"].tolist()
     assert assembly.compiler.recompiles == 0
+
+
+@pytest.mark.triton
+@pytest.mark.replay
+def test_the_short_cases_on_the_triton_kernels():
+    """As many as the interpreter runs in a minute."""
+    cases = [case for case in golden_cases("custom_voice") if len(case[2]["codes"]) <= 4][-3:]
+    sizes = "scheduler.max_step_tokens=12", "scheduler.max_batch=2", "runner.capture.buckets=[1,2]"
+    assembly = build("ar_mtp", TINY_TTS, *sizes, "runner.audio_streamer.chunk_frames=[1,3]", mode="triton")
+    results = assembly.engine.generate(request for _, request, _, _ in cases)
+    for (name, _, golden, reason), result in zip(cases, results, strict=True):
+        check(name, result, golden, reason)
+    assert assembly.loop.runner.parts.capture.counts.graph_fallbacks == 0

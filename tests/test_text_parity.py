@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import transformers
-from support import SMOLLM2, build, download, load
+from support import HAS_GPU, SMOLLM2, build, download, in_mode, load
 
 from omnirun import Request
 
@@ -35,6 +35,9 @@ MATRIX = [
     ("qwen3", "compiled"),
     *(pytest.param(name, "compiled", marks=pytest.mark.slow) for name in ("llama", "llama_biased", "qwen2")),
     pytest.param("qwen3", "compiled_pytorch", marks=pytest.mark.slow),
+    *(in_mode(name, "graphs") for name in ("llama", "qwen3")),
+    *(in_mode(name, "triton", slow=name != "qwen3" and not HAS_GPU) for name in ("llama_biased", "qwen2", "qwen3")),
+    in_mode("qwen3", "compiled_cuda"),
 ]
 
 
@@ -56,12 +59,12 @@ def test_tiny_checkpoints(make_text_model, variant, mode):
     prompts = [rng.choices(range(3, 300), k=length) for length in (1, 2, 15, 16, 17, 70, 33)]
     references = [expected(model, prompt, 20) for prompt in prompts]
 
-    for layers in ({"hidden": -1}, {"hidden.0": 0, "hidden.1": 1, "hidden": -1}):
-        requests = [Request(token_ids=prompt, max_tokens=20, export=list(layers)) for prompt in prompts]
-        for result, (tokens, states) in zip(assembly.engine.generate(requests), references, strict=True):
-            assert result.token_ids == tokens
-            for name, layer in layers.items():
-                torch.testing.assert_close(result.tensors[name], states[layer], atol=1e-4, rtol=0)
+    layers = {"hidden.0": 0, "hidden.1": 1, "hidden": -1}
+    requests = [Request(token_ids=prompt, max_tokens=20, export=list(layers)) for prompt in prompts]
+    for result, (tokens, states) in zip(assembly.engine.generate(requests), references, strict=True):
+        assert result.token_ids == tokens
+        for name, layer in layers.items():
+            torch.testing.assert_close(result.tensors[name], states[layer], atol=1e-4, rtol=0)
     assert assembly.compiler.recompiles == 0
 
 

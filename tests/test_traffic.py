@@ -15,7 +15,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
-from support import TINY_TTS, assert_idle, build, joined, stepped, submit
+from support import HAS_GPU, TINY_TTS, assert_idle, build, joined, stepped, submit
 
 from omnirun import Request
 from omnirun.engine.intake import Intake
@@ -277,6 +277,19 @@ def test_every_request_gets_its_solo_output(kind, tiny_llama):
     drafts = ["accepted_draft_tokens"] if kind == "ar" else []
     assert all(tally[x] for x in ("stop", "length", "abort", "updates", "preemptions", "prefix_hit_tokens", *drafts))
     assert tally["excused"] <= 0.01 * tally["length"]
+
+
+@pytest.mark.replay
+@pytest.mark.parametrize("kind", ["ar", pytest.param("ar_mtp", marks=[] if HAS_GPU else pytest.mark.slow)])
+def test_traffic_on_cuda_graphs(kind, tiny_llama):
+    path, tally = tiny_llama if kind == "ar" else TINY_TTS, Counter()
+    sizes = "scheduler.max_batch=4", "cache.num_blocks=400", "runner.input_batch.short_span=40"
+    variants = [extra for _, *extra in RUNNERS[kind][:2]]
+    runners = [build(kind, path, *sizes, *x, mode="triton" if HAS_GPU else "graphs").loop.runner for x in variants]
+    solo = Solo(kind, path)
+    drive(lambda: Traffic(kind, runners, solo, tally), seed=0, examples=20 if HAS_GPU else 5)
+    assert all(tally[x] for x in ("length", "abort", "updates", "preemptions", "prefix_hit_tokens"))
+    assert tally["excused"] <= 1
 
 
 @pytest.mark.parametrize("kind", RUNNERS)

@@ -1,0 +1,87 @@
+"""Builds Inductor's CUDA code for an H100 that is not there. Run with an engine's overrides; it prints that code.
+
+The engine is made of fake tensors, which have shapes and no values. Each fused function is traced, lowered and
+compiled to cubins as on a GPU, and then only its shapes are worked out.
+"""
+
+import contextlib
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from offline_driver import Driver
+from simulated_cuda import CUDA, idle_device_guard
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from omnirun.compose import compose
+from omnirun.engine import assemble
+from omnirun.engine.config import EngineConfig
+from omnirun.runner.compiler import Compiler
+
+H100 = SimpleNamespace(
+    name="NVIDIA H100",
+    gcnArchName="NVIDIA H100",
+    major=9,
+    minor=0,
+    multi_processor_count=132,
+    regs_per_multiprocessor=65536,
+    max_threads_per_multi_processor=2048,
+    max_threads_per_block=1024,
+    warp_size=32,
+    total_memory=80 << 30,
+    L2_cache_size=50 << 20,
+)
+BUILT = "# one fused function was built"
+WITHOUT_A_CARD = {"compile_threads": 1, "use_static_cuda_launcher": False, "joint_graph_constant_folding": False}
+
+
+def main(overrides):
+    triton.runtime.driver.set_active(Driver(90))
+    build = Compiler._build
+
+    def build_only(compiler, graph, inputs):
+        build(compiler, graph, inputs)
+        print(BUILT)
+        return graph.forward
+
+    stand_ins = {
+        "torch.cuda._lazy_init": lambda: None,
+        "torch.cuda.device_count": lambda: 1,
+        "torch.cuda.current_device": lambda: 0,
+        "torch.cuda.set_device": lambda device: None,
+        "torch.cuda._exchange_device": lambda index: -1,
+        "torch.cuda._maybe_exchange_device": lambda index: -1,
+        "torch.cuda.get_device_properties": lambda device=None: H100,
+        "torch.cuda.get_device_capability": lambda device=None: (9, 0),
+        "torch._dynamo.device_interface.CudaInterface.Worker.get_device_properties": lambda device=None: H100,
+        "torch._dynamo.device_interface.CudaInterface.get_device_properties": lambda device=None: H100,
+        "torch._dynamo.device_interface.CudaInterface.is_available": lambda: True,
+        "torch._dynamo.device_interface.CudaInterface.current_device": lambda: 0,
+        "torch._dynamo.device_interface.CudaInterface.exchange_device": lambda index: -1,
+        "torch._dynamo.device_interface.CudaInterface.maybe_exchange_device": lambda index: -1,
+        "torch._dynamo.device_interface.CudaInterface.synchronize": lambda device=None: None,
+        "omnirun.kernels.gpu.choice.check_attention": lambda *_: None,
+        "omnirun.kernels.gpu.choice.check_draw": lambda *_: None,
+        "omnirun.machine.memory_bytes": lambda device: H100.total_memory,
+        "omnirun.runner.compiler.Compiler._build": build_only,
+        "torch._dynamo.device_interface.CudaInterface.is_bf16_supported": lambda **_: True,
+        "torch._inductor.runtime.triton_helpers.set_driver_to_gpu": lambda: None,
+        "torch._inductor.graph.GraphLowering.save_output_code": print,
+        "omnirun.runner.capture._record": lambda pool, stream, run: run(),
+        "torch.cuda.graph_pool_handle": object,
+        "torch.cuda.Stream.__new__": lambda *_: None,
+    }
+    config = EngineConfig.from_tree(compose([*overrides, "model.weights=random", "compile=inductor"]).tree)
+    with contextlib.ExitStack() as stack:
+        for target, stand_in in stand_ins.items():
+            stack.enter_context(mock.patch(target, stand_in))
+        stack.enter_context(torch._inductor.config.patch(WITHOUT_A_CARD))
+        for context in (idle_device_guard(), torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True)):
+            stack.enter_context(context)
+        assemble._assemble(config, None, CUDA)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
