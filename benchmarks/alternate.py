@@ -24,6 +24,13 @@ class Work:
     input_tokens: int
     output_tokens: int
 
+    def as_speech(self, seconds: float) -> str:
+        """The usual figure for doing this work in `seconds`, if its outputs are frames."""
+        if self.output_tokens == 1:
+            return f"{1e3 * seconds:.1f} ms"
+        audio_s = self.requests * self.output_tokens / 12.5
+        return f"RTF {seconds / audio_s:.3f}" if self.requests == 1 else f"{audio_s / seconds:.2f} audio s/s"
+
 
 @dataclass(frozen=True)
 class Side:

@@ -3,24 +3,29 @@
 from alternate import Work
 from ceilings import Ceilings
 
-# Weights in attention, in the MLPs and in the output head.
+Weights = tuple[int, int, int]  # in attention, in the MLPs and in the output head
+
 SMOLLM2 = 30 * 576 * (960 + 576), 30 * 3 * 576 * 1536, 49152 * 576
 TALKER = 28 * 1024 * (4096 + 2048), 28 * 3 * 1024 * 3072, 3072 * 1024
+TALKERS = {
+    "Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice": TALKER,
+    "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice": (28 * 2048 * (4096 + 2048), 28 * 3 * 2048 * 6144, 3072 * 2048),
+}
 MTP_PASS = 5 * 1024 * (4096 + 2048), 5 * 3 * 1024 * 3072, 2048 * 1024
 CODEC_WEIGHTS, CODEC_PRODUCTS = 114e6, 2.5e9  # the second for each frame
 TALKER_PROMPT_ROWS = 10  # beside the text
 
 
-def seconds(job: str, work: Work, kind: str, dtype: str, limits: Ceilings) -> float:
+def seconds(job: str, work: Work, kind: str, dtype: str, limits: Ceilings, talker: Weights = TALKER) -> float:
     batch, steps, others = work.requests, work.output_tokens, "int8" if kind == "int4" else kind
 
-    def one_pass(weights: tuple[int, int, int], length: int = 1) -> float:
+    def one_pass(weights: Weights, length: int = 1) -> float:
         attention, mlp, head = weights
         layers = limits.floor_s(others, attention, batch * length) + limits.floor_s(kind, mlp, batch * length)
         return layers + limits.floor_s(others, head, batch)
 
     if job == "text":
         return one_pass(SMOLLM2, work.input_tokens) + (steps - 1) * one_pass(SMOLLM2)
-    talker = one_pass(TALKER, work.input_tokens + TALKER_PROMPT_ROWS) + (steps - 1) * one_pass(TALKER)
+    backbone = one_pass(talker, work.input_tokens + TALKER_PROMPT_ROWS) + (steps - 1) * one_pass(talker)
     codec = limits.floor_s(dtype, CODEC_WEIGHTS, batch * steps * CODEC_PRODUCTS / CODEC_WEIGHTS)
-    return talker + 15 * steps * one_pass(MTP_PASS) + codec
+    return backbone + 15 * steps * one_pass(MTP_PASS) + codec

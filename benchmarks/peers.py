@@ -58,10 +58,7 @@ def sides(job: str) -> dict[str, Side]:
 def figure(job: str, work: Work, seconds: float) -> str:
     if job == "text":
         return f"{work.requests * max(work.output_tokens, work.input_tokens) / seconds:.0f} tokens/s"
-    if work.output_tokens == 1:
-        return f"{1e3 * seconds:.0f} ms"
-    audio_s = work.requests * work.output_tokens / 12.5
-    return f"RTF {seconds / audio_s:.2f}" if work.requests == 1 else f"{audio_s / seconds:.2f} audio s/s"
+    return work.as_speech(seconds)
 
 
 def measure(job: str, rounds: int, samples: list[ceilings.Ceilings]) -> Iterator[tuple[str, list[Row]]]:

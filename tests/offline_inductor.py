@@ -33,7 +33,6 @@ H100 = SimpleNamespace(
     total_memory=80 << 30,
     L2_cache_size=50 << 20,
 )
-BUILT = "# one fused function was built"
 WITHOUT_A_CARD = {"compile_threads": 1, "use_static_cuda_launcher": False, "joint_graph_constant_folding": False}
 
 
@@ -43,10 +42,10 @@ def main(overrides):
 
     def build_only(compiler, graph, inputs):
         build(compiler, graph, inputs)
-        print(BUILT)
         return graph.forward
 
     stand_ins = {
+        "torch._C._cuda_getCurrentRawStream": lambda device: 0,
         "torch.cuda._lazy_init": lambda: None,
         "torch.cuda.device_count": lambda: 1,
         "torch.cuda.current_device": lambda: 0,
@@ -76,7 +75,7 @@ def main(overrides):
     config = EngineConfig.from_tree(compose([*overrides, "model.weights=random", "compile=inductor"]).tree)
     with contextlib.ExitStack() as stack:
         for target, stand_in in stand_ins.items():
-            stack.enter_context(mock.patch(target, stand_in))
+            stack.enter_context(mock.patch(target, stand_in, create=True))
         stack.enter_context(torch._inductor.config.patch(WITHOUT_A_CARD))
         for context in (idle_device_guard(), torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True)):
             stack.enter_context(context)

@@ -4,6 +4,8 @@ import pytest
 import torch
 from support import HAS_GPU, TINY_TTS, build, golden_cases, in_mode, needs_reference, tts_folder
 
+from omnirun.runner.compiler import Compiler
+
 CHECKPOINTS = {"custom_voice": [], "voice_design": [], "custom_voice_wide": [needs_reference]}
 MATRIX = [
     in_mode(name, mode, slow=slow, marks=marks)
@@ -57,3 +59,18 @@ def test_the_short_cases_on_the_triton_kernels():
     for (name, _, golden, reason), result in zip(cases, results, strict=True):
         check(name, result, golden, reason)
     assert assembly.loop.runner.parts.capture.counts.graph_fallbacks == 0
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+@pytest.mark.skipif(HAS_GPU, reason="needs the interpreter")
+def test_inductor_around_the_triton_kernels(monkeypatch):
+    monkeypatch.setattr(Compiler, "_cpu_kernels", Compiler._gpu_kernels)
+    cases = [case for case in golden_cases("custom_voice") if len(case[2]["codes"]) <= 4][-2:]
+    sizes = "scheduler.max_step_tokens=12", "runner.input_batch.short_span=100"
+    assembly = build("ar_mtp", TINY_TTS, *sizes, mode="compiled")
+    results = assembly.engine.generate(request for _, request, _, _ in cases)
+    for (name, _, golden, reason), result in zip(cases, results, strict=True):
+        check(name, result, golden, reason)
+    assert assembly.loop.runner.context.model.backbone.live_lengths
+    assert assembly.compiler.recompiles == 0

@@ -31,5 +31,6 @@ def linear(x: Tensor, layer: Linear) -> Tensor:
         if layer.taps > 1:
             length = x.shape[-2] - (layer.taps - 1) * layer.dilation
             x = torch.cat([x.narrow(-2, tap * layer.dilation, length) for tap in range(layer.taps)], -1)
-        y = F.linear(x.to(weight.dtype), weight).to(x.dtype)
+        # Flattened here, or Inductor would make one small product for each request.
+        y = F.linear(x.flatten(0, -2).to(weight.dtype), weight).view(*x.shape[:-1], layer.outputs).to(x.dtype)
     return y if layer.bias is None else y + layer.bias

@@ -1,0 +1,150 @@
+"""The parts of gpu.py's report, on a speech model with random weights. Each prints its figures as it gets them."""
+
+import argparse
+import contextlib
+import platform
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from typing import NamedTuple
+
+import floors
+import torch
+from alternate import Side, Work, Worker, alternate, ratio
+from ceilings import Ceilings
+
+import omnirun
+from omnirun import machine
+from omnirun.compose import compose
+
+INPUT_TOKENS = 24
+CHECKED = "scheduler.max_batch=4", "scheduler.max_step_tokens=64", "model.max_len=128"
+FLOAT32 = "model.dtype=float32", "compile=eager"
+
+
+class Difference(NamedTuple):
+    """Errors are relative, in the Euclidean norm. The prompt's states do not depend on what is sampled."""
+
+    prompt_states: float
+    frames_alike: float  # a share, counting up to each request's first different code
+    audio: float  # of those frames
+
+    def __str__(self) -> str:
+        return f"prompt states {self.prompt_states:.1e}, frames alike {self.frames_alike:.0%}, audio {self.audio:.1e}"
+
+
+def speak(*overrides: str) -> list[omnirun.Result]:
+    """Of different lengths, so that the batch shrinks through its buckets."""
+    fields = {"ignore_eos": True, "export": ["hidden", "codes"]}
+    requests = [omnirun.Request(token_ids=list(range(n, 5 * n)), max_tokens=n, seed=n, **fields) for n in (7, 5, 3, 2)]
+    with omnirun.load("ar_mtp", *CHECKED, *overrides) as engine:
+        results = engine.generate(requests)
+    if errors := [result.error for result in results if result.error]:
+        sys.exit(errors[0])
+    return results
+
+
+def difference(results: list[omnirun.Result], expected: list[omnirun.Result]) -> Difference:
+    states, audio, alike = [], [], 0
+    for pair in zip(results, expected, strict=True):
+        ours, right = (result.tensors["codes"] for result in pair)
+        alike += (frames := int((ours == right).all(1).cumprod(0).sum()))
+        states.append(torch.stack([x.tensors["hidden"][: 1 - len(right)] for x in pair]))
+        audio.append(torch.stack([torch.from_numpy(x.audio).view(len(right), -1)[:frames] for x in pair]))
+
+    def error(pairs: list[torch.Tensor]) -> float:
+        ours, right = torch.cat(pairs, 1)
+        return float((ours - right).norm() / right.norm())
+
+    return Difference(error(states), alike / sum(len(x.token_ids) for x in expected), error(audio))
+
+
+def report_machine(args: argparse.Namespace, device: torch.device) -> bool:
+    print(torch.cuda.get_device_name(device) if device.type == "cuda" else "A rehearsal on the CPU")
+    packages = (f"{name} {version(name)}" for name in ("torch", "triton", "transformers"))
+    print(machine.processor(), f"Python {platform.python_version()}", *packages, sep=", ")
+    return True
+
+
+def parity(args: argparse.Namespace, device: torch.device) -> bool:
+    """In float32 the codes must be the CPU's. In 16 bits, our kernels may be twice as far from it as PyTorch's."""
+    exact = speak(*args.overrides, *FLOAT32, "device=cpu")
+    kernels = "compile.cpu_kernels=true", "compile.gpu_kernels=true", "compile.cuda_graphs=true"
+    print("float32, our kernels and graphs:", full := difference(speak(*args.overrides, *FLOAT32, *kernels), exact))
+    print("default dtype, compile=eager:", eager := difference(speak(*args.overrides, "compile=eager"), exact))
+    print("default dtype, compiled:", ours := difference(speak("compile=inductor", *args.overrides), exact))
+    close = full.frames_alike == 1 and full.prompt_states < 1e-4 and full.audio < 1e-3
+    return close and ours.prompt_states < max(2 * eager.prompt_states, 1e-4)
+
+
+def graphs(args: argparse.Namespace, device: torch.device) -> bool:
+    """Both sides pad alike and launch the same kernels, so no bit may differ."""
+    alike = "runner.capture.buckets=[1,2,4,16]", "runner.input_batch.context_buckets=[128]"
+    common = "compile=inductor", *args.overrides, *alike, "runner.input_batch.short_span=9999"
+    found = difference(*(speak(*common, f"compile.cuda_graphs={on}") for on in ("true", "false")))
+    print("replayed against launched one by one:", found)
+    return found == (0, 1, 0)
+
+
+def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
+    def best_s(run: Callable[[], torch.Tensor]) -> float:
+        times = []
+        for _ in range(5):
+            started = time.perf_counter()
+            results = [run() for _ in range(4)]
+            results[-1].flatten()[0].item()  # waits for the device
+            times.append((time.perf_counter() - started) / len(results))
+        return min(times)
+
+    data, side = torch.ones(2**29, device=device), 8192 if device.type == "cuda" else 1024
+    halves, square = data.chunk(2), torch.randn(side, side, device=device).to(dtype)
+    quickest = min(best_s(data.sum), best_s(lambda: halves[0].copy_(halves[1])))
+    return Ceilings(data.nbytes / quickest, {kind(dtype): side**3 / best_s(lambda: square @ square)})
+
+
+def kind(dtype: torch.dtype) -> str:
+    return "float32" if dtype == torch.float32 else "bfloat16"  # float16 has the same bytes
+
+
+def speed(args: argparse.Namespace, device: torch.device) -> bool:
+    model = compose(["+runner=ar_mtp", *args.overrides]).tree["model"]
+    limits = measure_ceilings(device, dtype := machine.choose_dtype(model["dtype"], device))
+    torch.cuda.empty_cache()
+    print(f"{dtype}: {limits.bytes_per_s / 1e9:,.0f} GB/s, {2e-9 * limits.products_per_s[kind(dtype)]:,.0f} GFLOP/s")
+    most, positions = max(args.streams), INPUT_TOKENS + args.frames + 32
+    sizes = [f"scheduler.max_batch={most}", f"cache.num_blocks={most * -(-positions // 16)}"]
+    sizes += ["scheduler.max_step_tokens=1024", f"model.max_len={max(positions, 512)}"]
+    choices = {"omnirun": ["compile=inductor", *args.overrides], "eager": [*args.overrides, "compile=eager"]}
+    sides = [Side("ours", {"runner": "ar_mtp", "overrides": sizes + own}) for own in choices.values()]
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
+        started = (stack.enter_context(contextlib.closing(worker)) for worker in pool.map(Worker, sides))
+        workers = dict(zip(choices, started, strict=True))
+        for work in [Work(1, INPUT_TOKENS, 1), *(Work(count, INPUT_TOKENS, args.frames) for count in args.streams)]:
+            times = alternate(workers, work, rounds=3)
+            seconds = {name: statistics.median(own) for name, own in times.items()}
+            if talker := floors.TALKERS.get(model["path"]):
+                seconds["floor"] = floors.seconds("speech", work, kind(dtype), kind(dtype), limits, talker)
+            title = "first audio" if work.output_tokens == 1 else f"{work.requests} at once"
+            figures = (f"{name} {work.as_speech(own)}" for name, own in seconds.items())
+            print(f"{title}: {'; '.join(figures)}; {ratio(times['eager'], times['omnirun']):.2f}x eager")
+    return True
+
+
+def main() -> int:
+    parts = {"machine": report_machine, "parity": parity, "graphs": graphs, "speed": speed}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--streams", nargs="+", type=int, required=True)
+    parser.add_argument("--frames", type=int, required=True)
+    args = parser.parse_intermixed_args()
+    args.overrides = ["device=cuda", "model.weights=random", *args.overrides]
+    device = machine.choose_device(compose(["+runner=ar_mtp", *args.overrides]).tree["device"])
+    return int(not parts[args.part](args, device))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
