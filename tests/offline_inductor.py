@@ -36,6 +36,13 @@ H100 = SimpleNamespace(
 WITHOUT_A_CARD = {"compile_threads": 1, "use_static_cuda_launcher": False, "joint_graph_constant_folding": False}
 
 
+def sizes_as_if_real(shape_env, size, stride, offset, source, **marks):
+    """From torch 2.13, Dynamo ignores the marks on a fake tensor's dimensions."""
+    return shape_env._create_symbolic_sizes_strides_storage_offset(
+        size, stride, offset, [False] * len(size), source, **marks
+    )
+
+
 def main(overrides):
     triton.runtime.driver.set_active(Driver(90))
     build = Compiler._build
@@ -68,6 +75,7 @@ def main(overrides):
         "torch._dynamo.device_interface.CudaInterface.is_bf16_supported": lambda **_: True,
         "torch._inductor.runtime.triton_helpers.set_driver_to_gpu": lambda: None,
         "torch._inductor.graph.GraphLowering.save_output_code": print,
+        "torch.fx.experimental.symbolic_shapes.ShapeEnv.transfer_symbols_from_foreign_shape_env": sizes_as_if_real,
         "omnirun.runner.capture._record": lambda pool, stream, run: run(),
         "torch.cuda.graph_pool_handle": object,
         "torch.cuda.Stream.__new__": lambda *_: None,

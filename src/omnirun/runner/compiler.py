@@ -31,7 +31,8 @@ from omnirun.runner.shortcut import Shortcut
 logger = logging.getLogger(__name__)
 
 _SIZE_HINT = 16  # what Inductor assumes of an unbacked dimension when it tiles and parallelizes loops
-_OPTIONS: dict[str, Any] = {"size_asserts": False, "alignment_asserts": False}
+# Padding a product's shapes is chosen by timing, so two builds could round differently.
+_OPTIONS: dict[str, Any] = {"size_asserts": False, "alignment_asserts": False, "shape_padding": False}
 # One C++ file a graph builds faster than one a kernel. Trusting the processor's flags saves several trial builds.
 _CPU_OPTIONS = {**_OPTIONS, "cpp_wrapper": True, "cpp.vec_isa_ok": True}
 
