@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import logging
 import platform
 import statistics
 import sys
@@ -77,7 +78,8 @@ def parity(args: argparse.Namespace, device: torch.device) -> bool:
     print("default dtype, compile=eager:", eager := difference(speak(*args.overrides, "compile=eager"), exact))
     print("default dtype, compiled:", ours := difference(speak("compile=inductor", *args.overrides), exact))
     close = full.frames_alike == 1 and full.prompt_states < 1e-4 and full.audio < 1e-3
-    return close and ours.prompt_states < max(2 * eager.prompt_states, 1e-4)
+    distorted = ours.audio > max(2 * eager.audio, 1e-3)  # unknown, and so false, if either has no frame alike
+    return close and not distorted and ours.prompt_states < max(2 * eager.prompt_states, 1e-4)
 
 
 def graphs(args: argparse.Namespace, device: torch.device) -> bool:
@@ -123,7 +125,7 @@ def speed(args: argparse.Namespace, device: torch.device) -> bool:
         started = (stack.enter_context(contextlib.closing(worker)) for worker in pool.map(Worker, sides))
         workers = dict(zip(choices, started, strict=True))
         for work in [Work(1, INPUT_TOKENS, 1), *(Work(count, INPUT_TOKENS, args.frames) for count in args.streams)]:
-            times = alternate(workers, work, rounds=3)
+            times = alternate(workers, work, rounds=5 if work.output_tokens == 1 else 1)  # eager is slow
             seconds = {name: statistics.median(own) for name, own in times.items()}
             if talker := floors.TALKERS.get(model["path"]):
                 seconds["floor"] = floors.seconds("speech", work, kind(dtype), kind(dtype), limits, talker)
@@ -143,7 +145,9 @@ def main() -> int:
     args = parser.parse_intermixed_args()
     args.overrides = ["device=cuda", "model.weights=random", *args.overrides]
     device = machine.choose_device(compose(["+runner=ar_mtp", *args.overrides]).tree["device"])
-    return int(not parts[args.part](args, device))
+    replaced: list[logging.LogRecord] = []  # kernels that failed their check
+    logging.getLogger("omnirun.kernels.gpu.choice").addFilter(lambda record: replaced.append(record) or True)
+    return int(not parts[args.part](args, device) or bool(replaced))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omnirun import machine
-from omnirun.kernels import PYTORCH
+from omnirun.kernels import PYTORCH, attention
 from omnirun.kernels.linear import Linear, linear
 from omnirun.kernels.native import compiler
 from omnirun.kernels.quantized import group_size, quantize, unpack
@@ -191,3 +191,15 @@ def test_the_build_for_an_older_processor(tmp_path, target, needs):
     environment = {**os.environ, "CXX": str(wrapper), "OMNIRUN_CACHE": str(tmp_path)}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-3000:]
+
+
+def test_pytorchs_attention_gathers_a_bounded_number_of_positions(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    queries, keys, values = (torch.randn(shape, generator=generator) for shape in [(5, 2, 4), *[(5, 1, 8, 4)] * 2])
+    slots, positions = torch.arange(5), torch.tensor([7, 0, 3, 5, 2])
+    inputs = queries, keys, values, slots[:, None], slots, positions, torch.tensor([[5, 1, 8]]), 0
+    whole, gathered, sdpa = attention.attend(*inputs), [], F.scaled_dot_product_attention
+    monkeypatch.setattr(attention, "_MAX_GATHERED", 17)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *x: gathered.append(len(x[1])) or sdpa(*x))
+    torch.testing.assert_close(attention.attend(*inputs), whole)
+    assert gathered == [2, 2, 1]

@@ -1,6 +1,6 @@
 """Causal attention over a paged KV cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # Not cuDNN, which builds a plan for every new length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_MAX_GATHERED = 2**16  # positions whose keys and values are copied at once, unless one sequence has more
 
 
 @torch.library.custom_op("omnirun::attend", mutates_args=())
@@ -25,7 +26,7 @@ def _attend(
     _, kv_heads, block_size, dim = keys.shape
     head = torch.arange(kv_heads, device=keys.device)[:, None]
     results, start = [], 0
-    for sequences, length, context in groups.tolist():
+    for sequences, length, context in _bounded(groups):
         rows = slice(start, start + sequences * length)
         start = rows.stop
         own = positions[rows].view(sequences, length, 1)
@@ -44,6 +45,13 @@ def _attend(
             mixed = F.scaled_dot_product_attention(query.flatten(2, 3), keys[where], values[where], mask)
         results.append(mixed.unflatten(2, (-1, length)).permute(0, 3, 1, 2, 4).reshape(sequences * length, -1))
     return torch.cat(results)
+
+
+def _bounded(groups: Tensor) -> Iterator[tuple[int, int, int]]:
+    for sequences, length, context in groups.tolist():
+        most = max(_MAX_GATHERED // context, 1)
+        for first in range(0, sequences, most):
+            yield min(most, sequences - first), length, context
 
 
 def attend_shape(queries: Tensor, *_: object) -> Tensor:

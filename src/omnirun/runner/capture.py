@@ -122,9 +122,9 @@ def _run_into(outputs: list[Tensor], run: Run) -> None:
 
 
 def _record(pool: "torch.cuda._POOL_HANDLE", stream: torch.cuda.Stream, run: Callable[[], None]) -> Callable[[], None]:
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        run()  # libraries load kernels for a new shape, and take a workspace for a new stream; a graph can do neither
+    # Libraries load kernels for a new shape, which a graph cannot do. Not on `stream`: cuBLAS would take its workspace
+    # from outside the graphs' pool, where other code can free it.
+    run()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
         run()

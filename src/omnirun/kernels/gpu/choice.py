@@ -13,7 +13,7 @@ from omnirun.kernels.attention import attend as plain_attend
 from omnirun.kernels.gpu.attention import attend
 from omnirun.kernels.gpu.checks import check_attention, check_draw
 from omnirun.kernels.gpu.draw import draw
-from omnirun.kernels.gpu.short_attention import MAX_POSITIONS, store_and_attend
+from omnirun.kernels.gpu.short_attention import MAX_GROUP, MAX_POSITIONS, store_and_attend
 from omnirun.kernels.gpu.store import store
 from omnirun.kernels.store import store as plain_store
 
@@ -37,7 +37,8 @@ def load(device: torch.device, building: Callable[[], AbstractContextManager[obj
         def works(name: str, candidate: Attention) -> bool:
             return passes(name, check_attention, candidate.run, shape)
 
-        if 0 < shape.one_block <= MAX_POSITIONS and works("short attention", short := Attention(store_and_attend)):
+        fits = 0 < shape.one_block <= MAX_POSITIONS and shape.heads <= MAX_GROUP * shape.kv_heads
+        if fits and works("short attention", short := Attention(store_and_attend)):
             return short
         own_store = store if works("KV write", Attention.of(store, plain_attend)) else plain_store
         paged = Attention.of(own_store, attend, live_lengths=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 from omnirun.kernels.gpu.store import turned
 
 MAX_POSITIONS = 32  # a program holds the whole block in registers
+MAX_GROUP = 8  # query heads to a key; with more, Triton turns the weighted sum into a TF32 product
 
 
 @triton.jit(do_not_specialize=["tables", "slots", "positions"])
