@@ -18,7 +18,8 @@ class Listener:
     def word_error_rate(self, texts: Sequence[str], results: Sequence[Result]) -> tuple[float, int]:
         """The rate, and the number of words. No text counts as worse than wholly wrong: Whisper sometimes loops."""
         clips = [soxr.resample(result.audio, result.sample_rate, 16_000) for result in results]
-        transcripts = self._whisper(clips, generate_kwargs={"language": "en", "max_length": 64})
+        limit = max(64, max(map(len, texts)) // 2)  # tokens
+        transcripts = self._whisper(clips, generate_kwargs={"language": "en", "max_length": limit})
         wrong = words = 0
         for text, transcript in zip(texts, transcripts, strict=True):
             said, heard = map(self._whisper.tokenizer.normalize, (text, transcript["text"]))

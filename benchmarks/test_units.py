@@ -33,7 +33,7 @@ def decoding(assemblies):
         loop = assemblies[model].loop
         for seed in range(batch):
             request = Request(token_ids=[seed] * 32, max_tokens=999, ignore_eos=True, seed=seed, **sampling)
-            loop.add([Tracker(loop.intake.prepare(request, ""), loop.intake.model, seed, bool, streams=False)])
+            loop.add([Tracker(loop.intake.plan(request, ""), loop.intake.model, seed, bool, streams=False)])
         loop.step()
         return loop
 

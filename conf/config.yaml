@@ -6,6 +6,7 @@ defaults:
   - model: null  # each runner picks its own default
 
 device: auto
+voices_dir: null
 
 scheduler:
   max_batch: 32
@@ -37,6 +38,7 @@ request:
   id: null
   priority: null
   text: null
+  text_file: null
   messages: null
   token_ids: null
   prompt_embeds: null
@@ -68,7 +70,11 @@ request:
   language: null
   instructions: null
   text_layout: null
+  split: null
   audio_format: null
+  ref_audio: null
+  ref_text: null
+  clone: null
   export: null
   export_positions: null
   additional_information: null

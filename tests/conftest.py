@@ -42,6 +42,13 @@ def card(request, caplog):
     assert not [record.message for record in caplog.get_records("call") if "failed its check" in record.message]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_voices(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def make_text_model(tmp_path_factory):
     """Saves a seeded transformers model, and returns it with its folder."""

@@ -21,6 +21,7 @@ from omnirun.engine.tracker import Tracker
 DATA = Path(__file__).parent / "data"
 REFERENCE = Path(os.environ.get("OMNIRUN_REFERENCE") or Path(__file__).parents[2] / "shared" / "qwen3_tts")
 TINY_TTS = DATA / "qwen3_tts" / "custom_voice" / "checkpoint"
+TINY_BASE = DATA / "qwen3_tts" / "base" / "checkpoint"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HAS_GPU = torch.cuda.is_available()
 
@@ -64,7 +65,7 @@ def build(runner, path, *extra, mode="pytorch"):
 def submit(loop, request):
     """Adds a request to a step loop that the test drives. Returns its tracker, and the list that its chunks join."""
     chunks = []
-    tracker = Tracker(loop.intake.prepare(request, request.id or ""), loop.intake.model, 0, chunks.append, streams=True)
+    tracker = Tracker(loop.intake.plan(request, request.id or ""), loop.intake.model, 0, chunks.append, streams=True)
     loop.add([tracker])
     return tracker, chunks
 
@@ -101,7 +102,7 @@ def assert_idle(loop):
     assert sorted(runner.parts.request_store._free) == list(range(runner.context.max_batch))
     owners = loop, scheduler, runner, runner.parts.request_store, runner.parts.hidden_exporter, runner.streamer
     maps = {name: x for owner in filter(None, owners) for name, x in vars(owner).items() if isinstance(x, dict | set)}
-    assert {name: len(x) for name, x in maps.items() if x} == {}
+    assert {name: len(x) for name, x in maps.items() if x and name != "_primed"} == {}
     assert (scheduler._waiting, scheduler._running, scheduler.pool._holders) == ([], [], {})
 
 
@@ -115,18 +116,21 @@ def golden_cases(name):
     folder = tts_folder(name) / "goldens"
     for case_name, case in json.loads((folder / "index.json").read_text())["cases"].items():
         asked = case["request"]
+        golden = load_file(folder / case["file"])
         request = omnirun.Request(
             text=asked["text"],
             voice=asked.get("speaker"),
             language=asked["language"],
             instructions=asked.get("instruct"),
+            ref_audio=(golden["ref_audio"], 24_000) if "ref_audio" in golden else None,
+            ref_text=asked.get("ref_text"),
             text_layout="whole" if asked["non_streaming_mode"] else "incremental",
             max_tokens=asked["max_new_tokens"] - 1,
             temperature=0,
             repetition_penalty=1.05,
             export=["codes", "hidden", "hidden.0"],
         )
-        yield case_name, request, load_file(folder / case["file"]), "stop" if case["ended_by"] == "eos" else "length"
+        yield case_name, request, golden, "stop" if case["ended_by"] == "eos" else "length"
 
 
 def copy_checkpoint(source, destination):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -15,7 +16,7 @@ from omnirun.models.backend import Backend
 from omnirun.models.checkpoint import ModelConfig, find_checkpoint
 from omnirun.models.loader import load_model
 from omnirun.models.qwen3_tts.prompt import TalkerPrompter
-from omnirun.models.qwen3_tts.spec import CodecSpec, GenerationSpec, Limits, TTSSpec
+from omnirun.models.qwen3_tts.spec import BaseCodecSpec, BaseSpec, CodecSpec, GenerationSpec, Limits, TTSSpec
 from omnirun.models.qwen3_tts.tokenizer import SpeechTokenizer
 from omnirun.models.weights import FileWeights
 
@@ -66,15 +67,17 @@ def rebuild(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_every_tensor_is_used_or_belongs_to_an_encoder(name, tmp_path, monkeypatch):
+def test_every_tensor_is_used_or_known_to_be_spare(name, tmp_path, monkeypatch):
     folder, talker, codec = rebuild(name, tmp_path)
     taken, take = set(), FileWeights.take
     monkeypatch.setattr(FileWeights, "take", lambda self, key, shape: taken.add(key) or take(self, key, shape))
     load_model(ModelConfig(path=str(folder)), SHAPES_ONLY, speaks=True)
 
-    encoders = {key for key in talker | codec if key.startswith(("speaker_encoder.", "encoder."))}
-    encoders |= {f"decoder.quantizer.rvq_{part}.input_proj.weight" for part in ("first", "rest")}
-    assert taken == (talker | codec).keys() - encoders
+    # A Base checkpoint encodes with 16 of its 32 codebooks, and never decodes with them.
+    spare = r"encoder\.quantizer\..*(output_proj|initialized|layers\.(1[5-9]|[23]\d)\.).*"
+    unused = {key for key in codec if re.fullmatch(spare if "Base" in name else r"encoder\..*", key)}
+    unused |= {f"decoder.quantizer.rvq_{part}.input_proj.weight" for part in ("first", "rest")}
+    assert taken == (talker | codec).keys() - unused
 
 
 @pytest.mark.parametrize(
@@ -107,7 +110,13 @@ def test_prompts_hold_the_ids_of_the_makers_tokenizer(name, tmp_path):
 
 @pytest.mark.parametrize(
     ("preset", "name"),
-    [("0_6b", "0.6B-CustomVoice"), ("1_7b", "1.7B-CustomVoice"), ("1_7b_design", "1.7B-VoiceDesign")],
+    [
+        ("0_6b", "0.6B-CustomVoice"),
+        ("1_7b", "1.7B-CustomVoice"),
+        ("1_7b_design", "1.7B-VoiceDesign"),
+        ("0_6b_base", "0.6B-Base"),
+        ("1_7b_base", "1.7B-Base"),
+    ],
 )
 def test_random_weights_have_the_published_dimensions(preset, name):
     tree = compose(["+runner=ar_mtp", f"model=qwen3_tts_{preset}", "model.weights=random"]).tree
@@ -128,6 +137,8 @@ def test_random_weights_have_the_published_dimensions(preset, name):
             (codec.codebook_dim, codec.latent_dim, codec.decoder_dim, codec.sliding_window),
             (codec.upsample_rates, codec.upsampling_ratios),
             checkpoint.read("generation_config", GenerationSpec),
+            checkpoint.read("speech_tokenizer/config", BaseCodecSpec),
+            "Base" in name and checkpoint.read("config", BaseSpec),
         )
 
     assert describe(ours) == describe(theirs)

@@ -6,7 +6,7 @@ from support import HAS_GPU, TINY_TTS, build, golden_cases, in_mode, needs_refer
 
 from omnirun.runner.compiler import Compiler
 
-CHECKPOINTS = {"custom_voice": [], "voice_design": [], "custom_voice_wide": [needs_reference]}
+CHECKPOINTS = {"custom_voice": [], "voice_design": [], "base": [], "custom_voice_wide": [needs_reference]}
 MATRIX = [
     in_mode(name, mode, slow=slow, marks=marks)
     for name, marks in CHECKPOINTS.items()
@@ -15,7 +15,7 @@ MATRIX = [
         ("kernels", False),
         ("compiled", name != "custom_voice"),
         ("compiled_pytorch", True),
-        ("graphs", name != "voice_design" and not HAS_GPU),
+        ("graphs", name not in ("voice_design", "base") and not HAS_GPU),
         ("triton", not HAS_GPU),
         ("compiled_cuda", name != "custom_voice"),
     ]

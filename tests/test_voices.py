@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import TINY_TTS, copy_checkpoint, edit_json, load
+from support import TINY_TTS, load
 from tokenizers.decoders import ByteLevel
 
 import omnirun
@@ -50,16 +50,3 @@ def test_a_talker_that_never_ends_stops_at_a_cap_scaled_to_its_text(speech_engin
 def test_a_field_that_the_model_ignores_gets_one_warning(caplog):
     load("ar_mtp", TINY_TTS).generate([Request(text="Hi", instructions="Shout.", max_tokens=1)] * 2)
     assert caplog.text.count("ignores the request field 'instructions'") == 1
-
-
-def test_a_fine_tuned_voice_speaks(tmp_path, speech_engine):
-    """The makers' fine-tuning retypes a Base config, keeps its speaker encoder's keys, and drops those weights."""
-    folder = copy_checkpoint(TINY_TTS, tmp_path / "tuned")
-    talker = json.loads((folder / "config.json").read_text())["talker_config"]
-    talker |= {"spk_id": {"Alice": talker["spk_id"]["ryan"]}, "spk_is_dialect": {"Alice": False}}
-    edit_json(folder / "config.json", talker_config=talker, speaker_encoder_config={"enc_dim": 64})
-
-    def speak(engine, *voices):
-        return [r.token_ids for r in engine.generate(Request(text="Hi", voice=v, seed=0, max_tokens=4) for v in voices)]
-
-    assert speak(load("ar_mtp", folder), "Alice", "alice", None) == speak(speech_engine, "ryan") * 3

@@ -11,7 +11,7 @@ from omnirun.engine.live import LiveRequest
 from omnirun.errors import ConfigError
 from omnirun.request.request import Request
 from omnirun.request.result import Result
-from omnirun.tasks.folder import read_results
+from omnirun.tasks.stored import read_results
 
 __version__ = "0.1.0"
 __all__ = ["ConfigError", "Engine", "LiveRequest", "Request", "Result", "load", "read_results"]

@@ -13,11 +13,12 @@ from omnirun.errors import ConfigError
 from omnirun.tasks.bench import run_bench
 from omnirun.tasks.generate import run_generate
 from omnirun.tasks.job import Job
+from omnirun.tasks.save_voice import run_save_voice
 from omnirun.tasks.sweep import run_sweep
 
 logger = logging.getLogger("omnirun")
 
-_TASKS = {"generate": run_generate, "bench": run_bench}
+_TASKS = {"generate": run_generate, "bench": run_bench, "save_voice": run_save_voice}
 _GUIDE = """\
 runners:
   +runner=ar        a language model: text, tokens and hidden states (default: SmolLM2-135M-Instruct)
@@ -26,6 +27,8 @@ runners:
 examples:
   omnirun +runner=ar_mtp
   omnirun +runner=ar_mtp model=qwen3_tts_0_6b text="Hello, it's me." request.voice=ryan
+  omnirun +runner=ar_mtp model=qwen3_tts_0_6b_base request.ref_audio=me.wav request.text_file=book.txt
+  omnirun +runner=ar_mtp task=save_voice request.voice=me request.ref_audio=me.wav request.ref_text="What it says."
   omnirun +runner=ar text="Why is the sky blue?" 'request.export=[hidden]'
   omnirun +runner=ar model.path=Qwen/Qwen3-0.6B input=prompts.jsonl output=out
   omnirun +runner=ar text="Is the sky blue?" 'request.regex=Yes|No' request.logprobs=2
@@ -33,7 +36,7 @@ examples:
 
 common keys (--cfg shows them all, with their values):
   text=...          one request; taken literally, commas and quotes included
-  input=FILE        many requests: .txt (one a line), .jsonl, or - for standard input
+  input=FILE        many requests: .txt (one a line), .jsonl, a Seed-TTS .lst, or - for standard input
   output=DIR        the result folder; the same command resumes it, overwrite=true starts afresh
   model=PRESET      {models}
   model.path=...    any supported hub id or folder: Llama, Qwen2, Qwen3, Qwen3-TTS
@@ -41,7 +44,7 @@ common keys (--cfg shows them all, with their values):
   model.quantize=.. int8 or int4: faster on a CPU, at some cost in quality
   device=...        auto, cpu, cuda, cuda:1
   compile=...       auto, inductor, eager (starts at once, runs slower)
-  task=...          generate, bench
+  task=...          generate, bench, save_voice
   request.FIELD=... a default for every request: max_tokens, temperature, top_k, top_p, seed, stop,
                     logprobs, json_schema, regex, voice, language, instructions, export, ...
 

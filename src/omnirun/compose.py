@@ -31,10 +31,12 @@ CONF = _HERE / "conf" if (_HERE / "conf").is_dir() else _HERE.parents[1] / "conf
 # Hydra's grammar would reject, sweep or expand free text, so these keys never reach it.
 _SWEPT_LITERAL_KEYS = frozenset({"model.path", "model.revision", "request.voice"})  # -m splits these at commas
 _LITERAL_KEYS = _SWEPT_LITERAL_KEYS.union(
-    ("text", "input", "output"), (f"request.{name}" for name in ("id", "text", "instructions", "regex", "json_schema"))
+    ("text", "input", "output", "voices_dir"),
+    (f"request.{name}" for name in ("id", "text", "text_file", "ref_audio", "ref_text", "instructions")),
+    ("request.regex", "request.json_schema"),
 )
 _ROOT_KEYS = frozenset(
-    {"runner", "model", "compile", "task", "device", "scheduler", "cache", "bench"}
+    {"runner", "model", "compile", "task", "device", "scheduler", "cache", "bench", "voices_dir"}
     | {"text", "input", "request", "output", "overwrite"}
 )
 _lock = threading.Lock()

@@ -39,6 +39,18 @@ dims:
         vocab_size: 2048
   speech_tokenizer/config:
     output_sample_rate: 24000
+    encoder_config:
+      sampling_rate: 24000
+      num_filters: 64
+      upsampling_ratios: [8, 6, 5, 4]
+      hidden_size: 512
+      intermediate_size: 2048
+      num_hidden_layers: 8
+      num_attention_heads: 8
+      head_dim: 64
+      sliding_window: 250
+      codebook_size: 2048
+      codebook_dim: 256
     decoder_config:
       hidden_size: 512
       intermediate_size: 1024

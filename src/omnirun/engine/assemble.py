@@ -19,6 +19,7 @@ from omnirun.models.checkpoint import ModelConfig
 from omnirun.models.loader import load_model
 from omnirun.models.quantizer import Quantizer
 from omnirun.request.request import Request
+from omnirun.request.voices import VoiceFolder
 from omnirun.runner.audio_streamer import AudioStreamer
 from omnirun.runner.compiler import Compiler
 from omnirun.runner.protocols import Parts, RunnerContext
@@ -61,9 +62,9 @@ def _assemble(config: EngineConfig, probe: Request | None, device: torch.device)
     machine.release_freed_memory()
 
     def checked_intake(num_blocks: int) -> Intake:
-        intake = Intake(model, config.request, num_blocks * config.cache.block_size)
+        intake = Intake(model, config.request, num_blocks * config.cache.block_size, VoiceFolder(config.voices_dir))
         try:
-            intake.prepare(probe or Request(token_ids=[0], max_tokens=1), "", quiet=True)
+            intake.plan(probe or Request(token_ids=[0], max_tokens=1), "", quiet=True)
         except RequestError as error:
             raise ConfigError(str(error)) from None
         return intake

@@ -5,28 +5,29 @@ import contextlib
 import functools
 import queue
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
-from omnirun.request.result import Result
+T = TypeVar("T")
 
 
-class Channel:
+class Channel(Generic[T]):
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Result] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[T] = queue.SimpleQueue()
         self._notify: Callable[[], object] = lambda: None
 
     @property
     def empty(self) -> bool:
         return self._queue.empty()
 
-    def put(self, result: Result) -> None:
+    def put(self, result: T) -> None:
         self._queue.put(result)
         with contextlib.suppress(RuntimeError):  # the consumer's event loop has closed
             self._notify()
 
-    def get(self) -> Result:
+    def get(self) -> T:
         return self._queue.get()
 
-    async def aget(self) -> Result:
+    async def aget(self) -> T:
         arrived = asyncio.Event()
         self._notify = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
         while self.empty:

@@ -63,6 +63,7 @@ class EngineConfig:
     parts: dict[str, PartConfig]
     logits_processors: list[protocols.LogitsProcessor]
     audio_streamer: AudioStreamerConfig
+    voices_dir: str | None
     request: Request  # defaults for every request; never a prompt or an id
 
     @classmethod
@@ -88,6 +89,7 @@ class EngineConfig:
             parts=parts,
             logits_processors=[_processor(name, x) for name, x in processors.items() if x is not None],
             audio_streamer=streamer,
+            voices_dir=tree["voices_dir"],
             request=Request(**{**given_fields(configured_request(tree)), **single}),
         )
 

@@ -12,9 +12,8 @@ from collections import deque
 from collections.abc import Iterator
 
 from omnirun import machine
-from omnirun.engine.channel import Channel
+from omnirun.engine.channel import Channel, T
 from omnirun.engine.loop import Command, StepLoop
-from omnirun.request.result import Result
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +29,10 @@ class Driver:
         self._closing = False
         self._stepper: threading.Thread | None = None
         _drivers.add(self)
+
+    @property
+    def closed(self) -> bool:
+        return self._closing
 
     @property
     def loop(self) -> StepLoop:
@@ -55,7 +58,7 @@ class Driver:
         if self._turn.acquire(blocking=False):
             threading.Thread(target=self._run_in_background, name="omnirun", daemon=True).start()
 
-    def wait(self, channel: Channel) -> Result:
+    def wait(self, channel: Channel[T]) -> T:
         """The channel's next result. The caller runs the steps until it comes, unless another thread does."""
         if channel.empty:
             if self._turn.acquire(blocking=False):

@@ -2,21 +2,23 @@
 
 import asyncio
 import sys
+import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable
 from typing import Self
 
-from omnirun import machine
+from omnirun.engine.call import Call, Delivery, Narrations, checked, id_of, refusal
 from omnirun.engine.channel import Channel
 from omnirun.engine.driver import Driver
 from omnirun.engine.live import LiveRequest, Started
 from omnirun.engine.loop import FirstAudioSink, StepLoop
+from omnirun.engine.narration import Progress
 from omnirun.engine.opening import Opening
 from omnirun.engine.tracker import Tracker
 from omnirun.errors import RequestError
-from omnirun.request.request import Request
+from omnirun.request.reference import read_reference
+from omnirun.request.request import Request, validated
 from omnirun.request.result import Result
-
-_MAX_HELD_BATCHES = 64  # of finished results that wait for an earlier request
+from omnirun.request.voices import Voice
 
 
 class Engine:
@@ -25,6 +27,7 @@ class Engine:
     def __init__(self, loop: StepLoop) -> None:
         self._driver = Driver(loop)
         self._max_batch = loop.scheduler.config.max_batch
+        self._narrations: Narrations = weakref.WeakValueDictionary()
 
     def generate(self, requests: Iterable[Request]) -> list[Result]:
         """One result for each request, in order. A request that cannot run gets `finish_reason="error"`."""
@@ -36,60 +39,75 @@ class Engine:
 
     def stream(self, request: Request) -> Generator[Result, None, None]:
         """Yield output as it comes. The last chunk has the `finish_reason`. Leaving early aborts the request."""
-        channel = Channel()
-        trackers = self._track([(0, request)], channel, streams=True)
+        call = self._call("live")
         try:
-            self._start(trackers)
-            self._driver.wake()
-            while not (chunk := channel.get()).finish_reason:
+            call.add(0, request)
+            while not (chunk := call.get(in_background=True)).finish_reason:
                 yield chunk
             yield chunk
         finally:
-            self._abandon(trackers)
+            call.abandon()
 
     async def agenerate(self, requests: Iterable[Request]) -> list[Result]:
         """Like `generate`. Cancelling it aborts its requests."""
-        channel, numbered = Channel(), list(enumerate(_iterable(requests)))
-        trackers = await asyncio.to_thread(self._track, numbered, channel, streams=False)
+        call, requests = self._call("whole"), list(_iterable(requests))
+        await asyncio.to_thread(call.add_all, requests)
         try:
-            self._start(trackers)
-            self._driver.wake()
-            return sorted([await channel.aget() for _ in numbered], key=lambda result: result.index)
+            return sorted([await call.aget() for _ in requests], key=lambda result: result.index)
         finally:
-            self._abandon(trackers)
+            call.abandon()
 
     async def astream(self, request: Request) -> AsyncGenerator[Result, None]:
         """Like `stream`."""
-        channel = Channel()
-        trackers = await asyncio.to_thread(self._track, [(0, request)], channel, streams=True)
+        call = self._call("live")
+        await asyncio.to_thread(call.add, 0, request)
         try:
-            self._start(trackers)
-            self._driver.wake()
-            while not (chunk := await channel.aget()).finish_reason:
+            while not (chunk := await call.aget()).finish_reason:
                 yield chunk
             yield chunk
         finally:
-            self._abandon(trackers)
+            call.abandon()
 
     def open(self, request: Request | None = None) -> LiveRequest:
         """Start a request that takes more input as it runs. It needs no prompt yet."""
-        loop, channel, request = self._driver.loop, Channel(), _checked(Request() if request is None else request)
+        loop, channel, request = (
+            self._driver.loop,
+            Channel[Result](),
+            checked(Request() if request is None else request),
+        )
         try:
-            opening = Opening(loop.intake, request, _id_of(request, 0))
+            opening = Opening(loop.intake, request, id_of(request, 0))
         except RequestError as error:
-            channel.put(_refusal(request, 0, error))
+            channel.put(refusal(request, 0, error))
             return LiveRequest(channel, None)
         tracker = Tracker(opening.placeholder, loop.runner.context.model, 0, channel.put, streams=True)
         tracker.opened, tracker.input_ended = True, False
-        self._start([tracker])
+        self._driver.submit(lambda loop: loop.add([tracker]))
         live = LiveRequest(channel, Started(self._driver, tracker, opening))
         live.feed(request)
         return live
 
     def abort(self, request_id: str) -> None:
         """End the requests that have this id, queued or running, with `finish_reason="abort"`."""
+        for narration in filter(None, (reference() for reference in self._narrations.valuerefs())):
+            narration.interrupted |= narration.id == str(request_id)
         self._driver.post(lambda loop: loop.abort(t for t in loop.trackers.values() if t.request.id == str(request_id)))
         self._driver.wake()
+
+    def voices(self) -> list[str]:
+        """What `voice` can be: the checkpoint's own or, if it can clone, the saved ones."""
+        intake = self._driver.loop.intake
+        speech = intake.model.speech
+        return [] if speech is None else intake.voices.names() if speech.cloner else list(speech.voices)
+
+    def save_voice(self, name: str, ref_audio: object, ref_text: str | None = None, *, overwrite: bool = False) -> None:
+        """Keep a recording, for any Base checkpoint to clone as `voice=name`. Raises ValueError."""
+        voice = Voice(read_reference(ref_audio), validated(Request(ref_text=ref_text)).ref_text)
+        self._driver.loop.intake.voices.save(name, voice, overwrite=overwrite)
+
+    def delete_voice(self, name: str) -> None:
+        """Raises ValueError if no saved voice has this name."""
+        self._driver.loop.intake.voices.delete(name)
 
     def set_first_audio_sink(self, sink: FirstAudioSink | None) -> None:
         """`sink(id, samples, sample_rate)` is offered each request's first audio, in the thread that runs the steps.
@@ -108,68 +126,20 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _call(self, delivery: Delivery) -> Call:
+        return Call(self._driver, self._narrations, delivery)
+
     def _run(self, requests: Iterable[Request], window: int, *, ordered: bool) -> Generator[Result, None, None]:
-        source, channel = enumerate(_iterable(requests)), Channel()
-        running: dict[int, list[Tracker]] = {}  # no tracker for a request that was refused
-        finished: dict[int, Result] = {}
-        yielded = 0
-        try:
-            while True:
-                new = []
-                while len(running) < window and len(finished) < _MAX_HELD_BATCHES * window:
-                    if (item := next(source, None)) is None:
-                        break
-                    running[item[0]] = self._track([item], channel, streams=False)
-                    new += running[item[0]]
-                self._start(new)
-                if not running:
-                    return
-                result = self._driver.wait(channel)
-                del running[result.index]
-                finished[result.index if ordered else yielded] = result
-                while yielded in finished:
-                    yield finished.pop(yielded)
-                    yielded += 1
-        finally:
-            self._abandon([tracker for trackers in running.values() for tracker in trackers])
-            machine.release_worker_threads()
+        jobs = ((request, Progress()) for request in _iterable(requests))
+        return self._call("whole").run(jobs, window, ordered=ordered)
 
-    def _track(self, numbered: list[tuple[int, Request]], channel: Channel, *, streams: bool) -> list[Tracker]:
-        """A tracker for each request that can run. The others' errors go into the channel."""
-        loop, trackers = self._driver.loop, []
-        for index, request in numbered:
-            try:
-                prepared = loop.intake.prepare(_checked(request), _id_of(request, index))
-                trackers.append(Tracker(prepared, loop.runner.context.model, index, channel.put, streams=streams))
-            except RequestError as error:
-                channel.put(_refusal(request, index, error))
-        return trackers
 
-    def _start(self, trackers: list[Tracker]) -> None:
-        """One command for all, so that no step sees only some of them."""
-        if trackers:
-            self._driver.submit(lambda loop: loop.add(trackers))
-
-    def _abandon(self, trackers: list[Tracker]) -> None:
-        if unfinished := [tracker for tracker in trackers if tracker.finish_reason is None]:
-            self._driver.post(lambda loop: loop.abort(unfinished))
+def generate_by_segment(engine: Engine, jobs: Iterable[tuple[Request, Progress]]) -> Generator[Result, None, None]:
+    """`generate_iter` in finishing order. A long text comes a segment at a time, from its Progress on."""
+    return engine._call("segments").run(jobs, engine._max_batch, ordered=False)
 
 
 def _iterable(requests: Iterable[Request]) -> Iterable[Request]:
     if isinstance(requests, Request | str):
         raise TypeError("expected an iterable of omnirun.Request, such as [Request(text=...)]")
     return requests
-
-
-def _checked(request: Request) -> Request:
-    if not isinstance(request, Request):
-        raise TypeError(f"expected an omnirun.Request, not {type(request).__name__}")
-    return request
-
-
-def _id_of(request: Request, index: int) -> str:
-    return str(index if request.id is None else request.id)
-
-
-def _refusal(request: Request, index: int, error: RequestError) -> Result:
-    return Result(id=_id_of(request, index), index=index, finish_reason="error", error=str(error))

@@ -9,18 +9,26 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
+from omnirun.engine.cloning import conditioned
 from omnirun.engine.settings import export_params, sampling_params
 from omnirun.errors import ConfigError, RequestError
 from omnirun.models.model import Model
 from omnirun.request.payload import digest, flatten_information, to_tensor
 from omnirun.request.prepared import ABSENT, InputRows, PreparedRequest, Prompt
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated, with_defaults
+from omnirun.request.segments import LONGEST_UNSPLIT, Segment, paragraphs, split, spoken_length
+from omnirun.request.text_file import MAX_CHARACTERS, read_text_file
+from omnirun.request.voices import VoiceFolder
 
 logger = logging.getLogger(__name__)
 
 # No token is this long, so a text past this many characters a position is refused without being tokenized.
 _MAX_CHARACTERS_PER_TOKEN = 256
 _MAX_LOGPROBS = 4_000_000  # about a gigabyte of Python objects
+_DRIFTS = (
+    "this text is read in segments, and the voice may change between them. To keep one voice, clone a sample of it "
+    "with a Base checkpoint."
+)
 
 
 @contextlib.contextmanager
@@ -38,9 +46,21 @@ def refusing() -> Iterator[None]:
         ) from error
 
 
+@attrs.frozen
+class Script:
+    """A long text, cut up."""
+
+    id: str
+    request: Request  # merged, without the text
+    segments: list[Segment]
+    sample_rate: int
+
+
 class Intake:
-    def __init__(self, model: Model, defaults: Request, cache_positions: int) -> None:
-        self.model, self._defaults, self._cache_positions = model, defaults, cache_positions
+    """Its methods raise RequestError."""
+
+    def __init__(self, model: Model, defaults: Request, cache_positions: int, voices: VoiceFolder) -> None:
+        self.model, self.voices, self._defaults, self._cache_positions = model, voices, defaults, cache_positions
         self.max_len = min(model.max_len, cache_positions + 1)  # the last token needs no place in the cache
         self._keys = itertools.count()
         self._warned: set[str] = set()
@@ -50,9 +70,22 @@ class Intake:
             raise ConfigError(f"the checkpoint's generation_config.json has a bad value. Correct {error}") from None
 
     @refusing()
-    def prepare(self, request: Request, request_id: str, *, quiet: bool = False) -> PreparedRequest:
-        """Raises RequestError."""
-        asked = self.merge(request)
+    def plan(self, request: Request, request_id: str, *, quiet: bool = False) -> PreparedRequest | Script:
+        asked, speech = self.merge(request), self.model.speech
+        if from_file := self.prompt_field(asked, any_length=True) == "text_file":
+            text = read_text_file(str(asked.text_file))
+            asked = attrs.evolve(asked, text=text if speech or asked.raw else text.strip(), text_file=None)
+        if not (speech and (segments := self._segments(asked, from_file))):
+            if speech and from_file:
+                asked = attrs.evolve(asked, text="\n".join(paragraphs(text)))
+            return self.prepare_merged(asked, request_id, quiet=quiet)
+        first = self.prepare_merged(attrs.evolve(asked, text=segments[0].text), request_id, quiet=quiet)
+        if len(segments) > 1 and not first.prompt.voiced and not quiet:
+            self._warn_once(_DRIFTS)
+        return Script(request_id, attrs.evolve(asked, text=None), segments, speech.codec.sample_rate)
+
+    @refusing()
+    def prepare_merged(self, asked: Request, request_id: str, *, quiet: bool = False) -> PreparedRequest:
         full = self.complete(asked)
         name = self.prompt_field(full)
         if name is None:
@@ -64,8 +97,10 @@ class Intake:
         return prepared
 
     def merge(self, request: Request) -> Request:
-        """With the engine's defaults, and a seed."""
+        """With the engine's defaults, a seed, and a voice to clone as Conditioning in `ref_audio`."""
         merged = with_defaults(validated(request), self._defaults)
+        if self.model.speech and self.model.speech.cloner:
+            merged = conditioned(merged, self.model.speech.cloner, self.voices)
         return attrs.evolve(merged, seed=secrets.randbits(32)) if merged.seed is None else merged
 
     def complete(self, request: Request) -> Request:
@@ -74,13 +109,13 @@ class Intake:
             request = with_defaults(request, Request(mtp={"temperature": 0.0}))
         return with_defaults(request, self._model_defaults)
 
-    def prompt_field(self, request: Request) -> str | None:
+    def prompt_field(self, request: Request, *, any_length: bool = False) -> str | None:
         given = [name for name in given_fields(request) if name in PROMPT_FIELDS]
         if len(given) > 1:
             raise RequestError(
                 f"a request needs exactly one of {', '.join(PROMPT_FIELDS)}; this one has {' and '.join(given)}."
             )
-        if len(request.text or "") > _MAX_CHARACTERS_PER_TOKEN * self.max_len:
+        if not any_length and len(request.text or "") > _MAX_CHARACTERS_PER_TOKEN * self.max_len:
             raise self._too_long(f"has {len(request.text or '')} characters")
         return given[0] if given else None
 
@@ -132,11 +167,28 @@ class Intake:
         ignored = dict.fromkeys(self.model.prompter.ignored_fields, "")
         if asked.temperature is None and prepared.sampling.draw.temperature == 0:
             ignored |= dict.fromkeys(("top_k", "top_p", "min_p"), " while it is greedy. Set a temperature.")
-        for name in sorted(ignored.keys() & given_fields(asked).keys() - self._warned):
-            self._warned.add(name)
-            logger.warning("this model ignores the request field '%s'%s", name, ignored[name])
+        for name in sorted(ignored.keys() & given_fields(asked).keys()):
+            self._warn_once(f"this model ignores the request field '{name}'{ignored[name]}")
+        if self.model.speech and self.model.speech.cloner and asked.ref_audio is None and asked.text:
+            self._warn_once("without ref_audio or a saved voice, a Base checkpoint speaks in a voice of its choosing")
         if prepared.prompt.warning:
             logger.warning(prepared.prompt.warning)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning(message)
+
+    def _segments(self, request: Request, from_file: bool) -> list[Segment]:
+        """Empty for a text that is spoken in one go."""
+        text, mode = request.text or "", request.split or "auto"
+        if len(text) > MAX_CHARACTERS:
+            raise RequestError(f"text has more than {MAX_CHARACTERS:,} characters. Split it into several requests.")
+        if mode == "auto":
+            analysed = request.max_tokens == 0 or export_params(request, self.model).by_position
+            if analysed or not (from_file or spoken_length(text) > LONGEST_UNSPLIT):
+                return []
+        return [] if mode == "none" else split(text, pack=mode == "auto")
 
     def _not_empty(self, request: Request, name: str) -> Request:
         value = given_fields(request)[name]

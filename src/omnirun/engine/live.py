@@ -37,7 +37,7 @@ class LiveRequest:
     `feed`, `end` and `abort` are safe in any thread. Dropping it, or leaving its `with` block, aborts it.
     """
 
-    def __init__(self, channel: Channel, started: Started | None) -> None:
+    def __init__(self, channel: Channel[Result], started: Started | None) -> None:
         """`started` is None for a request that was refused. Its channel then holds the error."""
         self._channel, self._started = channel, started
         self._lock = threading.Lock()

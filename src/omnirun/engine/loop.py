@@ -171,7 +171,7 @@ class StepLoop:
     def _absorb(self, tracker: Tracker, output: ModelRunnerOutput) -> tuple[list[list[int]], FinishReason | None]:
         silent = not tracker.samples
         tokens, reason = tracker.absorb(output)
-        if silent and tracker.samples and self.first_audio_sink:
+        if silent and tracker.samples and self.first_audio_sink and not tracker.is_segment:
             tracker.offer_first_audio(self.first_audio_sink)
         return tokens, "error" if tracker.error else reason
 

@@ -6,9 +6,21 @@ from omnirun.engine.intake import Intake, refusing
 from omnirun.errors import RequestError
 from omnirun.request.payload import digest
 from omnirun.request.prepared import PreparedRequest, Prompt
-from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated, with_defaults
+from omnirun.request.request import CLONING_FIELDS, PROMPT_FIELDS, Request, given_fields, validated, with_defaults
 
-_FIXED = ("id", "priority", "export", "export_positions", "voice", "language", "instructions", "text_layout")
+_FIXED = dict.fromkeys(
+    (
+        "id",
+        "priority",
+        "export",
+        "export_positions",
+        "voice",
+        "language",
+        "instructions",
+        "text_layout",
+        *CLONING_FIELDS,
+    )
+)
 _PER_PIECE = dict.fromkeys((*PROMPT_FIELDS, "additional_information"))
 
 
@@ -23,19 +35,21 @@ class Opening:
             if request.text_layout == "whole":
                 raise RequestError("text that arrives in pieces needs text_layout=incremental. Leave the field unset.")
             self._settings = attrs.evolve(self._settings, text_layout="incremental")
+        self._fixed = {"priority": 0, **given_fields(self._settings), **given_fields(validated(request))}
         # It stands for the request until there is a prompt, and has its settings checked now.
-        self.placeholder = intake.prepare(attrs.evolve(self._settings, token_ids=[0]), request_id)
+        self.placeholder = intake.prepare_merged(attrs.evolve(self._settings, token_ids=[0]), request_id)
         self._latest, self._started = self.placeholder, False
 
     @refusing()
     def __call__(self, more: Request, *, last: bool) -> PreparedRequest | None:
         """None while the pieces so far give the model nothing new to do."""
         intake, more = self._intake, validated(more)
-        current = {"priority": 0, **given_fields(self._settings)}
+        if more.text_file is not None:
+            raise RequestError("an open request cannot take text_file. Feed its text, or use stream.")
         for name, value in given_fields(more).items():
-            if name in _FIXED and value != current.get(name):
+            if name in _FIXED and value is not self._fixed.get(name) and value != self._fixed.get(name):
                 raise RequestError(f"{name} cannot change in an update. Set it when opening the request.")
-        merged = with_defaults(more, self._settings)
+        merged = with_defaults(attrs.evolve(more, **_FIXED), self._settings)
         self._settings, request = attrs.evolve(merged, **_PER_PIECE), intake.complete(merged)
         prompt: Prompt | None
         if intake.model.speech and request.max_tokens == 0:

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 _BUNDLED = {"bundled:demo_voice": Path(__file__).parents[1] / "voices" / "demo"}
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_MODEL_FILES = ["*config.json", "*token*.json", "vocab.json", "omnirun.json", *_SMALL_FILES[1:], "*/config.json"]
+_MAX_HASHED_BYTES = 64 << 20
 _WEIGHT_FILES = ["model*.safetensors", "speech_tokenizer/model*.safetensors"]
 
 
@@ -74,14 +76,22 @@ def find_checkpoint(config: ModelConfig, *, with_weights: bool) -> Checkpoint:
     return Checkpoint(name=config.path, folder=folder, dims={}, random=random)
 
 
-def local_fingerprint(config: ModelConfig) -> str | None:
-    """Changes when a file of a checkpoint folder is saved again. None for a hub id."""
-    if not (folder := Path(config.path).expanduser()).is_dir():
+def fingerprint(config: ModelConfig) -> str | None:
+    """Changes with the checkpoint. A hub model is known by its commit, and a large file by when it was saved."""
+    if (folder := find_checkpoint(config, with_weights=False).folder) is None:
         return None
-    patterns = [*_SMALL_FILES, *_WEIGHT_FILES, "speech_tokenizer/*.json"]
-    stats = {str(file.relative_to(folder)): file.stat() for pattern in patterns for file in folder.glob(pattern)}
-    listing = sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items())
-    return hashlib.sha256(repr(listing).encode()).hexdigest()
+    if config.path not in _BUNDLED and not Path(config.path).expanduser().is_dir():
+        return folder.name
+
+    def version(file: Path) -> object:
+        stat = file.stat()
+        large = stat.st_size > _MAX_HASHED_BYTES
+        return (stat.st_size, stat.st_mtime_ns) if large else hashlib.sha256(file.read_bytes()).hexdigest()
+
+    patterns = [*_MODEL_FILES, *_WEIGHT_FILES]
+    files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+    listing = [(str(file.relative_to(folder)), version(file)) for file in sorted(files)]
+    return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
 
 def _download(config: ModelConfig, patterns: list[str]) -> Path:

@@ -10,6 +10,7 @@ from torch import Tensor
 from omnirun.errors import ConfigError
 from omnirun.kernels.linear import Linear
 from omnirun.models.decoder import Decoder
+from omnirun.models.qwen3_tts.cloner import Cloner
 from omnirun.models.qwen3_tts.codec import Codec
 from omnirun.models.text.vocabulary import Vocabulary
 from omnirun.request.prepared import Prompt
@@ -50,6 +51,8 @@ class Speech:
     predictor: CodePredictor
     codec: Codec
     codec_dtype: torch.dtype  # of its matrix products
+    voices: tuple[str, ...]  # the checkpoint's own
+    cloner: Cloner | None
 
 
 @attrs.frozen(kw_only=True)

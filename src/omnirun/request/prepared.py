@@ -32,6 +32,8 @@ class Prompt:
     length: int
     max_tokens: int  # the output limit for a request that sets none
     embeds: tuple[tuple[int, Tensor], ...] = attrs.field(default=(), repr=False)  # first positions, [rows, width]
+    primed: int = 0  # the prompt's last rows that are frames of a reference, which the talker's audio continues
+    voiced: bool = False  # it says who speaks, so that other prompts can have the same voice
     readable: int = sys.maxsize  # a talker must wait for more text before it feeds this position
     continues: bool = False  # these rows are to follow a text model's earlier ones
     warning: str | None = None

@@ -1,5 +1,6 @@
 """A request as the user writes it."""
 
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -18,12 +19,14 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1000)]
 SomeTokens = Annotated[list[Count], Meta(min_length=1)]
 
-PROMPT_FIELDS = ("text", "messages", "token_ids", "prompt_embeds")
-_PAYLOAD_FIELDS = ("prompt_embeds", "additional_information")  # payload.py checks them
+PROMPT_FIELDS = ("text", "text_file", "messages", "token_ids", "prompt_embeds")
+CLONING_FIELDS = ("ref_audio", "ref_text", "clone")
+FILE_FIELDS = ("text_file", "ref_audio")
+_PAYLOAD_FIELDS = ("prompt_embeds", "additional_information", "ref_audio")  # checked where they are read
 _PRIVATE_FIELDS = (
     *PROMPT_FIELDS,
     *("instructions", "stop", "stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words"),
-    *("json_schema", "regex", "additional_information"),
+    *("json_schema", "regex", "ref_audio", "ref_text", "additional_information"),
 )
 _MTP_FIELDS = {"temperature": Temperature, "top_k": TopK, "top_p": Fraction}
 
@@ -40,6 +43,7 @@ class Request:
     priority: Annotated[int, Meta(gt=-(2**31), lt=2**31)] | None = None
 
     text: str | None = None
+    text_file: str | os.PathLike[str] | None = None
     messages: list[dict[str, Any]] | None = None
     token_ids: list[Count] | None = None
     prompt_embeds: Any = None
@@ -71,7 +75,12 @@ class Request:
     language: str | None = None
     instructions: str | None = None
     text_layout: TextLayout | None = None
+    split: Literal["auto", "sentence", "none"] | None = None
     audio_format: Literal["wav", "flac", "mp3", "opus"] | None = None
+
+    ref_audio: Any = None
+    ref_text: str | None = None
+    clone: Literal["embedding", "in_context"] | None = None
 
     export: list[str] | None = None
     export_positions: ExportPositions | None = None
@@ -93,6 +102,7 @@ class Request:
 
 
 _FIELDS = attrs.fields_dict(Request)
+_PLAIN_TYPES = {name: field.type for name, field in _FIELDS.items()} | {"text_file": str}
 
 
 def given_fields(request: Request) -> dict[str, Any]:
@@ -103,7 +113,7 @@ def validated(request: Request) -> Request:
     """The same request in plain Python values of the declared types."""
     try:
         values = {
-            name: x if name in _PAYLOAD_FIELDS else conform(name, _plain(name, x), _FIELDS[name].type)
+            name: x if name in _PAYLOAD_FIELDS else conform(name, _plain(name, x), _PLAIN_TYPES[name])
             for name, x in given_fields(request).items()
         }
         mtp = _without_none(values.pop("mtp", {}))
@@ -121,6 +131,8 @@ def with_defaults(request: Request, defaults: Request) -> Request:
     inherited = given_fields(defaults)
     if request.json_schema is not None or request.regex is not None:  # a grammar of either kind replaces the other
         inherited |= {"json_schema": None, "regex": None}
+    if request.voice is not None or request.ref_audio is not None:  # and so does a voice, with its recording's words
+        inherited |= {"voice": None, "ref_audio": None} | ({} if defaults.ref_audio is None else {"ref_text": None})
     return Request(**{**inherited, **given_fields(request), "mtp": mtp or None})
 
 
@@ -139,6 +151,7 @@ def _plain(name: str, value: Any) -> Any:
     """Turns NumPy and torch values into Python's own."""
     if isinstance(value, bytes):
         raise ValueError(f"{name}: decode the bytes first")
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     try:
         plain = msgspec.to_builtins(value, str_keys=True, enc_hook=lambda array: array.tolist())
         msgspec.json.encode(plain)

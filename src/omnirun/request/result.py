@@ -1,13 +1,13 @@
 """What a request gives back."""
 
-from typing import TYPE_CHECKING, Literal, TypedDict
+from collections.abc import Sequence
+from typing import Literal, TypedDict
 
 import attrs
 import numpy as np
 import numpy.typing as npt
-
-if TYPE_CHECKING:
-    from torch import Tensor
+import torch
+from torch import Tensor
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 Samples = npt.NDArray[np.float32]
@@ -17,6 +17,12 @@ class TokenLogprob(TypedDict):
     token_id: int
     logprob: float
     rank: int  # how many tokens are at least as likely
+
+
+class CappedSegment(TypedDict):
+    text: str
+    start_s: float  # in the whole audio
+    end_s: float
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -31,8 +37,9 @@ class Result:
     logprobs: list[list[TokenLogprob]] | None = None  # for each token: itself, then the most likely ones
     audio: Samples | None = None  # from a talker
     sample_rate: int | None = None
-    tensors: dict[str, "Tensor"] = attrs.Factory(dict)
+    tensors: dict[str, Tensor] = attrs.Factory(dict)
     segment_end: FinishReason | None = None  # an open text request has answered all its input up to one update
+    capped_segments: list[CappedSegment] | None = None  # of a long text: those that never ended by themselves
     finish_reason: FinishReason | None = None  # None on every chunk but the last
     error: str | None = None
     first_output_ms: float | None = None  # from submission to the first token, or to a talker's first audio
@@ -46,3 +53,20 @@ class Result:
             f"Result(id={self.id!r}, finish_reason={self.finish_reason!r}, tokens={len(self.token_ids)}{samples}, "
             f"tensors={list(self.tensors)}{error})"
         )
+
+
+def join(chunks: Sequence[Result]) -> Result:
+    """A long text's chunks as one result."""
+    audio = [chunk.audio for chunk in chunks if chunk.audio is not None]
+    names = dict.fromkeys(name for chunk in chunks for name in chunk.tensors)
+    capped = [segment for chunk in chunks for segment in chunk.capped_segments or ()]
+    reason = chunks[-1].finish_reason
+    return attrs.evolve(
+        chunks[-1],
+        token_ids=[token_id for chunk in chunks for token_id in chunk.token_ids],
+        logprobs=[best for chunk in chunks for best in chunk.logprobs or ()] or None,
+        audio=np.concatenate(audio) if audio else None,
+        tensors={name: torch.cat([c.tensors[name] for c in chunks if name in c.tensors]) for name in names},
+        capped_segments=capped or None,
+        finish_reason="length" if capped and reason == "stop" else reason,
+    )

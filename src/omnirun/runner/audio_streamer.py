@@ -1,6 +1,6 @@
 """Sends each request's frames through the codec: the first one alone, later ones in growing chunks."""
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Annotated
 
@@ -15,6 +15,8 @@ from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.protocols import CaptureManager, RunnerContext
 from omnirun.runner.transfer import upload, write
 
+_PRIMED_STATES = 16  # of 6 MB each, at the published size
+
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class AudioStreamerConfig:
@@ -25,8 +27,9 @@ class AudioStreamerConfig:
 @attrs.define
 class _Stream:
     slot: int
-    first_row: int  # where the store holds frame 0
-    sampled: int = 0
+    first_row: int  # where the store holds the codec's frame 0
+    primed: int  # the reference's frames, which come first and are never heard
+    sampled: int = 0  # this and `decoded` count from the end of the reference
     decoded: int = 0
     chunks: int = 0
     saved: list[Tensor] | None = None  # the codec's state, on the host, while the request holds no slot
@@ -41,20 +44,25 @@ class AudioStreamer:
         self._config, self._codec, self._rows = config, codec, rows
         self._state = codec.new_state(context.num_slots, max(config.chunk_frames))
         self._streams: dict[int, _Stream] = {}  # by request key
+        self._primed: OrderedDict[bytes, list[Tensor]] = OrderedDict()  # by a reference's codes
         self._max_rows = min(config.max_batch or (64 if rows.is_cuda else 8), context.max_batch)
         padding = torch.tensor([context.scratch_slot, 0, 0], device=rows.device).unbind()
         self._sizes = sorted({1, *config.chunk_frames})
         self._decode = capture.wrap(self._codec_unit, padding, self._sizes, self._max_rows)
 
     def admit(self, slot: int, request: PreparedRequest) -> None:
-        stream = self._streams.setdefault(request.key, _Stream(slot, request.prompt.length))
+        if (stream := self._streams.get(request.key)) is None:
+            prompt = request.prompt
+            stream = self._streams[request.key] = _Stream(slot, prompt.length - prompt.primed, prompt.primed)
+            if prompt.primed:
+                self._prime(request.key, prompt.rows[stream.first_row : prompt.length, :-1].tobytes())
         for tensor, saved in zip(self._state.per_slot(), stream.saved or (), strict=False):
             write(tensor[slot], saved)
         stream.slot, stream.saved = slot, None
 
     def suspend(self, key: int) -> None:
         """Frames that are not yet decoded need no saving: they come back among the request's rows."""
-        if (stream := self._streams[key]).decoded:
+        if (stream := self._streams[key]).decoded or stream.primed:
             stream.saved = [tensor[stream.slot].to("cpu", copy=True) for tensor in self._state.per_slot()]
 
     def release(self, key: int) -> None:
@@ -84,6 +92,24 @@ class AudioStreamer:
                 pieces[key].append(samples)
         return {key: torch.cat(own) for key, own in pieces.items()}
 
+    def _prime(self, key: int, reference: bytes) -> None:
+        """Bring the codec to the state that it has after the reference."""
+        stream, state = self._streams[key], self._state.per_slot()
+        if (primed := self._primed.pop(reference, None)) is None:
+            unvoiced = max(stream.primed - self._codec.vocoder_reach, 0)
+            for start in range(0, unvoiced, self._sizes[-1]):
+                slots, first_rows, starts = upload([[stream.slot], [stream.first_row], [start]], self._rows.device)
+                codes = self._codes(min(self._sizes[-1], unvoiced - start), slots, first_rows + starts)
+                self._codec.hear(codes, self._state, slots, starts)
+            stream.decoded = unvoiced - stream.primed
+            self.flush({key: 0}, ending=False)
+            primed = [tensor[stream.slot].clone() for tensor in state]
+        else:
+            torch._foreach_copy_([tensor[stream.slot] for tensor in state], primed)
+        self._primed[reference] = primed
+        if len(self._primed) > _PRIMED_STATES:
+            self._primed.popitem(last=False)
+
     def _run(self, due: dict[int, int]) -> dict[int, Tensor]:
         """The samples of each request's next `due` frames."""
         audio: dict[int, Tensor] = {}
@@ -91,13 +117,17 @@ class AudioStreamer:
             waiting = [key for key in due if due[key] == frames]
             for start in range(0, len(waiting), self._max_rows):
                 streams = {key: self._streams[key] for key in waiting[start : start + self._max_rows]}
-                places = upload([(s.slot, s.first_row, s.decoded) for s in streams.values()], self._rows.device)
+                places = upload(
+                    [(s.slot, s.first_row, s.primed + s.decoded) for s in streams.values()], self._rows.device
+                )
                 for stream in streams.values():
                     stream.decoded += frames
                 audio.update(zip(streams, self._decode(frames, *places.unbind(1))[0].clone(), strict=True))
         return audio
 
     def _codec_unit(self, frames: int, slots: Tensor, first_rows: Tensor, starts: Tensor) -> tuple[Tensor]:
-        positions = (first_rows + starts)[:, None] + torch.arange(frames, device=slots.device)
-        codes = self._rows[slots[:, None], positions.clamp(max=self._rows.shape[1] - 1), : self._codec.codebooks]
-        return (self._codec.decode(codes, self._state, slots, starts),)
+        return (self._codec.decode(self._codes(frames, slots, first_rows + starts), self._state, slots, starts),)
+
+    def _codes(self, frames: int, slots: Tensor, rows: Tensor) -> Tensor:
+        positions = rows[:, None] + torch.arange(frames, device=slots.device)
+        return self._rows[slots[:, None], positions.clamp(max=self._rows.shape[1] - 1), : self._codec.codebooks]

@@ -26,6 +26,7 @@ from omnirun.checking import checked
 from omnirun.errors import ConfigError, gist
 from omnirun.kernels import PYTORCH, Kernels, native
 from omnirun.models.backend import Function
+from omnirun.runner.build_guard import guarded_build
 from omnirun.runner.shortcut import Shortcut
 
 logger = logging.getLogger(__name__)
@@ -117,7 +118,8 @@ class Compiler:
                 twin = types.FunctionType(function.__code__.replace(), function.__globals__, function.__name__)
                 compiled = torch.compile(twin, backend=backend, fullgraph=True, dynamic=False)
                 try:
-                    return compiled, compiled(*map(_mark, args, marks))
+                    with guarded_build(self._cache / "inductor"):
+                        return compiled, compiled(*map(_mark, args, marks))
                 except (BackendCompilerFailed, InductorError, TritonMissing, GPUTooOldForTriton) as error:
                     logger.debug("Inductor failed on %s", function.__name__, exc_info=True)
                     self._give_up(f"Inductor failed ({gist(error)})")

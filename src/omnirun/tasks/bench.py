@@ -15,8 +15,8 @@ from rich.text import Text
 from omnirun.engine.assemble import assemble
 from omnirun.engine.engine import Engine
 from omnirun.errors import ConfigError
+from omnirun.files import write_json
 from omnirun.request.request import Request
-from omnirun.tasks.folder import write_json
 from omnirun.tasks.job import BenchConfig, Job, output_folder
 from omnirun.tasks.metrics import Meter
 

@@ -1,169 +1,174 @@
-"""A job's result folder: writing it, resuming it and reading it back."""
+"""A job's result folder: resuming it and writing to it."""
 
+import contextlib
 import fcntl
-import io
+import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
 import attrs
 import safetensors.torch
-import soundfile
 
+from omnirun import files
 from omnirun.errors import ConfigError, RequestError
-from omnirun.request.result import Result, Samples
+from omnirun.request.result import Result, join
+from omnirun.tasks.audio_file import ENCODINGS, write_audio
+from omnirun.tasks.disk_map import DiskMap
+from omnirun.tasks.inputs import Row
+from omnirun.tasks.segment_store import SegmentStore
+from omnirun.tasks.stored import FORMAT_VERSION, WAY_OUT, StoredRow, files_of, stored_job, stored_rows
 
-FORMAT_VERSION = 1
-
-_MAX_ID_BYTES = 200
-_WAY_OUT = "Choose another folder, or add overwrite=true to start it afresh."
-_ENCODINGS = {
-    "wav": ("WAV", "PCM_16"),
-    "flac": ("FLAC", "PCM_16"),
-    "mp3": ("MP3", "MPEG_LAYER_III"),
-    "opus": ("OGG", "OPUS"),
-}
-
-
-def read_results(folder: str | os.PathLike[str]) -> list[Result]:
-    """A job's results, in the order of its requests, with their audio and tensors."""
-    folder = Path(folder)
-    if (job := _job(folder)) is None:
-        raise ConfigError(f"{folder} is not a result folder: its job.json is missing or damaged.")
-    if (version := job["format_version"]) > FORMAT_VERSION:
-        raise ConfigError(f"{folder} has format version {version}, from a newer omnirun. Upgrade to read it.")
-    results = []
-    for row in sorted(_rows(folder), key=lambda row: row["index"]):
-        if "audio" in row:
-            with (folder / row["audio"]).open("rb") as file:
-                row["audio"], row["sample_rate"] = soundfile.read(file, dtype="float32")
-        if "tensors" in row:
-            row["tensors"] = safetensors.torch.load((folder / row["tensors"]).read_bytes())
-        results.append(Result(**row))
-    return results
-
-
-def check_id(request_id: str) -> None:
-    """An id names files, so it must stay inside the folder."""
-    if not request_id.isprintable() or not 0 < len(request_id.encode()) <= _MAX_ID_BYTES or {"/", "\\"} & {*request_id}:
-        raise RequestError(
-            f"this id cannot name a file. Use 1 to {_MAX_ID_BYTES} bytes, without slashes or control characters."
-        )
-
-
-def write_json(path: Path, value: object) -> None:
-    _write(path, json.dumps(value, indent=2).encode() + b"\n")
+_OWN_FILES = "job.json", "results.jsonl", "metrics.json"
+_SUFFIXES = *(f".{name}" for name in ENCODINGS), ".safetensors"
 
 
 class ResultFolder:
-    """A file is whole before its row is written, so a job can be stopped at any moment and run again."""
+    """A file is whole before its row is written, so a job can be stopped at any moment and run again.
 
-    def __init__(self, path: Path, settings: dict[str, Any], ids: Iterable[str] | None, *, overwrite: bool) -> None:
-        """`ids` is None where the requests can be read only once, which makes the job impossible to resume."""
-        self.path, self._overwrite = path, overwrite
-        self._job = {"format_version": FORMAT_VERSION, "settings": json.loads(json.dumps(settings))}
-        self.finished: set[int] = set()  # the indexes that an earlier run of this job completed
-        if path.exists() and not path.is_dir():
-            raise ConfigError(f"output '{path}' is a file. Give a folder.")
-        if overwrite:
-            return
-        if (job := _job(path)) is None:
-            if name := _name_in_the_way(path, ids):
-                raise ConfigError(f"output '{path}' already has a file {name}. {_WAY_OUT}")
-        elif job == self._job and ids is not None:
-            done = (row for row in _rows(path) if row["finish_reason"] in ("stop", "length"))
-            self.finished = {row["index"] for row in done if all(file.exists() for file in _files(path, row))}
-        elif any(row["finish_reason"] != "error" for row in _rows(path)):
-            raise ConfigError(f"output '{path}' holds the results of another job. {_WAY_OUT}")
+    Entering locks the folder. `survey` only reads it, and `begin` is the first to change it.
+    """
+
+    def __init__(self, path: Path, settings: dict[str, Any], input_sha256: str | None) -> None:
+        self.path, self.scratch = path, path / ".omnirun-partial"
+        self.num_finished = 0
+        settings = json.loads(json.dumps(settings))
+        self._job = {"format_version": FORMAT_VERSION, "settings": settings, "input_sha256": input_sha256}
+        self._finished = DiskMap()  # by id: the place in the input of each row that an earlier run completed
+        self._resumes = False
+        self._closing = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
+        if self.path.exists() and not self.path.is_dir():
+            raise ConfigError(f"output '{self.path}' is a file. Give a folder.")
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = os.open(self.path, os.O_RDONLY)
+        lock = os.open(self.path, os.O_RDONLY)
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            os.close(self._lock)
+            os.close(lock)
             raise ConfigError(f"another job is writing to '{self.path}'. Wait for it, or choose another.") from None
-        rows = list(_rows(self.path, strict=not self._overwrite))
-        _write(self.path / "results.jsonl", b"".join(_line(row) for row in rows if row["index"] in self.finished))
-        for row in rows:
-            for file in () if row["index"] in self.finished else _files(self.path, row):
-                file.unlink(missing_ok=True)
-        write_json(self.path / "job.json", self._job)
-        self._results = (self.path / "results.jsonl").open("ab")
+        self._closing.callback(os.close, lock)
+        self._closing.callback(_remove_empty, [self.scratch, *made])  # a job that was refused leaves nothing behind
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self._lock)
-        self._results.close()
+        self._closing.close()
 
-    def add(self, result: Result, audio_format: str) -> list[Path]:
-        """Returns the files written beside the row."""
-        row = {name: value for name, value in attrs.asdict(result, recurse=False).items() if value is not None}
-        files = {}
-        if row.pop("audio", None) is not None and result.audio is not None and len(result.audio):
-            files["audio"] = f"{result.id}.{audio_format}", _encode(result.audio, row["sample_rate"], audio_format)
-        if row.pop("tensors"):
-            files["tensors"] = f"{result.id}.safetensors", safetensors.torch.save(result.tensors)
-        for field, (name, content) in files.items():
-            _write(self.path / name, content)
-            row[field] = name
-        self._results.write(_line({**row, "seed": result.seed}))
+    def survey(self, rows: Iterable[Row] | None) -> None:
+        """Find what is done already, and refuse to replace anything else. `rows` is None for a pipe."""
+        job, digests, own_files = stored_job(self.path), DiskMap(), DiskMap()
+        if job is None:
+            self._refuse_any(_OWN_FILES)
+        self._resumes = (
+            rows is not None and job is not None and job | {"input_sha256": self._job["input_sha256"]} == self._job
+        )
+        if not self._resumes and any(self.scratch.glob("*/*")):
+            raise ConfigError(f"output '{self.path}' holds part of another job's long text. {WAY_OUT}")
+        complete = 0
+        for stored in stored_rows(self.path):
+            if not self._resumes and stored["finish_reason"] != "error":
+                raise ConfigError(f"output '{self.path}' holds the results of another job. {WAY_OUT}")
+            if self._is_complete(stored):
+                complete += digests.get(stored["id"]) is None
+                digests[stored["id"]] = stored.get("request_sha256", "")
+            for file in files_of(self.path, stored):
+                own_files[file.name] = True
+
+        if rows is None:
+            self._refuse_any(x.name for x in self.path.iterdir() if x.suffix in _SUFFIXES and not own_files.get(x.name))
+        for row in rows if rows and any(self.path.iterdir()) else ():
+            if isinstance(row.request, RequestError):
+                continue
+            if (digest := digests.get(row.id)) is not None:
+                self._keep(row, digest)
+            elif job != self._job:  # otherwise such a file is from a run that was killed before it wrote the row
+                self._refuse_any(row.id + suffix for suffix in _SUFFIXES if not own_files.get(row.id + suffix))
+        if gone := complete - self.num_finished:
+            raise ConfigError(f"output '{self.path}' holds {gone} results that this input does not ask for. {WAY_OUT}")
+
+    @property
+    def has_this_input(self) -> bool:
+        return stored_job(self.path) == self._job
+
+    def is_finished(self, row: Row) -> bool:
+        return bool(self.num_finished) and self._finished.get(row.id) == row.index
+
+    def begin(self) -> None:
+        """Drop all but the finished rows. After a kill at any point, the same command can go on."""
+        if not self._resumes and self.scratch.exists():
+            shutil.rmtree(self.scratch)
+        self.scratch.mkdir(exist_ok=True)
+        for partial in self.scratch.glob(".*.partial"):
+            partial.unlink()
+        if (results := self.path / "results.jsonl").exists():
+            with files.replacing(results, self.scratch) as partial, partial.open("wb") as kept:
+                for stored in stored_rows(self.path, strict=False):
+                    if (index := self._finished.get(stored["id"])) is None:
+                        for file in files_of(self.path, stored):
+                            file.unlink(missing_ok=True)
+                    elif self._is_complete(stored):
+                        kept.write(_line(stored | {"index": index}))
+        files.write_json(self.path / "job.json", self._job, self.scratch)
+        self._results = self._closing.enter_context(results.open("ab"))
+
+    def add(self, row: Row, result: Result, earlier: SegmentStore, audio_format: str) -> list[Path]:
+        """Returns the files written beside the row. A long text that fails keeps its segments for the next run."""
+        pieces = [] if result.audio is None else [result.audio]
+        samples = earlier.progress.samples + sum(map(len, pieces))
+        ended, written = result.finish_reason in ("stop", "length"), {}
+        if earlier.progress.segments and ended:
+            result = join([*earlier.chunks(), attrs.evolve(result, audio=None)])
+        if samples and result.sample_rate and (ended or not earlier.progress.segments):
+            written["audio"] = self.path / f"{row.id}.{audio_format}"
+            with files.replacing(written["audio"], self.scratch) as partial:
+                write_audio(
+                    partial, itertools.chain(earlier.audio(), pieces), samples, result.sample_rate, audio_format
+                )
+        if result.tensors:
+            written["tensors"] = self.path / f"{row.id}.safetensors"
+            files.write_bytes(written["tensors"], safetensors.torch.save(result.tensors), self.scratch)
+
+        fields = attrs.asdict(attrs.evolve(result, audio=None), recurse=False) | {"tensors": None}
+        fields |= {name: path.name for name, path in written.items()} | {"request_sha256": row.sha256}
+        self._results.write(_line({name: x for name, x in fields.items() if x is not None or name == "seed"}))
         self._results.flush()
-        return [self.path / name for name, _ in files.values()]
+        if ended:
+            earlier.delete()
+        return list(written.values())
+
+    def end(self) -> None:
+        """Every row has finished, so what is left in the scratch folder is from texts that have since changed."""
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _keep(self, row: Row, digest: str) -> None:
+        if digest != row.sha256:
+            line = f" (line {row.line})" if row.line else ""
+            raise ConfigError(
+                f"output '{self.path}' has a result for id {row.id!r}{line}, whose request, text file or reference "
+                f"audio has since changed. To redo that one alone, delete its file or its row. {WAY_OUT}"
+            )
+        self._finished[row.id] = row.index
+        self.num_finished += 1
+
+    def _is_complete(self, row: StoredRow) -> bool:
+        return row["finish_reason"] in ("stop", "length") and all(file.exists() for file in files_of(self.path, row))
+
+    def _refuse_any(self, names: Iterable[str]) -> None:
+        for name in names:
+            if os.path.lexists(self.path / name):
+                raise ConfigError(f"output '{self.path}' already has a file {name}. {WAY_OUT}")
 
 
-def _job(folder: Path) -> dict[str, Any] | None:
-    try:
-        job = json.loads((folder / "job.json").read_bytes())
-        return job if isinstance(job["format_version"], int) else None
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return None
-
-
-def _name_in_the_way(folder: Path, ids: Iterable[str] | None) -> str | None:
-    """A file that this job might replace, in a folder that omnirun has not written to."""
-    taken = {file.stem: file.name for file in folder.glob("*") if file.suffix[1:] in (*_ENCODINGS, "safetensors")}
-    names = [name for name in ("job.json", "results.jsonl", "metrics.json") if (folder / name).exists()]
-    if taken:
-        names += taken.values() if ids is None else (taken[request_id] for request_id in ids if request_id in taken)
-    return names[0] if names else None
-
-
-def _files(folder: Path, row: dict[str, Any]) -> list[Path]:
-    return [folder / Path(row[field]).name for field in ("audio", "tensors") if field in row]
-
-
-def _rows(folder: Path, *, strict: bool = True) -> Iterator[dict[str, Any]]:
-    path = folder / "results.jsonl"
-    if path.exists():
-        with path.open("rb") as file:
-            for number, line in enumerate(file, start=1):
-                try:
-                    row = json.loads(line)
-                    if not {"id", "index", "finish_reason"} <= row.keys():
-                        raise ValueError
-                except (ValueError, AttributeError):
-                    if strict and line.endswith(b"\n") and line.strip():  # else blank, or cut off by a kill
-                        raise ConfigError(f"line {number} of {path} is not a result. {_WAY_OUT}") from None
-                else:
-                    yield row
-
-
-def _line(row: dict[str, Any]) -> bytes:
+def _line(row: StoredRow) -> bytes:
     return json.dumps(row).encode() + b"\n"
 
 
-def _encode(samples: Samples, rate: int, audio_format: str) -> bytes:
-    container, subtype = _ENCODINGS[audio_format]
-    buffer = io.BytesIO()
-    soundfile.write(buffer, samples, rate, subtype=subtype, format=container)
-    return buffer.getvalue()
-
-
-def _write(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)
+def _remove_empty(folders: list[Path]) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            folder.rmdir()

@@ -3,15 +3,26 @@
 import hashlib
 import itertools
 import json
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import attrs
 
+from omnirun import files
 from omnirun.errors import ConfigError, RequestError
-from omnirun.request.request import Request
+from omnirun.request.request import FILE_FIELDS, Request
+from omnirun.tasks.disk_map import DiskMap
+
+BAD_ID = f"this id cannot name a file. {files.NAME_RULE}"
+_LIST_COLUMNS = {  # Seed-TTS's forms, by their number of columns; the last of five is the true recording
+    2: ("id", "text"),
+    3: ("id", "text", "ref_audio"),
+    4: ("id", "ref_text", "ref_audio", "text"),
+    5: ("id", "ref_text", "ref_audio", "text"),
+}
 
 
 @attrs.frozen
@@ -21,25 +32,30 @@ class Row:
     id: str
     request: Request | RequestError
     characters: int = 0
+    sha256: str | None = None  # of all that it asks for
 
 
 class InputFile:
     def __init__(self, name: str) -> None:
-        self._path = None if name == "-" else Path(name).expanduser()
-        self.stem = self._path.stem if self._path else "stdin"
+        self.path = None if name == "-" else Path(name).expanduser()
         self.sha256: str | None = None  # None for standard input, which can be read only once
         self.count: int | None = None
-        if self._path is None:
+        if self.path is None:
             lines = self._lines()
             if (first := next(lines, None)) is None:
                 raise ConfigError("standard input is empty. Pipe in one request on each line.")
-            self._piped, self._is_json = itertools.chain([first], lines), first[1].startswith("{")
+            self._piped = itertools.chain([first], lines)
+            self._parse = _PARSERS[".jsonl" if first[1].startswith("{") else ".txt"]
             return
-        self._is_json = self._path.suffix.lower() == ".jsonl"
-        if not self._path.is_file():
-            raise ConfigError(f"input '{name}' is not a file. Give a .txt or .jsonl file, or - for standard input.")
-        if self._path.suffix.lower() not in (".txt", ".jsonl"):
-            raise ConfigError(f"input '{name}' must end in .txt (a request a line) or .jsonl (an object a line).")
+        if not self.path.is_file():
+            raise ConfigError(
+                f"input '{name}' is not a file. Give a .txt, .jsonl or .lst file, or - for standard input."
+            )
+        if (suffix := self.path.suffix.lower()) not in _PARSERS:
+            raise ConfigError(
+                f"input '{name}' must end in .txt (a request a line), .jsonl (an object a line) or .lst (Seed-TTS)."
+            )
+        self._parse = _PARSERS[suffix]
         digest, self.count = hashlib.sha256(), 0
         for _, text in self._lines():
             digest.update(f"{text}\n".encode())
@@ -49,9 +65,27 @@ class InputFile:
             raise ConfigError(f"input '{name}' is empty. Write one request on each line.")
 
     def __iter__(self) -> Iterator[Row]:
-        for index, (line, text) in enumerate(self._lines() if self._path else self._piped):
-            row = _json_row(index, line, text) if self._is_json else Row(index, line, str(index), Request(text=text))
-            yield attrs.evolve(row, characters=len(text))
+        first_lines, folder = DiskMap(), self.path.parent if self.path else Path()
+        for index, (line, text) in enumerate(self._lines() if self.path else self._piped):
+            row_id = str(index)
+            try:
+                fields = self._parse(text)
+                if type(fields.get("id")) in (int, str):
+                    row_id = fields["id"] = str(fields["id"])
+                elif fields.get("id") is not None:
+                    raise RequestError("id must be a string or a whole number.")
+                if not files.can_name_a_file(row_id):
+                    raise RequestError(BAD_ID)
+                if first := first_lines.get(row_id):
+                    raise RequestError(f"line {first} has the same id. Give each row its own.")
+                first_lines[row_id] = line
+                paths = {name: x for name in FILE_FIELDS if isinstance(x := fields.get(name), str)}
+                fields.update({name: str(folder / os.path.expanduser(path)) for name, path in paths.items()})
+                request = Request(**fields)
+            except RequestError as error:
+                yield Row(index, line, row_id, error)
+            else:
+                yield Row(index, line, row_id, request, len(text))
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         try:
@@ -62,28 +96,39 @@ class InputFile:
                     if text := line.strip():
                         yield number, text
         except UnicodeError:
-            raise ConfigError(f"input '{self._path or '-'}' is not UTF-8 text. Save it as UTF-8.") from None
+            raise ConfigError(f"input '{self.path or '-'}' is not UTF-8 text. Save it as UTF-8.") from None
         except OSError as error:
             raise ConfigError(f"the input cannot be read: {error}") from None
 
     def _open(self) -> TextIO:
-        if self._path:
-            return self._path.open(encoding="utf-8-sig")
+        if self.path:
+            return self.path.open(encoding="utf-8-sig")
         # A pipe cannot be checked ahead, so a line that is not UTF-8 is let through to fail as a request.
         return open(sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", closefd=False)
 
 
-def _json_row(index: int, line: int, text: str) -> Row:
-    row_id = str(index)
+def _json_fields(text: str) -> dict[str, Any]:
     try:
         fields = json.loads(text)
-        if not isinstance(fields, dict):
-            raise RequestError('a row must be a JSON object, such as {"text": "Hello."}')
-        if type(fields.get("id")) in (int, str):
-            row_id = fields["id"] = str(fields["id"])
-        return Row(index, line, row_id, Request(**fields))
-    except RequestError as error:
-        return Row(index, line, row_id, error)
     except (ValueError, RecursionError) as error:
         reason = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        return Row(index, line, row_id, RequestError(f"not valid JSON ({reason}). Write one object on each line."))
+        raise RequestError(f"not valid JSON ({reason}). Write one object on each line.") from None
+    if not isinstance(fields, dict):
+        raise RequestError('a row must be a JSON object, such as {"text": "Hello."}')
+    return fields
+
+
+def _list_fields(text: str) -> dict[str, Any]:
+    columns = [column.strip() for column in text.split("|")]
+    if len(columns) not in _LIST_COLUMNS:
+        raise RequestError(f"it has {len(columns)} columns. Write id|prompt_text|prompt_wav|target_text, or id|text.")
+    fields = dict(zip(_LIST_COLUMNS[len(columns)], columns, strict=False))
+    fields["id"] = fields["id"].removesuffix(".wav")
+    return {name: value for name, value in fields.items() if value or name in ("id", "text")}
+
+
+_PARSERS: dict[str, Callable[[str], dict[str, Any]]] = {
+    ".txt": lambda text: {"text": text},
+    ".jsonl": _json_fields,
+    ".lst": _list_fields,
+}

@@ -13,7 +13,7 @@ from omnirun.request.request import Request
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class TaskConfig:
-    name: Literal["generate", "bench"]
+    name: Literal["generate", "bench", "save_voice"]
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)

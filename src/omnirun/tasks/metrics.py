@@ -5,6 +5,8 @@ import platform
 import resource
 import sys
 import time
+from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -26,23 +28,23 @@ class Meter:
         self._started = self._last = time.perf_counter()
         self.requests = self.errors = self.output_tokens = 0
         self.audio_s = 0.0
-        self._first_output_ms: list[float] = []
-        self._leading_silence_ms: list[float] = []
+        self._first_output_ms, self._leading_silence_ms = array("f"), array("f")
 
     @property
     def wall_s(self) -> float:
         return self._last - self._started
 
-    def add(self, result: Result) -> None:
+    def add(self, result: Result, *, opens: bool = True) -> None:
+        """A long text is added a segment at a time, of which only the first `opens` it."""
         self._last = time.perf_counter()
-        self.requests += 1
+        self.requests += bool(result.finish_reason)
         self.errors += result.finish_reason == "error"
         self.output_tokens += len(result.token_ids)
-        if result.first_output_ms is not None:
+        if opens and result.first_output_ms is not None:
             self._first_output_ms.append(result.first_output_ms)
         if result.audio is not None and result.sample_rate:
             self.audio_s += len(result.audio) / result.sample_rate
-            if (audible := np.abs(result.audio) > _AUDIBLE).any():
+            if opens and (audible := np.abs(result.audio) > _AUDIBLE).any():
                 self._leading_silence_ms.append(1e3 * int(audible.argmax()) / result.sample_rate)
 
     def report(self, assembly: Assembly, startup_s: float) -> dict[str, Any]:
@@ -86,6 +88,6 @@ class Meter:
         }
 
 
-def _spread(values: list[float]) -> dict[str, float | None]:
+def _spread(values: Sequence[float]) -> dict[str, float | None]:
     levels = {"p50": 50, "p95": 95, "max": 100}
     return {name: float(np.percentile(values, level)) if values else None for name, level in levels.items()}

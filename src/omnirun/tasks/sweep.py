@@ -11,8 +11,8 @@ from typing import Any
 
 from omnirun.compose import compose, expand_sweep
 from omnirun.errors import ConfigError
+from omnirun.files import write_json
 from omnirun.tasks.bench import print_table
-from omnirun.tasks.folder import write_json
 from omnirun.tasks.job import output_folder
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from torch import Tensor
 from omnirun.kernels.linear import linear
 from omnirun.models.decoder import Cache, Decoder, Family, Placement
 from omnirun.models.qwen3_tts.spec import CodecDecoderSpec, CodecSpec
-from omnirun.models.qwen3_tts.vocoder import History, load_conv, load_vocoder, new_tails, run_conv, run_vocoder
+from omnirun.models.qwen3_tts.vocoder import History, load_conv, load_vocoder, new_tails, reach, run_conv, run_vocoder
 from omnirun.models.weights import Reader
 
 
@@ -48,6 +48,7 @@ class Codec:
         self._transformer = Decoder(spec, Family(layer_scale=True), inner, max_frames, spec.sliding_window)
         self._leave = (inner / "output_proj").linear(spec.latent_dim, spec.hidden_size, bias=True)
         self._vocoder = load_vocoder(spec, reader)
+        self.vocoder_reach = reach(self._vocoder)
         self._run_vocoder = reader.backend.fuse(run_vocoder)
 
     def new_state(self, slots: int, max_chunk: int) -> CodecState:
@@ -63,19 +64,23 @@ class Codec:
 
         Decoding is causal, so a chunk may end in filler: codes and positions out of range are clamped.
         """
+        return self._run_vocoder(self.hear(codes, state, slots, starts), self._vocoder, state.tails, slots, starts > 0)[
+            0
+        ]
+
+    def hear(self, codes: Tensor, state: CodecState, slots: Tensor, starts: Tensor) -> Tensor:
+        """`decode` without the vocoder, whose state is right again once `vocoder_reach` more frames are decoded."""
         batch, frames, _ = codes.shape
         books = torch.arange(self.codebooks, device=self._device)
         vectors = self._vectors[books, codes.clamp(0, self._spec.codebook_size - 1)]
         x = linear(torch.cat([vectors[:, :, 0], vectors[:, :, 1:].sum(2)], 2), self._merge)
-        continued = starts > 0
-        x = run_conv(x, self._pre_conv, History(iter([state.pre_conv_tail]), slots, continued))
+        x = run_conv(x, self._pre_conv, History(iter([state.pre_conv_tail]), slots, starts > 0))
 
         positions = (starts[:, None] + torch.arange(frames, device=self._device)).clamp(max=self._max_frames - 1)
         groups = torch.tensor([[batch, frames, self._spec.sliding_window - 1 + frames]], device="cpu")
         placement = Placement(state.tables, slots.repeat_interleave(frames), positions.flatten(), groups)
         x = self._transformer(linear(x.flatten(0, 1), self._enter), state.cache, placement)[-1]
-        x = linear(x, self._leave).view(batch, frames, -1)
-        return self._run_vocoder(x, self._vocoder, state.tails, slots, continued)[0]
+        return linear(x, self._leave).view(batch, frames, -1)
 
 
 def _load_codebook(spec: CodecDecoderSpec, reader: Reader, index: int) -> Tensor:

@@ -8,10 +8,11 @@ import numpy as np
 from omnirun.checking import unknown
 from omnirun.errors import RequestError
 from omnirun.models.model import PromptFeed
+from omnirun.models.qwen3_tts.cloner import Conditioning
 from omnirun.models.qwen3_tts.spec import Limits, TTSSpec
 from omnirun.models.qwen3_tts.tokenizer import SpeechTokenizer
 from omnirun.request.prepared import ABSENT, Prompt
-from omnirun.request.request import Request
+from omnirun.request.request import CLONING_FIELDS, Request
 
 # A talker sometimes never ends. These cap its frames far above any real speaking rate.
 _MIN_FRAME_CAP, _FRAMES_PER_TOKEN = 192, 12
@@ -29,9 +30,11 @@ class TalkerPrompter:
         self._role = tokenizer.template("<|im_start|>assistant\n")
         self._turn = tokenizer.template("<|im_start|>"), tokenizer.template("<|im_end|>\n")
         ignored = {"raw", "stop", "json_schema", "regex"}
+        if spec.tts_model_type != "base":
+            ignored.update(CLONING_FIELDS)
         if spec.tts_model_type == "voice_design":
             ignored.add("voice")
-        elif spec.tts_model_size == "0b6":
+        elif spec.tts_model_size == "0b6" or spec.tts_model_type == "base":
             ignored.add("instructions")
         self.ignored_fields = frozenset(ignored)
 
@@ -55,34 +58,46 @@ class TalkerPrompter:
             if token_ids:
                 body.extend(token_ids)
                 tokenize = self._tokenizer.stream()
-            return self._layout(request, body, last, self._warning(text) if last else None) if body else None
+            prompt = self._layout(request, body, last, self._warning(text) if last else None) if body else None
+            return prompt if prompt and prompt.readable >= prompt.length else None  # a reference's frames need text
 
         return feed
 
     def _layout(self, request: Request, body: list[int], ended: bool, warning: str | None) -> Prompt:
         spec, talker = self._spec, self._spec.talker_config
-        if spec.tts_model_type == "base":
-            raise RequestError(
-                "a Base checkpoint speaks only by cloning a voice, which omnirun does not do. "
-                "Use a CustomVoice or VoiceDesign checkpoint."
-            )
         if self._limits.only_layout not in (None, request.text_layout):
             raise RequestError(f"this voice knows only text_layout={self._limits.only_layout}. Set that.")
-        text = [*body, spec.tts_eos_token_id] if ended else body
+        cloned = request.ref_audio if isinstance(request.ref_audio, Conditioning) else None
+        language, speaker = self._tags(request)
         rows = [(ABSENT, token_id) for token_id in self._instructions(request) + self._role]
-        rows += [(tag, spec.tts_pad_token_id) for tag in self._tags(request)]
-        rows.append((talker.codec_pad_id, spec.tts_bos_token_id))
+        rows += [(tag, spec.tts_pad_token_id) for tag in language + speaker]
+        embeds = ((len(rows), cloned.speaker),) if cloned else ()
+        rows += [(ABSENT, ABSENT)] * len(embeds) + [(talker.codec_pad_id, spec.tts_bos_token_id)]
+
+        text, frames = [*body, spec.tts_eos_token_id] if ended else body, np.empty((0, talker.num_code_groups))
+        if cloned and cloned.codes is not None:
+            text, frames = self._tokenizer.text((request.ref_text or "").strip()) + text, cloned.codes.numpy()
         if request.text_layout == "whole":
             rows += [(talker.codec_pad_id, token_id) for token_id in text]
-            text = [spec.tts_pad_token_id]
-        rows.append((talker.codec_bos_id, text[0]))
-        length = len(rows)
-        rows += [(ABSENT, token_id) for token_id in text[1:]]
+            text = []
+        first, length = len(rows), len(rows) + 1 + len(frames)
+        readable = sys.maxsize if ended else first + len(text)
 
-        table = np.full((len(rows), talker.num_code_groups + 1), ABSENT, dtype=np.int32)
-        table[:, [0, -1]] = rows
-        limit, readable = self.default_max_tokens(len(body)), sys.maxsize if ended else len(rows)
-        return Prompt(rows=table, length=length, max_tokens=limit, readable=readable, warning=warning)
+        table = np.full((max(length, first + len(text)), talker.num_code_groups + 1), ABSENT, dtype=np.int32)
+        table[:first, [0, -1]] = rows
+        table[first, 0], table[first + 1 : length, :-1] = talker.codec_bos_id, frames
+        table[first:length, -1] = spec.tts_pad_token_id
+        table[first : first + len(text), -1] = text
+        return Prompt(
+            rows=table,
+            length=length,
+            max_tokens=self.default_max_tokens(len(body)),
+            embeds=embeds,
+            primed=len(frames),
+            voiced=bool(speaker or cloned),
+            readable=readable,
+            warning=warning,
+        )
 
     def _given_ids(self, request: Request) -> list[int]:
         if request.messages is not None:
@@ -106,15 +121,15 @@ class TalkerPrompter:
         opening, closing = self._turn
         return opening + self._tokenizer.text(f"user\n{request.instructions}") + closing
 
-    def _tags(self, request: Request) -> list[int]:
-        """The codec ids that choose the language and the speaker."""
+    def _tags(self, request: Request) -> tuple[list[int], list[int]]:
+        """The codec ids that choose the language, and the one that chooses a speaker of the checkpoint's own."""
         talker = self._spec.talker_config
         language = (request.language or "auto").lower()
         offered = ["auto", *(name for name in self._languages if "dialect" not in name)]
         if language not in offered:
             raise RequestError(unknown("language", language, offered))
         speaker = []
-        if "voice" not in self.ignored_fields:
+        if self._spec.tts_model_type == "custom_voice":
             voice = (request.voice or next(iter(self._voices), "")).lower()
             if voice not in self._voices:
                 raise RequestError(f"unknown voice {voice!r}. This checkpoint has: {', '.join(self._voices)}.")
@@ -122,6 +137,6 @@ class TalkerPrompter:
             if language in ("auto", "chinese"):
                 language = self._dialects.get(voice, language)
         if language == "auto":
-            return [talker.codec_nothink_id, talker.codec_think_bos_id, talker.codec_think_eos_id, *speaker]
+            return [talker.codec_nothink_id, talker.codec_think_bos_id, talker.codec_think_eos_id], speaker
         tag = self._languages[language]
-        return [talker.codec_think_id, talker.codec_think_bos_id, tag, talker.codec_think_eos_id, *speaker]
+        return [talker.codec_think_id, talker.codec_think_bos_id, tag, talker.codec_think_eos_id], speaker

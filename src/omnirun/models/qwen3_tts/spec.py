@@ -45,6 +45,26 @@ class TTSSpec:
 
 
 @attrs.frozen(kw_only=True)
+class SpeakerEncoderSpec:
+    enc_dim: Positive = 1024
+    sample_rate: Positive = 24_000
+    mel_dim: Positive = 128
+    enc_channels: tuple[Positive, ...] = (512, 512, 512, 512, 1536)
+    enc_kernel_sizes: tuple[Positive, ...] = (5, 3, 3, 3, 1)
+    enc_dilations: tuple[Positive, ...] = (1, 2, 3, 4, 1)
+    enc_attention_channels: Positive = 128
+    enc_res2net_scale: Positive = 8
+    enc_se_channels: Positive = 128
+
+
+@attrs.frozen(kw_only=True)
+class BaseSpec:
+    """What only a Base checkpoint's config.json is read for. A fine-tuned one keeps the key without the weights."""
+
+    speaker_encoder_config: SpeakerEncoderSpec
+
+
+@attrs.frozen(kw_only=True)
 class GenerationSpec:
     do_sample: bool = True
     temperature: float = 0.9
@@ -56,7 +76,7 @@ class GenerationSpec:
     subtalker_top_k: int = 50
     subtalker_top_p: float = 1.0
     max_new_tokens: Positive = 8192
-    non_streaming_mode: bool = True
+    non_streaming_mode: bool | None = None  # None: true, except for a Base checkpoint
 
 
 @attrs.frozen(kw_only=True)
@@ -75,6 +95,37 @@ class CodecDecoderSpec(DecoderSpec):
 class CodecSpec:
     decoder_config: CodecDecoderSpec
     output_sample_rate: Positive
+
+
+@attrs.frozen(kw_only=True)
+class CodecEncoderSpec:
+    sampling_rate: Positive
+    num_filters: Positive
+    upsampling_ratios: list[Positive]
+    hidden_size: Positive
+    intermediate_size: Positive
+    num_hidden_layers: Positive
+    num_attention_heads: Positive
+    head_dim: Positive
+    sliding_window: Positive
+    codebook_size: Positive
+    codebook_dim: Positive
+    kernel_size: Positive = 7
+    residual_kernel_size: Positive = 3
+    last_kernel_size: Positive = 3
+    compress: Positive = 2
+    num_semantic_quantizers: Positive = 1
+    norm_eps: float = 1e-5
+    rope_theta: float = 10_000
+    # Mimi has these options, and no Qwen3-TTS checkpoint uses another value.
+    num_residual_layers: Literal[1] = 1
+    pad_mode: Literal["constant"] = "constant"
+    hidden_act: Literal["gelu"] = "gelu"
+
+
+@attrs.frozen(kw_only=True)
+class BaseCodecSpec:
+    encoder_config: CodecEncoderSpec
 
 
 @attrs.frozen(kw_only=True)

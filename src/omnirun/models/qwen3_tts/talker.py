@@ -1,20 +1,32 @@
-"""Loads the talker, its code predictor and its codec."""
+"""Loads the talker, its code predictor, its codec and, for a Base checkpoint, its encoders."""
 
 import attrs
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnirun.errors import ConfigError
 from omnirun.kernels.linear import linear
 from omnirun.models.backend import Backend
 from omnirun.models.checkpoint import Checkpoint, ModelConfig
 from omnirun.models.decoder import Decoder, Family
 from omnirun.models.model import CodePredictor, Model, Speech, longest_sequence
+from omnirun.models.qwen3_tts.cloner import Cloner
 from omnirun.models.qwen3_tts.codec import Codec
+from omnirun.models.qwen3_tts.codec_encoder import CodecEncoder
 from omnirun.models.qwen3_tts.prompt import TalkerPrompter
-from omnirun.models.qwen3_tts.spec import CodecSpec, GenerationSpec, Limits, TalkerSpec, TTSSpec
+from omnirun.models.qwen3_tts.speaker_encoder import SpeakerEncoder
+from omnirun.models.qwen3_tts.spec import (
+    BaseCodecSpec,
+    BaseSpec,
+    CodecSpec,
+    GenerationSpec,
+    Limits,
+    TalkerSpec,
+    TTSSpec,
+)
 from omnirun.models.qwen3_tts.tokenizer import SpeechTokenizer
-from omnirun.models.weights import Reader
+from omnirun.models.weights import Reader, Weights
 from omnirun.request.prepared import ABSENT
 from omnirun.request.request import Request
 
@@ -53,7 +65,7 @@ def load_talker(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) -
     generation = checkpoint.read("generation_config", GenerationSpec, optional=True)
     limits = checkpoint.read("omnirun", Limits, optional=True)
     codec_spec = checkpoint.read("speech_tokenizer/config", CodecSpec)
-    prompter = TalkerPrompter(spec, limits, SpeechTokenizer(checkpoint), generation.max_new_tokens)
+    tokenizer, clones = SpeechTokenizer(checkpoint), spec.tts_model_type == "base"
     max_len = longest_sequence(config.max_len, talker.max_position_embeddings)
 
     weights, codec_weights = checkpoint.weights(), checkpoint.weights("speech_tokenizer")
@@ -64,8 +76,12 @@ def load_talker(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) -
     predictor = _load_predictor(talker, reader / "code_predictor", embed.tables)
     codec_backend = _codec_backend(config, backend)
     codec = Codec(codec_spec, Reader(codec_weights, codec_backend) / "decoder", max_len)
-    # The speaker encoder and the codec's encoder turn audio into conditioning; speaking needs neither.
-    weights.finish(unused=["speaker_encoder.*"] if spec.tts_model_type == "base" else [])
+    blank_row = (ABSENT,) * talker.num_code_groups + (spec.tts_pad_token_id,)
+    cloner = None
+    if clones:
+        blank = embed(torch.tensor([blank_row], device=backend.device))[0]
+        cloner = _load_cloner(checkpoint, talker, weights, codec_weights, blank)
+    weights.finish(unused=[])
     codec_weights.finish(unused=["encoder.*", "decoder.quantizer.rvq_*.input_proj.weight"])
 
     eos = frozenset({talker.codec_eos_token_id})
@@ -73,13 +89,19 @@ def load_talker(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) -
         embed=embed,
         backbone=backbone,
         head=head,
-        speech=Speech(predictor=predictor, codec=codec, codec_dtype=codec_backend.matrix_dtype or codec_backend.dtype),
+        speech=Speech(
+            predictor=predictor,
+            codec=codec,
+            codec_dtype=codec_backend.matrix_dtype or codec_backend.dtype,
+            voices=tuple(name.lower() for name in talker.spk_id or ()),
+            cloner=cloner,
+        ),
         max_len=max_len,
-        blank_row=(ABSENT,) * talker.num_code_groups + (spec.tts_pad_token_id,),
+        blank_row=blank_row,
         eos_token_ids=eos,
         forbidden_token_ids=frozenset(range(talker.vocab_size - _CONTROL_IDS, talker.vocab_size)) - eos,
-        defaults=_defaults(generation),
-        prompter=prompter,
+        defaults=_defaults(generation, clones),
+        prompter=TalkerPrompter(spec, limits, tokenizer, generation.max_new_tokens),
         vocabulary=None,
         notice=limits.notice,
     )
@@ -106,7 +128,23 @@ def _load_predictor(talker: TalkerSpec, reader: Reader, embeddings: tuple[Tensor
     )
 
 
-def _defaults(generation: GenerationSpec) -> Request:
+def _load_cloner(
+    checkpoint: Checkpoint, talker: TalkerSpec, weights: Weights, codec_weights: Weights, blank: Tensor
+) -> Cloner:
+    speaker = checkpoint.read("config", BaseSpec).speaker_encoder_config
+    if speaker.enc_dim != talker.hidden_size:
+        raise ConfigError("config.json's enc_dim is not the talker's width. Use the config saved with these weights.")
+    codec = checkpoint.read("speech_tokenizer/config", BaseCodecSpec).encoder_config
+    host = Backend(device=torch.device("cpu"), dtype=torch.float32)
+    return Cloner(
+        SpeakerEncoder(speaker, Reader(weights, host) / "speaker_encoder"),
+        CodecEncoder(codec, Reader(codec_weights, host) / "encoder", talker.num_code_groups),
+        blank,
+    )
+
+
+def _defaults(generation: GenerationSpec, clones: bool) -> Request:
+    whole = not clones if generation.non_streaming_mode is None else generation.non_streaming_mode
     return Request(
         temperature=generation.temperature if generation.do_sample else 0.0,
         top_k=generation.top_k,
@@ -118,5 +156,5 @@ def _defaults(generation: GenerationSpec) -> Request:
             "top_k": generation.subtalker_top_k,
             "top_p": generation.subtalker_top_p,
         },
-        text_layout="whole" if generation.non_streaming_mode else "incremental",
+        text_layout="whole" if whole else "incremental",
     )

@@ -1,5 +1,6 @@
 """The codec's convolutions, from latent frames up to samples. Signals are [batch, time, channels]."""
 
+import math
 from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
@@ -99,12 +100,28 @@ def _extend(x: Tensor, history: History) -> Tensor:
 
 
 def new_tails(vocoder: Vocoder, slots: int) -> tuple[Tensor, ...]:
-    convs = [vocoder.first]
-    for block in vocoder.blocks:
-        convs += [block.upsample, *(wide for wide, _ in block.units)]
     shapes = [(_TAPS - 1, len(stage.gamma)) for stage in vocoder.stages]
-    shapes += [((c.product.taps - 1) * c.product.dilation, c.inputs) for c in (*convs, vocoder.last)]
+    shapes += [((c.product.taps - 1) * c.product.dilation, c.inputs) for c in _convs_with_tails(vocoder)]
     return tuple(vocoder.first.bias.new_zeros(slots, *shape) for shape in shapes)
+
+
+def reach(vocoder: Vocoder) -> int:
+    """How many frames back a sample can depend on."""
+    frames, rows_per_frame = 0.0, 1
+    for stage in vocoder.stages:
+        rows_per_frame *= stage.upsample.stride
+        frames += (_TAPS - 1) / rows_per_frame
+    for conv in _convs_with_tails(vocoder):
+        frames += (conv.product.taps - 1) * conv.product.dilation / rows_per_frame
+        rows_per_frame *= conv.stride
+    return math.ceil(frames)
+
+
+def _convs_with_tails(vocoder: Vocoder) -> Iterator[Conv]:
+    yield vocoder.first
+    for block in vocoder.blocks:
+        yield from (block.upsample, *(wide for wide, _ in block.units))
+    yield vocoder.last
 
 
 def load_vocoder(spec: CodecDecoderSpec, reader: Reader) -> Vocoder:

@@ -10,7 +10,7 @@ from omnirun.errors import RequestError
 from omnirun.models.model import PromptFeed
 from omnirun.models.text.vocabulary import Vocabulary
 from omnirun.request.prepared import Prompt
-from omnirun.request.request import Request
+from omnirun.request.request import CLONING_FIELDS, Request
 
 DEFAULT_MAX_TOKENS = 512
 _ANSWER = "<the answer so far>"
@@ -21,7 +21,9 @@ class TextPrompter:
     vocabulary: Vocabulary | None
     vocab_size: int
 
-    ignored_fields = frozenset({"mtp", "voice", "language", "instructions", "text_layout", "audio_format"})
+    ignored_fields = frozenset(
+        {"mtp", "voice", "language", "instructions", "text_layout", "split", "audio_format", *CLONING_FIELDS}
+    )
 
     def __call__(self, request: Request, *, continues: bool = False) -> Prompt:
         token_ids = request.token_ids or self._encode(request, continues)

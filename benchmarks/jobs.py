@@ -1,0 +1,75 @@
+"""Two long jobs through the command line: a book in the demo voice, and hidden states of very many prompts."""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import attrs
+import transformers
+from listening import Listener
+
+import omnirun
+from omnirun.engine.narration import PARAGRAPH_PAUSE_S
+from omnirun.request.segments import split
+
+SENTENCES = Path(__file__).with_name("sentences.txt").read_text().splitlines()
+
+
+def run(folder: Path, *overrides: str) -> dict:
+    subprocess.run([sys.executable, "-m", "omnirun", *overrides, f"output={folder}"], check=True, capture_output=True)
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def book(folder: Path, overrides: list[str], words: int = 5000) -> None:
+    """Each sentence comes equally often, so the book and the single sentences have the same words."""
+    rng, passes = random.Random(0), -(-words // len(" ".join(SENTENCES).split()))
+    shuffled = [sentence for _ in range(passes) for sentence in rng.sample(SENTENCES, len(SENTENCES))]
+    text = "\n\n".join(textwrap.fill(" ".join(shuffled[n : n + 9]), 72) for n in range(0, len(shuffled), 9))
+    (folder / "book.txt").write_text(text)
+    (folder / "single.txt").write_text("\n".join(SENTENCES))
+    common = "+runner=ar_mtp", "request.seed=0", *overrides
+    metrics = run(folder / "book", *common, f"request.text_file={folder / 'book.txt'}")
+    print(f"{metrics['audio_s']:.0f} s of audio in {metrics['wall_s']:.0f} s, {megabytes(metrics)} MB", flush=True)
+    run(folder / "single", *common, f"input={folder / 'single.txt'}")
+
+    # Whisper hears 30 s at a time. The demo voice says n bytes in n + 8 frames, which tells where to cut the file.
+    [whole], segments, clips, end = omnirun.read_results(folder / "book"), split(text, pack=True), [], 0
+    for segment in segments:
+        start = end + round(PARAGRAPH_PAUSE_S * whole.sample_rate) * (segment.opens_paragraph and end > 0)
+        end = start + 1920 * (len(segment.text.encode()) + 8)
+        clips.append(attrs.evolve(whole, audio=whole.audio[start:end]))
+    said = [segment.text for segment in segments]
+    assert (end, " ".join(said)) == (len(whole.audio), " ".join(shuffled))
+    listener = Listener()
+    for name, heard in {"book": (said, clips), "single": (SENTENCES, omnirun.read_results(folder / "single"))}.items():
+        print("{}: word error rate {:.1%} of {} words".format(name, *listener.word_error_rate(*heard)), flush=True)
+
+
+def prompts(folder: Path, overrides: list[str]) -> None:
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=300, **sizes)).save_pretrained(folder / "model")
+    job = "+runner=ar", f"model.path={folder / 'model'}", "request.export=[hidden]", "request.export_positions=last"
+    rng = random.Random(0)
+    for number, count in enumerate([32, 10_000, 100_000, 10_000]):  # the first compiles
+        rows = (json.dumps({"token_ids": rng.choices(range(300), k=rng.randint(8, 56))}) for _ in range(count))
+        (folder / "in.jsonl").write_text("\n".join(rows))
+        metrics = run(folder / str(number), *job, "request.max_tokens=0", f"input={folder / 'in.jsonl'}", *overrides)
+        print(f"{count:,} prompts: {metrics['wall_s']:.1f} s, {megabytes(metrics)} MB", flush=True)
+
+
+def megabytes(metrics: dict) -> int:
+    return metrics["peak_memory_bytes"]["host"] >> 20
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", choices=["book", "prompts"])
+    parser.add_argument("overrides", nargs="*")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        {"book": book, "prompts": prompts}[args.job](Path(scratch), args.overrides)

@@ -1,0 +1,154 @@
+"""The requests of one call to the engine, as its caller's thread sees them."""
+
+import weakref
+from collections import deque
+from collections.abc import Generator, Iterable
+from typing import Literal
+
+from omnirun import machine
+from omnirun.engine.channel import Channel
+from omnirun.engine.driver import Driver
+from omnirun.engine.intake import Script
+from omnirun.engine.narration import Narration, Progress
+from omnirun.engine.tracker import Tracker
+from omnirun.errors import RequestError
+from omnirun.request.request import Request
+from omnirun.request.result import Result, join
+
+# What the caller gets: a result for each request; the same, but a long text's by segment; or all as it comes.
+Delivery = Literal["whole", "segments", "live"]
+Narrations = weakref.WeakValueDictionary[int, Narration]
+
+_MAX_HELD_BATCHES = 64  # of finished results that wait for an earlier request
+
+
+class Call:
+    def __init__(self, driver: Driver, narrations: Narrations, delivery: Delivery) -> None:
+        """`narrations` are all the engine's."""
+        self._driver, self._everyones, self._delivery = driver, narrations, delivery
+        self._channel: Channel[tuple[Narration | None, Result]] = Channel()
+        self._trackers: dict[int, Tracker] = {}  # by index, until their last result has come
+        self._narrations: dict[Narration, list[Result]] = {}  # with the chunks that wait to be joined
+        self._new: list[Tracker] = []
+        self._ready: deque[Result] = deque()
+
+    def add(self, index: int, request: Request, done: Progress | None = None) -> None:
+        """`done` is what an earlier run has read of a long text. A request that cannot run gets an error result."""
+        loop, put, live = self._driver.loop, self._channel.put, self._delivery == "live"
+        try:
+            plan = loop.intake.plan(checked(request), id_of(request, index))
+        except RequestError as error:
+            self._ready.append(refusal(request, index, error))
+            return
+        if isinstance(plan, Script):
+            batch, done = loop.scheduler.config.max_batch, done or Progress()
+            narration = Narration(loop.intake, plan, index, lambda *x: put(x), max_batch=batch, live=live, done=done)
+            self._narrations[narration] = []
+            self._everyones[id(narration)] = narration
+            self._advance(narration)
+        else:
+            self._trackers[index] = Tracker(plan, loop.intake.model, index, lambda x: put((None, x)), streams=live)
+            self._new.append(self._trackers[index])
+
+    def add_all(self, requests: Iterable[Request]) -> None:
+        for index, request in enumerate(requests):
+            self.add(index, request)
+
+    def get(self, *, in_background: bool = False) -> Result:
+        """The next result or chunk. Unless `in_background`, this thread may run the steps."""
+        self._start(wake=in_background)
+        while not self._ready:
+            self._route(*(self._channel.get() if in_background else self._driver.wait(self._channel)))
+            self._start(wake=in_background)
+        return self._ready.popleft()
+
+    async def aget(self) -> Result:
+        self._start(wake=True)
+        while not self._ready:
+            self._route(*await self._channel.aget())
+            self._start(wake=True)
+        return self._ready.popleft()
+
+    def run(
+        self, jobs: Iterable[tuple[Request, Progress]], window: int, *, ordered: bool
+    ) -> Generator[Result, None, None]:
+        """Keeps `window` requests going, and takes the next only when there is room."""
+        source, running, yielded = enumerate(jobs), 0, 0
+        finished: dict[int, Result] = {}
+        try:
+            while True:
+                while running < window and len(finished) < _MAX_HELD_BATCHES * window:
+                    if (job := next(source, None)) is None:
+                        break
+                    self.add(job[0], *job[1])
+                    running += 1
+                if not running:
+                    return
+                result = self.get()
+                running -= bool(result.finish_reason)
+                finished[result.index if ordered else yielded] = result
+                while yielded in finished:
+                    yield finished.pop(yielded)
+                    yielded += 1
+        finally:
+            self.abandon()
+            machine.release_worker_threads()
+
+    def abandon(self) -> None:
+        self._abort([*self._trackers.values(), *(x for narration in self._narrations for x in narration.trackers)])
+
+    def _start(self, *, wake: bool) -> None:
+        """One command for all, so that no step sees only some of them."""
+        new, self._new = self._new, []
+        if new and self._driver.closed:  # a long text that was being read when the engine closed
+            for tracker in new:
+                tracker.finish_reason = "abort"
+                tracker.emit()
+        elif new:
+            self._driver.submit(lambda loop: loop.add(new))
+            if wake:
+                self._driver.wake()
+
+    def _route(self, narration: Narration | None, result: Result) -> None:
+        if narration is None:
+            self._ready.append(result)
+            if result.finish_reason:
+                del self._trackers[result.index]
+        elif not narration.finished:
+            narration.absorb(result)
+            self._advance(narration)
+
+    def _advance(self, narration: Narration) -> None:
+        held = self._narrations[narration]
+        held += narration.chunks()
+        if not narration.finished:
+            self._new += narration.due()
+            held += narration.chunks()
+        if narration.finished:
+            del self._narrations[narration]
+            unwanted = narration.trackers
+            self._new = [tracker for tracker in self._new if tracker not in unwanted]
+            self._abort(unwanted)
+        if self._delivery != "whole":
+            self._ready += held
+            held.clear()
+        elif narration.finished:
+            self._ready.append(join(held))
+
+    def _abort(self, trackers: list[Tracker]) -> None:
+        if unfinished := [tracker for tracker in trackers if tracker.finish_reason is None]:
+            self._driver.post(lambda loop: loop.abort(unfinished))
+
+
+def checked(request: Request) -> Request:
+    if not isinstance(request, Request):
+        raise TypeError(f"expected an omnirun.Request, not {type(request).__name__}")
+    return request
+
+
+def id_of(request: Request, index: int) -> str:
+    return str(index if request.id is None else request.id)
+
+
+def refusal(request: Request, index: int, error: RequestError) -> Result:
+    return Result(id=id_of(request, index), index=index, finish_reason="error", error=str(error))

@@ -1,0 +1,64 @@
+"""Turns a recording into what a Base talker is prompted with, and remembers the result by the recording's content."""
+
+import functools
+import threading
+from collections import OrderedDict
+
+import attrs
+import soxr
+import torch
+from torch import Tensor
+
+from omnirun import machine
+from omnirun.models.qwen3_tts.codec_encoder import CodecEncoder
+from omnirun.models.qwen3_tts.speaker_encoder import SpeakerEncoder
+from omnirun.request.reference import Reference
+
+_REMEMBERED = 1024  # of at most 100 kB each
+
+
+@attrs.frozen(eq=False)
+class Conditioning:
+    speaker: Tensor  # [1, width]: the prompt's row that says who speaks
+    codes: Tensor | None  # [frames, codebooks], for cloning in context
+
+
+class Cloner:
+    """It runs in the caller's thread, on the CPU and in float32, so a recording gives the same voice on any device."""
+
+    def __init__(self, speaker_encoder: SpeakerEncoder, codec_encoder: CodecEncoder, blank: Tensor) -> None:
+        """`blank` is the talker's embedding of a row without text or codes."""
+        self._speaker_encoder, self._codec_encoder, self._blank = speaker_encoder, codec_encoder, blank
+        self._known: OrderedDict[tuple[object, bytes], Tensor] = OrderedDict()
+        self._known_lock, self._encoding = threading.Lock(), threading.Lock()
+
+    def __call__(self, reference: Reference, *, in_context: bool) -> Conditioning:
+        speaker = (self._host_blank + self._encode(self._speaker_encoder, reference).to(self._blank.dtype))[None]
+        return Conditioning(speaker, self._encode(self._codec_encoder, reference) if in_context else None)
+
+    @functools.cached_property
+    def _host_blank(self) -> Tensor:
+        return self._blank.cpu()
+
+    def _encode(self, encoder: SpeakerEncoder | CodecEncoder, reference: Reference) -> Tensor:
+        key = encoder, reference.digest
+        if (known := self._recall(key)) is not None:
+            return known
+        with self._encoding, machine.own_modes(torch.device("cpu")):  # one at a time: a minute of audio takes 2 GB
+            if (known := self._recall(key)) is not None:
+                return known
+            samples, rate = reference.samples, encoder.sample_rate
+            samples = samples if reference.rate == rate else soxr.resample(samples, reference.rate, rate)
+            encoded = encoder(torch.from_numpy(samples))
+            machine.release_worker_threads()
+            with self._known_lock:
+                self._known[key] = encoded
+                if len(self._known) > _REMEMBERED:
+                    self._known.popitem(last=False)
+            return encoded
+
+    def _recall(self, key: tuple[object, bytes]) -> Tensor | None:
+        with self._known_lock:
+            if key in self._known:
+                self._known.move_to_end(key)
+            return self._known.get(key)

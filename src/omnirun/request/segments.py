@@ -1,0 +1,110 @@
+"""Cuts a long text into pieces that a talker reads well."""
+
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import NamedTuple
+
+# Lengths are in Latin letters. A Chinese character takes about as long to say as three.
+LONGEST_UNSPLIT, _LONGEST_SEGMENT = 600, 300
+_WIDE = "\u1100-\u11ff\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff\uff00-\uff60\U00020000-\U0003ffff"
+_UNSPACED = re.compile("[\u0e00-\u0eff\u2e80-\u9fff\uf900-\ufaff\uff00-\uff60\U00020000-\U0003ffff]")
+_WIDE_RUN = re.compile(f"[{_WIDE}]+")
+_WIDEST_WRAP, _RAGGED = 200, 12  # columns: no editor wraps later, and one that balances lines may stop this much early
+
+_CLOSERS = "\"'\u201d\u2019»)\\]）」』】》*_"
+_SENTENCE_END = re.compile(f"[.!?…।؟][{_CLOSERS}]* |[。！？]+[{_CLOSERS}]* ?")
+_ABBREVIATION = re.compile(r"\b(?:[A-HJ-Z]|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|Rev|Gen|Capt|Col|Lt|Sgt|vs|cf|\w\.\w)\. \Z")
+_NUMBERING = re.compile(r"\b(?:No|Fig|Vol|Ch|pp?)\. \Z")
+_LESSER_ENDS = [
+    re.compile(end) for end in (f"[;:,—][{_CLOSERS}]* |[，、；：]", " ", f"(?s).{{{_LONGEST_SEGMENT // 3}}}")
+]
+
+
+class Segment(NamedTuple):
+    text: str
+    opens_paragraph: bool
+
+
+def spoken_length(text: str) -> int:
+    return len(text) + 2 * sum(map(len, _WIDE_RUN.findall(text)))
+
+
+def split(text: str, *, pack: bool) -> list[Segment]:
+    """Into sentences or, with `pack`, runs of them. What has no letter or digit, such as `* * *`, is left out."""
+    segments = []
+    for paragraph in paragraphs(text):
+        pieces = [piece for sentence in _sentences(paragraph) for piece in _shortened(sentence, _LESSER_ENDS)]
+        spoken = [piece for piece in (_packed(pieces) if pack else pieces) if any(map(str.isalnum, piece))]
+        segments += [Segment(piece.strip(), index == 0) for index, piece in enumerate(spoken)]
+    return segments
+
+
+def paragraphs(text: str) -> Iterator[str]:
+    """Each on one line, with single spaces."""
+    lines = (line.rstrip() for line in text.replace("\u2029", "\n\n").splitlines())
+    for filled, group in itertools.groupby(lines, bool):
+        if filled:
+            block = list(group)
+            width, words = max(map(_columns, block)), [block[0]]
+            for line, following in itertools.pairwise(block):
+                if _ends_paragraph(line, following, width):
+                    yield " ".join("".join(words).split())
+                    words = []
+                words += [_joint(line, following.lstrip()), following.lstrip()]
+            yield " ".join("".join(words).split())
+
+
+def _ends_paragraph(line: str, following: str, width: int) -> bool:
+    """Whether the author broke this line, and not an editor that wraps at `width`."""
+    word = following.split(maxsplit=1)[0]
+    if word[0].islower() or line[-1] in ",;，、；":
+        return False
+    needed = 2 if _UNSPACED.search(word) else _columns(word)
+    indented = _indent(following) > _indent(line)
+    return indented or width > _WIDEST_WRAP or _columns(line) + needed + _RAGGED < width
+
+
+def _joint(line: str, following: str) -> str:
+    hyphenated = line[-1] in "-—" and line[-2:-1].strip()
+    return "" if hyphenated or _UNSPACED.search(line[-2:] + following[:2]) else " "
+
+
+def _columns(line: str) -> int:
+    return len(line) if line.isascii() else sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in line)
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def _sentences(paragraph: str) -> Iterator[str]:
+    start = 0
+    for match in _SENTENCE_END.finditer(paragraph):
+        end = match.end()
+        before, after = paragraph[max(end - 8, 0) : end], paragraph[end : end + 1]
+        goes_on = after.islower() or _ABBREVIATION.search(before) or (after.isdigit() and _NUMBERING.search(before))
+        if not goes_on or match[0][0] in "。！？":
+            yield paragraph[start:end]
+            start = end
+    yield paragraph[start:]
+
+
+def _shortened(text: str, ends: list[re.Pattern[str]]) -> list[str]:
+    """A sentence that is too long, cut at clauses, else at words, else anywhere."""
+    if spoken_length(text) <= _LONGEST_SEGMENT:
+        return [text]
+    cuts = [0, *(match.end() for match in ends[0].finditer(text)), len(text)]
+    return _packed([piece for span in itertools.pairwise(cuts) for piece in _shortened(text[slice(*span)], ends[1:])])
+
+
+def _packed(pieces: list[str]) -> list[str]:
+    runs, room = [""], _LONGEST_SEGMENT
+    for piece in pieces:
+        if (length := spoken_length(piece)) > room:
+            runs.append("")
+            room = _LONGEST_SEGMENT
+        runs[-1] += piece
+        room -= length
+    return runs

@@ -1,0 +1,75 @@
+"""Named voices. A file holds the recording itself, so it serves every checkpoint that can clone."""
+
+import os
+import unicodedata
+from pathlib import Path
+
+import attrs
+import safetensors.numpy
+
+from omnirun import files
+from omnirun.errors import RequestError
+from omnirun.request.reference import Reference, read_reference
+
+FORMAT_VERSION = 1
+
+
+@attrs.frozen
+class Voice:
+    reference: Reference
+    text: str | None  # what the recording says
+
+
+class VoiceFolder:
+    """Its methods raise RequestError."""
+
+    def __init__(self, path: str | None) -> None:
+        default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "omnirun" / "voices"
+        self.path = Path(path or default).expanduser().absolute()
+
+    def names(self) -> list[str]:
+        return sorted(self._files())
+
+    def find(self, name: str) -> Path | None:
+        return self._files().get(_folded(name))
+
+    def save(self, name: str, voice: Voice, *, overwrite: bool) -> Path:
+        if not files.can_name_a_file(stem := _folded(name)):
+            raise RequestError(f"this voice's name cannot name a file. {files.NAME_RULE}")
+        if (path := self.find(name)) and not overwrite:
+            raise RequestError(f"there is already a voice {name!r}. Choose another name, or set overwrite.")
+        metadata = {"format_version": str(FORMAT_VERSION), "sample_rate": str(voice.reference.rate)}
+        metadata |= {"ref_text": voice.text} if voice.text else {}
+        self.path.mkdir(parents=True, exist_ok=True)
+        path = path or self.path / f"{stem}.safetensors"
+        files.write_bytes(path, safetensors.numpy.save({"audio": voice.reference.samples}, metadata))
+        return path
+
+    def load(self, name: str) -> Voice:
+        path = self._existing(name)
+        try:
+            with safetensors.safe_open(path, "np") as file:
+                metadata = file.metadata() or {}
+                if (version := int(metadata["format_version"])) <= FORMAT_VERSION:
+                    source = file.get_tensor("audio"), int(metadata["sample_rate"])
+        except (safetensors.SafetensorError, OSError, KeyError, ValueError):
+            raise RequestError(f"{path.name} is damaged, or is not a voice. Save the voice again.") from None
+        if version > FORMAT_VERSION:
+            raise RequestError(f"{path.name} has format version {version}, from a newer omnirun. Upgrade to use it.")
+        return Voice(read_reference(source), metadata.get("ref_text"))
+
+    def delete(self, name: str) -> None:
+        self._existing(name).unlink()
+
+    def _existing(self, name: str) -> Path:
+        if path := self.find(name):
+            return path
+        raise RequestError(f"unknown voice {name!r}. The saved voices are: {', '.join(self.names()) or '(none)'}.")
+
+    def _files(self) -> dict[str, Path]:
+        """A name is only ever looked up here, never joined to a path."""
+        return {_folded(path.stem): path for path in self.path.glob("*.safetensors")}
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name.strip().lower())

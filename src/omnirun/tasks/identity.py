@@ -1,0 +1,65 @@
+"""What decides a job's output, and so whether a stored result can stand. Batch sizes and devices do not."""
+
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from omnirun.models.checkpoint import fingerprint
+from omnirun.request.request import FILE_FIELDS, Request, given_fields
+from omnirun.request.voices import VoiceFolder
+from omnirun.tasks.inputs import Row
+from omnirun.tasks.job import Job
+
+_DECISIVE_PARTS = ("sampler", "mtp_head", "hidden_exporter", "logits_processors")
+
+
+def job_settings(job: Job) -> dict[str, Any]:
+    return {
+        "runner": {name: job.tree["runner"].get(name) for name in _DECISIVE_PARTS},
+        # Without the defaults, so that a new key leaves older folders resumable.
+        "model": attrs.asdict(job.engine.model, filter=lambda key, value: key.name != "dims" and value != key.default),
+        "checkpoint_files": fingerprint(job.engine.model),
+        "request": given_fields(job.request) | ({} if job.files.text is None else {"text": job.files.text}),
+    }
+
+
+def sha256(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+class RowDigests:
+    """Gives a row the digest of its fields, in which a file or a saved voice counts by its content."""
+
+    def __init__(self, job: Job) -> None:
+        self._defaults = job.engine.request
+        self._find_voice = functools.lru_cache(VoiceFolder(job.engine.voices_dir).find)
+
+    def __call__(self, row: Row) -> Row:
+        if not isinstance(row.request, Request):
+            return row
+        fields = given_fields(row.request)
+        if fields.keys().isdisjoint(("voice", "ref_audio")):
+            fields |= {"voice": self._defaults.voice, "ref_audio": self._defaults.ref_audio}
+        paths = {name: Path(value) for name in FILE_FIELDS if isinstance(value := fields.get(name), str)}
+        if isinstance(voice := fields.get("voice"), str) and (saved := self._find_voice(voice)):
+            paths["saved_voice"] = saved
+        fields |= {name: _content(path) for name, path in paths.items()} | {"id": None, "priority": None}
+        return attrs.evolve(row, sha256=sha256({name: value for name, value in fields.items() if value is not None}))
+
+
+def _content(path: Path) -> str:
+    try:
+        stat = (path := path.expanduser()).stat()
+        return _file_sha256(path, stat.st_ino, stat.st_size, stat.st_ctime_ns) if path.is_file() else "missing"
+    except (OSError, ValueError, RuntimeError):  # the request will say what is wrong with the path
+        return "missing"
+
+
+@functools.lru_cache(1024)
+def _file_sha256(path: Path, *version: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

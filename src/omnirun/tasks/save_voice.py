@@ -1,0 +1,23 @@
+"""task=save_voice: keeps a recording under a name. It loads no model."""
+
+import logging
+
+from omnirun.errors import ConfigError, RequestError
+from omnirun.request.reference import read_reference
+from omnirun.request.voices import Voice, VoiceFolder
+from omnirun.tasks.job import Job
+
+logger = logging.getLogger(__name__)
+
+
+def run_save_voice(job: Job) -> int:
+    request = job.request
+    if request.voice is None or request.ref_audio is None:
+        raise ConfigError("task=save_voice needs request.voice=NAME and request.ref_audio=FILE.")
+    try:
+        voice = Voice(read_reference(request.ref_audio), request.ref_text)
+        path = VoiceFolder(job.engine.voices_dir).save(request.voice, voice, overwrite=job.files.overwrite)
+    except RequestError as error:
+        raise ConfigError(str(error)) from None
+    logger.info("Wrote %s. A Base checkpoint speaks with it as request.voice=%s", path, request.voice)
+    return 0
