@@ -28,6 +28,15 @@ bench:
   warmup: 1
   repeats: 3
 
+server:
+  host: 127.0.0.1
+  port: 8000
+  max_queue: 256
+  max_body_mb: 16
+  max_text: 4096
+  idle_timeout_s: 30
+  drain_timeout_s: 30
+
 text: null
 input: null
 output: null
@@ -75,6 +84,7 @@ request:
   ref_audio: null
   ref_text: null
   clone: null
+  speaker_embedding: null
   export: null
   export_positions: null
   additional_information: null

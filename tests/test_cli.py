@@ -206,4 +206,9 @@ def test_every_example_in_the_help_composes(capsys):
         main(["--help"])
     examples = [shlex.split(line)[1:] for line in capsys.readouterr().out.splitlines() if line.startswith("  omnirun ")]
     points = [point for words in examples for point in expand_sweep([word for word in words if word != "-m"])]
-    assert {Job.from_composed(compose(point)).task.name for point in points} == {"generate", "bench", "save_voice"}
+    assert {Job.from_composed(compose(point)).task.name for point in points} == {
+        "generate",
+        "bench",
+        "serve",
+        "save_voice",
+    }

@@ -14,11 +14,12 @@ from omnirun.tasks.bench import run_bench
 from omnirun.tasks.generate import run_generate
 from omnirun.tasks.job import Job
 from omnirun.tasks.save_voice import run_save_voice
+from omnirun.tasks.serve import run_serve
 from omnirun.tasks.sweep import run_sweep
 
 logger = logging.getLogger("omnirun")
 
-_TASKS = {"generate": run_generate, "bench": run_bench, "save_voice": run_save_voice}
+_TASKS = {"generate": run_generate, "bench": run_bench, "serve": run_serve, "save_voice": run_save_voice}
 _GUIDE = """\
 runners:
   +runner=ar        a language model: text, tokens and hidden states (default: SmolLM2-135M-Instruct)
@@ -32,6 +33,7 @@ examples:
   omnirun +runner=ar text="Why is the sky blue?" 'request.export=[hidden]'
   omnirun +runner=ar model.path=Qwen/Qwen3-0.6B input=prompts.jsonl output=out
   omnirun +runner=ar text="Is the sky blue?" 'request.regex=Yes|No' request.logprobs=2
+  omnirun +runner=ar_mtp task=serve server.port=8000
   omnirun -m +runner=ar_mtp task=bench compile=eager,inductor bench.concurrency=1,8
 
 common keys (--cfg shows them all, with their values):
@@ -44,7 +46,7 @@ common keys (--cfg shows them all, with their values):
   model.quantize=.. int8 or int4: faster on a CPU, at some cost in quality
   device=...        auto, cpu, cuda, cuda:1
   compile=...       auto, inductor, eager (starts at once, runs slower)
-  task=...          generate, bench, save_voice
+  task=...          generate, bench, serve, save_voice
   request.FIELD=... a default for every request: max_tokens, temperature, top_k, top_p, seed, stop,
                     logprobs, json_schema, regex, voice, language, instructions, export, ...
 

@@ -36,7 +36,7 @@ _LITERAL_KEYS = _SWEPT_LITERAL_KEYS.union(
     ("request.regex", "request.json_schema"),
 )
 _ROOT_KEYS = frozenset(
-    {"runner", "model", "compile", "task", "device", "scheduler", "cache", "bench", "voices_dir"}
+    {"runner", "model", "compile", "task", "device", "scheduler", "cache", "bench", "server", "voices_dir"}
     | {"text", "input", "request", "output", "overwrite"}
 )
 _lock = threading.Lock()

@@ -8,7 +8,7 @@ from typing import Literal
 from omnirun import machine
 from omnirun.engine.channel import Channel
 from omnirun.engine.driver import Driver
-from omnirun.engine.intake import Script
+from omnirun.engine.intake import Plan, Script
 from omnirun.engine.narration import Narration, Progress
 from omnirun.engine.tracker import Tracker
 from omnirun.errors import RequestError
@@ -32,14 +32,14 @@ class Call:
         self._new: list[Tracker] = []
         self._ready: deque[Result] = deque()
 
-    def add(self, index: int, request: Request, done: Progress | None = None) -> None:
+    def add(self, index: int, request: Request, done: Progress | None = None) -> Plan | RequestError:
         """`done` is what an earlier run has read of a long text. A request that cannot run gets an error result."""
         loop, put, live = self._driver.loop, self._channel.put, self._delivery == "live"
         try:
             plan = loop.intake.plan(checked(request), id_of(request, index))
         except RequestError as error:
             self._ready.append(refusal(request, index, error))
-            return
+            return error
         if isinstance(plan, Script):
             batch, done = loop.scheduler.config.max_batch, done or Progress()
             narration = Narration(loop.intake, plan, index, lambda *x: put(x), max_batch=batch, live=live, done=done)
@@ -49,10 +49,10 @@ class Call:
         else:
             self._trackers[index] = Tracker(plan, loop.intake.model, index, lambda x: put((None, x)), streams=live)
             self._new.append(self._trackers[index])
+        return plan
 
-    def add_all(self, requests: Iterable[Request]) -> None:
-        for index, request in enumerate(requests):
-            self.add(index, request)
+    def add_all(self, requests: Iterable[Request]) -> list[Plan | RequestError]:
+        return [self.add(index, request) for index, request in enumerate(requests)]
 
     def get(self, *, in_background: bool = False) -> Result:
         """The next result or chunk. Unless `in_background`, this thread may run the steps."""

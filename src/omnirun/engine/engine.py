@@ -39,7 +39,7 @@ class Engine:
 
     def stream(self, request: Request) -> Generator[Result, None, None]:
         """Yield output as it comes. The last chunk has the `finish_reason`. Leaving early aborts the request."""
-        call = self._call("live")
+        call = new_call(self, "live")
         try:
             call.add(0, request)
             while not (chunk := call.get(in_background=True)).finish_reason:
@@ -50,7 +50,7 @@ class Engine:
 
     async def agenerate(self, requests: Iterable[Request]) -> list[Result]:
         """Like `generate`. Cancelling it aborts its requests."""
-        call, requests = self._call("whole"), list(_iterable(requests))
+        call, requests = new_call(self, "whole"), list(_iterable(requests))
         await asyncio.to_thread(call.add_all, requests)
         try:
             return sorted([await call.aget() for _ in requests], key=lambda result: result.index)
@@ -59,7 +59,7 @@ class Engine:
 
     async def astream(self, request: Request) -> AsyncGenerator[Result, None]:
         """Like `stream`."""
-        call = self._call("live")
+        call = new_call(self, "live")
         await asyncio.to_thread(call.add, 0, request)
         try:
             while not (chunk := await call.aget()).finish_reason:
@@ -126,17 +126,18 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, delivery: Delivery) -> Call:
-        return Call(self._driver, self._narrations, delivery)
-
     def _run(self, requests: Iterable[Request], window: int, *, ordered: bool) -> Generator[Result, None, None]:
         jobs = ((request, Progress()) for request in _iterable(requests))
-        return self._call("whole").run(jobs, window, ordered=ordered)
+        return new_call(self, "whole").run(jobs, window, ordered=ordered)
+
+
+def new_call(engine: Engine, delivery: Delivery) -> Call:
+    return Call(engine._driver, engine._narrations, delivery)
 
 
 def generate_by_segment(engine: Engine, jobs: Iterable[tuple[Request, Progress]]) -> Generator[Result, None, None]:
     """`generate_iter` in finishing order. A long text comes a segment at a time, from its Progress on."""
-    return engine._call("segments").run(jobs, engine._max_batch, ordered=False)
+    return new_call(engine, "segments").run(jobs, engine._max_batch, ordered=False)
 
 
 def _iterable(requests: Iterable[Request]) -> Iterable[Request]:

@@ -56,6 +56,9 @@ class Script:
     sample_rate: int
 
 
+Plan = PreparedRequest | Script
+
+
 class Intake:
     """Its methods raise RequestError."""
 
@@ -70,7 +73,7 @@ class Intake:
             raise ConfigError(f"the checkpoint's generation_config.json has a bad value. Correct {error}") from None
 
     @refusing()
-    def plan(self, request: Request, request_id: str, *, quiet: bool = False) -> PreparedRequest | Script:
+    def plan(self, request: Request, request_id: str, *, quiet: bool = False) -> Plan:
         asked, speech = self.merge(request), self.model.speech
         if from_file := self.prompt_field(asked, any_length=True) == "text_file":
             text = read_text_file(str(asked.text_file))

@@ -32,6 +32,7 @@ class StepLoop:
     def __init__(self, scheduler: Scheduler, runner: Runner, intake: Intake) -> None:
         self.scheduler, self.runner, self.intake = scheduler, runner, intake
         self.trackers: dict[int, Tracker] = {}
+        self.failure: str | None = None  # what broke a step, until a later one has given output
         self.first_audio_sink: FirstAudioSink | None = None
         drafter, overlap = runner.parts.drafter, scheduler.config.overlap
         self._drafter = drafter if drafter and drafter.max_tokens else None
@@ -52,12 +53,13 @@ class StepLoop:
         except BaseException as error:
             # Half a step cannot be resumed. Failing its requests leaves an engine that works, after Ctrl-C too.
             self._unread, failed, self.trackers = None, self.trackers, {}
+            self.failure = type(error).__name__
             self.scheduler.clear()
-            self.runner.reset()
             for tracker in failed.values():
                 tracker.finish_reason = "error"
                 tracker.error = f"the step was cut short by {type(error).__name__}. Submit the request again."
                 tracker.emit()
+            self.runner.reset()  # last, since a dead device may fail this too
             raise
 
     def add(self, trackers: Iterable[Tracker]) -> None:
@@ -139,6 +141,7 @@ class StepLoop:
             return _Endings({})
         (keys, pending), self._unread = self._unread, None
         output, reasons, frames = pending.get_output(), {}, {}
+        self.failure = None
         for tracker in [self.trackers[key] for key in keys if key in self.trackers]:  # the others were aborted
             tokens, reason = self._absorb(tracker, output)
             self.scheduler.record(tracker.key, tokens)

@@ -51,6 +51,8 @@ class Speech:
     predictor: CodePredictor
     codec: Codec
     codec_dtype: torch.dtype  # of its matrix products
+    kind: str  # custom_voice, voice_design or base
+    tokenize: Callable[[str], list[int]]
     voices: tuple[str, ...]  # the checkpoint's own
     cloner: Cloner | None
 

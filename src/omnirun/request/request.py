@@ -20,13 +20,19 @@ StopString = Annotated[str, Meta(min_length=1, max_length=1000)]
 SomeTokens = Annotated[list[Count], Meta(min_length=1)]
 
 PROMPT_FIELDS = ("text", "text_file", "messages", "token_ids", "prompt_embeds")
-CLONING_FIELDS = ("ref_audio", "ref_text", "clone")
+CLONING_FIELDS = ("ref_audio", "ref_text", "clone", "speaker_embedding")
+VOICE_FIELDS = ("voice", "ref_audio", "speaker_embedding")
 FILE_FIELDS = ("text_file", "ref_audio")
-_PAYLOAD_FIELDS = ("prompt_embeds", "additional_information", "ref_audio")  # checked where they are read
+_PAYLOAD_FIELDS = (
+    "prompt_embeds",
+    "additional_information",
+    "ref_audio",
+    "speaker_embedding",
+)  # checked where they are read
 _PRIVATE_FIELDS = (
     *PROMPT_FIELDS,
     *("instructions", "stop", "stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words"),
-    *("json_schema", "regex", "ref_audio", "ref_text", "additional_information"),
+    *("json_schema", "regex", "ref_audio", "ref_text", "speaker_embedding", "additional_information"),
 )
 _MTP_FIELDS = {"temperature": Temperature, "top_k": TopK, "top_p": Fraction}
 
@@ -81,6 +87,7 @@ class Request:
     ref_audio: Any = None
     ref_text: str | None = None
     clone: Literal["embedding", "in_context"] | None = None
+    speaker_embedding: Any = None
 
     export: list[str] | None = None
     export_positions: ExportPositions | None = None
@@ -128,12 +135,12 @@ def validated(request: Request) -> Request:
 
 def with_defaults(request: Request, defaults: Request) -> Request:
     mtp = {**(defaults.mtp or {}), **(request.mtp or {})}
-    inherited = given_fields(defaults)
+    inherited, given = given_fields(defaults), given_fields(request)
     if request.json_schema is not None or request.regex is not None:  # a grammar of either kind replaces the other
         inherited |= {"json_schema": None, "regex": None}
-    if request.voice is not None or request.ref_audio is not None:  # and so does a voice, with its recording's words
-        inherited |= {"voice": None, "ref_audio": None} | ({} if defaults.ref_audio is None else {"ref_text": None})
-    return Request(**{**inherited, **given_fields(request), "mtp": mtp or None})
+    if given.keys() & VOICE_FIELDS:  # and so does a voice, with its recording's words
+        inherited |= dict.fromkeys(VOICE_FIELDS) | ({} if defaults.ref_audio is None else {"ref_text": None})
+    return Request(**{**inherited, **given, "mtp": mtp or None})
 
 
 def _size(value: Any) -> str:

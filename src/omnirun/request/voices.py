@@ -2,10 +2,12 @@
 
 import os
 import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
 
 import attrs
 import safetensors.numpy
+from torch import Tensor
 
 from omnirun import files
 from omnirun.errors import RequestError
@@ -16,7 +18,7 @@ FORMAT_VERSION = 1
 
 @attrs.frozen
 class Voice:
-    reference: Reference
+    source: Reference | Tensor  # or else one checkpoint's speaker embedding
     text: str | None  # what the recording says
 
 
@@ -33,30 +35,35 @@ class VoiceFolder:
     def find(self, name: str) -> Path | None:
         return self._files().get(_folded(name))
 
-    def save(self, name: str, voice: Voice, *, overwrite: bool) -> Path:
+    def save(self, name: str, voice: Voice, *, overwrite: bool, notes: Mapping[str, str | None] | None = None) -> Path:
         if not files.can_name_a_file(stem := _folded(name)):
             raise RequestError(f"this voice's name cannot name a file. {files.NAME_RULE}")
         if (path := self.find(name)) and not overwrite:
             raise RequestError(f"there is already a voice {name!r}. Choose another name, or set overwrite.")
-        metadata = {"format_version": str(FORMAT_VERSION), "sample_rate": str(voice.reference.rate)}
-        metadata |= {"ref_text": voice.text} if voice.text else {}
+        metadata = {"format_version": str(FORMAT_VERSION)}
+        metadata |= {key: text for key, text in {**(notes or {}), "ref_text": voice.text}.items() if text}
+        if isinstance(source := voice.source, Reference):
+            tensors, metadata["sample_rate"] = {"audio": source.samples}, str(source.rate)
+        else:
+            tensors = {"speaker_embedding": source.float().numpy()}
         self.path.mkdir(parents=True, exist_ok=True)
         path = path or self.path / f"{stem}.safetensors"
-        files.write_bytes(path, safetensors.numpy.save({"audio": voice.reference.samples}, metadata))
+        files.write_bytes(path, safetensors.numpy.save(tensors, metadata))
         return path
 
     def load(self, name: str) -> Voice:
         path = self._existing(name)
         try:
-            with safetensors.safe_open(path, "np") as file:
+            with safetensors.safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
                 if (version := int(metadata["format_version"])) <= FORMAT_VERSION:
-                    source = file.get_tensor("audio"), int(metadata["sample_rate"])
+                    if "sample_rate" not in metadata:
+                        return Voice(file.get_tensor("speaker_embedding").clone(), None)
+                    recording = file.get_tensor("audio"), int(metadata["sample_rate"])
+                    return Voice(read_reference(recording), metadata.get("ref_text"))
         except (safetensors.SafetensorError, OSError, KeyError, ValueError):
             raise RequestError(f"{path.name} is damaged, or is not a voice. Save the voice again.") from None
-        if version > FORMAT_VERSION:
-            raise RequestError(f"{path.name} has format version {version}, from a newer omnirun. Upgrade to use it.")
-        return Voice(read_reference(source), metadata.get("ref_text"))
+        raise RequestError(f"{path.name} has format version {version}, from a newer omnirun. Upgrade to use it.")
 
     def delete(self, name: str) -> None:
         self._existing(name).unlink()

@@ -53,6 +53,10 @@ class Scheduler:
         return bool(self._finished or len(self._running) > len(self._paused) or self._next_waiting())
 
     @property
+    def num_running(self) -> int:
+        return len(self._running)
+
+    @property
     def may_preempt(self) -> bool:
         return sum(map(self._blocks_lacking, self._running)) > self.pool.num_free or self._displaced() is not None
 

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from omnirun.models.checkpoint import fingerprint
-from omnirun.request.request import FILE_FIELDS, Request, given_fields
+from omnirun.request.request import FILE_FIELDS, VOICE_FIELDS, Request, given_fields
 from omnirun.request.voices import VoiceFolder
 from omnirun.tasks.inputs import Row
 from omnirun.tasks.job import Job
@@ -42,7 +42,7 @@ class RowDigests:
         if not isinstance(row.request, Request):
             return row
         fields = given_fields(row.request)
-        if fields.keys().isdisjoint(("voice", "ref_audio")):
+        if fields.keys().isdisjoint(VOICE_FIELDS):
             fields |= {"voice": self._defaults.voice, "ref_audio": self._defaults.ref_audio}
         paths = {name: Path(value) for name in FILE_FIELDS if isinstance(value := fields.get(name), str)}
         if isinstance(voice := fields.get("voice"), str) and (saved := self._find_voice(voice)):

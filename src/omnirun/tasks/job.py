@@ -9,11 +9,12 @@ from omnirun.checking import Count, Positive, checked, structure
 from omnirun.compose import Composed
 from omnirun.engine.config import EngineConfig, configured_request
 from omnirun.request.request import Request
+from omnirun.serve.config import ServerConfig
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class TaskConfig:
-    name: Literal["generate", "bench", "save_voice"]
+    name: Literal["generate", "bench", "serve", "save_voice"]
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
@@ -39,6 +40,7 @@ class Job:
     task: TaskConfig
     engine: EngineConfig
     bench: BenchConfig
+    server: ServerConfig
     files: FilesConfig
     request: Request  # all of `request.*`
     run_dir: Path
@@ -51,6 +53,7 @@ class Job:
             task=structure(TaskConfig, tree["task"], "task"),
             engine=EngineConfig.from_tree(tree),
             bench=structure(BenchConfig, tree["bench"], "bench"),
+            server=structure(ServerConfig, tree["server"], "server"),
             files=structure(FilesConfig, {key: tree[key] for key in attrs.fields_dict(FilesConfig)}, ""),
             request=configured_request(tree),
             run_dir=composed.run_dir,

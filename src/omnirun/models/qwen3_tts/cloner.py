@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from omnirun import machine
+from omnirun.errors import RequestError
 from omnirun.models.qwen3_tts.codec_encoder import CodecEncoder
 from omnirun.models.qwen3_tts.speaker_encoder import SpeakerEncoder
 from omnirun.request.reference import Reference
@@ -33,8 +34,17 @@ class Cloner:
         self._known_lock, self._encoding = threading.Lock(), threading.Lock()
 
     def __call__(self, reference: Reference, *, in_context: bool) -> Conditioning:
-        speaker = (self._host_blank + self._encode(self._speaker_encoder, reference).to(self._blank.dtype))[None]
+        speaker = self.speaker_row(self._encode(self._speaker_encoder, reference))
         return Conditioning(speaker, self._encode(self._codec_encoder, reference) if in_context else None)
+
+    def speaker_row(self, embedding: Tensor) -> Tensor:
+        """Raises RequestError."""
+        blank = self._host_blank
+        if embedding.shape != blank.shape or embedding.is_complex() or not embedding.to(blank.dtype).isfinite().all():
+            raise RequestError(
+                f"this checkpoint's speaker embedding is {len(blank)} finite numbers. Give one of its own."
+            )
+        return (blank + embedding.to(blank.dtype))[None]
 
     @functools.cached_property
     def _host_blank(self) -> Tensor:

@@ -93,6 +93,8 @@ def load_talker(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) -
             predictor=predictor,
             codec=codec,
             codec_dtype=codec_backend.matrix_dtype or codec_backend.dtype,
+            kind=spec.tts_model_type,
+            tokenize=tokenizer.text,
             voices=tuple(name.lower() for name in talker.spk_id or ()),
             cloner=cloner,
         ),

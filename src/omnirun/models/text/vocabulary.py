@@ -47,6 +47,12 @@ class Vocabulary:
             raise RequestError(f"{name} cannot be used as a grammar: {gist[:200]}")
         return grammar
 
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token may be part of a character, which `decode` cannot show."""
+        if self.grammar_tokenizer is None:
+            return self.decode([token_id]).encode()
+        return self.grammar_tokenizer().decode_bytes([token_id])
+
     def matcher(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher
 

@@ -1,0 +1,1 @@
+"""The HTTP and WebSocket server. All but `config` needs the `serve` extra."""

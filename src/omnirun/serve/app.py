@@ -1,0 +1,65 @@
+"""The routes, put together."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import fastapi
+import prometheus_client
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from omnirun.serve import speech, speech_socket, text, voices
+from omnirun.serve.errors import ApiError
+from omnirun.serve.gate import Gate
+from omnirun.serve.service import Service
+
+_PAGE = Path(__file__).with_name("playground.html")
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+)
+
+
+def make_app(service: Service, api_key: str | None) -> ASGIApp:
+    app = fastapi.FastAPI(openapi_url=None)
+    app.state.service = service
+    app.add_middleware(Gate, service=service, api_key=api_key)
+    for module in (speech, speech_socket, voices) if service.model.speech else (text,):
+        app.include_router(module.router)
+    page = _PAGE.read_bytes()
+    card = {"id": service.model_name, "object": "model", "created": int(time.time()), "owned_by": "omnirun"}
+    card["speaks"] = service.model.speech is not None
+    card["takes_instructions"] = "instructions" not in service.model.prompter.ignored_fields
+
+    @app.exception_handler(HTTPException)
+    async def reshape(http: fastapi.Request, error: HTTPException) -> fastapi.Response:
+        runs = (
+            "a speech model, at /v1/audio/speech" if service.model.speech else "a text model, at /v1/chat/completions"
+        )
+        message = f"there is no such route. This server runs {runs}." if error.status_code == 404 else error.detail
+        return ApiError(error.status_code, message).response()
+
+    @app.get("/")
+    async def playground() -> fastapi.Response:
+        return fastapi.responses.HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> dict[str, str]:
+        if trouble := await service.trouble():
+            raise ApiError(503, trouble)
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> fastapi.Response:
+        content = prometheus_client.generate_latest(service.metrics.registry)
+        return fastapi.Response(content, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        return card
+
+    return app

@@ -1,0 +1,27 @@
+"""Server-sent events."""
+
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import msgspec
+from fastapi.responses import StreamingResponse
+
+from omnirun.serve.errors import ApiError
+
+UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+
+
+def event_stream(events: AsyncIterator[Any], on_error: Callable[[ApiError], object]) -> StreamingResponse:
+    """A string goes as it is, and anything else as JSON."""
+
+    def line(event: object) -> bytes:
+        return b"data: %s\n\n" % (event.encode() if isinstance(event, str) else msgspec.json.encode(event))
+
+    async def lines() -> AsyncIterator[bytes]:
+        try:
+            async for event in events:
+                yield line(event)
+        except ApiError as error:
+            yield line(on_error(error))
+
+    return StreamingResponse(lines(), headers=UNBUFFERED, media_type="text/event-stream")

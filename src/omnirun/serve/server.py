@@ -1,0 +1,61 @@
+"""Runs the app under uvicorn until a signal, then lets running requests finish."""
+
+import asyncio
+import logging
+import math
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
+
+import uvicorn
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+
+from omnirun.serve.app import make_app
+from omnirun.serve.service import Service
+
+logger = logging.getLogger(__name__)
+
+
+class _NotingPings(WebSocketsSansIOProtocol):
+    """ASGI does not pass pings on, and they count as activity."""
+
+    def handle_ping(self) -> None:
+        self.scope["state"]["active_at"] = time.monotonic()
+        super().handle_ping()
+
+
+class Server(uvicorn.Server):
+    def __init__(self, service: Service, api_key: str | None) -> None:
+        config = uvicorn.Config(
+            make_app(service, api_key),
+            ws=_NotingPings,
+            ws_max_size=service.config.max_body_mb << 20,
+            ws_ping_interval=None,
+            ws_per_message_deflate=False,
+            lifespan="off",
+            log_config=None,
+            log_level="critical",  # it calls a stream that was cut on purpose an error, and logs URLs with their keys
+            timeout_graceful_shutdown=1,
+        )
+        super().__init__(config)
+        self.signal: int | None = None
+        self._service, self._deadline = service, math.inf
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # A thread for each request that needs one, so that a slow recording or grammar holds up no other.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * self._service.capacity))
+        await super().startup(sockets)
+        for listener in sockets or ():
+            host, port = listener.getsockname()[:2]
+            logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second signal ends the wait."""
+        service = self._service
+        self._deadline = 0 if service.draining else time.monotonic() + service.config.drain_timeout_s
+        self.signal, service.draining = sig, True
+
+    async def on_tick(self, counter: int) -> bool:
+        drained = self._service.draining and not self._service.busy
+        return await super().on_tick(counter) or drained or time.monotonic() > self._deadline

@@ -1,0 +1,78 @@
+"""The engine as the routes see it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+
+import attrs
+
+from omnirun.engine.assemble import Assembly
+from omnirun.engine.call import Call
+from omnirun.engine.engine import new_call
+from omnirun.engine.intake import Plan
+from omnirun.errors import RequestError
+from omnirun.models.model import Speech
+from omnirun.request.request import Request
+from omnirun.request.result import Result
+from omnirun.serve.config import ServerConfig
+from omnirun.serve.errors import ApiError
+from omnirun.serve.metrics import Metrics
+
+_PROBE_S = 2
+
+
+@attrs.frozen
+class Running:
+    plans: list[Plan]
+    chunks: AsyncIterator[Result]  # it raises ApiError for a request that fails
+
+
+class Service:
+    def __init__(self, assembly: Assembly, config: ServerConfig, model_name: str) -> None:
+        self.engine, self.intake, self.config = assembly.engine, assembly.loop.intake, config
+        self.model, self.model_name = self.intake.model, model_name
+        self.capacity = assembly.loop.scheduler.config.max_batch + config.max_queue
+        self.admitted = 0  # requests and sockets
+        self.busy = 0  # requests and utterances, which a drain waits for
+        self.draining = False
+        self.metrics = Metrics(assembly, lambda: self.admitted)
+        self._loop = assembly.loop
+        if self.model.vocabulary:
+            with contextlib.suppress(Exception):  # a request that needs it will say why it cannot be built
+                self.model.vocabulary.token_bytes(0)  # builds the grammars' tokenizer, which takes seconds
+
+    @property
+    def speech(self) -> Speech:
+        assert self.model.speech, "only a speech model has speech routes"
+        return self.model.speech
+
+    async def trouble(self) -> str | None:
+        """Why it cannot serve. After a failed step, a small request shows whether the engine has recovered."""
+        if self._loop.failure:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.engine.agenerate([Request(token_ids=[0], max_tokens=1)]), _PROBE_S)
+        if self._loop.failure:
+            return f"the engine has failed with {self._loop.failure}. See the server's log, and restart it."
+        return "the server is shutting down." if self.draining else None
+
+    async def start(self, requests: Sequence[Request], cleanup: contextlib.ExitStack, *, streams: bool) -> Running:
+        """Returns at the first output, so that an early failure can still decide the response's status."""
+        call = new_call(self.engine, "live" if streams else "whole")
+        plans = []
+        for plan in await asyncio.to_thread(call.add_all, requests):
+            if isinstance(plan, RequestError):
+                raise ApiError(400, str(plan))
+            plans.append(plan)
+        cleanup.callback(call.abandon)
+        return Running(plans, self._chunks(call, await self._next(call), len(requests)))
+
+    async def _chunks(self, call: Call, chunk: Result, unfinished: int) -> AsyncIterator[Result]:
+        yield chunk
+        while unfinished := unfinished - bool(chunk.finish_reason):
+            yield (chunk := await self._next(call))
+
+    async def _next(self, call: Call) -> Result:
+        self.metrics.observe(chunk := await call.aget())
+        if chunk.finish_reason in ("error", "abort"):
+            raise ApiError(500, chunk.error or "the request was aborted.")
+        return chunk

@@ -1,0 +1,116 @@
+"""POST /v1/chat/completions and /v1/completions."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import fastapi
+import msgspec
+
+from omnirun.request.payload import raw_bytes
+from omnirun.request.prepared import PreparedRequest
+from omnirun.request.result import Result, TokenLogprob
+from omnirun.serve.errors import ApiError, json_object, parse
+from omnirun.serve.events import event_stream
+from omnirun.serve.service import Running, Service
+from omnirun.serve.text_fields import ChatFields, CompletionFields
+
+router = fastapi.APIRouter()
+
+Json = dict[str, Any]
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+@router.post("/v1/chat/completions")
+async def create_chat_completion(http: fastapi.Request) -> fastapi.Response:
+    return await _complete(http, ChatFields)
+
+
+@router.post("/v1/completions")
+async def create_completion(http: fastapi.Request) -> fastapi.Response:
+    return await _complete(http, CompletionFields)
+
+
+async def _complete(http: fastapi.Request, schema: type[ChatFields] | type[CompletionFields]) -> fastapi.Response:
+    service: Service = http.app.state.service
+    content = await http.body()
+    fields: Any = await asyncio.to_thread(lambda: parse(json_object(content), schema))
+    running = await service.start(await asyncio.to_thread(fields.requests), http.state.cleanup, streams=fields.stream)
+    reply = _Reply(service, fields, running)
+    if fields.stream:
+        return event_stream(reply.events(), ApiError.body)
+    results = sorted([result async for result in running.chunks], key=lambda result: result.index)
+    return fastapi.Response(await asyncio.to_thread(reply.whole, results), media_type="application/json")
+
+
+class _Reply:
+    def __init__(self, service: Service, fields: ChatFields | CompletionFields, running: Running) -> None:
+        self._fields, self._chunks, self._chat = fields, running.chunks, isinstance(fields, ChatFields)
+        self._requests = [plan for plan in running.plans if isinstance(plan, PreparedRequest)]
+        self._vocabulary = service.model.vocabulary
+        self._head = {
+            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": f"chat.completion{'.chunk' * fields.stream}" if self._chat else "text_completion",
+            "created": int(time.time()),
+            "model": service.model_name,
+        }
+        self._tokens = 0
+        self._offsets: dict[int, int] = {}  # for each choice that has begun: the characters of its tokens so far
+
+    def whole(self, results: list[Result]) -> bytes:
+        return msgspec.json.encode({**self._head, "choices": [*map(self._choice, results)], "usage": self._usage()})
+
+    async def events(self) -> AsyncIterator[Json | str]:
+        async for chunk in self._chunks:
+            yield {**self._head, "choices": [self._choice(chunk)]}
+        if self._fields.stream_options.include_usage:
+            yield {**self._head, "choices": [], "usage": self._usage()}
+        yield "[DONE]"
+
+    def _usage(self) -> Json:
+        read = sum(request.prompt.length for request in self._requests[:: self._fields.n])
+        return {"prompt_tokens": read, "completion_tokens": self._tokens, "total_tokens": read + self._tokens}
+
+    def _choice(self, chunk: Result) -> Json:
+        role = {} if chunk.index in self._offsets else {"role": "assistant"}
+        self._offsets.setdefault(chunk.index, 0)
+        self._tokens += len(chunk.token_ids)
+        choice: Json = {"index": chunk.index, "finish_reason": chunk.finish_reason, "logprobs": self._logprobs(chunk)}
+        if self._chat:
+            choice["delta" if self._fields.stream else "message"] = {**role, "content": chunk.text or ""}
+        else:
+            choice["text"] = chunk.text or ""
+        if chunk.text is None:
+            choice["token_ids"] = chunk.token_ids
+        if chunk.tensors:
+            choice["tensors"] = {
+                name: {"data": raw_bytes(x), "shape": list(x.shape), "dtype": str(x.dtype).removeprefix("torch.")}
+                for name, x in chunk.tensors.items()
+            }
+        return choice
+
+    def _logprobs(self, chunk: Result) -> Json | None:
+        if chunk.logprobs is None:
+            return None
+        stops = self._requests[chunk.index].sampling.stop_token_ids
+        steps = [[*map(self._token, step)] for step in chunk.logprobs if step[0]["token_id"] not in stops]
+        if self._chat:
+            return {"content": [{**own, "top_logprobs": best} for own, *best in steps]}
+        offsets = []
+        for own, *_ in steps:
+            offsets.append(self._offsets[chunk.index])
+            self._offsets[chunk.index] += len(own["token"])
+        return {
+            "tokens": [step[0]["token"] for step in steps],
+            "token_logprobs": [step[0]["logprob"] for step in steps],
+            "top_logprobs": [{entry["token"]: entry["logprob"] for entry in step} for step in steps],
+            "text_offset": offsets,
+        }
+
+    def _token(self, entry: TokenLogprob) -> Json:
+        token_id, vocabulary = entry["token_id"], self._vocabulary
+        spelled = vocabulary.token_bytes(token_id) if vocabulary else b"token_id:%d" % token_id
+        logprob = max(entry["logprob"], _LEAST_LOGPROB)
+        return {"token": spelled.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(spelled)}

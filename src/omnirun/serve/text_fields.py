@@ -1,0 +1,121 @@
+"""The fields of OpenAI's chat and text completions, as Requests."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from omnirun.request.request import ExportPositions, Request
+from omnirun.serve.errors import ApiError
+
+_MAX_CHOICES, _MAX_GRAMMAR_BYTES = 16, 65_536
+TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
+
+
+class _Shared(msgspec.Struct, kw_only=True):
+    """Each is a Request's field of the same name."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    regex: str | None = None
+    export: Annotated[list[str], Meta(max_length=4)] | None = None
+    export_positions: ExportPositions | None = None
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool = False
+
+
+class _Schema(msgspec.Struct):
+    schema: dict[str, Any] = {}
+
+
+class _Format(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _Schema | None = None
+
+
+class TextFields(_Shared, kw_only=True):
+    model: str | None = None
+    user: str | None = None
+    n: Annotated[int, Meta(ge=1)] = 1
+    seed: int | None = None
+    max_tokens: int | None = None
+    response_format: _Format = msgspec.field(default_factory=_Format)
+    stream: bool = False
+    stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
+
+    def _requests(self, prompts: list[dict[str, Any]], **fields: Any) -> list[Request]:
+        if not 0 < len(prompts) * self.n <= _MAX_CHOICES:
+            raise ApiError(400, f"the number of prompts times n must be from 1 to {_MAX_CHOICES}.", "n")
+        wanted = self.response_format
+        if wanted.type == "json_schema" and not wanted.json_schema:
+            raise ApiError(400, "response_format lacks its json_schema.", "response_format")
+        schema = {"text": None, "json_object": {"type": "object"}}.get(
+            wanted.type, wanted.json_schema and wanted.json_schema.schema
+        )
+        for name, grammar in ("response_format", schema), ("regex", self.regex):
+            if len(msgspec.json.encode(grammar)) > _MAX_GRAMMAR_BYTES:
+                raise ApiError(400, f"{name} is over the limit of {_MAX_GRAMMAR_BYTES:,} bytes. Simplify it.", name)
+        fields |= {name: getattr(self, name) for name in _Shared.__struct_fields__} | {"json_schema": schema}
+        seeds = [None if self.seed is None else (self.seed + choice) % 2**63 for choice in range(self.n)]
+        return [Request(**prompt, **fields, seed=seed) for prompt in prompts for seed in seeds]
+
+
+class _Part(msgspec.Struct):
+    type: Literal["text"]
+    text: str
+
+
+class _Message(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[_Part]
+    tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
+
+
+class ChatFields(TextFields, kw_only=True):
+    messages: list[_Message]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+
+    def requests(self) -> list[Request]:
+        messages = [
+            {
+                "role": "system" if message.role == "developer" else message.role,
+                "content": x if isinstance(x := message.content, str) else "\n".join(part.text for part in x),
+            }
+            for message in self.messages
+        ]
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs set to true.", "top_logprobs")
+        limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        logprobs = self.top_logprobs if self.logprobs else None
+        return self._requests([{"messages": messages}], max_tokens=limit, logprobs=logprobs)
+
+
+class CompletionFields(TextFields, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    logprobs: TopLogprobs | None = None
+    echo: bool = False
+    best_of: Literal[1] = 1
+
+    def requests(self) -> list[Request]:
+        if self.echo:
+            raise ApiError(400, "echo is not supported. Remove it.", "echo")
+        single = isinstance(self.prompt, str) or all(isinstance(item, int) for item in self.prompt)
+        prompts = [
+            {"text" if isinstance(x, str) else "token_ids": x} for x in ([self.prompt] if single else self.prompt)
+        ]
+        limit = 16 if self.max_tokens is None else self.max_tokens
+        return self._requests(prompts, max_tokens=limit, logprobs=self.logprobs, raw=True)

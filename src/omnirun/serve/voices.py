@@ -1,0 +1,87 @@
+"""/v1/audio/voices."""
+
+import asyncio
+import time
+from typing import Any
+
+import fastapi
+import msgspec
+import torch
+from starlette.datastructures import UploadFile
+
+from omnirun.errors import RequestError
+from omnirun.models.qwen3_tts.cloner import Cloner
+from omnirun.request.reference import read_reference
+from omnirun.request.voices import Voice
+from omnirun.serve.errors import ApiError, parse
+from omnirun.serve.service import Service
+from omnirun.serve.speech_fields import check_length
+
+router = fastapi.APIRouter(prefix="/v1/audio/voices")
+
+_MAX_VOICES = 1000
+
+
+class _Form(msgspec.Struct, kw_only=True):
+    name: str
+    audio_sample: Any = None
+    speaker_embedding: str | None = None
+    ref_text: str | None = None
+    consent: str | None = None
+    speaker_description: str | None = None
+
+
+@router.get("")
+def list_voices(http: fastapi.Request) -> dict[str, Any]:
+    service: Service = http.app.state.service
+    names = service.engine.voices()
+    return {"voices": names, "uploaded_voices": [{"name": name} for name in names if service.speech.cloner]}
+
+
+@router.post("")
+async def create_voice(http: fastapi.Request) -> dict[str, Any]:
+    _cloner(service := http.app.state.service)
+    async with http.form(max_files=1, max_fields=10) as form:
+        fields = {name: await x.read() if isinstance(x, UploadFile) else x for name, x in form.items() if x != ""}
+    name = await asyncio.to_thread(_save, parse(fields, _Form), service)
+    voice = {"id": name, "name": name, "object": "audio.voice", "created_at": int(time.time())}
+    return {"success": True, "voice": voice, **voice}  # vLLM-Omni's shape, and OpenAI's
+
+
+@router.delete("/{name}")
+def delete_voice(http: fastapi.Request, name: str) -> dict[str, Any]:
+    _cloner(service := http.app.state.service)
+    try:
+        service.engine.delete_voice(name)
+    except RequestError as error:
+        raise ApiError(404, str(error), "name") from None
+    return {"success": True}
+
+
+def _cloner(service: Service) -> Cloner:
+    if not service.speech.cloner:
+        raise ApiError(400, "this server's checkpoint cannot clone voices. Serve a Base one.")
+    return service.speech.cloner
+
+
+def _save(form: _Form, service: Service) -> str:
+    folder = service.intake.voices
+    notes = {"consent": form.consent, "speaker_description": form.speaker_description}
+    for name, text in (*notes.items(), ("ref_text", form.ref_text)):
+        check_length(name, len(text or ""), service)
+    if len(folder.names()) >= _MAX_VOICES and not folder.find(form.name):
+        raise ApiError(400, f"the server holds its limit of {_MAX_VOICES:,} voices. Delete one.")
+    try:
+        if isinstance(form.audio_sample, bytes) and form.speaker_embedding is None:
+            voice = Voice(read_reference(form.audio_sample), form.ref_text)
+        elif form.speaker_embedding is not None and form.audio_sample is None:
+            embedding = torch.tensor(msgspec.json.decode(form.speaker_embedding, type=list[float]))
+            _cloner(service).speaker_row(embedding)
+            voice = Voice(embedding, None)
+        else:
+            raise ApiError(400, "give either audio_sample, as a file, or speaker_embedding.", "audio_sample")
+        return folder.save(form.name, voice, overwrite=True, notes=notes).stem
+    except msgspec.DecodeError:
+        raise ApiError(400, "speaker_embedding must be a JSON list of numbers.", "speaker_embedding") from None
+    except RequestError as error:
+        raise ApiError(400, str(error)) from None

@@ -1,0 +1,51 @@
+"""task=serve."""
+
+import logging
+import os
+import signal
+import socket
+from pathlib import Path
+
+from omnirun.engine.assemble import assemble
+from omnirun.errors import ConfigError
+from omnirun.request.request import PROMPT_FIELDS, given_fields
+from omnirun.serve.config import ServerConfig
+from omnirun.tasks.job import Job
+
+logger = logging.getLogger(__name__)
+
+
+def run_serve(job: Job) -> int:
+    try:
+        from omnirun.serve.gate import is_loopback
+        from omnirun.serve.server import Server
+        from omnirun.serve.service import Service
+    except ImportError as error:
+        raise ConfigError(f"task=serve needs more packages ({error}). Run: pip install 'omnirun[serve]'") from None
+    if job.files.text is not None or job.files.input is not None or given_fields(job.request).keys() & PROMPT_FIELDS:
+        raise ConfigError("task=serve takes its prompts from its clients. Remove text=, input= and any other prompt.")
+    if (api_key := os.environ.get("OMNIRUN_API_KEY")) is not None and not (api_key := api_key.strip()):
+        raise ConfigError("OMNIRUN_API_KEY is empty. Give it a value, or unset it.")
+    with _bind(job.server) as listener:
+        if not api_key and not is_loopback(listener.getsockname()[0]):
+            logger.warning("anyone who can reach %s can use this server. Set OMNIRUN_API_KEY.", job.server.host)
+        assembly, path = assemble(job.engine), job.engine.model.path
+        name = Path(path).resolve().name if Path(path).expanduser().is_dir() else path.removeprefix("bundled:")
+        with assembly.engine:
+            server = Server(Service(assembly, job.server, name), api_key)
+            server.run([listener])
+    return 130 if server.signal == signal.SIGINT else 0
+
+
+def _bind(config: ServerConfig) -> socket.socket:
+    """Before the model loads, so that a port in use costs no time. It listens only once the engine is ready."""
+    listener = socket.socket(socket.AF_INET6 if ":" in config.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((config.host, config.port))
+    except (OSError, TypeError) as error:
+        listener.close()
+        raise ConfigError(
+            f"cannot listen on {config.host}:{config.port} ({error}). Change server.host or server.port."
+        ) from None
+    return listener

@@ -1,0 +1,149 @@
+"""A real server process among clients that leave, stall or crowd it, and with an engine that breaks."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import numpy as np
+import pytest
+from serving import read_until, samples, send, serve, until
+from support import TINY_TTS
+
+from omnirun.cli import main
+from omnirun.parts import GumbelSampler
+
+ENDLESS = {"input": "On.", "response_format": "pcm", "max_new_tokens": 2000}
+LIMITS = "scheduler.max_batch=3", "server.max_queue=9", "server.max_body_mb=1", "server.idle_timeout_s=2"
+COMMON = "request.ignore_eos=true", "request.max_tokens=12"
+
+
+class Breakable(GumbelSampler):
+    """It fails while the file that $BROKEN names exists."""
+
+    def __call__(self, *inputs):
+        if os.path.exists(os.environ["BROKEN"]):
+            raise RuntimeError("the device is gone")
+        return super().__call__(*inputs)
+
+
+@pytest.fixture(scope="module")
+def tight():
+    with serve("ar_mtp", TINY_TTS, *LIMITS, *COMMON, "scheduler.max_step_tokens=8") as served:
+        yield served
+        assert "Traceback" not in served.log()
+
+
+def assert_same(reply, expected):
+    np.testing.assert_allclose(samples(reply.content), samples(expected.content), atol=1.1 / 32767)
+
+
+def test_a_seed_gives_the_same_audio_among_strangers_and_bad_requests(tight):
+    alone = tight.speak(seed=7)
+    with ThreadPoolExecutor(8) as pool:
+        fields = [{"seed": n, "input": "Hi. " * n} for n in range(1, 6)] + [{"voice": "x"}, {"seed": 7}]
+        *others, bad, among = pool.map(lambda own: tight.speak(**own), fields)
+    assert [reply.status_code for reply in (*others, bad)] == [200] * 5 + [400]
+    assert_same(among, alone)
+
+
+def test_500_disconnects_leave_nothing_behind(tight):
+    expected, left = tight.speak(), tight.metric("responses_total", status="499")
+    for round_ in range(100):
+        bodies = ENDLESS, ENDLESS | {"input": "A long prompt. " * 20}, ENDLESS | {"stream": False}, ENDLESS, ENDLESS
+        connections = [tight.raw(body) for body in bodies]
+        if round_ % 2:
+            until(lambda: tight.metric("running") + tight.metric("waiting") == 5)
+        for connection in connections:
+            connection.close()
+        until(lambda count=left + 5 * (round_ + 1): tight.metric("responses_total", status="499") == count)
+    tight.wait_until_idle()
+    assert_same(tight.speak(), expected)
+
+
+def test_a_full_server_and_a_large_body_are_refused_at_once(tight):
+    with contextlib.ExitStack() as stack:
+        for _ in range(12):
+            stack.enter_context(tight.raw(ENDLESS | {"stream": False}))
+        until(lambda: tight.metric("connections") == 12)
+        reply = tight.speak()
+        assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
+        with pytest.raises(Exception, match="HTTP 429"):
+            tight.socket()
+        assert tight.http.get("/health").status_code == 200
+    tight.wait_until_idle()
+    for length, status in (2**20 + 1, b"413"), (1000, b"408"):  # neither body is ever sent
+        with tight.raw({}, length) as connection:
+            assert connection.recv(12)[9:] == status
+    assert tight.http.post("/v1/audio/speech", content=(b" " * 2**16 for _ in range(17))).status_code == 413
+
+
+def test_starved_and_unread_streams_stall_nobody_and_time_out(tight):
+    expected, left = tight.speak(), tight.metric("responses_total", status="499")
+    with contextlib.ExitStack() as stack:
+        starved = [stack.enter_context(tight.socket()) for _ in range(3)]
+        for websocket in starved:
+            send(websocket, "input.text", text="A few words and then ")
+        until(lambda: tight.metric("running") == 3)
+        stack.enter_context(tight.raw(ENDLESS | {"speed": 0.25, "sample_rate": 48_000}))
+        assert_same(tight.speak(), expected)
+        for websocket in starved:
+            assert "nothing came for 2 s" in read_until(websocket, "error")[0][-1]["message"]
+        tight.wait_until_idle()
+        assert tight.metric("responses_total", status="499") == left + 1
+
+
+def test_pings_keep_a_socket_open(tight):
+    with tight.socket() as websocket:
+        for _ in range(15):
+            websocket.ping().wait(120)
+            time.sleep(0.25)
+        send(websocket, "ping")
+        assert json.loads(websocket.recv(120))["type"] == "pong"
+
+
+def test_a_new_request_outranks_the_segments_of_a_long_text(tight):
+    preemptions, finished = tight.metric("preemptions_total"), tight.metric("requests_total")
+    with tight.raw(ENDLESS | {"input": "Some words. " * 300}):
+        until(lambda: tight.metric("running") == 3 and tight.metric("waiting"))
+        assert tight.speak().status_code == 200
+        assert (tight.metric("preemptions_total"), tight.metric("requests_total")) == (preemptions + 1, finished + 1)
+    tight.wait_until_idle()
+
+
+def test_a_broken_engine_says_so_and_a_signal_drains(tmp_path, monkeypatch):
+    monkeypatch.setenv("BROKEN", str(broken := tmp_path / "broken"))
+    with serve("ar_mtp", TINY_TTS, *COMMON, "runner.sampler._target_=test_serve_limits.Breakable") as served:
+        with (
+            served.http.stream("POST", "/v1/audio/speech", json=ENDLESS) as plain,
+            served.http.stream("POST", "/v1/audio/speech", json=ENDLESS | {"stream": True}) as events,
+        ):
+            broken.touch()
+            with pytest.raises(httpx2.RemoteProtocolError):
+                plain.read()
+            assert b'"speech.audio.error"' in events.read().splitlines()[-2]
+        for reply in served.http.get("/health"), served.speak():
+            assert (reply.status_code, "RuntimeError" in reply.json()["error"]["message"]) == (503, True)
+        broken.unlink()
+        until(lambda: served.http.get("/health").status_code == 200)
+
+        body = ENDLESS | {"max_new_tokens": 100}
+        with served.http.stream("POST", "/v1/audio/speech", json=body) as reply, served.socket() as websocket:
+            send(websocket, "input.text", text="Still here and ")
+            read_until(websocket, "audio.start")
+            served.process.send_signal(signal.SIGTERM)
+            until(lambda: served.http.get("/health").status_code == 503)
+            assert (served.speak().status_code, len(reply.read())) == (503, 100 * 3840)
+            send(websocket, "input.done")
+            assert len(read_until(websocket, "session.done")[1]) == 44 + 12 * 3840
+        assert served.process.wait(120) == 0
+
+
+def test_a_port_in_use_is_refused_before_the_model_loads(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["+runner=ar", "model.path=absent", "task=serve", f"server.port={taken.getsockname()[1]}"]) == 2
+    assert "Change server.host or server.port" in capsys.readouterr().err

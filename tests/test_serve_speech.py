@@ -1,0 +1,322 @@
+"""The speech routes of a real server process, through OpenAI's client where it can go."""
+
+import base64
+import io
+import itertools
+import json
+import os
+import shutil
+import wave
+
+import numpy as np
+import openai
+import pytest
+import soundfile
+from serving import decode, read_until, samples, send, serve, until
+from support import TINY_BASE, load
+from test_cloning import GOLDENS, recording, wav_bytes
+
+from omnirun import Request
+
+TEXT = "The quick brown fox jumps over the lazy dog."
+LONG = " ".join([TEXT] * 13)
+STEP = 1.1 / 32767
+
+
+@pytest.fixture(scope="module")
+def demo():
+    with serve("ar_mtp", "bundled:demo_voice", "request.seed=1") as served:
+        yield served
+        assert "Traceback" not in served.log()
+
+
+@pytest.fixture(scope="module")
+def spoken():
+    return load("ar_mtp", "bundled:demo_voice", mode="kernels").generate([Request(text=TEXT, seed=1)])[0].audio
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    extra = "request.max_tokens=4", f"voices_dir={tmp_path_factory.mktemp('served') / 'voices'}"
+    with serve("ar_mtp", TINY_BASE, *extra, key="s3cret") as served:
+        yield served
+        assert "Traceback" not in served.log()
+        assert "s3cret" not in served.log()
+
+
+@pytest.mark.parametrize(
+    ("name", "magic", "media_type"),
+    [
+        (openai.omit, b"\xff\xf3", "audio/mpeg"),
+        ("wav", b"RIFF", "audio/wav"),
+        ("opus", b"OggS", "audio/ogg"),
+        ("flac", b"fLaC", "audio/flac"),
+        ("aac", b"\xff\xf1", "audio/aac"),
+    ],
+)
+@pytest.mark.parametrize("stream", [None, False, True])
+def test_each_format_holds_the_engines_audio(demo, spoken, name, magic, media_type, stream):
+    how = {None: {}, False: {"extra_body": {"stream": False}}, True: {"stream_format": "audio"}}[stream]
+    reply = demo.openai.audio.speech.create(model="tts-1", voice="alloy", input=TEXT, response_format=name, **how)
+    assert (reply.content[: len(magic)], reply.response.headers["content-type"]) == (magic, media_type)
+    audio, _ = decode(reply.content)
+    if name in ("wav", "flac"):
+        assert reply.content.count(magic) == 1
+        np.testing.assert_allclose(audio, spoken, atol=2 * STEP)
+    else:  # an encoder adds a delay, which a streamed file cannot declare
+        assert 0 <= len(audio) - len(spoken) < 2400
+        delay = np.correlate(audio[24_000:50_400], spoken[24_000:48_000]).argmax()
+        assert np.corrcoef(audio[delay : delay + len(spoken)], spoken)[0, 1] > 0.95
+    if name == "flac" and not stream:
+        assert soundfile.info(io.BytesIO(reply.content)).frames == len(spoken)
+    if name == "wav" and stream is False:
+        with wave.open(io.BytesIO(reply.content)) as file:
+            assert file.getnframes() == len(spoken)
+
+
+@pytest.mark.parametrize("name", ["wav", "pcm", "mp3", "opus", "flac", "aac"])
+def test_audio_arrives_while_the_request_still_runs(demo, name):
+    finished = demo.metric("requests_total")
+    speech = demo.openai.audio.speech.with_streaming_response
+    fields = {"model": "gpt-4o-mini-tts", "voice": "nova", "input": LONG, "response_format": name}
+    with speech.create(**fields, **({"stream_format": "audio"} if name == "flac" else {})) as reply:
+        assert len(next(reply.iter_bytes(1000))) == 1000
+    demo.wait_until_idle()
+    assert demo.metric("requests_total") == finished
+
+
+@pytest.mark.parametrize("how", [{"stream_format": "sse"}, {"stream": True}])
+def test_events_carry_the_same_audio(demo, spoken, how):
+    reply = demo.speak(input=TEXT, **how)
+    *deltas, done = (json.loads(block.removeprefix("data: ")) for block in reply.text.split("\n\n")[:-1])
+    assert {delta["type"] for delta in deltas} == {"speech.audio.delta"}
+    np.testing.assert_allclose(samples(b"".join(base64.b64decode(x["audio"]) for x in deltas)), spoken, atol=STEP)
+    usage = {"input_tokens": len(TEXT), "output_tokens": len(TEXT) + 9, "total_tokens": 2 * len(TEXT) + 9}
+    assert done == {"type": "speech.audio.done", "usage": usage, "finish_reason": "stop"}
+
+
+@pytest.mark.parametrize(("speed", "rate"), [(0.25, 24_000), (1.5, 16_000), (4, 24_000), (1, 44_100)])
+def test_speed_changes_the_length_and_keeps_the_pitch(demo, spoken, speed, rate):
+    audio = samples(demo.speak(input=TEXT, speed=speed, sample_rate=rate).content)
+    assert len(audio) / rate == pytest.approx(len(spoken) / 24_000 / speed, rel=0.05)
+    lags = np.arange(rate // 300, rate // 120)
+    assert rate / lags[np.argmax([audio[lag:] @ audio[:-lag] for lag in lags])] == pytest.approx(200, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "cause"),
+    [
+        ({"input": None}, "input", "missing required field"),
+        ({"input": " \n"}, None, "empty"),
+        ({"input": "x" * 4097}, "input", "limit is 4,096"),
+        ({"voice": "<b>nobody</b>"}, None, "unknown voice '<b>nobody</b>'"),
+        ({"speed": 5}, "speed", "<= 4"),
+        ({"response_format": "wma"}, "response_format", "wma"),
+        ({"response_format": "opus", "sample_rate": 44_100}, "sample_rate", "48000"),
+        ({"text_file": "notes.txt"}, "text_file", "unknown or unsupported field"),
+        ({"extra_params": {"cfg_scale": 2}}, "extra_params", "cfg_scale"),
+        ({"temperature": -1}, None, "temperature"),
+        ({"instructions": "Shout."}, "instructions", "cannot honour"),
+        ({"ref_audio": "AAAA"}, "ref_audio", "cannot honour"),
+        ({"word_timestamps": True}, "word_timestamps", "not supported"),
+        ({"task_type": "Base"}, "task_type", "is CustomVoice"),
+    ],
+)
+def test_a_bad_request_gets_an_error_in_openais_shape(demo, fields, param, cause):
+    with pytest.raises(openai.BadRequestError) as caught:
+        demo.openai.post("/audio/speech", cast_to=object, body={"input": "Hi.", **fields})
+    assert (caught.value.type, caught.value.param) == ("invalid_request_error", param)
+    assert cause in caught.value.body["message"]
+
+
+def test_other_errors_have_that_shape_too(demo):
+    bodies = b"", b"[1]", b"{", b'{"input": "\xff"}', b'{"input": "\\ud800"}', b'{"input":' + b"[" * 100_000
+    replies = [demo.http.post("/v1/audio/speech", content=body) for body in bodies]
+    replies += [
+        demo.http.post("/v1/audio/voices"),
+        demo.http.post("/v1/completions"),
+        demo.http.get("/v1/audio/speech"),
+    ]
+    assert [reply.status_code for reply in replies] == [400] * 7 + [404, 405]
+    assert all(reply.json()["error"].keys() == {"message", "type", "param", "code"} for reply in replies)
+    assert [model.id for model in demo.openai.models.list()] == ["demo_voice"]
+
+
+def test_without_a_key_other_sites_pages_are_refused(demo):
+    def status(origin, host=None):
+        return demo.http.get("/v1/models", headers={"Origin": origin} | ({"Host": host} if host else {})).status_code
+
+    assert [status(demo.url), status("http://site.example"), status("http://site.example", "site.example")] == [
+        200,
+        403,
+        403,
+    ]
+
+
+def test_a_socket_speaks_before_its_text_ends(demo, spoken):
+    with demo.socket() as socket:
+        send(socket, "session.config", voice="alloy", stream_audio=True)
+        for index in range(2):
+            for piece in "The quick br", "own fox jumps":
+                send(socket, "input.text", text=piece)
+            [start], _ = read_until(socket, "audio.start")
+            early = socket.recv(120)
+            send(socket, "input.text", text=" over the lazy dog.")
+            send(socket, "input.done")
+            (done, _), rest = read_until(socket, "session.done")
+            np.testing.assert_allclose(samples(early + rest), spoken, atol=STEP)
+            assert (start["format"], start["utterance_index"], done["finish_reason"]) == ("pcm", index, "stop")
+
+
+def test_a_caller_barges_in_and_goes_on(demo, spoken):
+    with demo.socket() as socket:
+        for _ in range(2):
+            send(socket, "input.text", text=LONG)
+            send(socket, "input.done")
+        read_until(socket, "audio.start")
+        assert socket.recv(120).startswith(b"RIFF")
+        send(socket, "input.cancel")
+        [done], cut = read_until(socket, "audio.done")
+        assert (done["finish_reason"], len(cut) < 3840 * len(LONG)) == ("abort", True)
+
+        for message in "junk", b"\0", '{"type": "input.text"}', '{"type": "session.config", "voice": "x"}':
+            socket.send(message)
+            assert json.loads(socket.recv(120))["type"] == "error"
+        send(socket, "input.text", text=TEXT)
+        send(socket, "input.text", text="x" * 4096)
+        send(socket, "input.done")
+        send(socket, "input.done")
+        send(socket, "session.close")
+        events, audio = read_until(socket, "session.done")
+        assert sorted(event["type"] for event in events) == ["audio.done", "audio.start", "error", "session.done"]
+        np.testing.assert_allclose(decode(audio)[0], spoken, atol=2 * STEP)
+        assert [json.loads(message)["total_sentences"] for message in socket] == [0]
+    demo.wait_until_idle()
+
+
+def test_the_key_guards_everything_but_health_and_the_page(base):
+    for header in "", "Bearer wrong", "s3cret", "Bearer é".encode():
+        for path, status in {
+            "/v1/models": 401,
+            "/metrics": 401,
+            "/v1/models?api_key=s3cret": 401,
+            "/health": 200,
+            "/": 200,
+        }.items():
+            assert base.http.get(path, headers={"Authorization": header}).status_code == status
+    with pytest.raises(openai.AuthenticationError):
+        base.openai.with_options(api_key="x").audio.speech.create(model="tts-1", voice="alloy", input="Hi")
+    with pytest.raises(Exception, match="HTTP 401"):
+        base.socket("?api_key=x", additional_headers={})
+    for query, headers in ("", base.headers), ("?api_key=s3cret", {}):
+        with base.socket(query, additional_headers=headers) as socket:
+            send(socket, "ping")
+            assert json.loads(socket.recv(120)) == {"type": "pong"}
+
+
+def test_every_way_to_clone_gives_the_engines_audio(base):
+    sound = wav_bytes(GOLDENS["xvector"]["ref_audio"], 24_000)
+    inline, vector = base64.b64encode(sound).decode(), GOLDENS["xvector"]["speaker_embedding"]
+    fields = [
+        {"ref_audio": sound, "ref_text": "Hi."},
+        {"ref_audio": sound},
+        {"ref_audio": (GOLDENS["xvector"]["ref_audio"], 24_000)},
+    ]
+    requests = [Request(text="Hello.", seed=1, max_tokens=4, **own) for own in fields]
+    in_context, embedded, exact = (result.audio for result in load("ar_mtp", TINY_BASE).generate(requests))
+    form = {"name": "vector", "speaker_embedding": json.dumps(vector.tolist())}
+    assert base.http.post("/v1/audio/voices", data=form).json()["success"]
+    for fields, expected in [
+        ({"ref_audio": inline, "ref_text": "Hi.", "voice": "alloy", "task_type": "Base"}, in_context),
+        ({"references": [{"audio_path": f"data:audio/wav;base64,{inline}", "text": "Hi."}]}, in_context),
+        ({"ref_audio": inline, "ref_text": "Hi.", "x_vector_only_mode": True}, embedded),
+        ({"speaker_embedding": vector.tolist()}, exact),
+        ({"voice": {"id": "vector"}}, exact),
+    ]:
+        np.testing.assert_allclose(samples(base.speak(**fields).content), expected, atol=STEP)
+    assert base.http.delete("/v1/audio/voices/vector").json() == {"success": True}
+    assert "64 finite numbers" in base.speak(speaker_embedding=[1, 2]).json()["error"]["message"]
+
+
+def test_the_server_opens_no_path_and_fetches_no_url(base, tmp_path):
+    (path := tmp_path / "me.wav").write_bytes(wav_bytes(*recording(1)))
+    visits = base.metric("responses_total", route="/health")
+    for place in str(path), path.as_uri(), f"{base.url}/health":
+        for fields in {"ref_audio": place}, {"references": [{"audio_path": place}]}, {"voice": place}:
+            assert base.speak(**fields).status_code == 400
+    assert base.metric("responses_total", route="/health") == visits
+
+
+def test_a_voice_that_is_uploaded_again_changes(base):
+    def upload(name, sound):
+        return base.http.post(
+            "/v1/audio/voices", data={"name": name, "consent": "c1", "ref_text": "Hi."}, files={"audio_sample": sound}
+        )
+
+    heard = []
+    for seed in 1, 2:
+        sound = wav_bytes(*recording(seed))
+        assert upload("Zoë", sound).json()["voice"]["name"] == "zoë"
+        heard.append(samples(base.speak(speaker="Zoë").content))
+        inline = base.speak(ref_audio=base64.b64encode(sound).decode(), ref_text="Hi.")
+        np.testing.assert_allclose(heard[-1], samples(inline.content), atol=STEP)
+    assert heard[0].tolist() != heard[1].tolist()
+    refused = upload("../out", sound), upload("a", b"text"), upload("a", wav_bytes(*recording(1, 61, 8000)))
+    assert [reply.status_code for reply in refused] == [400] * 3
+    assert base.http.get("/v1/audio/voices").json() == {"voices": ["zoë"], "uploaded_voices": [{"name": "zoë"}]}
+    assert [base.http.delete("/v1/audio/voices/Zoë").status_code for _ in range(2)] == [200, 404]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not shutil.which("chromium") and "CI" not in os.environ:
+        pytest.skip("needs chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+def test_the_playground_plays_what_the_server_says(demo, spoken, browser):
+    page, problems = browser.new_page(), []
+    page.on("pageerror", problems.append)
+    page.add_init_script("""
+        window.played = [];
+        const start = AudioBufferSourceNode.prototype.start;
+        AudioBufferSourceNode.prototype.start = function (when) {
+            played.push({when, samples: [...this.buffer.getChannelData(0)]});
+            start.call(this, when);
+        }""")
+    page.goto(demo.url)
+    page.fill("#text", TEXT)
+    page.click("#speak")
+    until(lambda: page.inner_text("#length") == f"{len(spoken) / 24_000:.2f} s")
+    played = page.evaluate("played")
+    np.testing.assert_allclose([x for piece in played for x in piece["samples"]], spoken, atol=2 * STEP)
+    assert all(b["when"] > a["when"] + len(a["samples"]) / 24_000 - 1e-6 for a, b in itertools.pairwise(played))
+    assert min(float(page.inner_text("#first").removesuffix(" ms")), float(page.inner_text("#rtf"))) > 0
+    until(lambda: page.is_disabled("#stop"))
+    pixels = "c => c.getContext('2d').getImageData(0, 0, c.width, c.height).data.filter(Boolean).length"
+    assert page.eval_on_selector("#wave", pixels) > 10_000
+
+    left = demo.metric("responses_total", status="499")
+    page.fill("#text", LONG)
+    page.click("#speak")
+    until(lambda: page.inner_text("#first").endswith("ms"))
+    page.click("#stop")
+    until(lambda: demo.metric("responses_total", status="499") == left + 1)
+    assert (page.inner_text("#problem"), problems) == ("", [])
+
+
+def test_the_playground_asks_for_a_key_and_shows_text_as_text(base, browser):
+    name = "<img src=x onerror=alert(1)>"
+    base.http.post("/v1/audio/voices", data={"name": name}, files={"audio_sample": wav_bytes(*recording(1))})
+    page = browser.new_page()
+    page.goto(base.url)
+    page.fill("#key", "s3cret")
+    page.press("#key", "Tab")
+    until(lambda: page.inner_text("#voice") == name)
+    base.http.delete(f"/v1/audio/voices/{name}")
+    page.click("#speak")
+    until(lambda: name in page.inner_text("#problem"))
+    assert page.locator("img").count() == 0
