@@ -160,6 +160,9 @@ def test_an_edited_input_runs_only_its_new_and_corrected_rows(tmp_path, capsys):
     command, a, b, c = [*SPEECH, "input=in.jsonl", "output=out"], *({"id": x, "text": f"{x}."} for x in "abc")
     write_rows(tmp_path / "in.jsonl", a, b | {"language": "elvish"})
     assert main(command) == 1
+    (tmp_path / "out" / "b.wav").write_text("mine")
+    assert main(command) == 2
+    (tmp_path / "out" / "b.wav").unlink()
     write_rows(tmp_path / "in.jsonl", c, a, b)
     (tmp_path / "out" / "c.wav").write_text("mine")
     assert main(command) == 2
@@ -191,7 +194,7 @@ def test_a_result_is_not_reused_once_a_file_behind_it_has_changed(tmp_path, caps
         )
         return main([*SPEECH, *extra, "input=in.jsonl", "output=out"])
 
-    assert (run(1), run(1), "Nothing to do" in capsys.readouterr().err) == (0, 0, True)
+    assert ({run(1) for _ in range(6)}, capsys.readouterr().err.count("Nothing to do")) == ({0}, 5)
     assert (run(2), "has since changed" in capsys.readouterr().err) == (2, True)
 
 

@@ -43,6 +43,46 @@ def test_sentences_end_where_a_reader_would_end_them():
     ]
 
 
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["1. Mme. Roux came.", "2. Go."],
+        ["« Oui ! »", "Il part."],
+        ["„Ja.“", "Er ging."],
+        ["「行くの？」と聞いた。", "“好。”"],
+        ["你来吗?", "来!"],
+    ],
+)
+def test_sentences_in_other_conventions(sentences):
+    assert texts(("" if spoken_length(sentences[1]) > len(sentences[1]) else " ").join(sentences)) == sentences
+
+
+def test_lower_case_text_is_still_cut_at_full_stops():
+    assert {text[-7:] for text in texts("then it rained, and rained. " * 40)} == {"rained."}
+
+
+@pytest.mark.parametrize(
+    ("lines", "count"),
+    [
+        (["\u3000\u3000" + "山不在高，有仙则名。" * 3] * 3, 3),
+        (['"Are you coming?" she asked.'] * 6, 6),
+        (["第一章", "他走了。"], 2),
+        (["CHAPTER I", "The Period", "- Milk", "- Eggs"], 4),
+        (["4. You may reproduce and distribute copies of the", "   Work in any medium."], 1),
+        (
+            [
+                "It was there, on the last page, said Mr.",
+                "Lorry to the young gentleman, Charles",
+                "Darnay: " + "x" * 90,
+            ],
+            1,
+        ),
+    ],
+)
+def test_paragraphs_without_blank_lines(lines, count):
+    assert sum(segment.opens_paragraph for segment in split("\n".join(lines), pack=True)) == count
+
+
 @pytest.mark.parametrize("book", [ENGLISH, CHINESE])
 @pytest.mark.parametrize("width", [30, 53, 72, 80])
 @pytest.mark.parametrize(("between", "indent"), [("\n\n", ""), ("\r\n \r\n\r\n", ""), ("\n", "\u3000\u3000")])

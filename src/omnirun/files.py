@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,9 +11,15 @@ _MAX_NAME_BYTES = 200
 NAME_RULE = f"Use 1 to {_MAX_NAME_BYTES} bytes, without slashes or control characters."
 
 
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """Path.expanduser raises for a name such as ~notes.txt."""
+    return Path(os.path.expanduser(name))
+
+
 def can_name_a_file(name: str) -> bool:
     """With a suffix, and without leaving its folder."""
-    return name.isprintable() and 0 < len(name.encode()) <= _MAX_NAME_BYTES and not {"/", "\\"} & {*name}
+    plain = name.isprintable() or not {"Cc", "Cs", "Zl", "Zp"} & {*map(unicodedata.category, name)}
+    return plain and 0 < len(name.encode()) <= _MAX_NAME_BYTES and not {"/", "\\"} & {*name}
 
 
 @contextlib.contextmanager

@@ -13,10 +13,11 @@ from pathlib import Path
 import torch
 
 from omnirun.errors import ConfigError
+from omnirun.files import user_path
 
 
 def cache_root() -> Path:
-    return Path(os.environ.get("OMNIRUN_CACHE") or "~/.cache/omnirun").expanduser().absolute()
+    return user_path(os.environ.get("OMNIRUN_CACHE") or "~/.cache/omnirun").absolute()
 
 
 def processor() -> str:

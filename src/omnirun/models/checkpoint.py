@@ -10,6 +10,7 @@ import msgspec
 
 from omnirun.checking import Positive, checked
 from omnirun.errors import ConfigError
+from omnirun.files import user_path
 from omnirun.models.quantizer import Recipe
 from omnirun.models.weights import REPAIR, FileWeights, RandomWeights, Weights
 
@@ -65,7 +66,7 @@ def find_checkpoint(config: ModelConfig, *, with_weights: bool) -> Checkpoint:
     random, dims = config.weights == "random", config.dims or {}
     if random and dims.get("of") == config.path:
         return Checkpoint(name=config.path, folder=None, dims=dims, random=True)
-    folder = _BUNDLED.get(config.path) or Path(config.path).expanduser()
+    folder = _BUNDLED.get(config.path) or user_path(config.path)
     if not config.path or not folder.is_dir():
         if folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", config.path, re.ASCII):
             raise ConfigError(
@@ -80,7 +81,7 @@ def fingerprint(config: ModelConfig) -> str | None:
     """Changes with the checkpoint. A hub model is known by its commit, and a large file by when it was saved."""
     if (folder := find_checkpoint(config, with_weights=False).folder) is None:
         return None
-    if config.path not in _BUNDLED and not Path(config.path).expanduser().is_dir():
+    if config.path not in _BUNDLED and not user_path(config.path).is_dir():
         return folder.name
 
     def version(file: Path) -> object:

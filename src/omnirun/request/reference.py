@@ -1,9 +1,8 @@
 """A recording of the voice to clone."""
 
 import hashlib
-import io
 import os
-from pathlib import Path
+import tempfile
 from typing import BinaryIO
 
 import attrs
@@ -11,6 +10,7 @@ import numpy as np
 import soundfile
 
 from omnirun.errors import RequestError
+from omnirun.files import user_path
 from omnirun.request.payload import to_tensor
 from omnirun.request.result import Samples
 
@@ -33,17 +33,23 @@ def read_reference(source: object) -> Reference:
     """From a path, a file's bytes, or (samples, rate). Raises RequestError."""
     match source:
         case str() | os.PathLike():
-            if not (path := Path(source).expanduser()).is_file():
+            if not (path := user_path(source)).is_file():
                 raise RequestError(f"ref_audio {str(path)[:300]!r} is not a file. Give the path of a recording.")
             with path.open("rb") as file:
                 samples, rate = _decode(file)
         case bytes():
-            samples, rate = _decode(io.BytesIO(source))
+            with tempfile.TemporaryFile() as copy:
+                copy.write(source)
+                copy.seek(0)
+                samples, rate = _decode(copy)
         case (values, int() | np.integer() as given_rate):
             samples, rate = _by_channel(values), int(given_rate)
         case _:
             raise RequestError("ref_audio must be a path, the bytes of an audio file, or (samples, sample rate).")
-    _check_size(len(samples), samples.shape[1], rate)
+    _check_form(samples.shape[1], rate)
+    if not MIN_SECONDS <= (seconds := len(samples) / rate) <= MAX_SECONDS:
+        length = f"over {MAX_SECONDS}" if seconds > MAX_SECONDS else f"{seconds:.2f}"
+        raise RequestError(f"ref_audio lasts {length} s. Give {MIN_SECONDS} to {MAX_SECONDS} s of speech.")
     mono = samples.mean(1)
     if not np.isfinite(mono).all():
         raise RequestError("ref_audio holds samples that are not numbers. Export it again.")
@@ -52,11 +58,24 @@ def read_reference(source: object) -> Reference:
     return Reference(mono, rate)
 
 
+class _Forwards(soundfile.SoundFile):  # type: ignore[misc]
+    """soundfile seeks after each read, which fails in a FLAC file that was streamed."""
+
+    def seekable(self) -> bool:
+        return False
+
+
 def _decode(file: BinaryIO) -> tuple[Samples, int]:
+    """Up to just past the limit. libsndfile gets a descriptor: in a Python file's callbacks it would swallow Ctrl-C."""
     try:
-        with soundfile.SoundFile(file) as audio:
-            _check_size(audio.frames, audio.channels, audio.samplerate)
-            return audio.read(audio.frames, "float32", always_2d=True), audio.samplerate
+        with _Forwards(os.dup(file.fileno())) as audio:
+            _check_form(audio.channels, rate := audio.samplerate)
+            samples = audio.read(min(audio.frames, MAX_SECONDS * rate + 1), "float32", always_2d=True)
+            unread = os.fstat(file.fileno()).st_size - 1.05 * os.lseek(file.fileno(), 0, os.SEEK_CUR) > 4096
+            # It stops at the length that a header gives, or that it guesses from an MP3's first frame.
+            if unread and len(samples) <= MAX_SECONDS * rate and (audio.format == "MP3" or not len(samples)):
+                raise RequestError("ref_audio's header does not give its true length. Save it again, or as WAV.")
+            return samples, rate
     except soundfile.SoundFileError:
         raise RequestError("ref_audio is damaged, or is not WAV, FLAC, MP3 or Ogg. Save it as one of those.") from None
 
@@ -69,11 +88,9 @@ def _by_channel(values: object) -> Samples:
     return (samples.T if len(samples) < samples.shape[1] else samples).float().numpy()
 
 
-def _check_size(frames: int, channels: int, rate: int) -> None:
+def _check_form(channels: int, rate: int) -> None:
     if not (_MIN_RATE <= rate <= _MAX_RATE and 0 < channels <= _MAX_CHANNELS):
         raise RequestError(
             f"ref_audio has {channels} channels at {rate} Hz. "
             f"Give at most {_MAX_CHANNELS}, at {_MIN_RATE:,} to {_MAX_RATE:,} Hz."
         )
-    if not MIN_SECONDS <= frames / rate <= MAX_SECONDS:
-        raise RequestError(f"ref_audio lasts {frames / rate:.2f} s. Give {MIN_SECONDS} to {MAX_SECONDS} s of speech.")

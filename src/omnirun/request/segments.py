@@ -11,14 +11,22 @@ LONGEST_UNSPLIT, _LONGEST_SEGMENT = 600, 300
 _WIDE = "\u1100-\u11ff\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff\uff00-\uff60\U00020000-\U0003ffff"
 _UNSPACED = re.compile("[\u0e00-\u0eff\u2e80-\u9fff\uf900-\ufaff\uff00-\uff60\U00020000-\U0003ffff]")
 _WIDE_RUN = re.compile(f"[{_WIDE}]+")
-_WIDEST_WRAP, _RAGGED = 200, 12  # columns: no editor wraps later, and one that balances lines may stop this much early
+_WRAPS = range(25, 201)  # the columns at which an editor might wrap
+_RAGGED = 12  # one that balances its lines may stop this much early
+_UNBREAKABLE = re.compile(r"[!-~]{40}")  # such as a URL, which may run past the margin
+_BULLET = re.compile(r"\s*[-*•] ")
 
-_CLOSERS = "\"'\u201d\u2019»)\\]）」』】》*_"
-_SENTENCE_END = re.compile(f"[.!?…।؟][{_CLOSERS}]* |[。！？]+[{_CLOSERS}]* ?")
-_ABBREVIATION = re.compile(r"\b(?:[A-HJ-Z]|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|Rev|Gen|Capt|Col|Lt|Sgt|vs|cf|\w\.\w)\. \Z")
+_CLOSERS = "(?: »|[\"'\u201c\u201d\u2019«»)\\]）」』】》*_])*+"
+_CHINESE_END = f"(?:[。！？]++|(?<=[{_WIDE}])[.!?]++(?=[{_WIDE}]))[\u201d\u2019）」』】》]*+(?![とっ]) ?"
+_SENTENCE_END = re.compile(f"(?P<chinese>{_CHINESE_END})|[.!?…।؟]{_CLOSERS} ")
+_FINAL_STOP = re.compile(f"[.!?…।؟。！？]{_CLOSERS}\\Z")
+_ABBREVIATION = re.compile(
+    r"(?:\b(?:[A-HJ-Z]|Mrs?|Ms|Mme|Mlle|Messrs|Dr|Prof|St|Mt|Jr|Sr|Rev|Gen|Capt|Col|Lt|Sgt|vs|cf|\w\.\w)|\A\d\d?)\. \Z"
+)
 _NUMBERING = re.compile(r"\b(?:No|Fig|Vol|Ch|pp?)\. \Z")
 _LESSER_ENDS = [
-    re.compile(end) for end in (f"[;:,—][{_CLOSERS}]* |[，、；：]", " ", f"(?s).{{{_LONGEST_SEGMENT // 3}}}")
+    re.compile(end)
+    for end in (f"[.!?…]{_CLOSERS} ", f"[;:,—]{_CLOSERS} |[，、；：]", " ", f"(?s).{{{_LONGEST_SEGMENT // 3}}}")
 ]
 
 
@@ -47,7 +55,7 @@ def paragraphs(text: str) -> Iterator[str]:
     for filled, group in itertools.groupby(lines, bool):
         if filled:
             block = list(group)
-            width, words = max(map(_columns, block)), [block[0]]
+            width, words = _wrapped_at(block), [block[0]]
             for line, following in itertools.pairwise(block):
                 if _ends_paragraph(line, following, width):
                     yield " ".join("".join(words).split())
@@ -56,14 +64,24 @@ def paragraphs(text: str) -> Iterator[str]:
             yield " ".join("".join(words).split())
 
 
-def _ends_paragraph(line: str, following: str, width: int) -> bool:
-    """Whether the author broke this line, and not an editor that wraps at `width`."""
+def _wrapped_at(block: list[str]) -> int | None:
+    """None if each line is a paragraph."""
+    width = max((_columns(line) for line in block if not _UNBREAKABLE.search(line)), default=0)
+    stopped = len(block) > 3 and sum(bool(_FINAL_STOP.search(line[-8:])) for line in block) > 0.8 * len(block)
+    return width if width in _WRAPS and not stopped else None
+
+
+def _ends_paragraph(line: str, following: str, width: int | None) -> bool:
+    """Whether the author broke this line, and not an editor."""
     word = following.split(maxsplit=1)[0]
     if word[0].islower() or line[-1] in ",;，、；":
         return False
-    needed = 2 if _UNSPACED.search(word) else _columns(word)
-    indented = _indent(following) > _indent(line)
-    return indented or width > _WIDEST_WRAP or _columns(line) + needed + _RAGGED < width
+    if width is None or _BULLET.match(following):
+        return True
+    if not (_FINAL_STOP.search(line[-8:]) or 2 * _columns(line) < width):  # neither a sentence nor a heading ends
+        return False
+    indented = _indent(following) > _indent(line) or following[0] in "\t\u3000"
+    return indented or _columns(line) + (2 if _UNSPACED.search(word) else _columns(word)) + _RAGGED < width
 
 
 def _joint(line: str, following: str) -> str:
@@ -72,7 +90,9 @@ def _joint(line: str, following: str) -> str:
 
 
 def _columns(line: str) -> int:
-    return len(line) if line.isascii() else sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in line)
+    if line.isascii():
+        return len(line)
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in line if not unicodedata.combining(c))
 
 
 def _indent(line: str) -> int:
@@ -83,16 +103,16 @@ def _sentences(paragraph: str) -> Iterator[str]:
     start = 0
     for match in _SENTENCE_END.finditer(paragraph):
         end = match.end()
-        before, after = paragraph[max(end - 8, 0) : end], paragraph[end : end + 1]
+        before, after = paragraph[max(end - 10, start) : end], paragraph[end : end + 1]
         goes_on = after.islower() or _ABBREVIATION.search(before) or (after.isdigit() and _NUMBERING.search(before))
-        if not goes_on or match[0][0] in "。！？":
+        if not goes_on or match["chinese"]:
             yield paragraph[start:end]
             start = end
     yield paragraph[start:]
 
 
 def _shortened(text: str, ends: list[re.Pattern[str]]) -> list[str]:
-    """A sentence that is too long, cut at clauses, else at words, else anywhere."""
+    """A sentence that is too long, cut at a full stop, else at clauses, else at words, else anywhere."""
     if spoken_length(text) <= _LONGEST_SEGMENT:
         return [text]
     cuts = [0, *(match.end() for match in ends[0].finditer(text)), len(text)]

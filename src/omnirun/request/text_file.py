@@ -1,14 +1,13 @@
 """A prompt that is a file."""
 
-from pathlib import Path
-
 from omnirun.errors import RequestError
+from omnirun.files import user_path
 
 MAX_CHARACTERS = 5_000_000
 
 
 def read_text_file(name: str) -> str:
-    if not (path := Path(name).expanduser()).is_file():
+    if not (path := user_path(name)).is_file():
         raise RequestError(f"text_file {name[:300]!r} is not a file. Give the path of a text file.")
     try:
         with path.open(encoding="utf-8-sig") as file:

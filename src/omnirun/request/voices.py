@@ -27,7 +27,7 @@ class VoiceFolder:
 
     def __init__(self, path: str | None) -> None:
         default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "omnirun" / "voices"
-        self.path = Path(path or default).expanduser().absolute()
+        self.path = files.user_path(path or default).absolute()
 
     def names(self) -> list[str]:
         return sorted(self._files())

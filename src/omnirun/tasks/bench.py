@@ -4,7 +4,6 @@ import logging
 import random
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -15,7 +14,7 @@ from rich.text import Text
 from omnirun.engine.assemble import assemble
 from omnirun.engine.engine import Engine
 from omnirun.errors import ConfigError
-from omnirun.files import write_json
+from omnirun.files import user_path, write_json
 from omnirun.request.request import Request
 from omnirun.tasks.job import BenchConfig, Job, output_folder
 from omnirun.tasks.metrics import Meter
@@ -29,7 +28,7 @@ def run_bench(job: Job) -> int:
     bench, started = job.bench, time.perf_counter()
     if job.files.text is not None or job.files.input is not None:
         raise ConfigError("task=bench makes its own prompts. Remove text= and input=, and set bench.input_tokens.")
-    if job.files.output and (Path(job.files.output).expanduser() / "results.jsonl").exists():
+    if job.files.output and (user_path(job.files.output) / "results.jsonl").exists():
         raise ConfigError(f"output '{job.files.output}' holds the results of another job. Choose another folder.")
     requests = _requests(bench)
     scheduler = attrs.evolve(job.engine.scheduler, max_batch=bench.concurrency)

@@ -61,7 +61,7 @@ class ResultFolder:
 
     def survey(self, rows: Iterable[Row] | None) -> None:
         """Find what is done already, and refuse to replace anything else. `rows` is None for a pipe."""
-        job, digests, own_files = stored_job(self.path), DiskMap(), DiskMap()
+        job, digests, own_files, failed = stored_job(self.path), DiskMap(), DiskMap(), DiskMap()
         if job is None:
             self._refuse_any(_OWN_FILES)
         self._resumes = (
@@ -76,6 +76,8 @@ class ResultFolder:
             if self._is_complete(stored):
                 complete += digests.get(stored["id"]) is None
                 digests[stored["id"]] = stored.get("request_sha256", "")
+            else:
+                failed[stored["id"]] = True
             for file in files_of(self.path, stored):
                 own_files[file.name] = True
 
@@ -86,7 +88,7 @@ class ResultFolder:
                 continue
             if (digest := digests.get(row.id)) is not None:
                 self._keep(row, digest)
-            elif job != self._job:  # otherwise such a file is from a run that was killed before it wrote the row
+            elif job != self._job or failed.get(row.id):  # else a file is from a run killed before it wrote the row
                 self._refuse_any(row.id + suffix for suffix in _SUFFIXES if not own_files.get(row.id + suffix))
         if gone := complete - self.num_finished:
             raise ConfigError(f"output '{self.path}' holds {gone} results that this input does not ask for. {WAY_OUT}")
@@ -150,7 +152,7 @@ class ResultFolder:
             line = f" (line {row.line})" if row.line else ""
             raise ConfigError(
                 f"output '{self.path}' has a result for id {row.id!r}{line}, whose request, text file or reference "
-                f"audio has since changed. To redo that one alone, delete its file or its row. {WAY_OUT}"
+                f"audio has since changed. To redo that one alone, delete its file (or else its row). {WAY_OUT}"
             )
         self._finished[row.id] = row.index
         self.num_finished += 1
@@ -161,7 +163,7 @@ class ResultFolder:
     def _refuse_any(self, names: Iterable[str]) -> None:
         for name in names:
             if os.path.lexists(self.path / name):
-                raise ConfigError(f"output '{self.path}' already has a file {name}. {WAY_OUT}")
+                raise ConfigError(f"output '{self.path}' already has a file {name}, which you could move. {WAY_OUT}")
 
 
 def _line(row: StoredRow) -> bytes:

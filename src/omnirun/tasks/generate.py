@@ -61,9 +61,9 @@ def run_generate(job: Job) -> int:
         # A dated folder is made only now, so that a refused job leaves nothing behind.
         folder = folder or stack.enter_context(ResultFolder(output_folder(None, job.run_dir), settings, input_sha256))
         folder.begin()
-        unfinished = (digested(row) for row in rows if not folder.is_finished(row))
+        unfinished = (row for row in rows if not folder.is_finished(row))
         window = _PRIORITY_WINDOW if total else 0  # a pipe is not kept waiting
-        ordered = _by_priority(unfinished, job.request.priority or 0, window)
+        ordered = map(digested, _by_priority(unfinished, job.request.priority or 0, window))
         meter = _fill(folder, assembly.engine, ordered, total, job.request.audio_format or "wav", single)
         files.write_json(folder.path / "metrics.json", meter.report(assembly, startup_s), folder.scratch)
         if not meter.errors:
@@ -117,7 +117,7 @@ def _source(job: Job) -> Row | InputFile:
 def _lasting_path(job: Job, source: Row | InputFile, identity: object) -> Path | None:
     """The result folder, if the same command would find it again."""
     if job.files.output:
-        return Path(job.files.output).expanduser()
+        return files.user_path(job.files.output)
     name = job.request.text_file if isinstance(source, Row) else source.path
     return Path("outputs") / f"{Path(name).stem[:60]}-{sha256(identity)[:10]}" if name else None
 

@@ -3,12 +3,15 @@
 import functools
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import attrs
 
+from omnirun.files import user_path
 from omnirun.models.checkpoint import fingerprint
+from omnirun.request.reference import Reference
 from omnirun.request.request import FILE_FIELDS, VOICE_FIELDS, Request, given_fields
 from omnirun.request.voices import VoiceFolder
 from omnirun.tasks.inputs import Row
@@ -44,18 +47,18 @@ class RowDigests:
         fields = given_fields(row.request)
         if fields.keys().isdisjoint(VOICE_FIELDS):
             fields |= {"voice": self._defaults.voice, "ref_audio": self._defaults.ref_audio}
-        paths = {name: Path(value) for name in FILE_FIELDS if isinstance(value := fields.get(name), str)}
+        paths = {name: user_path(value) for name in FILE_FIELDS if isinstance(value := fields.get(name), str)}
         if isinstance(voice := fields.get("voice"), str) and (saved := self._find_voice(voice)):
-            paths["saved_voice"] = saved
-        fields |= {name: _content(path) for name, path in paths.items()} | {"id": None, "priority": None}
+            fields["saved_voice"] = _content(saved, _voice_sha256)
+        fields |= {name: _content(path, _file_sha256) for name, path in paths.items()} | {"id": None, "priority": None}
         return attrs.evolve(row, sha256=sha256({name: value for name, value in fields.items() if value is not None}))
 
 
-def _content(path: Path) -> str:
+def _content(path: Path, digest: Callable[..., str]) -> str:
     try:
-        stat = (path := path.expanduser()).stat()
-        return _file_sha256(path, stat.st_ino, stat.st_size, stat.st_ctime_ns) if path.is_file() else "missing"
-    except (OSError, ValueError, RuntimeError):  # the request will say what is wrong with the path
+        stat = path.stat()
+        return digest(path, stat.st_ino, stat.st_size, stat.st_ctime_ns) if path.is_file() else "missing"
+    except (OSError, ValueError):  # the request will say what is wrong with the path
         return "missing"
 
 
@@ -63,3 +66,12 @@ def _content(path: Path) -> str:
 def _file_sha256(path: Path, *version: int) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@functools.lru_cache(1024)
+def _voice_sha256(path: Path, *version: int) -> str:
+    """Not of its bytes: safetensors writes metadata in any order."""
+    voice = VoiceFolder(str(path.parent)).load(path.stem)
+    return sha256(
+        [voice.text, voice.source.digest.hex() if isinstance(voice.source, Reference) else voice.source.tolist()]
+    )

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -37,7 +36,7 @@ class Row:
 
 class InputFile:
     def __init__(self, name: str) -> None:
-        self.path = None if name == "-" else Path(name).expanduser()
+        self.path = None if name == "-" else files.user_path(name)
         self.sha256: str | None = None  # None for standard input, which can be read only once
         self.count: int | None = None
         if self.path is None:
@@ -80,7 +79,7 @@ class InputFile:
                     raise RequestError(f"line {first} has the same id. Give each row its own.")
                 first_lines[row_id] = line
                 paths = {name: x for name in FILE_FIELDS if isinstance(x := fields.get(name), str)}
-                fields.update({name: str(folder / os.path.expanduser(path)) for name, path in paths.items()})
+                fields.update({name: str(folder / files.user_path(path)) for name, path in paths.items()})
                 request = Request(**fields)
             except RequestError as error:
                 yield Row(index, line, row_id, error)

@@ -8,6 +8,7 @@ import attrs
 from omnirun.checking import Count, Positive, checked, structure
 from omnirun.compose import Composed
 from omnirun.engine.config import EngineConfig, configured_request
+from omnirun.files import user_path
 from omnirun.request.request import Request
 from omnirun.serve.config import ServerConfig
 
@@ -64,7 +65,7 @@ class Job:
 def output_folder(output: str | None, default: Path) -> Path:
     """`output` if it was given. Else `default`, with a number added if a run in the same second has taken it."""
     if output:
-        return Path(output).expanduser()
+        return user_path(output)
     folder, number = default, 1
     while True:
         try:

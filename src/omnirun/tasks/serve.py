@@ -8,6 +8,7 @@ from pathlib import Path
 
 from omnirun.engine.assemble import assemble
 from omnirun.errors import ConfigError
+from omnirun.files import user_path
 from omnirun.request.request import PROMPT_FIELDS, given_fields
 from omnirun.serve.config import ServerConfig
 from omnirun.tasks.job import Job
@@ -30,7 +31,7 @@ def run_serve(job: Job) -> int:
         if not api_key and not is_loopback(listener.getsockname()[0]):
             logger.warning("anyone who can reach %s can use this server. Set OMNIRUN_API_KEY.", job.server.host)
         assembly, path = assemble(job.engine), job.engine.model.path
-        name = Path(path).resolve().name if Path(path).expanduser().is_dir() else path.removeprefix("bundled:")
+        name = Path(path).resolve().name if user_path(path).is_dir() else path.removeprefix("bundled:")
         with assembly.engine:
             server = Server(Service(assembly, job.server, name), api_key)
             server.run([listener])
