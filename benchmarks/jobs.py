@@ -1,4 +1,4 @@
-"""Two long jobs through the command line: a book in the demo voice, and hidden states of very many prompts."""
+"""Long jobs through the command line: a book in the demo voice, its sentences alone, and very many prompts."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ import textwrap
 from pathlib import Path
 
 import attrs
+import numpy as np
 import transformers
 from listening import Listener
 
@@ -18,6 +19,7 @@ from omnirun.engine.narration import PARAGRAPH_PAUSE_S
 from omnirun.request.segments import split
 
 SENTENCES = Path(__file__).with_name("sentences.txt").read_text().splitlines()
+SPEECH = "+runner=ar_mtp", "request.seed=0"
 
 
 def run(folder: Path, *overrides: str) -> dict:
@@ -31,11 +33,8 @@ def book(folder: Path, overrides: list[str], words: int = 5000) -> None:
     shuffled = [sentence for _ in range(passes) for sentence in rng.sample(SENTENCES, len(SENTENCES))]
     text = "\n\n".join(textwrap.fill(" ".join(shuffled[n : n + 9]), 72) for n in range(0, len(shuffled), 9))
     (folder / "book.txt").write_text(text)
-    (folder / "single.txt").write_text("\n".join(SENTENCES))
-    common = "+runner=ar_mtp", "request.seed=0", *overrides
-    metrics = run(folder / "book", *common, f"request.text_file={folder / 'book.txt'}")
+    metrics = run(folder / "book", *SPEECH, f"request.text_file={folder / 'book.txt'}", *overrides)
     print(f"{metrics['audio_s']:.0f} s of audio in {metrics['wall_s']:.0f} s, {megabytes(metrics)} MB", flush=True)
-    run(folder / "single", *common, f"input={folder / 'single.txt'}")
 
     # Whisper hears 30 s at a time. The demo voice says n bytes in n + 8 frames, which tells where to cut the file.
     [whole], segments, clips, end = omnirun.read_results(folder / "book"), split(text, pack=True), [], 0
@@ -45,9 +44,17 @@ def book(folder: Path, overrides: list[str], words: int = 5000) -> None:
         clips.append(attrs.evolve(whole, audio=whole.audio[start:end]))
     said = [segment.text for segment in segments]
     assert (end, " ".join(said)) == (len(whole.audio), " ".join(shuffled))
-    listener = Listener()
-    for name, heard in {"book": (said, clips), "single": (SENTENCES, omnirun.read_results(folder / "single"))}.items():
-        print("{}: word error rate {:.1%} of {} words".format(name, *listener.word_error_rate(*heard)), flush=True)
+    print("word error rate {:.1%} of {} words".format(*Listener().word_error_rate(said, clips)))
+
+
+def sentences(folder: Path, overrides: list[str]) -> None:
+    """Each is spoken alone. Whisper does better on longer clips, so it hears them in runs as long as the book's."""
+    run(folder, *SPEECH, f"input={Path(__file__).with_name('sentences.txt')}", *overrides)
+    results, said = omnirun.read_results(folder), [x.text for x in split(" ".join(SENTENCES), pack=True)]
+    runs = [[x.audio for x, sentence in zip(results, SENTENCES, strict=True) if sentence in text] for text in said]
+    assert sum(map(len, runs)) == len(SENTENCES)
+    clips = [attrs.evolve(results[0], audio=np.concatenate(audio)) for audio in runs]
+    print("word error rate {:.1%} of {} words".format(*Listener().word_error_rate(said, clips)))
 
 
 def prompts(folder: Path, overrides: list[str]) -> None:
@@ -68,8 +75,8 @@ def megabytes(metrics: dict) -> int:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["book", "prompts"])
+    parser.add_argument("job", choices=["book", "sentences", "prompts"])
     parser.add_argument("overrides", nargs="*")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        {"book": book, "prompts": prompts}[args.job](Path(scratch), args.overrides)
+        {"book": book, "sentences": sentences, "prompts": prompts}[args.job](Path(scratch), args.overrides)
