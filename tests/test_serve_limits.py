@@ -18,6 +18,8 @@ from omnirun.cli import main
 from omnirun.parts import GumbelSampler
 
 ENDLESS = {"input": "On.", "response_format": "pcm", "max_new_tokens": 2000}
+BIG = ENDLESS | {"max_new_tokens": 300, "stream": False, "speed": 0.25, "sample_rate": 48_000}
+BIG_BYTES = 9_000_000  # at least; more than a socket's buffers hold
 LIMITS = "scheduler.max_batch=3", "server.max_queue=9", "server.max_body_mb=1", "server.idle_timeout_s=2"
 COMMON = "request.ignore_eos=true", "request.max_tokens=12"
 
@@ -36,6 +38,14 @@ def tight():
     with serve("ar_mtp", TINY_TTS, *LIMITS, *COMMON, "scheduler.max_step_tokens=8") as served:
         yield served
         assert "Traceback" not in served.log()
+
+
+def read_all(connection):
+    content = bytearray()
+    with contextlib.suppress(ConnectionResetError):
+        while piece := connection.recv(2**16):
+            content += piece
+    return content
 
 
 def assert_same(reply, expected):
@@ -97,6 +107,27 @@ def test_starved_and_unread_streams_stall_nobody_and_time_out(tight):
         assert tight.metric("responses_total", status="499") == left + 1
 
 
+def test_a_silent_connection_and_an_unread_whole_response_are_dropped(tight):
+    finished = tight.metric("responses_total", route="/v1/audio/speech", status="200")
+    with socket.create_connection(("127.0.0.1", tight.port), 60) as silent, tight.raw(BIG) as unread:
+        silent.sendall(b"POST /v1/audio/speech HTTP/1.1\r\n")
+        assert len(read_all(silent)) == 0
+        until(lambda: tight.metric("responses_total", route="/v1/audio/speech", status="200") > finished)
+        time.sleep(4)
+        assert len(read_all(unread)) < BIG_BYTES
+
+
+def test_leaving_after_session_close_frees_the_request(tight):
+    finished = tight.metric("requests_total")
+    with tight.socket() as websocket:
+        send(websocket, "session.config", max_new_tokens=2000, stream_audio=False)
+        for kind, fields in ("input.text", {"text": "On."}), ("input.done", {}), ("session.close", {}):
+            send(websocket, kind, **fields)
+        until(lambda: tight.metric("running"))
+    tight.wait_until_idle()
+    assert tight.metric("requests_total") == finished
+
+
 def test_pings_keep_a_socket_open(tight):
     with tight.socket() as websocket:
         for _ in range(15):
@@ -132,6 +163,8 @@ def test_a_broken_engine_says_so_and_a_signal_drains(tmp_path, monkeypatch):
         until(lambda: served.http.get("/health").status_code == 200)
 
         body = ENDLESS | {"max_new_tokens": 100}
+        unread = served.raw(BIG)
+        unread.recv(1, socket.MSG_PEEK)
         with served.http.stream("POST", "/v1/audio/speech", json=body) as reply, served.socket() as websocket:
             send(websocket, "input.text", text="Still here and ")
             read_until(websocket, "audio.start")
@@ -140,6 +173,9 @@ def test_a_broken_engine_says_so_and_a_signal_drains(tmp_path, monkeypatch):
             assert (served.speak().status_code, len(reply.read())) == (503, 100 * 3840)
             send(websocket, "input.done")
             assert len(read_until(websocket, "session.done")[1]) == 44 + 12 * 3840
+        with unread:
+            time.sleep(2)
+            assert len(read_all(unread)) > BIG_BYTES
         assert served.process.wait(120) == 0
 
 

@@ -8,6 +8,7 @@ import os
 import shutil
 import wave
 
+import httpx2
 import numpy as np
 import openai
 import pytest
@@ -206,6 +207,8 @@ def test_the_key_guards_everything_but_health_and_the_page(base):
             assert base.http.get(path, headers={"Authorization": header}).status_code == status
     with pytest.raises(openai.AuthenticationError):
         base.openai.with_options(api_key="x").audio.speech.create(model="tts-1", voice="alloy", input="Hi")
+    assert httpx2.post(f"{base.url}/health", trust_env=False).status_code == 401
+    assert base.http.put("/v1/audio/speech").headers["allow"] == "POST"
     with pytest.raises(Exception, match="HTTP 401"):
         base.socket("?api_key=x", additional_headers={})
     for query, headers in ("", base.headers), ("?api_key=s3cret", {}):

@@ -1,9 +1,11 @@
 """The text routes of a real server process, through OpenAI's client, against transformers."""
 
+import asyncio
 import base64
 import json
 
 import openai
+import pydantic
 import pytest
 import torch
 import transformers
@@ -61,10 +63,13 @@ def test_a_chat_whole_and_streamed(client, greedy):
     fields = {"model": "gpt-4o", "messages": CHAT, "max_completion_tokens": 12, "temperature": 0, "logprobs": True}
     fields |= {"top_logprobs": 2, "extra_body": {"export": ["hidden"]}}
     whole = client.chat.completions.create(**fields)
-    *chunks, last = client.chat.completions.create(**fields, stream=True, stream_options={"include_usage": True})
+    opening, *chunks, last = client.chat.completions.create(
+        **fields, stream=True, stream_options={"include_usage": True}
+    )
     [choice], pieces = whole.choices, [chunk.choices[0] for chunk in chunks]
     assert choice.message.content == "".join(piece.delta.content for piece in pieces) == text
-    assert (choice.message.role, pieces[0].delta.role, len(pieces)) == ("assistant", "assistant", len(logprobs))
+    assert (choice.message.role, opening.choices[0].delta.role) == ("assistant", "assistant")
+    assert len(pieces) == len(logprobs)
     assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + [choice.finish_reason]
     assert whole.usage == last.usage
     assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (length, len(logprobs))
@@ -101,6 +106,27 @@ def test_completions_of_several_prompts(client, greedy):
     assert (stopped.text, stopped.finish_reason) == (first.text.partition(",")[0], "stop")
 
 
+def test_the_async_clients_helpers_gather_several_choices(client, greedy):
+    class Answer(pydantic.BaseModel):
+        blue: bool
+
+    async def ask():
+        async with openai.AsyncOpenAI(base_url=client.base_url, api_key="unused") as own:
+            fields = {"model": "m", "messages": CHAT, "tools": [], "store": False, "temperature": 1, "top_p": 0}
+            async with own.chat.completions.stream(**fields, n=2, max_tokens=6, logprobs=True) as stream:
+                *_, choices = [event.snapshot.choices async for event in stream if event.type == "chunk"]
+            return choices, await own.chat.completions.parse(model="m", messages=CHAT, response_format=Answer)
+
+    choices, parsed = asyncio.run(ask())
+    assert [(x.message.content, len(x.logprobs.content)) for x in choices] == [(greedy(CHAT, 6)[1], 6)] * 2
+    assert isinstance(parsed.choices[0].message.parsed, Answer)
+
+
+def test_a_grammar_that_cannot_be_finished_is_the_clients_fault(client):
+    with pytest.raises(openai.BadRequestError, match="grammar"):
+        client.completions.create(model="m", prompt="Hi", extra_body={"regex": "a[^\\s\\S]"})
+
+
 def test_a_json_schema(client):
     schema = {
         "type": "object",
@@ -120,7 +146,9 @@ def test_a_json_schema(client):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"tools": [{"type": "function"}]}, "unsupported field 'tools'"),
+        ({"tools": [{"type": "function"}]}, "tools is not supported"),
+        ({"messages": [{"role": "user", "content": "word " * 3_000_000}]}, "has 15000005 characters"),
+        ({"messages": [{"role": "user", "content": ""}] * 50_000}, "has 299999 characters"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ({"messages": [{"role": "user", "content": "word " * 300}]}, "too long"),
         ({"messages": []}, "empty"),

@@ -51,9 +51,6 @@ class Call:
             self._new.append(self._trackers[index])
         return plan
 
-    def add_all(self, requests: Iterable[Request]) -> list[Plan | RequestError]:
-        return [self.add(index, request) for index, request in enumerate(requests)]
-
     def get(self, *, in_background: bool = False) -> Result:
         """The next result or chunk. Unless `in_background`, this thread may run the steps."""
         self._start(wake=in_background)

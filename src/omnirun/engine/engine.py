@@ -51,7 +51,7 @@ class Engine:
     async def agenerate(self, requests: Iterable[Request]) -> list[Result]:
         """Like `generate`. Cancelling it aborts its requests."""
         call, requests = new_call(self, "whole"), list(_iterable(requests))
-        await asyncio.to_thread(call.add_all, requests)
+        await asyncio.to_thread(lambda: [call.add(*numbered) for numbered in enumerate(requests)])
         try:
             return sorted([await call.aget() for _ in requests], key=lambda result: result.index)
         finally:

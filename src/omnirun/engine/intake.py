@@ -22,8 +22,7 @@ from omnirun.request.voices import VoiceFolder
 
 logger = logging.getLogger(__name__)
 
-# No token is this long, so a text past this many characters a position is refused without being tokenized.
-_MAX_CHARACTERS_PER_TOKEN = 256
+_PIECE = 16_384  # characters. Tokenizing takes hundreds of bytes for each, so a longer text is first sized up in pieces
 _MAX_LOGPROBS = 4_000_000  # about a gigabyte of Python objects
 _DRIFTS = (
     "this text is read in segments, and the voice may change between them. To keep one voice, clone a sample of it "
@@ -63,7 +62,7 @@ class Intake:
     """Its methods raise RequestError."""
 
     def __init__(self, model: Model, defaults: Request, cache_positions: int, voices: VoiceFolder) -> None:
-        self.model, self.voices, self._defaults, self._cache_positions = model, voices, defaults, cache_positions
+        self.model, self.voices, self.defaults, self._cache_positions = model, voices, defaults, cache_positions
         self.max_len = min(model.max_len, cache_positions + 1)  # the last token needs no place in the cache
         self._keys = itertools.count()
         self._warned: set[str] = set()
@@ -101,7 +100,7 @@ class Intake:
 
     def merge(self, request: Request) -> Request:
         """With the engine's defaults, a seed, and a voice to clone as Conditioning in `ref_audio`."""
-        merged = with_defaults(validated(request), self._defaults)
+        merged = with_defaults(validated(request), self.defaults)
         if self.model.speech and self.model.speech.cloner:
             merged = conditioned(merged, self.model.speech.cloner, self.voices)
         return attrs.evolve(merged, seed=secrets.randbits(32)) if merged.seed is None else merged
@@ -118,8 +117,8 @@ class Intake:
             raise RequestError(
                 f"a request needs exactly one of {', '.join(PROMPT_FIELDS)}; this one has {' and '.join(given)}."
             )
-        if not any_length and len(request.text or "") > _MAX_CHARACTERS_PER_TOKEN * self.max_len:
-            raise self._too_long(f"has {len(request.text or '')} characters")
+        if not any_length:
+            self._refuse_huge(request)
         return given[0] if given else None
 
     def embedded(self, request: Request) -> Prompt:
@@ -192,6 +191,16 @@ class Intake:
             if analysed or not (from_file or spoken_length(text) > LONGEST_UNSPLIT):
                 return []
         return [] if mode == "none" else split(text, pack=mode == "auto")
+
+    def _refuse_huge(self, request: Request) -> None:
+        """With a margin, since a cut can add tokens. `_fit` makes the exact check."""
+        text = request.text or "\n".join(str(x) for message in request.messages or () for x in message.values())
+        speech, vocabulary = self.model.speech, self.model.vocabulary
+        tokenize = speech.tokenize if speech else vocabulary and vocabulary.encode_plain
+        if tokenize and len(text) > _PIECE:
+            counts = (len(tokenize(text[start : start + _PIECE])) for start in range(0, len(text), _PIECE))
+            if any(count > 2 * self.max_len for count in itertools.accumulate(max(n, 1) for n in counts)):
+                raise self._too_long(f"has {len(text)} characters")
 
     def _not_empty(self, request: Request, name: str) -> Request:
         value = given_fields(request)[name]

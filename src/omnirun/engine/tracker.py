@@ -18,7 +18,7 @@ from omnirun.runner.output import ModelRunnerOutput
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-_GRAMMAR_FAILED = "the grammar cannot be completed, or grew too complex to follow. Simplify it."
+GRAMMAR_FAILED = "the grammar cannot be completed, or grew too complex to follow. Simplify it."
 
 
 class Tracker:
@@ -128,7 +128,7 @@ class Tracker:
         self._token_ids.append(token_id)
         # A matcher that has failed allows only EOS.
         if self.matcher and token_id in self._model.eos_token_ids and not _has_matched(self.matcher):
-            self.error = _GRAMMAR_FAILED
+            self.error = GRAMMAR_FAILED
         if token_id in sampling.stop_token_ids:
             return "stop"
         self.frames += 1
@@ -140,7 +140,7 @@ class Tracker:
             if not self.matcher.consume_token(token_id) or (
                 self.matcher.is_stopped() and not _has_matched(self.matcher)
             ):
-                self.error = _GRAMMAR_FAILED
+                self.error = GRAMMAR_FAILED
             return "stop" if self.matcher.is_stopped() else None
         return None
 

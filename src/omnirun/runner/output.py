@@ -12,7 +12,7 @@ from omnirun.request.result import Samples, TokenLogprob
 from omnirun.runner.logits import Logprobs
 from omnirun.runner.transfer import Download
 
-_NO_TOKEN = (
+NO_TOKEN = (
     "no token could be sampled: every one was ruled out, or the logits were not finite. "
     "Check allowed_token_ids, bad_words, min_tokens and the grammar against each other, and any prompt_embeds."
 )
@@ -68,7 +68,7 @@ class AsyncModelRunnerOutput:
             for key, codes in zip(draw.keys, host(draw.tokens).tolist(), strict=True):
                 own = sampled.setdefault(key, [])
                 if key in draw.errors or codes[0] < 0:
-                    errors[key] = draw.errors.get(key, _NO_TOKEN)
+                    errors[key] = draw.errors.get(key, NO_TOKEN)
                 else:
                     own.append(codes)
             ranking = [host(x) for x in draw.logprobs or ()]

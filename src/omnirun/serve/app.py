@@ -37,7 +37,9 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
             "a speech model, at /v1/audio/speech" if service.model.speech else "a text model, at /v1/chat/completions"
         )
         message = f"there is no such route. This server runs {runs}." if error.status_code == 404 else error.detail
-        return ApiError(error.status_code, message).response()
+        response = ApiError(error.status_code, message).response()
+        response.headers.update(error.headers or {})
+        return response
 
     @app.get("/")
     async def playground() -> fastapi.Response:

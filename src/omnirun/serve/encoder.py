@@ -84,6 +84,8 @@ class Encoder:
             stream = self._container.add_stream(codec, self._out_rate, layout="mono")
             stream.bit_rate = min(_BITS_PER_SECOND, 4 * self._out_rate)
         [stream] = self._container.streams
+        if last and not (len(pcm) or self._samples_out):  # a container gets its header with its first packet
+            pcm = np.zeros(1, pcm.dtype)
         if len(pcm):
             self._container.mux(stream.encode(_frame(pcm, self._out_rate, self._samples_out)))
             self._samples_out += len(pcm)

@@ -59,7 +59,7 @@ class Gate:
         self._service.metrics.responses.labels(scope["route"].path if "route" in scope else "", status).inc()
 
     def _authorize(self, client: HTTPConnection) -> None:
-        if client.scope["path"] in _PUBLIC:
+        if client.scope["path"] in _PUBLIC and client.scope.get("method") in ("GET", "HEAD"):
             return
         if self._key:
             scheme, _, given = client.headers.get("authorization", "").partition(" ")

@@ -7,6 +7,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
+from typing import Any
 
 import uvicorn
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
@@ -41,6 +42,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self.signal: int | None = None
         self._service, self._deadline = service, math.inf
+        self._stalled: dict[tuple[object, ...], float] = {}  # a connection in one state, and since when
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         # A thread for each request that needs one, so that a slow recording or grammar holds up no other.
@@ -57,5 +59,25 @@ class Server(uvicorn.Server):
         self.signal, service.draining = sig, True
 
     async def on_tick(self, counter: int) -> bool:
-        drained = self._service.draining and not self._service.busy
+        unsent = self._drop_stalled()
+        drained = self._service.draining and not (self._service.busy or unsent)
         return await super().on_tick(counter) or drained or time.monotonic() > self._deadline
+
+    def _drop_stalled(self) -> int:
+        """No route sees a client that never finishes its headers, or never reads the end of a response.
+
+        Returns the bytes that wait to be sent.
+        """
+        now, before, total = time.monotonic(), self._stalled, 0
+        self._stalled = {}
+        connection: Any
+        for connection in list(self.server_state.connections):
+            total += (unsent := connection.transport.get_write_buffer_size())
+            is_http = not isinstance(connection, _NotingPings)
+            cycle = connection.cycle if is_http else None
+            if unsent or (is_http and (cycle is None or cycle.response_complete)):
+                state = connection, cycle, unsent
+                self._stalled[state] = since = before.get(state, now)
+                if now - since > self._service.config.idle_timeout_s:
+                    connection.transport.abort()
+        return total

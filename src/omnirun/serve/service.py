@@ -10,10 +10,12 @@ from omnirun.engine.assemble import Assembly
 from omnirun.engine.call import Call
 from omnirun.engine.engine import new_call
 from omnirun.engine.intake import Plan
+from omnirun.engine.tracker import GRAMMAR_FAILED
 from omnirun.errors import RequestError
 from omnirun.models.model import Speech
 from omnirun.request.request import Request
 from omnirun.request.result import Result
+from omnirun.runner.output import NO_TOKEN
 from omnirun.serve.config import ServerConfig
 from omnirun.serve.errors import ApiError
 from omnirun.serve.metrics import Metrics
@@ -58,11 +60,13 @@ class Service:
     async def start(self, requests: Sequence[Request], cleanup: contextlib.ExitStack, *, streams: bool) -> Running:
         """Returns at the first output, so that an early failure can still decide the response's status."""
         call = new_call(self.engine, "live" if streams else "whole")
-        plans = []
-        for plan in await asyncio.to_thread(call.add_all, requests):
-            if isinstance(plan, RequestError):
+
+        def add(index: int, request: Request) -> Plan:
+            if isinstance(plan := call.add(index, request), RequestError):
                 raise ApiError(400, str(plan))
-            plans.append(plan)
+            return plan
+
+        plans = await asyncio.to_thread(lambda: [add(*numbered) for numbered in enumerate(requests)])
         cleanup.callback(call.abandon)
         return Running(plans, self._chunks(call, await self._next(call), len(requests)))
 
@@ -74,5 +78,7 @@ class Service:
     async def _next(self, call: Call) -> Result:
         self.metrics.observe(chunk := await call.aget())
         if chunk.finish_reason in ("error", "abort"):
-            raise ApiError(500, chunk.error or "the request was aborted.")
+            raise ApiError(
+                400 if chunk.error in (GRAMMAR_FAILED, NO_TOKEN) else 500, chunk.error or "the request was aborted."
+            )
         return chunk

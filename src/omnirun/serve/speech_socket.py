@@ -128,12 +128,26 @@ class _Session:
                 await self._send("pong")
             case "session.close":
                 if self._speaker and self._utterances and self._utterances[-1].ended:
-                    await self._speaker
+                    await self._speak_unless_left(self._speaker)
                 return False
             case _:
                 known = "session.config, input.text, input.done, input.cancel, ping or session.close"
                 raise ApiError(400, f"a message's type must be {known}.", "type")
         return True
+
+    async def _speak_unless_left(self, speaker: asyncio.Task[None]) -> None:
+        async def listen() -> None:
+            while (await self._socket.receive())["type"] != "websocket.disconnect":
+                pass
+
+        listener = asyncio.create_task(listen())
+        try:
+            await asyncio.wait([speaker, listener], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            listener.cancel()
+        if not speaker.done():
+            raise fastapi.WebSocketDisconnect
+        speaker.result()
 
     def _read_config(self, fields: dict[str, Any]) -> tuple[_Config, Request]:
         config = parse(fields, _Config)

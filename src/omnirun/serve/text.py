@@ -37,7 +37,8 @@ async def _complete(http: fastapi.Request, schema: type[ChatFields] | type[Compl
     service: Service = http.app.state.service
     content = await http.body()
     fields: Any = await asyncio.to_thread(lambda: parse(json_object(content), schema))
-    running = await service.start(await asyncio.to_thread(fields.requests), http.state.cleanup, streams=fields.stream)
+    requests = await asyncio.to_thread(fields.requests, service.intake.defaults)
+    running = await service.start(requests, http.state.cleanup, streams=fields.stream)
     reply = _Reply(service, fields, running)
     if fields.stream:
         return event_stream(reply.events(), ApiError.body)
@@ -57,12 +58,15 @@ class _Reply:
             "model": service.model_name,
         }
         self._tokens = 0
-        self._offsets: dict[int, int] = {}  # for each choice that has begun: the characters of its tokens so far
+        self._offsets = [0] * len(self._requests)  # for each choice: the characters of its tokens so far
 
     def whole(self, results: list[Result]) -> bytes:
         return msgspec.json.encode({**self._head, "choices": [*map(self._choice, results)], "usage": self._usage()})
 
     async def events(self) -> AsyncIterator[Json | str]:
+        for index in range(len(self._requests) * self._chat):
+            opening = {"index": index, "finish_reason": None, "delta": {"role": "assistant", "content": ""}}
+            yield {**self._head, "choices": [opening | {"logprobs": None}]}
         async for chunk in self._chunks:
             yield {**self._head, "choices": [self._choice(chunk)]}
         if self._fields.stream_options.include_usage:
@@ -74,8 +78,7 @@ class _Reply:
         return {"prompt_tokens": read, "completion_tokens": self._tokens, "total_tokens": read + self._tokens}
 
     def _choice(self, chunk: Result) -> Json:
-        role = {} if chunk.index in self._offsets else {"role": "assistant"}
-        self._offsets.setdefault(chunk.index, 0)
+        role = {} if self._fields.stream else {"role": "assistant"}
         self._tokens += len(chunk.token_ids)
         choice: Json = {"index": chunk.index, "finish_reason": chunk.finish_reason, "logprobs": self._logprobs(chunk)}
         if self._chat:

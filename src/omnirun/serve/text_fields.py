@@ -68,6 +68,8 @@ class TextFields(_Shared, kw_only=True):
             if len(msgspec.json.encode(grammar)) > _MAX_GRAMMAR_BYTES:
                 raise ApiError(400, f"{name} is over the limit of {_MAX_GRAMMAR_BYTES:,} bytes. Simplify it.", name)
         fields |= {name: getattr(self, name) for name in _Shared.__struct_fields__} | {"json_schema": schema}
+        if self.top_p == 0:  # OpenAI takes it to mean the best token alone
+            fields["top_p"] = 1e-9
         seeds = [None if self.seed is None else (self.seed + choice) % 2**63 for choice in range(self.n)]
         return [Request(**prompt, **fields, seed=seed) for prompt in prompts for seed in seeds]
 
@@ -88,8 +90,10 @@ class ChatFields(TextFields, kw_only=True):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    tools: list[Any] = []
+    store: bool = False
 
-    def requests(self) -> list[Request]:
+    def requests(self, defaults: Request) -> list[Request]:
         messages = [
             {
                 "role": "system" if message.role == "developer" else message.role,
@@ -97,6 +101,9 @@ class ChatFields(TextFields, kw_only=True):
             }
             for message in self.messages
         ]
+        for name, wanted in ("tools", self.tools), ("store", self.store):
+            if wanted:
+                raise ApiError(400, f"{name} is not supported. Remove it.", name)
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs set to true.", "top_logprobs")
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
@@ -110,12 +117,12 @@ class CompletionFields(TextFields, kw_only=True):
     echo: bool = False
     best_of: Literal[1] = 1
 
-    def requests(self) -> list[Request]:
+    def requests(self, defaults: Request) -> list[Request]:
         if self.echo:
             raise ApiError(400, "echo is not supported. Remove it.", "echo")
         single = isinstance(self.prompt, str) or all(isinstance(item, int) for item in self.prompt)
         prompts = [
             {"text" if isinstance(x, str) else "token_ids": x} for x in ([self.prompt] if single else self.prompt)
         ]
-        limit = 16 if self.max_tokens is None else self.max_tokens
+        limit = 16 if self.max_tokens is None and defaults.max_tokens is None else self.max_tokens
         return self._requests(prompts, max_tokens=limit, logprobs=self.logprobs, raw=True)
