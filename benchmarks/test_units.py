@@ -7,6 +7,7 @@ from omnirun import Request
 from omnirun.compose import compose
 from omnirun.engine.assemble import assemble
 from omnirun.engine.config import EngineConfig
+from omnirun.engine.loop import abort
 from omnirun.engine.tracker import Tracker
 
 PRESETS = {"text": ("+runner=ar",), "speech": ("+runner=ar_mtp", "model=qwen3_tts_0_6b")}
@@ -39,7 +40,7 @@ def decoding(assemblies):
 
     yield start
     for assembly in assemblies.values():
-        assembly.loop.abort(assembly.loop.trackers.values())
+        abort(assembly.loop, assembly.loop.trackers.values())
 
 
 def timed(benchmark, loop, function, *arguments, rounds):

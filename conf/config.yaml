@@ -11,6 +11,7 @@ voices_dir: null
 scheduler:
   max_batch: 32
   max_step_tokens: 512
+  max_encoder_tokens: 512
   overlap: null
 
 cache:
@@ -19,6 +20,7 @@ cache:
   memory_fraction: 0.5
   prefix: true
   prefix_mb: null
+  encoder_tokens: 8192
 
 bench:
   requests: null
@@ -51,6 +53,7 @@ request:
   messages: null
   token_ids: null
   prompt_embeds: null
+  audio: null
   raw: null
   max_tokens: null
   min_tokens: null
@@ -75,6 +78,18 @@ request:
     temperature: null
     top_k: null
     top_p: null
+  talker:  # under +runner=omni
+    max_tokens: null
+    min_tokens: null
+    ignore_eos: null
+    temperature: null
+    top_k: null
+    top_p: null
+    min_p: null
+    seed: null
+    repetition_penalty: null
+    voice: null
+    export: null
   voice: null
   language: null
   instructions: null

@@ -7,6 +7,7 @@ import transformers
 from hypothesis import settings
 from simulated_cuda import simulated_cuda
 from support import HAS_GPU, TINY_TTS, load
+from tiny_omni import TinyOmni
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if HAS_TRITON and not HAS_GPU:
@@ -80,3 +81,8 @@ def text_engine(tiny_llama):
 @pytest.fixture(scope="session")
 def speech_engine():
     return load("ar_mtp", TINY_TTS, "scheduler.max_batch=4", "scheduler.max_step_tokens=24", mode="kernels")
+
+
+@pytest.fixture(scope="session")
+def tiny_omni(tmp_path_factory):
+    return TinyOmni(tmp_path_factory.mktemp("omni"))

@@ -11,10 +11,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from omnirun.kernels.gpu import attention, draw, short_attention, store
+from omnirun.kernels.gpu import attention, draw, experts, short_attention, store
 
 # Query heads, KV heads, head size, whether queries and keys are normed, and the window.
 DECODERS = {"talker": (16, 8, 128, True, 0), "smollm2": (9, 3, 64, False, 0), "codec": (16, 16, 64, False, 72)}
+MIXTURES = (2048, 768, 8), (1024, 384, 6)  # Qwen3-Omni's widths, and the experts for each row
 VOCABULARIES = 2048, 3072, 49152, 151936
 
 
@@ -67,6 +68,9 @@ def launch_all(capability, rows, *layout):
     for name in DECODERS:
         launch_decoder(name, torch.float32 if name == "codec" else dtype, rows, *layout)
     launch_mtp_head(dtype if capability >= 80 else torch.float32, rows)
+    for width, inner, top_k in MIXTURES:
+        weights = torch.empty(128, 2 * inner, width, dtype=dtype), torch.empty(128, width, inner, dtype=dtype)
+        experts.mix(torch.empty(rows, width, dtype=dtype), torch.zeros(rows, 128), *weights, inner, top_k, True)
     for vocab in VOCABULARIES:
         index = torch.empty(layout[-1] + rows, dtype=torch.int64)[layout[-1] :]
         draw.draw(torch.empty(rows, vocab), torch.empty(rows, 3), index, index)

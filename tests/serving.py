@@ -17,7 +17,7 @@ import httpx2
 import numpy as np
 import openai
 from prometheus_client.parser import text_string_to_metric_families
-from support import overrides
+from support import arguments
 from websockets.sync.client import connect
 
 
@@ -60,7 +60,14 @@ class Served:
 
 @contextlib.contextmanager
 def serve(runner, path, *extra, key=None):
-    command = [sys.executable, "-m", "omnirun", f"+runner={runner}", *overrides(path, "kernels"), "task=serve"]
+    command = [
+        sys.executable,
+        "-m",
+        "omnirun",
+        f"+runner={runner}",
+        *arguments(runner, path, mode="kernels"),
+        "task=serve",
+    ]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **({"OMNIRUN_API_KEY": key} if key else {})}
     with tempfile.NamedTemporaryFile() as file:
         log = Path(file.name).read_text

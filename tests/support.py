@@ -53,13 +53,31 @@ def overrides(path, mode="pytorch"):
     return f"model.path={path}", "model.dtype=float32", "device=cpu", *MODES[mode]
 
 
+def staged(settings):
+    """Under +runner=omni, the path is the thinker's, and a model's other keys are for both stages."""
+    for setting in settings:
+        stages = ("thinker",) if setting.startswith("model.path") else ("thinker", "talker")
+        yield from (
+            (f"stages.{stage}.{setting}" for stage in stages)
+            if setting.startswith(("model.", "runner."))
+            else [setting]
+        )
+
+
+def arguments(runner, path, *extra, mode):
+    settings = *overrides(path, mode), *extra
+    return list(staged(settings) if runner == "omni" else settings)
+
+
 def load(runner, path, *extra, mode="pytorch"):
-    return omnirun.load(runner, *overrides(path, mode), *extra)
+    return omnirun.load(runner, *arguments(runner, path, *extra, mode=mode))
 
 
 def build(runner, path, *extra, mode="pytorch"):
     """Like `load`, but with the engine's insides."""
-    return assemble(EngineConfig.from_tree(compose([f"+runner={runner}", *overrides(path, mode), *extra]).tree))
+    return assemble(
+        EngineConfig.from_tree(compose([f"+runner={runner}", *arguments(runner, path, *extra, mode=mode)]).tree)
+    )
 
 
 def submit(loop, request):
@@ -102,7 +120,7 @@ def assert_idle(loop):
     assert sorted(runner.parts.request_store._free) == list(range(runner.context.max_batch))
     owners = loop, scheduler, runner, runner.parts.request_store, runner.parts.hidden_exporter, runner.streamer
     maps = {name: x for owner in filter(None, owners) for name, x in vars(owner).items() if isinstance(x, dict | set)}
-    assert {name: len(x) for name, x in maps.items() if x and name != "_primed"} == {}
+    assert {name: len(x) for name, x in maps.items() if x and name not in ("_primed", "_encoded")} == {}
     assert (scheduler._waiting, scheduler._running, scheduler.pool._holders) == ([], [], {})
 
 

@@ -14,6 +14,7 @@ from hydra.core.global_hydra import GlobalHydra
 from support import TINY_TTS, assert_idle, build, load, submit
 
 from omnirun import Request
+from omnirun.engine.loop import abort
 
 SPOKEN = Request(text="Say it the same way.", seed=11, max_tokens=12, ignore_eos=True, export=["codes"])
 
@@ -120,7 +121,7 @@ def test_500_abandoned_requests_leave_nothing_behind():
         trackers = [submit(loop, attrs.evolve(SPOKEN, export=["hidden"], export_positions="mean"))[0] for _ in range(3)]
         for _ in range(number % 8):
             loop.step()
-        loop.abort(trackers)
+        abort(loop, trackers)
     assert_idle(loop)
     for _ in range(50):
         next(engine.stream(SPOKEN))  # dropped after its first chunk

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import DATA, TINY_TTS, assert_idle, build, joined, load
 
 from omnirun import Request
-from omnirun.engine.narration import _derived_seed
+from omnirun.engine.narration import derived_seed
 from omnirun.request.segments import split, spoken_length
 
 SENTENCES = (DATA / "sentences.txt").read_text().splitlines()
@@ -116,7 +116,7 @@ def test_a_file_is_its_segments_in_order_with_pauses_at_paragraphs(demo, tmp_pat
     (tmp_path / "a.txt").write_bytes("\ufeffOne, two. Three\r\nand four. Go.\r\n\r\nFive. Six.\r\n".encode())
     request = Request(text_file=tmp_path / "a.txt", split="sentence", seed=5, export=["codes", "waveform"])
     said = "One, two.", "Three and four.", "Go.", "Five.", "Six."
-    alone = demo.engine.generate(Request(text=text, seed=_derived_seed(5, n, 0)) for n, text in enumerate(said))
+    alone = demo.engine.generate(Request(text=text, seed=derived_seed(5, n, 0)) for n, text in enumerate(said))
     audio = [result.audio for result in alone]
     expected = np.concatenate([*audio[:3], np.zeros(14_400, np.float32), *audio[3:]])
 
@@ -150,9 +150,7 @@ def test_a_segment_that_reaches_its_cap_is_tried_again_and_then_reported(speech_
     base = Request(max_tokens=3, allowed_token_ids=[eos, 1, 2], temperature=1e5)
     said, expected, capped, attempts = [f"Line {n}." for n in range(30)], [], [], set()
     for number, text in enumerate(said):
-        tries = speech_engine.generate(
-            attrs.evolve(base, text=text, seed=_derived_seed(1, number, n)) for n in range(3)
-        )
+        tries = speech_engine.generate(attrs.evolve(base, text=text, seed=derived_seed(1, number, n)) for n in range(3))
         attempt = next((n for n, x in enumerate(tries) if x.finish_reason == "stop"), None)
         start = sum(map(len, expected)) / 24_000
         capped += [{"text": text, "start_s": start, "end_s": pytest.approx(start + 0.24)}] * (attempt is None)

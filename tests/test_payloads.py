@@ -10,6 +10,7 @@ import transformers
 from support import TINY_TTS, build, submit
 
 from omnirun import Request
+from omnirun.engine.loop import abort
 from omnirun.request.payload import digest, flatten_information
 
 DTYPES = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "int64", "int8", "uint8", "bool", "complex64"]
@@ -115,7 +116,7 @@ def test_reprs_and_logs_show_no_text_and_no_tokens(caplog):
     loop.runner.execute_model(plan)
     spans = loop.runner._pending.batch.spans
     output = loop.runner.sample_tokens().get_output()
-    loop.abort(loop.trackers.values())
+    abort(loop, loop.trackers.values())
     shown = repr([requests, plan, spans, chunks]) + caplog.text + repr(output).partition(" at 0x")[0]
     assert "text=<length 6>" in shown
     assert "secret" not in shown

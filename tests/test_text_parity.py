@@ -25,6 +25,7 @@ VARIANTS = {
     "linear_rope": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen3_moe": ("qwen3_moe", {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}),
     "qwen3_yarn": (
         "qwen3",
         {"head_dim": 16, "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}},
@@ -33,10 +34,14 @@ VARIANTS = {
 MATRIX = [
     *((name, mode) for name in VARIANTS for mode in ("pytorch", "kernels")),
     ("qwen3", "compiled"),
+    ("qwen3_moe", "compiled"),
     *(pytest.param(name, "compiled", marks=pytest.mark.slow) for name in ("llama", "llama_biased", "qwen2")),
     pytest.param("qwen3", "compiled_pytorch", marks=pytest.mark.slow),
     *(in_mode(name, "graphs") for name in ("llama", "qwen3")),
-    *(in_mode(name, "triton", slow=name != "qwen3" and not HAS_GPU) for name in ("llama_biased", "qwen2", "qwen3")),
+    *(
+        in_mode(name, "triton", slow=name != "qwen3" and not HAS_GPU)
+        for name in ("llama_biased", "qwen2", "qwen3", "qwen3_moe")
+    ),
     in_mode("qwen3", "compiled_cuda"),
 ]
 

@@ -16,7 +16,7 @@ from support import HAS_GPU
 from omnirun.kernels import PYTORCH, Attention
 
 pytest.importorskip("triton")
-from omnirun.kernels.gpu import attention, draw, short_attention, store
+from omnirun.kernels.gpu import attention, draw, experts, short_attention, store
 
 pytestmark = pytest.mark.triton
 
@@ -99,6 +99,23 @@ def test_short_attention(shape, dtype, block_size):
         check(short_attention.store_and_attend, shape, dtype, spans, block_size, pages=1, padding=2)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("rows", "width", "inner"), [(1, 64, 32), (35, 72, 40)])
+def test_experts(dtype, rows, width, inner):
+    """Weights are padded with NaN, and so are those of an expert that no row chooses."""
+    x, scores = noise(rows, width, seed=0).to(dtype), (noise(rows, 5, seed=1) - 30 * torch.eye(5)[3]).to(dtype)
+    gate_up, down = ((noise(5, n + 7, m, seed=2) / m**0.5).to(dtype) for n, m in ((2 * inner, width), (width, inner)))
+    gate, up = torch.einsum("ri,eoi->reo", x.double(), gate_up[:, :-7].double()).chunk(2, 2)
+    every = torch.einsum("rei,eoi->reo", gate * gate.sigmoid() * up, down[:, :-7].double())
+    shares = scores.double().softmax(1)
+    expected = (every * (shares * (shares >= shares.topk(3).values[:, -1:]))[..., None]).sum(1)
+    for weight in gate_up, down:
+        weight[3] = weight[:, -7:] = torch.nan
+    for mix in experts.mix, PYTORCH.mix(None):
+        actual = mix(*(value.to(DEVICE) for value in (x, scores, gate_up, down)), inner, 3, False)
+        torch.testing.assert_close(actual.cpu().double(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
 def drawn(scores, knobs, seeds, counters):
     return draw.draw(*(x.to(DEVICE) for x in (scores, knobs, seeds, counters))).tolist()
 
@@ -154,6 +171,7 @@ def test_every_kernel_builds_once_at_the_real_shapes(capability, tmp_path):
         "_merge",
         "_store_and_attend",
         "_draw",
+        "_multiply",
     }
     assert {bytes.fromhex(kernel["magic"]) for kernel in built["first"]} == {b"\x7fELF"}
     assert built["later"] == []

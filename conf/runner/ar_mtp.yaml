@@ -1,13 +1,4 @@
 # @package _global_
 defaults:
-  - shared/parts@runner
-  - _self_
+  - shared/speech@runner
   - override /model: demo_voice
-
-runner:
-  mtp_head:
-    _target_: omnirun.parts.CodePredictorHead
-    greedy_below: 1.0e-5
-  audio_streamer:
-    chunk_frames: [1, 2, 4, 8]  # the last size repeats
-    max_batch: null

@@ -24,6 +24,7 @@ _GUIDE = """\
 runners:
   +runner=ar        a language model: text, tokens and hidden states (default: SmolLM2-135M-Instruct)
   +runner=ar_mtp    a speech model: audio and codes (default: the bundled demo voice, offline)
+  +runner=omni      the first speaks its answer through the second (stages.thinker.model=, stages.talker.model=)
 
 examples:
   omnirun +runner=ar_mtp
@@ -33,6 +34,7 @@ examples:
   omnirun +runner=ar text="Why is the sky blue?" 'request.export=[hidden]'
   omnirun +runner=ar model.path=Qwen/Qwen3-0.6B input=prompts.jsonl output=out
   omnirun +runner=ar text="Is the sky blue?" 'request.regex=Yes|No' request.logprobs=2
+  omnirun +runner=omni text="Why is the sky blue?"
   omnirun +runner=ar_mtp task=serve server.port=8000
   omnirun -m +runner=ar_mtp task=bench compile=eager,inductor bench.concurrency=1,8
 
@@ -41,7 +43,7 @@ common keys (--cfg shows them all, with their values):
   input=FILE        many requests: .txt (one a line), .jsonl, a Seed-TTS .lst, or - for standard input
   output=DIR        the result folder; the same command resumes it, overwrite=true starts afresh
   model=PRESET      {models}
-  model.path=...    any supported hub id or folder: Llama, Qwen2, Qwen3, Qwen3-TTS
+  model.path=...    any supported hub id or folder: Llama, Qwen2, Qwen3, Qwen3-MoE, Qwen3-TTS, Qwen3-Omni
   model.dtype=...   auto, float32, bfloat16, float16
   model.quantize=.. int8 or int4: faster on a CPU, at some cost in quality
   device=...        auto, cpu, cuda, cuda:1

@@ -29,16 +29,19 @@ _HERE = Path(__file__).parent
 CONF = _HERE / "conf" if (_HERE / "conf").is_dir() else _HERE.parents[1] / "conf"  # a wheel, or a checkout
 
 # Hydra's grammar would reject, sweep or expand free text, so these keys never reach it.
-_SWEPT_LITERAL_KEYS = frozenset({"model.path", "model.revision", "request.voice"})  # -m splits these at commas
+_SWEPT_LITERAL_KEYS = frozenset(
+    {"model.path", "model.revision", "request.voice", "request.talker.voice"}
+)  # -m splits these at commas
 _LITERAL_KEYS = _SWEPT_LITERAL_KEYS.union(
     ("text", "input", "output", "voices_dir"),
-    (f"request.{name}" for name in ("id", "text", "text_file", "ref_audio", "ref_text", "instructions")),
+    (f"request.{name}" for name in ("id", "text", "text_file", "audio", "ref_audio", "ref_text", "instructions")),
     ("request.regex", "request.json_schema"),
 )
 _ROOT_KEYS = frozenset(
     {"runner", "model", "compile", "task", "device", "scheduler", "cache", "bench", "server", "voices_dir"}
     | {"text", "input", "request", "output", "overwrite"}
 )
+_STAGE = re.compile(r"stages\.(?:thinker|talker)\.(?=model\b)")
 _lock = threading.Lock()
 
 
@@ -55,7 +58,11 @@ def options(group: str) -> list[str]:
 
 def compose(overrides: Sequence[str]) -> Composed:
     pairs = [_split(override) for override in overrides]
-    for_hydra = [override for override, pair in zip(overrides, pairs, strict=True) if not _is_literal(*pair)]
+    if staged := ("runner", "omni") in pairs:
+        for key, _ in pairs:
+            if key.startswith(("model.", "runner.")) or key == "model":
+                raise ConfigError(f"+runner=omni has two models. Write stages.thinker.{key} or stages.talker.{key}.")
+    for_hydra = [_as_group(x) for x, pair in zip(overrides, pairs, strict=True) if not _is_literal(*pair)]
     try:
         with _hydra_version():
             loader = ConfigLoaderImpl(create_config_search_path(str(CONF)))
@@ -67,15 +74,19 @@ def compose(overrides: Sequence[str]) -> Composed:
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise ConfigError(_explain(error, for_hydra)) from None
 
-    if "runner" not in tree:
+    if "runner" not in tree and not staged:
         raise ConfigError(f"no runner was chosen. Add one of: {', '.join(f'+runner={r}' for r in options('runner'))}.")
-    for key in sorted(tree.keys() ^ _ROOT_KEYS):
-        raise ConfigError(unknown("key", key, _ROOT_KEYS) if key in tree else f"the key '{key}' cannot be removed.")
+    root_keys = _ROOT_KEYS ^ {"runner", "model", "stages"} if staged else _ROOT_KEYS
+    for key in sorted(tree.keys() ^ root_keys):
+        raise ConfigError(unknown("key", key, root_keys) if key in tree else f"the key '{key}' cannot be removed.")
     for key, value in pairs:
         if _is_literal(key, value):
-            group, _, leaf = key.rpartition(".")
-            if not isinstance(node := tree[group] if group else tree, dict):
-                raise ConfigError(f"{group} is a group of keys, not a value. Remove the override that replaces it.")
+            node, (*groups, leaf) = tree, key.split(".")
+            for group in groups:
+                if group not in node:
+                    raise ConfigError(unknown("key", key, _keys(tree)))
+                if not isinstance(node := node[group], dict):
+                    raise ConfigError(f"{group} is a group of keys, not a value. Remove the override that replaces it.")
             node[leaf] = value
     return Composed(tree, _folder(raw_hydra["run"]["dir"]), _folder(raw_hydra["sweep"]["dir"]))
 
@@ -86,7 +97,9 @@ def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
     for override in overrides:
         key, value = _split(override)
         if _is_literal(key, value):
-            choices.append([f"{key}={x}" for x in value.split(",")] if key in _SWEPT_LITERAL_KEYS else [override])
+            choices.append(
+                [f"{key}={x}" for x in value.split(",")] if _STAGE.sub("", key) in _SWEPT_LITERAL_KEYS else [override]
+            )
             continue
         try:
             parsed = OverridesParser.create().parse_override(override)
@@ -98,7 +111,13 @@ def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
 
 
 def _is_literal(key: str, value: str) -> bool:
-    return key in _LITERAL_KEYS or (key == "request.stop" and not value.startswith("["))
+    return _STAGE.sub("", key) in _LITERAL_KEYS or (key == "request.stop" and not value.startswith("["))
+
+
+def _as_group(override: str) -> str:
+    """Hydra writes a stage's choice of preset as model@stages.NAME.model."""
+    key, value = _split(override)
+    return f"model@{key}={value}" if key != "model" and _STAGE.sub("", key) == "model" else override
 
 
 def _split(override: str) -> tuple[str, str]:
@@ -136,7 +155,7 @@ def _explain(error: Exception, overrides: list[str]) -> str:
     if match := re.match(r"Could not override '([^']+)'", message):
         if match[1] == "runner":
             return "the runner is added with a plus sign, as in +runner=ar."
-        choices = [override for override in overrides if _split(override)[0] in ("runner", "model")]
+        choices = [override for override in overrides if _split(override)[0].partition("@")[0] in ("runner", "model")]
         if choices != overrides:
             return unknown("key", match[1], _keys(compose(choices).tree))
     if match := re.match(r"Ambiguous value for argument '(.*)'", message):

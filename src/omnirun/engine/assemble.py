@@ -1,6 +1,9 @@
 """Builds an engine from its config."""
 
+import contextlib
 import logging
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -8,15 +11,19 @@ import torch
 
 from omnirun import machine
 from omnirun.engine.cache_size import count_blocks, count_idle_blocks
-from omnirun.engine.config import EngineConfig
+from omnirun.engine.config import EngineConfig, naming_stage
 from omnirun.engine.engine import Engine
 from omnirun.engine.intake import Intake
-from omnirun.engine.loop import StepLoop
+from omnirun.engine.loop import Loop, StepLoop
+from omnirun.engine.pipeline.intake import ThinkerIntake
+from omnirun.engine.pipeline.loop import Pipeline
+from omnirun.engine.pipeline.relay import Stages
 from omnirun.errors import ConfigError, RequestError
 from omnirun.kernels import PYTORCH, Kernels
 from omnirun.models.backend import Backend
 from omnirun.models.checkpoint import ModelConfig
 from omnirun.models.loader import load_model
+from omnirun.models.model import Model
 from omnirun.models.quantizer import Quantizer
 from omnirun.request.request import Request
 from omnirun.request.voices import VoiceFolder
@@ -31,65 +38,138 @@ logger = logging.getLogger(__name__)
 
 
 @attrs.frozen
-class Assembly:
-    """An engine, and the insides that tasks report on."""
-
-    engine: Engine
+class Stage:
     loop: StepLoop
     compiler: Compiler
     graph_bytes: int
 
 
+@attrs.frozen
+class Assembly:
+    """An engine, and the insides that tasks report on."""
+
+    engine: Engine
+    root: Loop
+    stages: list[Stage]
+
+    @property
+    def loop(self) -> StepLoop:
+        return self.stages[0].loop
+
+    @property
+    def compiler(self) -> Compiler:
+        return self.stages[0].compiler
+
+    @property
+    def graph_bytes(self) -> int:
+        return sum(stage.graph_bytes for stage in self.stages)
+
+    def counts(self) -> dict[str, int]:
+        """Of all stages together, but the encoder's are the first stage's."""
+        total: Counter[str] = Counter()
+        for stage in self.stages:
+            scheduler, capture = stage.loop.scheduler, stage.loop.runner.parts.capture
+            total.update(
+                attrs.asdict(scheduler.counts) | attrs.asdict(capture.counts), recompiles=stage.compiler.recompiles
+            )
+        encoder = attrs.asdict(self.loop.scheduler.encoder.stats)
+        return dict(total) | {f"encoder_{name}": count for name, count in encoder.items()}
+
+
+@attrs.frozen
+class _Loaded:
+    stage: str | None
+    config: EngineConfig
+    model: Model
+    backend: Backend
+    compiler: Compiler
+
+    def count_blocks(self, reserved: int = 0) -> int:
+        return count_blocks(self.config, self.model, self.backend.device, reserved)
+
+    def intake(self, num_blocks: int) -> Intake:
+        config = self.config
+        return Intake(self.model, config.request, num_blocks * config.cache.block_size, VoiceFolder(config.voices_dir))
+
+
 def assemble(config: EngineConfig, probe: Request | None = None) -> Assembly:
-    """Load, build and warm up. A `probe` that could not run is refused before the time to compile is spent."""
-    device = machine.choose_device(config.device)
-    try:
-        with machine.own_modes(device):
-            assembly = _assemble(config, probe, device)
-    except torch.OutOfMemoryError as error:
-        raise ConfigError(
-            f"{device} ran out of memory while the engine started. Free some, or lower scheduler.max_batch, "
-            "scheduler.max_step_tokens or model.max_len."
-        ) from error
-    machine.release_worker_threads()
-    return assembly
+    """Load, build and warm up. A `probe` that could not run is refused before the time to compile is spent.
 
-
-def _assemble(config: EngineConfig, probe: Request | None, device: torch.device) -> Assembly:
-    compiler = Compiler(config.compile, device)
-    backend = _backend(config.model, device, compiler)
-    model = load_model(config.model, backend, speaks="mtp_head" in config.parts)
-    machine.release_freed_memory()
-
-    def checked_intake(num_blocks: int) -> Intake:
-        intake = Intake(model, config.request, num_blocks * config.cache.block_size, VoiceFolder(config.voices_dir))
-        try:
-            intake.plan(probe or Request(token_ids=[0], max_tokens=1), "", quiet=True)
-        except RequestError as error:
-            raise ConfigError(str(error)) from None
-        return intake
-
-    most_blocks = count_blocks(config, model, device)
-    context = RunnerContext(
-        model=model,
-        backend=backend,
-        max_batch=config.scheduler.max_batch,
-        max_step_tokens=config.scheduler.max_step_tokens,
-        max_len=checked_intake(most_blocks).max_len,
-        block_size=config.cache.block_size,
-        cuda_graphs=device.type == "cuda" and config.compile.cuda_graphs,
+    Every model is loaded before any cache takes its share of the memory that is left.
+    """
+    named: dict[str | None, EngineConfig] = (
+        {"thinker": config, "talker": config.talker} if config.talker else {None: config}
     )
-    if model.notice:
-        logger.info(model.notice)
-    if compiler.mode == "inductor":
-        logger.info("Warming up: some seconds, or a minute or more if this model has not been compiled here before.")
-    runner = _build_runner(config, context)
-    num_blocks = min(count_blocks(config, model, device, reserved=runner.profile()), most_blocks)
-    intake, graph_bytes = checked_intake(num_blocks), runner.capture_model(num_blocks)
+    loaded = [_load(name, own) for name, own in named.items()]
+    _checked_intake([x.intake(x.count_blocks()) for x in loaded], probe)
+    stages = [_warm_up(x) for x in loaded]
+    loops = [stage.loop for stage in stages]
+    intake = _checked_intake([loop.intake for loop in loops], probe)
+    root: Loop = loops[0]
+    if isinstance(intake, ThinkerIntake) and config.talker:
+        root = Pipeline(Stages(intake, *loops), config.talker.max_lead)
+    machine.release_worker_threads()
+    return Assembly(Engine(root), root, stages)
+
+
+def _checked_intake(intakes: list[Intake], probe: Request | None) -> Intake:
+    intake = ThinkerIntake(*intakes) if len(intakes) > 1 else intakes[0]
+    try:
+        intake.plan(probe or Request(token_ids=[0], max_tokens=1), "", quiet=True)
+    except RequestError as error:
+        raise ConfigError(str(error)) from None
+    return intake
+
+
+@contextlib.contextmanager
+def _starting(name: str | None, config: EngineConfig) -> Iterator[torch.device]:
+    with naming_stage(name):
+        device = machine.choose_device(config.device)
+        try:
+            with machine.own_modes(device):
+                yield device
+        except torch.OutOfMemoryError as error:
+            raise ConfigError(
+                f"{device} ran out of memory while the engine started. Free some, or lower scheduler.max_batch, "
+                "scheduler.max_step_tokens or model.max_len."
+            ) from error
+
+
+def _load(stage: str | None, config: EngineConfig) -> _Loaded:
+    with _starting(stage, config) as device:
+        compiler = Compiler(config.compile, device)
+        backend = _backend(config.model, device, compiler)
+        model = load_model(config.model, backend, speaks="mtp_head" in config.parts)
+    machine.release_freed_memory()
+    return _Loaded(stage, config, model, backend, compiler)
+
+
+def _warm_up(loaded: _Loaded) -> Stage:
+    config, model, compiler = loaded.config, loaded.model, loaded.compiler
+    with _starting(loaded.stage, config) as device:
+        most_blocks = loaded.count_blocks()
+        context = RunnerContext(
+            model=model,
+            backend=loaded.backend,
+            max_batch=config.scheduler.max_batch,
+            max_step_tokens=config.scheduler.max_step_tokens,
+            max_len=loaded.intake(most_blocks).max_len,
+            block_size=config.cache.block_size,
+            cuda_graphs=device.type == "cuda" and config.compile.cuda_graphs,
+        )
+        if model.notice:
+            logger.info(model.notice)
+        if compiler.mode == "inductor":
+            logger.info(
+                "Warming up: some seconds, or a minute or more if this model has not been compiled here before."
+            )
+        runner = _build_runner(config, context)
+        num_blocks = min(loaded.count_blocks(reserved=runner.profile()), most_blocks)
+        graph_bytes = runner.capture_model(num_blocks)
     compiler.seal()
     pool = BlockPool(num_blocks, context.block_size, count_idle_blocks(config.cache, model, device, num_blocks))
-    loop = StepLoop(Scheduler(config.scheduler, pool), runner, intake)
-    return Assembly(Engine(loop), loop, compiler, graph_bytes)
+    scheduler = Scheduler(config.scheduler, pool, config.cache.encoder_tokens)
+    return Stage(StepLoop(scheduler, runner, loaded.intake(num_blocks)), compiler, graph_bytes)
 
 
 def _backend(config: ModelConfig, device: torch.device, compiler: Compiler) -> Backend:

@@ -9,6 +9,7 @@ from omnirun import machine
 from omnirun.engine.channel import Channel
 from omnirun.engine.driver import Driver
 from omnirun.engine.intake import Plan, Script
+from omnirun.engine.loop import abort
 from omnirun.engine.narration import Narration, Progress
 from omnirun.engine.tracker import Tracker
 from omnirun.errors import RequestError
@@ -41,7 +42,7 @@ class Call:
             self._ready.append(refusal(request, index, error))
             return error
         if isinstance(plan, Script):
-            batch, done = loop.scheduler.config.max_batch, done or Progress()
+            batch, done = loop.max_batch, done or Progress()
             narration = Narration(loop.intake, plan, index, lambda *x: put(x), max_batch=batch, live=live, done=done)
             self._narrations[narration] = []
             self._everyones[id(narration)] = narration
@@ -133,8 +134,8 @@ class Call:
             self._ready.append(join(held))
 
     def _abort(self, trackers: list[Tracker]) -> None:
-        if unfinished := [tracker for tracker in trackers if tracker.finish_reason is None]:
-            self._driver.post(lambda loop: loop.abort(unfinished))
+        if trackers:
+            self._driver.post(lambda loop: abort(loop, trackers))
 
 
 def checked(request: Request) -> Request:

@@ -12,6 +12,8 @@ from omnirun.request.voices import Voice, VoiceFolder
 
 def conditioned(request: Request, cloner: Cloner, voices: VoiceFolder) -> Request:
     """With Conditioning as its `ref_audio`. A file that changes afterwards cannot change the request's voice."""
+    if isinstance(request.ref_audio, Conditioning):
+        return request
     if len(given := [name for name in given_fields(request) if name in VOICE_FIELDS]) > 1:
         raise RequestError(f"{' and '.join(given)} each give a voice. Keep one.")
     if request.voice is not None:

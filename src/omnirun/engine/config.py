@@ -1,14 +1,16 @@
 """The typed form of the config keys that describe an engine."""
 
+import contextlib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
 
-from omnirun.checking import Fraction, Positive, checked, structure, unknown
+from omnirun.checking import Count, Fraction, Positive, checked, conform, structure, unknown
 from omnirun.errors import ConfigError, RequestError
 from omnirun.models.checkpoint import ModelConfig
+from omnirun.models.loader import has_own_talker
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated
 from omnirun.runner import protocols
 from omnirun.runner.audio_streamer import AudioStreamerConfig
@@ -24,6 +26,8 @@ _PROTOCOLS: dict[str, type] = {
     "capture": protocols.CaptureManager,
     "drafter": protocols.Drafter,
 }
+_THINKER_KEYS = {"model", "runner", "device", "compile", "scheduler", "cache"}
+_STAGE_KEYS = {"thinker": _THINKER_KEYS, "talker": _THINKER_KEYS | {"max_lead"}}
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
@@ -33,6 +37,7 @@ class CacheConfig:
     memory_fraction: Fraction = 0.5
     prefix: bool = True
     prefix_mb: Positive | None = None  # kept after its requests have ended; None: 256 on a CPU, all on a GPU
+    encoder_tokens: Count = 8192
 
 
 @attrs.frozen
@@ -65,10 +70,14 @@ class EngineConfig:
     audio_streamer: AudioStreamerConfig
     voices_dir: str | None
     request: Request  # defaults for every request; never a prompt or an id
+    talker: "EngineConfig | None" = None  # the stage that speaks this one's answers
+    max_lead: int = 0  # a talker's: how far its thinker may get ahead
 
     @classmethod
     def from_tree(cls, tree: Mapping[str, Any]) -> "EngineConfig":
         """From the plain values that Hydra composed."""
+        if "stages" in tree:
+            return _pipeline(tree)
         runner = dict(tree["runner"])
         streamer = structure(AudioStreamerConfig, runner.pop("audio_streamer", {}), "runner.audio_streamer")
         processors = runner.pop("logits_processors", None) or {}
@@ -92,6 +101,45 @@ class EngineConfig:
             voices_dir=tree["voices_dir"],
             request=Request(**{**given_fields(configured_request(tree)), **single}),
         )
+
+
+@contextlib.contextmanager
+def naming_stage(name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"stages.{name}: {error}") if name else error from error.__cause__
+
+
+def _pipeline(tree: Mapping[str, Any]) -> EngineConfig:
+    stages, shared = tree["stages"], {key: tree[key] for key in ("voices_dir", "request")}
+    configured_request(tree)
+    if not isinstance(stages, Mapping) or stages.keys() != _STAGE_KEYS.keys():
+        raise ConfigError("stages must hold thinker and talker, and nothing else.")
+    for name, stage in stages.items():
+        if not isinstance(stage, Mapping) or not isinstance(stage.get("model"), Mapping):
+            raise ConfigError(
+                f"stages.{name} and its model are groups of keys. Set one, as in stages.{name}.model.path."
+            )
+        for key in sorted(stage.keys() ^ _STAGE_KEYS[name]):
+            raise ConfigError(unknown("key", key, _STAGE_KEYS[name], f"stages.{name}."))
+    with naming_stage("thinker"):
+        thinker = EngineConfig.from_tree(stages["thinker"] | shared)
+        if "mtp_head" in thinker.parts:
+            raise ConfigError("a thinker writes text. Remove runner.mtp_head.")
+        model = stages["talker"]["model"]
+        if model.get("path") is None:
+            own = {key: stages["thinker"]["model"].get(key) for key in ("path", "revision", "weights", "dims")}
+            model = model | (own if has_own_talker(thinker.model) else {"path": "bundled:demo_voice"})
+    with naming_stage("talker"):
+        talker = EngineConfig.from_tree(stages["talker"] | shared | {"model": model, "request": {}})
+        if "mtp_head" not in talker.parts:
+            raise ConfigError("runner.mtp_head is missing. Give it a _target_.")
+        try:
+            max_lead = conform("max_lead", stages["talker"]["max_lead"], Positive)
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+    return attrs.evolve(thinker, talker=attrs.evolve(talker, max_lead=max_lead))
 
 
 def configured_request(tree: Mapping[str, Any]) -> Request:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from omnirun import machine
 from omnirun.engine.channel import Channel, T
-from omnirun.engine.loop import Command, StepLoop
+from omnirun.engine.loop import Command, Loop, abort
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +21,8 @@ _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
 
 
 class Driver:
-    def __init__(self, loop: StepLoop) -> None:
-        self._loop: StepLoop | None = loop
+    def __init__(self, loop: Loop) -> None:
+        self._loop: Loop | None = loop
         self._inbox: deque[Command] = deque()
         self._turn = threading.Lock()  # held by the thread that runs the steps
         self._wanted = False  # someone relies on a background thread
@@ -35,7 +35,7 @@ class Driver:
         return self._closing
 
     @property
-    def loop(self) -> StepLoop:
+    def loop(self) -> Loop:
         if self._closing or self._loop is None:
             raise RuntimeError("this engine is closed. Make another with omnirun.load.")
         return self._loop
@@ -76,7 +76,7 @@ class Driver:
         self._closing = True
         with self._turn:
             if self._loop is not None:
-                self._inbox.append(lambda loop: loop.abort(loop.trackers.values()))
+                self._inbox.append(lambda loop: abort(loop, loop.trackers.values()))
                 self._loop.step(self._commands())
             self._loop = None
 

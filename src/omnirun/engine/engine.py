@@ -10,10 +10,9 @@ from omnirun.engine.call import Call, Delivery, Narrations, checked, id_of, refu
 from omnirun.engine.channel import Channel
 from omnirun.engine.driver import Driver
 from omnirun.engine.live import LiveRequest, Started
-from omnirun.engine.loop import FirstAudioSink, StepLoop
+from omnirun.engine.loop import FirstAudioSink, Loop, abort
 from omnirun.engine.narration import Progress
 from omnirun.engine.opening import Opening
-from omnirun.engine.tracker import Tracker
 from omnirun.errors import RequestError
 from omnirun.request.reference import read_reference
 from omnirun.request.request import Request, validated
@@ -24,9 +23,9 @@ from omnirun.request.voices import Voice
 class Engine:
     """Made by `omnirun.load`. It may be used from any threads and coroutines, whose requests share batches."""
 
-    def __init__(self, loop: StepLoop) -> None:
+    def __init__(self, loop: Loop) -> None:
         self._driver = Driver(loop)
-        self._max_batch = loop.scheduler.config.max_batch
+        self._max_batch = loop.max_batch
         self._narrations: Narrations = weakref.WeakValueDictionary()
 
     def generate(self, requests: Iterable[Request]) -> list[Result]:
@@ -80,8 +79,7 @@ class Engine:
         except RequestError as error:
             channel.put(refusal(request, 0, error))
             return LiveRequest(channel, None)
-        tracker = Tracker(opening.placeholder, loop.runner.context.model, 0, channel.put, streams=True)
-        tracker.opened, tracker.input_ended = True, False
+        tracker = opening.track(channel.put)
         self._driver.submit(lambda loop: loop.add([tracker]))
         live = LiveRequest(channel, Started(self._driver, tracker, opening))
         live.feed(request)
@@ -91,12 +89,14 @@ class Engine:
         """End the requests that have this id, queued or running, with `finish_reason="abort"`."""
         for narration in filter(None, (reference() for reference in self._narrations.valuerefs())):
             narration.interrupted |= narration.id == str(request_id)
-        self._driver.post(lambda loop: loop.abort(t for t in loop.trackers.values() if t.request.id == str(request_id)))
+        self._driver.post(
+            lambda loop: abort(loop, (t for t in loop.trackers.values() if t.request.id == str(request_id)))
+        )
         self._driver.wake()
 
     def voices(self) -> list[str]:
         """What `voice` can be: the checkpoint's own or, if it can clone, the saved ones."""
-        intake = self._driver.loop.intake
+        intake = self._driver.loop.intake.speaker
         speech = intake.model.speech
         return [] if speech is None else intake.voices.names() if speech.cloner else list(speech.voices)
 
@@ -114,7 +114,7 @@ class Engine:
 
         If it returns True, those samples are left out of the request's own output. If it raises, the request fails.
         """
-        self._driver.loop.first_audio_sink = sink
+        self._driver.loop.set_first_audio_sink(sink)
 
     def close(self) -> None:
         """Abort what is running, and let go of the model."""

@@ -62,8 +62,9 @@ class Intake:
     """Its methods raise RequestError."""
 
     def __init__(self, model: Model, defaults: Request, cache_positions: int, voices: VoiceFolder) -> None:
-        self.model, self.voices, self.defaults, self._cache_positions = model, voices, defaults, cache_positions
+        self.model, self.voices, self.defaults, self.cache_positions = model, voices, defaults, cache_positions
         self.max_len = min(model.max_len, cache_positions + 1)  # the last token needs no place in the cache
+        self.speaker: Intake = self  # the intake whose model speaks, if any does
         self._keys = itertools.count()
         self._warned: set[str] = set()
         try:
@@ -90,9 +91,11 @@ class Intake:
     def prepare_merged(self, asked: Request, request_id: str, *, quiet: bool = False) -> PreparedRequest:
         full = self.complete(asked)
         name = self.prompt_field(full)
-        if name is None:
+        if name is None and full.audio is None:
             raise RequestError(f"a request needs exactly one of {', '.join(PROMPT_FIELDS)}; this one has none.")
-        prompt = self.embedded(full) if name == "prompt_embeds" else self.model.prompter(self._not_empty(full, name))
+        if name and name != "prompt_embeds" and full.audio is None:
+            self._refuse_empty(full, name)
+        prompt = self.embedded(full) if name == "prompt_embeds" else self.model.prompter(full)
         prepared = self.build(full, prompt, next(self._keys), request_id)
         if not quiet:
             self.warn(asked, prepared)
@@ -117,6 +120,10 @@ class Intake:
             raise RequestError(
                 f"a request needs exactly one of {', '.join(PROMPT_FIELDS)}; this one has {' and '.join(given)}."
             )
+        if request.audio is not None and (self.model.speech or not self.model.encoder):
+            raise RequestError("this model cannot listen. Remove audio, or use Qwen3-Omni with +runner=ar or omni.")
+        if request.audio is not None and request.prompt_embeds is not None:
+            raise RequestError("prompt_embeds is the whole input, so audio has no place. Remove either.")
         if not any_length:
             self._refuse_huge(request)
         return given[0] if given else None
@@ -139,7 +146,7 @@ class Intake:
         if request.max_tokens is not None and max_tokens < min(wanted, self.model.max_len - prompt.length):
             raise RequestError(
                 f"the request could never fit the KV cache: it may need {prompt.length + wanted - 1} positions, and "
-                f"the cache has {self._cache_positions}. Lower max_tokens, or raise cache.num_blocks."
+                f"the cache has {self.cache_positions}. Lower max_tokens, or raise cache.num_blocks."
             )
         sampling = sampling_params(request, self.model)
         if (sampling.logprobs or 0) * max_tokens > _MAX_LOGPROBS:
@@ -161,8 +168,14 @@ class Intake:
     def splice(self, earlier: PreparedRequest, kept: InputRows, update: PreparedRequest) -> PreparedRequest:
         """A text model's update, with the rows that came before it in front of its prompt."""
         embeds = *earlier.prompt.embeds, *((first + len(kept), x) for first, x in update.prompt.embeds)
+        features = (
+            *earlier.prompt.features,
+            *(attrs.evolve(x, start=x.start + len(kept)) for x in update.prompt.features),
+        )
         rows = np.concatenate([kept, update.prompt.rows])
-        prompt = attrs.evolve(update.prompt, rows=rows, length=len(rows), embeds=embeds, continues=False)
+        prompt = attrs.evolve(
+            update.prompt, rows=rows, length=len(rows), embeds=embeds, features=features, continues=False
+        )
         return attrs.evolve(update, prompt=prompt, max_tokens=self._fit(prompt, update.max_tokens))
 
     def warn(self, asked: Request, prepared: PreparedRequest) -> None:
@@ -202,20 +215,19 @@ class Intake:
             if any(count > 2 * self.max_len for count in itertools.accumulate(max(n, 1) for n in counts)):
                 raise self._too_long(f"has {len(text)} characters")
 
-    def _not_empty(self, request: Request, name: str) -> Request:
+    def _refuse_empty(self, request: Request, name: str) -> None:
         value = given_fields(request)[name]
         if not (value.strip() if name == "text" and not request.raw else value):
             raise RequestError(f"{name} is empty. Give something to {'say' if self.model.speech else 'read'}.")
-        return request
 
     def _fit(self, prompt: Prompt, wanted: int) -> int:
         """How many of the wanted tokens there is room for."""
-        if (needed := len(prompt.rows) + min(wanted, 1)) > self.max_len or prompt.length > self._cache_positions:
+        if (needed := len(prompt.rows) + min(wanted, 1)) > self.max_len or prompt.length > self.cache_positions:
             raise self._too_long(f"needs {needed} positions")
         return min(wanted, self.max_len - prompt.length)
 
     def _too_long(self, size: str) -> RequestError:
-        limit = min(self.model.max_len, self._cache_positions)
+        limit = min(self.model.max_len, self.cache_positions)
         key = "model.max_len" if limit == self.model.max_len else "cache.num_blocks"
         return RequestError(
             f"the prompt is too long: it {size}, and the limit is {limit} positions ({key}). Shorten it or split it."

@@ -8,7 +8,7 @@ import attrs
 
 from omnirun.engine.channel import Channel
 from omnirun.engine.driver import Driver
-from omnirun.engine.loop import Command, StepLoop
+from omnirun.engine.loop import Command, Loop
 from omnirun.engine.opening import Opening
 from omnirun.engine.tracker import Tracker
 from omnirun.errors import RequestError
@@ -22,13 +22,12 @@ class Started:
     tracker: Tracker
     opening: Opening
 
-    def abort(self, loop: StepLoop) -> None:
+    def abort(self, loop: Loop) -> None:
         loop.finish(self.tracker, "abort")
 
     def send(self, command: Command) -> None:
-        if self.tracker.finish_reason is None:
-            self.driver.post(command)
-            self.driver.wake()
+        self.driver.post(command)
+        self.driver.wake()
 
 
 class LiveRequest:

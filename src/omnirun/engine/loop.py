@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from omnirun import machine
 from omnirun.engine.intake import Intake
@@ -15,8 +15,40 @@ from omnirun.runner.runner import Runner
 from omnirun.scheduler.output import SchedulerOutput
 from omnirun.scheduler.scheduler import Scheduler
 
-Command = Callable[["StepLoop"], object]
+Command = Callable[["Loop"], object]
 FirstAudioSink = Callable[[str, Samples, int], bool]
+
+
+class Loop(Protocol):
+    """What an engine drives. It is not thread-safe: other threads reach it through the commands that `step` takes."""
+
+    max_batch: int
+    trackers: dict[int, Tracker]
+
+    @property
+    def intake(self) -> Intake: ...
+
+    @property
+    def has_work(self) -> bool: ...
+
+    @property
+    def failure(self) -> str | None:
+        """What broke a step, until a later one has given output."""
+
+    def step(self, commands: Iterable[Command] = ()) -> None: ...
+
+    def add(self, trackers: Iterable[Tracker]) -> None: ...
+
+    def update(self, tracker: Tracker, request: PreparedRequest | None, *, last: bool) -> None: ...
+
+    def finish(self, tracker: Tracker, reason: FinishReason, error: str | None = None) -> None: ...
+
+    def set_first_audio_sink(self, sink: FirstAudioSink | None) -> None: ...
+
+
+def abort(loop: Loop, trackers: Iterable[Tracker]) -> None:
+    for tracker in list(trackers):
+        loop.finish(tracker, "abort")
 
 
 class _Endings(NamedTuple):
@@ -27,17 +59,18 @@ class _Endings(NamedTuple):
 
 
 class StepLoop:
-    """Not thread-safe: other threads reach it through the commands that `step` takes."""
+    """The Loop of one model."""
 
     def __init__(self, scheduler: Scheduler, runner: Runner, intake: Intake) -> None:
         self.scheduler, self.runner, self.intake = scheduler, runner, intake
         self.trackers: dict[int, Tracker] = {}
-        self.failure: str | None = None  # what broke a step, until a later one has given output
-        self.first_audio_sink: FirstAudioSink | None = None
+        self.failure: str | None = None
+        self.max_batch = scheduler.config.max_batch
+        self._first_audio_sink: FirstAudioSink | None = None
         drafter, overlap = runner.parts.drafter, scheduler.config.overlap
         self._drafter = drafter if drafter and drafter.max_tokens else None
-        self._device = runner.context.backend.device
-        self._overlap = (self._device.type == "cuda" if overlap is None else overlap) and not self._drafter
+        self.device = runner.context.backend.device
+        self._overlap = (self.device.type == "cuda" if overlap is None else overlap) and not self._drafter
         self._unread: tuple[list[int], AsyncModelRunnerOutput] | None = None
 
     @property
@@ -46,21 +79,28 @@ class StepLoop:
 
     def step(self, commands: Iterable[Command] = ()) -> None:
         try:
-            with machine.own_modes(self._device):
+            with machine.own_modes(self.device):
                 for command in commands:
                     command(self)
                 self._step()
         except BaseException as error:
-            # Half a step cannot be resumed. Failing its requests leaves an engine that works, after Ctrl-C too.
-            self._unread, failed, self.trackers = None, self.trackers, {}
-            self.failure = type(error).__name__
-            self.scheduler.clear()
-            for tracker in failed.values():
-                tracker.finish_reason = "error"
-                tracker.error = f"the step was cut short by {type(error).__name__}. Submit the request again."
-                tracker.emit()
-            self.runner.reset()  # last, since a dead device may fail this too
+            self.fail(error)
             raise
+
+    def fail(self, error: BaseException) -> str:
+        """Half a step cannot be resumed. Failing its requests leaves an engine that works, after Ctrl-C too."""
+        self._unread, failed, self.trackers = None, self.trackers, {}
+        self.failure = type(error).__name__
+        message = f"the step was cut short by {self.failure}. Submit the request again."
+        self.scheduler.clear()
+        for tracker in failed.values():
+            tracker.finish_reason, tracker.error = "error", message
+            tracker.emit()
+        self.runner.reset()
+        return message
+
+    def set_first_audio_sink(self, sink: FirstAudioSink | None) -> None:
+        self._first_audio_sink = sink
 
     def add(self, trackers: Iterable[Tracker]) -> None:
         """A request whose input has not ended starts with its first update."""
@@ -91,10 +131,6 @@ class StepLoop:
             tracker.finish_reason = "error" if tracker.error else reason
             tracker.emit()
             self.trackers.pop(tracker.key, None)
-
-    def abort(self, trackers: Iterable[Tracker]) -> None:
-        for tracker in list(trackers):
-            self.finish(tracker, "abort")
 
     def _step(self) -> None:
         if self._unread and self.scheduler.may_preempt:
@@ -174,8 +210,8 @@ class StepLoop:
     def _absorb(self, tracker: Tracker, output: ModelRunnerOutput) -> tuple[list[list[int]], FinishReason | None]:
         silent = not tracker.samples
         tokens, reason = tracker.absorb(output)
-        if silent and tracker.samples and self.first_audio_sink and not tracker.is_segment:
-            tracker.offer_first_audio(self.first_audio_sink)
+        if silent and tracker.samples and self._first_audio_sink and not tracker.is_segment:
+            tracker.offer_first_audio(self._first_audio_sink)
         return tokens, "error" if tracker.error else reason
 
     def _resume(self, tracker: Tracker) -> None:

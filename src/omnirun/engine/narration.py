@@ -105,7 +105,7 @@ class Narration:
 
     def _begin(self, number: int, attempt: int) -> None:
         request, text = self._script.request, self._script.segments[number].text
-        seed, priority = _derived_seed(request.seed or 0, number, attempt), request.priority or 0
+        seed, priority = derived_seed(request.seed or 0, number, attempt), request.priority or 0
         flows = self._live and number == 0
         own = attrs.evolve(request, text=text, seed=seed, priority=priority + (self._live and not flows))
         try:
@@ -157,7 +157,7 @@ class Narration:
         return 1e3 * (time.perf_counter() - self._submitted)
 
 
-def _derived_seed(seed: int, number: int, attempt: int) -> int:
+def derived_seed(seed: int, number: int, attempt: int) -> int:
     """The first attempt at the first segment keeps the seed, so a text that needs no cut sounds as it would uncut."""
     digest = hashlib.sha256(f"{seed} {number} {attempt}".encode()).digest()
     return int.from_bytes(digest[:4]) if number or attempt else seed

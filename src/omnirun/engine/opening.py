@@ -1,35 +1,30 @@
 """Turns the pieces of an open request's input into updates."""
 
+from collections.abc import Callable
+
 import attrs
 
 from omnirun.engine.intake import Intake, refusing
+from omnirun.engine.tracker import Tracker
 from omnirun.errors import RequestError
+from omnirun.models.model import PromptFeed
 from omnirun.request.payload import digest
 from omnirun.request.prepared import PreparedRequest, Prompt
-from omnirun.request.request import CLONING_FIELDS, PROMPT_FIELDS, Request, given_fields, validated, with_defaults
+from omnirun.request.request import PROMPT_FIELDS, TALKER_FIELDS, Request, given_fields, validated, with_defaults
+from omnirun.request.result import Result
 
 _FIXED = dict.fromkeys(
-    (
-        "id",
-        "priority",
-        "export",
-        "export_positions",
-        "voice",
-        "language",
-        "instructions",
-        "text_layout",
-        *CLONING_FIELDS,
-    )
+    {"id", "priority", "export", "export_positions", "talker", *TALKER_FIELDS} - {"mtp", "split", "audio_format"}
 )
-_PER_PIECE = dict.fromkeys((*PROMPT_FIELDS, "additional_information"))
+_PER_PIECE = dict.fromkeys((*PROMPT_FIELDS, "audio", "additional_information"))
 
 
 class Opening:
     """A setting stays in force until a later piece gives another value. Raises RequestError."""
 
     @refusing()
-    def __init__(self, intake: Intake, request: Request, request_id: str) -> None:
-        self._intake, self._feed = intake, intake.model.prompter.open()
+    def __init__(self, intake: Intake, request: Request, request_id: str, feed: PromptFeed | None = None) -> None:
+        self._intake, self._feed = intake, feed or intake.model.prompter.open()
         self._settings = attrs.evolve(intake.merge(request), **_PER_PIECE)
         if intake.model.speech:
             if request.text_layout == "whole":
@@ -37,8 +32,13 @@ class Opening:
             self._settings = attrs.evolve(self._settings, text_layout="incremental")
         self._fixed = {"priority": 0, **given_fields(self._settings), **given_fields(validated(request))}
         # It stands for the request until there is a prompt, and has its settings checked now.
-        self.placeholder = intake.prepare_merged(attrs.evolve(self._settings, token_ids=[0]), request_id)
-        self._latest, self._started = self.placeholder, False
+        self._placeholder = intake.prepare_merged(attrs.evolve(self._settings, token_ids=[0]), request_id)
+        self._latest, self._started = self._placeholder, False
+
+    def track(self, deliver: Callable[[Result], None]) -> Tracker:
+        tracker = Tracker(self._placeholder, self._intake.model, 0, deliver, streams=True)
+        tracker.opened, tracker.input_ended = True, False
+        return tracker
 
     @refusing()
     def __call__(self, more: Request, *, last: bool) -> PreparedRequest | None:
@@ -62,7 +62,7 @@ class Opening:
             prompt = self._feed(request, started=self._started, last=last)
 
         earlier = self._latest
-        update = intake.build(request, prompt or self.placeholder.prompt, earlier.key, earlier.id)
+        update = intake.build(request, prompt or self._placeholder.prompt, earlier.key, earlier.id)
         information = {**earlier.additional_information, **update.additional_information}
         salt = digest(information) if update.salt else earlier.salt
         self._latest = attrs.evolve(update, additional_information=information, salt=salt)

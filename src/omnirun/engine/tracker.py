@@ -35,8 +35,8 @@ class Tracker:
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
         self.frames = 0  # tokens so far, not counting a stop token; a text model counts from its last update
-        self.samples = 0
-        self._model, self._index, self._deliver = model, index, deliver
+        self.samples = self._decoded_samples = 0  # the second counts the codec's delay too
+        self._model, self.index, self.deliver = model, index, deliver
         self._codec = model.speech.codec if model.speech else None
         self._submitted = time.perf_counter()
         self._first_output_ms: float | None = None
@@ -68,7 +68,10 @@ class Tracker:
         for name, rows in output.pooler_output.get(self.key, {}).items():
             self._tensors[name].append(rows)
         if self._codec and (audio := output.audio.get(self.key)) is not None:
-            audio = audio[: self.frames * self._codec.samples_per_frame - self.samples]
+            audio = audio[: self.frames * self._codec.samples_per_frame - self._decoded_samples]
+            unheard = max(self._codec.delay - self._decoded_samples, 0)
+            self._decoded_samples += len(audio)
+            audio = audio[unheard:]
             self.samples += len(audio)
             self._audio.append(audio)
         if self._first_output_ms is None and (self.samples if self._codec else count):
@@ -106,7 +109,7 @@ class Tracker:
             audio, self._sunk_samples = audio[self._sunk_samples :], 0
         result = Result(
             id=request.id,
-            index=self._index,
+            index=self.index,
             seed=request.sampling.seed,
             text=self._text + self._stream.take(last=bool(self.finish_reason)) if self._stream else None,
             token_ids=self._token_ids,
@@ -121,7 +124,7 @@ class Tracker:
             total_ms=self._elapsed_ms() if self.finish_reason else None,
         )
         self._clear()
-        self._deliver(result)
+        self.deliver(result)
 
     def _add(self, codes: list[int]) -> FinishReason | None:
         sampling, token_id = self.request.sampling, codes[0]

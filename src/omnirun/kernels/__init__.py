@@ -9,6 +9,7 @@ from torch import Tensor
 
 from omnirun.kernels.attention import attend, store_and_attend
 from omnirun.kernels.draw import draw
+from omnirun.kernels.experts import mix
 from omnirun.kernels.store import store
 
 Op = Callable[..., Tensor]
@@ -26,6 +27,12 @@ class AttentionShape(NamedTuple):
     one_block: int = 0  # the block size, if each sequence lies within one block
 
 
+class MixtureShape(NamedTuple):
+    width: int
+    inner: int
+    dtype: torch.dtype
+
+
 class Attention(NamedTuple):
     run: Op  # as `store_and_attend`, less its first two arguments
     live_lengths: bool = False  # a row costs what it attends to, whatever bound its group gives
@@ -41,6 +48,7 @@ class Kernels(NamedTuple):
     pack: Callable[[Tensor, int], Tensor]  # a weight [outputs, taps * inputs] and its taps, to what `linear` reads
     attention: Callable[[AttentionShape], Attention]
     draw: Callable[[int], Op]  # for a vocabulary of this size
+    mix: Callable[[MixtureShape], Op] = lambda shape: mix
 
 
 PYTORCH = Kernels(

@@ -1,10 +1,9 @@
-"""The one transformer decoder: Llama, Qwen2, Qwen3, the talker, its MTP head and the codec's transformer."""
+"""The one transformer decoder: every text model, a talker, its MTP head and the codec's transformer."""
 
 from typing import Annotated, Literal, NamedTuple
 
 import attrs
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from omnirun.checking import Positive
@@ -12,6 +11,7 @@ from omnirun.kernels import AttentionShape, Op
 from omnirun.kernels.linear import Linear, linear
 from omnirun.kernels.norm import rms_norm
 from omnirun.models.backend import Rows
+from omnirun.models.mlp import MLP, Mixture, MixtureSpec, load_mixture, load_mlp, run_mlp
 from omnirun.models.rope import RopeSpec, rope_table
 from omnirun.models.weights import Reader
 
@@ -25,7 +25,7 @@ _MAX_FUSED_LAYERS = 7
 
 
 @attrs.frozen(kw_only=True)
-class DecoderSpec:
+class DecoderSpec(MixtureSpec):
     """A decoder's keys in a config.json."""
 
     hidden_size: Positive
@@ -63,6 +63,8 @@ class Family:
     qk_norm: bool = False
     qkv_bias: bool = False
     layer_scale: bool = False
+    experts: bool = False
+    shared_expert: bool = False
 
 
 class Layer(NamedTuple):
@@ -71,8 +73,7 @@ class Layer(NamedTuple):
     qk_norm: Tensor | None  # [heads + kv_heads, dim]
     out: Linear
     mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+    mlp: MLP | Mixture
 
 
 class LayerCache(NamedTuple):
@@ -155,35 +156,30 @@ def run_stack(
         qkv = linear(rms_norm(x, layer.attention_norm, eps), layer.qkv).unflatten(1, (-1, cache.keys.shape[3]))
         mixed = attention(qkv, layer.qk_norm, rope, eps, *cache, tables, slots, positions, groups, window)
         x = x + linear(mixed, layer.out)
-        gate, up = linear(rms_norm(x, layer.mlp_norm, eps), layer.gate_up).chunk(2, 1)
-        x = x + linear(F.silu(gate) * up, layer.down)
+        x = x + run_mlp(rms_norm(x, layer.mlp_norm, eps), layer.mlp)
         outputs.append(x)
     return *outputs, rms_norm(x, final_norm, eps)
 
 
 def _load_layer(spec: DecoderSpec, family: Family, reader: Reader) -> Layer:
-    width, mlp, dim = spec.hidden_size, spec.intermediate_size, spec.head_size
-    heads, kv_heads = spec.num_attention_heads, spec.kv_heads
+    width, dim, heads, kv_heads = spec.hidden_size, spec.head_size, spec.num_attention_heads, spec.kv_heads
+    attention = reader / "self_attn"
 
-    def joined(outputs: dict[str, int], inputs: int, biased: bool, scale_name: str | None = None) -> Linear:
-        weight = torch.cat([reader.stored(f"{name}.weight", size, inputs) for name, size in outputs.items()])
-        bias = torch.cat([reader.tensor(f"{name}.bias", size) for name, size in outputs.items()]) if biased else None
-        if scale_name and family.layer_scale:
-            scale = reader.tensor(f"{scale_name}.scale", width)
-            weight, bias = weight * scale[:, None], None if bias is None else bias * scale
-        return reader.layer(weight, bias, tolerant=all(name.startswith("mlp.") for name in outputs))
+    def scale(name: str) -> Tensor | None:
+        return reader.tensor(f"{name}_layer_scale.scale", width) if family.layer_scale else None
 
     qk_norm = None
     if family.qk_norm:
-        query, key = (reader.tensor(f"self_attn.{name}_norm.weight", dim) for name in "qk")
+        query, key = (attention.tensor(f"{name}_norm.weight", dim) for name in "qk")
         qk_norm = torch.cat([query.expand(heads, dim), key.expand(kv_heads, dim)])
-    qkv = {"self_attn.q_proj": heads * dim, "self_attn.k_proj": kv_heads * dim, "self_attn.v_proj": kv_heads * dim}
+    qkv = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
     return Layer(
         attention_norm=reader.tensor("input_layernorm.weight", width),
-        qkv=joined(qkv, width, spec.attention_bias or family.qkv_bias),
+        qkv=attention.joined(qkv, width, bias=spec.attention_bias or family.qkv_bias),
         qk_norm=qk_norm,
-        out=joined({"self_attn.o_proj": width}, heads * dim, spec.attention_bias, "self_attn_layer_scale"),
+        out=attention.joined({"o_proj": width}, heads * dim, bias=spec.attention_bias, scale=scale("self_attn")),
         mlp_norm=reader.tensor("post_attention_layernorm.weight", width),
-        gate_up=joined({"mlp.gate_proj": mlp, "mlp.up_proj": mlp}, width, spec.mlp_bias),
-        down=joined({"mlp.down_proj": width}, mlp, spec.mlp_bias, "mlp_layer_scale"),
+        mlp=load_mixture(spec, reader / "mlp", width, shares=family.shared_expert)
+        if family.experts
+        else load_mlp(reader / "mlp", width, spec.intermediate_size, bias=spec.mlp_bias, scale=scale("mlp")),
     )

@@ -1,10 +1,9 @@
 """What every model declares to the engine and the runner."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import attrs
-import torch
 from torch import Tensor
 
 from omnirun.errors import ConfigError
@@ -13,7 +12,7 @@ from omnirun.models.decoder import Decoder
 from omnirun.models.qwen3_tts.cloner import Cloner
 from omnirun.models.qwen3_tts.codec import Codec
 from omnirun.models.text.vocabulary import Vocabulary
-from omnirun.request.prepared import Prompt
+from omnirun.request.prepared import Feature, Prompt
 from omnirun.request.request import Request
 
 
@@ -46,20 +45,41 @@ class CodePredictor:
     heads: tuple[Linear, ...]  # for codebooks 1 and up
 
 
+class Conversation(NamedTuple):
+    """What a talker reads before its own turn's marks: the user's turns, and the opening of the assistant's."""
+
+    token_ids: list[int]
+    features: tuple[Feature, ...]  # the thinker's hidden states where it heard audio
+
+
+@attrs.frozen(kw_only=True)
+class ThinkerLink:
+    """How a talker that was trained with a thinker follows it."""
+
+    layer: int  # the hidden state that it reads
+    width: int
+    vocab_size: int
+    turn_id: int  # begins a turn, and a role's id follows
+    user_id: int
+    assistant_id: int
+    open: Callable[[Conversation], PromptFeed]
+
+
 @attrs.frozen(kw_only=True)
 class Speech:
     predictor: CodePredictor
     codec: Codec
-    codec_dtype: torch.dtype  # of its matrix products
     kind: str  # custom_voice, voice_design or base
     tokenize: Callable[[str], list[int]]
     voices: tuple[str, ...]  # the checkpoint's own
     cloner: Cloner | None
+    link: ThinkerLink | None
 
 
 @attrs.frozen(kw_only=True)
 class Model:
     embed: Callable[[Tensor], Tensor]  # [rows, channels] -> [rows, width]
+    encoder: Callable[[Tensor, int], Tensor] | None  # a Feature's data and length -> [length, width]
     backbone: Decoder
     head: Linear
     speech: Speech | None

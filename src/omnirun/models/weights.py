@@ -121,6 +121,16 @@ class Reader:
     def linear(self, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
         return self.layer(self.stored("weight", outputs, inputs), self.tensor("bias", outputs) if bias else None)
 
+    def joined(
+        self, outputs: dict[str, int], inputs: int, *, bias: bool, scale: Tensor | None = None, tolerant: bool = False
+    ) -> Linear:
+        """Several layers that have the same input, as one. `scale` multiplies its outputs."""
+        weight = torch.cat([self.stored(f"{name}.weight", size, inputs) for name, size in outputs.items()])
+        offset = torch.cat([self.tensor(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None
+        if scale is not None:
+            weight, offset = weight * scale[:, None], None if offset is None else offset * scale
+        return self.layer(weight, offset, tolerant=tolerant)
+
     def layer(
         self, weight: Tensor, bias: Tensor | None = None, taps: int = 1, dilation: int = 1, *, tolerant: bool = False
     ) -> Linear:

@@ -10,13 +10,32 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 
-from omnirun.request.payload import raw_bytes
-from omnirun.request.request import ExportPositions
+from omnirun.request.payload import digest, raw_bytes
+from omnirun.request.request import ExportPositions, Request
 
 ABSENT = -1
 MAX_BAD_PHRASES, MAX_PHRASE_TOKENS = 512, 16  # a phrase is a bad word of more than one token
 
 InputRows = npt.NDArray[np.int32]
+
+
+@attrs.frozen(eq=False)
+class Feature:
+    """Input that the model's encoder turns into the embeddings of some positions: vLLM's `mm_features`."""
+
+    start: int
+    length: int
+    data: Tensor = attrs.field(repr=False)  # on the host
+    digest: bytes = attrs.field(repr=False)  # of the length and the data
+
+    @classmethod
+    def of(cls, start: int, length: int, data: Tensor) -> "Feature":
+        data = data.contiguous()
+        return cls(start, length, data, digest({"data": data, "length": length}))
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -32,6 +51,7 @@ class Prompt:
     length: int
     max_tokens: int  # the output limit for a request that sets none
     embeds: tuple[tuple[int, Tensor], ...] = attrs.field(default=(), repr=False)  # first positions, [rows, width]
+    features: tuple[Feature, ...] = ()  # in order
     primed: int = 0  # the prompt's last rows that are frames of a reference, which the talker's audio continues
     voiced: bool = False  # it says who speaks, so that other prompts can have the same voice
     readable: int = sys.maxsize  # a talker must wait for more text before it feeds this position
@@ -43,8 +63,13 @@ class Prompt:
             if first < stop and start < first + len(embeds):
                 yield max(first, start), embeds[max(start - first, 0) : stop - first]
 
+    def features_within(self, start: int, stop: int) -> list[Feature]:
+        return [feature for feature in self.features if feature.start < stop and start < feature.end]
+
     def embeds_bytes(self, start: int, stop: int) -> bytes:
-        return b"".join(raw_bytes(embeds) for _, embeds in self.embeds_within(start, stop))
+        """What decides these positions' embeddings, beside their rows."""
+        encoded = (b"%d %b" % (feature.start, feature.digest) for feature in self.features_within(start, stop))
+        return b"".join([*(raw_bytes(embeds) for _, embeds in self.embeds_within(start, stop)), *encoded])
 
 
 @attrs.frozen(kw_only=True)
@@ -95,6 +120,7 @@ class PreparedRequest:
     export: Export
     additional_information: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
     salt: bytes = attrs.field(default=b"", repr=False)  # a digest of the additional information
+    talker: Request | None = attrs.field(default=None, repr=False)  # how a pipeline is to speak its answer
     # For a request that comes back after a preemption or an update:
     num_output: int = 0  # the rows after the prompt that it has sampled
     num_exported: int = 0  # the positions that it has fed before
@@ -120,4 +146,5 @@ class PreparedRequest:
     @functools.cached_property
     def first_captured(self) -> int:
         """The first position that the captured forward can feed: the store holds no embeddings."""
-        return max((first + len(embeds) for first, embeds in self.prompt.embeds), default=0)
+        given = (first + len(embeds) for first, embeds in self.prompt.embeds)
+        return max([0, *given, *(feature.end for feature in self.prompt.features)])

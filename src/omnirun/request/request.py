@@ -1,7 +1,7 @@
 """A request as the user writes it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import attrs
@@ -22,9 +22,12 @@ SomeTokens = Annotated[list[Count], Meta(min_length=1)]
 PROMPT_FIELDS = ("text", "text_file", "messages", "token_ids", "prompt_embeds")
 CLONING_FIELDS = ("ref_audio", "ref_text", "clone", "speaker_embedding")
 VOICE_FIELDS = ("voice", "ref_audio", "speaker_embedding")
-FILE_FIELDS = ("text_file", "ref_audio")
+TALKER_FIELDS = ("mtp", "voice", "language", "instructions", "text_layout", "split", "audio_format", *CLONING_FIELDS)
+_FILE_FIELDS = ("text_file", "ref_audio", "audio")
 _PAYLOAD_FIELDS = (
     "prompt_embeds",
+    "audio",
+    "talker",
     "additional_information",
     "ref_audio",
     "speaker_embedding",
@@ -33,6 +36,7 @@ _PRIVATE_FIELDS = (
     *PROMPT_FIELDS,
     *("instructions", "stop", "stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words"),
     *("json_schema", "regex", "ref_audio", "ref_text", "speaker_embedding", "additional_information"),
+    *("audio", "talker"),
 )
 _MTP_FIELDS = {"temperature": Temperature, "top_k": TopK, "top_p": Fraction}
 
@@ -53,6 +57,7 @@ class Request:
     messages: list[dict[str, Any]] | None = None
     token_ids: list[Count] | None = None
     prompt_embeds: Any = None
+    audio: Any = None
     raw: bool | None = None
 
     max_tokens: Count | None = None
@@ -76,6 +81,7 @@ class Request:
     json_schema: dict[str, Any] | str | None = None
     regex: str | None = None
     mtp: dict[str, Any] | None = None
+    talker: dict[str, Any] | None = None
 
     voice: str | None = None
     language: str | None = None
@@ -121,7 +127,7 @@ def validated(request: Request) -> Request:
     try:
         values = {
             name: x if name in _PAYLOAD_FIELDS else conform(name, _plain(name, x), _PLAIN_TYPES[name])
-            for name, x in given_fields(request).items()
+            for name, x in lifted(given_fields(request)).items()
         }
         mtp = _without_none(values.pop("mtp", {}))
         for name in mtp:
@@ -130,7 +136,39 @@ def validated(request: Request) -> Request:
             mtp[name] = conform(f"mtp.{name}", mtp[name], _MTP_FIELDS[name])
     except ValueError as error:
         raise RequestError(str(error)) from None
+    if "talker" in values:
+        values["talker"] = _talker_fields(values["talker"])
     return Request(**values, mtp=mtp or None)
+
+
+def lifted(fields: dict[str, Any]) -> dict[str, Any]:
+    """A field that only a talker has means the same inside `talker` as beside it."""
+    if not isinstance(talker := fields.get("talker"), Mapping):
+        return fields
+    own = {name: value for name, value in _without_none(talker).items() if name in TALKER_FIELDS}
+    return {**fields, **own, "talker": {name: value for name, value in talker.items() if name not in own}}
+
+
+def _talker_fields(values: object) -> dict[str, Any] | None:
+    if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
+        raise RequestError("talker must be a mapping of request fields, such as {'temperature': 0.7}.")
+    try:
+        fields = given_fields(validated(Request(**values)))
+    except RequestError as error:
+        raise RequestError(f"talker: {error}") from None
+    for name in sorted(fields.keys() & {*PROMPT_FIELDS, "id", "audio", "talker"}):
+        raise RequestError(f"talker cannot have {name}. It speaks the answer to the request.")
+    return fields or None
+
+
+def with_files(fields: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    """With each path among them changed."""
+
+    def changed(value: object) -> object:
+        return change(value) if isinstance(value, str) else value
+
+    files = {name: value for name, value in fields.items() if name in _FILE_FIELDS}
+    return fields | {name: [*map(changed, x)] if isinstance(x, list) else changed(x) for name, x in files.items()}
 
 
 def with_defaults(request: Request, defaults: Request) -> Request:
@@ -140,6 +178,8 @@ def with_defaults(request: Request, defaults: Request) -> Request:
         inherited |= {"json_schema": None, "regex": None}
     if given.keys() & VOICE_FIELDS:  # and so does a voice, with its recording's words
         inherited |= dict.fromkeys(VOICE_FIELDS) | ({} if defaults.ref_audio is None else {"ref_text": None})
+    if request.talker and defaults.talker:
+        given["talker"] = given_fields(with_defaults(Request(**request.talker), Request(**defaults.talker)))
     return Request(**{**inherited, **given, "mtp": mtp or None})
 
 

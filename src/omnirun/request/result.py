@@ -56,13 +56,15 @@ class Result:
 
 
 def join(chunks: Sequence[Result]) -> Result:
-    """A long text's chunks as one result."""
+    """A request's chunks as one result."""
+    texts = [chunk.text for chunk in chunks if chunk.text is not None]
     audio = [chunk.audio for chunk in chunks if chunk.audio is not None]
     names = dict.fromkeys(name for chunk in chunks for name in chunk.tensors)
     capped = [segment for chunk in chunks for segment in chunk.capped_segments or ()]
     reason = chunks[-1].finish_reason
     return attrs.evolve(
         chunks[-1],
+        text="".join(texts) if texts else None,
         token_ids=[token_id for chunk in chunks for token_id in chunk.token_ids],
         logprobs=[best for chunk in chunks for best in chunk.logprobs or ()] or None,
         audio=np.concatenate(audio) if audio else None,

@@ -43,7 +43,7 @@ def split(text: str, *, pack: bool) -> list[Segment]:
     """Into sentences or, with `pack`, runs of them. What has no letter or digit, such as `* * *`, is left out."""
     segments = []
     for paragraph in paragraphs(text):
-        pieces = [piece for sentence in _sentences(paragraph) for piece in _shortened(sentence, _LESSER_ENDS)]
+        pieces = [piece for sentence in sentences(paragraph) for piece in _shortened(sentence, _LESSER_ENDS)]
         spoken = [piece for piece in (_packed(pieces) if pack else pieces) if any(map(str.isalnum, piece))]
         segments += [Segment(piece.strip(), index == 0) for index, piece in enumerate(spoken)]
     return segments
@@ -99,7 +99,7 @@ def _indent(line: str) -> int:
     return len(line) - len(line.lstrip())
 
 
-def _sentences(paragraph: str) -> Iterator[str]:
+def sentences(paragraph: str) -> Iterator[str]:
     start = 0
     for match in _SENTENCE_END.finditer(paragraph):
         end = match.end()

@@ -15,7 +15,7 @@ from omnirun.runner.logits import GrammarOutput
 from omnirun.runner.output import AsyncModelRunnerOutput
 from omnirun.runner.protocols import Batch, Parts, RunnerContext, SlotOwner, Span
 from omnirun.runner.token_chooser import SampleInputs, TokenChooser
-from omnirun.runner.transfer import write
+from omnirun.runner.transfer import upload, write
 from omnirun.scheduler.output import SchedulerOutput
 
 
@@ -34,6 +34,7 @@ class Runner:
         self._cache = self._model.backbone.new_cache(1, context.block_size)  # the scratch block alone
         self._owners: list[SlotOwner] = [x for x in (parts.sampler, parts.mtp_head, streamer) if x is not None]
         self._keys: set[int] = set()  # of the requests that some part knows, preempted ones included
+        self._encoded: dict[bytes, Tensor] = {}  # features' embeddings, by digest
         self._pending: ExecuteModelState | None = None
 
         padding = torch.tensor([context.scratch_slot, 0], device=self._device).unbind()
@@ -104,7 +105,7 @@ class Runner:
 
     def reset(self) -> None:
         """Forget every request, and a step that an exception cut short."""
-        self._pending = None
+        self._pending, self._encoded = None, {}
         self._release(list(self._keys))
 
     def prepare(self, plan: SchedulerOutput) -> Batch | None:
@@ -115,6 +116,7 @@ class Runner:
             if self.streamer:
                 self.streamer.suspend(key)
             store.release(key)
+        self._encode(plan)
         for request in (*plan.updated_requests, *(new.request for new in plan.new_requests)):
             self._keys.add(request.key)
             slot = store.admit(request)
@@ -135,6 +137,14 @@ class Runner:
             spans.append(Span(request, slot, start, length, start + length > request.first_sample, drafts))
         return input_batch.prepare(spans) if spans else None
 
+    def _encode(self, plan: SchedulerOutput) -> None:
+        for digest in plan.evicted_features:
+            del self._encoded[digest]
+        for feature in plan.encoder_inputs:
+            assert self._model.encoder, "only a model that has one makes features"
+            data = upload(feature.data, self._device, self.context.backend.dtype)
+            self._encoded[feature.digest] = self._model.encoder(data, feature.length)
+
     def _release(self, keys: Iterable[int]) -> None:
         for key in keys:
             self._store.release(key)
@@ -146,8 +156,12 @@ class Runner:
     def _forward(self, placement: Placement, spans: Iterable[tuple[int, Span]] = ()) -> list[Tensor]:
         embeddings = self._model.embed(self._store.rows[placement.slots, placement.positions])
         for row, span in spans:
-            for position, given in span.request.prompt.embeds_within(span.start, span.start + span.length):
-                write(embeddings.narrow(0, row + position - span.start, len(given)), given)
+            prompt, start, stop = span.request.prompt, span.start, span.start + span.length
+            for position, given in prompt.embeds_within(start, stop):
+                write(embeddings.narrow(0, row + position - start, len(given)), given)
+            for feature in prompt.features_within(start, stop):
+                encoded = self._encoded[feature.digest][max(start - feature.start, 0) : stop - feature.start]
+                embeddings.narrow(0, row + max(feature.start - start, 0), len(encoded)).copy_(encoded)
         return self._model.backbone(embeddings, self._cache, placement)
 
     def _forward_unit(self, context: int, slots: Tensor, positions: Tensor) -> tuple[Tensor, ...]:

@@ -2,7 +2,7 @@
 
 import attrs
 
-from omnirun.request.prepared import PreparedRequest
+from omnirun.request.prepared import Feature, PreparedRequest
 
 
 @attrs.frozen
@@ -29,6 +29,8 @@ class SchedulerOutput:
 
     finished_keys: list[int]
     preempted_keys: list[int] = attrs.Factory(list)
+    evicted_features: list[bytes] = attrs.field(factory=list, repr=False)
+    encoder_inputs: list[Feature] = attrs.Factory(list)
     updated_requests: list[PreparedRequest] = attrs.Factory(list)  # they keep their slots and their blocks
     new_requests: list[NewRequestData] = attrs.Factory(list)
     cached_requests: CachedRequestData = attrs.Factory(CachedRequestData)

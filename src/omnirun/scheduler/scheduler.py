@@ -9,6 +9,7 @@ import attrs
 from omnirun.checking import Positive, checked
 from omnirun.request.prepared import PreparedRequest
 from omnirun.scheduler.block_pool import BlockPool
+from omnirun.scheduler.encoder_budget import EncoderBudget
 from omnirun.scheduler.output import NewRequestData, SchedulerOutput
 from omnirun.scheduler.sequence import Sequence
 
@@ -17,6 +18,7 @@ from omnirun.scheduler.sequence import Sequence
 class SchedulerConfig:
     max_batch: Positive = 32
     max_step_tokens: Positive = 512
+    max_encoder_tokens: Positive = 512
     overlap: bool | None = None  # launch a step before reading the one before; None: on a GPU
 
 
@@ -34,13 +36,15 @@ class Scheduler:
     A paused request, which waits for input, keeps its slot and its blocks only until another needs them.
     """
 
-    def __init__(self, config: SchedulerConfig, pool: BlockPool) -> None:
+    def __init__(self, config: SchedulerConfig, pool: BlockPool, encoder_cache_tokens: int = 0) -> None:
         self.config, self.pool, self.counts = config, pool, Counts()
+        self.encoder = EncoderBudget(config.max_encoder_tokens, encoder_cache_tokens)
         self.clear()
 
     def clear(self) -> None:
         """Drop every request and the prefix cache, whatever state an interrupted call left."""
         self.pool = BlockPool(self.pool.size, self.pool.block_size, self.pool.max_idle)
+        self.encoder.clear()
         self.sequences: dict[int, Sequence] = {}
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []  # a heap; finished ones are dropped from its top
         self._running: list[Sequence] = []  # by rank
@@ -88,6 +92,11 @@ class Scheduler:
         else:
             heapq.heappush(self._waiting, (sequence.rank, sequence))
 
+    def hold(self, key: int, held: bool) -> None:
+        """Back-pressure. Whoever holds a request must have work of their own, since it still counts as work here."""
+        if sequence := self.sequences.get(key):
+            sequence.held = held
+
     def finish(self, key: int) -> None:
         """Drop a request, wherever it is. The runner hears of it in the next plan."""
         if sequence := self.sequences.pop(key, None):
@@ -98,18 +107,19 @@ class Scheduler:
     def schedule(self) -> SchedulerOutput:
         plan = SchedulerOutput(finished_keys=self._finished)
         self._finished = []
+        self.encoder.evict(plan)
         while victim := self._displaced():
             self._preempt(victim, plan)
 
         budget, block_size, prefills = self.config.max_step_tokens, self.pool.block_size, []
         for sequence in self._running.copy():
             done, known = sequence.num_computed, sequence.num_known
-            if sequence.paused or not sequence.running or done == sequence.limit:
+            if sequence.paused or sequence.held or not sequence.running or done == sequence.limit:
                 continue
             room = len(sequence.block_ids) * block_size
             if (known > room or done == room) and not self._grow(sequence, plan):
                 continue
-            if known - done > 1:
+            if known - done > 1 or done < sequence.request.first_captured:
                 prefills.append(sequence)
             elif budget:
                 budget -= self._advance(sequence, 1, plan)
@@ -117,10 +127,12 @@ class Scheduler:
         self._updated.clear()
 
         for sequence in prefills:
-            if budget:
-                budget -= self._advance(sequence, min(sequence.num_known - sequence.num_computed, budget), plan)
+            if count := self._chunk(sequence, sequence.num_computed, budget, plan):
+                budget -= self._advance(sequence, count, plan)
         while budget and (waiting := self._next_waiting()) and (hits := self._room_for(waiting)) is not False:
-            budget -= self._admit(waiting, hits, budget, plan)
+            if not (count := self._chunk(waiting, len(hits) * block_size, budget, plan)):
+                break
+            budget -= self._admit(waiting, hits, count, plan)
         return plan
 
     def add_drafts(self, key: int, drafts: list[int], plan: SchedulerOutput) -> None:
@@ -180,6 +192,10 @@ class Scheduler:
             sequence.block_ids += self.pool.take(count)
         return sequence.running
 
+    def _chunk(self, sequence: Sequence, done: int, budget: int, plan: SchedulerOutput) -> int:
+        count = min(sequence.num_known - done, budget)
+        return count and self.encoder.fit(sequence.request.prompt, done, count, plan)
+
     def _advance(self, sequence: Sequence, count: int, plan: SchedulerOutput) -> int:
         cached = plan.cached_requests
         cached.keys.append(sequence.key)
@@ -187,7 +203,7 @@ class Scheduler:
         cached.new_block_ids.append(sequence.block_ids[sequence.num_sent_blocks :])
         return self._feed(sequence, count, plan)
 
-    def _admit(self, sequence: Sequence, hits: list[int], budget: int, plan: SchedulerOutput) -> int:
+    def _admit(self, sequence: Sequence, hits: list[int], count: int, plan: SchedulerOutput) -> int:
         heapq.heappop(self._waiting)
         bisect.insort(self._running, sequence, key=lambda other: other.rank)
         self.pool.share(hits)
@@ -196,7 +212,7 @@ class Scheduler:
         sequence.num_computed = done = len(hits) * self.pool.block_size
         self.counts.prefix_hit_tokens += max(done - sequence.num_exported, 0)
         plan.new_requests.append(NewRequestData(sequence.snapshot(), sequence.block_ids.copy(), done))
-        return self._feed(sequence, min(sequence.num_known - done, budget), plan)
+        return self._feed(sequence, count, plan)
 
     def _feed(self, sequence: Sequence, count: int, plan: SchedulerOutput) -> int:
         plan.num_scheduled_tokens[sequence.key] = count

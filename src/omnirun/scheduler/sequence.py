@@ -21,6 +21,7 @@ class Sequence:
         self.block_ids: list[int] = []
         self.num_sent_blocks = self.num_remembered_blocks = 0
         self.running = self.paused = False
+        self.held = False  # it keeps its place, and is not fed
         self.drafts: list[int] = []
         self._rows: InputRows | None = None  # made when needed, so that a long queue stays small
         self._hashes: list[bytes] = []

@@ -24,7 +24,8 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
     app = fastapi.FastAPI(openapi_url=None)
     app.state.service = service
     app.add_middleware(Gate, service=service, api_key=api_key)
-    for module in (speech, speech_socket, voices) if service.model.speech else (text,):
+    modules = [speech, speech_socket] if service.model.speech else [text]
+    for module in [*modules, voices] if service.speaker.speech else modules:
         app.include_router(module.router)
     page = _PAGE.read_bytes()
     card = {"id": service.model_name, "object": "model", "created": int(time.time()), "owned_by": "omnirun"}

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 
-import attrs
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -41,15 +40,22 @@ class Metrics(Collector):
                     histogram.observe(ms / 1e3)
 
     def collect(self) -> Iterator[Metric]:
-        loop = self._assembly.loop
-        pool, running = loop.scheduler.pool, loop.scheduler.num_running
+        loops = [stage.loop for stage in self._assembly.stages]
+        running, pools = sum(loop.scheduler.num_running for loop in loops), [loop.scheduler.pool for loop in loops]
         for name, meaning, value in (
             ("connections", "Admitted requests and open sockets", self._admitted()),
             ("running", "Requests that hold a slot", running),
-            ("waiting", "Requests in the engine that hold none", max(len(loop.trackers) - running, 0)),
-            ("kv_cache_usage_ratio", "The share of blocks that requests hold", 1 - pool.num_free / pool.size),
+            (
+                "waiting",
+                "Requests in the engine that hold none",
+                max(sum(len(loop.trackers) for loop in loops) - running, 0),
+            ),
+            (
+                "kv_cache_usage_ratio",
+                "The share of blocks that requests hold",
+                max(1 - x.num_free / x.size for x in pools),
+            ),
         ):
             yield GaugeMetricFamily(f"omnirun_{name}", meaning, value)
-        counts = attrs.asdict(loop.scheduler.counts) | attrs.asdict(loop.runner.parts.capture.counts)
-        for name, count in (counts | {"recompiles": self._assembly.compiler.recompiles}).items():
+        for name, count in self._assembly.counts().items():
             yield CounterMetricFamily(f"omnirun_{name}", "As in metrics.json", count)

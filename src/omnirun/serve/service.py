@@ -31,22 +31,23 @@ class Running:
 
 class Service:
     def __init__(self, assembly: Assembly, config: ServerConfig, model_name: str) -> None:
-        self.engine, self.intake, self.config = assembly.engine, assembly.loop.intake, config
+        self.engine, self.intake, self.config = assembly.engine, assembly.root.intake, config
         self.model, self.model_name = self.intake.model, model_name
-        self.capacity = assembly.loop.scheduler.config.max_batch + config.max_queue
+        self.speaker = self.intake.speaker.model  # the same, except in a pipeline
+        self.capacity = assembly.root.max_batch + config.max_queue
         self.admitted = 0  # requests and sockets
         self.busy = 0  # requests and utterances, which a drain waits for
         self.draining = False
         self.metrics = Metrics(assembly, lambda: self.admitted)
-        self._loop = assembly.loop
+        self._loop = assembly.root
         if self.model.vocabulary:
             with contextlib.suppress(Exception):  # a request that needs it will say why it cannot be built
                 self.model.vocabulary.token_bytes(0)  # builds the grammars' tokenizer, which takes seconds
 
     @property
     def speech(self) -> Speech:
-        assert self.model.speech, "only a speech model has speech routes"
-        return self.model.speech
+        assert self.speaker.speech, "only a server that speaks has speech routes"
+        return self.speaker.speech
 
     async def trouble(self) -> str | None:
         """Why it cannot serve. After a failed step, a small request shows whether the engine has recovered."""

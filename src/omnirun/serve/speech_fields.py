@@ -106,7 +106,7 @@ def to_request(fields: SpeechFields, service: Service, text: str | None) -> Requ
         voice=_voice(fields, service),
         language=fields.language or None,
         instructions=fields.instructions or None,
-        ref_audio=_inline_audio(recording) if recording else None,
+        ref_audio=inline_audio(recording, "ref_audio") if recording else None,
         ref_text=words or None,
         clone="embedding" if fields.x_vector_only_mode else None,
         speaker_embedding=fields.speaker_embedding,
@@ -115,7 +115,7 @@ def to_request(fields: SpeechFields, service: Service, text: str | None) -> Requ
         text_layout=None if layout is None else "whole" if layout else "incremental",
         **sampling,
     )
-    for name in sorted(given_fields(request).keys() & service.model.prompter.ignored_fields):
+    for name in sorted(given_fields(request).keys() & service.speaker.prompter.ignored_fields):
         name = _SENT_AS.get(name, name)
         raise ApiError(400, f"this server's checkpoint cannot honour {name}. Remove it, or serve another.", name)
     return request
@@ -135,10 +135,10 @@ def _voice(fields: SpeechFields, service: Service) -> str | None:
     return asked
 
 
-def _inline_audio(value: str) -> bytes:
+def inline_audio(value: str, name: str) -> bytes:
     try:
         encoded = value.partition(";base64,")[2] if value.startswith("data:") else value
         return base64.b64decode("".join(encoded.split()), validate=True)
     except ValueError:
-        message = "ref_audio must be base64 or a data URL. This server fetches no URL and opens no path."
-        raise ApiError(400, message, "ref_audio") from None
+        message = f"{name} must be base64 or a data URL. This server fetches no URL and opens no path."
+        raise ApiError(400, message, name) from None

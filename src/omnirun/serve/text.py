@@ -15,6 +15,7 @@ from omnirun.request.result import Result, TokenLogprob
 from omnirun.serve.errors import ApiError, json_object, parse
 from omnirun.serve.events import event_stream
 from omnirun.serve.service import Running, Service
+from omnirun.serve.speech_fields import Voicing
 from omnirun.serve.text_fields import ChatFields, CompletionFields
 
 router = fastapi.APIRouter()
@@ -37,17 +38,21 @@ async def _complete(http: fastapi.Request, schema: type[ChatFields] | type[Compl
     service: Service = http.app.state.service
     content = await http.body()
     fields: Any = await asyncio.to_thread(lambda: parse(json_object(content), schema))
-    requests = await asyncio.to_thread(fields.requests, service.intake.defaults)
+    requests = await asyncio.to_thread(fields.requests, service)
+    voicings = [fields.voicing(service) if isinstance(fields, ChatFields) else None for _ in requests]
     running = await service.start(requests, http.state.cleanup, streams=fields.stream)
-    reply = _Reply(service, fields, running)
+    reply = _Reply(service, fields, running, voicings)
     if fields.stream:
         return event_stream(reply.events(), ApiError.body)
     results = sorted([result async for result in running.chunks], key=lambda result: result.index)
-    return fastapi.Response(await asyncio.to_thread(reply.whole, results), media_type="application/json")
+    return fastapi.Response(await reply.whole(results), media_type="application/json")
 
 
 class _Reply:
-    def __init__(self, service: Service, fields: ChatFields | CompletionFields, running: Running) -> None:
+    def __init__(
+        self, service: Service, fields: ChatFields | CompletionFields, running: Running, voicings: list[Voicing | None]
+    ) -> None:
+        self._voicings = voicings
         self._fields, self._chunks, self._chat = fields, running.chunks, isinstance(fields, ChatFields)
         self._requests = [plan for plan in running.plans if isinstance(plan, PreparedRequest)]
         self._vocabulary = service.model.vocabulary
@@ -60,15 +65,17 @@ class _Reply:
         self._tokens = 0
         self._offsets = [0] * len(self._requests)  # for each choice: the characters of its tokens so far
 
-    def whole(self, results: list[Result]) -> bytes:
-        return msgspec.json.encode({**self._head, "choices": [*map(self._choice, results)], "usage": self._usage()})
+    async def whole(self, results: list[Result]) -> bytes:
+        sounds = [await self._sound(result) for result in results]
+        choices = await asyncio.to_thread(lambda: [*map(self._choice, results, sounds)])
+        return await asyncio.to_thread(msgspec.json.encode, {**self._head, "choices": choices, "usage": self._usage()})
 
     async def events(self) -> AsyncIterator[Json | str]:
         for index in range(len(self._requests) * self._chat):
             opening = {"index": index, "finish_reason": None, "delta": {"role": "assistant", "content": ""}}
             yield {**self._head, "choices": [opening | {"logprobs": None}]}
         async for chunk in self._chunks:
-            yield {**self._head, "choices": [self._choice(chunk)]}
+            yield {**self._head, "choices": [self._choice(chunk, await self._sound(chunk))]}
         if self._fields.stream_options.include_usage:
             yield {**self._head, "choices": [], "usage": self._usage()}
         yield "[DONE]"
@@ -77,12 +84,22 @@ class _Reply:
         read = sum(request.prompt.length for request in self._requests[:: self._fields.n])
         return {"prompt_tokens": read, "completion_tokens": self._tokens, "total_tokens": read + self._tokens}
 
-    def _choice(self, chunk: Result) -> Json:
+    async def _sound(self, chunk: Result) -> Json:
+        if (voicing := self._voicings[chunk.index]) is None:
+            return {}
+        audio = {
+            "id": f"audio-{self._head['id']}-{chunk.index}",
+            "data": await voicing(chunk),
+            "transcript": chunk.text or "",
+        }
+        return {"audio": audio | ({"expires_at": self._head["created"]} if chunk.finish_reason else {})}
+
+    def _choice(self, chunk: Result, sound: Json) -> Json:
         role = {} if self._fields.stream else {"role": "assistant"}
         self._tokens += len(chunk.token_ids)
         choice: Json = {"index": chunk.index, "finish_reason": chunk.finish_reason, "logprobs": self._logprobs(chunk)}
         if self._chat:
-            choice["delta" if self._fields.stream else "message"] = {**role, "content": chunk.text or ""}
+            choice["delta" if self._fields.stream else "message"] = {**role, "content": chunk.text or "", **sound}
         else:
             choice["text"] = chunk.text or ""
         if chunk.text is None:

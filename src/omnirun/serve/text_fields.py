@@ -5,8 +5,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from omnirun.request.request import ExportPositions, Request
+from omnirun.models.text.prompt import NO_PICTURES
+from omnirun.request.request import ExportPositions, Request, given_fields
+from omnirun.serve.encoder import AudioFormat
 from omnirun.serve.errors import ApiError
+from omnirun.serve.service import Service
+from omnirun.serve.speech_fields import SpeechFields, Voicing, inline_audio, to_request
 
 _MAX_CHOICES, _MAX_GRAMMAR_BYTES = 16, 65_536
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
@@ -55,7 +59,9 @@ class TextFields(_Shared, kw_only=True):
     stream: bool = False
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
 
-    def _requests(self, prompts: list[dict[str, Any]], **fields: Any) -> list[Request]:
+    def _requests(
+        self, prompts: list[dict[str, Any]], service: Service, talker: dict[str, Any] | None, **fields: Any
+    ) -> list[Request]:
         if not 0 < len(prompts) * self.n <= _MAX_CHOICES:
             raise ApiError(400, f"the number of prompts times n must be from 1 to {_MAX_CHOICES}.", "n")
         wanted = self.response_format
@@ -70,13 +76,22 @@ class TextFields(_Shared, kw_only=True):
         fields |= {name: getattr(self, name) for name in _Shared.__struct_fields__} | {"json_schema": schema}
         if self.top_p == 0:  # OpenAI takes it to mean the best token alone
             fields["top_p"] = 1e-9
+        if service.speaker.speech:
+            fields["talker"] = {"max_tokens": 0} if talker is None else talker
         seeds = [None if self.seed is None else (self.seed + choice) % 2**63 for choice in range(self.n)]
         return [Request(**prompt, **fields, seed=seed) for prompt in prompts for seed in seeds]
 
 
+class _Inline(msgspec.Struct):
+    data: str = ""
+    url: str = ""
+
+
 class _Part(msgspec.Struct):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "input_audio", "audio_url", "image_url", "video_url"]
+    text: str = ""
+    input_audio: _Inline | None = None
+    audio_url: _Inline | None = None
 
 
 class _Message(msgspec.Struct):
@@ -84,31 +99,61 @@ class _Message(msgspec.Struct):
     content: str | list[_Part]
     tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
 
+    def plain(self, recordings: list[bytes]) -> dict[str, Any]:
+        """Its audio is added to `recordings`."""
+        role, parts = "system" if self.role == "developer" else self.role, []
+        if isinstance(self.content, str):
+            return {"role": role, "content": self.content}
+        if all(part.type == "text" for part in self.content):
+            return {"role": role, "content": "\n".join(part.text for part in self.content)}
+        for part in self.content:
+            if part.type in ("image_url", "video_url"):
+                raise ApiError(400, f"{part.type}: {NO_PICTURES}", "messages")
+            if part.type != "text":
+                given = part.input_audio or part.audio_url or _Inline()
+                recordings.append(inline_audio(given.data or given.url, part.type))
+            parts.append({"type": "text", "text": part.text} if part.type == "text" else {"type": "audio"})
+        return {"role": role, "content": parts}
+
+
+class _Audio(SpeechFields, kw_only=True):
+    format: AudioFormat | Literal["pcm16"] = "wav"
+
 
 class ChatFields(TextFields, kw_only=True):
     messages: list[_Message]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    modalities: list[Literal["text", "audio"]] | None = None
+    audio: _Audio | None = None
     tools: list[Any] = []
     store: bool = False
 
-    def requests(self, defaults: Request) -> list[Request]:
-        messages = [
-            {
-                "role": "system" if message.role == "developer" else message.role,
-                "content": x if isinstance(x := message.content, str) else "\n".join(part.text for part in x),
-            }
-            for message in self.messages
-        ]
+    def requests(self, service: Service) -> list[Request]:
         for name, wanted in ("tools", self.tools), ("store", self.store):
             if wanted:
                 raise ApiError(400, f"{name} is not supported. Remove it.", name)
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs set to true.", "top_logprobs")
+        recordings: list[bytes] = []
+        prompt = {"messages": [message.plain(recordings) for message in self.messages], "audio": recordings or None}
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         logprobs = self.top_logprobs if self.logprobs else None
-        return self._requests([{"messages": messages}], max_tokens=limit, logprobs=logprobs)
+        talker = given_fields(to_request(self.audio or _Audio(), service, None)) if self.speaks(service) else None
+        return self._requests([prompt], service, talker, max_tokens=limit, logprobs=logprobs)
+
+    def speaks(self, service: Service) -> bool:
+        if not service.speaker.speech and (self.audio or "audio" in (self.modalities or ())):
+            raise ApiError(400, "this server answers in text alone. Start it with +runner=omni.", "modalities")
+        return service.speaker.speech is not None and "audio" in (self.modalities or ["audio"])
+
+    def voicing(self, service: Service) -> Voicing | None:
+        if not self.speaks(service):
+            return None
+        audio = self.audio or _Audio()
+        name = audio.response_format or audio.format
+        return Voicing(service, audio, "pcm" if name == "pcm16" else name, streams=self.stream)
 
 
 class CompletionFields(TextFields, kw_only=True):
@@ -117,12 +162,12 @@ class CompletionFields(TextFields, kw_only=True):
     echo: bool = False
     best_of: Literal[1] = 1
 
-    def requests(self, defaults: Request) -> list[Request]:
+    def requests(self, service: Service) -> list[Request]:
         if self.echo:
             raise ApiError(400, "echo is not supported. Remove it.", "echo")
         single = isinstance(self.prompt, str) or all(isinstance(item, int) for item in self.prompt)
         prompts = [
             {"text" if isinstance(x, str) else "token_ids": x} for x in ([self.prompt] if single else self.prompt)
         ]
-        limit = 16 if self.max_tokens is None and defaults.max_tokens is None else self.max_tokens
-        return self._requests(prompts, max_tokens=limit, logprobs=self.logprobs, raw=True)
+        limit = 16 if self.max_tokens is None and service.intake.defaults.max_tokens is None else self.max_tokens
+        return self._requests(prompts, service, None, max_tokens=limit, logprobs=self.logprobs, raw=True)

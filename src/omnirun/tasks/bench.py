@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from omnirun.engine.assemble import assemble
+from omnirun.engine.config import EngineConfig
 from omnirun.engine.engine import Engine
 from omnirun.errors import ConfigError
 from omnirun.files import user_path, write_json
@@ -31,9 +32,7 @@ def run_bench(job: Job) -> int:
     if job.files.output and (user_path(job.files.output) / "results.jsonl").exists():
         raise ConfigError(f"output '{job.files.output}' holds the results of another job. Choose another folder.")
     requests = _requests(bench)
-    scheduler = attrs.evolve(job.engine.scheduler, max_batch=bench.concurrency)
-    cache = attrs.evolve(job.engine.cache, prefix=False)
-    assembly = assemble(attrs.evolve(job.engine, scheduler=scheduler, cache=cache), probe=requests[0])
+    assembly = assemble(_for_bench(job.engine, bench.concurrency), probe=requests[0])
     startup_s = time.perf_counter() - started
 
     runs = [_measure(assembly.engine, requests) for _ in range(bench.warmup + bench.repeats)][bench.warmup :]
@@ -46,6 +45,15 @@ def run_bench(job: Job) -> int:
     print_table([({"model": job.engine.model.path, "concurrency": str(bench.concurrency)}, metrics)])
     logger.info("The median of %d repeats is in %s", bench.repeats, folder / "metrics.json")
     return 0
+
+
+def _for_bench(config: EngineConfig, concurrency: int) -> EngineConfig:
+    return attrs.evolve(
+        config,
+        scheduler=attrs.evolve(config.scheduler, max_batch=concurrency),
+        cache=attrs.evolve(config.cache, prefix=False),
+        talker=config.talker and _for_bench(config.talker, concurrency),
+    )
 
 
 def _requests(bench: BenchConfig) -> list[Request]:

@@ -105,7 +105,7 @@ def _source(job: Job) -> Row | InputFile:
         if job.request.id is not None:
             raise ConfigError("request.id would give every row one id. Put an id in each row of a .jsonl file.")
         return InputFile(job.files.input)
-    if not prompts:
+    if not prompts and (job.files.text is not None or job.request.audio is None):
         default = _DEFAULT_SENTENCE if "mtp_head" in job.engine.parts else _DEFAULT_QUESTION
         prompts = {"text": default if job.files.text is None else job.files.text}
     request_id = "0" if job.request.id is None else job.request.id
@@ -156,7 +156,7 @@ def _by_priority(rows: Iterable[Row], default: int, window: int) -> Iterator[Row
 
 
 def _show(result: Result, written: list[Path]) -> None:
-    if result.audio is None and result.token_ids:
+    if result.token_ids and (result.audio is None or result.text is not None):
         print(result.token_ids if result.text is None else result.text)
         sys.stdout.flush()
     if result.finish_reason == "length" and result.token_ids:

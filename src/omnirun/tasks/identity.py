@@ -9,10 +9,11 @@ from typing import Any
 
 import attrs
 
+from omnirun.engine.config import EngineConfig
 from omnirun.files import user_path
 from omnirun.models.checkpoint import fingerprint
 from omnirun.request.reference import Reference
-from omnirun.request.request import FILE_FIELDS, VOICE_FIELDS, Request, given_fields
+from omnirun.request.request import VOICE_FIELDS, Request, given_fields, with_files
 from omnirun.request.voices import VoiceFolder
 from omnirun.tasks.inputs import Row
 from omnirun.tasks.job import Job
@@ -21,12 +22,20 @@ _DECISIVE_PARTS = ("sampler", "mtp_head", "hidden_exporter", "logits_processors"
 
 
 def job_settings(job: Job) -> dict[str, Any]:
+    request = given_fields(job.request) | ({} if job.files.text is None else {"text": job.files.text})
+    if job.engine.talker is None:
+        return _stage_settings(job.engine, job.tree) | {"request": request}
+    stages = job.tree["stages"]
+    talker = _stage_settings(job.engine.talker, stages["talker"])
+    return _stage_settings(job.engine, stages["thinker"]) | {"talker": talker, "request": request}
+
+
+def _stage_settings(engine: EngineConfig, tree: dict[str, Any]) -> dict[str, Any]:
     return {
-        "runner": {name: job.tree["runner"].get(name) for name in _DECISIVE_PARTS},
+        "runner": {name: tree["runner"].get(name) for name in _DECISIVE_PARTS},
         # Without the defaults, so that a new key leaves older folders resumable.
-        "model": attrs.asdict(job.engine.model, filter=lambda key, value: key.name != "dims" and value != key.default),
-        "checkpoint_files": fingerprint(job.engine.model),
-        "request": given_fields(job.request) | ({} if job.files.text is None else {"text": job.files.text}),
+        "model": attrs.asdict(engine.model, filter=lambda key, value: key.name != "dims" and value != key.default),
+        "checkpoint_files": fingerprint(engine.model),
     }
 
 
@@ -47,10 +56,13 @@ class RowDigests:
         fields = given_fields(row.request)
         if fields.keys().isdisjoint(VOICE_FIELDS):
             fields |= {"voice": self._defaults.voice, "ref_audio": self._defaults.ref_audio}
-        paths = {name: user_path(value) for name in FILE_FIELDS if isinstance(value := fields.get(name), str)}
+        fields.setdefault("audio", self._defaults.audio)
         if isinstance(voice := fields.get("voice"), str) and (saved := self._find_voice(voice)):
             fields["saved_voice"] = _content(saved, _voice_sha256)
-        fields |= {name: _content(path, _file_sha256) for name, path in paths.items()} | {"id": None, "priority": None}
+        fields = with_files(fields, lambda path: _content(user_path(path), _file_sha256)) | {
+            "id": None,
+            "priority": None,
+        }
         return attrs.evolve(row, sha256=sha256({name: value for name, value in fields.items() if value is not None}))
 
 

@@ -12,7 +12,7 @@ import attrs
 
 from omnirun import files
 from omnirun.errors import ConfigError, RequestError
-from omnirun.request.request import FILE_FIELDS, Request
+from omnirun.request.request import Request, lifted, with_files
 from omnirun.tasks.disk_map import DiskMap
 
 BAD_ID = f"this id cannot name a file. {files.NAME_RULE}"
@@ -78,9 +78,7 @@ class InputFile:
                 if first := first_lines.get(row_id):
                     raise RequestError(f"line {first} has the same id. Give each row its own.")
                 first_lines[row_id] = line
-                paths = {name: x for name in FILE_FIELDS if isinstance(x := fields.get(name), str)}
-                fields.update({name: str(folder / files.user_path(path)) for name, path in paths.items()})
-                request = Request(**fields)
+                request = Request(**with_files(lifted(fields), lambda path: str(folder / files.user_path(path))))
             except RequestError as error:
                 yield Row(index, line, row_id, error)
             else:

@@ -9,7 +9,6 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 import torch
 
@@ -48,7 +47,7 @@ class Meter:
                 self._leading_silence_ms.append(1e3 * int(audible.argmax()) / result.sample_rate)
 
     def report(self, assembly: Assembly, startup_s: float) -> dict[str, Any]:
-        backend, speech = assembly.loop.runner.context.backend, assembly.loop.runner.context.model.speech
+        backend, speech = assembly.loop.runner.context.backend, assembly.root.intake.speaker.model.speech
         cuda = backend.device.type == "cuda"
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return {
@@ -62,17 +61,15 @@ class Meter:
             "rtf": self.wall_s / self.audio_s if self.audio_s else None,
             "first_output_ms": _spread(self._first_output_ms),
             "leading_silence_ms": _spread(self._leading_silence_ms),
-            **attrs.asdict(assembly.loop.scheduler.counts),
-            **attrs.asdict(assembly.loop.runner.parts.capture.counts),
+            **assembly.counts(),
             "graph_bytes": assembly.graph_bytes,
-            "recompiles": assembly.compiler.recompiles,
             "peak_memory_bytes": {
                 "host": peak,
                 "device": torch.cuda.max_memory_allocated(backend.device) if cuda else None,
             },
             "compile": assembly.compiler.mode,
             "dtype": str(backend.dtype).removeprefix("torch."),
-            "codec_dtype": speech and str(speech.codec_dtype).removeprefix("torch."),
+            "codec_dtype": speech and str(speech.codec.matrix_dtype).removeprefix("torch."),
             "quantize": backend.quantizer and backend.quantizer.recipe,
             "hardware": {
                 "device": str(backend.device),

@@ -23,7 +23,11 @@ def run_serve(job: Job) -> int:
         from omnirun.serve.service import Service
     except ImportError as error:
         raise ConfigError(f"task=serve needs more packages ({error}). Run: pip install 'omnirun[serve]'") from None
-    if job.files.text is not None or job.files.input is not None or given_fields(job.request).keys() & PROMPT_FIELDS:
+    if (
+        job.files.text is not None
+        or job.files.input is not None
+        or given_fields(job.request).keys() & {*PROMPT_FIELDS, "audio"}
+    ):
         raise ConfigError("task=serve takes its prompts from its clients. Remove text=, input= and any other prompt.")
     if (api_key := os.environ.get("OMNIRUN_API_KEY")) is not None and not (api_key := api_key.strip()):
         raise ConfigError("OMNIRUN_API_KEY is empty. Give it a value, or unset it.")

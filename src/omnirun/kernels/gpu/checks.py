@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnirun.kernels import PYTORCH, AttentionShape, Op
+from omnirun.kernels import PYTORCH, AttentionShape, MixtureShape, Op
+from omnirun.kernels.quantized import PANEL
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _BLOCK_SIZE = 16
@@ -58,6 +59,21 @@ def compare_attention(run: Op, shape: AttentionShape, device: torch.device, step
     tolerance = _TOLERANCE[shape.dtype]
     for ours, right in zip(actual, expected, strict=True):
         torch.testing.assert_close(ours.cpu().float(), right, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+def check_mix(mix: Op, shape: MixtureShape, device: torch.device) -> None:
+    """Of four experts, one has no rows and one has more than a tile's."""
+    generator, (width, inner, dtype) = torch.Generator().manual_seed(0), shape
+
+    def weight(outputs: int, inputs: int) -> Tensor:
+        return torch.randn(4, outputs + -outputs % PANEL, inputs, generator=generator).div(inputs**0.5)
+
+    scores = torch.randn(19, 4, generator=generator) + torch.tensor([0, -20, 4, 0])
+    x = torch.randn(19, width, generator=generator)
+    inputs = [value.to(dtype) for value in (x, scores, weight(2 * inner, width), weight(width, inner))]
+    actual = mix(*(value.to(device) for value in inputs), inner, 2, True).cpu().float()
+    expected = PYTORCH.mix(shape)(*(value.float() for value in inputs), inner, 2, True)
+    torch.testing.assert_close(actual, expected, atol=_TOLERANCE[dtype], rtol=_TOLERANCE[dtype])
 
 
 def check_draw(draw: Op, vocab: int, device: torch.device) -> None:

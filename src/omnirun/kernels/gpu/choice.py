@@ -8,11 +8,12 @@ from contextlib import AbstractContextManager
 import torch
 
 from omnirun.errors import gist
-from omnirun.kernels import PYTORCH, Attention, AttentionShape, Kernels, Op
+from omnirun.kernels import PYTORCH, Attention, AttentionShape, Kernels, MixtureShape, Op
 from omnirun.kernels.attention import attend as plain_attend
 from omnirun.kernels.gpu.attention import attend
-from omnirun.kernels.gpu.checks import check_attention, check_draw
+from omnirun.kernels.gpu.checks import check_attention, check_draw, check_mix
 from omnirun.kernels.gpu.draw import draw
+from omnirun.kernels.gpu.experts import mix
 from omnirun.kernels.gpu.short_attention import MAX_GROUP, MAX_POSITIONS, store_and_attend
 from omnirun.kernels.gpu.store import store
 from omnirun.kernels.store import store as plain_store
@@ -47,4 +48,7 @@ def load(device: torch.device, building: Callable[[], AbstractContextManager[obj
     def drawing(vocab: int) -> Op:
         return draw if passes("draw", check_draw, draw, vocab) else PYTORCH.draw(vocab)
 
-    return PYTORCH._replace(attention=functools.cache(attention), draw=functools.cache(drawing))
+    def mixing(shape: MixtureShape) -> Op:
+        return mix if passes("experts", check_mix, mix, shape) else PYTORCH.mix(shape)
+
+    return Kernels(PYTORCH.pack, functools.cache(attention), functools.cache(drawing), functools.cache(mixing))

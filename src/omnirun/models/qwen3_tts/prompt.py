@@ -7,7 +7,7 @@ import numpy as np
 
 from omnirun.checking import unknown
 from omnirun.errors import RequestError
-from omnirun.models.model import PromptFeed
+from omnirun.models.model import Conversation, PromptFeed
 from omnirun.models.qwen3_tts.cloner import Conditioning
 from omnirun.models.qwen3_tts.spec import Limits, TTSSpec
 from omnirun.models.qwen3_tts.tokenizer import SpeechTokenizer
@@ -21,20 +21,22 @@ _LEADING_BREAKS = re.compile(r"\A\s*[\r\n]")  # in the makers' template they wou
 
 
 class TalkerPrompter:
-    def __init__(self, spec: TTSSpec, limits: Limits, tokenizer: SpeechTokenizer, max_frames: int) -> None:
+    def __init__(
+        self, spec: TTSSpec, limits: Limits, tokenizer: SpeechTokenizer, max_frames: int, role: list[int] | None = None
+    ) -> None:
+        """`role` opens the assistant's turn, where the tokenizer may be missing."""
         talker = spec.talker_config
         self._spec, self._limits, self._tokenizer, self._max_frames = spec, limits, tokenizer, max_frames
         self._voices = {name.lower(): token_id for name, token_id in (talker.spk_id or {}).items()}
         self._languages = {name.lower(): token_id for name, token_id in talker.codec_language_id.items()}
         self._dialects = {name.lower(): d for name, d in (talker.spk_is_dialect or {}).items() if isinstance(d, str)}
-        self._role = tokenizer.template("<|im_start|>assistant\n")
-        self._turn = tokenizer.template("<|im_start|>"), tokenizer.template("<|im_end|>\n")
-        ignored = {"raw", "stop", "json_schema", "regex"}
+        self._role = (role or []) + tokenizer.template("\n" if role else "<|im_start|>assistant\n")
+        ignored = {"raw", "stop", "json_schema", "regex", "talker"}
         if spec.tts_model_type != "base":
             ignored.update(CLONING_FIELDS)
         if spec.tts_model_type == "voice_design":
             ignored.add("voice")
-        elif spec.tts_model_size == "0b6" or spec.tts_model_type == "base":
+        elif spec.tts_model_size in ("0b6", "omni") or spec.tts_model_type == "base":
             ignored.add("instructions")
         self.ignored_fields = frozenset(ignored)
 
@@ -45,7 +47,7 @@ class TalkerPrompter:
     def default_max_tokens(self, length: int) -> int:
         return min(max(_MIN_FRAME_CAP, _FRAMES_PER_TOKEN * length), self._max_frames)
 
-    def open(self) -> PromptFeed:
+    def open(self, conversation: Conversation | None = None) -> PromptFeed:
         """Each call gives the whole prompt so far, without the text that could still merge into another token."""
         tokenize, body, text, read = self._tokenizer.stream(), [], "", 0
 
@@ -58,18 +60,27 @@ class TalkerPrompter:
             if token_ids:
                 body.extend(token_ids)
                 tokenize = self._tokenizer.stream()
-            prompt = self._layout(request, body, last, self._warning(text) if last else None) if body else None
+            warning = self._warning(text) if last else None
+            prompt = self._layout(request, body, last, warning, conversation) if body else None
             return prompt if prompt and prompt.readable >= prompt.length else None  # a reference's frames need text
 
         return feed
 
-    def _layout(self, request: Request, body: list[int], ended: bool, warning: str | None) -> Prompt:
+    def _layout(
+        self,
+        request: Request,
+        body: list[int],
+        ended: bool,
+        warning: str | None,
+        conversation: Conversation | None = None,
+    ) -> Prompt:
         spec, talker = self._spec, self._spec.talker_config
         if self._limits.only_layout not in (None, request.text_layout):
             raise RequestError(f"this voice knows only text_layout={self._limits.only_layout}. Set that.")
         cloned = request.ref_audio if isinstance(request.ref_audio, Conditioning) else None
         language, speaker = self._tags(request)
-        rows = [(ABSENT, token_id) for token_id in self._instructions(request) + self._role]
+        opening, features = conversation or Conversation(self._instructions(request) + self._role, ())
+        rows = [(ABSENT, token_id) for token_id in opening]
         rows += [(tag, spec.tts_pad_token_id) for tag in language + speaker]
         embeds = ((len(rows), cloned.speaker),) if cloned else ()
         rows += [(ABSENT, ABSENT)] * len(embeds) + [(talker.codec_pad_id, spec.tts_bos_token_id)]
@@ -93,6 +104,7 @@ class TalkerPrompter:
             length=length,
             max_tokens=self.default_max_tokens(len(body)),
             embeds=embeds,
+            features=features,
             primed=len(frames),
             voiced=bool(speaker or cloned),
             readable=readable,
@@ -118,7 +130,7 @@ class TalkerPrompter:
     def _instructions(self, request: Request) -> list[int]:
         if not request.instructions or "instructions" in self.ignored_fields:
             return []
-        opening, closing = self._turn
+        opening, closing = map(self._tokenizer.template, ("<|im_start|>", "<|im_end|>\n"))
         return opening + self._tokenizer.text(f"user\n{request.instructions}") + closing
 
     def _tags(self, request: Request) -> tuple[list[int], list[int]]:

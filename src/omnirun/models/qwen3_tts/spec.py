@@ -80,15 +80,19 @@ class GenerationSpec:
 
 
 @attrs.frozen(kw_only=True)
-class CodecDecoderSpec(DecoderSpec):
+class VocoderSpec(DecoderSpec):
     codebook_size: Positive
-    codebook_dim: Positive
-    latent_dim: Positive
     decoder_dim: Positive
     num_quantizers: Positive
     sliding_window: Positive
     upsampling_ratios: list[Positive]
     upsample_rates: list[Positive]
+
+
+@attrs.frozen(kw_only=True)
+class CodecDecoderSpec(VocoderSpec):
+    codebook_dim: Positive
+    latent_dim: Positive
 
 
 @attrs.frozen(kw_only=True)

@@ -12,7 +12,7 @@ from omnirun.models.checkpoint import Checkpoint, ModelConfig
 from omnirun.models.decoder import Decoder, Family
 from omnirun.models.model import CodePredictor, Model, Speech, longest_sequence
 from omnirun.models.qwen3_tts.cloner import Cloner
-from omnirun.models.qwen3_tts.codec import Codec
+from omnirun.models.qwen3_tts.codec import load_codec
 from omnirun.models.qwen3_tts.codec_encoder import CodecEncoder
 from omnirun.models.qwen3_tts.prompt import TalkerPrompter
 from omnirun.models.qwen3_tts.speaker_encoder import SpeakerEncoder
@@ -28,21 +28,27 @@ from omnirun.models.qwen3_tts.spec import (
 from omnirun.models.qwen3_tts.tokenizer import SpeechTokenizer
 from omnirun.models.weights import Reader, Weights
 from omnirun.request.prepared import ABSENT
-from omnirun.request.request import Request
+from omnirun.request.request import Request, TextLayout
 
 _QWEN3 = Family(qk_norm=True)
 _CONTROL_IDS = 1024  # the end of the talker's vocabulary: speakers, languages and markers, none of them audio
 _MIN_FRAMES = 2
 
 
-class _RowEmbedding:
+class Projection:
+    def __init__(self, reader: Reader, inputs: int, inner: int, outputs: int) -> None:
+        self._widen = (reader / "linear_fc1").linear(inner, inputs, bias=True)
+        self._narrow = (reader / "linear_fc2").linear(outputs, inner, bias=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear(F.silu(linear(x, self._widen)), self._narrow)
+
+
+class RowEmbedding:
     """An input row's embedding: the sum of its codes' embeddings and its projected text embedding."""
 
-    def __init__(self, spec: TalkerSpec, reader: Reader) -> None:
-        width, text_width = spec.hidden_size, spec.text_hidden_size
-        self._text = reader.stored("model.text_embedding.weight", spec.text_vocab_size, text_width)
-        self._widen = (reader / "text_projection.linear_fc1").linear(text_width, text_width, bias=True)
-        self._narrow = (reader / "text_projection.linear_fc2").linear(width, text_width, bias=True)
+    def __init__(self, spec: TalkerSpec, reader: Reader, text: Tensor, project: Projection) -> None:
+        self._text, self._project, width = text, project, spec.hidden_size
         codebook = spec.code_predictor_config.vocab_size
         tables = [reader.tensor("model.codec_embedding.weight", spec.vocab_size, width)] + [
             reader.tensor(f"code_predictor.model.codec_embedding.{i}.weight", codebook, width)
@@ -56,7 +62,7 @@ class _RowEmbedding:
     def __call__(self, rows: Tensor) -> Tensor:
         codes, text = rows[:, :-1], rows[:, -1]
         audio = (self._codes[codes.clamp(min=0) + self._starts] * (codes != ABSENT)[..., None]).sum(1)
-        return audio + linear(F.silu(linear(self._text[text].to(audio.dtype), self._widen)), self._narrow)
+        return audio + self._project(self._text[text].to(audio.dtype))
 
 
 def load_talker(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) -> Model:
@@ -69,53 +75,73 @@ def load_talker(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) -
     max_len = longest_sequence(config.max_len, talker.max_position_embeddings)
 
     weights, codec_weights = checkpoint.weights(), checkpoint.weights("speech_tokenizer")
-    reader = Reader(weights, backend) / "talker"
-    embed = _RowEmbedding(talker, reader)
+    reader, text_width = Reader(weights, backend) / "talker", talker.text_hidden_size
+    table = reader.stored("model.text_embedding.weight", talker.text_vocab_size, text_width)
+    embed = RowEmbedding(
+        talker, reader, table, Projection(reader / "text_projection", text_width, text_width, talker.hidden_size)
+    )
     backbone = Decoder(talker, _QWEN3, reader / "model", max_len)
-    head = (reader / "codec_head").linear(talker.vocab_size, talker.hidden_size)
-    predictor = _load_predictor(talker, reader / "code_predictor", embed.tables)
-    codec_backend = _codec_backend(config, backend)
-    codec = Codec(codec_spec, Reader(codec_weights, codec_backend) / "decoder", max_len)
-    blank_row = (ABSENT,) * talker.num_code_groups + (spec.tts_pad_token_id,)
     cloner = None
     if clones:
-        blank = embed(torch.tensor([blank_row], device=backend.device))[0]
+        blank = embed(torch.tensor([_blank_row(spec)], device=backend.device))[0]
         cloner = _load_cloner(checkpoint, talker, weights, codec_weights, blank)
+    speech = Speech(
+        predictor=load_predictor(talker, reader / "code_predictor", embed.tables),
+        codec=load_codec(codec_spec, Reader(codec_weights, codec_backend(config, backend)) / "decoder", max_len),
+        kind=spec.tts_model_type,
+        tokenize=tokenizer.text,
+        voices=tuple(name.lower() for name in talker.spk_id or ()),
+        cloner=cloner,
+        link=None,
+    )
+    prompter = TalkerPrompter(spec, limits, tokenizer, generation.max_new_tokens)
+    model = talker_model(spec, reader, embed, backbone, speech, prompter, max_len)
     weights.finish(unused=[])
     codec_weights.finish(unused=["encoder.*", "decoder.quantizer.rvq_*.input_proj.weight"])
+    whole = not clones if generation.non_streaming_mode is None else generation.non_streaming_mode
+    layout: TextLayout = "whole" if whole else "incremental"
+    defaults = attrs.evolve(sampling_defaults(generation), min_tokens=_MIN_FRAMES, text_layout=layout)
+    return attrs.evolve(model, defaults=defaults, notice=limits.notice)
 
-    eos = frozenset({talker.codec_eos_token_id})
+
+def talker_model(
+    spec: TTSSpec,
+    reader: Reader,
+    embed: RowEmbedding,
+    backbone: Decoder,
+    speech: Speech,
+    prompter: TalkerPrompter,
+    max_len: int,
+) -> Model:
+    size, eos = spec.talker_config.vocab_size, frozenset({spec.talker_config.codec_eos_token_id})
     return Model(
         embed=embed,
+        encoder=None,
         backbone=backbone,
-        head=head,
-        speech=Speech(
-            predictor=predictor,
-            codec=codec,
-            codec_dtype=codec_backend.matrix_dtype or codec_backend.dtype,
-            kind=spec.tts_model_type,
-            tokenize=tokenizer.text,
-            voices=tuple(name.lower() for name in talker.spk_id or ()),
-            cloner=cloner,
-        ),
+        head=(reader / "codec_head").linear(size, backbone.spec.hidden_size),
+        speech=speech,
         max_len=max_len,
-        blank_row=blank_row,
+        blank_row=_blank_row(spec),
         eos_token_ids=eos,
-        forbidden_token_ids=frozenset(range(talker.vocab_size - _CONTROL_IDS, talker.vocab_size)) - eos,
-        defaults=_defaults(generation, clones),
-        prompter=TalkerPrompter(spec, limits, tokenizer, generation.max_new_tokens),
+        forbidden_token_ids=frozenset(range(max(size - _CONTROL_IDS, 0), size)) - eos,
+        defaults=Request(),
+        prompter=prompter,
         vocabulary=None,
-        notice=limits.notice,
+        notice=None,
     )
 
 
-def _codec_backend(config: ModelConfig, backend: Backend) -> Backend:
+def _blank_row(spec: TTSSpec) -> tuple[int, ...]:
+    return (ABSENT,) * spec.talker_config.num_code_groups + (spec.tts_pad_token_id,)
+
+
+def codec_backend(config: ModelConfig, backend: Backend) -> Backend:
     """The codec's signals stay in float32. Only what goes through its matrix products may be narrower."""
     narrow = config.codec_dtype == "bfloat16" or (config.codec_dtype == "auto" and backend.dtype == torch.bfloat16)
     return attrs.evolve(backend, dtype=torch.float32, matrix_dtype=torch.bfloat16 if narrow else None, quantizer=None)
 
 
-def _load_predictor(talker: TalkerSpec, reader: Reader, embeddings: tuple[Tensor, ...]) -> CodePredictor:
+def load_predictor(talker: TalkerSpec, reader: Reader, embeddings: tuple[Tensor, ...]) -> CodePredictor:
     spec, codebooks = talker.code_predictor_config, talker.num_code_groups
     if reader.backend.dtype == torch.float16:  # the published head's activations overflow it
         reader = attrs.evolve(reader, backend=attrs.evolve(reader.backend, dtype=torch.float32))
@@ -145,18 +171,15 @@ def _load_cloner(
     )
 
 
-def _defaults(generation: GenerationSpec, clones: bool) -> Request:
-    whole = not clones if generation.non_streaming_mode is None else generation.non_streaming_mode
+def sampling_defaults(generation: GenerationSpec) -> Request:
     return Request(
         temperature=generation.temperature if generation.do_sample else 0.0,
         top_k=generation.top_k,
         top_p=generation.top_p,
         repetition_penalty=generation.repetition_penalty,
-        min_tokens=_MIN_FRAMES,
         mtp={
             "temperature": generation.subtalker_temperature if generation.subtalker_dosample else 0.0,
             "top_k": generation.subtalker_top_k,
             "top_p": generation.subtalker_top_p,
         },
-        text_layout="whole" if whole else "incremental",
     )

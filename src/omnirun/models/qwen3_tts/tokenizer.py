@@ -3,11 +3,13 @@
 import functools
 import re
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import attrs
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from omnirun.errors import ConfigError
+from omnirun.errors import ConfigError, RequestError
 from omnirun.models.byte_tokenizer import encode_bytes
 from omnirun.models.checkpoint import Checkpoint
 from omnirun.models.qwen3_tts.token_stream import TokenStream
@@ -31,16 +33,17 @@ class _TokenizerSpec:
 
 
 class SpeechTokenizer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, *, optional: bool = False) -> None:
+        """Without its files, an `optional` one refuses text."""
         self._bpe: Tokenizer | None = None
         self._controls = {"<|im_start|>": 256, "<|im_end|>": 257, "assistant": 258}
-        if (folder := checkpoint.folder) is not None:
-            added = checkpoint.read("tokenizer_config", _TokenizerSpec).added_tokens_decoder
+        folder, self._missing = checkpoint.folder, False
+        if optional and folder and not any((folder / name).exists() for name in ("vocab.json", "tokenizer.json")):
+            self._missing = True
+        elif folder:
+            added = {} if optional else checkpoint.read("tokenizer_config", _TokenizerSpec).added_tokens_decoder
             self._controls = {token.content: token_id for token_id, token in added.items()}
-            try:
-                self._bpe = Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
-            except Exception as error:  # the tokenizers library raises Exception itself
-                raise ConfigError(f"vocab.json and merges.txt in {folder} cannot be read ({error}). {REPAIR}") from None
+            self._bpe = Tokenizer(_read_merges(folder))
             self._bpe.normalizer = normalizers.NFC()
             self._bpe.pre_tokenizer = pre_tokenizers.Sequence(
                 [
@@ -50,12 +53,14 @@ class SpeechTokenizer:
             )
 
     def text(self, text: str) -> list[int]:
+        if self._missing:
+            raise RequestError("this checkpoint has no tokenizer files. Add them, or give token_ids.")
         return encode_bytes(text) if self._bpe is None else self._bpe.encode(text).ids
 
     def stream(self) -> TextFeed:
         """Gives, over all its calls, what `text` gives for the pieces joined."""
         if self._bpe is None:
-            return lambda text, last: encode_bytes(text)
+            return lambda text, last: self.text(text)
         return TokenStream(self._bpe, *self._sorted_vocabulary).feed
 
     @functools.cached_property
@@ -65,9 +70,20 @@ class SpeechTokenizer:
 
     def template(self, template: str) -> list[int]:
         """For omnirun's own strings only: control tokens are recognized, the longest first."""
-        controls = "|".join(map(re.escape, sorted(self._controls, key=len, reverse=True)))
+        if self._missing:
+            return []
+        controls = "|".join(map(re.escape, sorted(self._controls, key=len, reverse=True))) or "(?!)"
         return [
             token_id
             for piece in re.split(f"({controls})", template)
             for token_id in ([self._controls[piece]] if piece in self._controls else self.text(piece))
         ]
+
+
+def _read_merges(folder: Path) -> Any:
+    try:
+        if (folder / "tokenizer.json").exists() and not (folder / "vocab.json").exists():  # saved by transformers 5
+            return Tokenizer.from_file(str(folder / "tokenizer.json")).model
+        return models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
+    except Exception as error:  # the tokenizers library raises Exception itself
+        raise ConfigError(f"vocab.json and merges.txt in {folder} cannot be read ({error}). {REPAIR}") from None

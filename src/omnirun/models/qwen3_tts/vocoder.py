@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnirun.errors import ConfigError
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.backend import PerSlot, Rows
-from omnirun.models.qwen3_tts.spec import CodecDecoderSpec
+from omnirun.models.qwen3_tts.spec import VocoderSpec
 from omnirun.models.weights import Reader
 
 _TAPS = 7
@@ -30,6 +31,7 @@ class Conv(NamedTuple):
     bias: Tensor  # apart from the product: Inductor cannot reshape a sum without fixing the number of frames
     inputs: int
     stride: int
+    dropped: int = 0  # its first input rows of an utterance, which stand for silence
 
 
 class ConvNeXt(NamedTuple):
@@ -85,6 +87,10 @@ def run_conv(x: Tensor, conv: Conv, history: History) -> Tensor:
     batch, time, _ = x.shape
     if conv.snake is not None:
         x = x + conv.snake.gain * (x * conv.snake.frequency).sin().square()
+    if conv.dropped:
+        x = torch.where(
+            (history.continued[:, None] | (torch.arange(time, device=x.device) >= conv.dropped))[..., None], x, 0
+        )
     x = x.to(conv.product.weight.dtype)
     if conv.product.taps > 1:
         x = _extend(x, history)
@@ -124,15 +130,25 @@ def _convs_with_tails(vocoder: Vocoder) -> Iterator[Conv]:
     yield vocoder.last
 
 
-def load_vocoder(spec: CodecDecoderSpec, reader: Reader) -> Vocoder:
+def load_vocoder(spec: VocoderSpec, reader: Reader, channels: int, *, trims: bool = False) -> Vocoder:
+    """One that `trims` drops the output of each block's first input row.
+
+    Here those rows stay, so that shapes are whole frames. Later layers see zeros, and the caller cuts the samples off.
+    """
     ratios, rates, width = spec.upsampling_ratios, spec.upsample_rates, spec.decoder_dim
+    blocks, dropped = [], 0
+    for i, stride in enumerate(rates):
+        dropped = (dropped + trims) * stride
+        blocks.append(_load_block(reader / f"decoder.{i + 1}.block", width >> i, stride, dropped))
+    if dropped > math.prod(ratios + rates):
+        raise ConfigError("config.json's upsampling_ratios would trim more than a frame, which is not supported.")
     end = width >> len(rates)
     snake = _load_snake(reader / f"decoder.{len(rates) + 1}", end)
     return Vocoder(
-        stages=tuple(_load_stage(reader / f"upsample.{i}", spec.latent_dim, n) for i, n in enumerate(ratios)),
-        first=load_conv(reader / "decoder.0", width, spec.latent_dim, _TAPS),
-        blocks=tuple(_load_block(reader / f"decoder.{i + 1}.block", width >> i, n) for i, n in enumerate(rates)),
-        last=load_conv(reader / f"decoder.{len(rates) + 2}", 1, end, _TAPS, snake=snake),
+        stages=tuple(_load_stage(reader / f"upsample.{i}", channels, n) for i, n in enumerate(ratios)),
+        first=load_conv(reader / "decoder.0", width, channels, _TAPS),
+        blocks=tuple(blocks),
+        last=load_conv(reader / f"decoder.{len(rates) + 2}", 1, end, _TAPS, snake=snake)._replace(dropped=dropped),
     )
 
 
@@ -168,13 +184,18 @@ def _load_stage(reader: Reader, channels: int, stride: int) -> ConvNeXt:
     )
 
 
-def _load_block(reader: Reader, inputs: int, stride: int) -> Block:
+def _load_block(reader: Reader, inputs: int, stride: int, dropped: int) -> Block:
     size = inputs // 2
     units = []
     for index, dilation in enumerate(_DILATIONS, start=2):
         unit = reader / str(index)
         wide = load_conv(unit / "conv1", size, size, _TAPS, dilation, _load_snake(unit / "act1", size))
-        units.append((wide, load_conv(unit / "conv2", size, size, 1, snake=_load_snake(unit / "act2", size))))
+        units.append(
+            (
+                wide._replace(dropped=dropped),
+                load_conv(unit / "conv2", size, size, 1, snake=_load_snake(unit / "act2", size)),
+            )
+        )
     return Block(
         _load_transposed(reader / "1", size, inputs, 2, stride, _load_snake(reader / "0", inputs)), tuple(units)
     )

@@ -1,4 +1,4 @@
-"""Loads Llama, Qwen2 and Qwen3."""
+"""Loads Llama, Qwen2, Qwen3 and Qwen3-MoE."""
 
 import attrs
 
@@ -18,6 +18,7 @@ FAMILIES = {
     "llama": ("LlamaForCausalLM", Family()),
     "qwen2": ("Qwen2ForCausalLM", Family(qkv_bias=True)),
     "qwen3": ("Qwen3ForCausalLM", Family(qk_norm=True)),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", Family(qk_norm=True, experts=True)),
 }
 
 
@@ -49,22 +50,37 @@ def load_text_model(checkpoint: Checkpoint, backend: Backend, config: ModelConfi
             f"'{checkpoint.name}' sets use_sliding_window, which is not supported. "
             "Set it to false in config.json and keep model.max_len within the window."
         )
-    generation = checkpoint.read("generation_config", _Generation, optional=True)
-    max_len = longest_sequence(config.max_len, spec.max_position_embeddings)
-
-    weights = checkpoint.weights()
+    max_len, weights = longest_sequence(config.max_len, spec.max_position_embeddings), checkpoint.weights()
     reader = Reader(weights, backend)
-    table = reader.stored("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
-    tied = spec.tie_word_embeddings and "lm_head.weight" not in weights
-    head = reader.layer(table) if tied else (reader / "lm_head").linear(spec.vocab_size, spec.hidden_size)
     backbone = Decoder(spec, FAMILIES[spec.model_type][1], reader / "model", max_len)
+    model = text_model(
+        checkpoint, reader, backbone, spec.vocab_size, max_len, spec.eos_token_id, tied=spec.tie_word_embeddings
+    )
     weights.finish(unused=["*.rotary_emb.inv_freq"])
+    return model
 
-    eos = spec.eos_token_id if generation.eos_token_id is None else generation.eos_token_id
-    eos_token_ids = frozenset(i for i in ([eos] if isinstance(eos, int) else eos or ()) if 0 <= i < spec.vocab_size)
-    vocabulary = load_vocabulary(checkpoint, spec.vocab_size, eos_token_ids)
+
+def text_model(
+    checkpoint: Checkpoint,
+    reader: Reader,
+    backbone: Decoder,
+    size: int,
+    max_len: int,
+    eos: int | list[int] | None,
+    *,
+    tied: bool,
+) -> Model:
+    """All that lies around a backbone, for a vocabulary of this `size`."""
+    generation, width = checkpoint.read("generation_config", _Generation, optional=True), backbone.spec.hidden_size
+    table = reader.stored("model.embed_tokens.weight", size, width)
+    tied = tied and f"{reader.prefix}lm_head.weight" not in reader.weights
+    head = reader.layer(table) if tied else (reader / "lm_head").linear(size, width)
+    eos = eos if generation.eos_token_id is None else generation.eos_token_id
+    eos_token_ids = frozenset(i for i in ([eos] if isinstance(eos, int) else eos or ()) if 0 <= i < size)
+    vocabulary = load_vocabulary(checkpoint, size, eos_token_ids)
     return Model(
-        embed=lambda rows: table.index_select(0, rows[:, 0].clamp(min=0)).to(backend.dtype),
+        embed=lambda rows: table.index_select(0, rows[:, 0].clamp(min=0)).to(backbone.dtype),
+        encoder=None,
         backbone=backbone,
         head=head,
         speech=None,
@@ -80,7 +96,7 @@ def load_text_model(checkpoint: Checkpoint, backend: Backend, config: ModelConfi
             repetition_penalty=generation.repetition_penalty,
             max_tokens=generation.max_new_tokens,
         ),
-        prompter=TextPrompter(vocabulary, spec.vocab_size),
+        prompter=TextPrompter(vocabulary, size),
         vocabulary=vocabulary,
         notice=None,
     )

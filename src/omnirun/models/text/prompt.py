@@ -10,9 +10,10 @@ from omnirun.errors import RequestError
 from omnirun.models.model import PromptFeed
 from omnirun.models.text.vocabulary import Vocabulary
 from omnirun.request.prepared import Prompt
-from omnirun.request.request import CLONING_FIELDS, Request
+from omnirun.request.request import TALKER_FIELDS, Request
 
 DEFAULT_MAX_TOKENS = 512
+NO_PICTURES = "images and video are not supported. Give text or audio."
 _ANSWER = "<the answer so far>"
 
 
@@ -21,9 +22,7 @@ class TextPrompter:
     vocabulary: Vocabulary | None
     vocab_size: int
 
-    ignored_fields = frozenset(
-        {"mtp", "voice", "language", "instructions", "text_layout", "split", "audio_format", *CLONING_FIELDS}
-    )
+    ignored_fields = frozenset({*TALKER_FIELDS, "talker"})
 
     def __call__(self, request: Request, *, continues: bool = False) -> Prompt:
         token_ids = request.token_ids or self._encode(request, continues)
@@ -39,7 +38,8 @@ class TextPrompter:
 
     def open(self) -> PromptFeed:
         def feed(request: Request, *, started: bool, last: bool) -> Prompt | None:
-            return self(request, continues=started) if request.text or request.messages or request.token_ids else None
+            given = request.text or request.messages or request.token_ids or request.audio is not None
+            return self(request, continues=started) if given else None
 
         return feed
 

@@ -61,6 +61,13 @@ class Vocabulary:
         return LLMatcher(self.grammar_tokenizer(), grammar, log_level=0)
 
 
+@attrs.frozen
+class _Template:
+    """Where a multimodal checkpoint keeps it."""
+
+    chat_template: str | None = None
+
+
 def load_vocabulary(checkpoint: Checkpoint, size: int, eos_token_ids: frozenset[int]) -> Vocabulary | None:
     folder = checkpoint.folder
     if folder is None:
@@ -81,6 +88,9 @@ def load_vocabulary(checkpoint: Checkpoint, size: int, eos_token_ids: frozenset[
         reason = str(error).strip().partition("\n")[0]
         raise ConfigError(f"the tokenizer in {folder} cannot be read ({reason}). {REPAIR}") from None
 
+    template = tokenizer.chat_template or checkpoint.read("chat_template", _Template, optional=True).chat_template
+    tokenizer.chat_template = template
+
     def render_chat(messages: list[dict[str, Any]]) -> str:
         try:
             return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
@@ -97,6 +107,6 @@ def load_vocabulary(checkpoint: Checkpoint, size: int, eos_token_ids: frozenset[
         encode=lambda text: tokenizer.encode(text, verbose=False),
         encode_plain=lambda text: tokenizer.encode(text, add_special_tokens=False, verbose=False),
         decode=lambda token_ids: tokenizer.decode(token_ids, skip_special_tokens=True),
-        render_chat=render_chat if tokenizer.chat_template else None,
+        render_chat=render_chat if template else None,
         grammar_tokenizer=grammar_tokenizer if eos_token_ids else None,
     )

@@ -1,0 +1,10 @@
+defaults:
+  - parts@_here_
+  - _self_
+
+mtp_head: null
+drafter:
+  _target_: omnirun.parts.NGramDrafter
+  max_tokens: 0  # off
+  min_match: 2
+  max_match: 4

@@ -1,0 +1,1 @@
+"""A thinker whose answer a talker speaks as it is written."""

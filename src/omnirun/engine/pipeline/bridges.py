@@ -1,0 +1,85 @@
+"""From a thinker's output to what its talker reads. A bridge serves one answer."""
+
+import sys
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from omnirun.engine.pipeline.intake import RELAYED, ThinkerIntake
+from omnirun.models.model import Conversation, ThinkerLink
+from omnirun.request.prepared import ABSENT, Feature, PreparedRequest, Prompt
+from omnirun.request.request import Request
+from omnirun.request.result import Result
+from omnirun.request.segments import LONGEST_UNSPLIT
+from omnirun.request.speakable import Unmarked, Utterances
+
+_USABLE = 0.6  # of a talker's positions. An utterance may be half as long again, and a byte takes about a frame
+
+
+class Payload(NamedTuple):
+    """A piece of an utterance."""
+
+    text: str
+    token_ids: list[int]
+    conversation: Conversation | None  # for a talker that follows its own thinker
+    last: bool
+
+
+class Bridge(Protocol):
+    def __call__(self, chunk: Result, *, last: bool) -> list[Payload]: ...
+
+
+class TextBridge:
+    def __init__(self, intake: ThinkerIntake, request: PreparedRequest, talker: Request, taken: int) -> None:
+        """The talker's prompt has `taken` positions before any text."""
+        tail, vocabulary = request.prompt.rows[-8:, 0], intake.model.vocabulary
+        opening = vocabulary.decode(tail[tail != ABSENT].tolist()) if vocabulary else ""
+        self._unmarked = Unmarked(in_reasoning=opening.rstrip().endswith("<think>"))
+        limit = max(min(LONGEST_UNSPLIT, int(_USABLE * (intake.speaker.max_len - taken))), 4)
+        limit = sys.maxsize // 2 if talker.split == "none" else limit
+        self._utterances = Utterances(limit, every_sentence=talker.split == "sentence")
+
+    def __call__(self, chunk: Result, *, last: bool) -> list[Payload]:
+        pieces = self._utterances.feed(self._unmarked.feed(chunk.text or "", last=last), last=last)
+        return [Payload(text, [], None, ends) for text, ends in pieces]
+
+
+class StateBridge:
+    """The talker holds the thinker's embedding table, so ids stand for embeddings.
+
+    It reads only tokens that the thinker has fed, and so never an answer's last, which is usually the stop token.
+    """
+
+    def __init__(self, link: ThinkerLink, request: PreparedRequest, heard: dict[int, Tensor]) -> None:
+        """`heard` lasts for the whole request: the hidden states of each feature so far, by its start."""
+        self._link, self._prompt, self._heard = link, request.prompt, heard
+        self._conversation: Conversation | None = None
+        self._unfed: list[int] = []
+        self._started = False
+
+    def __call__(self, chunk: Result, *, last: bool) -> list[Payload]:
+        if self._conversation is None:
+            if (hidden := chunk.tensors.get(RELAYED)) is not None:  # with the first token, up to the prompt's end
+                first = self._prompt.length - len(hidden)
+                new = self._prompt.features_within(first, self._prompt.length)
+                self._heard.update({x.start: hidden[x.start - first : x.end - first] for x in new if x.start >= first})
+            self._conversation, self._unfed = _conversation(self._link, self._prompt, self._heard)
+        self._unfed += chunk.token_ids
+        fed, self._unfed = self._unfed[:-1], self._unfed[-1:]
+        self._started |= bool(fed)
+        return [Payload("", fed, self._conversation, last)] if fed or (last and self._started) else []
+
+
+def _conversation(link: ThinkerLink, prompt: Prompt, heard: dict[int, Tensor]) -> tuple[Conversation, list[int]]:
+    """Also the start of the answer, if the prompt has one. Turns of the system and earlier answers are left out."""
+    ids = np.maximum(prompt.rows[: prompt.length, 0], 0)
+    turns = np.maximum.accumulate(np.where(ids == link.turn_id, np.arange(len(ids)), 0))
+    of_user = ids[np.minimum(turns + 1, len(ids) - 1)] == link.user_id
+    answers = np.flatnonzero((ids[:-1] == link.turn_id) & (ids[1:] == link.assistant_id))
+    answer = ids[answers[-1] :].tolist() if len(answers) else [link.turn_id, link.assistant_id]
+    places = np.cumsum(of_user) - 1
+    features = tuple(
+        Feature.of(int(places[x.start]), x.length, heard[x.start]) for x in prompt.features if of_user[x.start]
+    )
+    return Conversation(ids[of_user].tolist() + answer[:3], features), answer[3:]

@@ -1,0 +1,86 @@
+"""Steps the two stages in turns, in one thread: two would fight for a CPU's cores, and a GPU has one queue."""
+
+import time
+from collections.abc import Iterable
+
+from omnirun import machine
+from omnirun.engine.loop import Command, FirstAudioSink
+from omnirun.engine.pipeline.relay import Relay, Stages
+from omnirun.engine.tracker import Tracker
+from omnirun.request.prepared import PreparedRequest
+from omnirun.request.request import Request
+from omnirun.request.result import FinishReason
+
+
+class Pipeline:
+    """A Loop whose trackers are the thinker's."""
+
+    def __init__(self, stages: Stages, max_lead: int) -> None:
+        self.intake, self.max_batch = stages.intake, stages.thinker.max_batch
+        self.trackers: dict[int, Tracker] = {}
+        self._stages, self._thinker, self._talker, self._max_lead = stages, stages.thinker, stages.talker, max_lead
+        self._relays: dict[int, Relay] = {}
+        self._awake: dict[Relay, None] = {}
+        self._owed_s = 0.0  # to the talker, which gets as much time as the thinker if it has a use for it
+
+    @property
+    def has_work(self) -> bool:
+        return self._thinker.has_work or self._talker.has_work
+
+    @property
+    def failure(self) -> str | None:
+        return self._thinker.failure or self._talker.failure
+
+    def set_first_audio_sink(self, sink: FirstAudioSink | None) -> None:
+        self._talker.set_first_audio_sink(sink)
+
+    def step(self, commands: Iterable[Command] = ()) -> None:
+        try:
+            with machine.own_modes(self._thinker.device):
+                for command in commands:
+                    command(self)
+            started = time.perf_counter()
+            if self._talker.has_work and (self._owed_s > 0 or not self._thinker.has_work):
+                self._talker.step()
+                self._owed_s -= time.perf_counter() - started
+            else:
+                self._thinker.step()
+                self._owed_s = time.perf_counter() - started
+            with machine.own_modes(self._talker.device):
+                self._relay()
+        except BaseException as error:
+            relays, self._relays, self.trackers = self._relays, {}, {}
+            message = self._thinker.fail(error)
+            self._talker.fail(error)
+            for relay in relays.values():
+                relay.stop("error", message)
+            self._awake.clear()
+            raise
+
+    def add(self, trackers: Iterable[Tracker]) -> None:
+        for tracker in trackers:
+            self.trackers[tracker.key] = tracker
+            self._relays[tracker.key] = Relay(self._stages, tracker, self._awake.setdefault)
+            self._thinker.add([tracker])
+        if self._talker.failure and not self._talker.has_work:  # an answer without speech would never clear it
+            intake = self._talker.intake
+            probe = intake.prepare_merged(intake.merge(Request(token_ids=[0], max_tokens=1)), "", quiet=True)
+            self._talker.add([Tracker(probe, intake.model, 0, lambda result: None, streams=False)])
+
+    def update(self, tracker: Tracker, request: PreparedRequest | None, *, last: bool) -> None:
+        self._thinker.update(tracker, request, last=last)
+
+    def finish(self, tracker: Tracker, reason: FinishReason, error: str | None = None) -> None:
+        if relay := self._relays.get(tracker.key):
+            relay.stop(reason, error)
+            self._awake[relay] = None
+
+    def _relay(self) -> None:
+        for relay in list(self._awake):
+            relay.advance()
+            ahead = relay.lead > self._max_lead
+            self._thinker.scheduler.hold(key := relay.thinker.key, ahead)
+            if relay.finished:
+                del self._relays[key], self.trackers[key]
+            if relay.finished or not (ahead or relay.has_payloads):
+                del self._awake[relay]

@@ -1,0 +1,72 @@
+"""A real server with +runner=omni, through OpenAI's client, against transformers."""
+
+import base64
+import io
+
+import numpy as np
+import openai
+import pytest
+import soundfile
+from serving import decode, samples, serve
+from test_qwen3_omni import AUDIO, FRAMES, TOKENS, sound, user
+
+GREEDY = {"model": "gpt-4o-audio-preview", "temperature": 0, "max_tokens": TOKENS}
+
+
+@pytest.fixture(scope="module")
+def served(tiny_omni):
+    with serve(
+        "omni", tiny_omni.folder, "request.talker.temperature=0", f"request.talker.max_tokens={FRAMES}"
+    ) as served:
+        yield served
+        served.wait_until_idle()
+        assert "Traceback" not in served.log()
+
+
+def test_a_spoken_question_gets_text_and_audio_whole_and_streamed(served, tiny_omni):
+    soundfile.write(file := io.BytesIO(), sound(1.3), 16_000, "FLOAT", format="WAV")
+    part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(file.getvalue()).decode(), "format": "wav"}}
+    answer = tiny_omni.answer(*tiny_omni.prompt([user("So", AUDIO)], [sound(1.3)]), TOKENS, FRAMES, "chelsie")
+    text, create = (
+        tiny_omni.tokenizer.decode(answer.token_ids, skip_special_tokens=True),
+        served.openai.chat.completions.create,
+    )
+    fields = GREEDY | {"messages": [user("So", part)], "modalities": ["text", "audio"]}
+
+    message = create(**fields, audio={"voice": "Chelsie", "format": "flac"}).choices[0].message
+    deltas = [x.choices[0].delta for x in create(**fields, audio={"voice": "chelsie", "format": "pcm16"}, stream=True)]
+    assert message.content == message.audio.transcript == "".join(delta.content for delta in deltas) == text
+    whole, codec = decode(base64.b64decode(message.audio.data))
+    pieces = [samples(base64.b64decode(delta.to_dict()["audio"]["data"])) for delta in deltas[1:]]
+    assert (codec, sum(len(piece) > 0 for piece in pieces) > 2) == ("flac", True)
+    for audio in whole, np.concatenate(pieces):
+        np.testing.assert_allclose(audio, answer.waveform, atol=2 / 32767)
+    assert served.metric("encoder_num_inputs_total") == 1
+
+
+def test_audio_comes_unless_only_text_is_asked_for(served):
+    create, fields = served.openai.chat.completions.create, GREEDY | {"messages": [user("Hi")]}
+    default, stock = (
+        create(**fields, **own).choices[0].message for own in ({}, {"audio": {"voice": "alloy", "format": "wav"}})
+    )
+    assert base64.b64decode(default.audio.data)[:4] == b"RIFF"
+    assert default.audio.data == stock.audio.data
+    made = served.metric("audio_seconds_total")
+    silent = create(**fields, modalities=["text"]).choices[0].message
+    assert (silent.audio, silent.content, served.metric("audio_seconds_total")) == (None, default.content, made)
+    assert served.http.get("/v1/audio/voices").json()["voices"] == ["ethan", "chelsie"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"messages": [user({"type": "image_url", "image_url": {"url": "data:,"}})]}, "images and video"),
+        ({"messages": [user({"type": "audio_url", "audio_url": {"url": "./q.wav"}})]}, "opens no path"),
+        ({"messages": [user({"type": "input_audio", "input_audio": {"data": "AAAA"}})]}, "audio is damaged"),
+        ({"audio": {"voice": "nobody"}}, "unknown voice"),
+        ({"audio": {"format": "midi"}}, "audio.format"),
+    ],
+)
+def test_refusals(served, fields, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        served.openai.chat.completions.create(**GREEDY, messages=[user("Hi")], extra_body=fields)
