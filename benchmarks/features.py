@@ -1,6 +1,7 @@
 """What exports, drafts, streaming, long queues and Python cost or save. Ratios are medians of interleaved pairs."""
 
 import argparse
+import functools
 import gc
 import random
 import statistics
@@ -143,7 +144,27 @@ def frames(rounds: int) -> Iterator[str]:
         yield f"time outside compiled code: {statistics.median(shares):.1%}"
 
 
-MEASURES = {measure.__name__: measure for measure in (export, drafts, streaming, planning, queue, memory, frames)}
+def handoff(rounds: int) -> Iterator[str]:
+    """The pipeline against its two models by themselves, one after the other."""
+    omni, thinker, talker = (omnirun.load(runner, "cache.prefix=false") for runner in ("omni", "ar", "ar_mtp"))
+    for count in 1, 8:
+        asked = [Request(text="Why is the sky blue?", min_tokens=100, max_tokens=100, temperature=0, seed=0)] * count
+
+        def apart(asked: list[Request] = asked) -> list[omnirun.Result]:
+            return talker.generate(Request(text=answer.text, seed=0) for answer in thinker.generate(asked))
+
+        assert len(apart()[0].audio) == len(omni.generate(asked)[0].audio), "the two must do the same work"
+        yield f"{count} at once: {paired(functools.partial(omni.generate, asked), apart, rounds):.3f}x the time"
+    tokens, firsts, started = 0, {}, time.perf_counter()
+    for chunk in omni.stream(asked[0]):
+        tokens += len(chunk.token_ids)
+        for name, heard in ("first audio", len(chunk.audio)), ("audible", (abs(chunk.audio) > 0.01).any()):
+            if heard:
+                firsts.setdefault(name, f"{name} after {tokens} tokens, {1e3 * (time.perf_counter() - started):.0f} ms")
+    yield from firsts.values()
+
+
+MEASURES = {x.__name__: x for x in (export, drafts, streaming, planning, queue, memory, frames, handoff)}
 
 
 def main() -> None:

@@ -88,6 +88,8 @@ request:
     min_p: null
     seed: null
     repetition_penalty: null
+    frequency_penalty: null
+    presence_penalty: null
     voice: null
     export: null
   voice: null

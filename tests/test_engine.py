@@ -86,7 +86,7 @@ def test_threads_share_an_engine(text_engine):
     ("fields", "cause"),
     [
         ({"text": " \n"}, "text is empty"),
-        ({"text": "a " * 40_000}, "too long"),
+        ({"text": "a " * 40_000, "split": "none"}, "too long"),
         ({"text": "Hi", "voice": "nobody"}, "unknown voice 'nobody'"),
         ({"text": "Hi", "language": "Englsh"}, "Did you mean 'english'"),
         ({"text": "Hi", "token_ids": [1]}, "exactly one of"),

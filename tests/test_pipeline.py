@@ -1,11 +1,13 @@
 """A text model's answer, spoken by another model as it is written."""
 
+import json
+
 import attrs
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import SMOLLM2, TINY_BASE, assert_idle, build, download, joined, load, stepped
+from support import SMOLLM2, TINY_BASE, arguments, assert_idle, build, download, joined, load, stepped
 
 from omnirun import ConfigError, Request
 from omnirun.cli import main
@@ -87,7 +89,7 @@ def test_marks_are_not_spoken_and_a_long_answer_is_cut_at_sentences(dictated, vo
     for request in saying("* * *"), saying("<think>Only this."), saying("Hush.", talker={"max_tokens": 0}):
         [silent] = engine.generate([request])
         assert (silent.finish_reason, len(silent.audio), bool(silent.text)) == ("stop", 0, True)
-    [opened] = engine.generate([saying("Hm.</think>So.", text="Why?<think>\n", raw=True)])
+    [opened] = engine.generate([saying("Hm.</think>So.", text="Why?<think>\nLet me think about it.", raw=True)])
     assert_sounds_like(opened, spoken(voice, ["So."]))
 
 
@@ -163,18 +165,25 @@ def test_each_stage_has_its_own_keys():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"),
+    ("keys", "cause"),
     [
         (["+runner=omni", "model=demo_voice"], "stages.thinker.model or stages.talker.model"),
         (["+runner=omni", "model.path=x"], "stages.thinker.model.path or"),
-        (["+runner=omni", "stages.talker.model=demo"], "Did you mean 'demo_voice'"),
+        (["+runner=omni", "stages.talker.model=demo_vioce"], "Did you mean 'demo_voice'"),
         (["+runner=omni", "stages.talker.max_led=3"], "Did you mean 'stages.talker.max_lead'"),
         (["+runner=omni", "stages.thinker.model=demo_voice"], "stages.thinker: 'bundled:demo_voice' is a speech model"),
         (["+runner=ar", "stages.thinker.model.path=x"], "unknown key 'stages.thinker.model.path'"),
     ],
 )
-def test_a_misplaced_key_is_named(arguments, cause, capsys):
-    assert (main(arguments), cause in capsys.readouterr().err) == (2, True)
+def test_a_misplaced_key_is_named(keys, cause, capsys):
+    assert (main(keys), cause in capsys.readouterr().err) == (2, True)
+
+
+def test_a_benchmark_makes_a_frame_for_each_token(tiny_omni, tmp_path):
+    job = arguments("omni", tiny_omni.folder, f"stages.talker.model.path={DEMO}", "task=bench", mode="kernels")
+    assert main(["+runner=omni", *job, "bench.output_tokens=10", "bench.concurrency=2", f"output={tmp_path}"]) == 0
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert (metrics["output_tokens"], metrics["audio_s"]) == (20, pytest.approx(20 * 0.08))
 
 
 def test_a_thinker_needs_a_tokenizer(tiny_llama):
@@ -193,6 +202,8 @@ def unmarked(pieces):
         ("<think>\n**a** <b\n</think>\nIt is *so*, __so__ ~~old~~!", "\nIt is so, so old!"),
         ("## Steps\n1. One\n  - two\n> * three\n\n---\nEnd", "Steps\n1. One\ntwo\nthree\n\n\nEnd"),
         ("```python\nx = my_name * 2*3\n```\n![A cat](a.png) [b]", "\nx = my_name * 2*3\n\nA cat b"),
+        ("A `<think>` tag: 2**10, a[1][2], f[0](x), 2*(3+4).", "A <think> tag: 2**10, a 1 2, f 0(x), 2*(3+4)."),
+        ("```ls``` lists [it](https://a.b/c_(d)).<br>\\(x\\) ##\r\n---\r\n", "ls lists it. x\n\n"),
         ("|a|b|\n|:--|--:|\n|1|2|", " a b \n\n 1 2 "),
         (r"C# is \*not\* 3 < 4, -5 > x: 你好，**世界**。", "C# is *not* 3 < 4, -5 > x: 你好，世界。"),
     ],
@@ -204,7 +215,23 @@ def test_what_is_said_of_markdown(text, said):
 @settings(max_examples=400)
 @given(
     parts=st.lists(
-        st.sampled_from([*"*_`#[]()|>~-\\!\n .a1A好。」", "<think>", "</think>", "```", "Mr. ", "---", "<", "> "]),
+        st.sampled_from(
+            [
+                *"*_`#[]()|>~-\\!\n .a1A好。」",
+                "<think>",
+                "</think>",
+                "```",
+                "Mr. ",
+                "](h",
+                "<br>",
+                "$",
+                "\r",
+                "~~~",
+                "---",
+                "<",
+                "> ",
+            ]
+        ),
         max_size=30,
     ),
     size=st.integers(1, 5),

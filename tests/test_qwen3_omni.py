@@ -173,6 +173,17 @@ def test_each_turn_of_an_open_request_is_heard_and_spoken(tiny_omni, engine):
         token_ids += answer.token_ids[:-1] + tiny_omni.tokenizer.encode("<|im_end|>\n")
 
 
+def test_audio_may_come_in_pieces_that_get_no_answer(tiny_omni, engine):
+    recordings = [sound(2), sound(1.2, 1)]
+    token_ids, audio = tiny_omni.prompt([user(AUDIO, AUDIO)], recordings)
+    cut = token_ids.index(tiny_omni.ids["audio_end"]) + 1
+    with engine.open(Request(**GREEDY)) as live:
+        live.feed(Request(token_ids=token_ids[:cut], audio=(recordings[0], 16_000), max_tokens=0))
+        live.feed(Request(token_ids=token_ids[cut:], audio=(recordings[1], 16_000), max_tokens=TOKENS))
+        live.end()
+        assert_matches(joined(list(live)), tiny_omni.answer(token_ids, audio, TOKENS, FRAMES))
+
+
 def test_the_encoder_keeps_to_its_budget_and_knows_audio_by_its_content(tiny_omni, monkeypatch):
     assembly = build("ar", tiny_omni.folder, "scheduler.max_encoder_tokens=60")
     steps, execute = [], assembly.loop.runner.execute_model

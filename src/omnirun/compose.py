@@ -34,7 +34,7 @@ _SWEPT_LITERAL_KEYS = frozenset(
 )  # -m splits these at commas
 _LITERAL_KEYS = _SWEPT_LITERAL_KEYS.union(
     ("text", "input", "output", "voices_dir"),
-    (f"request.{name}" for name in ("id", "text", "text_file", "audio", "ref_audio", "ref_text", "instructions")),
+    (f"request.{name}" for name in ("id", "text", "text_file", "ref_audio", "ref_text", "instructions")),
     ("request.regex", "request.json_schema"),
 )
 _ROOT_KEYS = frozenset(
@@ -111,7 +111,9 @@ def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
 
 
 def _is_literal(key: str, value: str) -> bool:
-    return _STAGE.sub("", key) in _LITERAL_KEYS or (key == "request.stop" and not value.startswith("["))
+    return _STAGE.sub("", key) in _LITERAL_KEYS or (
+        key in ("request.stop", "request.audio") and not value.startswith("[")
+    )
 
 
 def _as_group(override: str) -> str:

@@ -158,7 +158,7 @@ def _warm_up(loaded: _Loaded) -> Stage:
             cuda_graphs=device.type == "cuda" and config.compile.cuda_graphs,
         )
         if model.notice:
-            logger.info(model.notice)
+            logger.info(model.notice.replace("model=", "stages.talker.model=") if loaded.stage else model.notice)
         if compiler.mode == "inductor":
             logger.info(
                 "Warming up: some seconds, or a minute or more if this model has not been compiled here before."

@@ -130,6 +130,7 @@ def _pipeline(tree: Mapping[str, Any]) -> EngineConfig:
         model = stages["talker"]["model"]
         if model.get("path") is None:
             own = {key: stages["thinker"]["model"].get(key) for key in ("path", "revision", "weights", "dims")}
+            own |= {key: model[key] for key in ("revision", "weights") if model.get(key) not in (None, "pretrained")}
             model = model | (own if has_own_talker(thinker.model) else {"path": "bundled:demo_voice"})
     with naming_stage("talker"):
         talker = EngineConfig.from_tree(stages["talker"] | shared | {"model": model, "request": {}})

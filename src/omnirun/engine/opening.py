@@ -13,9 +13,8 @@ from omnirun.request.prepared import PreparedRequest, Prompt
 from omnirun.request.request import PROMPT_FIELDS, TALKER_FIELDS, Request, given_fields, validated, with_defaults
 from omnirun.request.result import Result
 
-_FIXED = dict.fromkeys(
-    {"id", "priority", "export", "export_positions", "talker", *TALKER_FIELDS} - {"mtp", "split", "audio_format"}
-)
+_FIXED = dict.fromkeys({"id", "priority", "export", "export_positions", "talker", *TALKER_FIELDS})
+_FIXED_IN_A_TALKER = {name: None for name in _FIXED if name != "mtp"}
 _PER_PIECE = dict.fromkeys((*PROMPT_FIELDS, "audio", "additional_information"))
 
 
@@ -44,12 +43,13 @@ class Opening:
     def __call__(self, more: Request, *, last: bool) -> PreparedRequest | None:
         """None while the pieces so far give the model nothing new to do."""
         intake, more = self._intake, validated(more)
+        fixed = _FIXED_IN_A_TALKER if intake.model.speech else _FIXED
         if more.text_file is not None:
             raise RequestError("an open request cannot take text_file. Feed its text, or use stream.")
         for name, value in given_fields(more).items():
-            if name in _FIXED and value is not self._fixed.get(name) and value != self._fixed.get(name):
+            if name in fixed and value is not self._fixed.get(name) and value != self._fixed.get(name):
                 raise RequestError(f"{name} cannot change in an update. Set it when opening the request.")
-        merged = with_defaults(attrs.evolve(more, **_FIXED), self._settings)
+        merged = with_defaults(attrs.evolve(more, **fixed), self._settings)
         self._settings, request = attrs.evolve(merged, **_PER_PIECE), intake.complete(merged)
         prompt: Prompt | None
         if intake.model.speech and request.max_tokens == 0:

@@ -18,7 +18,15 @@ T = TypeVar("T")
 
 _BUNDLED = {"bundled:demo_voice": Path(__file__).parents[1] / "voices" / "demo"}
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_MODEL_FILES = ["*config.json", "*token*.json", "vocab.json", "omnirun.json", *_SMALL_FILES[1:], "*/config.json"]
+_MODEL_FILES = [
+    "*config.json",
+    "*token*.json",
+    "*template.json",
+    "vocab.json",
+    "omnirun.json",
+    *_SMALL_FILES[1:],
+    "*/config.json",
+]
 _MAX_HASHED_BYTES = 64 << 20
 _WEIGHT_FILES = ["model*.safetensors", "speech_tokenizer/model*.safetensors"]
 

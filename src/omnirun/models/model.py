@@ -91,6 +91,7 @@ class Model:
     prompter: Prompter
     vocabulary: Vocabulary | None  # None for a talker, and for a checkpoint without a tokenizer
     notice: str | None  # a line that the checkpoint asks to be shown
+    has_talker: bool = False  # a thinker that was trained with one
 
 
 def longest_sequence(asked: int | None, trained: int) -> int:

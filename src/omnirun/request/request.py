@@ -136,6 +136,8 @@ def validated(request: Request) -> Request:
             mtp[name] = conform(f"mtp.{name}", mtp[name], _MTP_FIELDS[name])
     except ValueError as error:
         raise RequestError(str(error)) from None
+    if isinstance(audio := values.get("audio"), list | tuple) and not audio:
+        del values["audio"]
     if "talker" in values:
         values["talker"] = _talker_fields(values["talker"])
     return Request(**values, mtp=mtp or None)

@@ -8,21 +8,21 @@ from omnirun.request.segments import sentences
 
 _MARK = re.compile(
     r"""
-    (?P<reasoning><think(?:ing)?>)
-    | (?P<fence>^[ \t]*(?:```|~~~))
-    | (?P<address>\]\()
-    | \\(?P<escaped>[*_`\#\[\]|>~])
-    | ^[ \t|:]*[-*_=][-*_=|: \t]{2,}$            # a rule, or the line under a table's head
+    (?P<reasoning>(?<!`)<think(?:ing)?>)
+    | (?P<address>(?<!\d)\]\( | \]\((?=h))           # but not f[0](x)
+    | ^[ \t]*(?:```|~~~)[\w+\#-]{0,20}[ \t\r]*$    # a fence, with its language
+    | ^[ \t|:]*[-*_=][-*_=|: \t\r]{2,}$            # a rule, or the line under a table's head
     | ^[ \t]*(?:(?:\#{1,6}|[-*+])[ \t]+|>[ \t]*)+  # a heading, a bullet or a quote
-    | (?P<kept>(?<=\s)\*(?=\s)|(?<=\d)\*(?=\d)|(?<=[^\W_])_(?=[^\W_]))
-    | (?P<cell>\|)
-    | </think(?:ing)?> | !?\[ | ~~ | [*_`\]]
+    | \\(?P<escaped>[*_`\#|>~])
+    | (?P<kept>(?<=\s)\*(?=\s) | (?<=[0-9A-Za-z)\]])\*+(?=[0-9A-Za-z(]) | (?<=[^\W_])_(?=[^\W_]))  # 2*x, my_name
+    | (?P<gap>\| | <br\ ?/?> | (?<=[0-9A-Za-z\]])\[)
+    | </think(?:ing)?> | \\[()\[\]] | \$\$ | !?\[ | ~~ | [*_`\]] | [ \t]\#+\r?$
     """,
     re.MULTILINE | re.VERBOSE,
 )
-_PASSED_UNTIL = {"reasoning": r"</think(?:ing)?>", "fence": r"(?=\n)", "address": r"\)|(?=\n)"}
+_PASSED_UNTIL = {"reasoning": r"</think(?:ing)?>", "address": r"\)+|(?=\n)"}
 # Read backwards from the end: what the next piece could make into a mark, or into a longer one.
-_UNDECIDED = re.compile(r"(?:[a-z]{0,8}/?<|[-*_`#\[\]|>~=+:!\\ \t])*")
+_UNDECIDED = re.compile(r"(?:[a-z/ ]{0,9}<|[\w+#-]{0,20}(?:```|~~~)|[-*_`#\[\]()|>~=+:!$\\ \t\r])*")
 
 
 class Unmarked:
@@ -46,7 +46,7 @@ class Unmarked:
                 break
             at, kind = mark.end(), mark.lastgroup or ""
             self._until = _PASSED_UNTIL.get(kind)
-            said.append(mark[kind] if kind in ("escaped", "kept") else " " * (kind == "cell"))
+            said.append(mark[kind] if kind in ("escaped", "kept") else " " * (kind == "gap"))
         self._text = text[at - 1 :]
         return "".join(said)
 

@@ -96,12 +96,16 @@ class _Part(msgspec.Struct):
 
 class _Message(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part]
+    content: str | list[_Part] | None = None
     tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
 
     def plain(self, recordings: list[bytes]) -> dict[str, Any]:
         """Its audio is added to `recordings`."""
         role, parts = "system" if self.role == "developer" else self.role, []
+        if self.content is None:
+            raise ApiError(
+                400, "a message needs its content. For an earlier spoken answer, send its transcript.", "messages"
+            )
         if isinstance(self.content, str):
             return {"role": role, "content": self.content}
         if all(part.type == "text" for part in self.content):

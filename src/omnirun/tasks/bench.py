@@ -16,6 +16,7 @@ from omnirun.engine.config import EngineConfig
 from omnirun.engine.engine import Engine
 from omnirun.errors import ConfigError
 from omnirun.files import user_path, write_json
+from omnirun.models.model import Model
 from omnirun.request.request import Request
 from omnirun.tasks.job import BenchConfig, Job, output_folder
 from omnirun.tasks.metrics import Meter
@@ -33,6 +34,8 @@ def run_bench(job: Job) -> int:
         raise ConfigError(f"output '{job.files.output}' holds the results of another job. Choose another folder.")
     requests = _requests(bench)
     assembly = assemble(_for_bench(job.engine, bench.concurrency), probe=requests[0])
+    if job.engine.talker:
+        requests = [_spoken(request, assembly.root.intake.model) for request in requests]
     startup_s = time.perf_counter() - started
 
     runs = [_measure(assembly.engine, requests) for _ in range(bench.warmup + bench.repeats)][bench.warmup :]
@@ -67,6 +70,13 @@ def _requests(bench: BenchConfig) -> list[Request]:
         )
         for seed in range(bench.requests or bench.concurrency)
     ]
+
+
+def _spoken(request: Request, thinker: Model) -> Request:
+    """A pipeline's thinker writes letters, and its talker makes as many frames."""
+    letters = thinker.vocabulary and [thinker.vocabulary.encode_plain(letter)[-1] for letter in "aeiou"]
+    talker = {"max_tokens": request.max_tokens, "ignore_eos": True}
+    return attrs.evolve(request, allowed_token_ids=letters, talker=talker)
 
 
 def _measure(engine: Engine, requests: list[Request]) -> Meter:

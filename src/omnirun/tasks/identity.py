@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from omnirun.engine.config import EngineConfig
+from omnirun.engine.config import EngineConfig, naming_stage
 from omnirun.files import user_path
 from omnirun.models.checkpoint import fingerprint
 from omnirun.request.reference import Reference
@@ -26,7 +26,8 @@ def job_settings(job: Job) -> dict[str, Any]:
     if job.engine.talker is None:
         return _stage_settings(job.engine, job.tree) | {"request": request}
     stages = job.tree["stages"]
-    talker = _stage_settings(job.engine.talker, stages["talker"])
+    with naming_stage("talker"):
+        talker = _stage_settings(job.engine.talker, stages["talker"])
     return _stage_settings(job.engine, stages["thinker"]) | {"talker": talker, "request": request}
 
 

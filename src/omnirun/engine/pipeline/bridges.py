@@ -33,9 +33,10 @@ class Bridge(Protocol):
 class TextBridge:
     def __init__(self, intake: ThinkerIntake, request: PreparedRequest, talker: Request, taken: int) -> None:
         """The talker's prompt has `taken` positions before any text."""
-        tail, vocabulary = request.prompt.rows[-8:, 0], intake.model.vocabulary
-        opening = vocabulary.decode(tail[tail != ABSENT].tolist()) if vocabulary else ""
-        self._unmarked = Unmarked(in_reasoning=opening.rstrip().endswith("<think>"))
+        ids, model = request.prompt.rows[:, 0], intake.model
+        turn = ids[np.flatnonzero(np.isin(ids, [ABSENT, *model.eos_token_ids])).max(initial=-1) + 1 :]
+        begun = model.vocabulary.decode(turn.tolist()) if model.vocabulary else ""
+        self._unmarked = Unmarked(in_reasoning=begun.rfind("<think>") > begun.rfind("</think>"))
         limit = max(min(LONGEST_UNSPLIT, int(_USABLE * (intake.speaker.max_len - taken))), 4)
         limit = sys.maxsize // 2 if talker.split == "none" else limit
         self._utterances = Utterances(limit, every_sentence=talker.split == "sentence")
@@ -60,7 +61,7 @@ class StateBridge:
 
     def __call__(self, chunk: Result, *, last: bool) -> list[Payload]:
         if self._conversation is None:
-            if (hidden := chunk.tensors.get(RELAYED)) is not None:  # with the first token, up to the prompt's end
+            if (hidden := chunk.tensors.get(RELAYED)) is not None:  # all that was fed, up to the prompt's end
                 first = self._prompt.length - len(hidden)
                 new = self._prompt.features_within(first, self._prompt.length)
                 self._heard.update({x.start: hidden[x.start - first : x.end - first] for x in new if x.start >= first})

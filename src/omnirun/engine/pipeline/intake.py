@@ -16,7 +16,7 @@ class ThinkerIntake(Intake):
     def __init__(self, own: Intake, talker: Intake) -> None:
         super().__init__(own.model, own.defaults, own.cache_positions, own.voices)
         self.speaker, model, speech = talker, own.model, talker.model.speech
-        self.link = speech.link if speech and model.encoder else None  # without one, the talker is given text
+        self.link = speech.link if speech and model.has_talker else None  # without one, the talker is given text
         if self.link and (self.link.width, self.link.vocab_size) != (
             model.backbone.spec.hidden_size,
             model.head.outputs,
@@ -32,6 +32,10 @@ class ThinkerIntake(Intake):
         talker = with_defaults(Request(**asked.talker or {}), Request(**shared))
         if talker.max_tokens == 0:
             return prepared
+        if talker.logprobs is not None:
+            raise RequestError("a result has only the thinker's logprobs. Remove the talker's.")
+        if self.link and talker.split and not quiet:
+            self._warn_once("this model ignores the request field 'split'")
         exports = [*(talker.export or ()), *(name for name in asked.export or () if name in _TALKER_EXPORTS)]
         talker = self.speaker.merge(attrs.evolve(talker, export=exports))
         Opening(self.speaker, talker, request_id)  # it checks them now

@@ -124,7 +124,7 @@ class Relay:
             self.stop(chunk.finish_reason, chunk.error)
             return
         last = bool(chunk.finish_reason or chunk.segment_end)
-        if self._settings and (self._bridge or chunk.token_ids):
+        if self._settings:
             self._bridge = self._bridge or self._new_bridge(request, self._settings)
             self._payloads += self._bridge(chunk, last=last)
         if last:
