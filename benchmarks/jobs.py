@@ -61,8 +61,8 @@ def prompts(folder: Path, overrides: list[str]) -> None:
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=300, **sizes)).save_pretrained(folder / "model")
     job = "+runner=ar", f"model.path={folder / 'model'}", "request.export=[hidden]", "request.export_positions=last"
-    rng = random.Random(0)
-    for number, count in enumerate([32, 10_000, 100_000, 10_000]):  # the first compiles
+    rng, short = random.Random(0), [10_000] * 3  # a short run's time varies by a tenth
+    for number, count in enumerate([32, *short, 100_000, *short]):  # the first compiles
         rows = (json.dumps({"token_ids": rng.choices(range(300), k=rng.randint(8, 56))}) for _ in range(count))
         (folder / "in.jsonl").write_text("\n".join(rows))
         metrics = run(folder / str(number), *job, "request.max_tokens=0", f"input={folder / 'in.jsonl'}", *overrides)

@@ -89,6 +89,8 @@ class GumbelSampler:
         self._sample = context.backend.fuse(_sample)
 
     def admit(self, slot: int, request: PreparedRequest) -> None:
+        if not request.max_tokens:
+            return
         metadata, sampling, length = self._metadata, request.sampling, request.prompt.length
         prompt, output = np.split(request.prompt.rows[: length + request.num_output, 0], [length])
         metadata.draw.set(slot, sampling.draw, sampling.seed, self._vocab, self._config)
