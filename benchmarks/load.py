@@ -98,7 +98,8 @@ async def crowd(speak: Speak, clients: int, each: int) -> tuple[float, list[List
 
 
 def compare(args: argparse.Namespace) -> None:
-    with omnirun.load("ar_mtp", *args.overrides) as engine, server(args.overrides) as (served, _):
+    own = [override for override in args.overrides if not override.startswith("ray.")]
+    with omnirun.load("ar_mtp", *own) as engine, server(args.overrides) as (served, _):
 
         async def direct(text: str, seed: int) -> AsyncIterator[np.ndarray]:
             async for chunk in engine.astream(omnirun.Request(text=text, seed=seed)):

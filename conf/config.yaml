@@ -22,6 +22,21 @@ cache:
   prefix_mb: null
   encoder_tokens: 8192
 
+connector:
+  role: null
+  path: null
+  max_mb: 4096
+
+pipeline:
+  ranks: 1
+  timeout_s: 300
+
+ray:
+  workers: 0
+  address: null
+  cpus: null
+  gpus: null
+
 bench:
   requests: null
   input_tokens: 64

@@ -16,6 +16,7 @@ import av
 import httpx2
 import numpy as np
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from support import arguments
 from websockets.sync.client import connect
@@ -59,10 +60,11 @@ class Served:
 
 
 @contextlib.contextmanager
-def serve(runner, path, *extra, key=None):
+def serve(runner, path, *extra, key=None, launcher=()):
     command = [
         sys.executable,
         "-m",
+        *launcher,
         "omnirun",
         f"+runner={runner}",
         *arguments(runner, path, mode="kernels"),
@@ -80,6 +82,9 @@ def serve(runner, path, *extra, key=None):
             with served.http, served.openai:
                 yield served
         finally:
+            with contextlib.suppress(psutil.Error):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    child.kill()
             process.kill()
             process.wait()
 

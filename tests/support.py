@@ -120,7 +120,7 @@ def assert_idle(loop):
     assert sorted(runner.parts.request_store._free) == list(range(runner.context.max_batch))
     owners = loop, scheduler, runner, runner.parts.request_store, runner.parts.hidden_exporter, runner.streamer
     maps = {name: x for owner in filter(None, owners) for name, x in vars(owner).items() if isinstance(x, dict | set)}
-    assert {name: len(x) for name, x in maps.items() if x and name not in ("_primed", "_encoded")} == {}
+    assert {name: len(x) for name, x in maps.items() if x and name not in ("_primed", "encoded", "_counts")} == {}
     assert (scheduler._waiting, scheduler._running, scheduler.pool._holders) == ([], [], {})
 
 

@@ -119,7 +119,7 @@ def test_preemption_overlap_and_an_encoder_cache_that_keeps_nothing(tiny_omni, c
     for result, answer in zip(assembly.engine.generate(requests), answers, strict=True):
         assert_matches(result, answer)
     assert assembly.counts()["preemptions"] > 0
-    assert not any(stage.loop.runner._encoded for stage in assembly.stages)
+    assert not any(stage.loop.runner.encoded for stage in assembly.stages)
 
 
 def test_a_stream_and_the_ways_to_give_audio(tiny_omni, case, engine, tmp_path):

@@ -19,4 +19,6 @@ __all__ = ["ConfigError", "Engine", "LiveRequest", "Request", "Result", "load", 
 
 def load(runner: str, *overrides: str) -> Engine:
     """Build a warmed-up engine from a runner's name and overrides as on the command line. Raises ConfigError."""
+    if any(override.lstrip("+").startswith("ray") for override in overrides):
+        raise ConfigError("ray.* spreads a command's work, and load makes one engine. Call it in your own Ray actors.")
     return _assemble(_EngineConfig.from_tree(_compose([f"+runner={runner}", *overrides]).tree)).engine

@@ -33,13 +33,13 @@ _SWEPT_LITERAL_KEYS = frozenset(
     {"model.path", "model.revision", "request.voice", "request.talker.voice"}
 )  # -m splits these at commas
 _LITERAL_KEYS = _SWEPT_LITERAL_KEYS.union(
-    ("text", "input", "output", "voices_dir"),
+    ("text", "input", "output", "voices_dir", "connector.path", "ray.address"),
     (f"request.{name}" for name in ("id", "text", "text_file", "ref_audio", "ref_text", "instructions")),
     ("request.regex", "request.json_schema"),
 )
 _ROOT_KEYS = frozenset(
     {"runner", "model", "compile", "task", "device", "scheduler", "cache", "bench", "server", "voices_dir"}
-    | {"text", "input", "request", "output", "overwrite"}
+    | {"text", "input", "request", "output", "overwrite", "connector", "pipeline", "ray"}
 )
 _STAGE = re.compile(r"stages\.(?:thinker|talker)\.(?=model\b)")
 _lock = threading.Lock()

@@ -39,9 +39,12 @@ def _cpu_info() -> dict[str, str]:
     return dict(re.findall(r"^(.+?)\s*: (.*)$", path.read_text() if path.exists() else "", re.MULTILINE))
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, *, by_rank: bool = False) -> torch.device:
+    """`by_rank` gives each of torchrun's processes a GPU of its own."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and by_rank:
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     if name == "cpu":
         return torch.device(name)
     if not (match := re.fullmatch(r"cuda(?::(\d+))?", name)):

@@ -2,9 +2,10 @@
 
 import contextlib
 import logging
+import sys
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import torch
@@ -20,7 +21,7 @@ from omnirun.engine.pipeline.loop import Pipeline
 from omnirun.engine.pipeline.relay import Stages
 from omnirun.errors import ConfigError, RequestError
 from omnirun.kernels import PYTORCH, Kernels
-from omnirun.models.backend import Backend
+from omnirun.models.backend import Backend, Share
 from omnirun.models.checkpoint import ModelConfig
 from omnirun.models.loader import load_model
 from omnirun.models.model import Model
@@ -33,6 +34,9 @@ from omnirun.runner.protocols import Parts, RunnerContext
 from omnirun.runner.runner import Runner
 from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from omnirun.distributed.ring import Ring
 
 logger = logging.getLogger(__name__)
 
@@ -68,10 +72,7 @@ class Assembly:
         """Of all stages together, but the encoder's are the first stage's."""
         total: Counter[str] = Counter()
         for stage in self.stages:
-            scheduler, capture = stage.loop.scheduler, stage.loop.runner.parts.capture
-            total.update(
-                attrs.asdict(scheduler.counts) | attrs.asdict(capture.counts), recompiles=stage.compiler.recompiles
-            )
+            total.update(stage.loop.counts(), recompiles=stage.compiler.recompiles)
         encoder = attrs.asdict(self.loop.scheduler.encoder.stats)
         return dict(total) | {f"encoder_{name}": count for name, count in encoder.items()}
 
@@ -83,9 +84,11 @@ class _Loaded:
     model: Model
     backend: Backend
     compiler: Compiler
+    ring: "Ring | None"
+    most_blocks: int = sys.maxsize  # that every pipeline rank has room for
 
     def count_blocks(self, reserved: int = 0) -> int:
-        return count_blocks(self.config, self.model, self.backend.device, reserved)
+        return min(count_blocks(self.config, self.model, self.backend.device, reserved), self.most_blocks)
 
     def intake(self, num_blocks: int) -> Intake:
         config = self.config
@@ -124,7 +127,7 @@ def _checked_intake(intakes: list[Intake], probe: Request | None) -> Intake:
 @contextlib.contextmanager
 def _starting(name: str | None, config: EngineConfig) -> Iterator[torch.device]:
     with naming_stage(name):
-        device = machine.choose_device(config.device)
+        device = machine.choose_device(config.device, by_rank=config.pipeline.ranks > 1)
         try:
             with machine.own_modes(device):
                 yield device
@@ -136,12 +139,25 @@ def _starting(name: str | None, config: EngineConfig) -> Iterator[torch.device]:
 
 
 def _load(stage: str | None, config: EngineConfig) -> _Loaded:
+    """On a pipeline rank other than 0, it never returns."""
     with _starting(stage, config) as device:
         compiler = Compiler(config.compile, device)
-        backend = _backend(config.model, device, compiler)
-        model = load_model(config.model, backend, speaks="mtp_head" in config.parts)
-    machine.release_freed_memory()
-    return _Loaded(stage, config, model, backend, compiler)
+        backend = held = _backend(config.model, device, compiler)
+        ring = None
+        if config.pipeline.ranks > 1:
+            from omnirun.distributed import ranks
+
+            ring, held = ranks.join(config.pipeline.ranks, backend)
+        elif config.connector.role == "encode":
+            held = attrs.evolve(backend, share=Share(lambda depth: range(0), backend))
+        model = load_model(config.model, held, speaks="mtp_head" in config.parts)
+        machine.release_freed_memory()
+        loaded = _Loaded(stage, config, model, backend, compiler, ring)
+        if ring:
+            loaded = attrs.evolve(loaded, most_blocks=ring.least(loaded.count_blocks()))
+            if ring.rank:
+                ranks.serve_layers(model, ring, config.cache.block_size, device)
+    return loaded
 
 
 def _warm_up(loaded: _Loaded) -> Stage:
@@ -163,12 +179,16 @@ def _warm_up(loaded: _Loaded) -> Stage:
             logger.info(
                 "Warming up: some seconds, or a minute or more if this model has not been compiled here before."
             )
-        runner = _build_runner(config, context)
+        runner = _build_runner(config, context, loaded.ring)
         num_blocks = min(loaded.count_blocks(reserved=runner.profile()), most_blocks)
         graph_bytes = runner.capture_model(num_blocks)
     compiler.seal()
     pool = BlockPool(num_blocks, context.block_size, count_idle_blocks(config.cache, model, device, num_blocks))
     scheduler = Scheduler(config.scheduler, pool, config.cache.encoder_tokens)
+    if config.connector.role:
+        from omnirun.distributed.connector import ConnectedLoop
+
+        return Stage(ConnectedLoop(scheduler, runner, loaded.intake(num_blocks), config), compiler, graph_bytes)
     return Stage(StepLoop(scheduler, runner, loaded.intake(num_blocks)), compiler, graph_bytes)
 
 
@@ -194,10 +214,15 @@ def _quantizer(config: ModelConfig, device: torch.device, kernels: Kernels) -> Q
     return Quantizer(config.quantize, machine.cache_root() / "quantized")
 
 
-def _build_runner(config: EngineConfig, context: RunnerContext) -> Runner:
+def _build_runner(config: EngineConfig, context: RunnerContext, ring: "Ring | None") -> Runner:
     built: dict[str, Any] = {name: part.build(context) for name, part in config.parts.items()}
     streamer = None
     if speech := context.model.speech:
         rows, capture = built["request_store"].rows, built["capture"]
         streamer = AudioStreamer(config.audio_streamer, context, speech.codec, rows, capture)
-    return Runner(context, Parts(**built, logits_processors=config.logits_processors), streamer)
+    parts = Parts(**built, logits_processors=config.logits_processors)
+    if ring:
+        from omnirun.distributed.ranks import LastRankRunner
+
+        return LastRankRunner(context, parts, streamer, ring, config.pipeline.timeout_s)
+    return Runner(context, parts, streamer)

@@ -60,6 +60,13 @@ class Call:
             self._start(wake=in_background)
         return self._ready.popleft()
 
+    def poll(self) -> Result | None:
+        """The next result or chunk, if it has come."""
+        while not self._ready and not self._channel.empty:
+            self._route(*self._channel.get())
+        self._start(wake=True)
+        return self._ready.popleft() if self._ready else None
+
     async def aget(self) -> Result:
         self._start(wake=True)
         while not self._ready:

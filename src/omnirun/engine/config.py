@@ -3,9 +3,10 @@
 import contextlib
 import pkgutil
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import attrs
+from msgspec import Meta
 
 from omnirun.checking import Count, Fraction, Positive, checked, conform, structure, unknown
 from omnirun.errors import ConfigError, RequestError
@@ -40,6 +41,23 @@ class CacheConfig:
     encoder_tokens: Count = 8192
 
 
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class ConnectorConfig:
+    role: Literal["encode", "prefill", "decode"] | None = None
+    path: Annotated[str, Meta(min_length=1)] | None = None
+    max_mb: Positive = 4096
+
+    def __attrs_post_init__(self) -> None:
+        if (self.role is None) != (self.path is None):
+            raise ValueError("role and connector.path go together. Give both.")
+
+
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class RanksConfig:
+    ranks: Positive = 1
+    timeout_s: Annotated[float, Meta(gt=0, le=86_400)] = 300
+
+
 @attrs.frozen
 class PartConfig:
     """A part's class, and an instance of that class's `Config`."""
@@ -70,6 +88,8 @@ class EngineConfig:
     audio_streamer: AudioStreamerConfig
     voices_dir: str | None
     request: Request  # defaults for every request; never a prompt or an id
+    connector: ConnectorConfig
+    pipeline: RanksConfig
     talker: "EngineConfig | None" = None  # the stage that speaks this one's answers
     max_lead: int = 0  # a talker's: how far its thinker may get ahead
 
@@ -88,6 +108,10 @@ class EngineConfig:
             raise ConfigError(f"runner.{missing[0]} is missing. Give it a _target_.")
         if {"mtp_head", "drafter"} <= parts.keys():
             raise ConfigError("runner.drafter works only with text models. Remove it, or use +runner=ar.")
+        connector = structure(ConnectorConfig, tree["connector"], "connector")
+        pipeline = structure(RanksConfig, tree["pipeline"], "pipeline")
+        if connector.role and pipeline.ranks > 1:
+            raise ConfigError("a connector cannot reach the KV of other pipeline ranks. Use one of the two.")
         single = dict.fromkeys((*PROMPT_FIELDS, "id"))
         return cls(
             model=structure(ModelConfig, tree["model"], "model"),
@@ -100,6 +124,8 @@ class EngineConfig:
             audio_streamer=streamer,
             voices_dir=tree["voices_dir"],
             request=Request(**{**given_fields(configured_request(tree)), **single}),
+            connector=connector,
+            pipeline=pipeline,
         )
 
 
@@ -112,7 +138,7 @@ def naming_stage(name: str | None) -> Iterator[None]:
 
 
 def _pipeline(tree: Mapping[str, Any]) -> EngineConfig:
-    stages, shared = tree["stages"], {key: tree[key] for key in ("voices_dir", "request")}
+    stages, shared = tree["stages"], {key: tree[key] for key in ("voices_dir", "request", "connector", "pipeline")}
     configured_request(tree)
     if not isinstance(stages, Mapping) or stages.keys() != _STAGE_KEYS.keys():
         raise ConfigError("stages must hold thinker and talker, and nothing else.")
@@ -127,13 +153,17 @@ def _pipeline(tree: Mapping[str, Any]) -> EngineConfig:
         thinker = EngineConfig.from_tree(stages["thinker"] | shared)
         if "mtp_head" in thinker.parts:
             raise ConfigError("a thinker writes text. Remove runner.mtp_head.")
+        if thinker.connector.role not in (None, "decode"):
+            raise ConfigError(f"an engine with connector.role={thinker.connector.role} writes nothing. Use +runner=ar.")
         model = stages["talker"]["model"]
         if model.get("path") is None:
             own = {key: stages["thinker"]["model"].get(key) for key in ("path", "revision", "weights", "dims")}
             own |= {key: model[key] for key in ("revision", "weights") if model.get(key) not in (None, "pretrained")}
             model = model | (own if has_own_talker(thinker.model) else {"path": "bundled:demo_voice"})
     with naming_stage("talker"):
-        talker = EngineConfig.from_tree(stages["talker"] | shared | {"model": model, "request": {}})
+        talker = EngineConfig.from_tree(
+            stages["talker"] | shared | {"model": model, "request": {}, "connector": {}, "pipeline": {}}
+        )
         if "mtp_head" not in talker.parts:
             raise ConfigError("runner.mtp_head is missing. Give it a _target_.")
         try:

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
+import attrs
+
 from omnirun import machine
 from omnirun.engine.intake import Intake
 from omnirun.engine.tracker import Tracker
@@ -87,6 +89,9 @@ class StepLoop:
             self.fail(error)
             raise
 
+    def counts(self) -> dict[str, int]:
+        return attrs.asdict(self.scheduler.counts) | attrs.asdict(self.runner.parts.capture.counts)
+
     def fail(self, error: BaseException) -> str:
         """Half a step cannot be resumed. Failing its requests leaves an engine that works, after Ctrl-C too."""
         self._unread, failed, self.trackers = None, self.trackers, {}
@@ -137,7 +142,7 @@ class StepLoop:
             self._end(self._read())
         plan = self.scheduler.schedule()
         self._draft(plan)
-        self.runner.execute_model(plan)
+        self._execute(plan)
         # With overlap, the device is busy with this step's backbone while the host reads the step before,
         # and with its sampling while the host waits for the last audio of the requests that ended there.
         ended = self._read()
@@ -152,6 +157,9 @@ class StepLoop:
         # First audio that has reached the host does not wait for the next step to be launched.
         if not self._overlap or (any(not self.trackers[key].samples for key in output.audio_keys) and output.ready):
             self._end(self._read())
+
+    def _execute(self, plan: SchedulerOutput) -> None:
+        self.runner.execute_model(plan)
 
     def _draft(self, plan: SchedulerOutput) -> None:
         if self._drafter is None:

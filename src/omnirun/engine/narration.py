@@ -80,6 +80,8 @@ class Narration:
 
     def absorb(self, chunk: Result) -> None:
         reading = self._readings[chunk.index]
+        if chunk.finish_reason == "length" and not reading.tracker.request.max_tokens:  # it was only to be read
+            chunk = attrs.evolve(chunk, finish_reason="stop")
         sampled = reading.tracker.request.sampling.draw.temperature > 0
         if chunk.finish_reason in ("abort", "error"):
             self._fail(chunk.index, chunk.finish_reason, chunk.error)

@@ -34,3 +34,12 @@ class Backend:
     quantizer: Quantizer | None = None
     kernels: Kernels = PYTORCH
     fuse: Fuse = lambda function: function
+    share: "Share | None" = None
+
+
+@attrs.frozen
+class Share:
+    """The part of a backbone that one of several processes runs. The rest of the model may be on the meta device."""
+
+    layers: Callable[[int], range]  # of so many
+    backend: Backend

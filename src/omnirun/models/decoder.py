@@ -106,13 +106,22 @@ class Placement(NamedTuple):
 
 class Decoder:
     def __init__(
-        self, spec: DecoderSpec, family: Family, reader: Reader, max_len: int, window: int = 0, *, paged: bool = True
+        self,
+        spec: DecoderSpec,
+        family: Family,
+        reader: Reader,
+        max_len: int,
+        window: int = 0,
+        *,
+        paged: bool = True,
+        own: range | None = None,
     ) -> None:
         """Unless it is `paged`, each sequence has one block of `max_len` positions."""
         self.spec, self.dtype = spec, reader.backend.dtype
         self._backend = backend = reader.backend
-        count = spec.num_hidden_layers
-        layers = tuple(_load_layer(spec, family, reader / f"layers.{i}") for i in range(count))
+        self.layers = range(spec.num_hidden_layers) if own is None else own
+        layers = tuple(_load_layer(spec, family, reader / f"layers.{i}") for i in self.layers)
+        count = len(layers)
         rope = rope_table(spec.rope, spec.rope_theta, spec.head_size, spec.max_position_embeddings, max_len)
         norm = reader.tensor("norm.weight", spec.hidden_size)
         sizes = spec.num_attention_heads, spec.kv_heads, spec.head_size
@@ -125,7 +134,7 @@ class Decoder:
 
     @property
     def bytes_per_position(self) -> int:
-        return 2 * self.spec.num_hidden_layers * self.spec.kv_heads * self.spec.head_size * self.dtype.itemsize
+        return 2 * max(len(self.layers), 1) * self.spec.kv_heads * self.spec.head_size * self.dtype.itemsize
 
     def new_cache(self, blocks: int, block_size: int) -> Cache:
         """Left uninitialized: attention reads only what was written, and the system commits pages as they are used."""
@@ -137,13 +146,24 @@ class Decoder:
         return tuple(tuple(one_layer() for _ in piece.layers) for piece in self._pieces)
 
     def __call__(self, x: Tensor, cache: Cache, placement: Placement) -> list[Tensor]:
-        """Each layer's input, then the last layer's output after the final norm: all [rows, width]."""
+        """Each layer's input, then the last one's output, normed if it ends the model: all [rows, width]."""
         states = [x]
         for piece, own in zip(self._pieces, cache, strict=True):
             *outputs, normed = self._run_stack(states[-1], *placement, piece, own)
             states += outputs
-        states[-1] = normed
+        if self.layers.stop == self.spec.num_hidden_layers:
+            states[-1] = normed
         return states
+
+
+def load_backbone(spec: DecoderSpec, family: Family, reader: Reader, max_len: int) -> Decoder:
+    if (share := reader.backend.share) is None:
+        return Decoder(spec, family, reader, max_len)
+    own = share.layers(spec.num_hidden_layers)
+    for layer in range(spec.num_hidden_layers):
+        if layer not in own:
+            reader.weights.skip(f"{reader.prefix}layers.{layer}.")
+    return Decoder(spec, family, attrs.evolve(reader, backend=share.backend), max_len, own=own)
 
 
 def run_stack(

@@ -24,6 +24,8 @@ class Weights(Protocol):
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
 
+    def skip(self, prefix: str) -> None: ...
+
     def finish(self, unused: Iterable[str]) -> None:
         """Fail if a tensor is left whose name matches none of the glob patterns `unused`."""
 
@@ -58,6 +60,9 @@ class FileWeights:
                 "Use the config that was saved with these weights."
             )
         return tensor
+
+    def skip(self, prefix: str) -> None:
+        self._left = {name: path for name, path in self._left.items() if not name.startswith(prefix)}
 
     def finish(self, unused: Iterable[str]) -> None:
         if strays := [name for name in self._left if not any(fnmatchcase(name, glob) for glob in unused)]:
@@ -96,6 +101,9 @@ class RandomWeights:
             pool = pool * 0.5 * (size / shape[0]) ** -0.5
         return pool.bfloat16().repeat(-(-size // len(pool)))[:size].view(shape)
 
+    def skip(self, prefix: str) -> None:
+        pass
+
     def finish(self, unused: Iterable[str]) -> None:
         pass
 
@@ -110,6 +118,11 @@ class Reader:
 
     def __truediv__(self, name: str) -> "Reader":
         return Reader(self.weights, self.backend, f"{self.prefix}{name}.")
+
+    def for_embeddings(self, depth: int) -> "Reader":
+        """They go with the first of a backbone's `depth` layers."""
+        share = self.backend.share
+        return attrs.evolve(self, backend=share.backend) if share and share.layers(depth).start == 0 else self
 
     def stored(self, name: str, *shape: int) -> Tensor:
         """In the checkpoint's own dtype."""
@@ -137,5 +150,5 @@ class Reader:
         """Every matrix of every model passes through here. A `tolerant` one may be quantized to 4 bits."""
         backend = self.backend
         stored = backend.quantizer(weight, tolerant=tolerant) if backend.quantizer else None
-        stored = weight.to(backend.matrix_dtype or backend.dtype) if stored is None else stored
+        stored = weight.to(backend.device, backend.matrix_dtype or backend.dtype) if stored is None else stored
         return Linear(backend.kernels.pack(stored, taps), bias, len(weight), taps, dilation)

@@ -1,11 +1,13 @@
 """What a request gives back."""
 
+import json
 from collections.abc import Sequence
 from typing import Literal, TypedDict
 
 import attrs
 import numpy as np
 import numpy.typing as npt
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -53,6 +55,25 @@ class Result:
             f"Result(id={self.id!r}, finish_reason={self.finish_reason!r}, tokens={len(self.token_ids)}{samples}, "
             f"tensors={list(self.tensors)}{error})"
         )
+
+
+def pack(result: Result) -> bytes:
+    """As a safetensors file, with the other fields in its metadata."""
+    fields = attrs.asdict(result, recurse=False)
+    audio, tensors = fields.pop("audio"), fields.pop("tensors")
+    tensors = tensors if audio is None else {"audio": torch.from_numpy(audio), **tensors}
+    return safetensors.torch.save(tensors, {"fields": json.dumps(fields)})
+
+
+def unpack(content: bytes) -> Result:
+    tensors = safetensors.torch.load(content)
+    audio = tensors.pop("audio").numpy() if "audio" in tensors else None
+    return Result(**json.loads(metadata_of(content)["fields"]), audio=audio, tensors=tensors)
+
+
+def metadata_of(content: bytes) -> dict[str, str]:
+    """safetensors gives it only for a file on disk."""
+    return dict(json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"])
 
 
 def join(chunks: Sequence[Result]) -> Result:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from omnirun.checking import Positive, checked
 from omnirun.models.qwen3_tts.codec import Codec
-from omnirun.request.prepared import PreparedRequest
+from omnirun.request.prepared import PreparedRequest, Prompt
 from omnirun.runner.protocols import CaptureManager, RunnerContext
 from omnirun.runner.transfer import upload, write
 
@@ -55,7 +55,7 @@ class AudioStreamer:
             prompt = request.prompt
             stream = self._streams[request.key] = _Stream(slot, prompt.length - prompt.primed, prompt.primed)
             if prompt.primed:
-                self._prime(request.key, prompt.rows[stream.first_row : prompt.length, :-1].tobytes())
+                self._prime(request.key, prompt)
         for tensor, saved in zip(self._state.per_slot(), stream.saved or (), strict=False):
             write(tensor[slot], saved)
         stream.slot, stream.saved = slot, None
@@ -63,7 +63,7 @@ class AudioStreamer:
     def suspend(self, key: int) -> None:
         """Frames that are not yet decoded need no saving: they come back among the request's rows."""
         if (stream := self._streams[key]).decoded or stream.primed:
-            stream.saved = [tensor[stream.slot].to("cpu", copy=True) for tensor in self._state.per_slot()]
+            stream.saved = [tensor.to("cpu", copy=True) for tensor in self.state_of(stream.slot)]
 
     def release(self, key: int) -> None:
         self._streams.pop(key, None)
@@ -92,10 +92,19 @@ class AudioStreamer:
                 pieces[key].append(samples)
         return {key: torch.cat(own) for key, own in pieces.items()}
 
-    def _prime(self, key: int, reference: bytes) -> None:
+    def state_of(self, slot: int) -> list[Tensor]:
+        return [tensor[slot] for tensor in self._state.per_slot()]
+
+    def remember(self, prompt: Prompt, state: list[Tensor]) -> None:
+        """The codec's state after this prompt's reference."""
+        self._primed[_reference(prompt)] = state
+        if len(self._primed) > _PRIMED_STATES:
+            self._primed.popitem(last=False)
+
+    def _prime(self, key: int, prompt: Prompt) -> None:
         """Bring the codec to the state that it has after the reference."""
-        stream, state = self._streams[key], self._state.per_slot()
-        if (primed := self._primed.pop(reference, None)) is None:
+        state = self.state_of((stream := self._streams[key]).slot)
+        if (primed := self._primed.pop(_reference(prompt), None)) is None:
             unvoiced = max(stream.primed - self._codec.vocoder_reach, 0)
             for start in range(0, unvoiced, self._sizes[-1]):
                 slots, first_rows, starts = upload([[stream.slot], [stream.first_row], [start]], self._rows.device)
@@ -103,12 +112,10 @@ class AudioStreamer:
                 self._codec.hear(codes, self._state, slots, starts)
             stream.decoded = unvoiced - stream.primed
             self.flush({key: 0}, ending=False)
-            primed = [tensor[stream.slot].clone() for tensor in state]
+            primed = [tensor.clone() for tensor in state]
         else:
-            torch._foreach_copy_([tensor[stream.slot] for tensor in state], primed)
-        self._primed[reference] = primed
-        if len(self._primed) > _PRIMED_STATES:
-            self._primed.popitem(last=False)
+            torch._foreach_copy_(state, primed)
+        self.remember(prompt, primed)
 
     def _run(self, due: dict[int, int]) -> dict[int, Tensor]:
         """The samples of each request's next `due` frames."""
@@ -131,3 +138,7 @@ class AudioStreamer:
     def _codes(self, frames: int, slots: Tensor, rows: Tensor) -> Tensor:
         positions = rows[:, None] + torch.arange(frames, device=slots.device)
         return self._rows[slots[:, None], positions.clamp(max=self._rows.shape[1] - 1), : self._codec.codebooks]
+
+
+def _reference(prompt: Prompt) -> bytes:
+    return prompt.rows[prompt.length - prompt.primed : prompt.length, :-1].tobytes()

@@ -1,7 +1,7 @@
 """The step: `execute_model` runs the backbone, and `sample_tokens` turns its logits into output."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from omnirun.models.decoder import Placement
 from omnirun.runner.audio_streamer import AudioStreamer
 from omnirun.runner.logits import GrammarOutput
 from omnirun.runner.output import AsyncModelRunnerOutput
-from omnirun.runner.protocols import Batch, Parts, RunnerContext, SlotOwner, Span
+from omnirun.runner.protocols import Batch, Parts, RunnerContext, SlotOwner, Span, Unit
 from omnirun.runner.token_chooser import SampleInputs, TokenChooser
 from omnirun.runner.transfer import upload, write
 from omnirun.scheduler.output import SchedulerOutput
@@ -31,15 +31,13 @@ class Runner:
     def __init__(self, context: RunnerContext, parts: Parts, streamer: AudioStreamer | None) -> None:
         self.context, self.parts, self.streamer = context, parts, streamer
         self._model, self._store, self._device = context.model, parts.request_store, context.backend.device
-        self._cache = self._model.backbone.new_cache(1, context.block_size)  # the scratch block alone
+        self.cache = self._model.backbone.new_cache(1, context.block_size)  # the scratch block alone
         self._owners: list[SlotOwner] = [x for x in (parts.sampler, parts.mtp_head, streamer) if x is not None]
         self._keys: set[int] = set()  # of the requests that some part knows, preempted ones included
-        self._encoded: dict[bytes, Tensor] = {}  # features' embeddings, by digest
+        self.encoded: dict[bytes, Tensor] = {}  # features' embeddings, by digest
         self._pending: ExecuteModelState | None = None
 
-        padding = torch.tensor([context.scratch_slot, 0], device=self._device).unbind()
-        sizes, rows = parts.input_batch.context_buckets, parts.input_batch.max_captured_rows
-        self._captured_forward = parts.capture.wrap(self._forward_unit, padding, sizes, rows)
+        self._captured_forward = self._capture_forward()
         self._choose = TokenChooser(context, parts)
 
     def profile(self) -> int:
@@ -55,7 +53,7 @@ class Runner:
 
     def capture_model(self, num_blocks: int) -> int:
         """Allocate the KV cache, then record the CUDA graphs on it. Returns the bytes that the graphs took."""
-        self._cache = self._model.backbone.new_cache(num_blocks + 1, self.context.block_size)
+        self.cache = self._model.backbone.new_cache(num_blocks + 1, self.context.block_size)
         before = machine.memory_bytes(self._device)
         self.parts.capture.capture()
         return max(before - machine.memory_bytes(self._device), 0)
@@ -105,7 +103,7 @@ class Runner:
 
     def reset(self) -> None:
         """Forget every request, and a step that an exception cut short."""
-        self._pending, self._encoded = None, {}
+        self._pending, self.encoded = None, {}
         self._release(list(self._keys))
 
     def prepare(self, plan: SchedulerOutput) -> Batch | None:
@@ -137,13 +135,16 @@ class Runner:
             spans.append(Span(request, slot, start, length, start + length > request.first_sample, drafts))
         return input_batch.prepare(spans) if spans else None
 
+    def forget_features(self, digests: Iterable[bytes]) -> None:
+        for digest in digests:
+            del self.encoded[digest]
+
     def _encode(self, plan: SchedulerOutput) -> None:
-        for digest in plan.evicted_features:
-            del self._encoded[digest]
+        self.forget_features(plan.evicted_features)
         for feature in plan.encoder_inputs:
             assert self._model.encoder, "only a model that has one makes features"
             data = upload(feature.data, self._device, self.context.backend.dtype)
-            self._encoded[feature.digest] = self._model.encoder(data, feature.length)
+            self.encoded[feature.digest] = self._model.encoder(data, feature.length)
 
     def _release(self, keys: Iterable[int]) -> None:
         for key in keys:
@@ -155,14 +156,25 @@ class Runner:
 
     def _forward(self, placement: Placement, spans: Iterable[tuple[int, Span]] = ()) -> list[Tensor]:
         embeddings = self._model.embed(self._store.rows[placement.slots, placement.positions])
+        for row, given in self._given_embeddings(spans):
+            embeddings.narrow(0, row, len(given)).copy_(given)
+        return self._model.backbone(embeddings, self.cache, placement)
+
+    def _given_embeddings(self, spans: Iterable[tuple[int, Span]]) -> Iterator[tuple[int, Tensor]]:
+        """Those that no stored row gives, on the device, each after its first row in the step."""
         for row, span in spans:
             prompt, start, stop = span.request.prompt, span.start, span.start + span.length
             for position, given in prompt.embeds_within(start, stop):
-                write(embeddings.narrow(0, row + position - start, len(given)), given)
+                yield row + position - start, upload(given, self._device, self.context.backend.dtype)
             for feature in prompt.features_within(start, stop):
-                encoded = self._encoded[feature.digest][max(start - feature.start, 0) : stop - feature.start]
-                embeddings.narrow(0, row + max(feature.start - start, 0), len(encoded)).copy_(encoded)
-        return self._model.backbone(embeddings, self._cache, placement)
+                encoded = self.encoded[feature.digest][max(start - feature.start, 0) : stop - feature.start]
+                yield row + max(feature.start - start, 0), encoded
+
+    def _capture_forward(self) -> Unit:
+        batch, padding = self.parts.input_batch, torch.tensor([self.context.scratch_slot, 0], device=self._device)
+        return self.parts.capture.wrap(
+            self._forward_unit, padding.unbind(), batch.context_buckets, batch.max_captured_rows
+        )
 
     def _forward_unit(self, context: int, slots: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
         return tuple(self._forward(self.parts.input_batch.place(slots, positions, (len(slots), 1, context))))

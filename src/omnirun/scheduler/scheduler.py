@@ -2,6 +2,7 @@
 
 import bisect
 import heapq
+from collections.abc import Callable
 from typing import Literal
 
 import attrs
@@ -39,6 +40,8 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig, pool: BlockPool, encoder_cache_tokens: int = 0) -> None:
         self.config, self.pool, self.counts = config, pool, Counts()
         self.encoder = EncoderBudget(config.max_encoder_tokens, encoder_cache_tokens)
+        # The positions that a request starts with, given those in the prefix cache. A connector may bring more.
+        self.head_start: Callable[[Sequence, int], int] = lambda sequence, known: known
         self.clear()
 
     def clear(self) -> None:
@@ -130,9 +133,10 @@ class Scheduler:
             if count := self._chunk(sequence, sequence.num_computed, budget, plan):
                 budget -= self._advance(sequence, count, plan)
         while budget and (waiting := self._next_waiting()) and (hits := self._room_for(waiting)) is not False:
-            if not (count := self._chunk(waiting, len(hits) * block_size, budget, plan)):
+            done = self.head_start(waiting, len(hits) * block_size)
+            if not (count := self._chunk(waiting, done, budget, plan)):
                 break
-            budget -= self._admit(waiting, hits, count, plan)
+            budget -= self._admit(waiting, hits, done, count, plan)
         return plan
 
     def add_drafts(self, key: int, drafts: list[int], plan: SchedulerOutput) -> None:
@@ -172,8 +176,7 @@ class Scheduler:
             return False
         pool, hits = self.pool, []
         if pool.max_idle:
-            reusable = min(sequence.num_known - 1, max(sequence.request.first_export, sequence.num_exported))
-            hits = pool.find(sequence.block_hashes(0, reusable // pool.block_size, pool.block_size))
+            hits = pool.find(sequence.block_hashes(0, sequence.reusable // pool.block_size, pool.block_size))
         return pool.blocks_for(sequence.num_known) - pool.num_held(hits) <= pool.num_free and hits
 
     def _blocks_lacking(self, sequence: Sequence) -> int:
@@ -203,14 +206,14 @@ class Scheduler:
         cached.new_block_ids.append(sequence.block_ids[sequence.num_sent_blocks :])
         return self._feed(sequence, count, plan)
 
-    def _admit(self, sequence: Sequence, hits: list[int], count: int, plan: SchedulerOutput) -> int:
+    def _admit(self, sequence: Sequence, hits: list[int], done: int, count: int, plan: SchedulerOutput) -> int:
         heapq.heappop(self._waiting)
         bisect.insort(self._running, sequence, key=lambda other: other.rank)
         self.pool.share(hits)
         sequence.block_ids = hits + self.pool.take(self.pool.blocks_for(sequence.num_known) - len(hits))
         sequence.running, sequence.num_remembered_blocks = True, len(hits)
-        sequence.num_computed = done = len(hits) * self.pool.block_size
-        self.counts.prefix_hit_tokens += max(done - sequence.num_exported, 0)
+        sequence.num_computed = done
+        self.counts.prefix_hit_tokens += max(len(hits) * self.pool.block_size - sequence.num_exported, 0)
         plan.new_requests.append(NewRequestData(sequence.snapshot(), sequence.block_ids.copy(), done))
         return self._feed(sequence, count, plan)
 

@@ -39,6 +39,11 @@ class Sequence:
         """The rows before the last sampled one, which has not been fed."""
         return max(self.num_known - 1, self.request.prompt.length)
 
+    @property
+    def reusable(self) -> int:
+        """The first rows, whose KV may come from elsewhere: nothing is sampled or exported from them."""
+        return min(self.num_known - 1, max(self.request.first_export, self.num_exported))
+
     def append(self, codes: list[int]) -> None:
         self.rows[self.num_known, : len(codes)] = codes
         self.num_known += 1

@@ -19,3 +19,7 @@ class ServerConfig:
     max_text: Positive = 4096  # characters to speak in one request or utterance
     idle_timeout_s: Seconds = 30.0
     drain_timeout_s: Seconds = 30.0
+
+
+def url_of(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -27,6 +27,8 @@ class Gate:
         self._patience = service.config.idle_timeout_s
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
         status, complete = None, False
 
         async def timed_send(message: Message) -> None:

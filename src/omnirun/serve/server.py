@@ -1,11 +1,9 @@
 """Runs the app under uvicorn until a signal, then lets running requests finish."""
 
-import asyncio
 import logging
 import math
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any
 
@@ -13,6 +11,7 @@ import uvicorn
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from omnirun.serve.app import make_app
+from omnirun.serve.config import url_of
 from omnirun.serve.service import Service
 
 logger = logging.getLogger(__name__)
@@ -45,12 +44,10 @@ class Server(uvicorn.Server):
         self._stalled: dict[tuple[object, ...], float] = {}  # a connection in one state, and since when
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        # A thread for each request that needs one, so that a slow recording or grammar holds up no other.
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * self._service.capacity))
+        self._service.add_threads()
         await super().startup(sockets)
         for listener in sockets or ():
-            host, port = listener.getsockname()[:2]
-            logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+            logger.info("Serving on %s", url_of(*listener.getsockname()[:2]))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal ends the wait."""

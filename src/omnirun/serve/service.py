@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 
@@ -48,6 +49,10 @@ class Service:
     def speech(self) -> Speech:
         assert self.speaker.speech, "only a server that speaks has speech routes"
         return self.speaker.speech
+
+    def add_threads(self) -> None:
+        """To the running loop: one for each request that needs it, so a slow recording or grammar holds up no other."""
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * self.capacity))
 
     async def trouble(self) -> str | None:
         """Why it cannot serve. After a failed step, a small request shows whether the engine has recovered."""

@@ -19,7 +19,7 @@ from omnirun.files import user_path, write_json
 from omnirun.models.model import Model
 from omnirun.request.request import Request
 from omnirun.tasks.job import BenchConfig, Job, output_folder
-from omnirun.tasks.metrics import Meter
+from omnirun.tasks.metrics import Meter, engine_facts
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def run_bench(job: Job) -> int:
 
     runs = [_measure(assembly.engine, requests) for _ in range(bench.warmup + bench.repeats)][bench.warmup :]
     median = sorted(runs, key=lambda run: run.wall_s)[len(runs) // 2]
-    metrics = median.report(assembly, startup_s)
+    metrics = median.report(engine_facts(assembly), startup_s)
     metrics |= {"bench": attrs.asdict(bench), "repeats_wall_s": [run.wall_s for run in runs]}
     folder = output_folder(job.files.output, job.run_dir)
     folder.mkdir(parents=True, exist_ok=True)
@@ -74,7 +74,7 @@ def _requests(bench: BenchConfig) -> list[Request]:
 
 def _spoken(request: Request, thinker: Model) -> Request:
     """A pipeline's thinker writes letters, and its talker makes as many frames."""
-    letters = thinker.vocabulary and [thinker.vocabulary.encode_plain(letter)[-1] for letter in "aeiou"]
+    letters = [thinker.vocabulary.encode_plain(letter)[-1] for letter in "aeiou"] if thinker.vocabulary else None
     talker = {"max_tokens": request.max_tokens, "ignore_eos": True}
     return attrs.evolve(request, allowed_token_ids=letters, talker=talker)
 

@@ -1,13 +1,15 @@
 """task=generate: one request or a file of them, into a result folder."""
 
 import contextlib
+import functools
 import heapq
 import logging
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import attrs
 from rich.console import Console
@@ -16,7 +18,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from omnirun import files
 from omnirun.engine import narration
 from omnirun.engine.assemble import assemble
-from omnirun.engine.engine import Engine, generate_by_segment
+from omnirun.engine.engine import generate_by_segment
 from omnirun.errors import ConfigError, RequestError
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields
 from omnirun.request.result import Result
@@ -24,10 +26,12 @@ from omnirun.tasks.folder import ResultFolder
 from omnirun.tasks.identity import RowDigests, job_settings, sha256
 from omnirun.tasks.inputs import BAD_ID, InputFile, Row
 from omnirun.tasks.job import Job, output_folder
-from omnirun.tasks.metrics import Meter
+from omnirun.tasks.metrics import Meter, engine_facts
 from omnirun.tasks.segment_store import SegmentStore
 
 logger = logging.getLogger(__name__)
+
+Run = Callable[[Iterable[tuple[Request, narration.Progress]]], Iterator[Result]]
 
 _DEFAULT_QUESTION = "Why is the sky blue?"
 _DEFAULT_SENTENCE = "This machine turns written words into speech."
@@ -55,7 +59,7 @@ def run_generate(job: Job) -> int:
                     "Nothing to do: %s already holds all %d results. overwrite=true starts afresh.", path, total
                 )
                 return 0
-        assembly = assemble(job.engine, probe=single)
+        run, facts = _start(job, single, stack)
         startup_s = time.perf_counter() - started
 
         # A dated folder is made only now, so that a refused job leaves nothing behind.
@@ -64,8 +68,8 @@ def run_generate(job: Job) -> int:
         unfinished = (row for row in rows if not folder.is_finished(row))
         window = _PRIORITY_WINDOW if total else 0  # a pipe is not kept waiting
         ordered = map(digested, _by_priority(unfinished, job.request.priority or 0, window))
-        meter = _fill(folder, assembly.engine, ordered, total, job.request.audio_format or "wav", single)
-        files.write_json(folder.path / "metrics.json", meter.report(assembly, startup_s), folder.scratch)
+        meter = _fill(folder, run, ordered, total, job.request.audio_format or "wav", single)
+        files.write_json(folder.path / "metrics.json", meter.report(facts(), startup_s), folder.scratch)
         if not meter.errors:
             folder.end()
     made = f"{meter.audio_s:.1f} s of audio" if meter.audio_s else f"{meter.output_tokens} tokens"
@@ -74,13 +78,27 @@ def run_generate(job: Job) -> int:
     return 1 if meter.errors else 0
 
 
+def _start(job: Job, probe: Request | None, stack: contextlib.ExitStack) -> tuple[Run, Callable[[], dict[str, Any]]]:
+    """What runs the requests, and what describes it afterwards."""
+    if job.ray.workers:
+        from omnirun.distributed.cluster import joined
+
+        recipe, options = stack.enter_context(joined(job))
+        from omnirun.distributed.workers import Workers
+
+        workers = Workers(recipe, options, job.ray.workers, job.engine.scheduler.max_batch, probe)
+        return workers.run, workers.facts
+    assembly = assemble(job.engine, probe)
+    return functools.partial(generate_by_segment, assembly.engine), functools.partial(engine_facts, assembly)
+
+
 def _fill(
-    folder: ResultFolder, engine: Engine, rows: Iterable[Row], total: int | None, format_: str, single: Request | None
+    folder: ResultFolder, run: Run, rows: Iterable[Row], total: int | None, format_: str, single: Request | None
 ) -> Meter:
     columns, meter = (*Progress.get_default_columns(), MofNCompleteColumn()), Meter()
     with Progress(*columns, console=Console(stderr=True), disable=bool(single and not single.text_file)) as progress:
         bar = progress.add_task("Generating", total=total, completed=folder.num_finished)
-        for row, result, earlier in _run(engine, rows, folder.scratch):
+        for row, result, earlier in _run(run, rows, folder.scratch):
             meter.add(result, opens=not earlier.progress.segments)
             if not result.finish_reason:
                 earlier.append(result)
@@ -122,7 +140,7 @@ def _lasting_path(job: Job, source: Row | InputFile, identity: object) -> Path |
     return Path("outputs") / f"{Path(name).stem[:60]}-{sha256(identity)[:10]}" if name else None
 
 
-def _run(engine: Engine, rows: Iterable[Row], scratch: Path) -> Iterator[tuple[Row, Result, SegmentStore]]:
+def _run(run: Run, rows: Iterable[Row], scratch: Path) -> Iterator[tuple[Row, Result, SegmentStore]]:
     """Each result, or segment of a long text, with its row and the segments before it."""
     in_flight: dict[int, tuple[Row, SegmentStore]] = {}
 
@@ -133,7 +151,7 @@ def _run(engine: Engine, rows: Iterable[Row], scratch: Path) -> Iterator[tuple[R
             request = attrs.evolve(row.request, id=row.id) if isinstance(row.request, Request) else Request()
             yield request if earlier.seed is None else attrs.evolve(request, seed=earlier.seed), earlier.progress
 
-    for result in generate_by_segment(engine, jobs()):
+    for result in run(jobs()):
         row, earlier = in_flight.pop(result.index) if result.finish_reason else in_flight[result.index]
         error = str(row.request) if isinstance(row.request, RequestError) else result.error
         if error and row.line:

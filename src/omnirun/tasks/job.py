@@ -1,13 +1,15 @@
 """The typed form of a whole command line."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import attrs
+from msgspec import Meta
 
 from omnirun.checking import Count, Positive, checked, structure
 from omnirun.compose import Composed
 from omnirun.engine.config import EngineConfig, configured_request
+from omnirun.errors import ConfigError
 from omnirun.files import user_path
 from omnirun.request.request import Request
 from omnirun.serve.config import ServerConfig
@@ -36,16 +38,31 @@ class FilesConfig:
     overwrite: bool
 
 
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class RayConfig:
+    workers: Count = 0  # for a job, or a server's replicas; 0 runs without Ray
+    address: str | None = None  # None: a cluster of its own, on loopback
+    cpus: Annotated[float, Meta(gt=0)] | None = None  # for each; None: an equal share
+    gpus: Annotated[float, Meta(ge=0)] | None = None  # None: one, if there are any
+
+
 @attrs.frozen(kw_only=True)
 class Job:
     task: TaskConfig
     engine: EngineConfig
     bench: BenchConfig
     server: ServerConfig
+    ray: RayConfig
     files: FilesConfig
     request: Request  # all of `request.*`
     run_dir: Path
     tree: dict[str, Any]
+
+    def __attrs_post_init__(self) -> None:
+        if self.ray.address is not None and not self.ray.workers:
+            raise ConfigError("ray.address needs ray.workers. Give their number.")
+        if self.ray.workers and (self.task.name not in ("generate", "serve") or self.engine.pipeline.ranks > 1):
+            raise ConfigError("ray.workers is for task=generate or task=serve, without pipeline.ranks. Remove it.")
 
     @classmethod
     def from_composed(cls, composed: Composed) -> "Job":
@@ -55,6 +72,7 @@ class Job:
             engine=EngineConfig.from_tree(tree),
             bench=structure(BenchConfig, tree["bench"], "bench"),
             server=structure(ServerConfig, tree["server"], "server"),
+            ray=structure(RayConfig, tree["ray"], "ray"),
             files=structure(FilesConfig, {key: tree[key] for key in attrs.fields_dict(FilesConfig)}, ""),
             request=configured_request(tree),
             run_dir=composed.run_dir,

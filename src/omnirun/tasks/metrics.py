@@ -46,10 +46,8 @@ class Meter:
             if opens and (audible := np.abs(result.audio) > _AUDIBLE).any():
                 self._leading_silence_ms.append(1e3 * int(audible.argmax()) / result.sample_rate)
 
-    def report(self, assembly: Assembly, startup_s: float) -> dict[str, Any]:
-        backend, speech = assembly.loop.runner.context.backend, assembly.root.intake.speaker.model.speech
-        cuda = backend.device.type == "cuda"
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    def report(self, facts: dict[str, Any], startup_s: float) -> dict[str, Any]:
+        """`facts` are the engine's."""
         return {
             "requests": self.requests,
             "errors": self.errors,
@@ -61,28 +59,38 @@ class Meter:
             "rtf": self.wall_s / self.audio_s if self.audio_s else None,
             "first_output_ms": _spread(self._first_output_ms),
             "leading_silence_ms": _spread(self._leading_silence_ms),
-            **assembly.counts(),
-            "graph_bytes": assembly.graph_bytes,
-            "peak_memory_bytes": {
-                "host": peak,
-                "device": torch.cuda.max_memory_allocated(backend.device) if cuda else None,
-            },
-            "compile": assembly.compiler.mode,
-            "dtype": str(backend.dtype).removeprefix("torch."),
-            "codec_dtype": speech and str(speech.codec.matrix_dtype).removeprefix("torch."),
-            "quantize": backend.quantizer and backend.quantizer.recipe,
-            "hardware": {
-                "device": str(backend.device),
-                "cpu": machine.processor(),
-                "threads": torch.get_num_threads(),
-                "gpu": torch.cuda.get_device_name(backend.device) if cuda else None,
-            },
-            "versions": {
-                "omnirun": omnirun.__version__,
-                "python": platform.python_version(),
-                **{name: importlib.metadata.version(name) for name in ("torch", "transformers")},
-            },
+            **facts["counts"],
+            **{name: value for name, value in facts.items() if name != "counts"},
         }
+
+
+def engine_facts(assembly: Assembly) -> dict[str, Any]:
+    backend, speech = assembly.loop.runner.context.backend, assembly.root.intake.speaker.model.speech
+    cuda = backend.device.type == "cuda"
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {
+        "counts": assembly.counts(),
+        "graph_bytes": assembly.graph_bytes,
+        "peak_memory_bytes": {
+            "host": peak,
+            "device": torch.cuda.max_memory_allocated(backend.device) if cuda else None,
+        },
+        "compile": assembly.compiler.mode,
+        "dtype": str(backend.dtype).removeprefix("torch."),
+        "codec_dtype": speech and str(speech.codec.matrix_dtype).removeprefix("torch."),
+        "quantize": backend.quantizer and backend.quantizer.recipe,
+        "hardware": {
+            "device": str(backend.device),
+            "cpu": machine.processor(),
+            "threads": torch.get_num_threads(),
+            "gpu": torch.cuda.get_device_name(backend.device) if cuda else None,
+        },
+        "versions": {
+            "omnirun": omnirun.__version__,
+            "python": platform.python_version(),
+            **{name: importlib.metadata.version(name) for name in ("torch", "transformers")},
+        },
+    }
 
 
 def _spread(values: Sequence[float]) -> dict[str, float | None]:

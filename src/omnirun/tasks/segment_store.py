@@ -5,16 +5,14 @@ import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import attrs
-import safetensors.torch
-import torch
+import safetensors
 
 import omnirun
 from omnirun import files
 from omnirun.engine.narration import Progress
-from omnirun.request.result import Result, Samples
+from omnirun.request.result import Result, Samples, pack, unpack
 from omnirun.tasks.inputs import Row
 
 
@@ -25,29 +23,21 @@ class SegmentStore:
         self._scratch, self._folder = scratch, scratch / name
         self.progress, self.seed = Progress(), None
         while self._path(self.progress.segments).exists():
-            with self._open(self.progress.segments) as file:
+            with safetensors.safe_open(self._path(self.progress.segments), "pt") as file:
                 self._count(file.get_slice("audio").get_shape()[0])
                 self.seed = json.loads(file.metadata()["fields"])["seed"]
 
     def append(self, chunk: Result) -> None:
-        fields = attrs.asdict(chunk, recurse=False)
-        tensors = {"audio": torch.from_numpy(fields.pop("audio")), **fields.pop("tensors")}
         self._folder.mkdir(exist_ok=True)
-        content = safetensors.torch.save(tensors, {"fields": json.dumps(fields)})
-        files.write_bytes(self._path(self.progress.segments), content, self._scratch)
-        self._count(len(tensors["audio"]))
+        files.write_bytes(self._path(self.progress.segments), pack(chunk), self._scratch)
+        self._count(0 if chunk.audio is None else len(chunk.audio))
 
     def chunks(self) -> Iterator[Result]:
         """Without their audio."""
-        for number in range(self.progress.segments):
-            with self._open(number) as file:
-                tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys() if name != "audio"}
-                yield Result(**json.loads(file.metadata()["fields"]), tensors=tensors)
+        return (attrs.evolve(chunk, audio=None) for chunk in self._stored())
 
     def audio(self) -> Iterator[Samples]:
-        for number in range(self.progress.segments):
-            with self._open(number) as file:
-                yield file.get_tensor("audio").numpy()
+        return (chunk.audio for chunk in self._stored() if chunk.audio is not None)
 
     def delete(self) -> None:
         if self.progress.segments:
@@ -59,5 +49,5 @@ class SegmentStore:
     def _path(self, number: int) -> Path:
         return self._folder / f"{number}.safetensors"
 
-    def _open(self, number: int) -> Any:
-        return safetensors.safe_open(self._path(number), "pt")
+    def _stored(self) -> Iterator[Result]:
+        return (unpack(self._path(number).read_bytes()) for number in range(self.progress.segments))

@@ -6,9 +6,12 @@ import signal
 import socket
 from pathlib import Path
 
+import attrs
+
 from omnirun.engine.assemble import assemble
 from omnirun.errors import ConfigError
 from omnirun.files import user_path
+from omnirun.models.checkpoint import find_checkpoint
 from omnirun.request.request import PROMPT_FIELDS, given_fields
 from omnirun.serve.config import ServerConfig
 from omnirun.tasks.job import Job
@@ -34,12 +37,27 @@ def run_serve(job: Job) -> int:
     with _bind(job.server) as listener:
         if not api_key and not is_loopback(listener.getsockname()[0]):
             logger.warning("anyone who can reach %s can use this server. Set OMNIRUN_API_KEY.", job.server.host)
-        assembly, path = assemble(job.engine), job.engine.model.path
+        path = job.engine.model.path
         name = Path(path).resolve().name if user_path(path).is_dir() else path.removeprefix("bundled:")
-        with assembly.engine:
-            server = Server(Service(assembly, job.server, name), api_key)
-            server.run([listener])
-    return 130 if server.signal == signal.SIGINT else 0
+        if job.ray.workers:
+            config = attrs.evolve(job.server, port=listener.getsockname()[1])
+            listener.close()
+            ended_by = _serve_replicas(job, config, name, api_key)
+        else:
+            with (assembly := assemble(job.engine)).engine:
+                (server := Server(Service(assembly, job.server, name), api_key)).run([listener])
+            ended_by = server.signal
+    return 130 if ended_by == signal.SIGINT else 0
+
+
+def _serve_replicas(job: Job, config: ServerConfig, name: str, api_key: str | None) -> int | None:
+    from omnirun.distributed.cluster import joined
+
+    find_checkpoint(job.engine.model, with_weights=False)  # a mistyped path need not wait for a cluster
+    with joined(job) as (recipe, options):
+        from omnirun.distributed.replicas import serve_replicas
+
+        return serve_replicas(recipe, options, job.ray.workers, job.engine.scheduler.max_batch, config, name, api_key)
 
 
 def _bind(config: ServerConfig) -> socket.socket:

@@ -6,7 +6,7 @@ from torch import Tensor
 from omnirun.errors import ConfigError
 from omnirun.models.backend import Backend
 from omnirun.models.checkpoint import Checkpoint, ModelConfig
-from omnirun.models.decoder import Decoder, Family
+from omnirun.models.decoder import Family, load_backbone
 from omnirun.models.model import Model, Speech, ThinkerLink, longest_sequence
 from omnirun.models.qwen3_omni.spec import OmniSpec, SpeakingSpec, TalkerGenerationSpec
 from omnirun.models.qwen3_tts.codec import Codec
@@ -52,10 +52,11 @@ def load_omni_talker(checkpoint: Checkpoint, backend: Backend, config: ModelConf
         Reader(weights, backend) / "talker",
         (talker.text_hidden_size, talker.intermediate_size, talker.hidden_size),
     )
-    table = Reader(weights, backend).stored("thinker.model.embed_tokens.weight", talker.text_vocab_size, sizes[0])
-    embed = RowEmbedding(talker, reader, table, Projection(reader / "text_projection", *sizes))
+    early = Reader(weights, backend).for_embeddings(talker.num_hidden_layers)
+    table = early.stored("thinker.model.embed_tokens.weight", talker.text_vocab_size, sizes[0])
+    embed = RowEmbedding(talker, early / "talker", table, Projection(early / "talker.text_projection", *sizes))
     project = Projection(reader / "hidden_projection", *sizes)
-    backbone = Decoder(talker, Family(qk_norm=True, experts=True, shared_expert=True), reader / "model", max_len)
+    backbone = load_backbone(talker, Family(qk_norm=True, experts=True, shared_expert=True), reader / "model", max_len)
 
     wav, wav_reader = omni.code2wav_config, Reader(weights, codec_backend(config, backend)) / "code2wav"
     vocoder = load_vocoder(wav, wav_reader, wav.hidden_size, trims=True)

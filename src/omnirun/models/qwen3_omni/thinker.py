@@ -4,7 +4,7 @@ import attrs
 
 from omnirun.models.backend import Backend
 from omnirun.models.checkpoint import Checkpoint, ModelConfig
-from omnirun.models.decoder import Decoder, Family
+from omnirun.models.decoder import Family, load_backbone
 from omnirun.models.model import Model, longest_sequence
 from omnirun.models.qwen3_omni.audio_encoder import AudioEncoder
 from omnirun.models.qwen3_omni.prompt import ThinkerPrompter
@@ -23,7 +23,7 @@ def load_thinker(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) 
     weights = checkpoint.weights()
     reader = Reader(weights, backend) / "thinker"
     encoder = AudioEncoder(thinker.audio_config, mel, reader / "audio_tower")
-    backbone = Decoder(text, Family(qk_norm=True, experts=True), reader / "model", max_len)
+    backbone = load_backbone(text, Family(qk_norm=True, experts=True), reader / "model", max_len)
     model = text_model(
         checkpoint, reader, backbone, text.vocab_size, max_len, spec.im_end_token_id, tied=thinker.tie_word_embeddings
     )

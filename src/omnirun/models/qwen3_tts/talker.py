@@ -9,7 +9,7 @@ from omnirun.errors import ConfigError
 from omnirun.kernels.linear import linear
 from omnirun.models.backend import Backend
 from omnirun.models.checkpoint import Checkpoint, ModelConfig
-from omnirun.models.decoder import Decoder, Family
+from omnirun.models.decoder import Decoder, Family, load_backbone
 from omnirun.models.model import CodePredictor, Model, Speech, longest_sequence
 from omnirun.models.qwen3_tts.cloner import Cloner
 from omnirun.models.qwen3_tts.codec import load_codec
@@ -76,13 +76,15 @@ def load_talker(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) -
 
     weights, codec_weights = checkpoint.weights(), checkpoint.weights("speech_tokenizer")
     reader, text_width = Reader(weights, backend) / "talker", talker.text_hidden_size
-    table = reader.stored("model.text_embedding.weight", talker.text_vocab_size, text_width)
-    embed = RowEmbedding(
-        talker, reader, table, Projection(reader / "text_projection", text_width, text_width, talker.hidden_size)
-    )
-    backbone = Decoder(talker, _QWEN3, reader / "model", max_len)
+    early = reader.for_embeddings(talker.num_hidden_layers)
+    table = early.stored("model.text_embedding.weight", talker.text_vocab_size, text_width)
+    project = Projection(early / "text_projection", text_width, text_width, talker.hidden_size)
+    embed = RowEmbedding(talker, early, table, project)
+    backbone = load_backbone(talker, _QWEN3, reader / "model", max_len)
     cloner = None
-    if clones:
+    if clones and backend.device.type == "meta":
+        weights.skip("speaker_encoder.")
+    elif clones:
         blank = embed(torch.tensor([_blank_row(spec)], device=backend.device))[0]
         cloner = _load_cloner(checkpoint, talker, weights, codec_weights, blank)
     speech = Speech(

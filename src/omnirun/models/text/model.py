@@ -6,7 +6,7 @@ from omnirun.checking import Positive
 from omnirun.errors import ConfigError
 from omnirun.models.backend import Backend
 from omnirun.models.checkpoint import Checkpoint, ModelConfig
-from omnirun.models.decoder import Decoder, DecoderSpec, Family
+from omnirun.models.decoder import Decoder, DecoderSpec, Family, load_backbone
 from omnirun.models.model import Model, longest_sequence
 from omnirun.models.text.prompt import TextPrompter
 from omnirun.models.text.vocabulary import load_vocabulary
@@ -52,7 +52,7 @@ def load_text_model(checkpoint: Checkpoint, backend: Backend, config: ModelConfi
         )
     max_len, weights = longest_sequence(config.max_len, spec.max_position_embeddings), checkpoint.weights()
     reader = Reader(weights, backend)
-    backbone = Decoder(spec, FAMILIES[spec.model_type][1], reader / "model", max_len)
+    backbone = load_backbone(spec, FAMILIES[spec.model_type][1], reader / "model", max_len)
     model = text_model(
         checkpoint, reader, backbone, spec.vocab_size, max_len, spec.eos_token_id, tied=spec.tie_word_embeddings
     )
@@ -72,7 +72,7 @@ def text_model(
 ) -> Model:
     """All that lies around a backbone, for a vocabulary of this `size`."""
     generation, width = checkpoint.read("generation_config", _Generation, optional=True), backbone.spec.hidden_size
-    table = reader.stored("model.embed_tokens.weight", size, width)
+    table = reader.for_embeddings(backbone.spec.num_hidden_layers).stored("model.embed_tokens.weight", size, width)
     tied = tied and f"{reader.prefix}lm_head.weight" not in reader.weights
     head = reader.layer(table) if tied else (reader / "lm_head").linear(size, width)
     eos = eos if generation.eos_token_id is None else generation.eos_token_id

@@ -1,0 +1,93 @@
+"""What each hop between processes costs, on one machine. A figure is the median of runs taken in turns."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+import omnirun
+from omnirun import Request, machine
+from omnirun.distributed.exchange import Exchange
+
+SENTENCES = Path(__file__).with_name("sentences.txt")
+
+
+def medians(rounds: int, **runs: Callable[[int], float]) -> dict[str, float]:
+    times = [{name: run(number) for name, run in runs.items()} for number in range(rounds)]
+    return {name: statistics.median(row[name] for row in times) for name in runs}
+
+
+def milliseconds(run: Callable[[int], object]) -> Callable[[int], float]:
+    def timed(number: int) -> float:
+        started = time.perf_counter()
+        run(number)
+        return 1e3 * (time.perf_counter() - started)
+
+    return timed
+
+
+def wall_s(folder: Path, *command: str, **environment: str) -> float:
+    output = f"output={folder / 'out'}", "overwrite=true"
+    subprocess.run(
+        [sys.executable, "-m", *command, *output], check=True, capture_output=True, env=os.environ | environment
+    )
+    return json.loads((folder / "out" / "metrics.json").read_text())["wall_s"]
+
+
+def connector(folder: Path, rounds: int) -> Iterator[str]:
+    roles = {role: [f"connector.role={role}", f"connector.path={folder}"] for role in ("prefill", "decode")}
+    engines = {name: omnirun.load("ar", "cache.prefix=false", *keys) for name, keys in {"one": [], **roles}.items()}
+
+    def first_token(engine: omnirun.Engine) -> Callable[[int], float]:
+        return milliseconds(lambda number: engine.generate([Request(token_ids=[number + 9] * 512, max_tokens=1)]))
+
+    ms = medians(5 * rounds, **{name: first_token(engine) for name, engine in engines.items()})
+    size = next(folder.iterdir()).stat().st_size / 1e6
+    yield f"512 tokens, {size:.0f} MB: " + ", ".join(f"{name} {value:.0f} ms" for name, value in ms.items())
+    exchange, window = Exchange(folder, 2**30, {}), {"embeddings": torch.randn(104, 2048).bfloat16()}
+    ms = medians(
+        5 * rounds,
+        send=milliseconds(lambda number: exchange.send(bytes([number]), window)),
+        receive=milliseconds(lambda number: exchange.receive(bytes([number]))),
+    )
+    yield f"8 s of encoded audio: {ms['send']:.1f} ms to send, {ms['receive']:.1f} ms to receive"
+
+
+def ranks(folder: Path, rounds: int) -> Iterator[str]:
+    """One thread for each process, so that both sides have the same arithmetic."""
+    job = "omnirun", "+runner=ar", "task=bench", "bench.input_tokens=1", "bench.output_tokens=100"
+    torchrun = "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m"
+    seconds = medians(
+        rounds,
+        one=lambda _: wall_s(folder, *job, OMP_NUM_THREADS="1"),
+        two=lambda _: wall_s(folder, *torchrun, *job, "pipeline.ranks=2", OMP_NUM_THREADS="1"),
+    )
+    yield f"a step takes {10 * seconds['one']:.1f} ms in one process, and {10 * seconds['two']:.1f} ms over two ranks"
+
+
+def workers(folder: Path, rounds: int) -> Iterator[str]:
+    (folder / "in.txt").write_text(SENTENCES.read_text() * 2)
+    job = "omnirun", "+runner=ar_mtp", "request.seed=0", f"input={folder / 'in.txt'}"
+    runs = {str(count): lambda _, count=count: wall_s(folder, *job, f"ray.workers={count}") for count in range(3)}
+    yield ", ".join(f"ray.workers={count}: {value:.1f} s" for count, value in medians(rounds, **runs).items())
+
+
+if __name__ == "__main__":
+    hops = {hop.__name__: hop for hop in (connector, ranks, workers)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=hops)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    print(machine.processor())
+    for name in [args.only] if args.only else hops:
+        with tempfile.TemporaryDirectory() as scratch:
+            for line in hops[name](Path(scratch), args.rounds):
+                print(f"{name:10} {line}", flush=True)

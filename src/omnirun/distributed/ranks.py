@@ -1,0 +1,120 @@
+"""Pipeline parallelism. Rank 0 has the last layers, and with them the scheduler, the sampler and the caller.
+
+It sends each step's `new_token_ids` back to rank 1, which has the embeddings and the first layers.
+"""
+
+import contextlib
+import signal
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import NoReturn
+
+import attrs
+import torch
+from torch import Tensor
+
+from omnirun.distributed.ring import IntermediateTensors, Ring
+from omnirun.errors import ConfigError
+from omnirun.models.backend import Backend, Share
+from omnirun.models.decoder import Placement
+from omnirun.models.model import Model
+from omnirun.runner.audio_streamer import AudioStreamer
+from omnirun.runner.protocols import Batch, Parts, RunnerContext, Span, Unit
+from omnirun.runner.runner import Runner
+from omnirun.scheduler.output import SchedulerOutput
+
+
+def join(size: int, backend: Backend) -> tuple[Ring, Backend]:
+    """Also the backend on which this rank loads the model: only its own part takes memory."""
+    ring = Ring(size, backend.device)
+    place = (ring.rank - 1) % size
+
+    def layers(depth: int) -> range:
+        if depth < size:
+            raise ConfigError(f"the model has {depth} layers, too few for {size} ranks. Lower pipeline.ranks.")
+        return range(-(-place * depth // size), -(-(place + 1) * depth // size))
+
+    rest = Backend(device=torch.device("meta"), dtype=backend.dtype) if ring.rank else backend
+    return ring, attrs.evolve(rest, share=Share(layers, backend))
+
+
+class LastRankRunner(Runner):
+    def __init__(
+        self, context: RunnerContext, parts: Parts, streamer: AudioStreamer | None, ring: Ring, timeout_s: float
+    ) -> None:
+        super().__init__(context, parts, streamer)
+        self._ring, self._timeout_s, self._num_blocks = ring, timeout_s, 0
+        self._owed = False  # a step has gone round and not come back
+
+    def profile(self) -> int:
+        zero = torch.zeros(1, dtype=torch.int64, device=self._device)
+        self._forward(self.parts.input_batch.place(zero + self.context.scratch_slot, zero, (1, 1, 1)))
+        return super().profile()
+
+    def capture_model(self, num_blocks: int) -> int:
+        """Every rank has compiled by now, so a long silence means trouble."""
+        self._num_blocks, self._ring.patience = num_blocks, timedelta(seconds=self._timeout_s)
+        return super().capture_model(num_blocks)
+
+    def prepare(self, plan: SchedulerOutput) -> Batch | None:
+        batch = super().prepare(plan)
+        return batch and batch._replace(capturable=False)
+
+    def _capture_forward(self) -> Unit:
+        """A graph cannot wait for other ranks."""
+        return self._forward_unit
+
+    def _forward(self, placement: Placement, spans: Iterable[tuple[int, Span]] = ()) -> list[Tensor]:
+        backbone, spans = self._model.backbone, list(spans)
+        if self._owed:  # Ctrl-C came in between
+            self._receive()
+        self._ring.send(self._opening(placement, spans))
+        self._owed = True
+        step = self._receive()
+        *exported, hidden = step.hidden
+        earlier = dict(zip(step.wanted, exported, strict=True))
+        return [earlier.get(layer, hidden) for layer in range(backbone.layers.start)] + backbone(
+            hidden, self.cache, placement
+        )
+
+    def _receive(self) -> IntermediateTensors:
+        self._owed = False
+        return self._ring.receive(self._model.backbone.spec.hidden_size, self._model.backbone.dtype)
+
+    def _opening(self, placement: Placement, spans: Sequence[tuple[int, Span]]) -> IntermediateTensors:
+        backbone, (tables, slots, positions, groups) = self._model.backbone, placement
+        used, renumbered = slots.cpu().unique(return_inverse=True)
+        pages = -(-int(groups[:, 2].max()) // self.context.block_size)
+        given = list(self._given_embeddings(spans))
+        nothing = torch.empty(0, backbone.spec.hidden_size, dtype=backbone.dtype, device=self._device)
+        layers = {layer for _, span in spans for layer in span.request.export.layers.values()}
+        return IntermediateTensors(
+            num_blocks=self._num_blocks,
+            placement=Placement(tables[used, :pages].cpu(), renumbered, positions.cpu(), groups),
+            new_token_ids=self._store.rows[slots, positions].cpu(),
+            given_rows=torch.tensor([row + n for row, x in given for n in range(len(x))]),
+            wanted=sorted(layers.intersection(range(backbone.layers.start))),
+            hidden=torch.cat([nothing, *(x for _, x in given)])[None],
+        )
+
+
+def serve_layers(model: Model, ring: Ring, block_size: int, device: torch.device) -> NoReturn:
+    """Any rank but 0. It ends with the rank before it, so that a signal to all of them lets rank 0 finish its work."""
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)
+    backbone, num_blocks = model.backbone, 0
+    cache = backbone.new_cache(1, block_size)
+    with contextlib.suppress(ConnectionError):
+        while True:
+            step = ring.receive(backbone.spec.hidden_size, backbone.dtype)
+            if step.num_blocks != num_blocks:
+                num_blocks, cache = step.num_blocks, backbone.new_cache(step.num_blocks + 1, block_size)
+            *exported, hidden = step.hidden
+            if backbone.layers.start == 0:
+                hidden = model.embed(step.new_token_ids.to(device)).index_copy_(0, step.given_rows.to(device), hidden)
+            tables, slots, positions = (x.to(device) for x in step.placement[:3])
+            *inputs, hidden = backbone(hidden, cache, Placement(tables, slots, positions, step.placement.groups))
+            exported += [x for layer, x in zip(backbone.layers, inputs, strict=True) if layer in step.wanted]
+            bare = step._replace(new_token_ids=step.new_token_ids[:, :0], given_rows=step.given_rows[:0])
+            ring.send(bare._replace(hidden=torch.stack([*exported, hidden])))
+    raise SystemExit(0)

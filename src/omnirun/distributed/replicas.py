@@ -1,0 +1,95 @@
+"""The server as Ray Serve replicas, behind Ray's proxy."""
+
+import asyncio
+import logging
+import signal
+import threading
+from typing import Any
+
+import ray
+from ray import serve
+from starlette.types import ASGIApp
+
+from omnirun.distributed.cluster import Recipe
+from omnirun.errors import ConfigError, gist
+from omnirun.serve.app import make_app
+from omnirun.serve.config import ServerConfig, url_of
+from omnirun.serve.gate import is_loopback
+from omnirun.serve.service import Service
+
+logger = logging.getLogger(__name__)
+
+_NAME = "omnirun"
+
+
+class _Replica:
+    async def __init__(self, recipe: Recipe, config: ServerConfig, model_name: str, api_key: str | None) -> None:  # type: ignore[misc]
+        self._service = await asyncio.to_thread(lambda: Service(recipe.assemble(), config, model_name))
+        self._api_key = api_key
+        self._service.add_threads()
+        if is_loopback(host := ray.util.get_node_ip_address()):
+            _listen_only_on(host)
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return make_app(self._service, self._api_key)
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica for which this raises."""
+        if trouble := await self._service.trouble():
+            raise RuntimeError(trouble)
+
+
+def _listen_only_on(host: str) -> None:
+    """Ray has no setting for a replica's own port, which it opens on every interface."""
+    from ray.serve._private import replica
+
+    add_port = vars(replica)["add_port_to_grpc_server"]
+    vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port(
+        server, url_of(host, 0).removeprefix("http://")
+    )
+
+
+def serve_replicas(
+    recipe: Recipe,
+    options: dict[str, Any],
+    count: int,
+    max_batch: int,
+    config: ServerConfig,
+    model_name: str,
+    api_key: str | None,
+) -> int:
+    """Until a signal, whose number it returns."""
+    quiet = {"log_level": "WARNING", "enable_access_log": False}  # a socket's URL may hold the key
+    deployment = serve.deployment(
+        name=_NAME,
+        num_replicas=count,
+        ray_actor_options=options,
+        max_ongoing_requests=2 * (max_batch + config.max_queue),  # so that a full replica answers 429 itself
+        graceful_shutdown_timeout_s=config.drain_timeout_s,
+        graceful_shutdown_wait_loop_s=0.2,
+        max_constructor_retry_count=2,
+        logging_config=quiet,
+    )(serve.ingress()(_Replica))
+    serve.start(http_options={"host": config.host, "port": config.port}, logging_config=quiet)
+    received: list[int] = []
+    stop = threading.Event()
+
+    def on_signal(number: int, _: object) -> None:
+        received.append(number)
+        stop.set()
+
+    try:
+        try:
+            serve.run(deployment.bind(recipe, config, model_name, api_key), name=_NAME)
+        except RuntimeError as error:
+            said = serve.status().applications[_NAME].deployments[_NAME].message or str(error)
+            if "ConfigError: " in said:
+                raise ConfigError(said.rpartition("ConfigError: ")[2].partition("\n")[0]) from None
+            raise ConnectionError(f"the replicas did not start ({gist(said)})") from None
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, on_signal)
+        logger.info("Serving on %s", url_of(config.host, config.port))
+        stop.wait()
+    finally:
+        serve.delete(_NAME)
+    return received[0]

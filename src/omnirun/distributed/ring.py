@@ -1,0 +1,103 @@
+"""Messages between pipeline ranks. They go round: from rank 0 to 1, on to the highest, and back to 0.
+
+Indices travel by gloo. Activations do too, or by NCCL between GPUs. Nothing is pickled.
+"""
+
+import atexit
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from omnirun.errors import ConfigError, gist
+from omnirun.models.decoder import Placement
+
+_FOREVER = timedelta(days=3650)
+_HEADER = 10
+
+
+class IntermediateTensors(NamedTuple):
+    """A step between two ranks."""
+
+    num_blocks: int  # that the KV cache has
+    placement: Placement  # on the host, with tables for this step's requests alone
+    new_token_ids: Tensor  # [rows, channels], on the host; only the rank that embeds gets any
+    given_rows: Tensor  # those whose embeddings are given instead
+    wanted: list[int]  # the layers whose hidden states are exported
+    hidden: Tensor  # [the wanted states so far + 1, rows, width]; for the rank that embeds, [1, given rows, width]
+
+
+class Ring:
+    def __init__(self, size: int, device: torch.device) -> None:
+        if os.environ.get("WORLD_SIZE") != str(size):
+            raise ConfigError(
+                f"pipeline.ranks={size} needs its processes. Start with: torchrun --nproc-per-node {size} -m omnirun"
+            )
+        if dist.is_initialized():
+            raise ConfigError(
+                "pipeline ranks need torch.distributed to themselves, and serve one engine for each launch."
+            )
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        atexit.register(dist.destroy_process_group)
+        self.rank, self._size, self._device = dist.get_rank(), size, device
+        self.patience = _FOREVER
+        self._failure: str | None = None
+
+    def least(self, number: int) -> int:
+        """Of every rank's."""
+        tensor = torch.tensor(number, device="cpu")
+        with self._talking():
+            dist.all_reduce(tensor, dist.ReduceOp.MIN)
+        return int(tensor)
+
+    def send(self, step: IntermediateTensors) -> None:
+        tables, slots, positions, groups = step.placement
+        header = [step.num_blocks, *tables.shape, len(slots), len(groups), step.new_token_ids.shape[1]]
+        header += [len(step.given_rows), len(step.wanted), *step.hidden.shape[:2]]
+        lists = tables, slots, positions, groups, step.new_token_ids, step.given_rows, torch.tensor(step.wanted)
+        with self._talking():
+            for tensor in (
+                torch.tensor(header),
+                torch.cat([x.flatten().long() for x in lists]),
+                step.hidden.contiguous(),
+            ):
+                if tensor.numel():
+                    self._wait(dist.isend(tensor, (self.rank + 1) % self._size), tensor)
+
+    def receive(self, width: int, dtype: torch.dtype) -> IntermediateTensors:
+        with self._talking():
+            blocks, slots, pages, rows, groups, channels, given, wanted, *hidden = self._take([_HEADER]).tolist()
+            shapes = [slots, pages], [rows], [rows], [groups, 3], [rows, channels], [given], [wanted]
+            sizes = [math.prod(shape) for shape in shapes]
+            lists = [x.view(shape) for x, shape in zip(self._take([sum(sizes)]).split(sizes), shapes, strict=True)]
+            states = self._take([*hidden, width], dtype, self._device)
+        return IntermediateTensors(blocks, Placement(*lists[:4]), lists[4], lists[5], lists[6].tolist(), states)
+
+    def _take(self, shape: list[int], dtype: torch.dtype = torch.int64, device: torch.device | str = "cpu") -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=device)
+        if tensor.numel():
+            self._wait(dist.irecv(tensor, (self.rank - 1) % self._size), tensor)
+        return tensor
+
+    def _wait(self, work: dist.Work | None, tensor: Tensor) -> None:
+        if work is not None:
+            work.wait(*([] if tensor.is_cuda else [self.patience]))  # NCCL only orders the stream
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        """Raises ConnectionError. After half a message, the ranks cannot find each other's place again."""
+        if self._failure:
+            raise ConnectionError(self._failure)
+        self._failure = "a message between pipeline ranks was cut short. Start them again"
+        try:
+            yield
+        except RuntimeError as error:
+            self._failure = f"a pipeline rank has stopped ({gist(error)}). Start them again"
+            raise ConnectionError(self._failure) from None
+        self._failure = None

@@ -1,0 +1,147 @@
+"""A batch job's rows, spread over Ray actors. Only the job's own process writes to the result folder."""
+
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import attrs
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+
+from omnirun.distributed.cluster import Recipe
+from omnirun.engine.engine import new_call
+from omnirun.engine.narration import Progress
+from omnirun.errors import ConfigError
+from omnirun.request.request import Request
+from omnirun.request.result import Result, pack, unpack
+from omnirun.tasks.metrics import engine_facts
+
+logger = logging.getLogger(__name__)
+
+_ATTEMPTS = 3
+_GAVE_UP = f"{_ATTEMPTS} workers died while they held this request. The same command tries it again."
+
+
+class _Actor:
+    def start(self, recipe: Recipe, probe: Request | None) -> dict[str, Any]:
+        self._assembly = recipe.assemble(probe)
+        self._call = new_call(self._assembly.engine, "segments")
+        return self.facts()
+
+    def facts(self) -> dict[str, Any]:
+        return engine_facts(self._assembly)
+
+    def exchange(self, tasks: list[tuple[int, Request, Progress]]) -> list[bytes]:
+        """Returns once there is a result. The engine goes on meanwhile."""
+        for task in tasks:
+            self._call.add(*task)
+        results = [self._call.get(in_background=True)]
+        while result := self._call.poll():
+            results.append(result)
+        return [*map(pack, results)]
+
+
+@attrs.define
+class _Task:
+    request: Request
+    progress: Progress
+    deaths: int = 0
+
+
+@attrs.define(eq=False)
+class _Worker:
+    actor: Any
+    awaited: Any  # the call that it is answering, if any
+    started: bool = False
+    tasks: dict[int, _Task] = attrs.Factory(dict)
+    unsent: list[int] = attrs.Factory(list)
+
+
+class Workers:
+    def __init__(
+        self, recipe: Recipe, options: dict[str, Any], count: int, max_batch: int, probe: Request | None
+    ) -> None:
+        self._arguments, self._facts = (recipe, probe), dict[str, Any]()
+        self._actor_class: Any = ray.remote(**options)(_Actor)
+        self._window = 2 * max_batch  # so that a batch stays full while its results travel
+        self._workers = [self._new_worker() for _ in range(count)]
+        self._orphans: deque[tuple[int, _Task]] = deque()
+        self._deaths = self._stillbirths = 0
+        while not all(worker.started for worker in self._workers):
+            self._collect()
+
+    def run(self, jobs: Iterable[tuple[Request, Progress]]) -> Iterator[Result]:
+        """As `generate_by_segment`."""
+        source = ((index, _Task(*job)) for index, job in enumerate(jobs))
+        while True:
+            yield from self._deal(source)
+            if any(x.started for x in self._workers) and not any(x.tasks for x in self._workers):
+                return
+            yield from self._collect()
+
+    def facts(self) -> dict[str, Any]:
+        """The counts of a worker that died are lost."""
+        counts: dict[str, int] = {"workers_lost": self._deaths}
+        for worker in self._workers:
+            try:
+                own = ray.get(worker.actor.facts.remote())["counts"] if worker.started else {}
+            except RayActorError:
+                continue
+            counts |= {name: counts.get(name, 0) + count for name, count in own.items()}
+        return self._facts | {"counts": counts}
+
+    def _new_worker(self) -> _Worker:
+        actor = self._actor_class.remote()
+        return _Worker(actor, actor.start.remote(*self._arguments))
+
+    def _deal(self, source: Iterator[tuple[int, _Task]]) -> Iterator[Result]:
+        """Yields the errors of tasks that are given up."""
+        while ready := [worker for worker in self._workers if worker.started and len(worker.tasks) < self._window]:
+            if (numbered := self._orphans.popleft() if self._orphans else next(source, None)) is None:
+                break
+            (index, task), worker = numbered, min(ready, key=lambda worker: len(worker.tasks))
+            if task.deaths == _ATTEMPTS:
+                yield Result(id="", index=index, finish_reason="error", error=_GAVE_UP)
+            else:
+                worker.tasks[index] = task
+                worker.unsent.append(index)
+        for worker in self._workers:
+            if worker.tasks and worker.awaited is None:
+                tasks = [(index, worker.tasks[index].request, worker.tasks[index].progress) for index in worker.unsent]
+                worker.awaited, worker.unsent = worker.actor.exchange.remote(tasks), []
+
+    def _collect(self) -> list[Result]:
+        """Waits for one worker's answer."""
+        asked = {worker.awaited: worker for worker in self._workers if worker.awaited is not None}
+        [done], _ = ray.wait(list(asked))
+        (worker := asked[done]).awaited = None
+        try:
+            answer = ray.get(done)
+        except RayTaskError as error:
+            raise error.cause if isinstance(error.cause, ConfigError) else error from None
+        except (RayActorError, ray.exceptions.OutOfMemoryError):
+            self._replace(worker)
+            return []
+        if not worker.started:
+            worker.started, self._facts, self._stillbirths = True, answer, 0
+            return []
+        results = [*map(unpack, answer)]
+        for result in results:
+            if result.finish_reason:
+                del worker.tasks[result.index]
+            else:  # another worker could go on from this segment
+                task, samples = worker.tasks[result.index], 0 if result.audio is None else len(result.audio)
+                task.progress, task.deaths = Progress(task.progress.segments + 1, task.progress.samples + samples), 0
+                task.request = attrs.evolve(task.request, seed=result.seed)
+        return results
+
+    def _replace(self, worker: _Worker) -> None:
+        self._deaths, self._stillbirths = self._deaths + 1, self._stillbirths + (not worker.started)
+        if self._stillbirths == _ATTEMPTS:
+            raise ConnectionError("workers keep dying as they start. They may lack memory")
+        logger.warning("a worker died. Its %d requests go to others, and a new one is starting.", len(worker.tasks))
+        for index, task in worker.tasks.items():
+            task.deaths += index not in worker.unsent
+            self._orphans.append((index, task))
+        self._workers[self._workers.index(worker)] = self._new_worker()
