@@ -15,7 +15,7 @@ import torch
 
 import omnirun
 from omnirun import Request, machine
-from omnirun.distributed.exchange import Exchange
+from omnirun.engine.exchange import Exchange
 
 SENTENCES = Path(__file__).with_name("sentences.txt")
 

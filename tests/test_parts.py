@@ -12,7 +12,6 @@ class CountingSampler:
 
     @attrs.frozen
     class Config:
-        greedy_below: float
         start: int = 0
 
     def __init__(self, config, context):

@@ -12,9 +12,9 @@ from omnirun.errors import ConfigError
 from omnirun.request.request import Request
 from omnirun.request.result import Result
 from omnirun.tasks.stored import read_results
+from omnirun.version import __version__
 
-__version__ = "0.1.0"
-__all__ = ["ConfigError", "Engine", "LiveRequest", "Request", "Result", "load", "read_results"]
+__all__ = ["ConfigError", "Engine", "LiveRequest", "Request", "Result", "__version__", "load", "read_results"]
 
 
 def load(runner: str, *overrides: str) -> Engine:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import yaml
 
-import omnirun
 from omnirun.compose import compose, options
 from omnirun.engine.assemble import assemble
 from omnirun.errors import ConfigError
@@ -18,6 +17,7 @@ from omnirun.tasks.job import Job
 from omnirun.tasks.save_voice import run_save_voice
 from omnirun.tasks.serve import run_serve
 from omnirun.tasks.sweep import run_sweep
+from omnirun.version import __version__
 
 logger = logging.getLogger("omnirun")
 
@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep comma-separated values, then compare")
     parser.add_argument("-c", "--cfg", action="store_true", help="print the composed config instead of running")
-    parser.add_argument("--version", action="version", version=omnirun.__version__)
+    parser.add_argument("--version", action="version", version=__version__)
     args = parser.parse_intermixed_args(argv)
     # Hydra's own flag is written `--cfg job`.
     overrides = [item for item in args.overrides if not (args.cfg and item == "job")]

@@ -36,7 +36,7 @@ from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from omnirun.distributed.ring import Ring
+    from omnirun.runner.ring import Ring
 
 logger = logging.getLogger(__name__)
 
@@ -145,7 +145,7 @@ def _load(stage: str | None, config: EngineConfig) -> _Loaded:
         backend = held = _backend(config.model, device, compiler)
         ring = None
         if config.pipeline.ranks > 1:
-            from omnirun.distributed import ranks
+            from omnirun.runner import ranks
 
             ring, held = ranks.join(config.pipeline.ranks, backend)
         elif config.connector.role == "encode":
@@ -186,7 +186,7 @@ def _warm_up(loaded: _Loaded) -> Stage:
     pool = BlockPool(num_blocks, context.block_size, count_idle_blocks(config.cache, model, device, num_blocks))
     scheduler = Scheduler(config.scheduler, pool, config.cache.encoder_tokens)
     if config.connector.role:
-        from omnirun.distributed.connector import ConnectedLoop
+        from omnirun.engine.connector import ConnectedLoop
 
         return Stage(ConnectedLoop(scheduler, runner, loaded.intake(num_blocks), config), compiler, graph_bytes)
     return Stage(StepLoop(scheduler, runner, loaded.intake(num_blocks)), compiler, graph_bytes)
@@ -222,7 +222,7 @@ def _build_runner(config: EngineConfig, context: RunnerContext, ring: "Ring | No
         streamer = AudioStreamer(config.audio_streamer, context, speech.codec, rows, capture)
     parts = Parts(**built, logits_processors=config.logits_processors)
     if ring:
-        from omnirun.distributed.ranks import LastRankRunner
+        from omnirun.runner.ranks import LastRankRunner
 
         return LastRankRunner(context, parts, streamer, ring, config.pipeline.timeout_s)
     return Runner(context, parts, streamer)

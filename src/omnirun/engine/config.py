@@ -8,24 +8,25 @@ from typing import Annotated, Any, Literal
 import attrs
 from msgspec import Meta
 
+from omnirun import parts
 from omnirun.checking import Count, Fraction, Positive, checked, conform, structure, unknown
 from omnirun.errors import ConfigError, RequestError
 from omnirun.models.checkpoint import ModelConfig
 from omnirun.models.loader import has_own_talker
+from omnirun.parts import LogitsProcessor
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated
-from omnirun.runner import protocols
 from omnirun.runner.audio_streamer import AudioStreamerConfig
 from omnirun.runner.compiler import CompileConfig
 from omnirun.scheduler.scheduler import SchedulerConfig
 
-_PROTOCOLS: dict[str, type] = {
-    "request_store": protocols.RequestStore,
-    "input_batch": protocols.InputBatch,
-    "sampler": protocols.Sampler,
-    "hidden_exporter": protocols.HiddenExporter,
-    "mtp_head": protocols.MTPHead,
-    "capture": protocols.CaptureManager,
-    "drafter": protocols.Drafter,
+_PARTS: dict[str, tuple[type, Any]] = {  # each one's Protocol, and its default class
+    "request_store": (parts.RequestStore, parts.SlotRequestStore),
+    "input_batch": (parts.InputBatch, parts.PagedInputBatch),
+    "sampler": (parts.Sampler, parts.GumbelSampler),
+    "hidden_exporter": (parts.HiddenExporter, parts.HiddenStateExporter),
+    "mtp_head": (parts.MTPHead, parts.CodePredictorHead),
+    "capture": (parts.CaptureManager, parts.BucketCapture),
+    "drafter": (parts.Drafter, parts.NGramDrafter),
 }
 _THINKER_KEYS = {"model", "runner", "device", "compile", "scheduler", "cache"}
 _STAGE_KEYS = {"thinker": _THINKER_KEYS, "talker": _THINKER_KEYS | {"max_lead"}}
@@ -66,8 +67,8 @@ class PartConfig:
     target: Any
     config: object
 
-    def build(self, context: protocols.RunnerContext) -> Any:
-        protocol = _PROTOCOLS[self.name]
+    def build(self, context: parts.RunnerContext) -> Any:
+        protocol = _PARTS[self.name][0]
         if not isinstance(part := self.target(self.config, context), protocol):
             raise ConfigError(
                 f"runner.{self.name}._target_: {self.target.__name__} lacks a method of "
@@ -84,7 +85,7 @@ class EngineConfig:
     scheduler: SchedulerConfig
     cache: CacheConfig
     parts: dict[str, PartConfig]
-    logits_processors: list[protocols.LogitsProcessor]
+    logits_processors: list[LogitsProcessor]
     audio_streamer: AudioStreamerConfig
     voices_dir: str | None
     request: Request  # defaults for every request; never a prompt or an id
@@ -103,10 +104,10 @@ class EngineConfig:
         processors = runner.pop("logits_processors", None) or {}
         if not isinstance(processors, Mapping):
             raise ConfigError("runner.logits_processors maps names of your choice to processors, each with a _target_.")
-        parts = {name: _part(name, values) for name, values in runner.items() if values is not None}
-        if missing := sorted(set(_PROTOCOLS) - set(parts) - {"mtp_head", "drafter"}):
+        chosen = {name: _part(name, values) for name, values in runner.items() if values is not None}
+        if missing := sorted(set(_PARTS) - set(chosen) - {"mtp_head", "drafter"}):
             raise ConfigError(f"runner.{missing[0]} is missing. Give it a _target_.")
-        if {"mtp_head", "drafter"} <= parts.keys():
+        if {"mtp_head", "drafter"} <= chosen.keys():
             raise ConfigError("runner.drafter works only with text models. Remove it, or use +runner=ar.")
         connector = structure(ConnectorConfig, tree["connector"], "connector")
         pipeline = structure(RanksConfig, tree["pipeline"], "pipeline")
@@ -119,7 +120,7 @@ class EngineConfig:
             compile=structure(CompileConfig, tree["compile"], "compile"),
             scheduler=structure(SchedulerConfig, tree["scheduler"], "scheduler"),
             cache=structure(CacheConfig, tree["cache"], "cache"),
-            parts=parts,
+            parts=chosen,
             logits_processors=[_processor(name, x) for name, x in processors.items() if x is not None],
             audio_streamer=streamer,
             voices_dir=tree["voices_dir"],
@@ -182,8 +183,8 @@ def configured_request(tree: Mapping[str, Any]) -> Request:
 
 def _part(name: str, values: object) -> PartConfig:
     key = f"runner.{name}"
-    if name not in _PROTOCOLS:
-        raise ConfigError(unknown("key", name, _PROTOCOLS, "runner."))
+    if name not in _PARTS:
+        raise ConfigError(unknown("key", name, _PARTS, "runner."))
     path, target, settings = _resolve(key, values)
     try:
         schema = target.Config
@@ -192,7 +193,9 @@ def _part(name: str, values: object) -> PartConfig:
         raise ConfigError(
             f"{key}._target_: '{path}' has no attrs class named Config. Add one, or subclass the default part."
         ) from None
-    return PartConfig(name, target, structure(schema, settings, key))
+    usual = attrs.asdict(_PARTS[name][1].Config())  # the runner's YAML spells these out, for any class
+    own = {k: v for k, v in settings.items() if k in attrs.fields_dict(schema) or k not in usual or v != usual[k]}
+    return PartConfig(name, target, structure(schema, own, key))
 
 
 def _processor(name: str, values: object) -> Any:

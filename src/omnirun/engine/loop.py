@@ -71,7 +71,7 @@ class StepLoop:
         self._first_audio_sink: FirstAudioSink | None = None
         drafter, overlap = runner.parts.drafter, scheduler.config.overlap
         self._drafter = drafter if drafter and drafter.max_tokens else None
-        self.device = runner.context.backend.device
+        self.device = runner.context.device
         self._overlap = (self.device.type == "cuda" if overlap is None else overlap) and not self._drafter
         self._unread: tuple[list[int], AsyncModelRunnerOutput] | None = None
 
@@ -164,7 +164,7 @@ class StepLoop:
     def _draft(self, plan: SchedulerOutput) -> None:
         if self._drafter is None:
             return
-        vocab = range(self.runner.context.model.head.outputs)
+        vocab = range(self.runner.context.vocab_size)
         for key, start in zip(plan.cached_requests.keys, plan.cached_requests.num_computed_tokens, strict=True):
             sequence = self.scheduler.sequences[key]
             sampling, export = sequence.request.sampling, sequence.request.export

@@ -28,7 +28,7 @@ class BucketCapture:
 
     def __init__(self, config: Config, context: RunnerContext) -> None:
         self.counts = CaptureCounts()
-        self._graphs, self._device = context.cuda_graphs, context.backend.device
+        self._graphs, self._device = context.cuda_graphs, context.device
         self._buckets = _GRAPH_BUCKETS if config.buckets is None and self._graphs else config.buckets
         self._units: list[_BucketedUnit] = []
 

@@ -31,7 +31,7 @@ class HiddenStateExporter:
         dtype: Literal["float32", "model"] = "float32"
 
     def __init__(self, config: Config, context: RunnerContext) -> None:
-        self._dtype = torch.float32 if config.dtype == "float32" else context.backend.dtype
+        self._dtype = torch.float32 if config.dtype == "float32" else context.dtype
         self._reductions: defaultdict[int, _Reduction] = defaultdict(_Reduction)
 
     def collect(self, spans: dict[int, Span], states: Sequence[Tensor], rows: Tensor) -> dict[int, dict[str, Tensor]]:

@@ -47,7 +47,7 @@ class PagedInputBatch:
         spanned = min(context.max_step_tokens, _MAX_CAPTURED_ROWS) if self._short_span else 0
         self.max_captured_rows = max(context.max_batch, spanned)
 
-        self._device = context.backend.device
+        self._device = context.device
         pages = -(-context.max_len // context.block_size)
         self._tables = torch.full((context.num_slots, pages), SCRATCH_BLOCK, device=self._device)
         self._filled = [0] * context.max_batch

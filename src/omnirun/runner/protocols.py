@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import attrs
 import numpy as np
 import numpy.typing as npt
+import torch
 from torch import Tensor
 
 from omnirun.models.backend import Backend
@@ -28,6 +29,24 @@ class RunnerContext:
     max_len: int
     block_size: int
     cuda_graphs: bool
+
+    @property
+    def device(self) -> torch.device:
+        return self.backend.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the hidden states."""
+        return self.backend.dtype
+
+    @property
+    def hidden_size(self) -> int:
+        return self.model.backbone.spec.hidden_size
+
+    @property
+    def vocab_size(self) -> int:
+        """Of the logits: a talker's are for codebook zero."""
+        return self.model.head.outputs
 
     @property
     def scratch_slot(self) -> int:

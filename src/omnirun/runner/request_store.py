@@ -17,7 +17,7 @@ class SlotRequestStore:
         """Its sizes follow scheduler.max_batch and model.max_len."""
 
     def __init__(self, config: Config, context: RunnerContext) -> None:
-        device = context.backend.device
+        device = context.device
         self._blank = torch.tensor(context.model.blank_row, dtype=torch.int32, device=device)
         self.rows = self._blank.new_empty(context.num_slots, context.max_len + 1, len(self._blank))
         self.rows[context.scratch_slot] = self._blank

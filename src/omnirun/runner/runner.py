@@ -30,7 +30,7 @@ class Runner:
 
     def __init__(self, context: RunnerContext, parts: Parts, streamer: AudioStreamer | None) -> None:
         self.context, self.parts, self.streamer = context, parts, streamer
-        self._model, self._store, self._device = context.model, parts.request_store, context.backend.device
+        self._model, self._store, self._device = context.model, parts.request_store, context.device
         self.cache = self._model.backbone.new_cache(1, context.block_size)  # the scratch block alone
         self._owners: list[SlotOwner] = [x for x in (parts.sampler, parts.mtp_head, streamer) if x is not None]
         self._keys: set[int] = set()  # of the requests that some part knows, preempted ones included
@@ -143,7 +143,7 @@ class Runner:
         self.forget_features(plan.evicted_features)
         for feature in plan.encoder_inputs:
             assert self._model.encoder, "only a model that has one makes features"
-            data = upload(feature.data, self._device, self.context.backend.dtype)
+            data = upload(feature.data, self._device, self.context.dtype)
             self.encoded[feature.digest] = self._model.encoder(data, feature.length)
 
     def _release(self, keys: Iterable[int]) -> None:
@@ -165,7 +165,7 @@ class Runner:
         for row, span in spans:
             prompt, start, stop = span.request.prompt, span.start, span.start + span.length
             for position, given in prompt.embeds_within(start, stop):
-                yield row + position - start, upload(given, self._device, self.context.backend.dtype)
+                yield row + position - start, upload(given, self._device, self.context.dtype)
             for feature in prompt.features_within(start, stop):
                 encoded = self.encoded[feature.digest][max(start - feature.start, 0) : stop - feature.start]
                 yield row + max(feature.start - start, 0), encoded

@@ -41,7 +41,7 @@ class DrawState(NamedTuple):
 
     @classmethod
     def new(cls, context: RunnerContext) -> "DrawState":
-        knobs = torch.tensor([0.0, 1.0, 1.0], dtype=torch.float32, device=context.backend.device)
+        knobs = torch.tensor([0.0, 1.0, 1.0], dtype=torch.float32, device=context.device)
         return cls(knobs.repeat(context.num_slots, 1), knobs.new_zeros(context.num_slots, dtype=torch.int64))
 
     def set(self, slot: int, settings: DrawSettings, seed: int, vocab: int, config: DrawConfig) -> None:
@@ -68,11 +68,11 @@ class GumbelSampler:
     Config = DrawConfig
 
     def __init__(self, config: DrawConfig, context: RunnerContext) -> None:
-        self._config, self._vocab = config, context.model.head.outputs
+        self._config, self._vocab = config, context.vocab_size
         self._penalizes_prompt = context.model.speech is None  # a talker's prompt is text, not codes
 
         def per_slot(dtype: torch.dtype, *shape: int) -> Tensor:
-            return torch.zeros(context.num_slots, *shape, dtype=dtype, device=context.backend.device)
+            return torch.zeros(context.num_slots, *shape, dtype=dtype, device=context.device)
 
         self._metadata = SamplingMetadata(
             draw=DrawState.new(context),

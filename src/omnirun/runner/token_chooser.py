@@ -30,10 +30,10 @@ class SampleInputs(NamedTuple):
 
 class TokenChooser:
     def __init__(self, context: RunnerContext, parts: Parts) -> None:
-        self._parts, device = parts, context.backend.device
+        self._parts, device = parts, context.device
         padding = SampleInputs(
-            torch.zeros(context.model.head.outputs, dtype=torch.float32, device=device),
-            torch.zeros(context.model.backbone.spec.hidden_size, dtype=context.backend.dtype, device=device),
+            torch.zeros(context.vocab_size, dtype=torch.float32, device=device),
+            torch.zeros(context.hidden_size, dtype=context.dtype, device=device),
             *torch.tensor([context.scratch_slot, 0], device=device),
         )
         self._sample = parts.capture.wrap(self._sample_unit, padding, [1], context.max_batch)

@@ -81,10 +81,10 @@ def run_generate(job: Job) -> int:
 def _start(job: Job, probe: Request | None, stack: contextlib.ExitStack) -> tuple[Run, Callable[[], dict[str, Any]]]:
     """What runs the requests, and what describes it afterwards."""
     if job.ray.workers:
-        from omnirun.distributed.cluster import joined
+        from omnirun.tasks.cluster import joined
 
         recipe, options = stack.enter_context(joined(job))
-        from omnirun.distributed.workers import Workers
+        from omnirun.tasks.workers import Workers
 
         workers = Workers(recipe, options, job.ray.workers, job.engine.scheduler.max_batch, probe)
         return workers.run, workers.facts

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-import omnirun
 from omnirun import machine
 from omnirun.engine.assemble import Assembly
 from omnirun.request.result import Result
+from omnirun.version import __version__
 
 _AUDIBLE = 0.01  # -40 dBFS
 
@@ -86,7 +86,7 @@ def engine_facts(assembly: Assembly) -> dict[str, Any]:
             "gpu": torch.cuda.get_device_name(backend.device) if cuda else None,
         },
         "versions": {
-            "omnirun": omnirun.__version__,
+            "omnirun": __version__,
             "python": platform.python_version(),
             **{name: importlib.metadata.version(name) for name in ("torch", "transformers")},
         },

@@ -9,17 +9,17 @@ from pathlib import Path
 import attrs
 import safetensors
 
-import omnirun
 from omnirun import files
 from omnirun.engine.narration import Progress
 from omnirun.request.result import Result, Samples, pack, unpack
 from omnirun.tasks.inputs import Row
+from omnirun.version import __version__
 
 
 class SegmentStore:
     def __init__(self, scratch: Path, row: Row) -> None:
         # Another version may cut the text elsewhere.
-        name = hashlib.sha256(ascii((omnirun.__version__, row.id, row.sha256)).encode()).hexdigest()[:32]
+        name = hashlib.sha256(ascii((__version__, row.id, row.sha256)).encode()).hexdigest()[:32]
         self._scratch, self._folder = scratch, scratch / name
         self.progress, self.seed = Progress(), None
         while self._path(self.progress.segments).exists():

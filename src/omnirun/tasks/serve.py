@@ -51,13 +51,15 @@ def run_serve(job: Job) -> int:
 
 
 def _serve_replicas(job: Job, config: ServerConfig, name: str, api_key: str | None) -> int | None:
-    from omnirun.distributed.cluster import joined
+    from omnirun.tasks.cluster import joined
 
     find_checkpoint(job.engine.model, with_weights=False)  # a mistyped path need not wait for a cluster
     with joined(job) as (recipe, options):
-        from omnirun.distributed.replicas import serve_replicas
+        from omnirun.serve.replicas import serve_replicas
 
-        return serve_replicas(recipe, options, job.ray.workers, job.engine.scheduler.max_batch, config, name, api_key)
+        return serve_replicas(
+            recipe.assemble, options, job.ray.workers, job.engine.scheduler.max_batch, config, name, api_key
+        )
 
 
 def _bind(config: ServerConfig) -> socket.socket:

@@ -11,6 +11,9 @@ from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
 from omnirun.request.result import FinishReason
 
+# While the talker is behind, the thinker takes several steps in a row, so that each one's weights stay in the cache.
+_LONG_TURN_STEPS, _LONG_TURN_S = 8, 0.05
+
 
 class Pipeline:
     """A Loop whose trackers are the thinker's."""
@@ -22,6 +25,7 @@ class Pipeline:
         self._relays: dict[int, Relay] = {}
         self._awake: dict[Relay, None] = {}
         self._owed_s = 0.0  # to the talker, which gets as much time as the thinker if it has a use for it
+        self._thinker_steps = 0  # left in its turn
 
     @property
     def has_work(self) -> bool:
@@ -39,13 +43,7 @@ class Pipeline:
             with machine.own_modes(self._thinker.device):
                 for command in commands:
                     command(self)
-            started = time.perf_counter()
-            if self._talker.has_work and (self._owed_s > 0 or not self._thinker.has_work):
-                self._talker.step()
-                self._owed_s -= time.perf_counter() - started
-            else:
-                self._thinker.step()
-                self._owed_s = time.perf_counter() - started
+            self._step_one()
             with machine.own_modes(self._talker.device):
                 self._relay()
         except BaseException as error:
@@ -74,6 +72,17 @@ class Pipeline:
         if relay := self._relays.get(tracker.key):
             relay.stop(reason, error)
             self._awake[relay] = None
+
+    def _step_one(self) -> None:
+        thinker, talker, started = self._thinker, self._talker, time.perf_counter()
+        if thinker.has_work and (self._thinker_steps or not talker.has_work):
+            thinker.step()
+            self._owed_s = max(self._owed_s, 0) * bool(self._thinker_steps) + time.perf_counter() - started
+            self._thinker_steps = max(self._thinker_steps - 1, 0) if self._owed_s < _LONG_TURN_S else 0
+        else:
+            talker.step()
+            self._owed_s -= time.perf_counter() - started
+            self._thinker_steps = _LONG_TURN_STEPS if self._owed_s <= 0 and talker.has_work else 0
 
     def _relay(self) -> None:
         for relay in list(self._awake):

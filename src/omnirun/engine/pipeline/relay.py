@@ -31,6 +31,7 @@ class Stages:
 class _Utterance:
     opening: Opening
     tracker: Tracker
+    opened_ms: float
     has_all_text: bool = False
 
 
@@ -47,6 +48,7 @@ class Relay:
         self._bridge: Bridge | None = None
         self._heard: dict[int, Tensor] = {}
         self._payloads: deque[Payload] = deque()
+        self._waiting = 0  # their characters and tokens
         self._utterance: _Utterance | None = None
         self._utterances = 0
         self._ending: Result | None = None  # the end of an answer, which waits for the end of its speech
@@ -62,7 +64,7 @@ class Relay:
     @property
     def lead(self) -> int:
         """The characters or tokens that the thinker has written, and the talker could read but has not."""
-        waiting = sum(len(payload.text) + len(payload.token_ids) for payload in self._payloads)
+        waiting = self._waiting
         if self._utterance and not ((tracker := self._utterance.tracker).segment_end or tracker.finish_reason):
             prompt = (tracker.updates[-1] if tracker.updates else tracker.request).prompt
             waiting += max(len(prompt.rows) - prompt.length - tracker.frames, 0)
@@ -126,7 +128,8 @@ class Relay:
         last = bool(chunk.finish_reason or chunk.segment_end)
         if self._settings:
             self._bridge = self._bridge or self._new_bridge(request, self._settings)
-            self._payloads += self._bridge(chunk, last=last)
+            self._payloads += (payloads := self._bridge(chunk, last=last))
+            self._waiting += sum(len(payload.text) + len(payload.token_ids) for payload in payloads)
         if last:
             self._ending, self._bridge = chunk, None
 
@@ -143,8 +146,8 @@ class Relay:
         feed = intake.link.open(first.conversation) if intake.link and first.conversation else None
         opening = Opening(intake.speaker, seeded, self.thinker.request.id, feed)
         tracker = opening.track(self._on_speech)
-        tracker.is_segment = self._utterances > 0
-        self._utterance, self._utterances = _Utterance(opening, tracker), self._utterances + 1
+        tracker.is_segment, tracker.streams = self._utterances > 0, self._streams
+        self._utterance, self._utterances = _Utterance(opening, tracker, self._elapsed_ms()), self._utterances + 1
         self._stages.talker.add([tracker])
         return self._utterance
 
@@ -154,6 +157,7 @@ class Relay:
             payload = self._payloads.popleft()
             text, utterance.has_all_text = text + payload.text, payload.last
             token_ids += payload.token_ids
+        self._waiting -= len(text) + len(token_ids)
         if not utterance.tracker.finish_reason:  # a talker may stop before its text does
             piece, last = Request(text=text or None, token_ids=token_ids or None), utterance.has_all_text
             self._stages.talker.update(utterance.tracker, utterance.opening(piece, last=last), last=last)
@@ -175,13 +179,15 @@ class Relay:
 
     def _put_speech(self, chunk: Result) -> None:
         tensors = {name if name in ("codes", "waveform") else f"talker.{name}": x for name, x in chunk.tensors.items()}
+        if self._first_output_ms is None and self._utterance and chunk.first_output_ms is not None:
+            self._first_output_ms = self._utterance.opened_ms + chunk.first_output_ms
         if tensors or (chunk.audio is not None and len(chunk.audio)):
             self._put(Result(id="", audio=chunk.audio, tensors=tensors))
 
     def _put(self, chunk: Result) -> None:
         request, intake = self.thinker.request, self._stages.intake
         audio, speech = np.empty(0, np.float32) if chunk.audio is None else chunk.audio, intake.speaker.model.speech
-        if self._first_output_ms is None and len(audio if self._settings else chunk.token_ids):
+        if self._first_output_ms is None and chunk.token_ids and not self._settings:
             self._first_output_ms = self._elapsed_ms()
         chunk = attrs.evolve(
             chunk,

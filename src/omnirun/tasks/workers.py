@@ -9,12 +9,12 @@ import attrs
 import ray
 from ray.exceptions import RayActorError, RayTaskError
 
-from omnirun.distributed.cluster import Recipe
 from omnirun.engine.engine import new_call
 from omnirun.engine.narration import Progress
 from omnirun.errors import ConfigError
 from omnirun.request.request import Request
 from omnirun.request.result import Result, pack, unpack
+from omnirun.tasks.cluster import Recipe
 from omnirun.tasks.metrics import engine_facts
 
 logger = logging.getLogger(__name__)

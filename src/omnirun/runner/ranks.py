@@ -13,13 +13,13 @@ import attrs
 import torch
 from torch import Tensor
 
-from omnirun.distributed.ring import IntermediateTensors, Ring
 from omnirun.errors import ConfigError
 from omnirun.models.backend import Backend, Share
 from omnirun.models.decoder import Placement
 from omnirun.models.model import Model
 from omnirun.runner.audio_streamer import AudioStreamer
 from omnirun.runner.protocols import Batch, Parts, RunnerContext, Span, Unit
+from omnirun.runner.ring import IntermediateTensors, Ring
 from omnirun.runner.runner import Runner
 from omnirun.scheduler.output import SchedulerOutput
 

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import ray
 from ray import serve
 from starlette.types import ASGIApp
 
-from omnirun.distributed.cluster import Recipe
+from omnirun.engine.assemble import Assembly
 from omnirun.errors import ConfigError, gist
 from omnirun.serve.app import make_app
 from omnirun.serve.config import ServerConfig, url_of
@@ -23,8 +24,10 @@ _NAME = "omnirun"
 
 
 class _Replica:
-    async def __init__(self, recipe: Recipe, config: ServerConfig, model_name: str, api_key: str | None) -> None:  # type: ignore[misc]
-        self._service = await asyncio.to_thread(lambda: Service(recipe.assemble(), config, model_name))
+    async def __init__(  # type: ignore[misc]
+        self, assemble: Callable[[], Assembly], config: ServerConfig, model_name: str, api_key: str | None
+    ) -> None:
+        self._service = await asyncio.to_thread(lambda: Service(assemble(), config, model_name))
         self._api_key = api_key
         self._service.add_threads()
         if is_loopback(host := ray.util.get_node_ip_address()):
@@ -50,7 +53,7 @@ def _listen_only_on(host: str) -> None:
 
 
 def serve_replicas(
-    recipe: Recipe,
+    assemble: Callable[[], Assembly],
     options: dict[str, Any],
     count: int,
     max_batch: int,
@@ -80,7 +83,7 @@ def serve_replicas(
 
     try:
         try:
-            serve.run(deployment.bind(recipe, config, model_name, api_key), name=_NAME)
+            serve.run(deployment.bind(assemble, config, model_name, api_key), name=_NAME)
         except RuntimeError as error:
             said = serve.status().applications[_NAME].deployments[_NAME].message or str(error)
             if "ConfigError: " in said:

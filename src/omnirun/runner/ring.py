@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from omnirun.errors import ConfigError, gist
 from omnirun.models.decoder import Placement
 
 _FOREVER = timedelta(days=3650)
-_HEADER = 10
+_HEADER, _FRAME = 10, 2048  # numbers. Most steps' fit in the first message, whose size both sides know
 
 
 class IntermediateTensors(NamedTuple):
@@ -61,21 +62,21 @@ class Ring:
         header = [step.num_blocks, *tables.shape, len(slots), len(groups), step.new_token_ids.shape[1]]
         header += [len(step.given_rows), len(step.wanted), *step.hidden.shape[:2]]
         lists = tables, slots, positions, groups, step.new_token_ids, step.given_rows, torch.tensor(step.wanted)
+        numbers = torch.cat([torch.tensor(header), *(x.flatten().long() for x in lists)])
+        frame, rest = F.pad(numbers, (0, _FRAME - len(numbers))), numbers[_FRAME:]
         with self._talking():
-            for tensor in (
-                torch.tensor(header),
-                torch.cat([x.flatten().long() for x in lists]),
-                step.hidden.contiguous(),
-            ):
-                if tensor.numel():
-                    self._wait(dist.isend(tensor, (self.rank + 1) % self._size), tensor)
+            parts = [x for x in (frame, rest, step.hidden.contiguous()) if x.numel()]
+            for work, tensor in [(dist.isend(x, (self.rank + 1) % self._size), x) for x in parts]:
+                self._wait(work, tensor)
 
     def receive(self, width: int, dtype: torch.dtype) -> IntermediateTensors:
         with self._talking():
-            blocks, slots, pages, rows, groups, channels, given, wanted, *hidden = self._take([_HEADER]).tolist()
+            header, numbers = self._take([_FRAME]).split([_HEADER, _FRAME - _HEADER])
+            blocks, slots, pages, rows, groups, channels, given, wanted, *hidden = header.tolist()
             shapes = [slots, pages], [rows], [rows], [groups, 3], [rows, channels], [given], [wanted]
-            sizes = [math.prod(shape) for shape in shapes]
-            lists = [x.view(shape) for x, shape in zip(self._take([sum(sizes)]).split(sizes), shapes, strict=True)]
+            total = sum(sizes := [math.prod(shape) for shape in shapes])
+            numbers = torch.cat([numbers[:total], self._take([max(total - len(numbers), 0)])])
+            lists = [x.view(shape) for x, shape in zip(numbers.split(sizes), shapes, strict=True)]
             states = self._take([*hidden, width], dtype, self._device)
         return IntermediateTensors(blocks, Placement(*lists[:4]), lists[4], lists[5], lists[6].tolist(), states)
 

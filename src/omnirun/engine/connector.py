@@ -12,8 +12,8 @@ import attrs
 import torch
 from torch import Tensor
 
-from omnirun.distributed.exchange import Exchange, TransferError, sampled_digest
 from omnirun.engine.config import ConnectorConfig, EngineConfig
+from omnirun.engine.exchange import Exchange, TransferError, sampled_digest
 from omnirun.engine.intake import Intake
 from omnirun.engine.loop import StepLoop
 from omnirun.engine.tracker import Tracker
@@ -46,7 +46,7 @@ class KVConnector:
     """Moves a prompt's KV, as [layers * 2, positions, kv_heads, dim] whatever the block size, and its codec's state."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._device = runner, runner.context.backend.device
+        self._runner, self._device = runner, runner.context.device
 
     def gather(self, request: PreparedRequest, blocks: KVConnectorBlockState) -> dict[str, Tensor]:
         block_ids, offsets = self._places(request, blocks, 0, request.prompt.length - 1)
@@ -186,7 +186,7 @@ def _identity(config: EngineConfig, runner: Runner) -> dict[str, object]:
     return {
         "format": _FORMAT_VERSION,
         "checkpoint": [config.model.weights, sampled_digest(stored) if stored else config.model.dims],
-        "model.dtype": str(runner.context.backend.dtype),
+        "model.dtype": str(runner.context.dtype),
         "model.quantize": config.model.quantize,
         "model.codec_dtype": model.speech and str(model.speech.codec.matrix_dtype),
         "runner.audio_streamer.chunk_frames": max(config.audio_streamer.chunk_frames),  # it sizes the codec's state
