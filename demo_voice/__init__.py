@@ -1,0 +1,1 @@
+"""The recipe of the bundled demo voice. README.md gives the steps."""
