@@ -1,4 +1,5 @@
 import importlib.util
+import os
 
 import interpreted
 import pytest
@@ -8,6 +9,10 @@ from hypothesis import settings
 from simulated_cuda import simulated_cuda
 from support import HAS_GPU, TINY_TTS, load
 from tiny_omni import TinyOmni
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # tiny models gain little from threads, and the workers share the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if HAS_TRITON and not HAS_GPU:

@@ -1,6 +1,7 @@
 """Encoding, prefill and decode in engines of their own, against one engine that does all three."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import attrs
 import pytest
 import soundfile
 import torch
-from support import TINY_BASE, arguments, assert_idle, build, copy_checkpoint, edit_json, in_mode, load
+from support import TINY_BASE, arguments, assert_idle, build, copy_checkpoint, in_mode, load
 from test_cuda import assert_same
 from test_qwen3_omni import GREEDY, sound
 
@@ -70,7 +71,11 @@ def test_two_processes_clone_a_voice_and_the_codecs_state_travels(tmp_path, monk
         f"output={tmp_path / 'out'}",
     )
     role = "connector.role=prefill", f"connector.path={tmp_path / 'kv'}"
-    subprocess.run([sys.executable, "-m", "omnirun", "+runner=ar_mtp", *job, *role], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "omnirun", "+runner=ar_mtp", *job, *role],
+        check=True,
+        env=os.environ | {"OMP_NUM_THREADS": "3"},
+    )
     assert [(x.finish_reason, x.audio) for x in read_results(tmp_path / "out")] == [("length", None), ("stop", None)]
 
     receiver, requests = (
@@ -110,7 +115,8 @@ def test_audio_is_encoded_by_an_engine_without_layers(tiny_omni, tmp_path):
 def test_a_bad_transfer_is_reported_and_recomputed(tiny_llama, text_engine, tmp_path, caplog, fault, count, said):
     folder, source = tmp_path / "kv", copy_checkpoint(tiny_llama, tmp_path / "copy")
     if fault == "checkpoint":
-        edit_json(source / "config.json", rms_norm_eps=0.1)
+        weights = (source / "model.safetensors").read_bytes()
+        (source / "model.safetensors").write_bytes(weights[:-4] + bytes(4))
     connected("ar", source, "prefill", folder, *["model.dtype=bfloat16"] * (fault == "dtype")).engine.generate(
         prompts()[:2]
     )

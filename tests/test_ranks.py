@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from test_cuda import assert_same, traffic
 from test_qwen3_omni import GREEDY, sound
 
 from omnirun import Request, read_results
+from omnirun.cli import main
 from omnirun.compose import compose
 from omnirun.models.backend import Backend, Share
 from omnirun.models.checkpoint import ModelConfig
@@ -67,6 +69,18 @@ def test_two_ranks_speak(runner, tiny_omni, tmp_path):
     for ours, right in zip(results, load(runner, path).generate(requests), strict=True):
         assert ours.token_ids == right.token_ids
         torch.testing.assert_close(ours.tensors, right.tensors, atol=1e-5, rtol=0)
+
+
+def test_ranks_end_with_a_job_that_has_nothing_to_do_and_refuse_to_differ(tiny_llama, tmp_path):
+    job = "+runner=ar", *arguments("ar", tiny_llama, mode="pytorch"), "request.token_ids=[5]", f"output={tmp_path}"
+    assert main(job) == 0
+    options = {"capture_output": True, "text": True, "timeout": 300, "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}}
+    run = subprocess.run([sys.executable, "-m", *torchrun(2), "omnirun", *job, "pipeline.ranks=2"], **options)
+    assert (run.returncode, "Nothing to do" in run.stderr) == (0, True)
+    own = shlex.join([sys.executable, "-m", "omnirun", *job, "overwrite=true", "pipeline.ranks=2"])
+    own += " cache.block_size=1$RANK"
+    run = subprocess.run([sys.executable, "-m", *torchrun(2)[:-1], "--no-python", "sh", "-c", own], **options)
+    assert (run.returncode, "the ranks differ" in run.stderr) == (1, True)
 
 
 def test_a_rank_holds_only_its_own_part():

@@ -1,6 +1,7 @@
 """Jobs and servers on a Ray cluster of their own, against one process."""
 
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from test_cuda import traffic
 
 from omnirun import Request, read_results
 from omnirun.cli import main
+from omnirun.parts import GumbelSampler
 from omnirun.request.request import given_fields
 
 pytestmark = pytest.mark.distributed
@@ -51,6 +53,24 @@ def test_a_killed_worker_loses_no_row(speech_engine, tmp_path):
         np.testing.assert_allclose(ours.audio, right.audio, atol=2 / 32767, strict=True)
     assert main(job) == 1  # without Ray, it takes up the same folder
     assert json.loads((out / "metrics.json").read_text())["requests"] == 1
+
+
+class Poisoned(GumbelSampler):
+    def admit(self, slot, request):
+        assert request.id != "1", "the device is gone"
+        super().admit(slot, request)
+
+
+@pytest.mark.slow
+def test_a_row_that_breaks_every_worker_fails_alone(tiny_llama, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"token_ids": [5], "max_tokens": 40, "ignore_eos": true}\n' * 6)
+    job = "+runner=ar", *arguments("ar", tiny_llama, mode="pytorch"), "runner.sampler._target_=test_ray.Poisoned"
+    job += f"input={tmp_path / 'in.jsonl'}", f"output={tmp_path / 'out'}", "ray.workers=1"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.run([sys.executable, "-m", "omnirun", *job], env=environment).returncode == 1
+    assert [(x.id, x.error[:22]) for x in read_results(tmp_path / "out") if x.error] == [
+        ("1", "line 2: 3 workers died")
+    ]
 
 
 def test_replicas_serve_as_one_process_does_and_a_killed_one_hangs_no_client(speech_engine):

@@ -2,14 +2,13 @@
 
 import argparse
 import logging
-import os
 import sys
 from collections.abc import Sequence
 
 import yaml
 
 from omnirun.compose import compose, options
-from omnirun.engine.assemble import assemble
+from omnirun.engine.assemble import meet_ranks
 from omnirun.errors import ConfigError
 from omnirun.tasks.bench import run_bench
 from omnirun.tasks.generate import run_generate
@@ -89,8 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(yaml.safe_dump(composed.tree, sort_keys=False, allow_unicode=True), end="")
             return 0
         job = Job.from_composed(composed)
-        if job.engine.pipeline.ranks > 1 and os.environ.get("RANK", "0") != "0":
-            assemble(job.engine)  # it runs its layers for rank 0, and exits
+        meet_ranks(job.engine)
         return _TASKS[job.task.name](job)
     except ConfigError as error:
         logger.error("%s", error)

@@ -22,7 +22,7 @@ from omnirun.engine.pipeline.relay import Stages
 from omnirun.errors import ConfigError, RequestError
 from omnirun.kernels import PYTORCH, Kernels
 from omnirun.models.backend import Backend, Share
-from omnirun.models.checkpoint import ModelConfig
+from omnirun.models.checkpoint import ModelConfig, content_digest
 from omnirun.models.loader import load_model
 from omnirun.models.model import Model
 from omnirun.models.quantizer import Quantizer
@@ -153,11 +153,29 @@ def _load(stage: str | None, config: EngineConfig) -> _Loaded:
         model = load_model(config.model, held, speaks="mtp_head" in config.parts)
         machine.release_freed_memory()
         loaded = _Loaded(stage, config, model, backend, compiler, ring)
-        if ring:
-            loaded = attrs.evolve(loaded, most_blocks=ring.least(loaded.count_blocks()))
-            if ring.rank:
-                ranks.serve_layers(model, ring, config.cache.block_size, device)
-    return loaded
+        return _among_ranks(loaded, ring) if ring else loaded
+
+
+def _among_ranks(loaded: _Loaded, ring: "Ring") -> _Loaded:
+    from omnirun.runner import ranks
+
+    model, block_size = loaded.config.model, loaded.config.cache.block_size
+    settings = content_digest(model), loaded.backend.dtype, model.quantize, loaded.model.max_len, block_size
+    with contextlib.suppress(*[ConnectionError] * bool(ring.rank)):  # that is how rank 0's end reaches the others
+        most_blocks = ranks.agree(ring, settings, loaded.count_blocks())
+        if ring.rank == 0:
+            return attrs.evolve(loaded, most_blocks=most_blocks)
+        ranks.OtherRank(loaded.model, block_size, loaded.backend.device).serve(ring)
+    raise SystemExit(0)
+
+
+def meet_ranks(config: EngineConfig) -> None:
+    """Before a command's task, which may end without an engine. It returns only on rank 0."""
+    if config.pipeline.ranks > 1:
+        from omnirun.runner.ring import connect
+
+        if connect(config.pipeline.ranks, machine.choose_device(config.device, by_rank=True)).rank:
+            assemble(config)
 
 
 def _warm_up(loaded: _Loaded) -> Stage:

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from omnirun.engine.config import ConnectorConfig, EngineConfig
-from omnirun.engine.exchange import Exchange, TransferError, sampled_digest
+from omnirun.engine.exchange import Exchange, TransferError
 from omnirun.engine.intake import Intake
 from omnirun.engine.loop import StepLoop
 from omnirun.engine.tracker import Tracker
 from omnirun.errors import ConfigError
 from omnirun.files import user_path
-from omnirun.models.checkpoint import find_checkpoint
+from omnirun.models.checkpoint import content_digest
 from omnirun.request.prepared import Export, PreparedRequest
 from omnirun.runner.runner import Runner
 from omnirun.runner.transfer import upload
@@ -176,16 +176,15 @@ def _only_reading(tracker: Tracker) -> Tracker:
 
 def _digest(request: PreparedRequest) -> bytes:
     prompt = request.prompt
-    content = prompt.rows[: prompt.length].tobytes() + prompt.embeds_bytes(0, prompt.length)
+    content = prompt.rows[: prompt.length].tobytes() + (prompt.embeds_origin or prompt.embeds_bytes(0, prompt.length))
     return hashlib.blake2b(content, key=request.salt, digest_size=32).digest()
 
 
 def _identity(config: EngineConfig, runner: Runner) -> dict[str, object]:
-    model, folder = runner.context.model, find_checkpoint(config.model, with_weights=True).folder
-    stored = folder and sorted([*folder.glob("**/config.json"), *folder.glob("**/model*.safetensors")])
+    model = runner.context.model
     return {
         "format": _FORMAT_VERSION,
-        "checkpoint": [config.model.weights, sampled_digest(stored) if stored else config.model.dims],
+        "checkpoint": content_digest(config.model),
         "model.dtype": str(runner.context.dtype),
         "model.quantize": config.model.quantize,
         "model.codec_dtype": model.speech and str(model.speech.codec.matrix_dtype),

@@ -1,8 +1,8 @@
 """A folder through which engines pass tensors, as safetensors files named by what they were computed from."""
 
 import contextlib
-import hashlib
 import json
+import logging
 import zlib
 from collections import OrderedDict
 from pathlib import Path
@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from omnirun import files
-from omnirun.request.result import metadata_of
+
+logger = logging.getLogger(__name__)
 
 _SUFFIX = ".transfer.safetensors"
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 class TransferError(Exception):
@@ -32,7 +32,7 @@ class Exchange:
             with contextlib.suppress(FileNotFoundError):
                 found.append(((stat := path.stat()).st_mtime_ns, path, stat.st_size))
         self._sizes = OrderedDict((path, size) for _, path, size in sorted(found))
-        self._total = sum(self._sizes.values())
+        self._total, self._full = sum(self._sizes.values()), False
 
     def send(self, digest: bytes, tensors: dict[str, Tensor]) -> None:
         """Raises OSError. The oldest files make room."""
@@ -44,6 +44,9 @@ class Exchange:
             oldest, size = self._sizes.popitem(last=False)
             self._total -= size
             oldest.unlink(missing_ok=True)
+            if not self._full:
+                self._full = True
+                logger.warning("%s has reached connector.max_mb: its oldest transfers go, read or not", self._folder)
         files.write_bytes(path, content)
         self._sizes[path] = len(content)
         self._total += len(content)
@@ -55,7 +58,7 @@ class Exchange:
                 path := self._path(digest)
             ).read_bytes()  # not mapped: a mapped file that shrinks kills the reader
             tensors = safetensors.torch.load(content)
-            metadata = metadata_of(content)
+            metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
             theirs, checksum = dict(json.loads(metadata["identity"])), metadata["checksum"]
         except FileNotFoundError:
             return None
@@ -69,18 +72,6 @@ class Exchange:
 
     def _path(self, digest: bytes) -> Path:
         return self._folder / f"{digest.hex()}{_SUFFIX}"
-
-
-def sampled_digest(paths: list[Path]) -> str:
-    """The same for any copy of these files. Of a large one it reads a megabyte, spread evenly."""
-    digest = hashlib.sha256()
-    for path in paths:
-        digest.update(b"%d" % (size := path.stat().st_size))
-        with path.open("rb") as file:
-            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
 
 
 def _checksum(digest: bytes, tensors: dict[str, Tensor]) -> str:

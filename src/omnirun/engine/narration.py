@@ -27,6 +27,9 @@ class Progress(NamedTuple):
     segments: int = 0
     samples: int = 0
 
+    def after(self, segment: Result) -> "Progress":
+        return Progress(self.segments + 1, self.samples + (0 if segment.audio is None else len(segment.audio)))
+
 
 @attrs.define
 class _Reading:

@@ -1,5 +1,6 @@
 """Finds a checkpoint and reads its JSON files."""
 
+import contextlib
 import hashlib
 import re
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import Any, Literal, TypeVar
 import attrs
 import msgspec
 
+from omnirun import machine
 from omnirun.checking import Positive, checked
 from omnirun.errors import ConfigError
-from omnirun.files import user_path
+from omnirun.files import user_path, write_bytes
 from omnirun.models.quantizer import Recipe
 from omnirun.models.weights import REPAIR, FileWeights, RandomWeights, Weights
 
@@ -101,6 +103,31 @@ def fingerprint(config: ModelConfig) -> str | None:
     files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
     listing = [(str(file.relative_to(folder)), version(file)) for file in sorted(files)]
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
+
+
+def content_digest(config: ModelConfig) -> str:
+    """The same for every copy of a checkpoint's weights and configs, on any machine."""
+    folder = find_checkpoint(config, with_weights=True).folder
+    patterns = ["config.json", "*/config.json", *_WEIGHT_FILES * (config.weights != "random")]
+    files = sorted(file for pattern in patterns for file in folder.glob(pattern)) if folder else []
+    listing = [config.weights, [*map(_file_digest, files)] if folder else config.dims]
+    return hashlib.sha256(ascii(listing).encode()).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    """That of a large file is kept for as long as the file is unchanged."""
+    stat = path.stat()
+    version = ascii((str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    note = machine.cache_root() / "digests" / hashlib.sha256(version.encode()).hexdigest()
+    with contextlib.suppress(OSError):
+        return note.read_text()
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if stat.st_size > _MAX_HASHED_BYTES:
+        with contextlib.suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            write_bytes(note, digest.encode())
+    return digest
 
 
 def _download(config: ModelConfig, patterns: list[str]) -> Path:

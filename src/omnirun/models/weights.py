@@ -119,10 +119,12 @@ class Reader:
     def __truediv__(self, name: str) -> "Reader":
         return Reader(self.weights, self.backend, f"{self.prefix}{name}.")
 
-    def for_embeddings(self, depth: int) -> "Reader":
-        """They go with the first of a backbone's `depth` layers."""
-        share = self.backend.share
-        return attrs.evolve(self, backend=share.backend) if share and share.layers(depth).start == 0 else self
+    def for_embeddings(self, depth: int, *, also_here: bool = True) -> "Reader":
+        """They go with the first of a backbone's `depth` layers. A head may need them `also_here`."""
+        if (share := self.backend.share) and share.layers(depth).start == 0:
+            return attrs.evolve(self, backend=share.backend)
+        nowhere = Backend(device=torch.device("meta"), dtype=self.backend.dtype)
+        return attrs.evolve(self, backend=nowhere) if share and not also_here else self
 
     def stored(self, name: str, *shape: int) -> Tensor:
         """In the checkpoint's own dtype."""

@@ -51,6 +51,7 @@ class Prompt:
     length: int
     max_tokens: int  # the output limit for a request that sets none
     embeds: tuple[tuple[int, Tensor], ...] = attrs.field(default=(), repr=False)  # first positions, [rows, width]
+    embeds_origin: bytes = attrs.field(default=b"", repr=False)  # names them where machines may round them apart
     features: tuple[Feature, ...] = ()  # in order
     primed: int = 0  # the prompt's last rows that are frames of a reference, which the talker's audio continues
     voiced: bool = False  # it says who speaks, so that other prompts can have the same voice

@@ -58,22 +58,18 @@ class Result:
 
 
 def pack(result: Result) -> bytes:
-    """As a safetensors file, with the other fields in its metadata."""
+    """As a safetensors file. The other fields are JSON in a tensor, since logprobs can outgrow a header."""
     fields = attrs.asdict(result, recurse=False)
     audio, tensors = fields.pop("audio"), fields.pop("tensors")
-    tensors = tensors if audio is None else {"audio": torch.from_numpy(audio), **tensors}
-    return safetensors.torch.save(tensors, {"fields": json.dumps(fields)})
+    tensors = tensors | ({} if audio is None else {"audio": torch.from_numpy(audio)})
+    encoded = torch.frombuffer(bytearray(json.dumps(fields).encode()), dtype=torch.uint8)
+    return safetensors.torch.save(tensors | {"fields": encoded})
 
 
 def unpack(content: bytes) -> Result:
     tensors = safetensors.torch.load(content)
     audio = tensors.pop("audio").numpy() if "audio" in tensors else None
-    return Result(**json.loads(metadata_of(content)["fields"]), audio=audio, tensors=tensors)
-
-
-def metadata_of(content: bytes) -> dict[str, str]:
-    """safetensors gives it only for a file on disk."""
-    return dict(json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"])
+    return Result(**json.loads(tensors.pop("fields").numpy().tobytes()), audio=audio, tensors=tensors)
 
 
 def join(chunks: Sequence[Result]) -> Result:

@@ -3,7 +3,7 @@
 It sends each step's `new_token_ids` back to rank 1, which has the embeddings and the first layers.
 """
 
-import contextlib
+import hashlib
 import signal
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
@@ -19,14 +19,16 @@ from omnirun.models.decoder import Placement
 from omnirun.models.model import Model
 from omnirun.runner.audio_streamer import AudioStreamer
 from omnirun.runner.protocols import Batch, Parts, RunnerContext, Span, Unit
-from omnirun.runner.ring import IntermediateTensors, Ring
+from omnirun.runner.ring import IntermediateTensors, Ring, connect
 from omnirun.runner.runner import Runner
 from omnirun.scheduler.output import SchedulerOutput
 
 
 def join(size: int, backend: Backend) -> tuple[Ring, Backend]:
     """Also the backend on which this rank loads the model: only its own part takes memory."""
-    ring = Ring(size, backend.device)
+    if (ring := connect(size, backend.device)).in_use:
+        raise ConfigError("pipeline ranks serve one engine for each launch. Start them again.")
+    ring.in_use = True
     place = (ring.rank - 1) % size
 
     def layers(depth: int) -> range:
@@ -44,7 +46,6 @@ class LastRankRunner(Runner):
     ) -> None:
         super().__init__(context, parts, streamer)
         self._ring, self._timeout_s, self._num_blocks = ring, timeout_s, 0
-        self._owed = False  # a step has gone round and not come back
 
     def profile(self) -> int:
         zero = torch.zeros(1, dtype=torch.int64, device=self._device)
@@ -66,20 +67,12 @@ class LastRankRunner(Runner):
 
     def _forward(self, placement: Placement, spans: Iterable[tuple[int, Span]] = ()) -> list[Tensor]:
         backbone, spans = self._model.backbone, list(spans)
-        if self._owed:  # Ctrl-C came in between
-            self._receive()
-        self._ring.send(self._opening(placement, spans))
-        self._owed = True
-        step = self._receive()
+        step = self._ring.round_trip(self._opening(placement, spans))
         *exported, hidden = step.hidden
         earlier = dict(zip(step.wanted, exported, strict=True))
         return [earlier.get(layer, hidden) for layer in range(backbone.layers.start)] + backbone(
             hidden, self.cache, placement
         )
-
-    def _receive(self) -> IntermediateTensors:
-        self._owed = False
-        return self._ring.receive(self._model.backbone.spec.hidden_size, self._model.backbone.dtype)
 
     def _opening(self, placement: Placement, spans: Sequence[tuple[int, Span]]) -> IntermediateTensors:
         backbone, (tables, slots, positions, groups) = self._model.backbone, placement
@@ -98,23 +91,36 @@ class LastRankRunner(Runner):
         )
 
 
-def serve_layers(model: Model, ring: Ring, block_size: int, device: torch.device) -> NoReturn:
-    """Any rank but 0. It ends with the rank before it, so that a signal to all of them lets rank 0 finish its work."""
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, signal.SIG_IGN)
-    backbone, num_blocks = model.backbone, 0
-    cache = backbone.new_cache(1, block_size)
-    with contextlib.suppress(ConnectionError):
+def agree(ring: Ring, settings: object, num_blocks: int) -> int:
+    """Checks that the ranks run the same model, and gives the number of blocks that all have room for."""
+    number = int.from_bytes(hashlib.sha256(ascii(settings).encode()).digest()[:7])
+    if ring.least(number) != -ring.least(-number):
+        raise ConfigError("the ranks differ in checkpoint, dtype, quantize, max_len or block_size. Make them the same.")
+    return ring.least(num_blocks)
+
+
+class OtherRank:
+    """Any rank but 0."""
+
+    def __init__(self, model: Model, block_size: int, device: torch.device) -> None:
+        self._model, self._block_size, self._device = model, block_size, device
+        self._num_blocks, self._cache = 0, model.backbone.new_cache(1, block_size)
+
+    def serve(self, ring: Ring) -> NoReturn:
+        """Until the ring breaks. It ignores signals, so that one sent to all ranks lets rank 0 finish its work."""
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, signal.SIG_IGN)
         while True:
-            step = ring.receive(backbone.spec.hidden_size, backbone.dtype)
-            if step.num_blocks != num_blocks:
-                num_blocks, cache = step.num_blocks, backbone.new_cache(step.num_blocks + 1, block_size)
-            *exported, hidden = step.hidden
-            if backbone.layers.start == 0:
-                hidden = model.embed(step.new_token_ids.to(device)).index_copy_(0, step.given_rows.to(device), hidden)
-            tables, slots, positions = (x.to(device) for x in step.placement[:3])
-            *inputs, hidden = backbone(hidden, cache, Placement(tables, slots, positions, step.placement.groups))
-            exported += [x for layer, x in zip(backbone.layers, inputs, strict=True) if layer in step.wanted]
-            bare = step._replace(new_token_ids=step.new_token_ids[:, :0], given_rows=step.given_rows[:0])
-            ring.send(bare._replace(hidden=torch.stack([*exported, hidden])))
-    raise SystemExit(0)
+            ring.pass_on(self._model.backbone.spec.hidden_size, self._model.backbone.dtype, self._run)
+
+    def _run(self, step: IntermediateTensors) -> IntermediateTensors:
+        backbone, device, (*exported, hidden) = self._model.backbone, self._device, step.hidden
+        if step.num_blocks != self._num_blocks:
+            self._num_blocks, self._cache = step.num_blocks, backbone.new_cache(step.num_blocks + 1, self._block_size)
+        if backbone.layers.start == 0:
+            hidden = self._model.embed(step.new_token_ids.to(device)).index_copy_(0, step.given_rows.to(device), hidden)
+        tables, slots, positions = (x.to(device) for x in step.placement[:3])
+        *inputs, hidden = backbone(hidden, self._cache, Placement(tables, slots, positions, step.placement.groups))
+        exported += [x for layer, x in zip(backbone.layers, inputs, strict=True) if layer in step.wanted]
+        bare = step._replace(new_token_ids=step.new_token_ids[:, :0], given_rows=step.given_rows[:0])
+        return bare._replace(hidden=torch.stack([*exported, hidden]))

@@ -5,9 +5,10 @@ Indices travel by gloo. Activations do too, or by NCCL between GPUs. Nothing is 
 
 import atexit
 import contextlib
+import functools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -34,18 +35,22 @@ class IntermediateTensors(NamedTuple):
     hidden: Tensor  # [the wanted states so far + 1, rows, width]; for the rank that embeds, [1, given rows, width]
 
 
+@functools.cache
+def connect(size: int, device: torch.device) -> "Ring":
+    """Once every rank has called this, each notices when another has gone."""
+    if os.environ.get("WORLD_SIZE") != str(size):
+        raise ConfigError(f"pipeline.ranks={size} needs processes. Run: torchrun --nproc-per-node {size} -m omnirun")
+    if dist.is_initialized():
+        raise ConfigError("pipeline ranks need torch.distributed to themselves. Do not start it.")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    if device.type == "cpu":  # NCCL would wait for the other ranks, which wait for this one's end
+        atexit.register(dist.destroy_process_group)
+    return Ring(size, device)
+
+
 class Ring:
     def __init__(self, size: int, device: torch.device) -> None:
-        if os.environ.get("WORLD_SIZE") != str(size):
-            raise ConfigError(
-                f"pipeline.ranks={size} needs its processes. Start with: torchrun --nproc-per-node {size} -m omnirun"
-            )
-        if dist.is_initialized():
-            raise ConfigError(
-                "pipeline ranks need torch.distributed to themselves, and serve one engine for each launch."
-            )
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-        atexit.register(dist.destroy_process_group)
+        self.in_use = False
         self.rank, self._size, self._device = dist.get_rank(), size, device
         self.patience = _FOREVER
         self._failure: str | None = None
@@ -57,27 +62,39 @@ class Ring:
             dist.all_reduce(tensor, dist.ReduceOp.MIN)
         return int(tensor)
 
-    def send(self, step: IntermediateTensors) -> None:
+    def round_trip(self, step: IntermediateTensors) -> IntermediateTensors:
+        with self._talking():
+            self._send(step)
+            return self._receive(step.hidden.shape[2], step.hidden.dtype)
+
+    def pass_on(
+        self, width: int, dtype: torch.dtype, run: Callable[[IntermediateTensors], IntermediateTensors]
+    ) -> None:
+        with self._talking():
+            step = self._receive(width, dtype)
+        step = run(step)
+        with self._talking():
+            self._send(step)
+
+    def _send(self, step: IntermediateTensors) -> None:
         tables, slots, positions, groups = step.placement
         header = [step.num_blocks, *tables.shape, len(slots), len(groups), step.new_token_ids.shape[1]]
         header += [len(step.given_rows), len(step.wanted), *step.hidden.shape[:2]]
         lists = tables, slots, positions, groups, step.new_token_ids, step.given_rows, torch.tensor(step.wanted)
         numbers = torch.cat([torch.tensor(header), *(x.flatten().long() for x in lists)])
         frame, rest = F.pad(numbers, (0, _FRAME - len(numbers))), numbers[_FRAME:]
-        with self._talking():
-            parts = [x for x in (frame, rest, step.hidden.contiguous()) if x.numel()]
-            for work, tensor in [(dist.isend(x, (self.rank + 1) % self._size), x) for x in parts]:
-                self._wait(work, tensor)
+        parts = [x for x in (frame, rest, step.hidden.contiguous()) if x.numel()]
+        for work, tensor in [(dist.isend(x, (self.rank + 1) % self._size), x) for x in parts]:
+            self._wait(work, tensor)
 
-    def receive(self, width: int, dtype: torch.dtype) -> IntermediateTensors:
-        with self._talking():
-            header, numbers = self._take([_FRAME]).split([_HEADER, _FRAME - _HEADER])
-            blocks, slots, pages, rows, groups, channels, given, wanted, *hidden = header.tolist()
-            shapes = [slots, pages], [rows], [rows], [groups, 3], [rows, channels], [given], [wanted]
-            total = sum(sizes := [math.prod(shape) for shape in shapes])
-            numbers = torch.cat([numbers[:total], self._take([max(total - len(numbers), 0)])])
-            lists = [x.view(shape) for x, shape in zip(numbers.split(sizes), shapes, strict=True)]
-            states = self._take([*hidden, width], dtype, self._device)
+    def _receive(self, width: int, dtype: torch.dtype) -> IntermediateTensors:
+        header, numbers = self._take([_FRAME]).split([_HEADER, _FRAME - _HEADER])
+        blocks, slots, pages, rows, groups, channels, given, wanted, *hidden = header.tolist()
+        shapes = [slots, pages], [rows], [rows], [groups, 3], [rows, channels], [given], [wanted]
+        total = sum(sizes := [math.prod(shape) for shape in shapes])
+        numbers = torch.cat([numbers[:total], self._take([max(total - len(numbers), 0)])])
+        lists = [x.view(shape) for x, shape in zip(numbers.split(sizes), shapes, strict=True)]
+        states = self._take([*hidden, width], dtype, self._device)
         return IntermediateTensors(blocks, Placement(*lists[:4]), lists[4], lists[5], lists[6].tolist(), states)
 
     def _take(self, shape: list[int], dtype: torch.dtype = torch.int64, device: torch.device | str = "cpu") -> Tensor:

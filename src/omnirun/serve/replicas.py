@@ -73,6 +73,10 @@ def serve_replicas(
         max_constructor_retry_count=2,
         logging_config=quiet,
     )(serve.ingress()(_Replica))
+    if serve.status().proxies:
+        raise ConfigError(
+            "Ray Serve already runs on this cluster, with its own address. Stop it, or use another cluster."
+        )
     serve.start(http_options={"host": config.host, "port": config.port}, logging_config=quiet)
     received: list[int] = []
     stop = threading.Event()
@@ -94,5 +98,6 @@ def serve_replicas(
         logger.info("Serving on %s", url_of(config.host, config.port))
         stop.wait()
     finally:
-        serve.delete(_NAME)
+        serve.delete(_NAME)  # this drains the replicas
+        serve.shutdown()
     return received[0]

@@ -16,6 +16,8 @@ from omnirun.errors import ConfigError, gist
 from omnirun.request.request import Request
 from omnirun.tasks.job import Job
 
+logger = logging.getLogger(__name__)
+
 # Without the second, Ray listens on every interface. It reads them as it is imported.
 _LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
@@ -51,6 +53,7 @@ def joined(job: Job) -> Iterator[tuple[Recipe, dict[str, Any]]]:
         except (ConnectionError, ValueError) as error:
             raise ConfigError(f"the Ray cluster cannot be reached ({gist(error)}). Check ray.address.") from None
         try:
+            logger.info("Starting %d engines on Ray, as soon as it has room for them.", job.ray.workers)
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
             yield Recipe(job.tree, os.getcwd(), sys.path), _resources(job, nodes, fixed=local)
         finally:

@@ -24,7 +24,7 @@ _DECISIVE_PARTS = ("sampler", "mtp_head", "hidden_exporter", "logits_processors"
 def job_settings(job: Job) -> dict[str, Any]:
     request = given_fields(job.request) | ({} if job.files.text is None else {"text": job.files.text})
     if job.engine.connector.role in ("encode", "prefill"):  # its rows hold no output
-        request |= {"connector": attrs.asdict(job.engine.connector)}
+        request |= {"connector": [job.engine.connector.role, job.engine.connector.path]}
     if job.engine.talker is None:
         return _stage_settings(job.engine, job.tree) | {"request": request}
     stages = job.tree["stages"]

@@ -1,13 +1,11 @@
 """The finished segments of a long text, kept on disk until the last has come."""
 
 import hashlib
-import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import attrs
-import safetensors
 
 from omnirun import files
 from omnirun.engine.narration import Progress
@@ -21,16 +19,16 @@ class SegmentStore:
         # Another version may cut the text elsewhere.
         name = hashlib.sha256(ascii((__version__, row.id, row.sha256)).encode()).hexdigest()[:32]
         self._scratch, self._folder = scratch, scratch / name
-        self.progress, self.seed = Progress(), None
+        self.progress = Progress()
+        self.seed: int | None = None
         while self._path(self.progress.segments).exists():
-            with safetensors.safe_open(self._path(self.progress.segments), "pt") as file:
-                self._count(file.get_slice("audio").get_shape()[0])
-                self.seed = json.loads(file.metadata()["fields"])["seed"]
+            self._count(chunk := unpack(self._path(self.progress.segments).read_bytes()))
+            self.seed = chunk.seed
 
     def append(self, chunk: Result) -> None:
         self._folder.mkdir(exist_ok=True)
         files.write_bytes(self._path(self.progress.segments), pack(chunk), self._scratch)
-        self._count(0 if chunk.audio is None else len(chunk.audio))
+        self._count(chunk)
 
     def chunks(self) -> Iterator[Result]:
         """Without their audio."""
@@ -43,8 +41,8 @@ class SegmentStore:
         if self.progress.segments:
             shutil.rmtree(self._folder)
 
-    def _count(self, samples: int) -> None:
-        self.progress = Progress(self.progress.segments + 1, self.progress.samples + samples)
+    def _count(self, chunk: Result) -> None:
+        self.progress = self.progress.after(chunk)
 
     def _path(self, number: int) -> Path:
         return self._folder / f"{number}.safetensors"

@@ -39,6 +39,8 @@ class _Actor:
         results = [self._call.get(in_background=True)]
         while result := self._call.poll():
             results.append(result)
+        if self._assembly.root.failure:  # it would fail row after row, faster than a sound worker takes them
+            ray.actor.exit_actor()
         return [*map(pack, results)]
 
 
@@ -48,6 +50,11 @@ class _Task:
     progress: Progress
     deaths: int = 0
 
+    @property
+    def runs_alone(self) -> bool:
+        """In its last attempt, so that no row is blamed for another's fault."""
+        return self.deaths == _ATTEMPTS - 1
+
 
 @attrs.define(eq=False)
 class _Worker:
@@ -56,6 +63,9 @@ class _Worker:
     started: bool = False
     tasks: dict[int, _Task] = attrs.Factory(dict)
     unsent: list[int] = attrs.Factory(list)
+
+    def has_room(self, window: int) -> bool:
+        return self.started and len(self.tasks) < window and not any(x.runs_alone for x in self.tasks.values())
 
 
 class Workers:
@@ -67,7 +77,7 @@ class Workers:
         self._window = 2 * max_batch  # so that a batch stays full while its results travel
         self._workers = [self._new_worker() for _ in range(count)]
         self._orphans: deque[tuple[int, _Task]] = deque()
-        self._deaths = self._stillbirths = 0
+        self._deaths = self._deaths_in_a_row = 0
         while not all(worker.started for worker in self._workers):
             self._collect()
 
@@ -81,14 +91,16 @@ class Workers:
             yield from self._collect()
 
     def facts(self) -> dict[str, Any]:
-        """The counts of a worker that died are lost."""
+        """One worker's, with the counts of all that are alive."""
         counts: dict[str, int] = {"workers_lost": self._deaths}
         for worker in self._workers:
+            if not worker.started:
+                continue
             try:
-                own = ray.get(worker.actor.facts.remote())["counts"] if worker.started else {}
+                self._facts = ray.get(worker.actor.facts.remote())
             except RayActorError:
                 continue
-            counts |= {name: counts.get(name, 0) + count for name, count in own.items()}
+            counts |= {name: counts.get(name, 0) + count for name, count in self._facts["counts"].items()}
         return self._facts | {"counts": counts}
 
     def _new_worker(self) -> _Worker:
@@ -97,10 +109,13 @@ class Workers:
 
     def _deal(self, source: Iterator[tuple[int, _Task]]) -> Iterator[Result]:
         """Yields the errors of tasks that are given up."""
-        while ready := [worker for worker in self._workers if worker.started and len(worker.tasks) < self._window]:
+        while ready := [worker for worker in self._workers if worker.has_room(self._window)]:
+            worker = min(ready, key=lambda worker: len(worker.tasks))
+            if self._orphans and self._orphans[0][1].runs_alone and worker.tasks:
+                break
             if (numbered := self._orphans.popleft() if self._orphans else next(source, None)) is None:
                 break
-            (index, task), worker = numbered, min(ready, key=lambda worker: len(worker.tasks))
+            index, task = numbered
             if task.deaths == _ATTEMPTS:
                 yield Result(id="", index=index, finish_reason="error", error=_GAVE_UP)
             else:
@@ -124,22 +139,21 @@ class Workers:
             self._replace(worker)
             return []
         if not worker.started:
-            worker.started, self._facts, self._stillbirths = True, answer, 0
+            worker.started, self._facts = True, answer
             return []
-        results = [*map(unpack, answer)]
+        results, self._deaths_in_a_row = [*map(unpack, answer)], 0
         for result in results:
             if result.finish_reason:
                 del worker.tasks[result.index]
             else:  # another worker could go on from this segment
-                task, samples = worker.tasks[result.index], 0 if result.audio is None else len(result.audio)
-                task.progress, task.deaths = Progress(task.progress.segments + 1, task.progress.samples + samples), 0
-                task.request = attrs.evolve(task.request, seed=result.seed)
+                task = worker.tasks[result.index]
+                task.request, task.progress = attrs.evolve(task.request, seed=result.seed), task.progress.after(result)
         return results
 
     def _replace(self, worker: _Worker) -> None:
-        self._deaths, self._stillbirths = self._deaths + 1, self._stillbirths + (not worker.started)
-        if self._stillbirths == _ATTEMPTS:
-            raise ConnectionError("workers keep dying as they start. They may lack memory")
+        self._deaths, self._deaths_in_a_row = self._deaths + 1, self._deaths_in_a_row + 1
+        if self._deaths_in_a_row > _ATTEMPTS * (len(self._workers) + 2):
+            raise ConnectionError("workers keep dying without a result. They may lack memory")
         logger.warning("a worker died. Its %d requests go to others, and a new one is starting.", len(worker.tasks))
         for index, task in worker.tasks.items():
             task.deaths += index not in worker.unsent

@@ -22,6 +22,7 @@ _REMEMBERED = 1024  # of at most 100 kB each
 class Conditioning:
     speaker: Tensor  # [1, width]: the prompt's row that says who speaks
     codes: Tensor | None  # [frames, codebooks], for cloning in context
+    origin: bytes = b""  # the digest of the recording, if there is one
 
 
 class Cloner:
@@ -35,7 +36,8 @@ class Cloner:
 
     def __call__(self, reference: Reference, *, in_context: bool) -> Conditioning:
         speaker = self.speaker_row(self._encode(self._speaker_encoder, reference))
-        return Conditioning(speaker, self._encode(self._codec_encoder, reference) if in_context else None)
+        codes = self._encode(self._codec_encoder, reference) if in_context else None
+        return Conditioning(speaker, codes, reference.digest)
 
     def speaker_row(self, embedding: Tensor) -> Tensor:
         """Raises RequestError."""

@@ -104,6 +104,7 @@ class TalkerPrompter:
             length=length,
             max_tokens=self.default_max_tokens(len(body)),
             embeds=embeds,
+            embeds_origin=cloned.origin if cloned else b"",
             features=features,
             primed=len(frames),
             voiced=bool(speaker or cloned),

@@ -72,8 +72,10 @@ def text_model(
 ) -> Model:
     """All that lies around a backbone, for a vocabulary of this `size`."""
     generation, width = checkpoint.read("generation_config", _Generation, optional=True), backbone.spec.hidden_size
-    table = reader.for_embeddings(backbone.spec.num_hidden_layers).stored("model.embed_tokens.weight", size, width)
     tied = tied and f"{reader.prefix}lm_head.weight" not in reader.weights
+    table = reader.for_embeddings(backbone.spec.num_hidden_layers, also_here=tied).stored(
+        "model.embed_tokens.weight", size, width
+    )
     head = reader.layer(table) if tied else (reader / "lm_head").linear(size, width)
     eos = eos if generation.eos_token_id is None else generation.eos_token_id
     eos_token_ids = frozenset(i for i in ([eos] if isinstance(eos, int) else eos or ()) if 0 <= i < size)
