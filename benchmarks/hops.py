@@ -68,7 +68,7 @@ def ranks(folder: Path, rounds: int) -> Iterator[str]:
     seconds = medians(
         rounds,
         one=lambda _: wall_s(folder, *job, OMP_NUM_THREADS="1"),
-        two=lambda _: wall_s(folder, *torchrun, *job, "pipeline.ranks=2", OMP_NUM_THREADS="1"),
+        two=lambda _: wall_s(folder, *torchrun, *job, "ranks.count=2", OMP_NUM_THREADS="1"),
     )
     yield f"a step takes {10 * seconds['one']:.1f} ms in one process, and {10 * seconds['two']:.1f} ms over two ranks"
 

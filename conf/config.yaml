@@ -27,8 +27,8 @@ connector:
   path: null
   max_mb: 4096
 
-pipeline:
-  ranks: 1
+ranks:
+  count: 1
   timeout_s: 300
 
 ray:

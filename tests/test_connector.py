@@ -147,7 +147,7 @@ def test_half_a_config_is_refused(tiny_llama, tmp_path):
         ("connector.role=decode",): "go together",
         ("connector.role=encode", f"connector.path={tmp_path}"): "needs a model that listens",
         ("connector.role=decode", f"connector.path={tiny_llama / 'config.json'}"): "cannot be used",
-        ("pipeline.ranks=2",): "torchrun --nproc-per-node 2",
+        ("ranks.count=2",): "torchrun --nproc-per-node 2",
         ("ray.workers=2",): "load makes one engine",
     }.items():
         with pytest.raises(ConfigError, match=cause):

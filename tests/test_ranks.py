@@ -35,7 +35,7 @@ def torchrun(ranks):
 def run_job(ranks, runner, path, requests, folder, *extra, mode="kernels"):
     (folder / "in.jsonl").write_text("\n".join(json.dumps(given_fields(request)) for request in requests))
     job = *arguments(runner, path, *extra, mode=mode), f"input={folder / 'in.jsonl'}", f"output={folder / 'out'}"
-    command = sys.executable, "-m", *torchrun(ranks), "omnirun", f"+runner={runner}", f"pipeline.ranks={ranks}", *job
+    command = sys.executable, "-m", *torchrun(ranks), "omnirun", f"+runner={runner}", f"ranks.count={ranks}", *job
     run = subprocess.run(
         command, capture_output=True, text=True, timeout=900, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     )
@@ -75,9 +75,9 @@ def test_ranks_end_with_a_job_that_has_nothing_to_do_and_refuse_to_differ(tiny_l
     job = "+runner=ar", *arguments("ar", tiny_llama, mode="pytorch"), "request.token_ids=[5]", f"output={tmp_path}"
     assert main(job) == 0
     options = {"capture_output": True, "text": True, "timeout": 300, "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}}
-    run = subprocess.run([sys.executable, "-m", *torchrun(2), "omnirun", *job, "pipeline.ranks=2"], **options)
+    run = subprocess.run([sys.executable, "-m", *torchrun(2), "omnirun", *job, "ranks.count=2"], **options)
     assert (run.returncode, "Nothing to do" in run.stderr) == (0, True)
-    own = shlex.join([sys.executable, "-m", "omnirun", *job, "overwrite=true", "pipeline.ranks=2"])
+    own = shlex.join([sys.executable, "-m", "omnirun", *job, "overwrite=true", "ranks.count=2"])
     own += " cache.block_size=1$RANK"
     run = subprocess.run([sys.executable, "-m", *torchrun(2)[:-1], "--no-python", "sh", "-c", own], **options)
     assert (run.returncode, "the ranks differ" in run.stderr) == (1, True)
@@ -99,7 +99,7 @@ def test_a_rank_holds_only_its_own_part():
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
 def test_losing_a_rank_hangs_no_client(how, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    keys = "pipeline.ranks=2", "pipeline.timeout_s=3", "request.ignore_eos=true"
+    keys = "ranks.count=2", "ranks.timeout_s=3", "request.ignore_eos=true"
     with serve("ar_mtp", TINY_TTS, *keys, launcher=torchrun(2)) as served:
         ranks = {child.environ()["RANK"]: child for child in psutil.Process(served.process.pid).children()}
         assert len(served.speak(max_new_tokens=5).content) == 5 * 3840

@@ -39,7 +39,7 @@ _LITERAL_KEYS = _SWEPT_LITERAL_KEYS.union(
 )
 _ROOT_KEYS = frozenset(
     {"runner", "model", "compile", "task", "device", "scheduler", "cache", "bench", "server", "voices_dir"}
-    | {"text", "input", "request", "output", "overwrite", "connector", "pipeline", "ray"}
+    | {"text", "input", "request", "output", "overwrite", "connector", "ranks", "ray"}
 )
 _STAGE = re.compile(r"stages\.(?:thinker|talker)\.(?=model\b)")
 _lock = threading.Lock()

@@ -26,7 +26,7 @@ from omnirun.models.checkpoint import ModelConfig, content_digest
 from omnirun.models.loader import load_model
 from omnirun.models.model import Model
 from omnirun.models.quantizer import Quantizer
-from omnirun.request.request import Request
+from omnirun.request.request import PROBE, Request
 from omnirun.request.voices import VoiceFolder
 from omnirun.runner.audio_streamer import AudioStreamer
 from omnirun.runner.compiler import Compiler
@@ -118,7 +118,7 @@ def assemble(config: EngineConfig, probe: Request | None = None) -> Assembly:
 def _checked_intake(intakes: list[Intake], probe: Request | None) -> Intake:
     intake = ThinkerIntake(*intakes) if len(intakes) > 1 else intakes[0]
     try:
-        intake.plan(probe or Request(token_ids=[0], max_tokens=1), "", quiet=True)
+        intake.plan(probe or PROBE, "", quiet=True)
     except RequestError as error:
         raise ConfigError(str(error)) from None
     return intake
@@ -127,7 +127,7 @@ def _checked_intake(intakes: list[Intake], probe: Request | None) -> Intake:
 @contextlib.contextmanager
 def _starting(name: str | None, config: EngineConfig) -> Iterator[torch.device]:
     with naming_stage(name):
-        device = machine.choose_device(config.device, by_rank=config.pipeline.ranks > 1)
+        device = machine.choose_device(config.device, by_rank=config.ranks.count > 1)
         try:
             with machine.own_modes(device):
                 yield device
@@ -144,10 +144,10 @@ def _load(stage: str | None, config: EngineConfig) -> _Loaded:
         compiler = Compiler(config.compile, device)
         backend = held = _backend(config.model, device, compiler)
         ring = None
-        if config.pipeline.ranks > 1:
+        if config.ranks.count > 1:
             from omnirun.runner import ranks
 
-            ring, held = ranks.join(config.pipeline.ranks, backend)
+            ring, held = ranks.join(config.ranks.count, backend)
         elif config.connector.role == "encode":
             held = attrs.evolve(backend, share=Share(lambda depth: range(0), backend))
         model = load_model(config.model, held, speaks="mtp_head" in config.parts)
@@ -161,20 +161,20 @@ def _among_ranks(loaded: _Loaded, ring: "Ring") -> _Loaded:
 
     model, block_size = loaded.config.model, loaded.config.cache.block_size
     settings = content_digest(model), loaded.backend.dtype, model.quantize, loaded.model.max_len, block_size
-    with contextlib.suppress(*[ConnectionError] * bool(ring.rank)):  # that is how rank 0's end reaches the others
-        most_blocks = ranks.agree(ring, settings, loaded.count_blocks())
-        if ring.rank == 0:
-            return attrs.evolve(loaded, most_blocks=most_blocks)
+    if ring.rank == 0:
+        return attrs.evolve(loaded, most_blocks=ranks.agree(ring, settings, loaded.count_blocks()))
+    with contextlib.suppress(ConnectionError):  # that is how rank 0's end reaches the others
+        ranks.agree(ring, settings, loaded.count_blocks())
         ranks.OtherRank(loaded.model, block_size, loaded.backend.device).serve(ring)
     raise SystemExit(0)
 
 
 def meet_ranks(config: EngineConfig) -> None:
     """Before a command's task, which may end without an engine. It returns only on rank 0."""
-    if config.pipeline.ranks > 1:
+    if config.ranks.count > 1:
         from omnirun.runner.ring import connect
 
-        if connect(config.pipeline.ranks, machine.choose_device(config.device, by_rank=True)).rank:
+        if connect(config.ranks.count, machine.choose_device(config.device, by_rank=True)).rank:
             assemble(config)
 
 
@@ -242,5 +242,5 @@ def _build_runner(config: EngineConfig, context: RunnerContext, ring: "Ring | No
     if ring:
         from omnirun.runner.ranks import LastRankRunner
 
-        return LastRankRunner(context, parts, streamer, ring, config.pipeline.timeout_s)
+        return LastRankRunner(context, parts, streamer, ring, config.ranks.timeout_s)
     return Runner(context, parts, streamer)

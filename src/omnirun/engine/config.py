@@ -55,7 +55,7 @@ class ConnectorConfig:
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class RanksConfig:
-    ranks: Positive = 1
+    count: Positive = 1
     timeout_s: Annotated[float, Meta(gt=0, le=86_400)] = 300
 
 
@@ -90,7 +90,7 @@ class EngineConfig:
     voices_dir: str | None
     request: Request  # defaults for every request; never a prompt or an id
     connector: ConnectorConfig
-    pipeline: RanksConfig
+    ranks: RanksConfig
     talker: "EngineConfig | None" = None  # the stage that speaks this one's answers
     max_lead: int = 0  # a talker's: how far its thinker may get ahead
 
@@ -110,23 +110,26 @@ class EngineConfig:
         if {"mtp_head", "drafter"} <= chosen.keys():
             raise ConfigError("runner.drafter works only with text models. Remove it, or use +runner=ar.")
         connector = structure(ConnectorConfig, tree["connector"], "connector")
-        pipeline = structure(RanksConfig, tree["pipeline"], "pipeline")
-        if connector.role and pipeline.ranks > 1:
+        ranks = structure(RanksConfig, tree["ranks"], "ranks")
+        if connector.role and ranks.count > 1:
             raise ConfigError("a connector cannot reach the KV of other pipeline ranks. Use one of the two.")
+        cache = structure(CacheConfig, tree["cache"], "cache")
+        if connector.role == "encode":  # it sends the features that it feeds, so it must skip none
+            cache = attrs.evolve(cache, prefix=False)
         single = dict.fromkeys((*PROMPT_FIELDS, "id"))
         return cls(
             model=structure(ModelConfig, tree["model"], "model"),
             device=str(tree["device"]),
             compile=structure(CompileConfig, tree["compile"], "compile"),
             scheduler=structure(SchedulerConfig, tree["scheduler"], "scheduler"),
-            cache=structure(CacheConfig, tree["cache"], "cache"),
+            cache=cache,
             parts=chosen,
             logits_processors=[_processor(name, x) for name, x in processors.items() if x is not None],
             audio_streamer=streamer,
             voices_dir=tree["voices_dir"],
             request=Request(**{**given_fields(configured_request(tree)), **single}),
             connector=connector,
-            pipeline=pipeline,
+            ranks=ranks,
         )
 
 
@@ -139,7 +142,7 @@ def naming_stage(name: str | None) -> Iterator[None]:
 
 
 def _pipeline(tree: Mapping[str, Any]) -> EngineConfig:
-    stages, shared = tree["stages"], {key: tree[key] for key in ("voices_dir", "request", "connector", "pipeline")}
+    stages, shared = tree["stages"], {key: tree[key] for key in ("voices_dir", "request", "connector", "ranks")}
     configured_request(tree)
     if not isinstance(stages, Mapping) or stages.keys() != _STAGE_KEYS.keys():
         raise ConfigError("stages must hold thinker and talker, and nothing else.")
@@ -163,7 +166,7 @@ def _pipeline(tree: Mapping[str, Any]) -> EngineConfig:
             model = model | (own if has_own_talker(thinker.model) else {"path": "bundled:demo_voice"})
     with naming_stage("talker"):
         talker = EngineConfig.from_tree(
-            stages["talker"] | shared | {"model": model, "request": {}, "connector": {}, "pipeline": {}}
+            stages["talker"] | shared | {"model": model, "request": {}, "connector": {}, "ranks": {}}
         )
         if "mtp_head" not in talker.parts:
             raise ConfigError("runner.mtp_head is missing. Give it a _target_.")

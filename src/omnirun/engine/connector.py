@@ -5,7 +5,7 @@ A prompt's last row is left to the engine that decodes, so nothing that is sampl
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import attrs
@@ -35,11 +35,7 @@ _FORMAT_VERSION = 1
 class KVConnectorBlockState(NamedTuple):
     """Where the KV of a step's requests lies."""
 
-    keys: frozenset[int]
-    resolve_block_ids: Callable[[int], list[int]]
-
-    def get_block_ids(self, key: int) -> list[int] | None:
-        return self.resolve_block_ids(key) if key in self.keys else None
+    block_ids: dict[int, list[int]]  # by request key
 
 
 class KVConnector:
@@ -74,7 +70,7 @@ class KVConnector:
         self, request: PreparedRequest, blocks: KVConnectorBlockState, start: int, stop: int
     ) -> tuple[Tensor, Tensor]:
         positions, size = torch.arange(start, stop, device=self._device), self._runner.context.block_size
-        return upload(blocks.get_block_ids(request.key), self._device)[positions // size], positions % size
+        return upload(blocks.block_ids[request.key], self._device)[positions // size], positions % size
 
 
 class ConnectedLoop(StepLoop):
@@ -100,7 +96,7 @@ class ConnectedLoop(StepLoop):
 
     def _execute(self, plan: SchedulerOutput) -> None:
         sequences, received, self._received = self.scheduler.sequences, self._received, {}
-        blocks = KVConnectorBlockState(frozenset(plan.num_scheduled_tokens), lambda key: sequences[key].block_ids)
+        blocks = KVConnectorBlockState({key: sequences[key].block_ids for key in plan.num_scheduled_tokens})
         for new in plan.new_requests:
             if transfer := received.get(new.request.key):
                 self._connector.scatter(new.request, blocks, *transfer)
@@ -108,7 +104,12 @@ class ConnectedLoop(StepLoop):
         if self._role != "encode":
             plan = self._take_encodings(plan)
         self.runner.execute_model(plan)
-        for key, count in plan.num_scheduled_tokens.items() if self._role != "decode" else ():
+        if self._role != "decode":
+            self._send_finished(plan, blocks)
+
+    def _send_finished(self, plan: SchedulerOutput, blocks: KVConnectorBlockState) -> None:
+        sequences = self.scheduler.sequences
+        for key, count in plan.num_scheduled_tokens.items():
             request, end = sequences[key].request, sequences[key].num_computed
             if self._role == "encode":
                 for feature in request.prompt.features_within(end - count, end):
@@ -150,9 +151,8 @@ class ConnectedLoop(StepLoop):
             self._counts["sent"] += 1
         except OSError as error:
             self._counts["failed"] += 1
-            self.trackers[
-                key
-            ].error = f"its transfer could not be written ({error}). The next engine will recompute it."
+            tracker = self.trackers[key]
+            tracker.error = f"its transfer could not be written ({error}). The next engine will recompute it."
 
     def _receive(self, digest: bytes, *, expected: bool) -> dict[str, Tensor] | None:
         try:

@@ -53,17 +53,16 @@ class Exchange:
 
     def receive(self, digest: bytes) -> dict[str, Tensor] | None:
         """None if there is no such file. Raises TransferError."""
+        path = self._path(digest)
         try:
-            content = (
-                path := self._path(digest)
-            ).read_bytes()  # not mapped: a mapped file that shrinks kills the reader
+            content = path.read_bytes()  # not mapped: a mapped file that shrinks kills its reader
             tensors = safetensors.torch.load(content)
             metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
             theirs, checksum = dict(json.loads(metadata["identity"])), metadata["checksum"]
         except FileNotFoundError:
             return None
         except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise TransferError(f"{self._path(digest)} cannot be read ({error})") from None
+            raise TransferError(f"{path} cannot be read ({error})") from None
         if different := [name for name, own in self._identity.items() if theirs.get(name) != own]:
             raise TransferError(f"{path} is from an engine with another {' and '.join(different)}")
         if checksum != _checksum(digest, tensors):

@@ -170,6 +170,8 @@ class StepLoop:
             sampling, export = sequence.request.sampling, sequence.request.export
             # The host would learn too late that a stop string had cut a draft short to keep its rows out of an export.
             unsafe = sampling.grammar or (sampling.stop and export.by_position)
+            # A pipeline takes the rows that come with the first token to end at the prompt's end.
+            unsafe = unsafe or (sequence.request.prompt.features and start < sequence.request.prompt.length)
             if start == sequence.num_known - 1 and not unsafe:
                 try:
                     guesses = map(int, self._drafter(sequence.rows[: sequence.num_known, 0]))
@@ -218,7 +220,7 @@ class StepLoop:
     def _absorb(self, tracker: Tracker, output: ModelRunnerOutput) -> tuple[list[list[int]], FinishReason | None]:
         silent = not tracker.samples
         tokens, reason = tracker.absorb(output)
-        if silent and tracker.samples and self._first_audio_sink and not tracker.is_segment:
+        if silent and tracker.samples and self._first_audio_sink and not tracker.skips_sink:
             tracker.offer_first_audio(self._first_audio_sink)
         return tokens, "error" if tracker.error else reason
 

@@ -119,7 +119,7 @@ class Narration:
             self._fail(number, "error", str(error))
             return
         tracker = Tracker(prepared, self._intake.model, number, self._deliver, streams=flows)
-        tracker.is_segment = True
+        tracker.skips_sink = True
         self._readings[number] = _Reading(tracker, attempt)
         self._new.append(tracker)
 

@@ -30,7 +30,7 @@ class Tracker:
         self.key, self.streams = request.key, streams
         self.updates: deque[PreparedRequest] = deque()
         self.opened, self.input_ended = False, True
-        self.is_segment = False  # of a long text, whose first audio is not the request's
+        self.skips_sink = False  # its first audio is not a request's
         self.segment_end: FinishReason | None = None  # set while it waits for an update
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None

@@ -116,6 +116,7 @@ class Request:
 
 _FIELDS = attrs.fields_dict(Request)
 _PLAIN_TYPES = {name: field.type for name, field in _FIELDS.items()} | {"text_file": str}
+PROBE = Request(token_ids=[0], max_tokens=1)  # the least that any model can run
 
 
 def given_fields(request: Request) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def join(size: int, backend: Backend) -> tuple[Ring, Backend]:
 
     def layers(depth: int) -> range:
         if depth < size:
-            raise ConfigError(f"the model has {depth} layers, too few for {size} ranks. Lower pipeline.ranks.")
+            raise ConfigError(f"the model has {depth} layers, too few for {size} ranks. Lower ranks.count.")
         return range(-(-place * depth // size), -(-(place + 1) * depth // size))
 
     rest = Backend(device=torch.device("meta"), dtype=backend.dtype) if ring.rank else backend

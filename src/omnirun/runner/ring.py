@@ -39,7 +39,7 @@ class IntermediateTensors(NamedTuple):
 def connect(size: int, device: torch.device) -> "Ring":
     """Once every rank has called this, each notices when another has gone."""
     if os.environ.get("WORLD_SIZE") != str(size):
-        raise ConfigError(f"pipeline.ranks={size} needs processes. Run: torchrun --nproc-per-node {size} -m omnirun")
+        raise ConfigError(f"ranks.count={size} needs processes. Run: torchrun --nproc-per-node {size} -m omnirun")
     if dist.is_initialized():
         raise ConfigError("pipeline ranks need torch.distributed to themselves. Do not start it.")
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")

@@ -14,7 +14,7 @@ from omnirun.engine.intake import Plan
 from omnirun.engine.tracker import GRAMMAR_FAILED
 from omnirun.errors import RequestError
 from omnirun.models.model import Speech
-from omnirun.request.request import Request
+from omnirun.request.request import PROBE, Request
 from omnirun.request.result import Result
 from omnirun.runner.output import NO_TOKEN
 from omnirun.serve.config import ServerConfig
@@ -58,7 +58,7 @@ class Service:
         """Why it cannot serve. After a failed step, a small request shows whether the engine has recovered."""
         if self._loop.failure:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.engine.agenerate([Request(token_ids=[0], max_tokens=1)]), _PROBE_S)
+                await asyncio.wait_for(self.engine.agenerate([PROBE]), _PROBE_S)
         if self._loop.failure:
             return f"the engine has failed with {self._loop.failure}. See the server's log, and restart it."
         return "the server is shutting down." if self.draining else None
@@ -85,6 +85,7 @@ class Service:
         self.metrics.observe(chunk := await call.aget())
         if chunk.finish_reason in ("error", "abort"):
             raise ApiError(
-                400 if chunk.error in (GRAMMAR_FAILED, NO_TOKEN) else 500, chunk.error or "the request was aborted."
+                400 if (chunk.error or "").endswith((GRAMMAR_FAILED, NO_TOKEN)) else 500,
+                chunk.error or "the request was aborted.",
             )
         return chunk

@@ -41,7 +41,7 @@ class _StreamOptions(msgspec.Struct):
 
 
 class _Schema(msgspec.Struct):
-    schema: dict[str, Any] = {}
+    schema: dict[str, Any]
 
 
 class _Format(msgspec.Struct):
@@ -140,6 +140,8 @@ class ChatFields(TextFields, kw_only=True):
                 raise ApiError(400, f"{name} is not supported. Remove it.", name)
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs set to true.", "top_logprobs")
+        if not service.speaker.speech and (self.audio or "audio" in (self.modalities or ())):
+            raise ApiError(400, "this server answers in text alone. Start it with +runner=omni.", "modalities")
         recordings: list[bytes] = []
         prompt = {"messages": [message.plain(recordings) for message in self.messages], "audio": recordings or None}
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
@@ -148,8 +150,6 @@ class ChatFields(TextFields, kw_only=True):
         return self._requests([prompt], service, talker, max_tokens=limit, logprobs=logprobs)
 
     def speaks(self, service: Service) -> bool:
-        if not service.speaker.speech and (self.audio or "audio" in (self.modalities or ())):
-            raise ApiError(400, "this server answers in text alone. Start it with +runner=omni.", "modalities")
         return service.speaker.speech is not None and "audio" in (self.modalities or ["audio"])
 
     def voicing(self, service: Service) -> Voicing | None:

@@ -61,8 +61,8 @@ class Job:
     def __attrs_post_init__(self) -> None:
         if self.ray.address is not None and not self.ray.workers:
             raise ConfigError("ray.address needs ray.workers. Give their number.")
-        if self.ray.workers and (self.task.name not in ("generate", "serve") or self.engine.pipeline.ranks > 1):
-            raise ConfigError("ray.workers is for task=generate or task=serve, without pipeline.ranks. Remove it.")
+        if self.ray.workers and (self.task.name not in ("generate", "serve") or self.engine.ranks.count > 1):
+            raise ConfigError("ray.workers is for task=generate or task=serve, without ranks.count. Remove it.")
 
     @classmethod
     def from_composed(cls, composed: Composed) -> "Job":

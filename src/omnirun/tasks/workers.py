@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
 from omnirun.engine.engine import new_call
 from omnirun.engine.narration import Progress
@@ -19,6 +19,7 @@ from omnirun.tasks.metrics import engine_facts
 
 logger = logging.getLogger(__name__)
 
+_DEATHS = RayActorError, OutOfMemoryError
 _ATTEMPTS = 3
 _GAVE_UP = f"{_ATTEMPTS} workers died while they held this request. The same command tries it again."
 
@@ -78,8 +79,10 @@ class Workers:
         self._workers = [self._new_worker() for _ in range(count)]
         self._orphans: deque[tuple[int, _Task]] = deque()
         self._deaths = self._deaths_in_a_row = 0
+        self._running = False
         while not all(worker.started for worker in self._workers):
             self._collect()
+        self._running = True
 
     def run(self, jobs: Iterable[tuple[Request, Progress]]) -> Iterator[Result]:
         """As `generate_by_segment`."""
@@ -98,7 +101,7 @@ class Workers:
                 continue
             try:
                 self._facts = ray.get(worker.actor.facts.remote())
-            except RayActorError:
+            except _DEATHS:
                 continue
             counts |= {name: counts.get(name, 0) + count for name, count in self._facts["counts"].items()}
         return self._facts | {"counts": counts}
@@ -134,8 +137,11 @@ class Workers:
         try:
             answer = ray.get(done)
         except RayTaskError as error:
+            if self._running and not worker.started:  # a replacement, while the others may be sound
+                self._replace(worker)
+                return []
             raise error.cause if isinstance(error.cause, ConfigError) else error from None
-        except (RayActorError, ray.exceptions.OutOfMemoryError):
+        except _DEATHS:
             self._replace(worker)
             return []
         if not worker.started:
@@ -148,6 +154,7 @@ class Workers:
             else:  # another worker could go on from this segment
                 task = worker.tasks[result.index]
                 task.request, task.progress = attrs.evolve(task.request, seed=result.seed), task.progress.after(result)
+                task.deaths = 0
         return results
 
     def _replace(self, worker: _Worker) -> None:

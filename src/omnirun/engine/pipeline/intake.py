@@ -9,7 +9,7 @@ from omnirun.request.prepared import PreparedRequest, Prompt
 from omnirun.request.request import TALKER_FIELDS, Request, given_fields, with_defaults
 
 RELAYED = "relayed"  # the export that goes to the talker
-_TALKER_EXPORTS = "codes", "waveform"
+TALKER_EXPORTS = "codes", "waveform"
 
 
 class ThinkerIntake(Intake):
@@ -36,13 +36,13 @@ class ThinkerIntake(Intake):
             raise RequestError("a result has only the thinker's logprobs. Remove the talker's.")
         if self.link and talker.split and not quiet:
             self._warn_once("this model ignores the request field 'split'")
-        exports = [*(talker.export or ()), *(name for name in asked.export or () if name in _TALKER_EXPORTS)]
+        exports = [*(talker.export or ()), *(name for name in asked.export or () if name in TALKER_EXPORTS)]
         talker = self.speaker.merge(attrs.evolve(talker, export=exports))
         Opening(self.speaker, talker, request_id)  # it checks them now
         return attrs.evolve(prepared, talker=talker)
 
     def build(self, request: Request, prompt: Prompt, key: int, request_id: str) -> PreparedRequest:
-        own = [name for name in request.export or () if name not in _TALKER_EXPORTS]
+        own = [name for name in request.export or () if name not in TALKER_EXPORTS]
         prepared = super().build(attrs.evolve(request, export=own), prompt, key, request_id)
         if not (self.link and prompt.features):
             return prepared

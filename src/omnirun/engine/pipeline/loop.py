@@ -8,7 +8,7 @@ from omnirun.engine.loop import Command, FirstAudioSink
 from omnirun.engine.pipeline.relay import Relay, Stages
 from omnirun.engine.tracker import Tracker
 from omnirun.request.prepared import PreparedRequest
-from omnirun.request.request import Request
+from omnirun.request.request import PROBE
 from omnirun.request.result import FinishReason
 
 # While the talker is behind, the thinker takes several steps in a row, so that each one's weights stay in the cache.
@@ -62,8 +62,10 @@ class Pipeline:
             self._thinker.add([tracker])
         if self._talker.failure and not self._talker.has_work:  # an answer without speech would never clear it
             intake = self._talker.intake
-            probe = intake.prepare_merged(intake.merge(Request(token_ids=[0], max_tokens=1)), "", quiet=True)
-            self._talker.add([Tracker(probe, intake.model, 0, lambda result: None, streams=False)])
+            probe = intake.prepare_merged(intake.merge(PROBE), "", quiet=True)
+            tracker = Tracker(probe, intake.model, 0, lambda result: None, streams=False)
+            tracker.skips_sink = True
+            self._talker.add([tracker])
 
     def update(self, tracker: Tracker, request: PreparedRequest | None, *, last: bool) -> None:
         self._thinker.update(tracker, request, last=last)

@@ -12,7 +12,7 @@ from omnirun.engine.loop import StepLoop
 from omnirun.engine.narration import derived_seed
 from omnirun.engine.opening import Opening
 from omnirun.engine.pipeline.bridges import Bridge, Payload, StateBridge, TextBridge
-from omnirun.engine.pipeline.intake import RELAYED, ThinkerIntake
+from omnirun.engine.pipeline.intake import RELAYED, TALKER_EXPORTS, ThinkerIntake
 from omnirun.engine.tracker import Tracker
 from omnirun.errors import RequestError
 from omnirun.request.prepared import PreparedRequest
@@ -146,7 +146,7 @@ class Relay:
         feed = intake.link.open(first.conversation) if intake.link and first.conversation else None
         opening = Opening(intake.speaker, seeded, self.thinker.request.id, feed)
         tracker = opening.track(self._on_speech)
-        tracker.is_segment, tracker.streams = self._utterances > 0, self._streams
+        tracker.skips_sink, tracker.streams = self._utterances > 0, self._streams
         self._utterance, self._utterances = _Utterance(opening, tracker, self._elapsed_ms()), self._utterances + 1
         self._stages.talker.add([tracker])
         return self._utterance
@@ -178,7 +178,7 @@ class Relay:
             )
 
     def _put_speech(self, chunk: Result) -> None:
-        tensors = {name if name in ("codes", "waveform") else f"talker.{name}": x for name, x in chunk.tensors.items()}
+        tensors = {name if name in TALKER_EXPORTS else f"talker.{name}": x for name, x in chunk.tensors.items()}
         if self._first_output_ms is None and self._utterance and chunk.first_output_ms is not None:
             self._first_output_ms = self._utterance.opened_ms + chunk.first_output_ms
         if tensors or (chunk.audio is not None and len(chunk.audio)):
