@@ -147,7 +147,7 @@ def frames(rounds: int) -> Iterator[str]:
 def handoff(rounds: int) -> Iterator[str]:
     """The pipeline against its two models by themselves, one after the other."""
     omni, thinker, talker = (omnirun.load(runner, "cache.prefix=false") for runner in ("omni", "ar", "ar_mtp"))
-    for count in 1, 8:
+    for count in 1, 4:
         asked = [Request(text="Why is the sky blue?", min_tokens=100, max_tokens=100, temperature=0, seed=0)] * count
 
         def apart(asked: list[Request] = asked) -> list[omnirun.Result]:
