@@ -171,8 +171,8 @@ class StepLoop:
             # The host would learn too late that a stop string had cut a draft short to keep its rows out of an export.
             unsafe = sampling.grammar or (sampling.stop and export.by_position)
             # A pipeline takes the rows that come with the first token to end at the prompt's end.
-            unsafe = unsafe or (sequence.request.prompt.features and start < sequence.request.prompt.length)
-            if start == sequence.num_known - 1 and not unsafe:
+            hearing = sequence.request.prompt.features and start < sequence.request.prompt.length
+            if start == sequence.num_known - 1 and not (unsafe or hearing):
                 try:
                     guesses = map(int, self._drafter(sequence.rows[: sequence.num_known, 0]))
                     drafts = list(itertools.takewhile(vocab.__contains__, guesses))
