@@ -82,7 +82,7 @@ def load_talker(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) -
     embed = RowEmbedding(talker, early, table, project)
     backbone = load_backbone(talker, _QWEN3, reader / "model", max_len)
     cloner = None
-    if clones and backend.device.type == "meta":
+    if clones and backend.share and backend.device.type == "meta":  # a rank that holds only backbone layers
         weights.skip("speaker_encoder.")
     elif clones:
         blank = embed(torch.tensor([_blank_row(spec)], device=backend.device))[0]
