@@ -26,7 +26,8 @@ class Served:
     def __init__(self, process, port, log, key):
         self.process, self.port, self.log, self.url = process, port, log, f"http://127.0.0.1:{port}"
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.http = httpx2.Client(base_url=self.url, headers=self.headers, timeout=120, trust_env=False)
+        limits = httpx2.Limits(keepalive_expiry=1)  # never reuse a connection just as a short idle timeout drops it
+        self.http = httpx2.Client(base_url=self.url, headers=self.headers, timeout=120, limits=limits, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "unused", max_retries=0)
 
     def speak(self, **fields):

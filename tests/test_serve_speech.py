@@ -1,11 +1,14 @@
 """The speech routes of a real server process, through OpenAI's client where it can go."""
 
 import base64
+import contextlib
+import http.client
 import io
 import itertools
 import json
 import os
 import shutil
+import time
 import wave
 
 import httpx2
@@ -323,3 +326,11 @@ def test_the_playground_asks_for_a_key_and_shows_text_as_text(base, browser):
     page.click("#speak")
     until(lambda: name in page.inner_text("#problem"))
     assert page.locator("img").count() == 0
+
+
+def test_a_connection_outlasts_the_five_seconds_for_which_clients_reuse_it(demo):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", demo.port, timeout=120)) as connection:
+        for pause in 0, 6:
+            time.sleep(pause)
+            connection.request("GET", "/v1/models")
+            assert json.load(connection.getresponse())["data"]

@@ -36,6 +36,7 @@ class Server(uvicorn.Server):
             lifespan="off",
             log_config=None,
             log_level="critical",  # it calls a stream that was cut on purpose an error, and logs URLs with their keys
+            timeout_keep_alive=math.ceil(service.config.idle_timeout_s),  # its own 5 s races with clients' 5 s
             timeout_graceful_shutdown=1,
         )
         super().__init__(config)
