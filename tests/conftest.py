@@ -34,6 +34,11 @@ _TINY = {
 }
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that neither worker waits for the other at the end."""
+    items.sort(key=lambda item: item.path.name != "test_traffic.py")
+
+
 @pytest.fixture(autouse=True)
 def card(request, caplog):
     """Without a GPU, a test marked `replay` has a simulated one, which this gives. No kernel may fail its check."""
