@@ -1,5 +1,8 @@
 """pytest-benchmark suites for the step and its units, at the presets' dimensions with random weights."""
 
+import os
+import shlex
+
 import pytest
 import torch
 
@@ -11,15 +14,14 @@ from omnirun.engine.loop import abort
 from omnirun.engine.tracker import Tracker
 
 PRESETS = {"text": ("+runner=ar",), "speech": ("+runner=ar_mtp", "model=qwen3_tts_0_6b")}
+OVERRIDES = "model.weights=random", "scheduler.max_batch=8", *shlex.split(os.environ.get("OMNIRUN_BENCH", ""))
 batches = pytest.mark.parametrize("batch", [1, 8])
 
 
 @pytest.fixture(scope="module")
 def assemblies():
     def build(preset):
-        return assemble(
-            EngineConfig.from_tree(compose([*preset, "model.weights=random", "scheduler.max_batch=8"]).tree)
-        )
+        return assemble(EngineConfig.from_tree(compose([*preset, *OVERRIDES]).tree))
 
     built = {name: build(preset) for name, preset in PRESETS.items()}
     yield built

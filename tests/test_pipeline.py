@@ -62,6 +62,7 @@ def assert_sounds_like(result, audio):
     np.testing.assert_allclose(result.audio, audio, atol=1e-5, rtol=0, strict=True)
 
 
+@pytest.mark.slow
 def test_smollm2_is_heard_before_a_quarter_of_its_answer_exists(voice):
     engine = load("omni", download(SMOLLM2), mode="kernels")
     chunks = list(engine.stream(attrs.evolve(QUESTION, min_tokens=100)))

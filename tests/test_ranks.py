@@ -55,7 +55,7 @@ def test_three_ranks_give_the_tokens_and_every_layers_states(make_text_model, tm
     assert (metrics["preemptions"] > 0, metrics["draft_tokens"] > 0, metrics["recompiles"]) == (True, True, 0)
 
 
-@pytest.mark.parametrize("runner", ["ar_mtp", "omni"])
+@pytest.mark.parametrize("runner", ["ar_mtp", pytest.param("omni", marks=pytest.mark.slow)])
 def test_two_ranks_speak(runner, tiny_omni, tmp_path):
     soundfile.write(recording := str(tmp_path / "a.wav"), sound(2.5), 16_000, "FLOAT")
     fields = (
@@ -71,6 +71,7 @@ def test_two_ranks_speak(runner, tiny_omni, tmp_path):
         torch.testing.assert_close(ours.tensors, right.tensors, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_ranks_end_with_a_job_that_has_nothing_to_do_and_refuse_to_differ(tiny_llama, tmp_path):
     job = "+runner=ar", *arguments("ar", tiny_llama, mode="pytorch"), "request.token_ids=[5]", f"output={tmp_path}"
     assert main(job) == 0

@@ -15,7 +15,7 @@ MATRIX = [
         ("kernels", False),
         ("compiled", name != "custom_voice"),
         ("compiled_pytorch", True),
-        ("graphs", name not in ("voice_design", "base") and not HAS_GPU),
+        ("graphs", name != "base" and not HAS_GPU),
         ("triton", not HAS_GPU),
         ("compiled_cuda", name != "custom_voice"),
     ]

@@ -264,14 +264,16 @@ def drive(machine, seed, examples):
     run_state_machine_as_test(hypothesis.seed(seed)(machine), settings=settings)
 
 
-@pytest.mark.parametrize("kind", RUNNERS)
-def test_every_request_gets_its_solo_output(kind, tiny_llama):
+@pytest.mark.parametrize(
+    ("kind", "examples"), [("ar", 60), ("ar_mtp", 7), pytest.param("ar_mtp", 14, marks=pytest.mark.slow)]
+)
+def test_every_request_gets_its_solo_output(kind, examples, tiny_llama):
     path, tally = tiny_llama if kind == "ar" else TINY_TTS, Counter()
     sizes = "scheduler.max_batch=4", "cache.num_blocks=400"
     runners = [build(kind, path, *sizes, *extra, mode=mode).loop.runner for mode, *extra in RUNNERS[kind]]
     solo, deadline = Solo(kind, path), time.monotonic() + float(os.environ.get("OMNIRUN_SOAK_S", 0)) / len(RUNNERS)
     for seed in itertools.count():
-        drive(lambda: Traffic(kind, runners, solo, tally), seed, examples=60 if kind == "ar" else 14)
+        drive(lambda: Traffic(kind, runners, solo, tally), seed, examples)
         if time.monotonic() > deadline:
             break
     print(f"\n{kind}: {dict(tally)}")
