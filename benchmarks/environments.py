@@ -5,7 +5,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-from omnirun import machine
+from omnirun import disk_cache, machine
 
 LLAMA_CPP, QWEN_TTS = "llama-cpp-python==0.3.38", "qwen-tts==0.1.1"
 # qwen-tts pins an older transformers. Of its other requirements, these are the ones that it imports.
@@ -25,7 +25,7 @@ def llama_cpp() -> str:
 
 
 def _python(name: str, *installs: list[str]) -> str:
-    folder = machine.cache_root() / "peers" / name.replace("==", "-")
+    folder = disk_cache.root() / "peers" / name.replace("==", "-")
     python = str(folder / "bin" / "python")
     if not (folder / "ready").exists():
         print(f"Setting up {folder.name}, which takes some minutes.", file=sys.stderr)

@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest import mock
 
 import attrs
 from alternate import ratio
@@ -18,7 +19,7 @@ from omnirun.compose import compose
 from omnirun.engine.assemble import assemble
 from omnirun.engine.config import EngineConfig
 from omnirun.engine.tracker import Tracker
-from omnirun.runner.shortcut import Shortcut
+from omnirun.runner.compile import aot
 
 # So small that the engine's own work is most of the time.
 TINY = [
@@ -124,7 +125,11 @@ def memory(rounds: int) -> Iterator[str]:
 
 def frames(rounds: int) -> Iterator[str]:
     talker = "model=qwen3_tts_0_6b", "model.weights=random", "model.quantize=int8", "cache.prefix=false"
-    with omnirun.load("ar_mtp", *talker, "device=cpu", "compile=inductor") as engine:
+    spent: list[float] = []
+    load = aot.load
+    with mock.patch.object(aot, "load", lambda job: timed(load(job), spent)):
+        engine = omnirun.load("ar_mtp", *talker, "device=cpu", "compile=inductor")
+    with engine:
         [request], firsts, laters = prompts(1, 24, max_tokens=26), [], []
         for _ in range(rounds):
             started = time.perf_counter()
@@ -133,9 +138,6 @@ def frames(rounds: int) -> Iterator[str]:
             laters.append((arrivals[-1] - arrivals[0]) / 25)
         yield f"first audio after {1e3 * statistics.median(firsts):.0f} ms: {ratio(firsts, laters):.1f} frames' time"
 
-        spent: list[float] = []
-        for shortcut in (x for x in gc.get_objects() if type(x) is Shortcut):
-            shortcut.bindings = {key: x._replace(entry=timed(x.entry, spent)) for key, x in shortcut.bindings.items()}
         shares = []
         for _ in range(rounds):
             spent.clear()

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnirun.kernels.quantized import quantize
-from omnirun.runner.compiler import CompileConfig, Compiler
+from omnirun.runner.compile.compiler import CompileConfig, Compiler
 
 SHAPES = [(4096, 1024), (1024, 2048), (6144, 1024), (1024, 3072)]
 LAYERS = 28

@@ -6,6 +6,7 @@ defaults:
   - model: null  # each runner picks its own default
 
 device: auto
+threads: null
 voices_dir: null
 
 scheduler:

@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from omnirun.compose import compose
 from omnirun.engine import assemble
 from omnirun.engine.config import EngineConfig
-from omnirun.runner.compiler import Compiler
+from omnirun.runner.compile.compiler import Compiler
 
 H100 = SimpleNamespace(
     name="NVIDIA H100",
@@ -71,7 +71,7 @@ def main(overrides):
         "omnirun.kernels.gpu.choice.check_attention": lambda *_: None,
         "omnirun.kernels.gpu.choice.check_draw": lambda *_: None,
         "omnirun.machine.memory_bytes": lambda device: H100.total_memory,
-        "omnirun.runner.compiler.Compiler._build": build_only,
+        "omnirun.runner.compile.compiler.Compiler._build": build_only,
         "torch._dynamo.device_interface.CudaInterface.is_bf16_supported": lambda **_: True,
         "torch._inductor.runtime.triton_helpers.set_driver_to_gpu": lambda: None,
         "torch._inductor.graph.GraphLowering.save_output_code": print,

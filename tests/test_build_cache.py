@@ -11,7 +11,7 @@ import time
 import pytest
 from support import overrides
 
-from omnirun.runner.build_guard import guarded_build
+from omnirun.runner.compile.build_guard import guarded_build
 
 
 def test_what_a_broken_build_wrote_is_discarded_and_nothing_else(tmp_path):

@@ -17,7 +17,7 @@ from omnirun.kernels import PYTORCH, attention
 from omnirun.kernels.linear import Linear, linear
 from omnirun.kernels.native import compiler
 from omnirun.kernels.quantized import group_size, quantize, unpack
-from omnirun.runner.compiler import CompileConfig, Compiler
+from omnirun.runner.compile.compiler import CompileConfig, Compiler
 
 dtypes = st.sampled_from([torch.float32, torch.bfloat16])
 TOLERANCE = {torch.float32: {"atol": 1e-5, "rtol": 1e-5}, torch.bfloat16: {"atol": 1e-2, "rtol": 1e-2}}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from omnirun.models.backend import Rows
-from omnirun.runner.compiler import CompileConfig, Compiler
+from omnirun.runner.compile.compiler import CompileConfig, Compiler
 
 
 def scale(x: Rows, y: Rows, weights: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:

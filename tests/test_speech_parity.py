@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import HAS_GPU, TINY_TTS, build, golden_cases, in_mode, needs_reference, tts_folder
 
-from omnirun.runner.compiler import Compiler
+from omnirun.runner.compile.compiler import Compiler
 
 CHECKPOINTS = {"custom_voice": [], "voice_design": [], "base": [], "custom_voice_wide": [needs_reference]}
 MATRIX = [

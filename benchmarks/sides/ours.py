@@ -1,5 +1,6 @@
 """omnirun, through its public API alone, so that any commit can stand here."""
 
+import logging
 from pathlib import Path
 
 import torch
@@ -8,11 +9,17 @@ import omnirun
 from sides import Generate
 
 
+def _fail(record: logging.LogRecord) -> bool:
+    """After warm-up, the compiler speaks only to say that something runs uncompiled."""
+    raise RuntimeError(record.getMessage())
+
+
 def load(runner: str, overrides: list[str], source: str | None = None) -> Generate:
     if source and not Path(omnirun.__file__).resolve().is_relative_to(Path(source).resolve()):
         raise RuntimeError(f"omnirun was imported from {omnirun.__file__}, not from {source}")
     engine = omnirun.load(runner, *overrides)
     torch.compiler.set_stance("fail_on_recompile")
+    logging.getLogger("omnirun.runner.compile.compiler").addFilter(_fail)
 
     def generate(prompts: list[list[int]], count: int) -> list[int]:
         results = engine.generate(

@@ -2,3 +2,4 @@ mode: auto
 cpu_kernels: true
 gpu_kernels: true
 cuda_graphs: true
+background: true

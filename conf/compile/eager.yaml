@@ -2,3 +2,4 @@ mode: eager
 cpu_kernels: false
 gpu_kernels: false
 cuda_graphs: false
+background: false

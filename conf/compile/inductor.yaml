@@ -2,3 +2,4 @@ mode: inductor
 cpu_kernels: true
 gpu_kernels: true
 cuda_graphs: true
+background: false

@@ -3,22 +3,50 @@
 These names and `omnirun.parts` are public. Every other module is private.
 """
 
-from omnirun.compose import compose as _compose
-from omnirun.engine.assemble import assemble as _assemble
-from omnirun.engine.config import EngineConfig as _EngineConfig
-from omnirun.engine.engine import Engine
-from omnirun.engine.live import LiveRequest
+import importlib
+from typing import TYPE_CHECKING
+
 from omnirun.errors import ConfigError
-from omnirun.request.request import Request
-from omnirun.request.result import Result
-from omnirun.tasks.stored import read_results
 from omnirun.version import __version__
+
+if TYPE_CHECKING:
+    from omnirun.engine.engine import Engine
+    from omnirun.engine.live import LiveRequest
+    from omnirun.request.request import Request
+    from omnirun.request.result import Result
+    from omnirun.tasks.stored import read_results
 
 __all__ = ["ConfigError", "Engine", "LiveRequest", "Request", "Result", "__version__", "load", "read_results"]
 
+# These need torch, which `omnirun --help` should not wait for, so each is imported when it is first used.
+_MODULES = {
+    "Engine": "omnirun.engine.engine",
+    "LiveRequest": "omnirun.engine.live",
+    "Request": "omnirun.request.request",
+    "Result": "omnirun.request.result",
+    "read_results": "omnirun.tasks.stored",
+}
 
-def load(runner: str, *overrides: str) -> Engine:
+
+def load(runner: str, *overrides: str) -> "Engine":
     """Build a warmed-up engine from a runner's name and overrides as on the command line. Raises ConfigError."""
+    from omnirun.compose import compose
+    from omnirun.engine.assemble import assemble
+    from omnirun.engine.config import EngineConfig
+
     if any(override.lstrip("+").startswith("ray") for override in overrides):
         raise ConfigError("ray.* spreads a command's work, and load makes one engine. Call it in your own Ray actors.")
-    return _assemble(_EngineConfig.from_tree(_compose([f"+runner={runner}", *overrides]).tree)).engine
+    return assemble(EngineConfig.from_tree(compose([f"+runner={runner}", *overrides]).tree)).engine
+
+
+def __getattr__(name: str) -> object:
+    if name == "parts":
+        return importlib.import_module("omnirun.parts")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'omnirun' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_MODULES, "parts"})

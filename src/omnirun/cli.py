@@ -1,26 +1,19 @@
-"""The command line."""
+"""The command line. Each step imports what it needs, so that help and config errors do not wait for torch."""
 
 import argparse
+import contextlib
+import gc
 import logging
+import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-import yaml
-
-from omnirun.compose import compose, options
-from omnirun.engine.assemble import meet_ranks
 from omnirun.errors import ConfigError
-from omnirun.tasks.bench import run_bench
-from omnirun.tasks.generate import run_generate
-from omnirun.tasks.job import Job
-from omnirun.tasks.save_voice import run_save_voice
-from omnirun.tasks.serve import run_serve
-from omnirun.tasks.sweep import run_sweep
+from omnirun.presets import options
 from omnirun.version import __version__
 
 logger = logging.getLogger("omnirun")
 
-_TASKS = {"generate": run_generate, "bench": run_bench, "serve": run_serve, "save_voice": run_save_voice}
 _GUIDE = """\
 runners:
   +runner=ar        a language model: text, tokens and hidden states (default: SmolLM2-135M-Instruct)
@@ -48,8 +41,9 @@ common keys (--cfg shows them all, with their values):
   model.dtype=...   auto, float32, bfloat16, float16
   model.quantize=.. int8 or int4: faster on a CPU, at some cost in quality
   device=...        auto, cpu, cuda, cuda:1
-  compile=...       auto, inductor, eager (starts at once, runs slower)
-  task=...          generate, bench, serve, save_voice
+  compile=...       auto, inductor, eager (needs no compiler, runs slower)
+  threads=N         the most CPU threads to use
+  task=...          generate, bench, serve, save_voice, warm_up (only compiles, for later starts)
   request.FIELD=... a default for every request: max_tokens, temperature, top_k, top_p, seed, stop,
                     logprobs, json_schema, regex, voice, language, instructions, export, ...
 
@@ -81,15 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        if args.multirun and not args.cfg:
-            return run_sweep(overrides)
-        composed = compose(overrides)
-        if args.cfg:
-            print(yaml.safe_dump(composed.tree, sort_keys=False, allow_unicode=True), end="")
-            return 0
-        job = Job.from_composed(composed)
-        meet_ranks(job.engine)
-        return _TASKS[job.task.name](job)
+        return _run(overrides, sweep=args.multirun, print_config=args.cfg)
     except ConfigError as error:
         logger.error("%s", error)
         return 2
@@ -105,6 +91,45 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+def _run(overrides: list[str], *, sweep: bool, print_config: bool) -> int:
+    if sweep and not print_config:
+        from omnirun.tasks.sweep import run_sweep
+
+        return run_sweep(overrides)
+
+    with _importing():
+        from omnirun.compose import compose
+
+        composed = compose(overrides)
+        if print_config:
+            import yaml
+
+            print(yaml.safe_dump(composed.tree, sort_keys=False, allow_unicode=True), end="")
+            return 0
+
+        from omnirun.engine.assemble import meet_ranks
+        from omnirun.tasks.job import Job
+
+    job = Job.from_composed(composed)
+    meet_ranks(job.engine)
+    run_task = pkgutil.resolve_name(f"omnirun.tasks.{job.task.name}:run_{job.task.name}")
+    return int(run_task(job))
+
+
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """Importing torch makes many objects that last, and the garbage collector would scan them over and over."""
+    if "torch" in sys.modules or not gc.isenabled():  # another program is calling `main`
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class _Formatter(logging.Formatter):

@@ -24,9 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from omnirun.checking import unknown
 from omnirun.errors import ConfigError
-
-_HERE = Path(__file__).parent
-CONF = _HERE / "conf" if (_HERE / "conf").is_dir() else _HERE.parents[1] / "conf"  # a wheel, or a checkout
+from omnirun.presets import CONF, options
 
 # Hydra's grammar would reject, sweep or expand free text, so these keys never reach it.
 _SWEPT_LITERAL_KEYS = frozenset(
@@ -39,7 +37,7 @@ _LITERAL_KEYS = _SWEPT_LITERAL_KEYS.union(
 )
 _ROOT_KEYS = frozenset(
     {"runner", "model", "compile", "task", "device", "scheduler", "cache", "bench", "server", "voices_dir"}
-    | {"text", "input", "request", "output", "overwrite", "connector", "ranks", "ray"}
+    | {"text", "input", "request", "output", "overwrite", "connector", "ranks", "ray", "threads"}
 )
 _STAGE = re.compile(r"stages\.(?:thinker|talker)\.(?=model\b)")
 _lock = threading.Lock()
@@ -50,10 +48,6 @@ class Composed:
     tree: dict[str, Any]
     run_dir: Path
     sweep_dir: Path
-
-
-def options(group: str) -> list[str]:
-    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
 
 
 def compose(overrides: Sequence[str]) -> Composed:

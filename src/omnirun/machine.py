@@ -12,12 +12,8 @@ from pathlib import Path
 
 import torch
 
+from omnirun import resources
 from omnirun.errors import ConfigError
-from omnirun.files import user_path
-
-
-def cache_root() -> Path:
-    return user_path(os.environ.get("OMNIRUN_CACHE") or "~/.cache/omnirun").absolute()
 
 
 def processor() -> str:
@@ -82,6 +78,12 @@ def release_worker_threads() -> None:
         pause(1)  # omp_pause_soft
 
 
+def set_openmp_threads(count: int) -> None:
+    """For the calling thread alone. torch.set_num_threads also rebuilds a pool, which is too slow for every step."""
+    if set_threads := _c_function("omp_set_num_threads"):
+        set_threads(count)
+
+
 def release_freed_memory() -> None:
     """glibc keeps what is freed between live allocations, which while a model loads comes to hundreds of megabytes."""
     if trim := _c_function("malloc_trim"):
@@ -109,11 +111,11 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def memory_bytes(device: torch.device) -> int:
-    """What a cache may draw on: a GPU's free memory, or all of the host's, which is committed only as it is used."""
+    """What a cache may draw on: a GPU's free memory, or the host's, which is committed only as it is used."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return resources.memory_bytes()
 
 
 def working_bytes(device: torch.device, run: Callable[[], object]) -> int:

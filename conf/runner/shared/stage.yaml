@@ -5,6 +5,7 @@ compile:
   cpu_kernels: ${compile.cpu_kernels}
   gpu_kernels: ${compile.gpu_kernels}
   cuda_graphs: ${compile.cuda_graphs}
+  background: ${compile.background}
 scheduler:
   max_batch: ${scheduler.max_batch}
   max_step_tokens: ${scheduler.max_step_tokens}

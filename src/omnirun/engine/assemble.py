@@ -26,14 +26,16 @@ from omnirun.models.checkpoint import ModelConfig, content_digest
 from omnirun.models.loader import load_model
 from omnirun.models.model import Model
 from omnirun.models.quantizer import Quantizer
+from omnirun.models.weight_cache import WeightCache
 from omnirun.request.request import PROBE, Request
 from omnirun.request.voices import VoiceFolder
 from omnirun.runner.audio_streamer import AudioStreamer
-from omnirun.runner.compiler import Compiler
+from omnirun.runner.compile.compiler import Compiler
 from omnirun.runner.protocols import Parts, RunnerContext
 from omnirun.runner.runner import Runner
 from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.scheduler import Scheduler
+from omnirun.threads import limit_threads
 
 if TYPE_CHECKING:
     from omnirun.runner.ring import Ring
@@ -68,6 +70,11 @@ class Assembly:
     def graph_bytes(self) -> int:
         return sum(stage.graph_bytes for stage in self.stages)
 
+    @property
+    def is_built_ahead(self) -> bool:
+        """Whether every stage that compiles for a CPU found or made all of its builds."""
+        return not any(stage.compiler.fell_back for stage in self.stages)
+
     def counts(self) -> dict[str, int]:
         """Of all stages together, but the encoder's are the first stage's."""
         total: Counter[str] = Counter()
@@ -95,15 +102,16 @@ class _Loaded:
         return Intake(self.model, config.request, num_blocks * config.cache.block_size, VoiceFolder(config.voices_dir))
 
 
-def assemble(config: EngineConfig, probe: Request | None = None) -> Assembly:
+def assemble(config: EngineConfig, probe: Request | None = None, *, wait_for_compiler: bool = True) -> Assembly:
     """Load, build and warm up. A `probe` that could not run is refused before the time to compile is spent.
 
     Every model is loaded before any cache takes its share of the memory that is left.
     """
+    limit_threads(config.threads)
     named: dict[str | None, EngineConfig] = (
         {"thinker": config, "talker": config.talker} if config.talker else {None: config}
     )
-    loaded = [_load(name, own) for name, own in named.items()]
+    loaded = [_load(name, own, wait_for_compiler) for name, own in named.items()]
     _checked_intake([x.intake(x.count_blocks()) for x in loaded], probe)
     stages = [_warm_up(x) for x in loaded]
     loops = [stage.loop for stage in stages]
@@ -138,10 +146,10 @@ def _starting(name: str | None, config: EngineConfig) -> Iterator[torch.device]:
             ) from error
 
 
-def _load(stage: str | None, config: EngineConfig) -> _Loaded:
+def _load(stage: str | None, config: EngineConfig, wait_for_compiler: bool) -> _Loaded:
     """On a pipeline rank other than 0, it never returns."""
     with _starting(stage, config) as device:
-        compiler = Compiler(config.compile, device)
+        compiler = Compiler(config.compile, device, wait=wait_for_compiler)
         backend = held = _backend(config.model, device, compiler)
         ring = None
         if config.ranks.count > 1:
@@ -151,6 +159,8 @@ def _load(stage: str | None, config: EngineConfig) -> _Loaded:
         elif config.connector.role == "encode":
             held = attrs.evolve(backend, share=Share(lambda depth: range(0), backend))
         model = load_model(config.model, held, speaks="mtp_head" in config.parts)
+        if backend.weight_cache:
+            backend.weight_cache.finish()
         machine.release_freed_memory()
         loaded = _Loaded(stage, config, model, backend, compiler, ring)
         return _among_ranks(loaded, ring) if ring else loaded
@@ -165,7 +175,9 @@ def _among_ranks(loaded: _Loaded, ring: "Ring") -> _Loaded:
         return attrs.evolve(loaded, most_blocks=ranks.agree(ring, settings, loaded.count_blocks()))
     with contextlib.suppress(ConnectionError):  # that is how rank 0's end reaches the others
         ranks.agree(ring, settings, loaded.count_blocks())
-        ranks.OtherRank(loaded.model, block_size, loaded.backend.device).serve(ring)
+        rank = ranks.OtherRank(loaded.model, block_size, loaded.backend.device)
+        loaded.compiler.warm_up(rank.warm_up)
+        rank.serve(ring)
     raise SystemExit(0)
 
 
@@ -193,14 +205,10 @@ def _warm_up(loaded: _Loaded) -> Stage:
         )
         if model.notice:
             logger.info(model.notice.replace("model=", "stages.talker.model=") if loaded.stage else model.notice)
-        if compiler.mode == "inductor":
-            logger.info(
-                "Warming up: some seconds, or a minute or more if this model has not been compiled here before."
-            )
         runner = _build_runner(config, context, loaded.ring)
-        num_blocks = min(loaded.count_blocks(reserved=runner.profile()), most_blocks)
+        reserved = compiler.warm_up(runner.profile)
+        num_blocks = min(loaded.count_blocks(reserved), most_blocks)
         graph_bytes = runner.capture_model(num_blocks)
-    compiler.seal()
     pool = BlockPool(num_blocks, context.block_size, count_idle_blocks(config.cache, model, device, num_blocks))
     scheduler = Scheduler(config.scheduler, pool, config.cache.encoder_tokens)
     if config.connector.role:
@@ -214,9 +222,14 @@ def _backend(config: ModelConfig, device: torch.device, compiler: Compiler) -> B
     if device.type == "cuda" and "bfloat16" in (config.dtype, config.codec_dtype) and not machine.has_bfloat16(device):
         raise ConfigError(f"{device} has no bfloat16. Leave model.dtype and model.codec_dtype at auto.")
     dtype = machine.choose_dtype(config.dtype, device)
-    kernels = compiler.kernels(dtype)
+    kernels = compiler.kernels(dtype, quantized=config.quantize is not None)
     quantizer = _quantizer(config, device, kernels)
-    return Backend(device=device, dtype=dtype, quantizer=quantizer, kernels=kernels, fuse=compiler.fuse)
+    cache = None
+    if device.type == "cpu" and (quantizer or kernels is not PYTORCH):  # otherwise the weights are used as stored
+        cache = WeightCache((dtype, config.quantize, kernels is PYTORCH), kernels.place)
+    return Backend(
+        device=device, dtype=dtype, quantizer=quantizer, kernels=kernels, weight_cache=cache, fuse=compiler.fuse
+    )
 
 
 def _quantizer(config: ModelConfig, device: torch.device, kernels: Kernels) -> Quantizer | None:
@@ -229,7 +242,7 @@ def _quantizer(config: ModelConfig, device: torch.device, kernels: Kernels) -> Q
             "without omnirun's CPU kernels, model.quantize saves memory and is slow. "
             "They need a C++ compiler, compile.cpu_kernels=true, and float32 or bfloat16."
         )
-    return Quantizer(config.quantize, machine.cache_root() / "quantized")
+    return Quantizer(config.quantize)
 
 
 def _build_runner(config: EngineConfig, context: RunnerContext, ring: "Ring | None") -> Runner:

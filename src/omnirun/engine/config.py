@@ -3,7 +3,7 @@
 import contextlib
 import pkgutil
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import attrs
 from msgspec import Meta
@@ -16,7 +16,7 @@ from omnirun.models.loader import has_own_talker
 from omnirun.parts import LogitsProcessor
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated
 from omnirun.runner.audio_streamer import AudioStreamerConfig
-from omnirun.runner.compiler import CompileConfig
+from omnirun.runner.compile.compiler import CompileConfig
 from omnirun.scheduler.scheduler import SchedulerConfig
 
 _PARTS: dict[str, tuple[type, Any]] = {  # each one's Protocol, and its default class
@@ -28,6 +28,7 @@ _PARTS: dict[str, tuple[type, Any]] = {  # each one's Protocol, and its default 
     "capture": (parts.CaptureManager, parts.BucketCapture),
     "drafter": (parts.Drafter, parts.NGramDrafter),
 }
+_SHARED_KEYS = "threads", "voices_dir", "request", "connector", "ranks"
 _THINKER_KEYS = {"model", "runner", "device", "compile", "scheduler", "cache"}
 _STAGE_KEYS = {"thinker": _THINKER_KEYS, "talker": _THINKER_KEYS | {"max_lead"}}
 
@@ -81,6 +82,7 @@ class PartConfig:
 class EngineConfig:
     model: ModelConfig
     device: str
+    threads: int | None
     compile: CompileConfig
     scheduler: SchedulerConfig
     cache: CacheConfig
@@ -120,6 +122,7 @@ class EngineConfig:
         return cls(
             model=structure(ModelConfig, tree["model"], "model"),
             device=str(tree["device"]),
+            threads=_threads(tree["threads"]),
             compile=structure(CompileConfig, tree["compile"], "compile"),
             scheduler=structure(SchedulerConfig, tree["scheduler"], "scheduler"),
             cache=cache,
@@ -142,7 +145,7 @@ def naming_stage(name: str | None) -> Iterator[None]:
 
 
 def _pipeline(tree: Mapping[str, Any]) -> EngineConfig:
-    stages, shared = tree["stages"], {key: tree[key] for key in ("voices_dir", "request", "connector", "ranks")}
+    stages, shared = tree["stages"], {key: tree[key] for key in _SHARED_KEYS}
     configured_request(tree)
     if not isinstance(stages, Mapping) or stages.keys() != _STAGE_KEYS.keys():
         raise ConfigError("stages must hold thinker and talker, and nothing else.")
@@ -182,6 +185,13 @@ def configured_request(tree: Mapping[str, Any]) -> Request:
         return validated(structure(Request, tree["request"], "request"))
     except RequestError as error:
         raise ConfigError(f"request.{error}") from None
+
+
+def _threads(value: object) -> int | None:
+    try:
+        return cast(int | None, conform("threads", value, Positive | None))
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
 
 
 def _part(name: str, values: object) -> PartConfig:

@@ -16,6 +16,7 @@ from omnirun.runner.output import AsyncModelRunnerOutput, ModelRunnerOutput
 from omnirun.runner.runner import Runner
 from omnirun.scheduler.output import SchedulerOutput
 from omnirun.scheduler.scheduler import Scheduler
+from omnirun.threads import ThreadGovernor
 
 Command = Callable[["Loop"], object]
 FirstAudioSink = Callable[[str, Samples, int], bool]
@@ -73,6 +74,7 @@ class StepLoop:
         self._drafter = drafter if drafter and drafter.max_tokens else None
         self.device = runner.context.device
         self._overlap = (self.device.type == "cuda" if overlap is None else overlap) and not self._drafter
+        self._threads = ThreadGovernor()
         self._unread: tuple[list[int], AsyncModelRunnerOutput] | None = None
 
     @property
@@ -81,7 +83,7 @@ class StepLoop:
 
     def step(self, commands: Iterable[Command] = ()) -> None:
         try:
-            with machine.own_modes(self.device):
+            with machine.own_modes(self.device), self._threads.limiting():
                 for command in commands:
                     command(self)
                 self._step()

@@ -49,6 +49,7 @@ class Kernels(NamedTuple):
     attention: Callable[[AttentionShape], Attention]
     draw: Callable[[int], Op]  # for a vocabulary of this size
     mix: Callable[[MixtureShape], Op] = lambda shape: mix
+    place: Callable[[Tensor], Tensor] = Tensor.clone  # copies a weight that is packed already to where it is read
 
 
 PYTORCH = Kernels(

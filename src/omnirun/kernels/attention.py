@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from omnirun.kernels.registry import define_op
+
 # Not cuDNN, which builds a plan for every new length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _MAX_GATHERED = 2**16  # positions whose keys and values are copied at once, unless one sequence has more
 
 
-@torch.library.custom_op("omnirun::attend", mutates_args=())
 def _attend(
     queries: Tensor,  # [rows, heads, dim]
     keys: Tensor,  # [blocks, kv_heads, block_size, dim], this step's rows already written
@@ -58,8 +59,7 @@ def attend_shape(queries: Tensor, *_: object) -> Tensor:
     return queries.new_empty(queries.shape[0], queries.shape[1] * queries.shape[2])
 
 
-_attend.register_fake(attend_shape)
-attend = torch.ops.omnirun.attend.default
+attend = define_op("attend" + torch.library.infer_schema(_attend, mutates_args=()), attend_shape, _attend)
 
 
 def store_and_attend(

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnirun.kernels.linear import Linear, linear
+from omnirun.kernels.registry import define_op
 
 # Rows [pairs, inputs], the weights of all experts, each row's expert in ascending order, and the number of outputs.
 Multiply = Callable[[Tensor, Tensor, Tensor, int], Tensor]
@@ -49,7 +50,6 @@ def _multiply_gathered(x: Tensor, weights: Tensor, experts: Tensor, outputs: int
     return torch.cat([(weights[own, :outputs] @ rows[..., None])[..., 0] for rows, own in pieces])
 
 
-@torch.library.custom_op("omnirun::mix", mutates_args=())
 def _mix(
     x: Tensor,  # [rows, width]
     scores: Tensor,  # [rows, experts]
@@ -67,5 +67,4 @@ def mix_shape(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
-_mix.register_fake(mix_shape)
-mix = torch.ops.omnirun.mix.default
+mix = define_op("mix" + torch.library.infer_schema(_mix, mutates_args=()), mix_shape, _mix)

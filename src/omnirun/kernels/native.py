@@ -1,55 +1,49 @@
-"""Builds the C++ kernels for this processor on first use, and lays weights out for them."""
+"""Builds the C++ kernels for this processor on first use, and loads them."""
 
 import contextlib
-import hashlib
-import mmap
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
-from filelock import FileLock
 from torch import Tensor
 
-from omnirun import machine
+from omnirun import disk_cache, files, machine, resources
 from omnirun.kernels import Attention, Kernels
 from omnirun.kernels.attention import attend_shape
 from omnirun.kernels.draw import draw_shape
-from omnirun.kernels.quantized import PANEL
+from omnirun.kernels.packing import Packer
+from omnirun.kernels.registry import define_op
 from omnirun.kernels.store import store
 
 DTYPES = (torch.float32, torch.bfloat16)
 
-_SOURCES = Path(__file__).with_name("cpu")
-_FLAGS = ("-O3", "-march=native", "-std=c++20", "-fopenmp", "-fno-trapping-math", "-shared", "-fPIC")
-_HUGE_PAGE = 2 << 20
+_FOLDER = Path(__file__).with_name("cpu")
+_TORCH = Path(torch.__file__).parent
+_FLAGS = ("-O3", "-march=native", "-std=c++20", "-fopenmp", "-fno-trapping-math", "-fPIC")
+SOURCES = sorted(_FOLDER.glob("*.cpp"))
 
-_library = torch.library.Library("omnirun", "FRAGMENT")
-for _schema in (
-    "linear_cpu(Tensor x, Tensor weight, int outputs, int taps, int dilation) -> Tensor",
-    "quantized_linear_cpu(Tensor x, Tensor weight, int outputs) -> Tensor",
-    "attend_cpu(Tensor queries, Tensor keys, Tensor values, Tensor tables, Tensor slots, Tensor positions,"
-    " Tensor groups, int window) -> Tensor",
-    "draw_cpu(Tensor scores, Tensor knobs, Tensor seeds, Tensor counters) -> Tensor",
-):
-    _library.define(_schema, tags=(torch.Tag.needs_contiguous_strides,))
+_loaded = False  # a process can register the kernels only once
+_loading = threading.Lock()
 
 
 def _linear_shape(x: Tensor, weight: Tensor, outputs: int, taps: int = 1, dilation: int = 1) -> Tensor:
     return x.new_empty(*x.shape[:-2], x.shape[-2] - (taps - 1) * dilation, outputs)
 
 
-_SHAPES: dict[str, Callable[..., Tensor]] = {
-    "linear": _linear_shape,
-    "quantized_linear": _linear_shape,
-    "attend": attend_shape,
-    "draw": draw_shape,
-}
-for _name, _shape in _SHAPES.items():
-    torch.library.register_fake(f"omnirun::{_name}_cpu", _shape)
+define_op("linear_cpu(Tensor x, Tensor weight, int outputs, int taps, int dilation) -> Tensor", _linear_shape)
+define_op("quantized_linear_cpu(Tensor x, Tensor weight, int outputs) -> Tensor", _linear_shape)
+_attend = define_op(
+    "attend_cpu(Tensor queries, Tensor keys, Tensor values, Tensor tables, Tensor slots, Tensor positions,"
+    " Tensor groups, int window) -> Tensor",
+    attend_shape,
+)
+_draw = define_op("draw_cpu(Tensor scores, Tensor knobs, Tensor seeds, Tensor counters) -> Tensor", draw_shape)
 
 
 def compiler() -> str:
@@ -57,55 +51,61 @@ def compiler() -> str:
     return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
 
 
-def load(cache: Path) -> Kernels:
-    """Raises OSError or CalledProcessError where the build fails."""
-    source = b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir())) + repr(_FLAGS).encode()
-    built = cache / f"cpu-{hashlib.sha256(source).hexdigest()[:16]}.so"
-    if not built.exists():  # one that exists needs no lock, so a read-only cache serves
-        _build(built)
-    if not torch._C._dispatch_has_kernel_for_dispatch_key("omnirun::draw_cpu", "CPU"):  # once a process
-        torch.ops.load_library(str(built))
-    attention = Attention.of(store, torch.ops.omnirun.attend_cpu.default)
-    return Kernels(_Packer(), lambda shape: attention, lambda vocab: torch.ops.omnirun.draw_cpu.default)
+def toolchain() -> tuple[object, ...]:
+    """What a build depends on beside its source."""
+    return str(torch.__version__), machine.fingerprint(), compiler(), os.environ.get("ATEN_CPU_CAPABILITY")
 
 
-def _build(library: Path) -> None:
-    root, partial, main = Path(torch.__file__).parent, library.with_suffix(".partial"), str(_SOURCES / "library.cpp")
-    paths = f"-I{root / 'include'}", main, f"-L{root / 'lib'}", "-ltorch_cpu", "-o", str(partial)
-    with FileLock(library.with_suffix(".lock")):
-        if not library.exists():
-            subprocess.run([compiler(), *_FLAGS, *paths], check=True, capture_output=True, text=True)
-            partial.replace(library)
+def library_path() -> Path:
+    sources = [path.read_bytes() for path in sorted(_FOLDER.iterdir())]
+    return disk_cache.entry("builds", toolchain(), _FLAGS, sources, suffix=".so")
 
 
-class _Packer:
-    """Rewrites weights in the order that the kernel reads them, on huge pages where the system has them."""
+def build(library: Path, report: Callable[[int], None]) -> None:
+    """Compiles the sources on all cores, and tells `report` how many are done. Raises OSError."""
+    with tempfile.TemporaryDirectory(prefix="omnirun-") as scratch, ThreadPoolExecutor(resources.cores()) as pool:
+        objects = [Path(scratch) / f"{source.stem}.o" for source in SOURCES]
+        pending = [
+            pool.submit(run_compiler, [*_FLAGS, f"-I{_TORCH / 'include'}", "-c", source, "-o", target])
+            for source, target in zip(SOURCES, objects, strict=True)
+        ]
+        for done, future in enumerate(as_completed(pending), start=1):
+            future.result()
+            report(done)
+        link(library, [*_FLAGS, *objects])
 
-    def __init__(self) -> None:
-        self._free = memoryview(b"")
 
-    def __call__(self, weight: Tensor, taps: int) -> Tensor:
-        if weight.dtype == torch.uint8:  # quantized, and so in order already
-            return (
-                self._allocate(weight.nbytes).view(torch.uint8).copy_(weight.flatten()).view(*weight.shape[:2], -1, 64)
-            )
-        outputs, depth = weight.shape
-        per_word = 4 // weight.element_size()
-        if depth // taps % per_word:
-            return weight.contiguous()
-        if outputs % PANEL:
-            weight = F.pad(weight, (0, 0, 0, -outputs % PANEL))
-        words = weight.contiguous().view(torch.int32).unflatten(0, (-1, PANEL)).transpose(1, 2)
-        packed = self._allocate(weight.nbytes).view(words.shape).copy_(words)
-        return packed.view(weight.dtype).view(*words.shape, per_word)
+def load(library: Path) -> Kernels:
+    """Raises OSError."""
+    global _loaded
+    with _loading:
+        if not _loaded:
+            try:
+                torch.ops.load_library(str(library))
+            except OSError:
+                discard(library)
+                raise
+            _loaded = True
+    attention, packer = Attention.of(store, _attend), Packer()
+    return Kernels(packer.pack, lambda shape: attention, lambda vocab: _draw, place=packer.place)
 
-    def _allocate(self, size: int) -> Tensor:
-        if size > len(self._free):
-            machine.release_freed_memory()
-            slab = mmap.mmap(-1, max(size, 64 * _HUGE_PAGE), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            if sys.platform == "linux":
-                with contextlib.suppress(OSError):  # a kernel built without huge pages
-                    slab.madvise(mmap.MADV_HUGEPAGE)
-            self._free = memoryview(slab)
-        piece, self._free = self._free[:size], self._free[size:]
-        return torch.frombuffer(piece, dtype=torch.int32)
+
+def discard(library: Path) -> None:
+    """For one that cannot be loaded, so that the next start builds it again."""
+    with contextlib.suppress(OSError):
+        library.unlink()
+
+
+def link(library: Path, arguments: Sequence[str | Path]) -> None:
+    """Make a shared library that uses torch. Whenever the process or the machine stops, it is whole or absent."""
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing(library) as partial:
+        run_compiler([*arguments, "-shared", f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10", "-o", partial])
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def run_compiler(arguments: Sequence[str | Path]) -> None:
+    run = subprocess.run([compiler(), *arguments], capture_output=True, text=True, errors="replace")
+    if run.returncode:
+        raise OSError(run.stderr or f"{compiler()} ended with status {run.returncode}")

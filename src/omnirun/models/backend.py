@@ -9,6 +9,7 @@ from torch import Tensor
 
 from omnirun.kernels import PYTORCH, Kernels
 from omnirun.models.quantizer import Quantizer
+from omnirun.models.weight_cache import WeightCache
 
 Function = TypeVar("Function", bound=Callable[..., tuple[Tensor, ...]])
 
@@ -20,9 +21,10 @@ PerSlot = Annotated[Tensor, "slots"]
 
 class Fuse(Protocol):
     def __call__(self, function: Function, /) -> Function:
-        """Return an equivalent of a tensor-only, module-level function, for one set of fixed dimensions.
+        """Return an equivalent of a tensor-only, module-level function. Warm-up must call it in each fixed shape.
 
-        Tensors that differ between calls are arguments of their own. Other arguments are reused, and never altered.
+        A tensor that differs between calls is an argument of its own, and is only read. Weights and state come in
+        tuples that are the same objects in every call, and the function may write to those tensors.
         """
 
 
@@ -33,6 +35,7 @@ class Backend:
     matrix_dtype: torch.dtype | None = None  # of the weights and inputs of matrix products, if it is not `dtype`
     quantizer: Quantizer | None = None
     kernels: Kernels = PYTORCH
+    weight_cache: WeightCache | None = None
     fuse: Fuse = lambda function: function
     share: "Share | None" = None
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import attrs
 import msgspec
 
-from omnirun import machine
+from omnirun import disk_cache
 from omnirun.checking import Positive, checked
 from omnirun.errors import ConfigError
 from omnirun.files import user_path, write_bytes
@@ -68,7 +68,10 @@ class Checkpoint:
             raise ConfigError(f"{path} is truncated or damaged ({error}). {REPAIR}") from None
 
     def weights(self, subfolder: str = "") -> Weights:
-        return RandomWeights() if self.random or self.folder is None else FileWeights(self.folder / subfolder)
+        if self.folder is None:
+            return RandomWeights(self.dims)
+        config = (self.folder / subfolder / "config.json").read_bytes()
+        return RandomWeights(config) if self.random else FileWeights(self.folder / subfolder, config)
 
 
 def find_checkpoint(config: ModelConfig, *, with_weights: bool) -> Checkpoint:
@@ -116,14 +119,12 @@ def content_digest(config: ModelConfig) -> str:
 
 def _file_digest(path: Path) -> str:
     """That of a large file is kept for as long as the file is unchanged."""
-    stat = path.stat()
-    version = ascii((str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    note = machine.cache_root() / "digests" / hashlib.sha256(version.encode()).hexdigest()
+    note = disk_cache.entry("weights", disk_cache.file_version(path), suffix=".sha256")
     with contextlib.suppress(OSError):
         return note.read_text()
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if stat.st_size > _MAX_HASHED_BYTES:
+    if path.stat().st_size > _MAX_HASHED_BYTES:
         with contextlib.suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)
             write_bytes(note, digest.encode())

@@ -73,13 +73,19 @@ def load_mixture(spec: MixtureSpec, reader: Reader, width: int, *, shares: bool)
         )
 
     def stacked(fused: str, outputs: dict[str, int], inputs: int) -> Tensor:
+        rows = sum(outputs.values())
+        padding = -rows % PANEL
         if f"{reader.prefix}experts.{fused}" in reader.weights:  # as transformers holds them in memory
-            weight = reader.stored(f"experts.{fused}", count, sum(outputs.values()), inputs)
+            pieces = [reader.stored(f"experts.{fused}", count, rows, inputs)]
         else:
             names = [(f"experts.{i}.{name}.weight", size) for i in range(count) for name, size in outputs.items()]
-            weight = torch.cat([reader.stored(name, size, inputs) for name, size in names]).view(count, -1, inputs)
-        padded = F.pad(weight, (0, 0, 0, -weight.shape[1] % PANEL)).flatten(0, 1)
-        return torch.unflatten(reader.layer(padded, tolerant=True).weight, 0, (count, -1))
+            pieces = [reader.stored(name, size, inputs) for name, size in names]
+
+        def stack() -> Tensor:
+            return F.pad(torch.cat(pieces).view(count, rows, inputs), (0, 0, 0, padding)).flatten(0, 1)
+
+        layer = reader.layer(fused, (count * (rows + padding), inputs), stack, tolerant=True)
+        return torch.unflatten(layer.weight, 0, (count, -1))
 
     exact = attrs.evolve(reader, backend=attrs.evolve(reader.backend, quantizer=None))  # rounding would change routes
     shared = None

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol
@@ -12,7 +12,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from omnirun import disk_cache
 from omnirun.errors import ConfigError
+from omnirun.kernels import quantized
 from omnirun.kernels.linear import Linear
 from omnirun.models.backend import Backend
 
@@ -20,6 +22,8 @@ REPAIR = "Download or copy the checkpoint again."
 
 
 class Weights(Protocol):
+    version: str  # changes whenever a tensor, or the config that gives its meaning, does
+
     def __contains__(self, name: str) -> bool: ...
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
@@ -33,17 +37,20 @@ class Weights(Protocol):
 class FileWeights:
     """A folder's safetensors, in one file or in shards."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config: object = None) -> None:
         self._folder = folder
         self._left: dict[str, Path] = {}
+        versions = []
         for path in _shards(folder):
             try:
+                versions.append(disk_cache.file_version(path))
                 with safe_open(path, "pt") as file:
                     self._left.update(dict.fromkeys(file.keys(), path))
             except FileNotFoundError:
                 raise ConfigError(f"{path} is missing; only safetensors weights are read. {REPAIR}") from None
             except (SafetensorError, OSError) as error:
                 raise ConfigError(f"{path} is truncated or damaged ({error}). {REPAIR}") from None
+        self.version = disk_cache.key(versions, config)
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
@@ -85,7 +92,8 @@ def _shards(folder: Path) -> list[Path]:
 class RandomWeights:
     """Seeded values for measuring speed, scaled to keep activations in range."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: object = None) -> None:
+        self.version = disk_cache.key("random", str(torch.__version__), config)
         self._pool = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
 
     def __contains__(self, name: str) -> bool:
@@ -134,23 +142,48 @@ class Reader:
         return self.stored(name, *shape).to(self.backend.dtype, copy=True)
 
     def linear(self, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
-        return self.layer(self.stored("weight", outputs, inputs), self.tensor("bias", outputs) if bias else None)
+        weight = self.stored("weight", outputs, inputs)
+        return self.layer("weight", (outputs, inputs), lambda: weight, self.tensor("bias", outputs) if bias else None)
 
     def joined(
         self, outputs: dict[str, int], inputs: int, *, bias: bool, scale: Tensor | None = None, tolerant: bool = False
     ) -> Linear:
         """Several layers that have the same input, as one. `scale` multiplies its outputs."""
-        weight = torch.cat([self.stored(f"{name}.weight", size, inputs) for name, size in outputs.items()])
+        weights = [self.stored(f"{name}.weight", size, inputs) for name, size in outputs.items()]
         offset = torch.cat([self.tensor(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None
-        if scale is not None:
-            weight, offset = weight * scale[:, None], None if offset is None else offset * scale
-        return self.layer(weight, offset, tolerant=tolerant)
+        if offset is not None and scale is not None:
+            offset = offset * scale
+
+        def join() -> Tensor:
+            return torch.cat(weights) if scale is None else torch.cat(weights) * scale[:, None]
+
+        return self.layer("+".join(outputs), (sum(outputs.values()), inputs), join, offset, tolerant=tolerant)
 
     def layer(
-        self, weight: Tensor, bias: Tensor | None = None, taps: int = 1, dilation: int = 1, *, tolerant: bool = False
+        self,
+        name: str,
+        shape: tuple[int, int],
+        matrix: Callable[[], Tensor],
+        bias: Tensor | None = None,
+        taps: int = 1,
+        dilation: int = 1,
+        *,
+        tolerant: bool = False,
     ) -> Linear:
-        """Every matrix of every model passes through here. A `tolerant` one may be quantized to 4 bits."""
+        """Every matrix of every model passes through here. A `tolerant` one may be quantized to 4 bits.
+
+        `matrix` gives the weight, [outputs, taps * inputs]. It is not called if the weight cache has the result, and a
+        stored tensor is read only when its values are used. `name` must be unique under this reader's prefix.
+        """
         backend = self.backend
-        stored = backend.quantizer(weight, tolerant=tolerant) if backend.quantizer else None
-        stored = weight.to(backend.device, backend.matrix_dtype or backend.dtype) if stored is None else stored
-        return Linear(backend.kernels.pack(stored, taps), bias, len(weight), taps, dilation)
+        dtype = backend.matrix_dtype or backend.dtype
+        bits = backend.quantizer.bits(shape[1], tolerant=tolerant) if backend.quantizer else None
+
+        def pack() -> Tensor:
+            weight = quantized.quantize(matrix(), bits) if bits else matrix().to(backend.device, dtype)
+            return backend.kernels.pack(weight, taps)
+
+        if backend.weight_cache is None:
+            return Linear(pack(), bias, shape[0], taps, dilation)
+        description = self.prefix + name, shape, taps, bits, dtype
+        return Linear(backend.weight_cache.get(self.weights.version, description, pack), bias, shape[0], taps, dilation)

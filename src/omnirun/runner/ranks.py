@@ -106,6 +106,13 @@ class OtherRank:
         self._model, self._block_size, self._device = model, block_size, device
         self._num_blocks, self._cache = 0, model.backbone.new_cache(1, block_size)
 
+    def warm_up(self) -> None:
+        """Run this rank's layers once, on one row in the scratch block."""
+        backbone = self._model.backbone
+        hidden = torch.zeros(1, backbone.spec.hidden_size, dtype=backbone.dtype, device=self._device)
+        zero = torch.zeros(1, dtype=torch.int64, device=self._device)
+        backbone(hidden, self._cache, Placement(zero[:, None], zero, zero, torch.tensor([[1, 1, 1]], device="cpu")))
+
     def serve(self, ring: Ring) -> NoReturn:
         """Until the ring breaks. It ignores signals, so that one sent to all ranks lets rank 0 finish its work."""
         for number in signal.SIGINT, signal.SIGTERM:

@@ -56,7 +56,7 @@ class Runner:
         self.cache = self._model.backbone.new_cache(num_blocks + 1, self.context.block_size)
         before = machine.memory_bytes(self._device)
         self.parts.capture.capture()
-        return max(before - machine.memory_bytes(self._device), 0)
+        return max(before - machine.memory_bytes(self._device), 0) if self._device.type == "cuda" else 0
 
     def execute_model(self, plan: SchedulerOutput) -> None:
         """Apply the plan and run the backbone. Unless the plan schedules nothing, `sample_tokens` must follow."""

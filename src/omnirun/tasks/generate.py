@@ -22,6 +22,7 @@ from omnirun.engine.engine import generate_by_segment
 from omnirun.errors import ConfigError, RequestError
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields
 from omnirun.request.result import Result
+from omnirun.tasks import background
 from omnirun.tasks.folder import ResultFolder
 from omnirun.tasks.identity import RowDigests, job_settings, sha256
 from omnirun.tasks.inputs import BAD_ID, InputFile, Row
@@ -35,6 +36,8 @@ Run = Callable[[Iterable[tuple[Request, narration.Progress]]], Iterator[Result]]
 
 _DEFAULT_QUESTION = "Why is the sky blue?"
 _DEFAULT_SENTENCE = "This machine turns written words into speech."
+_SHORT_PROMPT = 500  # characters or tokens
+_SHORT_OUTPUT = 1024
 _MAX_ERRORS_SHOWN = 10
 _PRIORITY_WINDOW = 4096  # rows of a file that are read ahead, among which priorities apply
 _PRIORITY_WINDOW_CHARACTERS = 2**22
@@ -88,8 +91,22 @@ def _start(job: Job, probe: Request | None, stack: contextlib.ExitStack) -> tupl
 
         workers = Workers(recipe, options, job.ray.workers, job.engine.scheduler.max_batch, probe)
         return workers.run, workers.facts
-    assembly = assemble(job.engine, probe)
+    failed_before = background.has_failed()
+    assembly = assemble(job.engine, probe, wait_for_compiler=failed_before or not _is_short(job, probe))
+    if any(stage.compiler.skipped_builds for stage in assembly.stages):
+        logger.info("Running uncompiled, while a background process compiles for next time (compile.background).")
+        background.start(job.tree)
+    elif failed_before and assembly.is_built_ahead:
+        background.forget_failure()
     return functools.partial(generate_by_segment, assembly.engine), functools.partial(engine_facts, assembly)
+
+
+def _is_short(job: Job, single: Request | None) -> bool:
+    """Whether the job would end sooner uncompiled than it would after waiting for the compiler."""
+    if single is None or single.text_file or job.engine.ranks.count > 1 or job.engine.connector.role:
+        return False
+    prompt = single.text or single.token_ids or str(single.messages)
+    return len(prompt) <= _SHORT_PROMPT and (job.request.max_tokens or 0) <= _SHORT_OUTPUT
 
 
 def _fill(

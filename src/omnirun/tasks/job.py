@@ -17,7 +17,7 @@ from omnirun.serve.config import ServerConfig
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class TaskConfig:
-    name: Literal["generate", "bench", "serve", "save_voice"]
+    name: Literal["generate", "bench", "serve", "save_voice", "warm_up"]
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)

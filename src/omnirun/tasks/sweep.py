@@ -51,7 +51,8 @@ def _root(points: list[list[str]]) -> Path:
 
 def _run_point(overrides: list[str], folder: Path) -> dict[str, Any] | str:
     """The point's metrics, or why it has none."""
-    command = [sys.executable, "-m", "omnirun", *overrides, f"output={folder}"]
+    # Points are compared by their speed, so none may run uncompiled for want of a build.
+    command = [sys.executable, "-m", "omnirun", "compile.background=false", *overrides, f"output={folder}"]
     last_line = ""
     with subprocess.Popen(command, stdin=DEVNULL, stdout=DEVNULL, stderr=PIPE, text=True, errors="replace") as run:
         for line in run.stderr or ():

@@ -1,4 +1,27 @@
-// Vectors as wide as the processor's, bfloat16, and tensors.
+// What the ops share: vectors as wide as the processor's, bfloat16, and tensors.
+//
+// Each .cpp file here is the CPU version of an op whose PyTorch definition lies in the folder above. Each output row
+// is summed in an order that ignores the other rows and the number of threads, so a batch never changes a result.
+
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <omp.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <utility>
+#include <vector>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
@@ -57,9 +80,9 @@ T* data(const Tensor& tensor) {
   return static_cast<T*>(tensor.data_ptr());
 }
 
-bool is_bfloat(const Tensor& tensor) { return tensor.scalar_type() == ScalarType::BFloat16; }
+inline bool is_bfloat(const Tensor& tensor) { return tensor.scalar_type() == ScalarType::BFloat16; }
 
-Tensor empty(std::vector<int64_t> sizes, int32_t dtype) {
+inline Tensor empty(std::vector<int64_t> sizes, int32_t dtype) {
   std::vector<int64_t> strides(sizes.size(), 1);
   for (size_t i = sizes.size() - 1; i > 0; i--) strides[i - 1] = strides[i] * sizes[i];
   AtenTensorHandle handle;
@@ -68,7 +91,7 @@ Tensor empty(std::vector<int64_t> sizes, int32_t dtype) {
   return Tensor(handle);
 }
 
-int32_t dtype_of(const Tensor& tensor) {
+inline int32_t dtype_of(const Tensor& tensor) {
   return is_bfloat(tensor) ? aoti_torch_dtype_bfloat16() : aoti_torch_dtype_float32();
 }
 

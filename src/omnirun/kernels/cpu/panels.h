@@ -1,5 +1,9 @@
 // How a matrix product is cut up. A weight is stored as panels of PANEL outputs, each in the order that it is read.
 
+#pragma once
+
+#include "common.h"
+
 constexpr int PANEL = 32, VECTORS = PANEL / LANES;
 constexpr int64_t BLOCK_TILES = 8;  // their inputs stay in the L2 cache while every panel passes by
 

@@ -59,7 +59,7 @@ class _SplitQuantizer:
         self.vectors, self.tail_channels = torch.stack([_load_codebook(spec, first, 0), *others]), spec.codebook_dim
         shape = spec.codebook_dim, spec.codebook_dim // 2, 1
         merge = torch.cat([r.tensor("output_proj.weight", *shape)[..., 0] for r in (first, rest)], 1)
-        self._merge = reader.layer(merge)
+        self._merge = reader.layer("quantizer.output_proj", (len(merge), merge.shape[1]), lambda: merge)
         self._pre_conv = load_conv(reader / "pre_conv", spec.latent_dim, spec.codebook_dim, taps=3)
         self._enter = (inner / "input_proj").linear(spec.hidden_size, spec.latent_dim, bias=True)
         self.leave = (inner / "output_proj").linear(spec.latent_dim, spec.hidden_size, bias=True)

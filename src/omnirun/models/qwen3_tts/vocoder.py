@@ -155,15 +155,18 @@ def load_vocoder(spec: VocoderSpec, reader: Reader, channels: int, *, trims: boo
 def load_conv(
     reader: Reader, outputs: int, inputs: int, taps: int, dilation: int = 1, snake: Snake | None = None
 ) -> Conv:
-    weight = reader.stored("conv.weight", outputs, inputs, taps).transpose(1, 2).flatten(1)
-    return Conv(snake, reader.layer(weight, None, taps, dilation), reader.tensor("conv.bias", outputs), inputs, 1)
+    stored = reader.stored("conv.weight", outputs, inputs, taps)
+    shape = outputs, taps * inputs
+    product = reader.layer("conv", shape, lambda: stored.transpose(1, 2).reshape(shape), None, taps, dilation)
+    return Conv(snake, product, reader.tensor("conv.bias", outputs), inputs, 1)
 
 
 def _load_transposed(reader: Reader, outputs: int, inputs: int, taps: int, stride: int, snake: Snake | None) -> Conv:
     # The kernel's first `stride` columns act on the current input row, and the next ones on the row before.
     stored = reader.stored("conv.weight", inputs, outputs, taps * stride).unflatten(2, (taps, stride))
-    weight = stored.flip(2).permute(3, 1, 2, 0).reshape(stride * outputs, taps * inputs)
-    return Conv(snake, reader.layer(weight, None, taps), reader.tensor("conv.bias", outputs), inputs, stride)
+    shape = stride * outputs, taps * inputs
+    product = reader.layer("conv", shape, lambda: stored.flip(2).permute(3, 1, 2, 0).reshape(shape), None, taps)
+    return Conv(snake, product, reader.tensor("conv.bias", outputs), inputs, stride)
 
 
 def _load_snake(reader: Reader, channels: int) -> Snake:

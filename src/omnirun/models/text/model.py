@@ -76,7 +76,7 @@ def text_model(
     table = reader.for_embeddings(backbone.spec.num_hidden_layers, also_here=tied).stored(
         "model.embed_tokens.weight", size, width
     )
-    head = reader.layer(table) if tied else (reader / "lm_head").linear(size, width)
+    head = reader.layer("lm_head", (size, width), lambda: table) if tied else (reader / "lm_head").linear(size, width)
     eos = eos if generation.eos_token_id is None else generation.eos_token_id
     eos_token_ids = frozenset(i for i in ([eos] if isinstance(eos, int) else eos or ()) if 0 <= i < size)
     vocabulary = load_vocabulary(checkpoint, size, eos_token_ids)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from omnirun.errors import ConfigError, RequestError
+from omnirun.errors import RequestError
 from omnirun.models.byte_tokenizer import decode_bytes, encode_bytes
 from omnirun.models.checkpoint import Checkpoint
-from omnirun.models.weights import REPAIR
+from omnirun.models.text.tokenizer_files import read_tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -61,13 +61,6 @@ class Vocabulary:
         return LLMatcher(self.grammar_tokenizer(), grammar, log_level=0)
 
 
-@attrs.frozen
-class _Template:
-    """Where a multimodal checkpoint keeps it."""
-
-    chat_template: str | None = None
-
-
 def load_vocabulary(checkpoint: Checkpoint, size: int, eos_token_ids: frozenset[int]) -> Vocabulary | None:
     folder = checkpoint.folder
     if folder is None:
@@ -80,33 +73,24 @@ def load_vocabulary(checkpoint: Checkpoint, size: int, eos_token_ids: frozenset[
         )
     if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         return None
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises Exception itself
-        reason = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"the tokenizer in {folder} cannot be read ({reason}). {REPAIR}") from None
-
-    template = tokenizer.chat_template or checkpoint.read("chat_template", _Template, optional=True).chat_template
-    tokenizer.chat_template = template
-
-    def render_chat(messages: list[dict[str, Any]]) -> str:
-        try:
-            return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-        except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError(f"the model's chat template refused the messages: {error}") from None
+    files = read_tokenizer(checkpoint, folder)
+    tokenizer = files.tokenizer
 
     @functools.cache
     def grammar_tokenizer() -> "LLTokenizer":
-        from llguidance.hf import from_tokenizer
+        from llguidance import LLTokenizer
 
-        return from_tokenizer(tokenizer, n_vocab=max(size, len(tokenizer)), eos_token=sorted(eos_token_ids))
+        n_vocab = max(size, tokenizer.get_vocab_size())
+        return LLTokenizer(tokenizer.to_str(), n_vocab=n_vocab, eos_token=sorted(eos_token_ids))
+
+    def encode(text: str, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, this lets other threads run meanwhile.
+        return list(tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
 
     return Vocabulary(
-        encode=lambda text: tokenizer.encode(text, verbose=False),
-        encode_plain=lambda text: tokenizer.encode(text, add_special_tokens=False, verbose=False),
+        encode=lambda text: encode(text, add_special_tokens=True),
+        encode_plain=lambda text: encode(text, add_special_tokens=False),
         decode=lambda token_ids: tokenizer.decode(token_ids, skip_special_tokens=True),
-        render_chat=render_chat if template else None,
+        render_chat=files.chat_template,
         grammar_tokenizer=grammar_tokenizer if eos_token_ids else None,
     )

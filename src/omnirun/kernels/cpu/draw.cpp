@@ -1,5 +1,9 @@
 // Drawing. Top-k and top-p are both thresholds, found by bisection instead of a sort.
 
+#include "common.h"
+
+namespace {
+
 inline uint64_t mix(uint64_t x) {
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
   x = (x ^ x >> 27) * 0x94d049bb133111eb;
@@ -63,3 +67,7 @@ Tensor draw(Tensor scores, Tensor knobs, Tensor seeds, Tensor counters) {
                       mix(mix(seed[r]) + counter[r]));
   return tokens;
 }
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) { library.impl("draw_cpu", TORCH_BOX(&draw)); }

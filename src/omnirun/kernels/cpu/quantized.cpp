@@ -1,5 +1,9 @@
 // Products with 8-bit and 4-bit weights, in integer arithmetic. quantized.py gives the layout.
 
+#include "panels.h"
+
+namespace {
+
 template <int BITS>
 constexpr int GROUP = 8 * BITS;  // inputs that share a scale
 
@@ -153,3 +157,7 @@ Tensor quantized_linear(Tensor x, Tensor weight, int64_t outputs) {
     (four ? multiply_quantized<float, 4> : multiply_quantized<float, 8>)(x, weight, out);
   return out;
 }
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) { library.impl("quantized_linear_cpu", TORCH_BOX(&quantized_linear)); }

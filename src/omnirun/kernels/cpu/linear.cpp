@@ -1,5 +1,9 @@
 // Products with plain weights: [panels, depth, PANEL] words, each one float32 or two consecutive bfloat16 inputs.
 
+#include "panels.h"
+
+namespace {
+
 // Inputs in one running sum. Short runs keep the rounding error of a float32 product as low as a BLAS library's.
 template <class T>
 constexpr int64_t RUN = sizeof(T) == 4 ? 64 : 4096;
@@ -105,3 +109,7 @@ Tensor linear(Tensor x, Tensor weight, int64_t outputs, int64_t taps, int64_t di
   is_bfloat(x) ? multiply<BFloat>(shape, x, weight, out) : multiply<float>(shape, x, weight, out);
   return out;
 }
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) { library.impl("linear_cpu", TORCH_BOX(&linear)); }

@@ -1,5 +1,9 @@
 // Attention. It reads each live key and value where it lies.
 
+#include "common.h"
+
+namespace {
+
 constexpr int CHUNK = 4 * LANES;  // a head of whole chunks is handled in vectors
 
 // Adds the products of one vector of each.
@@ -141,3 +145,7 @@ Tensor attend(Tensor queries, Tensor keys, Tensor values, Tensor tables, Tensor 
                                                                 window, out);
   return out;
 }
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) { library.impl("attend_cpu", TORCH_BOX(&attend)); }

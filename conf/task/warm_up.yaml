@@ -1,0 +1,1 @@
+name: warm_up

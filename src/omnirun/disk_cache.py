@@ -1,0 +1,88 @@
+"""The folder that keeps compiled code and packed weights from one start to the next.
+
+An entry is a file or a folder, named by a hash of all that went into it, so it is never updated and never stale.
+When the entries outgrow the limit, those that were least recently used are dropped.
+"""
+
+import contextlib
+import hashlib
+import math
+import os
+import re
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import Literal
+
+from omnirun.errors import ConfigError
+from omnirun.files import user_path
+
+_DEFAULT_LIMIT_GB = 20
+_PACKAGE = Path(__file__).parent
+# Imports point from these to the rest, so nothing in them can change what is compiled or how weights are packed.
+_ABOVE_THE_RUNNER = {"cli.py", "tasks", "serve", "engine"}
+# The folder may hold other things too, and only paths of these forms are ever deleted. The last two are version 0.1's.
+_ENTRY = re.compile(r"(builds|weights|jit)/(\.?[0-9a-f]{16,32}(\.\w+)?)|quantized/[0-9a-f]{64}\.safetensors")
+_OLD_BUILDS = re.compile(r"torch-\d\S*-[0-9a-f]{12}")
+
+
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(_PACKAGE.rglob("*")):
+        name = path.relative_to(_PACKAGE)
+        if path.suffix in (".py", ".h", ".cpp") and name.parts[0] not in _ABOVE_THE_RUNNER and path.is_file():
+            digest.update(f"{name} {path.stat().st_size}".encode())
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+# Taken on import, so that it describes the code that this process runs even if the files are edited later.
+SOURCE = _source_digest()
+
+
+def root() -> Path:
+    return user_path(os.environ.get("OMNIRUN_CACHE") or "~/.cache/omnirun").absolute()
+
+
+def limit_bytes() -> int:
+    text = os.environ.get("OMNIRUN_CACHE_GB") or str(_DEFAULT_LIMIT_GB)
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return int(float(text) * 1e9)
+    raise ConfigError(f"OMNIRUN_CACHE_GB is {text!r}. Give a number of gigabytes, such as {_DEFAULT_LIMIT_GB}.")
+
+
+def key(*inputs: object) -> str:
+    return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:32]
+
+
+def entry(kind: Literal["builds", "weights", "jit"], *inputs: object, suffix: str = "") -> Path:
+    """Where the thing that is made from `inputs` belongs. If it is there, this counts as a use."""
+    path = root() / kind / (key(*inputs) + suffix)
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return path
+
+
+def file_version(path: Path) -> tuple[object, ...]:
+    """Changes whenever the file does, without reading it. No tool can set a file's ctime back."""
+    stat = path.stat()
+    return str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def prune(keep: Collection[Path]) -> None:
+    """Drop the least recently used entries, other than those to `keep`, until all fit within the limit."""
+    folder = root()
+    paths = [path for path in folder.glob("*/*") if _ENTRY.fullmatch(path.relative_to(folder).as_posix())]
+    paths += [path for path in folder.glob("torch-*") if _OLD_BUILDS.fullmatch(path.name)]
+    entries = []
+    for path in paths:
+        with contextlib.suppress(OSError):  # another process may be pruning too
+            size = sum(file.lstat().st_size for file in (path, *path.rglob("*")))
+            entries.append((path.stat().st_mtime_ns, size, path))
+    excess = sum(size for _, size, _ in entries) - limit_bytes()
+    for _, size, path in sorted(entries):
+        if excess > 0 and path not in keep:
+            excess -= size
+            with contextlib.suppress(OSError):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -1,0 +1,88 @@
+"""The process that builds functions ahead of time: torch.export, then AOTInductor, then the C++ compiler.
+
+aot.py starts several, each with the same list of jobs, and they share the list out by locking one job at a time.
+Tracing needs only a Signature, so a builder loads no weights.
+"""
+
+import contextlib
+import gc
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from omnirun import disk_cache
+from omnirun.kernels import native
+from omnirun.runner.compile import torch_private
+from omnirun.runner.compile.aot import Job, op_namespace, read_jobs
+from omnirun.runner.compile.signature import Signature
+
+_PRELUDE = Path(__file__).with_name("prelude.h")
+# These follow Inductor's flags, and override them. Its loops are vectorized already, so -O3 only takes longer.
+_FLAGS = ["-O2", "-g0", "-w", "-fvisibility=hidden"]
+_REGISTRATION = """
+STABLE_TORCH_LIBRARY({namespace}, library) {{ library.def("run(Tensor[] inputs) -> ({outputs})"); }}
+STABLE_TORCH_LIBRARY_IMPL({namespace}, CPU, library) {{ library.impl("run", &omnirun::run); }}
+"""
+
+
+class _FlatFunction(torch.nn.Module):
+    def __init__(self, signature: Signature) -> None:
+        super().__init__()
+        self._signature = signature
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return self._signature.function(*self._signature.fill(tensors))
+
+
+def main(scratch: Path) -> None:
+    source, locks, jobs = read_jobs(scratch)
+    if source != disk_cache.SOURCE:
+        raise RuntimeError("omnirun's source has changed since the engine's process started")
+    for job in _claim(jobs, locks):
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            _build(job, Path(folder))
+
+
+def _claim(jobs: list[Job], locks: Path) -> Iterator[Job]:
+    """First the jobs that nobody is working on. Then it waits for the others, in case their builder dies."""
+    for blocking in False, True:
+        for job in jobs:
+            lock = FileLock(locks / job.library.with_suffix(".lock").name, blocking=blocking)
+            with contextlib.suppress(Timeout), lock:
+                if not job.library.exists():
+                    yield job
+
+
+def _build(job: Job, folder: Path) -> None:
+    program, inputs = _export(job.signature)
+    code = torch_private.generate_cpp(program, inputs, folder, job.threads)
+    outputs = ", ".join(["Tensor"] * len(program.graph_signature.user_outputs))
+    source = folder / "function.cpp"
+    source.write_text(code.source + _REGISTRATION.format(namespace=op_namespace(job.library), outputs=outputs))
+    native.link(job.library, [*code.flags, *_FLAGS, "-include", _PRELUDE, source])
+
+
+def _export(signature: Signature) -> tuple["torch.export.ExportedProgram", list[Tensor]]:
+    specs = signature.tensors()
+    names = {size for spec in specs for size in spec.shape if isinstance(size, str)}
+    dims = {name: torch.export.Dim(name, min=1) for name in names}
+    inputs, dynamic = [], []
+    for spec in specs:
+        shape = [torch_private.SIZE_HINT if isinstance(size, str) else size for size in spec.shape]
+        inputs.append(torch.empty(shape, dtype=spec.dtype))  # never touched, so it takes no memory
+        dynamic.append({dim: dims[size] for dim, size in enumerate(spec.shape) if isinstance(size, str)})
+    program = torch.export.export(_FlatFunction(signature), tuple(inputs), dynamic_shapes=(tuple(dynamic),))
+    return program, inputs
+
+
+if __name__ == "__main__":
+    gc.set_threshold(200_000)  # tracing makes objects so fast that the usual collections are a fifth of its time
+    with torch.no_grad():
+        main(Path(sys.argv[1]))
+    os._exit(0)  # taking Inductor's modules apart would keep the engine waiting for another second

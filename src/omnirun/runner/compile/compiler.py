@@ -1,0 +1,196 @@
+"""Chooses an engine's kernels, and how each of its fused functions runs.
+
+A function is built once for each Signature, which leaves batch and cache sizes open. On a CPU it is built ahead of
+time (aot.py), and elsewhere by torch.compile (jit.py). All of that happens during warm-up, and never afterwards.
+"""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, TypeVar, cast
+
+import attrs
+import torch
+from torch import Tensor
+
+from omnirun import disk_cache
+from omnirun.checking import checked
+from omnirun.errors import ConfigError, gist
+from omnirun.kernels import PYTORCH, Kernels, native
+from omnirun.models.backend import Function
+from omnirun.runner.compile import aot, jit
+from omnirun.runner.compile.progress import build_progress
+from omnirun.runner.compile.signature import Binder, Signature
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class CompileConfig:
+    mode: Literal["auto", "inductor", "eager"] = "auto"
+    cpu_kernels: bool = True
+    gpu_kernels: bool = True
+    cuda_graphs: bool = True
+    background: bool = True  # whether one short request from the command line may run before its builds exist
+
+
+class Compiler:
+    def __init__(self, config: CompileConfig, device: torch.device, *, wait: bool = True) -> None:
+        """If its caller would rather not `wait` for the C++ compiler, compile=auto uses only the builds that exist."""
+        self.mode = "eager" if config.mode == "eager" else "inductor"  # "eager" if any function runs uncompiled
+        self.fell_back = False  # whether a build failed, was not possible or was skipped
+        self.skipped_builds = False  # whether it did without one so as not to wait
+        self.recompiles = 0  # signatures that were first seen after warm-up, and so run uncompiled
+        self._config, self._device = config, device
+        self._wait = wait or device.type != "cpu" or config.mode != "auto" or not config.background
+        self._compiles = config.mode != "eager"
+        self._ahead_of_time = device.type == "cpu"
+        self._sealed = False
+        self._missing: dict[Path, aot.Job] = {}
+        self._in_use: set[Path] = set()  # entries of the disk cache
+
+    def kernels(self, dtype: torch.dtype, *, quantized: bool = False) -> Kernels:
+        """Quantized products are so slow without the CPU kernels that a `quantized` model always waits for them."""
+        if self._device.type == "cuda":
+            return self._gpu_kernels() if self._config.gpu_kernels else PYTORCH
+        if not self._config.cpu_kernels or dtype not in native.DTYPES:
+            return PYTORCH
+        return self._cpu_kernels(wait=self._wait or quantized)
+
+    def fuse(self, function: Function, /) -> Function:
+        if not self._compiles:
+            return function
+        binder = Binder(function)
+        builds: dict[object, aot.Run | None] = {}  # None for a signature that runs uncompiled
+
+        def fused(*args: object) -> tuple[Tensor, ...]:
+            key, tensors = binder.bind(args)
+            if key in builds:
+                run = builds[key]
+                return run(tensors) if run else function(*args)
+            signature = binder.signature(args)
+            job = aot.find_job(signature) if self._ahead_of_time else None
+            if job and not job.library.exists() and self._compiles and not self._sealed:
+                self._missing[job.library] = job  # warm_up builds all of these at once, then calls again
+                return function(*args)
+            builds[key], result = self._first_call(signature, job, tensors)
+            return result
+
+        return cast(Function, fused)
+
+    def warm_up(self, call_everything: Callable[[], T]) -> T:
+        """Make every build that `call_everything` needs, and return its result. From then on nothing is compiled."""
+        result = call_everything()
+        if self._missing:
+            self._build_missing()
+            if self._compiles:
+                result = call_everything()
+        self._sealed = True
+        return result
+
+    def _first_call(
+        self, signature: Signature, job: aot.Job | None, tensors: list[Tensor]
+    ) -> tuple[aot.Run | None, tuple[Tensor, ...]]:
+        if self._sealed and self._compiles:
+            self.recompiles += 1
+            logger.warning("%s runs uncompiled for shapes that warm-up did not see", signature.function.__name__)
+        elif job and job.library.exists() and (run := self._load(job)):
+            return run, run(tensors)
+        elif self._compiles and self._may_build():
+            logger.info("Compiling %s with torch.compile.", signature.function.__name__)
+            try:
+                return jit.compile_and_call(signature, tensors, self._device)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # Dynamo, Inductor and Triton have no common base class
+                logger.debug("torch.compile failed on %s", signature.function.__name__, exc_info=True)
+                self._give_up(f"Inductor failed ({gist(error)})")
+            finally:
+                disk_cache.prune(keep={*self._in_use, jit.cache_folder()})
+        return None, signature.function(*signature.fill(tensors))
+
+    def _load(self, job: aot.Job) -> aot.Run | None:
+        self._in_use.add(job.library)
+        try:
+            return aot.load(job)
+        except (OSError, AttributeError) as error:
+            native.discard(job.library)
+            self._stop_building_ahead(error)
+            return None
+
+    def _build_missing(self) -> None:
+        jobs = list(self._missing.values())
+        self._missing.clear()
+        if not self._may_build():
+            return
+        try:
+            with build_progress("the model", len(jobs)) as report:
+                aot.build(jobs, report)
+        except (aot.BuildError, OSError) as error:
+            self._stop_building_ahead(error)
+        disk_cache.prune(keep={*self._in_use, *(job.library for job in jobs)})
+
+    def _stop_building_ahead(self, error: Exception) -> None:
+        logger.debug("building ahead of time failed: %s", error)
+        message = "using torch.compile, which starts slower, since building ahead of time failed on torch %s: %s"
+        logger.warning(message, torch.__version__, gist(error))
+        self._ahead_of_time = False
+        self.fell_back = True
+
+    def _gpu_kernels(self) -> Kernels:
+        try:
+            from omnirun.kernels.gpu import choice
+        except ImportError as error:
+            logger.warning("using PyTorch's slower GPU kernels, since Triton cannot be imported: %s", gist(error))
+            return PYTORCH
+        return choice.load(self._device, jit.own_cache)
+
+    def _cpu_kernels(self, *, wait: bool) -> Kernels:
+        library = native.library_path()
+        self._in_use.add(library)
+        try:
+            if not library.exists():
+                if self._compiles and not self._may_build(wait=wait):
+                    return PYTORCH
+                with build_progress("omnirun's CPU kernels", len(native.SOURCES)) as report:
+                    native.build(library, report)
+            return native.load(library)
+        except OSError as error:
+            logger.warning("using PyTorch's slower CPU kernels, since omnirun's did not build: %s", gist(error))
+            self.fell_back = True
+            return PYTORCH
+
+    def _may_build(self, *, wait: bool = False) -> bool:
+        """If not, the engine goes on uncompiled."""
+        if obstacle := self._obstacle():
+            self._give_up(obstacle)
+        elif not (wait or self._wait):
+            self.skipped_builds = True
+            self._go_uncompiled()
+        return self._compiles
+
+    def _obstacle(self) -> str | None:
+        if self._device.type == "cpu" and not shutil.which(native.compiler()):
+            return f"the C++ compiler '{native.compiler()}' was not found (install it, or set CXX)"
+        try:
+            builds = disk_cache.root() / "builds"
+            builds.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=builds).close()
+        except OSError as error:
+            return f"the cache folder cannot be written ({error}; set OMNIRUN_CACHE)"
+        return None
+
+    def _give_up(self, reason: str) -> None:
+        if self._config.mode == "inductor":
+            raise ConfigError(f"compile=inductor is not possible: {reason}. compile=eager needs no compiler.")
+        logger.warning("running uncompiled, which is slower: %s", reason)
+        self._go_uncompiled()
+
+    def _go_uncompiled(self) -> None:
+        self.mode = "eager"
+        self.fell_back = True
+        self._compiles = False

@@ -1,0 +1,80 @@
+"""Builds for the next start in a detached process, while this start's one short request runs uncompiled.
+
+The process writes to a log in the cache, holds a lock on it, and deletes it when it has succeeded. So a locked log
+means that a build is running, and one that is not locked means that the last was killed or has failed.
+"""
+
+import contextlib
+import fcntl
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from omnirun import disk_cache
+
+_TIME_LIMIT_S = 20 * 60
+
+
+def has_failed() -> bool:
+    """Then the next start builds in the foreground, where its user can see what goes wrong."""
+    with contextlib.suppress(OSError), _log().open("rb") as log:
+        fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def forget_failure() -> None:
+    if has_failed():
+        with contextlib.suppress(OSError):
+            _log().unlink()
+
+
+def start(tree: dict[str, Any]) -> None:
+    """Build for the engine that this config describes, unless a background build is running already."""
+    with contextlib.suppress(BlockingIOError), _log().open("ab") as log, tempfile.TemporaryFile("w+") as config:
+        fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the new process inherits it with the file
+        json.dump({"tree": tree, "module_path": sys.path}, config)
+        config.seek(0)
+        command = [sys.executable, "-m", __name__]
+        process = subprocess.Popen(command, stdin=config, stdout=log, stderr=log, start_new_session=True)
+        threading.Thread(target=process.wait, daemon=True).start()  # in case this process outlives it
+
+
+def _log() -> Path:
+    return disk_cache.root() / "background.log"
+
+
+def _make_way() -> None:
+    """Come last for CPU time, and first when the system must kill something for memory."""
+    os.nice(19)
+    # Linux may share CPU time among sessions before it looks at a process's own priority, and this is a new session.
+    for name, value in ("autogroup", 19), ("oom_score_adj", 1000):
+        with contextlib.suppress(OSError):
+            Path("/proc/self", name).write_text(str(value))
+
+
+def _main() -> None:
+    _make_way()
+    timer = threading.Timer(_TIME_LIMIT_S, os.killpg, (0, signal.SIGKILL))  # the compilers that it started too
+    timer.daemon = True
+    timer.start()
+    order = json.load(sys.stdin)
+    sys.path[:] = order["module_path"]
+    logging.basicConfig(level=logging.INFO)
+
+    from omnirun.engine.assemble import assemble
+    from omnirun.engine.config import EngineConfig
+
+    if assemble(EngineConfig.from_tree(order["tree"])).is_built_ahead:
+        _log().unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,86 @@
+"""How many threads a step runs on.
+
+Every parallel op ends at a barrier, so one thread that is waiting for a core stalls all the others, hundreds of times
+a step. Fewer threads that each have a core are several times faster. The count therefore follows the cores that other
+processes leave free.
+"""
+
+import contextlib
+import os
+import resource
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from omnirun import machine, resources
+
+_INTERVAL_S = 0.1  # the kernel counts a core's time in hundredths of a second, so a shorter interval would be noise
+_TOLERATED_SHARE = 0.35  # of one core: others may use this much before a thread is given up
+_PREEMPTIONS_PER_S = 30  # a thread that shares a core is preempted at least this often
+
+
+def limit_threads(asked: int | None) -> None:
+    """Set torch's thread count for the process: as asked, or else as it is, and never past the process's cores."""
+    count = min(asked or torch.get_num_threads(), resources.cores())
+    if count != torch.get_num_threads():
+        torch.set_num_threads(count)
+
+
+class Usage(NamedTuple):
+    """Running totals."""
+
+    wall_s: float
+    available_s: float  # core time that this process used, or could have had
+    preemptions: int
+
+
+class ThreadGovernor:
+    """Lowers the thread count of steps while other processes hold cores, and raises it again when they let go."""
+
+    def __init__(self) -> None:
+        self._most = self._count = resources.cores()
+        self._last = read_usage()
+
+    @contextlib.contextmanager
+    def limiting(self) -> Iterator[None]:
+        """It changes only the calling thread's count, and only for the duration."""
+        usual = torch.get_num_threads()
+        if time.monotonic() - self._last.wall_s >= _INTERVAL_S:
+            self._update(usual)
+        if self._count >= usual:
+            yield
+            return
+        machine.set_openmp_threads(self._count)
+        try:
+            yield
+        finally:
+            machine.set_openmp_threads(usual)
+
+    def _update(self, usual: int) -> None:
+        now = read_usage()
+        elapsed = now.wall_s - self._last.wall_s
+        free_cores = int((now.available_s - self._last.available_s) / elapsed + _TOLERATED_SHARE)
+        # Others may fill the cores that this process leaves idle and yet make way for it, as under cgroup weights.
+        contended = (now.preemptions - self._last.preemptions) / elapsed >= _PREEMPTIONS_PER_S
+        if free_cores > self._count or (contended and free_cores < usual):
+            self._count = max(min(free_cores, self._most), 1)
+        self._last = now
+
+
+def read_usage() -> Usage:
+    names = {f"cpu{number}" for number in resources.allowed_cpus()}
+    spare_ticks = 0
+    try:
+        with open("/proc/stat") as file:
+            lines = [line.split() for line in file if line.startswith("cpu")]
+    except OSError:
+        return Usage(time.monotonic(), 0.0, 0)  # nothing is known, so the count never changes
+    for name, _user, nice, _system, idle, iowait, *_ in lines:
+        if name in names:
+            spare_ticks += int(idle) + int(iowait)
+            if os.nice(0) <= 0:  # work at a lower priority makes way for this process
+                spare_ticks += int(nice)
+    available_s = time.process_time() + spare_ticks / os.sysconf("SC_CLK_TCK")
+    return Usage(time.monotonic(), available_s, resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw)
