@@ -53,6 +53,14 @@ def card(request, caplog):
     assert not [record.message for record in caplog.get_records("call") if "failed its check" in record.message]
 
 
+@pytest.fixture(autouse=True)
+def loaded_builds(caplog):
+    """A compiled test is a test of the builds that users load, so none may fall back to torch.compile unseen."""
+    yield
+    records = caplog.get_records("setup") + caplog.get_records("call")
+    assert not [record.message for record in records if "building ahead of time failed" in record.message]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_voices(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

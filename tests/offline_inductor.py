@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from omnirun.compose import compose
 from omnirun.engine import assemble
 from omnirun.engine.config import EngineConfig
-from omnirun.runner.compile.compiler import Compiler
+from omnirun.runner.compile import torch_private
 
 H100 = SimpleNamespace(
     name="NVIDIA H100",
@@ -45,11 +45,15 @@ def sizes_as_if_real(shape_env, size, stride, offset, source, **marks):
 
 def main(overrides):
     triton.runtime.driver.set_active(Driver(90))
-    build = Compiler._build
 
-    def build_only(compiler, graph, inputs):
-        build(compiler, graph, inputs)
-        return graph.forward
+    def build_only(function, device):
+        from torch._inductor.compile_fx import compile_fx
+
+        def backend(graph, inputs):
+            compile_fx(graph, inputs, config_patches=torch_private.OPTIONS)
+            return graph.forward
+
+        return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
 
     stand_ins = {
         "torch._C._cuda_getCurrentRawStream": lambda device: 0,
@@ -70,8 +74,10 @@ def main(overrides):
         "torch._dynamo.device_interface.CudaInterface.synchronize": lambda device=None: None,
         "omnirun.kernels.gpu.choice.check_attention": lambda *_: None,
         "omnirun.kernels.gpu.choice.check_draw": lambda *_: None,
+        "omnirun.machine.choose_device": lambda name, **_: CUDA,
+        "omnirun.machine.own_modes": lambda device: contextlib.nullcontext(),
         "omnirun.machine.memory_bytes": lambda device: H100.total_memory,
-        "omnirun.runner.compile.compiler.Compiler._build": build_only,
+        "omnirun.runner.compile.torch_private.compile_without_guards": build_only,
         "torch._dynamo.device_interface.CudaInterface.is_bf16_supported": lambda **_: True,
         "torch._inductor.runtime.triton_helpers.set_driver_to_gpu": lambda: None,
         "torch._inductor.graph.GraphLowering.save_output_code": print,
@@ -87,7 +93,7 @@ def main(overrides):
         stack.enter_context(torch._inductor.config.patch(WITHOUT_A_CARD))
         for context in (idle_device_guard(), torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True)):
             stack.enter_context(context)
-        assemble._assemble(config, None, CUDA)
+        assemble.assemble(config)
 
 
 if __name__ == "__main__":

@@ -65,8 +65,9 @@ def test_input_that_is_not_utf8(refused, tmp_path, encoding):
 
 
 def test_a_cache_folder_that_inductor_cannot_use(refused, tmp_path, monkeypatch):
-    monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path / "my cache"))
-    refused([*SPEECH, "compile=inductor"], "has a space", "OMNIRUN_CACHE")
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path / "file" / "cache"))
+    refused([*SPEECH, "compile=inductor"], "cannot be written", "OMNIRUN_CACHE")
 
 
 def test_an_unknown_architecture(refused, tmp_path, tiny_llama):

@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]
 # Each may import only those after it.
 ORDER = (
     "__main__ cli __init__ tasks serve engine parts runner scheduler models kernels request "
-    "compose machine files checking errors version"
+    "compose presets threads machine resources disk_cache files checking errors version"
 )
 
 

@@ -33,7 +33,7 @@ def test_a_quantized_model_stays_near_transformers(wide, mode, recipe, least, mo
 
 
 def test_the_cache_is_used_survives_damage_and_follows_the_checkpoint(wide, tmp_path, monkeypatch):
-    calls, quantize, cache = [], quantized.quantize, tmp_path / "quantized"
+    calls, quantize, cache = [], quantized.quantize, tmp_path / "weights"
     monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path))
     monkeypatch.setattr(quantized, "quantize", lambda *inputs: calls.append(1) or quantize(*inputs))
     folder = copy_checkpoint(wide, tmp_path / "model")
@@ -43,9 +43,9 @@ def test_the_cache_is_used_survives_damage_and_follows_the_checkpoint(wide, tmp_
         return hidden(folder, "model.quantize=int4", mode="pytorch"), len(calls)
 
     cold, count = run()
-    assert count == len(list(cache.iterdir())) == 9
+    assert count == len(list(cache.glob("*/*"))) == 9
     torch.testing.assert_close(run(), (cold, 0), atol=0, rtol=0)
-    (damaged := next(cache.iterdir())).write_bytes(damaged.read_bytes()[:-9])
+    (damaged := next(cache.glob("*/*"))).write_bytes(damaged.read_bytes()[:-9])
     torch.testing.assert_close(run(), (cold, 1), atol=0, rtol=0)
     damaged.write_bytes(damaged.read_bytes()[:-99] + bytes(99))
     torch.testing.assert_close(run(), (cold, 1), atol=0, rtol=0)
@@ -54,7 +54,7 @@ def test_the_cache_is_used_survives_damage_and_follows_the_checkpoint(wide, tmp_
     tensors["model.layers.1.mlp.up_proj.weight"] *= 2
     save_file(tensors, folder / "model.safetensors")
     changed, count = run()
-    assert count == 1
+    assert count == 9
     assert not torch.equal(changed, cold)
 
     monkeypatch.setenv("OMNIRUN_CACHE", str(folder / "config.json"))  # nothing can be written under a file

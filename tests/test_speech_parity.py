@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import HAS_GPU, TINY_TTS, build, golden_cases, in_mode, needs_reference, tts_folder
 
+from omnirun.runner.compile import aot
 from omnirun.runner.compile.compiler import Compiler
 
 CHECKPOINTS = {"custom_voice": [], "voice_design": [], "base": [], "custom_voice_wide": [needs_reference]}
@@ -65,7 +66,8 @@ def test_the_short_cases_on_the_triton_kernels():
 @pytest.mark.triton
 @pytest.mark.skipif(HAS_GPU, reason="needs the interpreter")
 def test_inductor_around_the_triton_kernels(monkeypatch):
-    monkeypatch.setattr(Compiler, "_cpu_kernels", Compiler._gpu_kernels)
+    monkeypatch.setattr(Compiler, "_cpu_kernels", lambda compiler, wait: compiler._gpu_kernels())
+    monkeypatch.setattr(aot, "find_job", lambda signature: None)  # a GPU uses torch.compile
     cases = [case for case in golden_cases("custom_voice") if len(case[2]["codes"]) <= 4][-2:]
     sizes = "scheduler.max_step_tokens=12", "runner.input_batch.short_span=100"
     assembly = build("ar_mtp", TINY_TTS, *sizes, mode="compiled")

@@ -1,0 +1,102 @@
+"""The cache of packed weights, and the limit on the whole cache."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import copy_checkpoint, load
+
+import omnirun
+from omnirun import ConfigError, Request, disk_cache
+from omnirun.kernels import native
+from omnirun.kernels.packing import Packer
+
+READ = Request(token_ids=list(range(3, 43)), max_tokens=0, export=["hidden"])
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch, text_engine):
+    """An empty one, but for the CPU kernels."""
+    kernels = native.library_path()
+    monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path / "cache"))
+    native.library_path().parent.mkdir(parents=True)
+    shutil.copy(kernels, native.library_path())
+    return tmp_path / "cache"
+
+
+def hidden(folder, *overrides, mode="kernels"):
+    return load("ar", folder, *overrides, mode=mode).generate([READ])[0].tensors["hidden"]
+
+
+def test_a_warm_start_packs_nothing_and_a_changed_checkpoint_is_seen(cache, tiny_llama, tmp_path, monkeypatch):
+    calls, pack = [], Packer.pack
+    monkeypatch.setattr(Packer, "pack", lambda *inputs: calls.append(1) or pack(*inputs))
+    folder = copy_checkpoint(tiny_llama, tmp_path / "model")
+    cold = hidden(folder)
+    assert torch.equal(hidden(folder), cold)
+    assert len(calls) == 9
+    assert not torch.equal(hidden(folder, "model.dtype=bfloat16"), cold)
+
+    # In place, with the same size and the same modification time, as `cp -p` would leave it.
+    path, tensors = folder / "model.safetensors", load_file(tiny_llama / "model.safetensors")
+    before = path.stat()
+    tensors["model.layers.1.mlp.up_proj.weight"] *= 2
+    save_file(tensors, tmp_path / "changed", {"format": "pt"})
+    path.write_bytes((tmp_path / "changed").read_bytes())
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat().st_size == before.st_size
+    torch.testing.assert_close(hidden(folder), hidden(folder, mode="pytorch"), atol=1e-4, rtol=1e-4)
+    assert (hidden(folder) - cold).abs().max() > 0.01
+
+
+def test_the_least_recently_used_entries_go_and_nothing_that_is_not_an_entry(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path))
+    monkeypatch.setenv("OMNIRUN_CACHE_GB", "0.0035")
+    entries = {name: disk_cache.entry("weights", name) for name in ("kept", "used", "old", "older_build", "new")}
+    entries["older_build"] = tmp_path / "torch-2.13.0+cpu-0123456789ab"
+    strangers = [tmp_path / "weights" / "mine", tmp_path / "peers" / "0123456789abcdef", tmp_path / "torch-notes"]
+    for age, folder in enumerate([*strangers, *entries.values()]):
+        folder.mkdir(parents=True)
+        (folder / "file").write_bytes(bytes(1_000_000))
+        os.utime(folder, (age, age))
+    disk_cache.entry("weights", "used")
+    disk_cache.prune(keep=[entries["kept"]])
+    assert [name for name, folder in entries.items() if folder.exists()] == ["kept", "used", "new"]
+    assert all(folder.exists() for folder in strangers)
+
+
+def test_loading_keeps_to_the_limit(cache, tiny_llama, tmp_path, monkeypatch):
+    expected = hidden(tiny_llama)
+    [first] = (cache / "weights").iterdir()
+    monkeypatch.setenv("OMNIRUN_CACHE_GB", "0.0001")  # half of one model
+    assert torch.equal(hidden(copy_checkpoint(tiny_llama, tmp_path / "copy")), expected)
+    [second] = (cache / "weights").iterdir()
+    assert second != first
+    assert 0 < sum(x.nbytes for file in second.iterdir() for x in load_file(file).values()) <= 100_000
+    assert native.library_path().exists()
+
+    monkeypatch.setenv("OMNIRUN_CACHE_GB", "10GB")
+    with pytest.raises(ConfigError, match="OMNIRUN_CACHE_GB is '10GB'"):
+        hidden(tiny_llama)
+
+
+def test_a_change_to_the_source_changes_the_keys(tmp_path):
+    package = shutil.copytree(
+        Path(omnirun.__file__).parent, tmp_path / "omnirun", ignore=shutil.ignore_patterns("demo")
+    )
+
+    def digest():
+        command = [sys.executable, "-c", "from omnirun.disk_cache import SOURCE; print(SOURCE)"]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout.strip()
+
+    digests = [digest()]
+    for name in "kernels/norm.py", "kernels/cpu/common.h", "models/decoder.py", "runner/compile/prelude.h":
+        with (package / name).open("a") as file:
+            file.write("\n")
+        digests.append(digest())
+    assert (digests[0], len(set(digests))) == (disk_cache.SOURCE, 5)
