@@ -57,22 +57,24 @@ def test_a_warm_start_packs_nothing_and_a_changed_checkpoint_is_seen(cache, tiny
 def test_the_least_recently_used_entries_go_and_nothing_that_is_not_an_entry(tmp_path, monkeypatch):
     monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path))
     monkeypatch.setenv("OMNIRUN_CACHE_GB", "0.0035")
-    entries = {name: disk_cache.entry("weights", name) for name in ("kept", "used", "old", "older_build", "new")}
+    entries = {name: disk_cache.entry("weights", name) for name in ("used", "old", "older_build", "newer", "new")}
     entries["older_build"] = tmp_path / "torch-2.13.0+cpu-0123456789ab"
     strangers = [tmp_path / "weights" / "mine", tmp_path / "peers" / "0123456789abcdef", tmp_path / "torch-notes"]
     for age, folder in enumerate([*strangers, *entries.values()]):
         folder.mkdir(parents=True)
         (folder / "file").write_bytes(bytes(1_000_000))
         os.utime(folder, (age, age))
-    disk_cache.entry("weights", "used")
-    disk_cache.prune(keep=[entries["kept"]])
-    assert [name for name, folder in entries.items() if folder.exists()] == ["kept", "used", "new"]
+    with disk_cache.within_limit():
+        disk_cache.entry("weights", "used")
+        disk_cache.entry("weights", "added").mkdir()
+    assert [name for name, folder in entries.items() if folder.exists()] == ["used", "newer", "new"]
     assert all(folder.exists() for folder in strangers)
 
 
 def test_loading_keeps_to_the_limit(cache, tiny_llama, tmp_path, monkeypatch):
     expected = hidden(tiny_llama)
     [first] = (cache / "weights").iterdir()
+    os.utime(first, (1, 1))
     monkeypatch.setenv("OMNIRUN_CACHE_GB", "0.0001")  # half of one model
     assert torch.equal(hidden(copy_checkpoint(tiny_llama, tmp_path / "copy")), expected)
     [second] = (cache / "weights").iterdir()

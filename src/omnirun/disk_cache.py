@@ -10,7 +10,8 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Collection
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -18,6 +19,7 @@ from omnirun.errors import ConfigError
 from omnirun.files import user_path
 
 _DEFAULT_LIMIT_GB = 20
+_CLOCK_TICK_NS = 10_000_000  # a file's time may lag the clock by this much
 _PACKAGE = Path(__file__).parent
 # Imports point from these to the rest, so nothing in them can change what is compiled or how weights are packed.
 _ABOVE_THE_RUNNER = {"cli.py", "tasks", "serve", "engine"}
@@ -70,8 +72,20 @@ def file_version(path: Path) -> tuple[object, ...]:
     return str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
-def prune(keep: Collection[Path]) -> None:
-    """Drop the least recently used entries, other than those to `keep`, until all fit within the limit."""
+@contextlib.contextmanager
+def within_limit() -> Iterator[None]:
+    """Wraps a start. If that adds to the cache, entries that it did not use are then dropped as far as need be."""
+    limit_bytes()  # a bad setting is refused before any time is spent
+    began = time.time_ns() - _CLOCK_TICK_NS
+    yield
+    # A folder's time changes when an entry is added. torch.compile's entry may grow whenever it is used.
+    signs = [root() / "builds", root() / "weights", *root().glob("jit/*")]
+    if any(os.path.exists(path) and path.stat().st_mtime_ns >= began for path in signs):
+        prune(used_before_ns=began)
+
+
+def prune(used_before_ns: int) -> None:
+    """Drop the least recently used entries until all fit within the limit."""
     folder = root()
     paths = [path for path in folder.glob("*/*") if _ENTRY.fullmatch(path.relative_to(folder).as_posix())]
     paths += [path for path in folder.glob("torch-*") if _OLD_BUILDS.fullmatch(path.name)]
@@ -81,8 +95,12 @@ def prune(keep: Collection[Path]) -> None:
             size = sum(file.lstat().st_size for file in (path, *path.rglob("*")))
             entries.append((path.stat().st_mtime_ns, size, path))
     excess = sum(size for _, size, _ in entries) - limit_bytes()
-    for _, size, path in sorted(entries):
-        if excess > 0 and path not in keep:
-            excess -= size
-            with contextlib.suppress(OSError):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for used_ns, size, path in sorted(entries):
+        if excess <= 0 or used_ns >= used_before_ns:
+            return
+        excess -= size
+        with contextlib.suppress(OSError):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import torch
 
-from omnirun import machine
+from omnirun import disk_cache, machine
 from omnirun.engine.cache_size import count_blocks, count_idle_blocks
 from omnirun.engine.config import EngineConfig, naming_stage
 from omnirun.engine.engine import Engine
@@ -111,9 +111,10 @@ def assemble(config: EngineConfig, probe: Request | None = None, *, wait_for_com
     named: dict[str | None, EngineConfig] = (
         {"thinker": config, "talker": config.talker} if config.talker else {None: config}
     )
-    loaded = [_load(name, own, wait_for_compiler) for name, own in named.items()]
-    _checked_intake([x.intake(x.count_blocks()) for x in loaded], probe)
-    stages = [_warm_up(x) for x in loaded]
+    with disk_cache.within_limit():
+        loaded = [_load(name, own, wait_for_compiler) for name, own in named.items()]
+        _checked_intake([x.intake(x.count_blocks()) for x in loaded], probe)
+        stages = [_warm_up(x) for x in loaded]
     loops = [stage.loop for stage in stages]
     intake = _checked_intake([loop.intake for loop in loops], probe)
     root: Loop = loops[0]
@@ -159,8 +160,6 @@ def _load(stage: str | None, config: EngineConfig, wait_for_compiler: bool) -> _
         elif config.connector.role == "encode":
             held = attrs.evolve(backend, share=Share(lambda depth: range(0), backend))
         model = load_model(config.model, held, speaks="mtp_head" in config.parts)
-        if backend.weight_cache:
-            backend.weight_cache.finish()
         machine.release_freed_memory()
         loaded = _Loaded(stage, config, model, backend, compiler, ring)
         return _among_ranks(loaded, ring) if ring else loaded

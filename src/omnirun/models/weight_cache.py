@@ -23,13 +23,10 @@ class WeightCache:
         """`settings` are those that change most matrices. `place` copies a matrix to the memory where it will stay."""
         self._settings, self._place = settings, place
         self._room = disk_cache.limit_bytes()
-        self._entries: set[Path] = set()
-        self._has_written = False
 
     def get(self, checkpoint: str, matrix: object, make: Callable[[], Tensor]) -> Tensor:
         """What `make` gives. It must depend only on the version of the `checkpoint` and the description `matrix`."""
         entry = disk_cache.entry("weights", disk_cache.SOURCE, checkpoint, self._settings)
-        self._entries.add(entry)
         path = entry / f"{disk_cache.key(matrix)}.safetensors"
         tensor = self._read(path)
         if tensor is None:
@@ -38,11 +35,6 @@ class WeightCache:
                 self._write(path, tensor)
         self._room -= tensor.nbytes
         return tensor
-
-    def finish(self) -> None:
-        """Call it when the model has loaded."""
-        if self._has_written:
-            disk_cache.prune(keep=self._entries)
 
     def _read(self, path: Path) -> Tensor | None:
         with contextlib.suppress(OSError, SafetensorError, ValueError):
@@ -56,7 +48,6 @@ class WeightCache:
         with contextlib.suppress(OSError, SafetensorError):  # a cache that cannot be written only costs time
             path.parent.mkdir(parents=True, exist_ok=True)
             if shutil.disk_usage(path.parent).free > tensor.nbytes + _SPARE_DISK_BYTES:
-                self._has_written = True
                 with files.replacing(path) as partial:
                     save_file({_checksum(tensor): tensor}, partial)
 

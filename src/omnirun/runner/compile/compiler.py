@@ -51,7 +51,6 @@ class Compiler:
         self._ahead_of_time = device.type == "cpu"
         self._sealed = False
         self._missing: dict[Path, aot.Job] = {}
-        self._in_use: set[Path] = set()  # entries of the disk cache
 
     def kernels(self, dtype: torch.dtype, *, quantized: bool = False) -> Kernels:
         """Quantized products are so slow without the CPU kernels that a `quantized` model always waits for them."""
@@ -109,12 +108,9 @@ class Compiler:
             except Exception as error:  # Dynamo, Inductor and Triton have no common base class
                 logger.debug("torch.compile failed on %s", signature.function.__name__, exc_info=True)
                 self._give_up(f"Inductor failed ({gist(error)})")
-            finally:
-                disk_cache.prune(keep={*self._in_use, jit.cache_folder()})
         return None, signature.function(*signature.fill(tensors))
 
     def _load(self, job: aot.Job) -> aot.Run | None:
-        self._in_use.add(job.library)
         try:
             return aot.load(job)
         except (OSError, AttributeError) as error:
@@ -132,7 +128,6 @@ class Compiler:
                 aot.build(jobs, report)
         except (aot.BuildError, OSError) as error:
             self._stop_building_ahead(error)
-        disk_cache.prune(keep={*self._in_use, *(job.library for job in jobs)})
 
     def _stop_building_ahead(self, error: Exception) -> None:
         logger.debug("building ahead of time failed: %s", error)
@@ -151,7 +146,6 @@ class Compiler:
 
     def _cpu_kernels(self, *, wait: bool) -> Kernels:
         library = native.library_path()
-        self._in_use.add(library)
         try:
             if not library.exists():
                 if self._compiles and not self._may_build(wait=wait):

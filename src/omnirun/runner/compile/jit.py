@@ -17,7 +17,7 @@ from omnirun.runner.compile.build_guard import guarded_build
 from omnirun.runner.compile.signature import Signature
 
 
-def cache_folder() -> Path:
+def _cache_folder() -> Path:
     return disk_cache.entry("jit", native.toolchain())
 
 
@@ -28,7 +28,7 @@ def compile_and_call(
     # Dynamo keeps builds on the code object. Each signature gets a copy of it, which then holds that one build.
     function = signature.function
     twin = types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
-    with own_cache(), guarded_build(cache_folder() / "inductor"):
+    with own_cache(), guarded_build(_cache_folder() / "inductor"):
         compiled = torch_private.compile_without_guards(twin, device)
         shapes = [spec.shape for spec in signature.tensors()]
         marked = list(map(torch_private.mark_dynamic, tensors, shapes))
@@ -41,7 +41,7 @@ def own_cache() -> Iterator[None]:
     """Inductor and Triton take their cache folders from the environment."""
     folders = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
     before = {name: os.environ.get(name) for name in folders}
-    os.environ.update({name: str(cache_folder() / folder) for name, folder in folders.items()})
+    os.environ.update({name: str(_cache_folder() / folder) for name, folder in folders.items()})
     try:
         yield
     finally:
