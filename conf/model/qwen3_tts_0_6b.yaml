@@ -6,6 +6,7 @@ path: Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice
 
 dims:
   of: Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice
+  revision: 85e237c12c027371202489a0ec509ded67b5e4b5
   config:
     tts_model_type: custom_voice
     tts_model_size: "0b6"

@@ -6,6 +6,7 @@ path: Qwen/Qwen3-TTS-12Hz-1.7B-Base
 
 dims:
   of: Qwen/Qwen3-TTS-12Hz-1.7B-Base
+  revision: fd4b254389122332181a7c3db7f27e918eec64e3
   config:
     tts_model_type: base
     tts_model_size: "1b7"

@@ -4,9 +4,10 @@ defaults:
 
 path: HuggingFaceTB/SmolLM2-135M-Instruct
 
-# For weights=random.
+# The revision that was checked, and the config that weights=random needs.
 dims:
   of: HuggingFaceTB/SmolLM2-135M-Instruct
+  revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
   config:
     model_type: llama
     vocab_size: 49152

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnirun.engine.text_stream import TextStream
+from omnirun.engine.text_stream import TextStream, prompt_context
 from omnirun.models.model import Model
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import FinishReason, Result, Samples, TokenLogprob
@@ -48,7 +48,10 @@ class Tracker:
         model, sampling = self._model, request.sampling
         self.request, self.segment_end = request, None
         self.frames = self.frames if self._codec else 0
-        self._stream = TextStream(model.vocabulary.decode, sampling.stop) if model.vocabulary else None
+        self._stream = None
+        if model.vocabulary:
+            decode = model.vocabulary.decode
+            self._stream = TextStream(decode, sampling.stop, prompt_context(request, decode))
         self.matcher = model.vocabulary.matcher(sampling.grammar) if model.vocabulary and sampling.grammar else None
 
     @property

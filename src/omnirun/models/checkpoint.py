@@ -13,24 +13,26 @@ from omnirun import disk_cache
 from omnirun.checking import Positive, checked
 from omnirun.errors import ConfigError
 from omnirun.files import user_path, write_bytes
+from omnirun.models import hub
 from omnirun.models.quantizer import Recipe
-from omnirun.models.weights import REPAIR, FileWeights, RandomWeights, Weights
+from omnirun.models.weights import FileWeights, RandomWeights, Weights, why_unreadable
 
 T = TypeVar("T")
 
 _BUNDLED = {"bundled:demo_voice": Path(__file__).parents[1] / "voices" / "demo"}
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+# The files by which a result folder knows its checkpoint, beside the weights.
 _MODEL_FILES = [
     "*config.json",
     "*token*.json",
     "*template.json",
     "vocab.json",
     "omnirun.json",
-    *_SMALL_FILES[1:],
+    "*.jinja",
+    "merges.txt",
+    "tokenizer.model",
     "*/config.json",
 ]
 _MAX_HASHED_BYTES = 64 << 20
-_WEIGHT_FILES = ["model*.safetensors", "speech_tokenizer/model*.safetensors"]
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
@@ -42,7 +44,8 @@ class ModelConfig:
     quantize: Recipe | None = None
     max_len: Positive | None = None
     weights: Literal["pretrained", "random"] = "pretrained"
-    # What random weights need to work offline: `of`, a hub id, then that model's JSON files by their stems.
+    # What a preset knows of the hub model that `of` names: the `revision` that was checked, and its JSON files by
+    # their stems, which let random weights work offline. None of it applies to another path.
     dims: dict[str, Any] | None = None
 
 
@@ -65,7 +68,7 @@ class Checkpoint:
         except msgspec.ValidationError as error:
             raise ConfigError(f"{path} describes a model that omnirun cannot run: {error}.") from None
         except (ValueError, OSError) as error:
-            raise ConfigError(f"{path} is truncated or damaged ({error}). {REPAIR}") from None
+            raise ConfigError(why_unreadable(path, error)) from None
 
     def weights(self, subfolder: str = "") -> Weights:
         if self.folder is None:
@@ -86,7 +89,13 @@ def find_checkpoint(config: ModelConfig, *, with_weights: bool) -> Checkpoint:
                 f"model.path '{config.path}' is not a folder. Give the folder that holds config.json, "
                 "or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
             )
-        folder = _download(config, _SMALL_FILES + (_WEIGHT_FILES if with_weights and not random else []))
+        revision = config.revision or (dims.get("revision") if dims.get("of") == config.path else None)
+        folder = hub.download(config.path, revision, with_weights=with_weights and not random)
+    if (folder / "adapter_config.json").exists():
+        raise ConfigError(
+            f"'{config.path}' holds a PEFT adapter (adapter_config.json), which omnirun does not apply. Merge it with "
+            "peft's merge_and_unload and save the result, or remove the adapter's files to run the base model."
+        )
     return Checkpoint(name=config.path, folder=folder, dims={}, random=random)
 
 
@@ -102,7 +111,7 @@ def fingerprint(config: ModelConfig) -> str | None:
         large = stat.st_size > _MAX_HASHED_BYTES
         return (stat.st_size, stat.st_mtime_ns) if large else hashlib.sha256(file.read_bytes()).hexdigest()
 
-    patterns = [*_MODEL_FILES, *_WEIGHT_FILES]
+    patterns = [*_MODEL_FILES, *hub.WEIGHT_FILES]
     files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
     listing = [(str(file.relative_to(folder)), version(file)) for file in sorted(files)]
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
@@ -111,7 +120,7 @@ def fingerprint(config: ModelConfig) -> str | None:
 def content_digest(config: ModelConfig) -> str:
     """The same for every copy of a checkpoint's weights and configs, on any machine."""
     folder = find_checkpoint(config, with_weights=True).folder
-    patterns = ["config.json", "*/config.json", *_WEIGHT_FILES * (config.weights != "random")]
+    patterns = ["config.json", "*/config.json", *hub.WEIGHT_FILES * (config.weights != "random")]
     files = sorted(file for pattern in patterns for file in folder.glob(pattern)) if folder else []
     listing = [config.weights, [*map(_file_digest, files)] if folder else config.dims]
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
@@ -129,24 +138,3 @@ def _file_digest(path: Path) -> str:
             note.parent.mkdir(parents=True, exist_ok=True)
             write_bytes(note, digest.encode())
     return digest
-
-
-def _download(config: ModelConfig, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class LateBar(tqdm):
-        """Stays hidden when the files are cached."""
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options, delay=1)  # type: ignore[no-untyped-call]
-
-    try:
-        folder = snapshot_download(config.path, revision=config.revision, allow_patterns=patterns, tqdm_class=LateBar)
-        return Path(folder)
-    except Exception as error:  # the hub client lets its HTTP library's errors through, and that library varies
-        reason = str(error).strip().partition("\n")[0][:200]
-        raise ConfigError(
-            f"model.path '{config.path}' is not a folder, and it could not be downloaded from the Hugging Face hub "
-            f"({reason}). Check the name, the network and HF_TOKEN, or set model.path to a local copy."
-        ) from None

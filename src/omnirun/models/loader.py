@@ -19,6 +19,7 @@ class _Identity:
     model_type: str | None = None
     architectures: list[str] | None = None
     quantization_config: dict[str, object] | None = None
+    quantization: dict[str, object] | None = None  # as MLX writes it
     enable_audio_output: bool = True
 
 
@@ -32,7 +33,7 @@ def load_model(config: ModelConfig, backend: Backend, *, speaks: bool) -> Model:
             f"'{config.path}' has the unsupported architecture {architecture or family} (model_type {family}). "
             "Use a Llama, Qwen2, Qwen3 or Qwen3-MoE causal language model, Qwen3-TTS 12Hz, or Qwen3-Omni."
         )
-    if identity.quantization_config:
+    if identity.quantization_config or identity.quantization:
         raise ConfigError(f"'{config.path}' is stored quantized. Use the model's unquantized checkpoint.")
     if talker != speaks and family != _OMNI:
         kind, runner, head = ("speech", "ar_mtp", "which has") if talker else ("text", "ar", "which runs without")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from omnirun.errors import ConfigError
 from omnirun.kernels.linear import Linear
-from omnirun.models.decoder import Decoder
+from omnirun.models.decoder import Decoder, DecoderSpec
 from omnirun.models.qwen3_tts.cloner import Cloner
 from omnirun.models.qwen3_tts.codec import Codec
 from omnirun.models.text.vocabulary import Vocabulary
@@ -94,7 +94,13 @@ class Model:
     has_talker: bool = False  # a thinker that was trained with one
 
 
-def longest_sequence(asked: int | None, trained: int) -> int:
-    if asked is not None and asked > trained:
-        raise ConfigError(f"model.max_len={asked} is more than the checkpoint's {trained} positions. Lower it.")
-    return asked or trained
+def longest_sequence(asked: int | None, spec: DecoderSpec) -> int:
+    """Rope scaling stretches the length that a model was trained on, and configs often keep the old length."""
+    rope, stated = spec.rope, spec.max_position_embeddings
+    most = stated
+    if rope.kind in ("yarn", "linear"):
+        most = max(stated, int(rope.factor * (rope.original_max_position_embeddings or stated)))
+    if asked is not None and asked > most:
+        raise ConfigError(f"model.max_len={asked} is more than the checkpoint's {most} positions. Lower it.")
+    # With linear scaling, the config does not tell whether its length is the stretched one already.
+    return asked or (stated if rope.kind == "linear" else most)

@@ -1,6 +1,8 @@
 """Sources of named tensors, and the one place where they become a model's layers."""
 
+import contextlib
 import json
+import os
 import zlib
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
@@ -47,9 +49,9 @@ class FileWeights:
                 with safe_open(path, "pt") as file:
                     self._left.update(dict.fromkeys(file.keys(), path))
             except FileNotFoundError:
-                raise ConfigError(f"{path} is missing; only safetensors weights are read. {REPAIR}") from None
+                raise ConfigError(_why_missing(path)) from None
             except (SafetensorError, OSError) as error:
-                raise ConfigError(f"{path} is truncated or damaged ({error}). {REPAIR}") from None
+                raise ConfigError(why_unreadable(path, error)) from None
         self.version = disk_cache.key(versions, config)
 
     def __contains__(self, name: str) -> bool:
@@ -77,6 +79,27 @@ class FileWeights:
                 f"{self._folder} holds {len(strays)} tensors that its config.json does not call for, such as "
                 f"{strays[0]}. Use the config that was saved with these weights."
             )
+
+
+def _why_missing(path: Path) -> str:
+    patterns = "pytorch_model*.bin", "*.pth", "*.pt", "*.gguf", "*.h5", "*.msgpack", "*.onnx"
+    others = sorted(file.name for pattern in patterns for file in path.parent.glob(pattern))
+    if others and path.name == "model.safetensors":
+        return (
+            f"{path.parent} has its weights in {others[0]}, and only safetensors are read. "
+            "Load the checkpoint with transformers and call save_pretrained, which writes them."
+        )
+    return f"{path} is missing. {REPAIR}"
+
+
+def why_unreadable(path: Path, error: Exception) -> str:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            return f"{path} is only a Git LFS pointer. Run `git lfs pull` in the checkpoint's folder."
+    if isinstance(error, PermissionError) or not os.access(path, os.R_OK):
+        return f"{path} cannot be read. Give this user permission to read the checkpoint."
+    reason = str(error).strip().partition("\n")[0]
+    return f"{path} is truncated or damaged ({reason}). {REPAIR}"
 
 
 def _shards(folder: Path) -> list[Path]:

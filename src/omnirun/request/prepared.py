@@ -57,6 +57,7 @@ class Prompt:
     voiced: bool = False  # it says who speaks, so that other prompts can have the same voice
     readable: int = sys.maxsize  # a talker must wait for more text before it feeds this position
     continues: bool = False  # these rows are to follow a text model's earlier ones
+    is_chat: bool = False  # the output is an answer, and not more of the prompt's own text
     warning: str | None = None
 
     def embeds_within(self, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:

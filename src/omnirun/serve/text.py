@@ -11,9 +11,10 @@ import msgspec
 
 from omnirun.request.payload import raw_bytes
 from omnirun.request.prepared import PreparedRequest
-from omnirun.request.result import Result, TokenLogprob
+from omnirun.request.result import Result
 from omnirun.serve.errors import ApiError, json_object, parse
 from omnirun.serve.events import event_stream
+from omnirun.serve.logprobs import LogprobsWriter
 from omnirun.serve.service import Running, Service
 from omnirun.serve.speech_fields import Voicing
 from omnirun.serve.text_fields import ChatFields, CompletionFields
@@ -21,7 +22,6 @@ from omnirun.serve.text_fields import ChatFields, CompletionFields
 router = fastapi.APIRouter()
 
 Json = dict[str, Any]
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 @router.post("/v1/chat/completions")
@@ -55,7 +55,6 @@ class _Reply:
         self._voicings = voicings
         self._fields, self._chunks, self._chat = fields, running.chunks, isinstance(fields, ChatFields)
         self._requests = [plan for plan in running.plans if isinstance(plan, PreparedRequest)]
-        self._vocabulary = service.model.vocabulary
         self._head = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}",
             "object": f"chat.completion{'.chunk' * fields.stream}" if self._chat else "text_completion",
@@ -63,7 +62,7 @@ class _Reply:
             "model": service.model_name,
         }
         self._tokens = 0
-        self._offsets = [0] * len(self._requests)  # for each choice: the characters of its tokens so far
+        self._logprobs_writers = [LogprobsWriter(request, service.model.vocabulary) for request in self._requests]
 
     async def whole(self, results: list[Result]) -> bytes:
         sounds = [await self._sound(result) for result in results]
@@ -114,23 +113,5 @@ class _Reply:
     def _logprobs(self, chunk: Result) -> Json | None:
         if chunk.logprobs is None:
             return None
-        stops = self._requests[chunk.index].sampling.stop_token_ids
-        steps = [[*map(self._token, step)] for step in chunk.logprobs if step[0]["token_id"] not in stops]
-        if self._chat:
-            return {"content": [{**own, "top_logprobs": best} for own, *best in steps]}
-        offsets = []
-        for own, *_ in steps:
-            offsets.append(self._offsets[chunk.index])
-            self._offsets[chunk.index] += len(own["token"])
-        return {
-            "tokens": [step[0]["token"] for step in steps],
-            "token_logprobs": [step[0]["logprob"] for step in steps],
-            "top_logprobs": [{entry["token"]: entry["logprob"] for entry in step} for step in steps],
-            "text_offset": offsets,
-        }
-
-    def _token(self, entry: TokenLogprob) -> Json:
-        token_id, vocabulary = entry["token_id"], self._vocabulary
-        spelled = vocabulary.token_bytes(token_id) if vocabulary else b"token_id:%d" % token_id
-        logprob = max(entry["logprob"], _LEAST_LOGPROB)
-        return {"token": spelled.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(spelled)}
+        writer = self._logprobs_writers[chunk.index]
+        return writer.for_chat(chunk) if self._chat else writer.for_completion(chunk)

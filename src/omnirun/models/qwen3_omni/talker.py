@@ -45,7 +45,7 @@ def load_omni_talker(checkpoint: Checkpoint, backend: Backend, config: ModelConf
     omni = checkpoint.read("config", SpeakingSpec)
     spec, given = _as_tts(omni), checkpoint.read("generation_config", TalkerGenerationSpec, optional=True)
     talker, tokenizer = spec.talker_config, SpeechTokenizer(checkpoint, optional=True)
-    max_len = longest_sequence(config.max_len, talker.max_position_embeddings)
+    max_len = longest_sequence(config.max_len, talker)
 
     weights = checkpoint.weights()
     reader, sizes = (

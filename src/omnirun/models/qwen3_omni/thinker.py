@@ -17,7 +17,7 @@ def load_thinker(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) 
     """Without images, the three axes of its rotary positions are equal, and so are plain ones."""
     spec = checkpoint.read("config", OmniSpec)
     thinker, text = spec.thinker_config, spec.thinker_config.text_config
-    max_len = longest_sequence(config.max_len, text.max_position_embeddings)
+    max_len = longest_sequence(config.max_len, text)
     mel = checkpoint.read("preprocessor_config", MelSpec, optional=True)
 
     weights = checkpoint.weights()

@@ -72,7 +72,7 @@ def load_talker(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) -
     limits = checkpoint.read("omnirun", Limits, optional=True)
     codec_spec = checkpoint.read("speech_tokenizer/config", CodecSpec)
     tokenizer, clones = SpeechTokenizer(checkpoint), spec.tts_model_type == "base"
-    max_len = longest_sequence(config.max_len, talker.max_position_embeddings)
+    max_len = longest_sequence(config.max_len, talker)
 
     weights, codec_weights = checkpoint.weights(), checkpoint.weights("speech_tokenizer")
     reader, text_width = Reader(weights, backend) / "talker", talker.text_hidden_size

@@ -13,6 +13,7 @@ from omnirun.errors import ConfigError, RequestError
 from omnirun.models.byte_tokenizer import encode_bytes
 from omnirun.models.checkpoint import Checkpoint
 from omnirun.models.qwen3_tts.token_stream import TokenStream
+from omnirun.models.text.tokenizer_files import load_tokenizer
 from omnirun.models.weights import REPAIR
 
 TextFeed = Callable[[str, bool], list[int]]  # more text, and whether it is the last, to the tokens that are now certain
@@ -29,7 +30,7 @@ class _AddedToken:
 
 @attrs.frozen
 class _TokenizerSpec:
-    added_tokens_decoder: dict[int, _AddedToken]
+    added_tokens_decoder: dict[int, _AddedToken] | None = None
 
 
 class SpeechTokenizer:
@@ -41,8 +42,7 @@ class SpeechTokenizer:
         if optional and folder and not any((folder / name).exists() for name in ("vocab.json", "tokenizer.json")):
             self._missing = True
         elif folder:
-            added = {} if optional else checkpoint.read("tokenizer_config", _TokenizerSpec).added_tokens_decoder
-            self._controls = {token.content: token_id for token_id, token in added.items()}
+            self._controls = {} if optional else _read_controls(checkpoint, folder)
             self._bpe = Tokenizer(_read_merges(folder))
             self._bpe.normalizer = normalizers.NFC()
             self._bpe.pre_tokenizer = pre_tokenizers.Sequence(
@@ -80,10 +80,19 @@ class SpeechTokenizer:
         ]
 
 
+def _read_controls(checkpoint: Checkpoint, folder: Path) -> dict[str, int]:
+    added: Any = checkpoint.read("tokenizer_config", _TokenizerSpec).added_tokens_decoder
+    if added is None and (folder / "tokenizer.json").exists():  # transformers 5 lists them only there
+        added = load_tokenizer(folder).get_added_tokens_decoder()
+    if added is None:
+        raise ConfigError(f"{folder} lists its control tokens in neither tokenizer_config.json nor tokenizer.json.")
+    return {token.content: token_id for token_id, token in added.items()}
+
+
 def _read_merges(folder: Path) -> Any:
+    if (folder / "tokenizer.json").exists() and not (folder / "vocab.json").exists():  # saved by transformers 5
+        return load_tokenizer(folder).model
     try:
-        if (folder / "tokenizer.json").exists() and not (folder / "vocab.json").exists():  # saved by transformers 5
-            return Tokenizer.from_file(str(folder / "tokenizer.json")).model
         return models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
     except Exception as error:  # the tokenizers library raises Exception itself
         raise ConfigError(f"vocab.json and merges.txt in {folder} cannot be read ({error}). {REPAIR}") from None

@@ -50,7 +50,7 @@ def load_text_model(checkpoint: Checkpoint, backend: Backend, config: ModelConfi
             f"'{checkpoint.name}' sets use_sliding_window, which is not supported. "
             "Set it to false in config.json and keep model.max_len within the window."
         )
-    max_len, weights = longest_sequence(config.max_len, spec.max_position_embeddings), checkpoint.weights()
+    max_len, weights = longest_sequence(config.max_len, spec), checkpoint.weights()
     reader = Reader(weights, backend)
     backbone = load_backbone(spec, FAMILIES[spec.model_type][1], reader / "model", max_len)
     model = text_model(
@@ -88,7 +88,7 @@ def text_model(
         speech=None,
         max_len=max_len,
         blank_row=(ABSENT,),
-        eos_token_ids=eos_token_ids,
+        eos_token_ids=vocabulary.eos_token_ids if vocabulary else eos_token_ids,
         forbidden_token_ids=frozenset(),
         defaults=Request(
             temperature=generation.temperature if generation.do_sample else 0.0,

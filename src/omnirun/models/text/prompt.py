@@ -31,7 +31,8 @@ class TextPrompter:
         if max(token_ids) >= self.vocab_size:
             raise RequestError(f"the prompt holds an id beyond the vocabulary. Use ids below {self.vocab_size}.")
         rows = np.array(token_ids, dtype=np.int32)[:, None]
-        return Prompt(rows=rows, length=len(rows), max_tokens=DEFAULT_MAX_TOKENS, continues=continues)
+        is_chat = not request.token_ids and not self._is_raw(request)
+        return Prompt(rows=rows, length=len(rows), max_tokens=DEFAULT_MAX_TOKENS, continues=continues, is_chat=is_chat)
 
     def default_max_tokens(self, length: int) -> int:
         return DEFAULT_MAX_TOKENS
@@ -43,11 +44,15 @@ class TextPrompter:
 
         return feed
 
+    def _is_raw(self, request: Request) -> bool:
+        has_template = self.vocabulary is not None and self.vocabulary.render_chat is not None
+        return request.text is not None and (bool(request.raw) or not has_template)
+
     def _encode(self, request: Request, continues: bool) -> list[int]:
         if (vocabulary := self.vocabulary) is None:
             raise RequestError("this checkpoint has no tokenizer files. Add them, or give token_ids.")
         render = vocabulary.render_chat
-        if request.text is not None and (request.raw or render is None):
+        if request.text is not None and self._is_raw(request):
             return (vocabulary.encode_plain if continues else vocabulary.encode)(request.text)
         if render is None:
             raise RequestError("this checkpoint has no chat template. Give text instead of messages.")

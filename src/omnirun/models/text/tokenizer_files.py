@@ -4,8 +4,10 @@ tokenizer.json is the authority. The class that tokenizer_config.json names is i
 rebuild parts of the tokenizer, in ways that differ between its versions.
 """
 
+import importlib.util
+import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import attrs
 from tokenizers import AddedToken, Tokenizer
@@ -13,7 +15,9 @@ from tokenizers import AddedToken, Tokenizer
 from omnirun.errors import ConfigError
 from omnirun.models.checkpoint import Checkpoint
 from omnirun.models.text.chat_template import ChatTemplate
-from omnirun.models.weights import REPAIR
+from omnirun.models.weights import why_unreadable
+
+logger = logging.getLogger(__name__)
 
 
 @attrs.frozen(kw_only=True)
@@ -48,14 +52,8 @@ class TokenizerFiles:
 def read_tokenizer(checkpoint: Checkpoint, folder: Path) -> TokenizerFiles:
     config = checkpoint.read("tokenizer_config", _Config, optional=True)
     special_tokens = _special_tokens(checkpoint)
-    try:
-        tokenizer = _load(folder)
-        template = _template_source(checkpoint, folder, config)
-    except ConfigError:
-        raise
-    except Exception as error:  # the tokenizers library raises Exception itself
-        reason = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"the tokenizer in {folder} cannot be read ({reason}). {REPAIR}") from None
+    tokenizer = load_tokenizer(folder)
+    template = _template_source(checkpoint, folder, config)
     tokenizer.no_truncation()  # a fine-tune's tokenizer is often saved with the settings of its training
     tokenizer.no_padding()
     # Some checkpoints list their newest tokens only in the config.
@@ -69,13 +67,41 @@ def read_tokenizer(checkpoint: Checkpoint, folder: Path) -> TokenizerFiles:
     )
 
 
-def _load(folder: Path) -> Tokenizer:
-    if (folder / "tokenizer.json").exists():
-        return Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
-    from transformers import AutoTokenizer  # it converts the older formats
+def load_tokenizer(folder: Path) -> Tokenizer:
+    if not (path := folder / "tokenizer.json").exists():
+        return _convert(folder)
+    try:
+        return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # the tokenizers library raises Exception itself
+        raise ConfigError(why_unreadable(path, error)) from None
 
-    converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    return converted.backend_tokenizer
+
+def _convert(folder: Path) -> Tokenizer:
+    """From one of the older formats: SentencePiece's tokenizer.model, or vocab.json with merges.txt."""
+    missing = [name for name in ("sentencepiece", "google.protobuf") if not _is_installed(name)]
+    if missing and not (folder / "vocab.json").exists():
+        raise ConfigError(
+            f"{folder} has no tokenizer.json, only SentencePiece's tokenizer.model. Add the checkpoint's "
+            "tokenizer.json, or let omnirun convert that file: pip install sentencepiece protobuf"
+        )
+    from transformers import AutoTokenizer
+
+    try:
+        converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return cast(Tokenizer, converted.backend_tokenizer)
+    except Exception as error:  # transformers tries several libraries, and lets their errors through
+        logger.debug("transformers could not convert the tokenizer", exc_info=True)
+        raise ConfigError(
+            f"{folder} has no tokenizer.json, and transformers cannot make one from its other tokenizer files "
+            f"({type(error).__name__}). Add the checkpoint's tokenizer.json, or download it again."
+        ) from None
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # the package above it
+        return False
 
 
 def _special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
@@ -90,8 +116,11 @@ def _special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def _template_source(checkpoint: Checkpoint, folder: Path, config: _Config) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
+    if (path := folder / "chat_template.jinja").exists():
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise ConfigError(why_unreadable(path, error)) from None
     # A multimodal checkpoint keeps it in a JSON file of its own.
     template = config.chat_template or checkpoint.read("chat_template", _Config, optional=True).chat_template
     if isinstance(template, list):

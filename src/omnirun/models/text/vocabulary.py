@@ -24,6 +24,7 @@ class Vocabulary:
     encode: Callable[[str], list[int]]  # a whole prompt, with whatever the tokenizer puts at its start
     encode_plain: Callable[[str], list[int]]
     decode: Callable[[list[int]], str]
+    eos_token_ids: frozenset[int]  # those of the configs, and the tokenizer's own
     render_chat: Callable[[list[dict[str, Any]]], str] | None  # ends where the assistant's answer begins
     grammar_tokenizer: "Callable[[], LLTokenizer] | None"
 
@@ -68,6 +69,7 @@ def load_vocabulary(checkpoint: Checkpoint, size: int, eos_token_ids: frozenset[
             encode=encode_bytes,
             encode_plain=encode_bytes,
             decode=decode_bytes,
+            eos_token_ids=eos_token_ids,
             render_chat=None,
             grammar_tokenizer=None,
         )
@@ -75,6 +77,10 @@ def load_vocabulary(checkpoint: Checkpoint, size: int, eos_token_ids: frozenset[
         return None
     files = read_tokenizer(checkpoint, folder)
     tokenizer = files.tokenizer
+    # A fine-tune's configs often still name the base model's EOS, while its turns end with the tokenizer's.
+    own_eos = tokenizer.token_to_id(files.special_tokens.get("eos_token", ""))
+    if own_eos is not None and own_eos < size:
+        eos_token_ids |= {own_eos}
 
     @functools.cache
     def grammar_tokenizer() -> "LLTokenizer":
@@ -83,13 +89,18 @@ def load_vocabulary(checkpoint: Checkpoint, size: int, eos_token_ids: frozenset[
         n_vocab = max(size, tokenizer.get_vocab_size())
         return LLTokenizer(tokenizer.to_str(), n_vocab=n_vocab, eos_token=sorted(eos_token_ids))
 
-    def encode(text: str, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, this lets other threads run meanwhile.
-        return list(tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
+    # Unlike `encode`, `encode_batch` lets other threads run meanwhile.
+    def encode(text: str) -> list[int]:
+        [encoding] = tokenizer.encode_batch([text])
+        token_ids: list[int] = encoding.ids
+        # A chat that was rendered already begins with the token that the tokenizer puts first.
+        is_doubled = len(token_ids) > 1 and token_ids[0] == token_ids[1] and encoding.sequence_ids[:2] == [None, 0]
+        return token_ids[1:] if is_doubled else token_ids
 
     return Vocabulary(
-        encode=lambda text: encode(text, add_special_tokens=True),
-        encode_plain=lambda text: encode(text, add_special_tokens=False),
+        encode=encode,
+        encode_plain=lambda text: tokenizer.encode_batch([text], add_special_tokens=False)[0].ids,
+        eos_token_ids=eos_token_ids,
         decode=lambda token_ids: tokenizer.decode(token_ids, skip_special_tokens=True),
         render_chat=files.chat_template,
         grammar_tokenizer=grammar_tokenizer if eos_token_ids else None,
