@@ -25,23 +25,7 @@ _INDEX_FILES = ["model.safetensors.index.json", "speech_tokenizer/model.safetens
 
 
 def download(repository: str, revision: str | None, *, with_weights: bool) -> Path:
-    folder = _snapshot(repository, revision, _SMALL_FILES)
-    rest = [] if (folder / "tokenizer.json").exists() else _OLDER_TOKENIZER_FILES
-    if with_weights:
-        rest = [*rest, *_INDEX_FILES, *WEIGHT_FILES]
-    if rest:
-        folder = _snapshot(repository, folder.name, rest)  # by its commit, so that a branch cannot move meanwhile
-    if with_weights and not any(folder.glob(WEIGHT_FILES[0])):
-        raise ConfigError(
-            f"'{repository}' has no model.safetensors on the hub or in its cache, and only safetensors weights are "
-            "read. Load the checkpoint with transformers, call save_pretrained, and give that folder as model.path."
-        )
-    return folder
-
-
-def _snapshot(repository: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+    from huggingface_hub import model_info, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
     class LateBar(tqdm):
@@ -50,18 +34,48 @@ def _snapshot(repository: str, revision: str | None, patterns: list[str]) -> Pat
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options, delay=1)  # type: ignore[no-untyped-call]
 
+    # One quick question shows whether the hub can be reached. A download would retry for half a minute.
+    # The hub's client lets its HTTP library's errors through, and that library varies, so any Exception is caught.
+    refusal = None
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, tqdm_class=LateBar))
-    except GatedRepoError:
-        raise ConfigError(
+        revision = model_info(repository, revision=revision).sha
+    except Exception as error:
+        refusal = error
+
+    def fetch(patterns: list[str]) -> Path:
+        options: dict[str, Any] = {"revision": revision, "local_files_only": refusal is not None, "tqdm_class": LateBar}
+        try:
+            return Path(str(snapshot_download(repository, allow_patterns=patterns, **options)))
+        except Exception as error:
+            raise ConfigError(_explain(refusal or error, repository, revision)) from None
+
+    folder = fetch(_SMALL_FILES)
+    if not (folder / "tokenizer.json").exists():
+        fetch(_OLDER_TOKENIZER_FILES)
+    if with_weights:
+        fetch([*_INDEX_FILES, *WEIGHT_FILES])
+        if not any(folder.glob(WEIGHT_FILES[0])):
+            raise ConfigError(_explain(refusal, repository, revision))
+    return folder
+
+
+def _explain(error: Exception | None, repository: str, revision: str | None) -> str:
+    from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+
+    if error is None:
+        return (
+            f"'{repository}' has no safetensors weights, and no others are read. Load the checkpoint with "
+            "transformers, call save_pretrained, and give that folder as model.path."
+        )
+    if isinstance(error, GatedRepoError):
+        return (
             f"'{repository}' is gated. Accept its licence at https://huggingface.co/{repository}, "
             "then set HF_TOKEN to a token of that account, or run `hf auth login`."
-        ) from None
-    except RevisionNotFoundError:
-        raise ConfigError(f"'{repository}' has no revision '{revision}'. Set model.revision to one it has.") from None
-    except Exception as error:  # the hub client lets its HTTP library's errors through, and that library varies
-        reason = str(error).strip().partition("\n")[0][:200]
-        raise ConfigError(
-            f"model.path '{repository}' is not a folder, and it could not be downloaded from the Hugging Face hub "
-            f"({reason}). Check the name, the network and HF_TOKEN, or set model.path to a local copy."
-        ) from None
+        )
+    if isinstance(error, RevisionNotFoundError):
+        return f"'{repository}' has no revision '{revision}'. Set model.revision to one that it has."
+    reason = str(error).strip().partition("\n")[0][:200]
+    return (
+        f"model.path '{repository}' is not a folder, and it could not be downloaded from the Hugging Face hub "
+        f"({reason}). Check the name, the network and HF_TOKEN, or set model.path to a local copy."
+    )
