@@ -23,8 +23,8 @@ from omnirun.runner.compile.aot import Job, op_namespace, read_jobs
 from omnirun.runner.compile.signature import Signature
 
 _PRELUDE = Path(__file__).with_name("prelude.h")
-# These follow Inductor's flags, and override them. Its loops are vectorized already, so -O3 only takes longer.
-_FLAGS = ["-O2", "-g0", "-w", "-fvisibility=hidden"]
+# Beside Inductor's own. Every build defines the same names, so none may be visible outside its library.
+_FLAGS = ["-g0", "-w", "-fvisibility=hidden"]
 _REGISTRATION = """
 STABLE_TORCH_LIBRARY({namespace}, library) {{ library.def("run(Tensor[] inputs) -> ({outputs})"); }}
 STABLE_TORCH_LIBRARY_IMPL({namespace}, CPU, library) {{ library.impl("run", &omnirun::run); }}
