@@ -1,0 +1,26 @@
+"""A client that was written against a release's server gets the same answers, perhaps with more keys."""
+
+import pytest
+from pinned import each_release, read_json, working_copy
+from release_client import converse
+
+
+def differences(answer, pinned, where):
+    if isinstance(pinned, dict) and isinstance(answer, dict):
+        for key, value in pinned.items():
+            if key in answer:
+                yield from differences(answer[key], value, f"{where} / {key}")
+            else:
+                yield f"{where} / {key} is gone"
+    elif isinstance(pinned, list) and isinstance(answer, list) and len(answer) == len(pinned):
+        for index, value in enumerate(pinned):
+            yield from differences(answer[index], value, f"{where} / {index}")
+    elif answer != (pytest.approx(pinned, abs=1e-5 + 2**-15) if isinstance(pinned, float) else pinned):
+        yield f"{where} was {pinned!r}, and is {answer!r}"
+
+
+@each_release
+def test_every_route_field_and_message_is_answered_as_it_was(release, tmp_path):
+    client = converse(working_copy(release, tmp_path))
+    assert list(differences(client.answers, read_json(release / "answers.json"), "answers")) == []
+    assert set(read_json(release / "public.json")["server"]) - client.used == set()
