@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support import TINY_TTS, build, copy_checkpoint, edit_json, load
+from support import SMOLLM2, TINY_TTS, build, copy_checkpoint, download, edit_json, load
 
 from omnirun import ConfigError, Request
 from omnirun.compose import compose
@@ -153,3 +153,14 @@ def test_offline_with_a_cache_that_holds_only_what_is_read(tiny_llama, tmp_path)
     write_tree_cache(str(cache), COMMIT, {name: TreeCacheEntry(size=1, blob_id=COMMIT) for name in listed})
     run = run_from_hub(tmp_path, HF_HUB_OFFLINE="1")
     assert run.returncode == 0, run.stderr
+
+
+def test_a_model_that_was_fetched_by_its_branch_loads_offline(tmp_path):
+    download(SMOLLM2)
+    program = f"from omnirun.models import hub; print(hub.download({SMOLLM2!r}, None, with_weights=False).name)"
+    environment = os.environ | {"HF_HUB_CACHE": str(tmp_path)}
+    online, offline = (
+        subprocess.check_output([sys.executable, "-c", program], env=environment | {"HF_HUB_OFFLINE": setting})
+        for setting in "01"
+    )
+    assert online == offline

@@ -1,11 +1,14 @@
 """Which build a call gets, and that nothing is compiled after warm-up."""
 
+import signal
+
 import pytest
 import torch
 from support import build
 from torch import Tensor
 
 from omnirun import Request
+from omnirun.kernels import experts
 from omnirun.models.backend import PerSlot, Rows
 from omnirun.runner.compile import aot
 from omnirun.runner.compile.compiler import CompileConfig, Compiler
@@ -75,6 +78,16 @@ def test_torch_compile_builds_once_whatever_changes_after_warm_up(caplog):
         assert (compiler.recompiles, caplog.text.count("scale runs uncompiled")) == (1, 1)
 
 
+def test_ctrl_c_inside_a_python_op_of_a_build_stays_ctrl_c(make_text_model, monkeypatch):
+    _, folder = make_text_model("qwen3_moe", num_experts=5, num_experts_per_tok=2, moe_intermediate_size=24)
+    engine, request = build("ar", folder, mode="compiled").engine, Request(token_ids=[5], max_tokens=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(experts, "mix_with", lambda *_: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate([request])
+    assert engine.generate([request])[0].error is None
+
+
 @pytest.mark.slow
 def test_a_torch_that_cannot_build_ahead_says_so_and_uses_torch_compile(tiny_llama, tmp_path, monkeypatch, caplog):
     (tmp_path / "sitecustomize.py").write_text("import torch._inductor\ndel torch._inductor.aot_compile\n")
@@ -87,4 +100,4 @@ def test_a_torch_that_cannot_build_ahead_says_so_and_uses_torch_compile(tiny_lla
     caplog.clear()
     expected = build("ar", tiny_llama).engine.generate([request])[0].token_ids
     assert assembly.engine.generate([request])[0].token_ids == expected
-    assert (assembly.compiler.mode, assembly.compiler.recompiles, assembly.is_built_ahead) == ("inductor", 0, False)
+    assert (assembly.compiler.mode, assembly.compiler.recompiles, assembly.fell_back) == ("inductor", 0, True)

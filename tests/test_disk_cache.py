@@ -40,6 +40,7 @@ def test_a_warm_start_packs_nothing_and_a_changed_checkpoint_is_seen(cache, tiny
     cold = hidden(folder)
     assert torch.equal(hidden(folder), cold)
     assert len(calls) == 9
+    assert all(x.stat().st_mode & 0o44 == x.parent.stat().st_mode & 0o44 for x in cache.glob("weights/*/*"))
     assert not torch.equal(hidden(folder, "model.dtype=bfloat16"), cold)
 
     # In place, with the same size and the same modification time, as `cp -p` would leave it.

@@ -1,6 +1,8 @@
 """Containers' limits, and the cores that other processes hold."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -71,6 +73,15 @@ def test_the_threads_key(container, tiny_llama):
         assert torch.get_num_threads() == expected
     with pytest.raises(ConfigError, match="threads"):
         load("ar", tiny_llama, "threads=0")
+
+
+def test_pinned_openmp_threads_keep_their_count():
+    program = "import torch; from omnirun.threads import *; before = torch.get_num_threads(); limit_threads(None); "
+    program += "assert torch.get_num_threads() == min(before, int(sys.argv[1]))"
+    environment = os.environ | {"OMP_PROC_BIND": "true", "OMP_NUM_THREADS": "2"}
+    subprocess.run(
+        [sys.executable, "-c", f"import sys; {program}", str(resources.cores())], env=environment, check=True
+    )
 
 
 def test_steps_give_up_the_cores_that_others_hold_and_take_them_back(container, monkeypatch):

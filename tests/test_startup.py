@@ -110,6 +110,7 @@ def test_a_cache_that_cannot_be_written_ends_in_speech(tmp_path):
     assert command.speech()[0] == "eager"
     assert "the cache folder cannot be written" in command.said
     assert UNCOMPILED not in command.said
+    assert "not everything could be built" in Command(tmp_path, "image", *SPEECH, "task=warm_up").finish(1).said
 
 
 @pytest.mark.parametrize(
@@ -155,6 +156,7 @@ def test_killed_builds_and_a_crowd_of_builders_end_in_speech(tmp_path):
     assert killed.process.poll() is None
     kill(killed.process)
     killed.process.wait()
+    wait_for(lambda: not processes(cache, "omnirun.runner.compile.builder"))
 
     crowd = [Command(tmp_path, name, *SPEECH, *REQUEST) for name in "ab"]
     assert [command.speech() for command in crowd] == [("inductor", tokens)] * 2

@@ -23,7 +23,8 @@ _CLOCK_TICK_NS = 10_000_000  # a file's time may lag the clock by this much
 _PACKAGE = Path(__file__).parent
 # Imports point from these to the rest, so nothing in them can change what is compiled or how weights are packed.
 _ABOVE_THE_RUNNER = {"cli.py", "tasks", "serve", "engine"}
-# The folder may hold other things too, and only paths of these forms are ever deleted. The last two are version 0.1's.
+# The folder may hold other things too, and only paths of these forms are ever deleted.
+# Version 0.1 wrote quantized/ and torch-*/.
 _ENTRY = re.compile(r"(builds|weights|jit)/(\.?[0-9a-f]{16,32}(\.\w+)?)|quantized/[0-9a-f]{64}\.safetensors")
 _OLD_BUILDS = re.compile(r"torch-\d\S*-[0-9a-f]{12}")
 
@@ -68,8 +69,10 @@ def entry(kind: Literal["builds", "weights", "jit"], *inputs: object, suffix: st
 
 def file_version(path: Path) -> tuple[object, ...]:
     """Changes whenever the file does, without reading it. No tool can set a file's ctime back."""
-    stat = path.stat()
-    return str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    path, stat = path.resolve(), path.stat()
+    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
+        return path.name, stat.st_size  # the hub's cache names a file by its content, which also holds for a copy
+    return str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 @contextlib.contextmanager

@@ -3,17 +3,20 @@
 import contextlib
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 _PROC = Path("/proc/self")
+_PINNING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
 
 
 def allowed_cpus() -> set[int]:
-    try:
-        return os.sched_getaffinity(0)
-    except AttributeError:  # macOS
+    # When OpenMP pins its threads, the calling thread's mask is one CPU and says nothing of the process's.
+    pinned = any(os.environ.get(name, "").lower() not in ("", "false") for name in _PINNING_VARIABLES)
+    if pinned or sys.platform != "linux":
         return set(range(os.cpu_count() or 1))
+    return os.sched_getaffinity(0)
 
 
 def cores() -> int:

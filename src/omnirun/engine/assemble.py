@@ -71,9 +71,9 @@ class Assembly:
         return sum(stage.graph_bytes for stage in self.stages)
 
     @property
-    def is_built_ahead(self) -> bool:
-        """Whether every stage that compiles for a CPU found or made all of its builds."""
-        return not any(stage.compiler.fell_back for stage in self.stages)
+    def fell_back(self) -> bool:
+        """Whether some stage runs without a build that its config asks for."""
+        return any(stage.compiler.fell_back for stage in self.stages)
 
     def counts(self) -> dict[str, int]:
         """Of all stages together, but the encoder's are the first stage's."""

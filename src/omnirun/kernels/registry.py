@@ -1,5 +1,6 @@
 """Makes omnirun's ops known to torch, which then treats each as one opaque step of a graph."""
 
+import threading
 from collections.abc import Callable
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 Op = Callable[..., Tensor]
 
 _library = torch.library.Library("omnirun", "FRAGMENT")
+_lost = threading.local()
 
 
 def define_op(schema: str, shape: Op, implementation: Op | None = None) -> Op:
@@ -18,6 +20,25 @@ def define_op(schema: str, shape: Op, implementation: Op | None = None) -> Op:
     name = _library.define(schema, tags=(torch.Tag.needs_contiguous_strides,))
     _library.impl(name, shape, "Meta")
     if implementation:
-        _library.impl(name, implementation, "CompositeExplicitAutograd")
+        _library.impl(name, _noting_errors(implementation), "CompositeExplicitAutograd")
     op: Op = getattr(torch.ops.omnirun, name).default
     return op
+
+
+def raise_lost_error() -> None:
+    """Raise what a Python op raised. Compiled code calls it through C, which reduces even Ctrl-C to an error code."""
+    error = vars(_lost).pop("error", None)
+    if error is not None:
+        raise error from None
+
+
+def _noting_errors(implementation: Op) -> Op:
+    def run(*args: object) -> Tensor:
+        vars(_lost).pop("error", None)
+        try:
+            return implementation(*args)
+        except BaseException as error:
+            _lost.error = error
+            raise
+
+    return run

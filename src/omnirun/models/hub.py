@@ -1,9 +1,13 @@
 """Fetches a checkpoint from the Hugging Face hub, or finds it in the hub's cache."""
 
+import functools
+import time
 from pathlib import Path
 from typing import Any
 
 from omnirun.errors import ConfigError
+
+_PATIENCE_S = 10
 
 WEIGHT_FILES = ["model*.safetensors", "speech_tokenizer/model*.safetensors"]
 # Each is named in full. Offline, a cache that lacks any file that was asked for counts as incomplete.
@@ -25,6 +29,12 @@ _INDEX_FILES = ["model.safetensors.index.json", "speech_tokenizer/model.safetens
 
 
 def download(repository: str, revision: str | None, *, with_weights: bool) -> Path:
+    """One start looks a checkpoint up several times, and the hub is not asked again within the same minute."""
+    return _download(repository, revision, with_weights, int(time.monotonic() // 60))
+
+
+@functools.lru_cache(16)
+def _download(repository: str, revision: str | None, with_weights: bool, _minute: int) -> Path:
     from huggingface_hub import model_info, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -38,22 +48,23 @@ def download(repository: str, revision: str | None, *, with_weights: bool) -> Pa
     # The hub's client lets its HTTP library's errors through, and that library varies, so any Exception is caught.
     refusal = None
     try:
-        revision = model_info(repository, revision=revision).sha
+        model_info(repository, revision=revision, timeout=_PATIENCE_S)
     except Exception as error:
         refusal = error
 
-    def fetch(patterns: list[str]) -> Path:
+    def fetch(patterns: list[str], revision: str | None) -> Path:
         options: dict[str, Any] = {"revision": revision, "local_files_only": refusal is not None, "tqdm_class": LateBar}
         try:
             return Path(str(snapshot_download(repository, allow_patterns=patterns, **options)))
         except Exception as error:
             raise ConfigError(_explain(refusal or error, repository, revision)) from None
 
-    folder = fetch(_SMALL_FILES)
+    # Asking by the branch's name records its commit for offline use. The other files come from that very commit.
+    folder = fetch(_SMALL_FILES, revision)
     if not (folder / "tokenizer.json").exists():
-        fetch(_OLDER_TOKENIZER_FILES)
+        fetch(_OLDER_TOKENIZER_FILES, folder.name)
     if with_weights:
-        fetch([*_INDEX_FILES, *WEIGHT_FILES])
+        fetch([*_INDEX_FILES, *WEIGHT_FILES], folder.name)
         if not any(folder.glob(WEIGHT_FILES[0])):
             raise ConfigError(_explain(refusal, repository, revision))
     return folder

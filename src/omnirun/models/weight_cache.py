@@ -50,6 +50,7 @@ class WeightCache:
             if shutil.disk_usage(path.parent).free > tensor.nbytes + _SPARE_DISK_BYTES:
                 with files.replacing(path) as partial:
                     save_file({_checksum(tensor): tensor}, partial)
+                    partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read it
 
 
 def _checksum(tensor: Tensor) -> str:

@@ -9,6 +9,7 @@ import fcntl
 import json
 import logging
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -17,9 +18,10 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from omnirun import disk_cache
+from omnirun import disk_cache, resources
 
 _TIME_LIMIT_S = 20 * 60
+_COMPILER_BYTES = 3 << 30
 
 
 def has_failed() -> bool:
@@ -36,14 +38,23 @@ def forget_failure() -> None:
             _log().unlink()
 
 
+def has_room() -> bool:
+    """Whether the memory would hold a second copy of this process, and its compilers. If not, the build must wait."""
+    own_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return resources.memory_bytes() > 2 * own_bytes + _COMPILER_BYTES
+
+
 def start(tree: dict[str, Any]) -> None:
     """Build for the engine that this config describes, unless a background build is running already."""
-    with contextlib.suppress(BlockingIOError), _log().open("ab") as log, tempfile.TemporaryFile("w+") as config:
+    with contextlib.suppress(OSError), _log().open("ab") as log, tempfile.TemporaryFile("w+") as config:
         fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the new process inherits it with the file
-        json.dump({"tree": tree, "module_path": sys.path}, config)
+        json.dump(tree, config)
         config.seek(0)
-        command = [sys.executable, "-m", __name__]
-        process = subprocess.Popen(command, stdin=config, stdout=log, stderr=log, start_new_session=True)
+        command = [sys.executable, "-P", "-m", __name__]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        process = subprocess.Popen(
+            command, env=environment, stdin=config, stdout=log, stderr=log, start_new_session=True
+        )
         threading.Thread(target=process.wait, daemon=True).start()  # in case this process outlives it
 
 
@@ -51,7 +62,7 @@ def _log() -> Path:
     return disk_cache.root() / "background.log"
 
 
-def _make_way() -> None:
+def _lower_priority() -> None:
     """Come last for CPU time, and first when the system must kill something for memory."""
     os.nice(19)
     # Linux may share CPU time among sessions before it looks at a process's own priority, and this is a new session.
@@ -61,18 +72,16 @@ def _make_way() -> None:
 
 
 def _main() -> None:
-    _make_way()
+    _lower_priority()
     timer = threading.Timer(_TIME_LIMIT_S, os.killpg, (0, signal.SIGKILL))  # the compilers that it started too
     timer.daemon = True
     timer.start()
-    order = json.load(sys.stdin)
-    sys.path[:] = order["module_path"]
     logging.basicConfig(level=logging.INFO)
 
     from omnirun.engine.assemble import assemble
     from omnirun.engine.config import EngineConfig
 
-    if assemble(EngineConfig.from_tree(order["tree"])).is_built_ahead:
+    if not assemble(EngineConfig.from_tree(json.load(sys.stdin))).fell_back:
         _log().unlink(missing_ok=True)
 
 

@@ -95,8 +95,11 @@ def _start(job: Job, probe: Request | None, stack: contextlib.ExitStack) -> tupl
     assembly = assemble(job.engine, probe, wait_for_compiler=failed_before or not _is_short(job, probe))
     if any(stage.compiler.skipped_builds for stage in assembly.stages):
         logger.info("Running uncompiled, while a background process compiles for next time (compile.background).")
-        background.start(job.tree)
-    elif failed_before and assembly.is_built_ahead:
+        if background.has_room():
+            background.start(job.tree)
+        else:
+            stack.callback(background.start, job.tree)
+    elif failed_before and assembly.compiler.mode == "inductor" and not assembly.fell_back:
         background.forget_failure()
     return functools.partial(generate_by_segment, assembly.engine), functools.partial(engine_facts, assembly)
 

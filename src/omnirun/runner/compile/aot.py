@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from omnirun import disk_cache, resources
-from omnirun.kernels import native
+from omnirun.kernels import native, registry
 from omnirun.runner.compile.signature import Signature
 
 Run = Callable[[list[Tensor]], tuple[Tensor, ...]]  # takes the tensors in the order of `Signature.tensors`
@@ -34,13 +34,13 @@ _loaded: dict[str, Run] = {}  # by op namespace, which a process can register on
 _loading = threading.Lock()
 
 
-class Job(NamedTuple):
+class BuildJob(NamedTuple):
     signature: Signature
     library: Path  # where the build is, or will be
     threads: int
 
 
-def find_job(signature: Signature) -> Job | None:
+def find_job(signature: Signature) -> BuildJob | None:
     """None if the call involves code from outside omnirun, since a change to that could leave a stale build in use."""
     try:
         pickled = _dumps(signature)
@@ -48,14 +48,14 @@ def find_job(signature: Signature) -> Job | None:
         return None
     threads = os.cpu_count() or 1
     library = disk_cache.entry("builds", disk_cache.SOURCE, native.toolchain(), threads, pickled, suffix=".so")
-    return Job(signature, library, threads)
+    return BuildJob(signature, library, threads)
 
 
 def op_namespace(library: Path) -> str:
     return f"omnirun_{library.stem}"
 
 
-def load(job: Job) -> Run:
+def load(job: BuildJob) -> Run:
     namespace = op_namespace(job.library)
     with _loading:
         if namespace not in _loaded:
@@ -65,11 +65,15 @@ def load(job: Job) -> Run:
 
 
 def _run(op: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> tuple[Tensor, ...]:
-    outputs = op(tensors)
+    try:
+        outputs = op(tensors)
+    except RuntimeError:
+        registry.raise_lost_error()
+        raise
     return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
-def build(jobs: Sequence[Job], report: Callable[[int], None]) -> None:
+def build(jobs: Sequence[BuildJob], report: Callable[[int], None]) -> None:
     """Build in other processes, one for each core. `report` is told how many are done. Raises RuntimeError."""
     jobs = sorted(jobs, key=lambda job: -len(job.signature.tensors()))  # the longest first
     count = max(min(len(jobs), resources.cores(), resources.memory_bytes() // _BUILDER_BYTES), 1)
@@ -86,7 +90,7 @@ def build(jobs: Sequence[Job], report: Callable[[int], None]) -> None:
             report(done)
             if done == len(jobs):
                 return
-            if any(statuses) or None not in statuses:
+            if None not in statuses:  # while one lives, it takes over the jobs of those that died
                 log.seek(0)
                 raise BuildError(log.read())
             time.sleep(0.05)
@@ -107,21 +111,20 @@ def _start_builder(scratch: Path, log: Any, stack: contextlib.ExitStack) -> "sub
         "CUDA_VISIBLE_DEVICES": "",
     }
     command = [sys.executable, "-P", "-m", "omnirun.runner.compile.builder", str(scratch)]
-    builder = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-    stack.callback(builder.wait)
-    stack.callback(builder.kill)
-    return builder
+    # It ends itself and its C++ compiler when its input closes, which also happens if this process is killed.
+    builder = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0)
+    return stack.enter_context(builder)
 
 
-def _plain(job: Job) -> tuple[Signature, str, int]:
+def _plain(job: BuildJob) -> tuple[Signature, str, int]:
     return job.signature, str(job.library), job.threads
 
 
-def read_jobs(scratch: Path) -> tuple[str, Path, list[Job]]:
+def read_jobs(scratch: Path) -> tuple[str, Path, list[BuildJob]]:
     """The digest of the source that ordered the builds, the folder for their locks, and the jobs."""
     with (scratch / "jobs").open("rb") as file:
         source, locks, jobs = _Unpickler(file).load()
-    return source, Path(locks), [Job(signature, Path(library), threads) for signature, library, threads in jobs]
+    return source, Path(locks), [BuildJob(signature, Path(library), threads) for signature, library, threads in jobs]
 
 
 def _dumps(value: object) -> bytes:

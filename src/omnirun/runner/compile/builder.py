@@ -7,8 +7,11 @@ Tracing needs only a Signature, so a builder loads no weights.
 import contextlib
 import gc
 import os
+import shutil
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,7 +22,7 @@ from torch import Tensor
 from omnirun import disk_cache
 from omnirun.kernels import native
 from omnirun.runner.compile import torch_private
-from omnirun.runner.compile.aot import Job, op_namespace, read_jobs
+from omnirun.runner.compile.aot import BuildJob, op_namespace, read_jobs
 from omnirun.runner.compile.signature import Signature
 
 _PRELUDE = Path(__file__).with_name("prelude.h")
@@ -40,7 +43,14 @@ class _FlatFunction(torch.nn.Module):
         return self._signature.function(*self._signature.fill(tensors))
 
 
+def _end_with_parent(scratch: Path) -> None:
+    os.read(sys.stdin.fileno(), 1)  # nothing is ever written, so it returns when the pipe closes
+    shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
 def main(scratch: Path) -> None:
+    threading.Thread(target=_end_with_parent, args=(scratch,), daemon=True).start()
     source, locks, jobs = read_jobs(scratch)
     if source != disk_cache.SOURCE:
         raise RuntimeError("omnirun's source has changed since the engine's process started")
@@ -49,7 +59,7 @@ def main(scratch: Path) -> None:
             _build(job, Path(folder))
 
 
-def _claim(jobs: list[Job], locks: Path) -> Iterator[Job]:
+def _claim(jobs: list[BuildJob], locks: Path) -> Iterator[BuildJob]:
     """First the jobs that nobody is working on. Then it waits for the others, in case their builder dies."""
     for blocking in False, True:
         for job in jobs:
@@ -59,7 +69,7 @@ def _claim(jobs: list[Job], locks: Path) -> Iterator[Job]:
                     yield job
 
 
-def _build(job: Job, folder: Path) -> None:
+def _build(job: BuildJob, folder: Path) -> None:
     program, inputs = _export(job.signature)
     code = torch_private.generate_cpp(program, inputs, folder, job.threads)
     outputs = ", ".join(["Tensor"] * len(program.graph_signature.user_outputs))

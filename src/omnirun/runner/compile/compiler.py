@@ -50,7 +50,7 @@ class Compiler:
         self._compiles = config.mode != "eager"
         self._ahead_of_time = device.type == "cpu"
         self._sealed = False
-        self._missing: dict[Path, aot.Job] = {}
+        self._missing: dict[Path, aot.BuildJob] = {}
 
     def kernels(self, dtype: torch.dtype, *, quantized: bool = False) -> Kernels:
         """Quantized products are so slow without the CPU kernels that a `quantized` model always waits for them."""
@@ -92,14 +92,14 @@ class Compiler:
         return result
 
     def _first_call(
-        self, signature: Signature, job: aot.Job | None, tensors: list[Tensor]
+        self, signature: Signature, job: aot.BuildJob | None, tensors: list[Tensor]
     ) -> tuple[aot.Run | None, tuple[Tensor, ...]]:
         if self._sealed and self._compiles:
             self.recompiles += 1
             logger.warning("%s runs uncompiled for shapes that warm-up did not see", signature.function.__name__)
         elif job and job.library.exists() and (run := self._load(job)):
             return run, run(tensors)
-        elif self._compiles and self._may_build():
+        elif self._compiles and self._decide_to_build(wait=True):
             logger.info("Compiling %s with torch.compile.", signature.function.__name__)
             try:
                 return jit.compile_and_call(signature, tensors, self._device)
@@ -107,29 +107,29 @@ class Compiler:
                 raise
             except Exception as error:  # Dynamo, Inductor and Triton have no common base class
                 logger.debug("torch.compile failed on %s", signature.function.__name__, exc_info=True)
-                self._give_up(f"Inductor failed ({gist(error)})")
+                self._report_failure(f"Inductor failed ({gist(error)})")
         return None, signature.function(*signature.fill(tensors))
 
-    def _load(self, job: aot.Job) -> aot.Run | None:
+    def _load(self, job: aot.BuildJob) -> aot.Run | None:
         try:
             return aot.load(job)
         except (OSError, AttributeError) as error:
             native.discard(job.library)
-            self._stop_building_ahead(error)
+            self._disable_aot(error)
             return None
 
     def _build_missing(self) -> None:
         jobs = list(self._missing.values())
         self._missing.clear()
-        if not self._may_build():
+        if not self._decide_to_build():
             return
         try:
             with build_progress("the model", len(jobs)) as report:
                 aot.build(jobs, report)
         except (aot.BuildError, OSError) as error:
-            self._stop_building_ahead(error)
+            self._disable_aot(error)
 
-    def _stop_building_ahead(self, error: Exception) -> None:
+    def _disable_aot(self, error: Exception) -> None:
         logger.debug("building ahead of time failed: %s", error)
         message = "using torch.compile, which starts slower, since building ahead of time failed on torch %s: %s"
         logger.warning(message, torch.__version__, gist(error))
@@ -148,7 +148,7 @@ class Compiler:
         library = native.library_path()
         try:
             if not library.exists():
-                if self._compiles and not self._may_build(wait=wait):
+                if self._compiles and not self._decide_to_build(wait=wait):
                     return PYTORCH
                 with build_progress("omnirun's CPU kernels", len(native.SOURCES)) as report:
                     native.build(library, report)
@@ -158,13 +158,13 @@ class Compiler:
             self.fell_back = True
             return PYTORCH
 
-    def _may_build(self, *, wait: bool = False) -> bool:
-        """If not, the engine goes on uncompiled."""
+    def _decide_to_build(self, *, wait: bool = False) -> bool:
+        """Returns whether to build now. If not, the engine goes on uncompiled, or compile=inductor raises."""
         if obstacle := self._obstacle():
-            self._give_up(obstacle)
+            self._report_failure(obstacle)
         elif not (wait or self._wait):
             self.skipped_builds = True
-            self._go_uncompiled()
+            self._fall_back_to_eager()
         return self._compiles
 
     def _obstacle(self) -> str | None:
@@ -178,13 +178,13 @@ class Compiler:
             return f"the cache folder cannot be written ({error}; set OMNIRUN_CACHE)"
         return None
 
-    def _give_up(self, reason: str) -> None:
+    def _report_failure(self, reason: str) -> None:
         if self._config.mode == "inductor":
             raise ConfigError(f"compile=inductor is not possible: {reason}. compile=eager needs no compiler.")
         logger.warning("running uncompiled, which is slower: %s", reason)
-        self._go_uncompiled()
+        self._fall_back_to_eager()
 
-    def _go_uncompiled(self) -> None:
+    def _fall_back_to_eager(self) -> None:
         self.mode = "eager"
         self.fell_back = True
         self._compiles = False

@@ -27,9 +27,11 @@ def compile_and_call(
     """The compiled function, and its result for these tensors."""
     # Dynamo keeps builds on the code object. Each signature gets a copy of it, which then holds that one build.
     function = signature.function
-    twin = types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
+    copy = types.FunctionType(
+        function.__code__.replace(), function.__globals__, argdefs=function.__defaults__, closure=function.__closure__
+    )
     with own_cache(), guarded_build(_cache_folder() / "inductor"):
-        compiled = torch_private.compile_without_guards(twin, device)
+        compiled = torch_private.compile_without_guards(copy, device)
         shapes = [spec.shape for spec in signature.tensors()]
         marked = list(map(torch_private.mark_dynamic, tensors, shapes))
         result = compiled(*signature.fill(marked))

@@ -72,7 +72,7 @@ class Binder:
         key: list[object] = []
         tensors: list[Tensor] = []
         sizes: list[tuple[str, int]] = []
-        for position, (value, names) in enumerate(zip(args, self._names, strict=True)):
+        for position, (value, names) in enumerate(zip(args, self._names, strict=False)):
             if isinstance(value, Tensor):
                 shape = value.shape
                 key.append((value.dtype, value.device, len(shape), shape[len(names) :]))
@@ -109,7 +109,7 @@ class Binder:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         for item in value:
             yield from leaves(item)
     else:
@@ -120,8 +120,8 @@ def _describe(value: Any, hint: Any) -> Any:
     if isinstance(value, Tensor):
         names = _dynamic_names(hint)
         return TensorSpec(value.dtype, str(value.device), (*names, *value.shape[len(names) :]))
-    if type(value) is tuple:
-        item_hint = typing.get_args(hint)[0] if typing.get_origin(hint) is tuple else None
+    if type(value) in (tuple, list):
+        item_hint = typing.get_args(hint)[0] if typing.get_origin(hint) in (tuple, list) else None
         return tuple(_describe(item, item_hint) for item in value)
     if isinstance(value, tuple):
         return _same_kind(value, list(map(_describe, value, _field_hints(type(value)))))

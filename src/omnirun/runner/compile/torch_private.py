@@ -1,6 +1,6 @@
 """All of the compiler's use of torch's private API. If any of it fails, the Compiler says so and does without.
 
-Importing Dynamo and Inductor takes seconds, so a start that finds its builds never calls into this file.
+Importing Dynamo and Inductor takes seconds, so a CPU engine that finds its builds never calls into this file.
 """
 
 import json
