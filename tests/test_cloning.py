@@ -163,13 +163,6 @@ def test_a_flac_file_without_its_length_is_read_whole():
     np.testing.assert_allclose(read_reference(bytes(streamed)).samples, recording(0)[0], atol=1e-4)
 
 
-def mp3_without_its_first_frame():
-    """It opens with noise, so a length that is guessed from its first bit rate is too short."""
-    sound = np.concatenate([np.random.default_rng(0).normal(0, 0.3, 24_000), np.sin(np.arange(400_000) / 9) / 9])
-    soundfile.write(file := io.BytesIO(), sound, 24_000, format="MP3", bitrate_mode="VARIABLE", compression_level=0.2)
-    return file.getvalue()[file.getvalue().index(b"\xff\xf3", 4) :]
-
-
 def wav_bytes(samples, rate):
     soundfile.write(file := io.BytesIO(), samples, rate, format="WAV")
     return file.getvalue()
@@ -181,10 +174,8 @@ def wav_bytes(samples, rate):
         (lambda: "no/such.wav", "is not a file"),
         (lambda: ".", "is not a file"),
         (lambda: "~me.wav", "is not a file"),
-        (lambda: (whole := wav_bytes(*recording(0)))[:40] + bytes(4) + whole[44:], "its true length"),
-        (lambda: mp3_without_its_first_frame(), "its true length"),
-        (lambda: __file__, "is not WAV, FLAC, MP3 or Ogg"),
-        (lambda: b"", "is not WAV, FLAC, MP3 or Ogg"),
+        (lambda: __file__, "is not WAV, FLAC, MP3, M4A, Ogg or WebM"),
+        (lambda: b"", "is not WAV, FLAC, MP3, M4A, Ogg or WebM"),
         (lambda: wav_bytes(*recording(0, 61, 8000)), "lasts over 60 s"),
         (lambda: wav_bytes(*recording(0, 0.1)), "lasts 0.10 s"),
         (lambda: wav_bytes(np.zeros(9000), 8000), "is silent"),

@@ -1,22 +1,31 @@
 """Recordings: of a voice to clone, or for a model to listen to."""
 
+import contextlib
+import functools
 import hashlib
 import os
 import tempfile
-from typing import BinaryIO
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, BinaryIO
 
 import attrs
 import numpy as np
-import soundfile
 
 from omnirun.errors import RequestError
 from omnirun.files import user_path
 from omnirun.request.payload import to_tensor
 from omnirun.request.result import Samples
 
+if TYPE_CHECKING:
+    import av
+
 _MIN_RATE, _MAX_RATE, _MAX_CHANNELS = 1000, 192_000, 8
 _MAX_VALUES = 60 * _MAX_RATE * _MAX_CHANNELS  # in all channels; a small file can decode to any number
 _SILENT = 1e-4  # -80 dBFS
+_CANCELLED = 0.05  # channels that keep less of their energy than this when added have opposite signs
+# FFmpeg's names for the containers that hold their own sound. Playlists and scripts, which name other files and URLs,
+# must stay off this list, because a recording may be a stranger's upload.
+_CONTAINERS = "wav,w64,aiff,au,caf,nistsphere,voc,ircam,flac,mp3,aac,amr,ogg,mov,matroska,asf,avi"
 
 
 @attrs.frozen(eq=False)
@@ -73,32 +82,97 @@ def _read(source: object, name: str, shortest: float, longest: int) -> Reference
     if not shortest <= (seconds := len(samples) / rate) <= longest:
         length = f"over {longest}" if seconds > longest else f"{seconds:.2f}"
         raise RequestError(f"{name} lasts {length} s. Give {shortest} to {longest} s of speech.")
-    mono = samples.mean(1)
+    mono = _mixed_down(samples)
     if not np.isfinite(mono).all():
         raise RequestError(f"{name} holds samples that are not numbers. Export it again.")
     return Reference(mono, rate)
 
 
-class _Forwards(soundfile.SoundFile):  # type: ignore[misc]
-    """soundfile seeks after each read, which fails in a FLAC file that was streamed."""
-
-    def seekable(self) -> bool:
-        return False
-
-
 def _decode(file: BinaryIO, name: str, longest: int) -> tuple[Samples, int]:
-    """Up to just past the limit. libsndfile gets a descriptor: in a Python file's callbacks it would swallow Ctrl-C."""
+    """The first audio track as [samples, channels], and its rate. Decoding stops just past the limit on length."""
+    import av
+
+    # FFmpeg gets a descriptor and no other protocol, so it can open nothing else. It would swallow Ctrl-C in the
+    # callbacks of a Python file.
+    options = {
+        "fd": str(file.fileno()),
+        "protocol_whitelist": "fd",
+        "format_whitelist": _CONTAINERS,
+        "codec_whitelist": _audio_decoders(),
+    }
     try:
-        with _Forwards(os.dup(file.fileno())) as audio:
-            longest = _allowed_seconds(name, audio.channels, rate := audio.samplerate, longest)
-            samples = audio.read(min(audio.frames, longest * rate + 1), "float32", always_2d=True)
-            unread = os.fstat(file.fileno()).st_size - 1.05 * os.lseek(file.fileno(), 0, os.SEEK_CUR) > 4096
-            # It stops at the length that a header gives, or that it guesses from an MP3's first frame.
-            if unread and len(samples) <= longest * rate and (audio.format == "MP3" or not len(samples)):
-                raise RequestError(f"{name}'s header does not give its true length. Save it again, or as WAV.")
-            return samples, rate
-    except soundfile.SoundFileError:
-        raise RequestError(f"{name} is damaged, or is not WAV, FLAC, MP3 or Ogg. Save it as one of those.") from None
+        with av.open("fd:", container_options=options, metadata_errors="ignore") as container:
+            if not container.streams.audio:
+                raise RequestError(f"{name} has no audio track. Give a recording of speech.")
+            return _gathered(_frames(container), name, longest)
+    except (av.FFmpegError, EOFError):
+        raise RequestError(
+            f"{name} is damaged, or is not WAV, FLAC, MP3, M4A, Ogg or WebM. Save it as one of those."
+        ) from None
+
+
+def _frames(container: "av.container.InputContainer") -> Iterator["av.AudioFrame"]:
+    """Raises EOFError if a part of the sound is known to be missing."""
+    import av
+
+    stream, kind = container.streams.audio[0], container.format.name
+    length = 0
+    for packet in container.demux(stream):
+        try:
+            frames = stream.decode(packet)
+        except av.InvalidDataError:
+            if kind in ("mp3", "aac", "wav"):  # a tag, some padding or half a last sample arrives as a packet of sound
+                continue
+            raise
+        length += sum(frame.samples for frame in frames)
+        yield from frames
+    if kind == "flac" and length < (stream.duration or 0):  # FFmpeg passes over a damaged stretch without an error
+        raise EOFError
+
+
+def _gathered(frames: Iterable["av.AudioFrame"], name: str, longest: int) -> tuple[Samples, int]:
+    import av
+
+    to_floats = av.AudioResampler(format="flt")  # interleaved, with the same channels and rate
+    values = bytearray()
+    channels, rate, length = 0, 0, 0
+    for frame in frames:
+        if not length:
+            channels, rate = frame.layout.nb_channels, frame.sample_rate
+            longest = _allowed_seconds(name, channels, rate, longest)
+        if (frame.layout.nb_channels, frame.sample_rate) != (channels, rate):
+            raise RequestError(f"{name} changes its rate or its channels part of the way through. Export it again.")
+        for converted in to_floats.resample(frame):
+            values += converted.to_ndarray().tobytes()
+        length += frame.samples
+        if length > longest * rate:
+            break
+    if not length:
+        raise RequestError(f"{name} holds no sound. Give a recording of speech.")
+    return np.frombuffer(values, np.float32).reshape(-1, channels), rate
+
+
+@functools.cache
+def _audio_decoders() -> str:
+    """Given any others, FFmpeg would decode a video's first pictures, of whatever size, while it opens the file."""
+    import av
+
+    names = []
+    for name in av.codecs_available:
+        with contextlib.suppress(ValueError):  # it is only an encoder
+            if av.Codec(name, "r").type == "audio":
+                names.append(name)
+    return ",".join(names)
+
+
+def _mixed_down(samples: Samples) -> Samples:
+    """The mean of the channels, or the loudest of them if a miswired microphone has made them cancel out."""
+    mean: Samples = samples.mean(1)
+    energies = np.einsum("sc,sc->c", samples, samples)
+    energy_of_sum = np.einsum("s,s->", mean, mean) * len(energies) ** 2
+    if energy_of_sum < _CANCELLED * energies.sum():
+        return samples[:, int(energies.argmax())].copy()
+    return mean
 
 
 def _by_channel(values: object, name: str) -> Samples:
