@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from support import DATA, TINY_TTS, assert_idle, build, joined, load
 
 from omnirun import Request
-from omnirun.engine.narration import derived_seed
+from omnirun.engine.engine import generate_by_segment
+from omnirun.engine.narration import Progress, derived_seed
 from omnirun.request.segments import split, spoken_length
 
 SENTENCES = (DATA / "sentences.txt").read_text().splitlines()
@@ -204,6 +205,57 @@ def test_a_bad_text_file_is_refused_with_its_cause(speech_engine, tmp_path, cont
     if content:
         (tmp_path / "a.txt").write_bytes(content)
     assert cause in speech_engine.generate([Request(text_file=tmp_path / "a.txt")])[0].error
+
+
+@pytest.mark.parametrize(
+    ("start", "kind"),
+    [
+        (b"1\r\n00:00:01,000 --> 00:00:02,500\r\n", "SRT subtitles"),
+        (b"\xef\xbb\xbf\nWEBVTT\n\n00:01.000 --> 00:02.000\n", "WebVTT subtitles"),
+        (b"0:00:01.000,0:00:02.000\n", "SBV subtitles"),
+        (b"[Script Info]\n", "SubStation Alpha subtitles"),
+        (b"[ar:Someone]\n[00:12.00]", "LRC lyrics"),
+        (b"{\\rtf1\\ansi ", "RTF"),
+        (b"<!DOCTYPE html>\n<p>", "HTML"),
+        (b"% A paper\n\\documentclass{article}", "LaTeX"),
+        (b"%PDF-1.7\n%\xe2\xe3\n", "PDF"),
+        (b"PK\3\4\0\0", "DOCX"),
+    ],
+)
+def test_a_file_with_more_than_words_is_refused_by_its_format(speech_engine, tmp_path, start, kind):
+    (tmp_path / "a.txt").write_bytes(start + b"Hello there.")
+    assert f"is {kind}" in speech_engine.generate([Request(text_file=tmp_path / "a.txt")])[0].error
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("a.txt", "\ufeffOne.\n\ufeff\nTwo.\ufeffThree.", ["One.", "Two.", "Three."]),
+        ("a.txt", "1\n\n12:30 came. [Laughs]", ["1", "12:30 came.", "[Laughs]"]),
+        ("a.md", "# One\n\nIt is **so**. See [this](https://a.b/c).", ["One", "It is so.", "See this."]),
+    ],
+)
+def test_what_is_said_of_a_file(demo, tmp_path, name, content, said):
+    (tmp_path / name).write_text(content, encoding="utf-8")
+    script = demo.loop.intake.plan(Request(text_file=tmp_path / name, split="sentence"), "")
+    assert [segment.text for segment in script.segments] == said
+
+
+def test_the_language_of_the_request_cuts_its_text(speech_engine):
+    request = Request(text="Termin: 14. August.", split="sentence", max_tokens=1)
+    results = speech_engine.generate(attrs.evolve(request, language=name) for name in ("German", "English"))
+    assert [len(result.token_ids) for result in results] == [1, 2]
+
+
+@pytest.mark.parametrize(("rules", "rest"), [(1, ["August im Hof.", "Kommt alle."]), (2, ["Kommt alle."])])
+def test_a_text_resumes_under_the_rules_that_it_began_with(demo, rules, rest):
+    request = Request(text="Es ist am 14. August im Hof. Kommt alle.", split="sentence", seed=5, max_tokens=40)
+    chunks = list(generate_by_segment(demo.engine, [(request, Progress(1, 1920, rules))]))
+    alone = demo.engine.generate(Request(text=text, seed=derived_seed(5, n, 0)) for n, text in enumerate(rest, 1))
+    assert len(chunks) == len(rest)
+    for chunk, expected in zip(chunks, alone, strict=True):
+        np.testing.assert_allclose(chunk.audio, expected.audio, atol=1e-5)
+    assert Progress(1, 1920, rules).after(chunks[0]) == (2, 1920 + len(chunks[0].audio), rules)
 
 
 def test_only_a_voice_that_may_change_gets_a_warning(speech_engine, caplog):

@@ -36,13 +36,14 @@ class Call:
     def add(self, index: int, request: Request, done: Progress | None = None) -> Plan | RequestError:
         """`done` is what an earlier run has read of a long text. A request that cannot run gets an error result."""
         loop, put, live = self._driver.loop, self._channel.put, self._delivery == "live"
+        done = done or Progress()
         try:
-            plan = loop.intake.plan(checked(request), id_of(request, index))
+            plan = loop.intake.plan(checked(request), id_of(request, index), rules=done.rules)
         except RequestError as error:
             self._ready.append(refusal(request, index, error))
             return error
         if isinstance(plan, Script):
-            batch, done = loop.max_batch, done or Progress()
+            batch = loop.max_batch
             narration = Narration(loop.intake, plan, index, lambda *x: put(x), max_batch=batch, live=live, done=done)
             self._narrations[narration] = []
             self._everyones[id(narration)] = narration

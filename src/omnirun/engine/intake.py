@@ -13,11 +13,12 @@ from omnirun.engine.cloning import conditioned
 from omnirun.engine.settings import export_params, sampling_params
 from omnirun.errors import ConfigError, RequestError
 from omnirun.models.model import Model
+from omnirun.request.paragraphs import paragraphs
 from omnirun.request.payload import digest, flatten_information, to_tensor
 from omnirun.request.prepared import ABSENT, InputRows, PreparedRequest, Prompt
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated, with_defaults
-from omnirun.request.segments import LONGEST_UNSPLIT, Segment, paragraphs, split, spoken_length
-from omnirun.request.text_file import MAX_CHARACTERS, read_text_file
+from omnirun.request.segments import LONGEST_UNSPLIT, Segment, split, spoken_length
+from omnirun.request.text_file import MAX_CHARACTERS, read_text_file, spoken_text
 from omnirun.request.voices import VoiceFolder
 
 logger = logging.getLogger(__name__)
@@ -73,12 +74,15 @@ class Intake:
             raise ConfigError(f"the checkpoint's generation_config.json has a bad value. Correct {error}") from None
 
     @refusing()
-    def plan(self, request: Request, request_id: str, *, quiet: bool = False) -> Plan:
+    def plan(self, request: Request, request_id: str, *, quiet: bool = False, rules: int = 2) -> Plan:
+        """`rules` is the version of the rules that cut a long text."""
         asked, speech = self.merge(request), self.model.speech
         if from_file := self.prompt_field(asked, any_length=True) == "text_file":
             text = read_text_file(str(asked.text_file))
+            if speech and rules > 1:
+                text = spoken_text(str(asked.text_file), text)
             asked = attrs.evolve(asked, text=text if speech or asked.raw else text.strip(), text_file=None)
-        if not (speech and (segments := self._segments(asked, from_file))):
+        if not (speech and (segments := self._segments(asked, from_file, rules))):
             if speech and from_file:
                 asked = attrs.evolve(asked, text="\n".join(paragraphs(text)))
             return self.prepare_merged(asked, request_id, quiet=quiet)
@@ -194,7 +198,7 @@ class Intake:
             self._warned.add(message)
             logger.warning(message)
 
-    def _segments(self, request: Request, from_file: bool) -> list[Segment]:
+    def _segments(self, request: Request, from_file: bool, rules: int) -> list[Segment]:
         """Empty for a text that is spoken in one go."""
         text, mode = request.text or "", request.split or "auto"
         if len(text) > MAX_CHARACTERS:
@@ -203,7 +207,7 @@ class Intake:
             analysed = request.max_tokens == 0 or export_params(request, self.model).by_position
             if analysed or not (from_file or spoken_length(text) > LONGEST_UNSPLIT):
                 return []
-        return [] if mode == "none" else split(text, pack=mode == "auto")
+        return [] if mode == "none" else split(text, pack=mode == "auto", language=request.language, rules=rules)
 
     def _refuse_huge(self, request: Request) -> None:
         """With a margin, since a cut can add tokens. `_fit` makes the exact check."""

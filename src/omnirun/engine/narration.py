@@ -26,9 +26,11 @@ _AHEAD = 2  # batches of segments that may be started before the first of them i
 class Progress(NamedTuple):
     segments: int = 0
     samples: int = 0
+    rules: int = 2  # the version of the rules that cut the text; see request/segments.py
 
     def after(self, segment: Result) -> "Progress":
-        return Progress(self.segments + 1, self.samples + (0 if segment.audio is None else len(segment.audio)))
+        length = 0 if segment.audio is None else len(segment.audio)
+        return self._replace(segments=self.segments + 1, samples=self.samples + length)
 
 
 @attrs.define
@@ -59,7 +61,7 @@ class Narration:
         self.interrupted = False  # any thread may set it
         self._intake, self._script, self._deliver = intake, script, functools.partial(deliver, self)
         self._window, self._live = _AHEAD * max_batch, live
-        self._head, self._samples = done
+        self._head, self._samples = done.segments, done.samples
         self._readings: dict[int, _Reading] = {}
         self._new: list[Tracker] = []
         self._failure: Result | None = None

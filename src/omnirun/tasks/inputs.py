@@ -3,6 +3,8 @@
 import hashlib
 import itertools
 import json
+import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,6 +15,7 @@ import attrs
 from omnirun import files
 from omnirun.errors import ConfigError, RequestError
 from omnirun.request.request import Request, lifted, with_files
+from omnirun.request.text_file import markup_format
 from omnirun.tasks.disk_map import DiskMap
 
 BAD_ID = f"this id cannot name a file. {files.NAME_RULE}"
@@ -20,8 +23,10 @@ _LIST_COLUMNS = {  # Seed-TTS's forms, by their number of columns; the last of f
     2: ("id", "text"),
     3: ("id", "text", "ref_audio"),
     4: ("id", "ref_text", "ref_audio", "text"),
-    5: ("id", "ref_text", "ref_audio", "text"),
+    5: ("id", "ref_text", "ref_audio", "text", "true_audio"),
 }
+_AUDIO_SUFFIX = re.compile(r"\.(wav|flac|mp[34]|m4[ab]|aac|og[ag]|opus|webm|mk[av]|mov|aif[fc]?|caf|amr|wma)\Z", re.I)
+_BOM = "\ufeff"
 
 
 @attrs.frozen
@@ -55,6 +60,7 @@ class InputFile:
                 f"input '{name}' must end in .txt (a request a line), .jsonl (an object a line) or .lst (Seed-TTS)."
             )
         self._parse = _PARSERS[suffix]
+        self._refuse_markup()
         digest, self.count = hashlib.sha256(), 0
         for _, text in self._lines():
             digest.update(f"{text}\n".encode())
@@ -68,7 +74,7 @@ class InputFile:
         for index, (line, text) in enumerate(self._lines() if self.path else self._piped):
             row_id = str(index)
             try:
-                fields = self._parse(text)
+                fields = self._parse(text, folder)
                 if type(fields.get("id")) in (int, str):
                     row_id = fields["id"] = str(fields["id"])
                 elif fields.get("id") is not None:
@@ -84,13 +90,19 @@ class InputFile:
             else:
                 yield Row(index, line, row_id, request, len(text))
 
+    def _refuse_markup(self) -> None:
+        """Other formats are left alone, since a prompt may well begin as HTML or LaTeX does."""
+        kind = markup_format("\n".join(text for _, text in itertools.islice(self._lines(), 2))) or ""
+        if kind == "RTF" or kind.endswith("subtitles"):
+            raise ConfigError(f"input '{self.path}' is {kind}. Save it as plain text, with one request on each line.")
+
     def _lines(self) -> Iterator[tuple[int, str]]:
         try:
             with self._open() as file:
                 for number, line in enumerate(file, start=1):
                     if "\0" in line:  # UTF-16 without a byte order mark is valid UTF-8, full of these
                         raise UnicodeError
-                    if text := line.strip():
+                    if text := line.strip().strip(_BOM).strip():  # joined files keep their byte order marks
                         yield number, text
         except UnicodeError:
             raise ConfigError(f"input '{self.path or '-'}' is not UTF-8 text. Save it as UTF-8.") from None
@@ -104,10 +116,16 @@ class InputFile:
         return open(sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", closefd=False)
 
 
-def _json_fields(text: str) -> dict[str, Any]:
+def _text_fields(text: str, folder: Path) -> dict[str, Any]:
+    _refuse_joined(text)
+    return {"text": text}
+
+
+def _json_fields(text: str, folder: Path) -> dict[str, Any]:
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError) as error:
+        _refuse_joined(text)
         reason = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         raise RequestError(f"not valid JSON ({reason}). Write one object on each line.") from None
     if not isinstance(fields, dict):
@@ -115,17 +133,33 @@ def _json_fields(text: str) -> dict[str, Any]:
     return fields
 
 
-def _list_fields(text: str) -> dict[str, Any]:
+def _list_fields(text: str, folder: Path) -> dict[str, Any]:
+    _refuse_joined(text)
     columns = [column.strip() for column in text.split("|")]
     if len(columns) not in _LIST_COLUMNS:
         raise RequestError(f"it has {len(columns)} columns. Write id|prompt_text|prompt_wav|target_text, or id|text.")
-    fields = dict(zip(_LIST_COLUMNS[len(columns)], columns, strict=False))
+    fields = dict(zip(_LIST_COLUMNS[len(columns)], columns, strict=True))
+    for recording in fields.get("ref_audio"), fields.pop("true_audio", None):
+        if recording and not (_AUDIO_SUFFIX.search(recording) or os.path.isfile(folder / files.user_path(recording))):
+            raise RequestError(
+                f"{recording[:100]!r} stands in a recording's column, but names none. "
+                "A bar always starts a new column, so write a text that holds one in a .jsonl file."
+            )
     fields["id"] = fields["id"].removesuffix(".wav")
     return {name: value for name, value in fields.items() if value or name in ("id", "text")}
 
 
-_PARSERS: dict[str, Callable[[str], dict[str, Any]]] = {
-    ".txt": lambda text: {"text": text},
+def _refuse_joined(text: str) -> None:
+    if _BOM in text:
+        raise RequestError(
+            "it has a byte order mark (U+FEFF) inside, as when files are joined and the first has no last line end. "
+            "Start a new line there, or remove the mark."
+        )
+
+
+# Each takes a line, and the folder at which its paths start.
+_PARSERS: dict[str, Callable[[str, Path], dict[str, Any]]] = {
+    ".txt": _text_fields,
     ".jsonl": _json_fields,
     ".lst": _list_fields,
 }

@@ -39,7 +39,7 @@ class TextBridge:
         self._unmarked = Unmarked(in_reasoning=begun.rfind("<think>") > begun.rfind("</think>"))
         limit = max(min(LONGEST_UNSPLIT, int(_USABLE * (intake.speaker.max_len - taken))), 4)
         limit = sys.maxsize // 2 if talker.split == "none" else limit
-        self._utterances = Utterances(limit, every_sentence=talker.split == "sentence")
+        self._utterances = Utterances(limit, every_sentence=talker.split == "sentence", language=talker.language)
 
     def __call__(self, chunk: Result, *, last: bool) -> list[Payload]:
         pieces = self._utterances.feed(self._unmarked.feed(chunk.text or "", last=last), last=last)

@@ -1,0 +1,44 @@
+"""Which language's rules cut a text into sentences."""
+
+import re
+from collections import Counter
+
+# Qwen3-TTS's names. Chinese, Japanese and Korean have no abbreviations that end in a full stop, so they need no rules
+# of their own, and what they quote in Latin letters is cut by its own language.
+_CODES = {
+    "english": "en",
+    "german": "de",
+    "french": "fr",
+    "spanish": "es",
+    "italian": "it",
+    "portuguese": "pt",
+    "russian": "ru",
+}
+# Frequent words, and letters, that tell these languages apart. On a tie the earlier language wins.
+_WORDS = {
+    "en": "the and of to is are was were it that this with for you he she we they not have has his her at on by from i",
+    "de": "der die das den dem des und ist sind ein eine nicht mit von zu im am auf wir ich sie er es bei aus bzw nr",
+    "fr": "le la les de des du un une et est sont que qui pas dans pour sur avec il elle nous vous je au ce en ne",
+    "es": "el la los las de del un una y es son que no en por para con se su al lo está pero muy como",
+    "it": "il la lo gli le di del della un una e è sono che non per con si da nel alla ha ma anche qui",
+    "pt": "o os de do da dos das um uma e é são que não em no na por para com se ao está mas foi como",
+}
+_LETTERS = {"de": "[äöüß]", "fr": "[êëîïûœ]", "es": "[ñ¿¡]", "it": "[ìò]", "pt": "[ãõ]", "ru": "[\u0430-\u044f]+"}
+_SAMPLE = 2000  # characters
+
+
+def language_code(name: str | None) -> str | None:
+    """Of a request's `language`. None if the text has to tell."""
+    return _CODES.get((name or "").lower())
+
+
+def detect_language(text: str, default: str = "en") -> str:
+    """The code of the language in which a text begins. `default` wins unless another has more evidence."""
+    sample = text[:_SAMPLE].lower()
+    counts = Counter(re.findall(r"\w+", sample))
+    scores = Counter({default: 0})
+    for code, words in _WORDS.items():
+        scores[code] += sum(counts.get(word, 0) for word in words.split())
+    for code, letters in _LETTERS.items():
+        scores[code] += len(re.findall(letters, sample))
+    return scores.most_common(1)[0][0]
