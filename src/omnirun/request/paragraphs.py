@@ -35,7 +35,7 @@ def paragraphs(text: str) -> Iterator[str]:
             continue
         block = list(group)
         width = _wrapped_at(block)
-        parts = []
+        parts: list[str] = []
         for line, following in itertools.pairwise(block):
             if _ends_paragraph(line, following, width):
                 yield " ".join("".join([*parts, line.lstrip()]).split())

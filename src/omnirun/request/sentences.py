@@ -13,9 +13,10 @@ WIDE = "\u1100-\u11ff\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff\uff00-\uff60\U00020
 CLOSERS = "(?: »|[\"'\u201c\u201d\u2019«»)\\]）」』】》*_])*+"
 LOOKAHEAD = 32  # no decision here depends on more characters after its place than this
 
-_WIDE_MARK = f"[。｡！？]++|(?<=[{WIDE}])(?<![\\dＡ-ｚ])(?:．|[.!?]++(?=[{WIDE}]))"
+_WIDE_MARK = f"(?<![。｡！？])[。｡！？]++|(?<=[{WIDE}])(?<![\\dＡ-ｚ])(?:．|[.!?]++(?=[{WIDE}]))"
 _WIDE_STOP = f"(?:{_WIDE_MARK})[\u201d\u2019）」』】》]*+(?![とっ]) ?"
 STOP = re.compile(f"(?P<wide>{_WIDE_STOP})|[.!?…।؟]{CLOSERS} ")
+_MARK = re.compile("[.!?…।؟。｡！？．]")  # with which a STOP begins
 _NEXT_WORD = re.compile(r"(?:[—\u2013] )?(\S{0,20})")  # after a dash, with which a narrator follows a line of dialogue
 
 # What sentencex 1.0 does not know, or knows in only some of the languages that use it.
@@ -57,8 +58,9 @@ NUMBER = re.compile(
 def sentences(paragraph: str, language: str) -> Iterator[str]:
     """They add up to the paragraph, whose only white space is the space. `language` is a code such as `de`."""
     start = 0
-    for stop in STOP.finditer(paragraph):
-        if ends_sentence(stop, language):
+    for mark in _MARK.finditer(paragraph):  # a search for STOP itself is far slower, and holds the GIL as long
+        stop = STOP.match(paragraph, mark.start()) if mark.start() >= start else None
+        if stop and ends_sentence(stop, language):
             yield paragraph[start : stop.end()]
             start = stop.end()
     yield paragraph[start:]

@@ -38,7 +38,7 @@ def read_text_file(name: str) -> str:
         for signature, kind in _BINARY_FORMATS.items():
             if start.startswith(signature):
                 raise _not_plain(name, kind) from None
-        raise RequestError(f"text_file {name!r} is not UTF-8 text. Save it as UTF-8.") from None
+        raise RequestError(f"text_file {name!r} is not UTF-8 text, or holds a NUL. Save it as UTF-8.") from None
     except OSError as error:
         raise RequestError(f"text_file cannot be read: {error}") from None
     if len(text) > MAX_CHARACTERS:

@@ -105,7 +105,9 @@ class InputFile:
                     if text := line.strip().strip(_BOM).strip():  # joined files keep their byte order marks
                         yield number, text
         except UnicodeError:
-            raise ConfigError(f"input '{self.path or '-'}' is not UTF-8 text. Save it as UTF-8.") from None
+            raise ConfigError(
+                f"input '{self.path or '-'}' is not UTF-8 text, or holds a NUL. Save it as UTF-8."
+            ) from None
         except OSError as error:
             raise ConfigError(f"the input cannot be read: {error}") from None
 
