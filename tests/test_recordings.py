@@ -91,6 +91,15 @@ def test_what_phones_and_browsers_record(tmp_path, container, codec, rate, optio
     assert min(errors) < 0.1 * np.linalg.norm(expected[:rate])
 
 
+@pytest.mark.parametrize("rate", [8000, 22_050, 44_100])
+@pytest.mark.parametrize("seconds", [0.3, 1, 2])
+def test_a_vorbis_file_gains_no_padding(rate, seconds):
+    sound = sweep(rate)[: round(seconds * rate)]
+    samples = read_reference(written(sound, rate, format="OGG")).samples
+    assert 0 <= len(sound) - len(samples) <= 128  # FFmpeg can drop half a short block from a file of one page
+    np.testing.assert_allclose(samples, sound[: len(samples)], atol=0.1)
+
+
 def test_channels_that_cancel_out_give_the_louder_one():
     path = DATA / "recordings/antiphase.wav"
     left = soundfile.read(path, dtype="float32")[0][:, 0]

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _MIN_RATE, _MAX_RATE, _MAX_CHANNELS = 1000, 192_000, 8
 _MAX_VALUES = 60 * _MAX_RATE * _MAX_CHANNELS  # in all channels; a small file can decode to any number
 _SILENT = 1e-4  # -80 dBFS
+_VORBIS_BLOCK = 4096  # the most samples that a packet holds
 _CANCELLED = 0.05  # channels that keep less of their energy than this when added have opposite signs
 # FFmpeg's names for the containers that hold their own sound. Playlists and scripts, which name other files and URLs,
 # must stay off this list, because a recording may be a stranger's upload.
@@ -104,7 +105,14 @@ def _decode(file: BinaryIO, name: str, longest: int) -> tuple[Samples, int]:
         with av.open("fd:", container_options=options, metadata_errors="ignore") as container:
             if not container.streams.audio:
                 raise RequestError(f"{name} has no audio track. Give a recording of speech.")
-            return _gathered(_frames(container), name, longest)
+            samples, rate = _gathered(_frames(container), name, longest)
+            stream = container.streams.audio[0]
+            is_vorbis = (container.format.name, stream.codec_context.name) == ("ogg", "vorbis")
+            stated = stream.duration or 0
+            # FFmpeg leaves the last block's padding on a Vorbis stream that fits in one Ogg page.
+            if is_vorbis and stated and 0 < len(samples) - stated < _VORBIS_BLOCK:
+                samples = samples[:stated]
+            return samples, rate
     except (av.FFmpegError, EOFError):
         raise RequestError(
             f"{name} is damaged, or is not WAV, FLAC, MP3, M4A, Ogg or WebM. Save it as one of those."
