@@ -8,6 +8,7 @@ import attrs
 
 from omnirun import machine
 from omnirun.engine.intake import Intake
+from omnirun.engine.masks import Masks
 from omnirun.engine.tracker import Tracker
 from omnirun.errors import RequestError
 from omnirun.request.prepared import PreparedRequest
@@ -75,6 +76,7 @@ class StepLoop:
         self.device = runner.context.device
         self._overlap = (self.device.type == "cuda" if overlap is None else overlap) and not self._drafter
         self._threads = ThreadGovernor()
+        self._masks = Masks(scheduler)
         self._unread: tuple[list[int], AsyncModelRunnerOutput] | None = None
 
     @property
@@ -142,6 +144,7 @@ class StepLoop:
     def _step(self) -> None:
         if self._unread and self.scheduler.may_preempt:
             self._end(self._read())
+        self._masks.recall()
         plan = self.scheduler.schedule()
         self._draft(plan)
         self._execute(plan)
@@ -150,11 +153,12 @@ class StepLoop:
         ended = self._read()
         if not plan.num_scheduled_tokens:
             self._end(ended)
+            self._masks.wait()
             return
-        going = [self.trackers[key] for key in plan.num_scheduled_tokens if key not in ended.reasons]
-        grammars = {tracker.key: tracker.matcher.compute_bitmask() for tracker in going if tracker.matcher}
-        output = self.runner.sample_tokens(grammars, ended.reasons)
-        self._unread = [tracker.key for tracker in going], output
+        going = [key for key in plan.num_scheduled_tokens if key not in ended.reasons]
+        masks, late = self._masks.collect([self.trackers[key] for key in going], plan)
+        output = self.runner.sample_tokens(masks, [*ended.reasons, *late])
+        self._unread = [key for key in going if key not in late], output
         self._end(ended)
         # First audio that has reached the host does not wait for the next step to be launched.
         if not self._overlap or (any(not self.trackers[key].samples for key in output.audio_keys) and output.ready):

@@ -101,4 +101,4 @@ def _grammar(request: Request, model: Model) -> str | None:
         raise RequestError("json_schema and regex each give a grammar. Keep one.")
     if model.vocabulary is None:
         raise RequestError("a grammar needs a tokenizer, and this checkpoint has none. Add its tokenizer files.")
-    return model.vocabulary.compile_grammar(request.json_schema, request.regex)
+    return model.vocabulary.grammars.compile(request.json_schema, request.regex)

@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,12 +10,10 @@ from torch import Tensor
 
 from omnirun.engine.text_stream import TextStream, prompt_context
 from omnirun.models.model import Model
+from omnirun.models.text.grammar import Matcher
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import FinishReason, Result, Samples, TokenLogprob
 from omnirun.runner.output import ModelRunnerOutput
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 GRAMMAR_FAILED = "the grammar cannot be completed, or grew too complex to follow. Simplify it."
 
@@ -52,7 +49,9 @@ class Tracker:
         if model.vocabulary:
             decode = model.vocabulary.decode
             self._stream = TextStream(decode, sampling.stop, prompt_context(request, decode))
-        self.matcher = model.vocabulary.matcher(sampling.grammar) if model.vocabulary and sampling.grammar else None
+        self.matcher: Matcher | None = None
+        if model.vocabulary and sampling.grammar and request.max_tokens:
+            self.matcher = model.vocabulary.grammars.matcher(sampling.grammar)
 
     @property
     def has_news(self) -> bool:
@@ -133,7 +132,7 @@ class Tracker:
         sampling, token_id = self.request.sampling, codes[0]
         self._token_ids.append(token_id)
         # A matcher that has failed allows only EOS.
-        if self.matcher and token_id in self._model.eos_token_ids and not _has_matched(self.matcher):
+        if self.matcher and token_id in self._model.eos_token_ids and not self.matcher.has_matched():
             self.error = GRAMMAR_FAILED
         if token_id in sampling.stop_token_ids:
             return "stop"
@@ -142,12 +141,10 @@ class Tracker:
             self._codes.append(codes)
         if self._stream and self._stream.add(token_id, may_stop=self.frames >= sampling.min_tokens):
             return "stop"
-        if self.matcher:
-            if not self.matcher.consume_token(token_id) or (
-                self.matcher.is_stopped() and not _has_matched(self.matcher)
-            ):
+        if self.matcher and not self.matcher.consume(token_id):
+            if not self.matcher.has_matched():
                 self.error = GRAMMAR_FAILED
-            return "stop" if self.matcher.is_stopped() else None
+            return "stop"
         return None
 
     def _clear(self) -> None:
@@ -160,7 +157,3 @@ class Tracker:
 
     def _elapsed_ms(self) -> float:
         return 1e3 * (time.perf_counter() - self._submitted)
-
-
-def _has_matched(matcher: "LLMatcher") -> bool:
-    return not matcher.is_error() and matcher.is_accepting()

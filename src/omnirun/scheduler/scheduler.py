@@ -100,6 +100,15 @@ class Scheduler:
         if sequence := self.sequences.get(key):
             sequence.held = held
 
+    def defer(self, key: int, plan: SchedulerOutput) -> None:
+        """Take back a request's rows in `plan`, from which nothing was sampled. They are fed again after `recall`."""
+        sequence = self.sequences[key]
+        sequence.num_computed -= plan.num_scheduled_tokens[key]
+        sequence.deferred = True
+
+    def recall(self, key: int) -> None:
+        self.sequences[key].deferred = False
+
     def finish(self, key: int) -> None:
         """Drop a request, wherever it is. The runner hears of it in the next plan."""
         if sequence := self.sequences.pop(key, None):
@@ -117,7 +126,8 @@ class Scheduler:
         budget, block_size, prefills = self.config.max_step_tokens, self.pool.block_size, []
         for sequence in self._running.copy():
             done, known = sequence.num_computed, sequence.num_known
-            if sequence.paused or sequence.held or not sequence.running or done == sequence.limit:
+            waits = sequence.paused or sequence.held or sequence.deferred
+            if waits or not sequence.running or done == sequence.limit:
                 continue
             room = len(sequence.block_ids) * block_size
             if (known > room or done == room) and not self._grow(sequence, plan):

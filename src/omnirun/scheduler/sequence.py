@@ -22,6 +22,7 @@ class Sequence:
         self.num_sent_blocks = self.num_remembered_blocks = 0
         self.running = self.paused = False
         self.held = False  # it keeps its place, and is not fed
+        self.deferred = False  # the same, until its grammar's mask has come
         self.drafts: list[int] = []
         self._rows: InputRows | None = None  # made when needed, so that a long queue stays small
         self._hashes: list[bytes] = []

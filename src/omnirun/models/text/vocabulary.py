@@ -1,22 +1,18 @@
 """A text model's tokenizer, its chat template, and grammars over its tokens."""
 
 import functools
-import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from omnirun.errors import RequestError
 from omnirun.models.byte_tokenizer import decode_bytes, encode_bytes
 from omnirun.models.checkpoint import Checkpoint
+from omnirun.models.text.grammar import Grammars
 from omnirun.models.text.tokenizer_files import read_tokenizer
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
-
-# Given a free choice of white space, small models fill their whole output with it.
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    from llguidance import LLTokenizer
 
 
 @attrs.frozen(kw_only=True)
@@ -28,38 +24,15 @@ class Vocabulary:
     render_chat: Callable[[list[dict[str, Any]]], str] | None  # ends where the assistant's answer begins
     grammar_tokenizer: "Callable[[], LLTokenizer] | None"
 
-    def compile_grammar(self, json_schema: dict[str, Any] | str | None, regex: str | None) -> str:
-        """From whichever of the two is given. Raises RequestError."""
-        from llguidance import LLMatcher
-
-        name = "json_schema" if regex is None else "regex"
-        try:
-            if regex is None:
-                schema: Any = json.loads(json_schema) if isinstance(json_schema, str) else json_schema
-                grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_STYLE)
-            else:
-                grammar = LLMatcher.grammar_from_regex(regex)
-            problem = self.matcher(grammar).get_error()
-        except (ValueError, RecursionError) as error:
-            problem = str(error)
-        if problem:
-            lines = problem.strip().splitlines()
-            gist = next((line for line in lines if line.startswith("error:")), lines[0]).removeprefix("error: ")
-            raise RequestError(f"{name} cannot be used as a grammar: {gist[:200]}")
-        return grammar
+    @functools.cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.grammar_tokenizer)
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token may be part of a character, which `decode` cannot show."""
         if self.grammar_tokenizer is None:
             return self.decode([token_id]).encode()
         return self.grammar_tokenizer().decode_bytes([token_id])
-
-    def matcher(self, grammar: str) -> "LLMatcher":
-        from llguidance import LLMatcher
-
-        if self.grammar_tokenizer is None:
-            raise RequestError("it needs the checkpoint's own tokenizer and an EOS token")
-        return LLMatcher(self.grammar_tokenizer(), grammar, log_level=0)
 
 
 def load_vocabulary(checkpoint: Checkpoint, size: int, eos_token_ids: frozenset[int]) -> Vocabulary | None:

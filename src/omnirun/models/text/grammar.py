@@ -1,0 +1,190 @@
+"""JSON schemas and regexes, as masks over a text model's tokens.
+
+A few characters of grammar can cost llguidance seconds, either to build or for one mask. It lets go of the GIL for
+both, so they run in a thread of the request's own, and a slow grammar delays only that request.
+"""
+
+import concurrent.futures
+import contextlib
+import functools
+import json
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from omnirun.errors import RequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+T = TypeVar("T")
+
+_MAX_CHARACTERS = 1_000_000
+_MAX_FORCED_BYTES = 100_000  # llguidance walks through all of a fixed text at once, and tokenizes it for every mask
+_MAX_MULTIPLE = 200_000  # it visits every remainder of a multipleOf, and none of its own limits counts them
+_MAX_BUILDS = 4  # at once, since each can take 200 MB before llguidance gives up
+# Given a free choice of white space, small models fill their whole output with it.
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_KEPT_GRAMMARS = 8  # built ones, so that requests with the same grammar share the work
+_SLOW_S = 0.03  # a usual mask takes under a millisecond, and a usual build a few
+_LOWEST_PRIORITY = 19
+
+
+class _Worker:
+    """One thread, which starts with its first job and ends when this object is dropped."""
+
+    def __init__(self) -> None:
+        self._thread_ids: list[int] = []
+        self._executor = ThreadPoolExecutor(1, "omnirun-grammar", _note_thread, (self._thread_ids,))
+        self._submitted = 0.0
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        self._submitted = time.monotonic()
+        try:
+            return self._executor.submit(job)
+        except RuntimeError:  # executors take no work once the main thread has ended, though other threads may go on
+            return _finished(job())
+
+    def demote_if_slow(self) -> None:
+        """Have a job that is taking long leave the cores to the steps. Only Linux gives a thread its own priority."""
+        if self._thread_ids and time.monotonic() - self._submitted >= _SLOW_S and sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, self._thread_ids.pop(), _LOWEST_PRIORITY)
+
+
+class _Start(NamedTuple):
+    """A grammar before its first token. The matcher is only ever copied."""
+
+    matcher: "LLMatcher"
+    mask: bytes
+
+
+class Matcher:
+    """Follows one request's output through its grammar."""
+
+    def __init__(self, start: Callable[[], _Start]) -> None:
+        self._start, self._worker = start, _Worker()
+        self._matcher: LLMatcher | None = None
+        self._mask: Future[bytes] | None = None
+
+    def mask(self) -> Future[bytes]:
+        """The tokens that may come next. The other methods may be called only while this is done."""
+        if self._mask is None:
+            self._mask = self._worker.submit(self._begin)
+        elif not self._mask.done():
+            self._worker.demote_if_slow()
+        return self._mask
+
+    def has_matched(self) -> bool:
+        """Whether the output so far is a whole match."""
+        assert self._matcher
+        return not self._matcher.is_error() and self._matcher.is_accepting()
+
+    def consume(self, token_id: int) -> bool:
+        """Take the sampled token. Returns whether more can follow, and if so starts on the next mask."""
+        assert self._matcher
+        if not self._matcher.consume_token(token_id) or self._matcher.is_stopped():
+            return False
+        self._mask = self._worker.submit(self._matcher.compute_bitmask)
+        return True
+
+    def _begin(self) -> bytes:
+        start = self._start()
+        self._matcher = start.matcher.deep_copy()
+        return start.mask
+
+
+class Grammars:
+    """Builds the grammars of one vocabulary."""
+
+    def __init__(self, tokenizer: "Callable[[], LLTokenizer] | None") -> None:
+        build = functools.partial(_build, tokenizer, threading.Semaphore(_MAX_BUILDS))
+        self._start = functools.lru_cache(_KEPT_GRAMMARS)(build)
+
+    def compile(self, json_schema: dict[str, Any] | str | None, regex: str | None) -> str:
+        """Check whichever of the two is given, and return it in llguidance's form. Raises RequestError."""
+        name = "json_schema" if regex is None else "regex"
+        try:
+            grammar = _translate(json_schema, regex)
+            worker = _Worker()
+            start = worker.submit(functools.partial(self._start, grammar))
+            while not concurrent.futures.wait([start], _SLOW_S).done:
+                worker.demote_if_slow()
+            start.result()
+        except (ValueError, RecursionError) as error:
+            lines = str(error).strip().splitlines()
+            gist = next((line for line in lines if line.startswith("error:")), lines[0]).removeprefix("error: ")
+            raise RequestError(f"{name} cannot be used as a grammar: {gist[:200]}") from None
+        return grammar
+
+    def matcher(self, grammar: str) -> Matcher:
+        """For a grammar that `compile` returned. It does no work until its first mask is asked for."""
+        return Matcher(functools.partial(self._start, grammar))
+
+
+def _translate(json_schema: dict[str, Any] | str | None, regex: str | None) -> str:
+    from llguidance import LLMatcher
+
+    source = json_schema if regex is None else regex
+    text = source if isinstance(source, str) else json.dumps(source)
+    if len(text) > _MAX_CHARACTERS:
+        raise ValueError(f"it has {len(text):,} characters, and the limit is {_MAX_CHARACTERS:,}.")
+    if regex is not None:
+        return LLMatcher.grammar_from_regex(regex)
+    _check_multiples(text)
+    return LLMatcher.grammar_from_json_schema(json.loads(text), defaults=_JSON_STYLE)
+
+
+def _check_multiples(schema: str) -> None:
+    """They count together, since a schema can put several on one number. A power of ten costs nothing."""
+    multiples = [1]
+
+    def note(fields: dict[str, Any]) -> None:
+        if isinstance(value := fields.get("multipleOf"), int | float) and 0 < value < math.inf:
+            decimals = max(-int(Decimal(str(value)).normalize().as_tuple().exponent), 0)
+            multiples.append(int(Decimal(str(value)).scaleb(decimals)))
+
+    json.loads(schema, object_hook=note)
+    common = 1
+    for multiple in sorted(multiples):
+        common = math.lcm(common, multiple)
+        if common > _MAX_MULTIPLE and str(common).rstrip("0") != "1":
+            raise ValueError(
+                f"the least common multiple of its multipleOf values, without their points, is over {_MAX_MULTIPLE:,}."
+            )
+
+
+def _build(tokenizer: "Callable[[], LLTokenizer] | None", builds: threading.Semaphore, grammar: str) -> _Start:
+    """Raises ValueError."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    if tokenizer is None:
+        raise ValueError("it needs the checkpoint's own tokenizer and an EOS token")
+    # The default limits bound the lexer's states and the parser's work. A verbose error would print all those states.
+    limits = LLParserLimits(verbose_errors=False)
+    with builds:
+        matcher = LLMatcher(tokenizer(), grammar, log_level=0, limits=limits)
+        mask = matcher.compute_bitmask()
+    problem = matcher.get_error()
+    if not problem and len(matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:
+        problem = f"it starts with a fixed text that is over the limit of {_MAX_FORCED_BYTES:,} bytes."
+    if problem:
+        del matcher  # the traceback would keep it
+        raise ValueError(problem)
+    return _Start(matcher, mask)
+
+
+def _note_thread(thread_ids: list[int]) -> None:
+    thread_ids.append(threading.get_native_id())
+
+
+def _finished(result: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(result)
+    return future
