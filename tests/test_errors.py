@@ -6,12 +6,21 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from support import TINY_TTS, copy_checkpoint, edit_json, overrides
 
 from omnirun.cli import main
+from omnirun.parts import GumbelSampler
 
 SPEECH = ["+runner=ar_mtp", *overrides(TINY_TTS)]
+
+
+class Greedy(GumbelSampler):
+    """It asks for more memory than an address space holds."""
+
+    def __init__(self, config, context):
+        torch.empty(2**60, dtype=torch.uint8)
 
 
 @pytest.fixture
@@ -41,6 +50,10 @@ def refused(tmp_path, monkeypatch, capsys):
         ([*SPEECH, "text=Hello", "there"], "'there' is not key=value", "Quote"),
         ([*SPEECH, "scheduler.max_batch=1,2"], "several values", "-m"),
         ([*SPEECH, "scheduler.max_batch=many"], "scheduler.max_batch", "Expected `int`"),
+        ([*SPEECH, "scheduler.max_batch=2000000000"], "a batch of 2,000,000,000 needs", "Lower scheduler.max_batch"),
+        ([*SPEECH, "runner.audio_streamer.chunk_frames=[2000000000]"], "needs at least", "chunk_frames"),
+        ([*SPEECH, "cache.block_size=2000000000"], "has memory for 0", "cache.block_size"),
+        ([*SPEECH, "runner.sampler._target_=test_errors.Greedy"], "ran out of memory", "lower scheduler.max_batch"),
         ([*SPEECH, "model.dtype=int8"], "'int8' is not one of", "bfloat16"),
         ([*SPEECH, "model.quantize=none"], "'none' is not one of", "int4, null"),
         ([*SPEECH, "request.export=hidden"], "request.export", "[hidden]"),

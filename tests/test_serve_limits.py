@@ -6,16 +6,24 @@ import os
 import signal
 import socket
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import httpx2
 import numpy as np
 import pytest
+import uvicorn
 from serving import read_until, samples, send, serve, until
 from support import TINY_TTS
+from uvicorn.server import ServerState
+from websockets.protocol import State
+from websockets.server import ServerProtocol
 
 from omnirun.cli import main
 from omnirun.parts import GumbelSampler
+from omnirun.serve import pacing
+from omnirun.serve.socket_protocol import SocketProtocol
 
 ENDLESS = {"input": "On.", "response_format": "pcm", "max_new_tokens": 2000}
 BIG = ENDLESS | {"max_new_tokens": 300, "stream": False, "speed": 0.25, "sample_rate": 48_000}
@@ -135,6 +143,52 @@ def test_pings_keep_a_socket_open(tight):
             time.sleep(0.25)
         send(websocket, "ping")
         assert json.loads(websocket.recv(120))["type"] == "pong"
+
+
+def test_a_flood_of_messages_is_read_to_its_end_in_order(tight):
+    def utterance(padding):
+        with tight.socket() as websocket:
+            send(websocket, "session.config", seed=1, stream_audio=True)
+            for piece in "Hel", "lo.":
+                for _ in range(padding):
+                    send(websocket, "input.text", text="")
+                    websocket.pong()
+                websocket.send(json.dumps({"type": "input.text", "text": piece}) + " " * 300 * padding)
+            send(websocket, "input.done")
+            return samples(read_until(websocket, "session.done")[1])
+
+    np.testing.assert_allclose(utterance(500), expected := utterance(0), atol=1.1 / 32767)
+    assert len(expected) == 12 * 1920
+
+
+def test_frames_past_the_rate_wait_unparsed(monkeypatch):
+    monkeypatch.setattr(pacing, "time", types.SimpleNamespace(monotonic=lambda: now))
+    now, loop, transport = 1.0, mock.Mock(), mock.Mock(**{"is_closing.return_value": False})
+    protocol = SocketProtocol(uvicorn.Config(mock.Mock(), log_config=None), ServerState(), {}, loop)
+    protocol.transport, protocol.scope, protocol.conn = transport, {"state": {}}, ServerProtocol(state=State.OPEN)
+    protocol.data_received(bytes([0x89, 0x80, 0, 0, 0, 0]) * 40_000)  # pings
+
+    def pongs():
+        return sum(len(call.args[0]) for call in transport.write.call_args_list) // 2
+
+    assert 0 < pongs() < 300
+    while pongs() < 40_000:
+        transport.resume_reading.assert_not_called()
+        delay, parse = loop.call_later.call_args.args
+        now += delay
+        parse()
+    assert 40_000 / (now - 1) == pytest.approx(2000, rel=0.02)  # by the made-up clock
+    transport.resume_reading.assert_called_once()
+
+
+def test_json_of_too_many_values_is_refused_unparsed(tight):
+    for values in "1," * 300_001, "[[]]," * 100_001:
+        content = '{"input": [' + values  # it is not even whole
+        assert "limit of 300,000 values" in tight.http.post("/v1/audio/speech", content=content).text
+        with tight.socket() as websocket:
+            websocket.send(content)
+            assert "limit of 300,000 values" in read_until(websocket, "error")[0][-1]["message"]
+    assert "length <= 1000" in tight.speak(voice="abc" * 300_000).text
 
 
 def test_a_new_request_outranks_the_segments_of_a_long_text(tight):

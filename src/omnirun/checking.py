@@ -13,6 +13,8 @@ from omnirun.errors import ConfigError
 
 T = TypeVar("T")
 
+_LONGEST_NAME = 200  # the search for a near name takes time for each character
+
 Positive = Annotated[int, Meta(ge=1, lt=2**31)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
@@ -20,11 +22,12 @@ Fraction = Annotated[float, Meta(gt=0, le=1)]
 
 def unknown(kind: str, name: object, known: Iterable[str], prefix: str = "") -> str:
     """Say that `name` is not a known `kind`, and name the nearest one or, failing that, all."""
+    name = str(name)[:_LONGEST_NAME]
     names = sorted(known)
     nested = [known for known in names if known.endswith(f".{name}")]
-    nearest = sorted(nested, key=len) or difflib.get_close_matches(str(name), names, n=1)
+    nearest = sorted(nested, key=len) or difflib.get_close_matches(name, names, n=1)
     hint = f"Did you mean '{prefix}{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names) or '(none)'}."
-    return f"unknown {kind} {prefix + str(name)!r}. {hint}"
+    return f"unknown {kind} {prefix + name!r}. {hint}"
 
 
 def conform(name: str, value: Any, annotation: Any) -> Any:

@@ -19,6 +19,7 @@ from omnirun.engine.loop import Loop, StepLoop
 from omnirun.engine.pipeline.intake import ThinkerIntake
 from omnirun.engine.pipeline.loop import Pipeline
 from omnirun.engine.pipeline.relay import Stages
+from omnirun.engine.slot_size import check_slots, is_out_of_memory
 from omnirun.errors import ConfigError, RequestError
 from omnirun.kernels import PYTORCH, Kernels
 from omnirun.models.backend import Backend, Share
@@ -121,7 +122,8 @@ def assemble(config: EngineConfig, probe: Request | None = None, *, wait_for_com
     if isinstance(intake, ThinkerIntake) and config.talker:
         root = Pipeline(Stages(intake, *loops), config.talker.max_lead)
     machine.release_worker_threads()
-    return Assembly(Engine(root), root, stages)
+    forkable = all(x.backend.device.type == "cpu" and x.ring is None for x in loaded)
+    return Assembly(Engine(root, forkable=forkable), root, stages)
 
 
 def _checked_intake(intakes: list[Intake], probe: Request | None) -> Intake:
@@ -140,10 +142,12 @@ def _starting(name: str | None, config: EngineConfig) -> Iterator[torch.device]:
         try:
             with machine.own_modes(device):
                 yield device
-        except torch.OutOfMemoryError as error:
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             raise ConfigError(
                 f"{device} ran out of memory while the engine started. Free some, or lower scheduler.max_batch, "
-                "scheduler.max_step_tokens or model.max_len."
+                "scheduler.max_step_tokens, model.max_len or any other size that you have raised."
             ) from error
 
 
@@ -192,6 +196,7 @@ def meet_ranks(config: EngineConfig) -> None:
 def _warm_up(loaded: _Loaded) -> Stage:
     config, model, compiler = loaded.config, loaded.model, loaded.compiler
     with _starting(loaded.stage, config) as device:
+        check_slots(config, model, device)
         most_blocks = loaded.count_blocks()
         context = RunnerContext(
             model=model,

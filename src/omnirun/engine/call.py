@@ -38,7 +38,8 @@ class Call:
         loop, put, live = self._driver.loop, self._channel.put, self._delivery == "live"
         done = done or Progress()
         try:
-            plan = loop.intake.plan(checked(request), id_of(request, index), rules=done.rules)
+            with self._driver.preparing():
+                plan = loop.intake.plan(checked(request), id_of(request, index), rules=done.rules)
         except RequestError as error:
             self._ready.append(refusal(request, index, error))
             return error
@@ -105,6 +106,7 @@ class Call:
 
     def _start(self, *, wake: bool) -> None:
         """One command for all, so that no step sees only some of them."""
+        self._driver.check_process()
         new, self._new = self._new, []
         if new and self._driver.closed:  # a long text that was being read when the engine closed
             for tracker in new:

@@ -5,7 +5,9 @@ coroutines get a background thread, which lives as long as there is work.
 """
 
 import atexit
+import contextlib
 import logging
+import os
 import threading
 import weakref
 from collections import deque
@@ -21,13 +23,17 @@ _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
 
 
 class Driver:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, *, forkable: bool = True) -> None:
+        """`forkable` is False for a loop that has a GPU or other ranks, which a child process cannot inherit."""
         self._loop: Loop | None = loop
         self._inbox: deque[Command] = deque()
         self._turn = threading.Lock()  # held by the thread that runs the steps
         self._wanted = False  # someone relies on a background thread
         self._closing = False
         self._stepper: threading.Thread | None = None
+        self._forkable = forkable
+        self._preparing: list[None] = []  # an entry for each thread that is checking a request
+        self._lost_in_fork: str | None = None  # why this process cannot use its copy of the engine
         _drivers.add(self)
 
     @property
@@ -36,9 +42,28 @@ class Driver:
 
     @property
     def loop(self) -> Loop:
+        self.check_process()
         if self._closing or self._loop is None:
             raise RuntimeError("this engine is closed. Make another with omnirun.load.")
         return self._loop
+
+    def check_process(self) -> None:
+        """Raises in a forked child in which no result would ever come."""
+        if self._lost_in_fork:
+            raise RuntimeError(
+                f"this process was forked from one whose engine {self._lost_in_fork}, so it cannot use that engine. "
+                "Call omnirun.load in the child, or start processes with 'spawn'."
+            )
+
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Surrounds the checking of a request, which takes locks that a forked child would never see released."""
+        self.check_process()
+        self._preparing.append(None)
+        try:
+            yield
+        finally:
+            self._preparing.pop()
 
     def post(self, command: Command) -> None:
         """Have `command` run before the next step. It takes no lock, so it is safe in a finalizer."""
@@ -53,6 +78,8 @@ class Driver:
 
     def wake(self) -> None:
         """Have the steps run, without the calling thread, until no work is left."""
+        if self._lost_in_fork:
+            return
         self._wanted = True
         machine.release_worker_threads()
         if self._turn.acquire(blocking=False):
@@ -72,6 +99,8 @@ class Driver:
         return channel.get()
 
     def close(self) -> None:
+        if self._lost_in_fork:
+            return
         self._refuse_reentry()
         self._closing = True
         with self._turn:
@@ -90,6 +119,16 @@ class Driver:
             self._stepper = None
         return True
 
+    def _note_fork(self) -> None:
+        """In the child, which has none of the other threads. An engine that was at rest needs none of them."""
+        if self._loop is None:
+            return
+        has_grammar_threads = any(tracker.matcher for tracker in self._loop.trackers.values())
+        if not self._forkable:
+            self._lost_in_fork = "uses a GPU or pipeline ranks"
+        elif self._turn.locked() or self._preparing or has_grammar_threads:
+            self._lost_in_fork = "was in the middle of a request"
+
     def _refuse_reentry(self) -> None:
         if self._stepper is threading.current_thread():
             raise RuntimeError("a sink or a part cannot wait for the engine that is calling it. Use another thread.")
@@ -103,7 +142,7 @@ class Driver:
             self._wanted = False
             while self._advance():
                 pass
-        except Exception:
+        except BaseException:
             logger.exception("a step failed, and with it the requests that the engine held")
             self._wanted = bool(self._inbox)
         finally:
@@ -113,6 +152,15 @@ class Driver:
         self._turn.release()
         if self._wanted:
             self.wake()
+
+
+def _note_fork() -> None:
+    for driver in list(_drivers):
+        driver._note_fork()
+
+
+# A child would wait forever for the GNU OpenMP workers of the thread that forked it, so they are let go first.
+os.register_at_fork(before=machine.release_worker_threads, after_in_child=_note_fork)
 
 
 @atexit.register

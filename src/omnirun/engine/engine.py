@@ -23,8 +23,8 @@ from omnirun.request.voices import Voice
 class Engine:
     """Made by `omnirun.load`. It may be used from any threads and coroutines, whose requests share batches."""
 
-    def __init__(self, loop: Loop) -> None:
-        self._driver = Driver(loop)
+    def __init__(self, loop: Loop, *, forkable: bool = True) -> None:
+        self._driver = Driver(loop, forkable=forkable)
         self._max_batch = loop.max_batch
         self._narrations: Narrations = weakref.WeakValueDictionary()
 
@@ -75,7 +75,8 @@ class Engine:
             checked(Request() if request is None else request),
         )
         try:
-            opening = Opening(loop.intake, request, id_of(request, 0))
+            with self._driver.preparing():
+                opening = Opening(loop.intake, request, id_of(request, 0))
         except RequestError as error:
             channel.put(refusal(request, 0, error))
             return LiveRequest(channel, None)

@@ -1,5 +1,6 @@
 """A request whose input is still arriving."""
 
+import contextlib
 import threading
 import weakref
 from typing import Self
@@ -63,6 +64,7 @@ class LiveRequest:
     def __next__(self) -> Result:
         if self._exhausted:
             raise StopIteration
+        self._check_process()
         return self._note(self._channel.get())
 
     def __aiter__(self) -> Self:
@@ -71,6 +73,7 @@ class LiveRequest:
     async def __anext__(self) -> Result:
         if self._exhausted:
             raise StopAsyncIteration
+        self._check_process()
         return self._note(await self._channel.aget())
 
     def __enter__(self) -> Self:
@@ -78,6 +81,10 @@ class LiveRequest:
 
     def __exit__(self, *_: object) -> None:
         self.abort()
+
+    def _check_process(self) -> None:
+        if started := self._started:
+            started.driver.check_process()
 
     def _note(self, chunk: Result) -> Result:
         if chunk.finish_reason:
@@ -87,11 +94,12 @@ class LiveRequest:
         return chunk
 
     def _send(self, more: Request, *, last: bool) -> None:
-        with self._lock:
+        started = self._started
+        with started.driver.preparing() if started else contextlib.nullcontext(), self._lock:
             if self._input_ended and not last:
                 raise RuntimeError("feed was called after end. Open another request.")
             repeated, self._input_ended = self._input_ended, last
-            if repeated or not (started := self._started) or started.tracker.finish_reason:
+            if repeated or not started or started.tracker.finish_reason:
                 return
             try:
                 update = started.opening(more, last=last)

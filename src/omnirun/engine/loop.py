@@ -15,6 +15,7 @@ from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import FinishReason, Samples
 from omnirun.runner.output import AsyncModelRunnerOutput, ModelRunnerOutput
 from omnirun.runner.runner import Runner
+from omnirun.runner.user_code import blame
 from omnirun.scheduler.output import SchedulerOutput
 from omnirun.scheduler.scheduler import Scheduler
 from omnirun.threads import ThreadGovernor
@@ -181,9 +182,10 @@ class StepLoop:
             if start == sequence.num_known - 1 and not (unsafe or hearing):
                 try:
                     guesses = map(int, self._drafter(sequence.rows[: sequence.num_known, 0]))
-                    drafts = list(itertools.takewhile(vocab.__contains__, guesses))
-                except Exception as error:  # a user's code, which must not take other requests down
-                    self.trackers[key].error = f"the drafter raised {error!r}"
+                    usable = itertools.islice(guesses, self.scheduler.config.max_step_tokens)
+                    drafts = list(itertools.takewhile(vocab.__contains__, usable))
+                except BaseException as error:
+                    self.trackers[key].error = blame("the drafter", error)
                 else:
                     self.scheduler.add_drafts(key, drafts, plan)
 

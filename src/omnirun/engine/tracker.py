@@ -14,6 +14,7 @@ from omnirun.models.text.grammar import Matcher
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import FinishReason, Result, Samples, TokenLogprob
 from omnirun.runner.output import ModelRunnerOutput
+from omnirun.runner.user_code import blame
 
 GRAMMAR_FAILED = "the grammar cannot be completed, or grew too complex to follow. Simplify it."
 
@@ -90,8 +91,8 @@ class Tracker:
         try:
             if self._codec and sink(self.request.id, self._audio[-1].copy(), self._codec.sample_rate):
                 self._sunk_samples = len(self._audio[-1])
-        except Exception as error:  # a user's code, which must not take other requests down
-            self.error = f"the first-audio sink raised {error!r}"
+        except BaseException as error:
+            self.error = blame("the first-audio sink", error)
 
     def end_segment(self, reason: FinishReason) -> None:
         self.segment_end = reason

@@ -17,6 +17,7 @@ ABSENT = -1
 MAX_BAD_PHRASES, MAX_PHRASE_TOKENS = 512, 16  # a phrase is a bad word of more than one token
 
 InputRows = npt.NDArray[np.int32]
+TokenIds = npt.NDArray[np.int32]
 
 
 @attrs.frozen(eq=False)
@@ -98,6 +99,17 @@ class SamplingParams:
     allowed_token_ids: list[int] | None = attrs.field(repr=False)
     bad_phrases: list[list[int]] = attrs.field(repr=False)
     grammar: str | None = attrs.field(repr=False)  # in llguidance's form
+    # The same lists as arrays. They are made with the request, since a long list is too slow to convert within a step.
+    stop_ids: TokenIds = attrs.field(init=False, repr=False, eq=False)
+    allowed_ids: TokenIds = attrs.field(init=False, repr=False, eq=False)
+    biased_ids: TokenIds = attrs.field(init=False, repr=False, eq=False)
+    biases: npt.NDArray[np.float64] = attrs.field(init=False, repr=False, eq=False)
+
+    def __attrs_post_init__(self) -> None:
+        object.__setattr__(self, "stop_ids", np.fromiter(self.stop_token_ids, np.int32))
+        object.__setattr__(self, "allowed_ids", np.fromiter(self.allowed_token_ids or (), np.int32))
+        object.__setattr__(self, "biased_ids", np.fromiter(self.logit_bias, np.int32))
+        object.__setattr__(self, "biases", np.fromiter(self.logit_bias.values(), np.float64))
 
 
 @attrs.frozen(kw_only=True)

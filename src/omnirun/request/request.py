@@ -1,5 +1,6 @@
 """A request as the user writes it."""
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
@@ -18,6 +19,7 @@ TextLayout = Literal["whole", "incremental"]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1000)]
 SomeTokens = Annotated[list[Count], Meta(min_length=1)]
+Name = Annotated[str, Meta(max_length=1000)]
 
 PROMPT_FIELDS = ("text", "text_file", "messages", "token_ids", "prompt_embeds")
 CLONING_FIELDS = ("ref_audio", "ref_text", "clone", "speaker_embedding")
@@ -38,6 +40,13 @@ _PRIVATE_FIELDS = (
     *("json_schema", "regex", "ref_audio", "ref_text", "speaker_embedding", "additional_information"),
     *("audio", "talker"),
 )
+_MOST_ENTRIES = {
+    # More than any vocabulary of the supported families holds.
+    **dict.fromkeys(("stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words"), 300_000),
+    "messages": 50_000,
+    "audio": 1000,
+    "export": 1000,
+}
 _MTP_FIELDS = {"temperature": Temperature, "top_k": TopK, "top_p": Fraction}
 
 
@@ -83,8 +92,8 @@ class Request:
     mtp: dict[str, Any] | None = None
     talker: dict[str, Any] | None = None
 
-    voice: str | None = None
-    language: str | None = None
+    voice: Name | None = None
+    language: Name | None = None
     instructions: str | None = None
     text_layout: TextLayout | None = None
     split: Literal["auto", "sentence", "none"] | None = None
@@ -95,7 +104,7 @@ class Request:
     clone: Literal["embedding", "in_context"] | None = None
     speaker_embedding: Any = None
 
-    export: list[str] | None = None
+    export: list[Name] | None = None
     export_positions: ExportPositions | None = None
     additional_information: Any = None
 
@@ -126,10 +135,7 @@ def given_fields(request: Request) -> dict[str, Any]:
 def validated(request: Request) -> Request:
     """The same request in plain Python values of the declared types."""
     try:
-        values = {
-            name: x if name in _PAYLOAD_FIELDS else conform(name, _plain(name, x), _PLAIN_TYPES[name])
-            for name, x in lifted(given_fields(request)).items()
-        }
+        values = {name: _validated_field(name, value) for name, value in lifted(given_fields(request)).items()}
         mtp = _without_none(values.pop("mtp", {}))
         for name in mtp:
             if name not in _MTP_FIELDS:
@@ -142,6 +148,23 @@ def validated(request: Request) -> Request:
     if "talker" in values:
         values["talker"] = _talker_fields(values["talker"])
     return Request(**values, mtp=mtp or None)
+
+
+def _validated_field(name: str, value: Any) -> Any:
+    _check_entries(name, value)  # before the work that grows with them
+    if name in _PAYLOAD_FIELDS:
+        return value
+    if name == "logit_bias":  # `_plain` would spell out every key, which is most of the time for a large one
+        with contextlib.suppress(ValueError):
+            return conform(name, value, _PLAIN_TYPES[name])
+    plain = _plain(name, value)
+    _check_entries(name, plain)  # an array has only now become a list
+    return conform(name, plain, _PLAIN_TYPES[name])
+
+
+def _check_entries(name: str, value: object) -> None:
+    if name in _MOST_ENTRIES and isinstance(value, list | tuple | set | dict) and len(value) > _MOST_ENTRIES[name]:
+        raise ValueError(f"{name} has {len(value):,} entries, and the limit is {_MOST_ENTRIES[name]:,}. Give fewer.")
 
 
 def lifted(fields: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from omnirun.runner.protocols import LogitsProcessor, Span
 from omnirun.runner.transfer import upload
+from omnirun.runner.user_code import blame
 
 GrammarOutput = Mapping[int, bytes]  # by request key: bit t % 8 of byte t // 8 is set if token t is allowed
 
@@ -39,8 +40,8 @@ def apply_processors(
         for processor in processors:
             try:
                 own[:] = processor(own, token_ids, span.request).view_as(own)
-            except Exception as error:  # a user's code, which must not take other requests down
-                errors[span.request.key] = f"the logits processor {type(processor).__name__} raised {error!r}"
+            except BaseException as error:
+                errors[span.request.key] = blame(f"the logits processor {type(processor).__name__}", error)
                 break
     return errors
 

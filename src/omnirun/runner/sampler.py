@@ -102,7 +102,7 @@ class GumbelSampler:
         counts[prompt[prompt != ABSENT]] = self._penalizes_prompt
         np.add.at(counts, output, 2)
         stops = np.zeros(self._vocab, np.bool_)
-        stops[list(sampling.stop_token_ids)] = True
+        stops[sampling.stop_ids] = True
         phrases = np.zeros(metadata.phrases.shape[1:], np.int32)
         phrases[:, 0] = _NEVER
         for row, phrase in zip(phrases, sampling.bad_phrases, strict=False):
@@ -123,8 +123,8 @@ class GumbelSampler:
 
     def _bias(self, sampling: SamplingParams) -> npt.NDArray[np.float32]:
         bias = np.full(self._vocab, 0 if sampling.allowed_token_ids is None else -np.inf, np.float32)
-        bias[sampling.allowed_token_ids or []] = 0
-        bias[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+        bias[sampling.allowed_ids] = 0
+        bias[sampling.biased_ids] += sampling.biases
         bias[self._forbidden] = -np.inf
         return bias
 

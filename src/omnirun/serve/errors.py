@@ -4,12 +4,14 @@ import re
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 from fastapi import Response
 
 from omnirun.checking import unknown
 
 T = TypeVar("T", bound=msgspec.Struct)
 
+_MAX_VALUES = 300_000  # msgspec holds the GIL while it makes them
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -30,11 +32,21 @@ class ApiError(Exception):
 
 def json_object(content: bytes | str) -> dict[str, Any]:
     """Without its nulls, which clients send for fields that they do not use."""
+    if len(content) > _MAX_VALUES and _most_values(content) > _MAX_VALUES:
+        raise ApiError(
+            400, f"the JSON is over the limit of {_MAX_VALUES:,} values, counted by its commas and opening brackets."
+        )
     try:
         fields = msgspec.json.decode(content, type=dict[str, Any])
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise ApiError(400, f"expected a JSON object in UTF-8: {error}") from None
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _most_values(content: bytes | str) -> int:
+    """Every value but the outermost follows one of these marks. NumPy counts them without the GIL."""
+    codes = np.frombuffer(content.encode() if isinstance(content, str) else content, np.uint8)
+    return sum(int(np.count_nonzero(codes == mark)) for mark in b",[{")
 
 
 def parse(fields: dict[str, Any], schema: type[T]) -> T:

@@ -8,28 +8,20 @@ from types import FrameType
 from typing import Any
 
 import uvicorn
-from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from omnirun.serve.app import make_app
 from omnirun.serve.config import url_of
 from omnirun.serve.service import Service
+from omnirun.serve.socket_protocol import SocketProtocol
 
 logger = logging.getLogger(__name__)
-
-
-class _NotingPings(WebSocketsSansIOProtocol):
-    """ASGI does not pass pings on, and they count as activity."""
-
-    def handle_ping(self) -> None:
-        self.scope["state"]["active_at"] = time.monotonic()
-        super().handle_ping()
 
 
 class Server(uvicorn.Server):
     def __init__(self, service: Service, api_key: str | None) -> None:
         config = uvicorn.Config(
             make_app(service, api_key),
-            ws=_NotingPings,
+            ws=SocketProtocol,
             ws_max_size=service.config.max_body_mb << 20,
             ws_ping_interval=None,
             ws_per_message_deflate=False,
@@ -71,7 +63,7 @@ class Server(uvicorn.Server):
         connection: Any
         for connection in list(self.server_state.connections):
             total += (unsent := connection.transport.get_write_buffer_size())
-            is_http = not isinstance(connection, _NotingPings)
+            is_http = not isinstance(connection, SocketProtocol)
             cycle = connection.cycle if is_http else None
             if unsent or (is_http and (cycle is None or cycle.response_complete)):
                 state = connection, cycle, unsent

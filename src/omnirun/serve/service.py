@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,8 +21,11 @@ from omnirun.runner.output import NO_TOKEN
 from omnirun.serve.config import ServerConfig
 from omnirun.serve.errors import ApiError
 from omnirun.serve.metrics import Metrics
+from omnirun.serve.pacing import then_resting
 
 _PROBE_S = 2
+# A step takes the GIL back after each of its hundreds of ops, and by default a busy thread keeps it 5 ms each time.
+_SWITCH_INTERVAL_S = 5e-5
 
 
 @attrs.frozen
@@ -53,6 +57,7 @@ class Service:
     def add_threads(self) -> None:
         """To the running loop: one for each request that needs it, so a slow recording or grammar holds up no other."""
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * self.capacity))
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
 
     async def trouble(self) -> str | None:
         """Why it cannot serve. After a failed step, a small request shows whether the engine has recovered."""
@@ -68,8 +73,10 @@ class Service:
         call = new_call(self.engine, "live" if streams else "whole")
 
         def add(index: int, request: Request) -> Plan:
-            if isinstance(plan := call.add(index, request), RequestError):
-                raise ApiError(400, str(plan))
+            is_last = index == len(requests) - 1
+            with contextlib.nullcontext() if is_last else then_resting():
+                if isinstance(plan := call.add(index, request), RequestError):
+                    raise ApiError(400, str(plan))
             return plan
 
         plans = await asyncio.to_thread(lambda: [add(*numbered) for numbered in enumerate(requests)])
@@ -79,6 +86,7 @@ class Service:
     async def _chunks(self, call: Call, chunk: Result, unfinished: int) -> AsyncIterator[Result]:
         yield chunk
         while unfinished := unfinished - bool(chunk.finish_reason):
+            await asyncio.sleep(0)  # chunks that have piled up would otherwise go out without a turn for anyone else
             yield (chunk := await self._next(call))
 
     async def _next(self, call: Call) -> Result:

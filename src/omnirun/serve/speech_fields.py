@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import string
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -138,7 +139,7 @@ def _voice(fields: SpeechFields, service: Service) -> str | None:
 def inline_audio(value: str, name: str) -> bytes:
     try:
         encoded = value.partition(";base64,")[2] if value.startswith("data:") else value
-        return base64.b64decode("".join(encoded.split()), validate=True)
+        return base64.b64decode(encoded.encode("ascii").translate(None, string.whitespace.encode()), validate=True)
     except ValueError:
         message = f"{name} must be base64 or a data URL. This server fetches no URL and opens no path."
         raise ApiError(400, message, name) from None

@@ -14,6 +14,7 @@ from omnirun.engine.opening import Opening
 from omnirun.errors import RequestError
 from omnirun.request.request import Request
 from omnirun.serve.errors import ApiError, json_object, parse
+from omnirun.serve.pacing import MessageRate, then_resting
 from omnirun.serve.service import Service
 from omnirun.serve.speech_fields import SpeechFields, Voicing, check_length, to_request
 
@@ -63,10 +64,14 @@ class _Session:
         self._utterances: list[_Utterance] = []  # the first is being spoken, and the last may still take text
         self._speaker: asyncio.Task[None] | None = None
         self._count = 0
+        self._rate = MessageRate()
         socket.state.active_at = time.monotonic()  # the server's protocol sets it too, at a ping
 
     async def run(self) -> None:
         while (content := await self._receive()) is not None:
+            # A message that is already there is received without a turn for anyone else, so this sleeps even for 0 s.
+            self._rate.count(1)
+            await asyncio.sleep(self._rate.delay_s())
             try:
                 fields = await asyncio.to_thread(json_object, content) if len(content) > 2**16 else json_object(content)
                 if not await self._handle(fields.pop("type", None), fields):
@@ -213,12 +218,18 @@ class _Session:
         await self._socket.send_text(msgspec.json.encode({"type": kind, **fields}).decode())
 
 
+def _feed_piece(live: LiveRequest, piece: str) -> None:
+    """The text that comes during a rest goes in as one piece."""
+    with then_resting():
+        live.feed(piece)
+
+
 async def _feed(live: LiveRequest, utterance: _Utterance) -> None:
     fed = 0
     while fed < len(utterance.text) or not utterance.ended:
         if piece := utterance.text[fed:]:
             fed += len(piece)
-            await asyncio.to_thread(live.feed, piece)
+            await asyncio.to_thread(_feed_piece, live, piece)
         else:
             await utterance.change()
     await asyncio.to_thread(live.end)

@@ -15,6 +15,7 @@ from omnirun.request.result import Result
 from omnirun.serve.errors import ApiError, json_object, parse
 from omnirun.serve.events import event_stream
 from omnirun.serve.logprobs import LogprobsWriter
+from omnirun.serve.pacing import then_resting
 from omnirun.serve.service import Running, Service
 from omnirun.serve.speech_fields import Voicing
 from omnirun.serve.text_fields import ChatFields, CompletionFields
@@ -37,7 +38,7 @@ async def create_completion(http: fastapi.Request) -> fastapi.Response:
 async def _complete(http: fastapi.Request, schema: type[ChatFields] | type[CompletionFields]) -> fastapi.Response:
     service: Service = http.app.state.service
     content = await http.body()
-    fields: Any = await asyncio.to_thread(lambda: parse(json_object(content), schema))
+    fields: Any = await asyncio.to_thread(_read, content, schema)
     requests = await asyncio.to_thread(fields.requests, service)
     voicings = [fields.voicing(service) if isinstance(fields, ChatFields) else None for _ in requests]
     running = await service.start(requests, http.state.cleanup, streams=fields.stream)
@@ -46,6 +47,13 @@ async def _complete(http: fastapi.Request, schema: type[ChatFields] | type[Compl
         return event_stream(reply.events(), ApiError.body)
     results = sorted([result async for result in running.chunks], key=lambda result: result.index)
     return fastapi.Response(await reply.whole(results), media_type="application/json")
+
+
+def _read(content: bytes, schema: type[ChatFields] | type[CompletionFields]) -> object:
+    with then_resting():
+        fields = json_object(content)
+    with then_resting():
+        return parse(fields, schema)
 
 
 class _Reply:
@@ -66,7 +74,7 @@ class _Reply:
 
     async def whole(self, results: list[Result]) -> bytes:
         sounds = [await self._sound(result) for result in results]
-        choices = await asyncio.to_thread(lambda: [*map(self._choice, results, sounds)])
+        choices = await asyncio.to_thread(lambda: [*map(self._encoded_choice, results, sounds)])
         return await asyncio.to_thread(msgspec.json.encode, {**self._head, "choices": choices, "usage": self._usage()})
 
     async def events(self) -> AsyncIterator[Json | str]:
@@ -92,6 +100,11 @@ class _Reply:
             "transcript": chunk.text or "",
         }
         return {"audio": audio | ({"expires_at": self._head["created"]} if chunk.finish_reason else {})}
+
+    def _encoded_choice(self, result: Result, sound: Json) -> msgspec.Raw:
+        """One at a time, since msgspec holds the GIL for all that it is given."""
+        with then_resting():
+            return msgspec.Raw(msgspec.json.encode(self._choice(result, sound)))
 
     def _choice(self, chunk: Result, sound: Json) -> Json:
         role = {} if self._fields.stream else {"role": "assistant"}

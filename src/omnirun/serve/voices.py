@@ -41,8 +41,9 @@ def list_voices(http: fastapi.Request) -> dict[str, Any]:
 @router.post("")
 async def create_voice(http: fastapi.Request) -> dict[str, Any]:
     _cloner(service := http.app.state.service)
-    async with http.form(max_files=1, max_fields=10) as form:
-        fields = {name: await x.read() if isinstance(x, UploadFile) else x for name, x in form.items() if x != ""}
+    await http.body()
+    # The parser is a coroutine that loops in Python without a pause, so it gets a thread and an event loop of its own.
+    fields = await asyncio.to_thread(lambda: asyncio.run(_read_form(http)))
     name = await asyncio.to_thread(_save, parse(fields, _Form), service)
     voice = {"id": name, "name": name, "object": "audio.voice", "created_at": int(time.time())}
     return {"success": True, "voice": voice, **voice}  # vLLM-Omni's shape, and OpenAI's
@@ -56,6 +57,11 @@ def delete_voice(http: fastapi.Request, name: str) -> dict[str, Any]:
     except RequestError as error:
         raise ApiError(404, str(error), "name") from None
     return {"success": True}
+
+
+async def _read_form(http: fastapi.Request) -> dict[str, Any]:
+    async with http.form(max_files=1, max_fields=10) as form:
+        return {name: await x.read() if isinstance(x, UploadFile) else x for name, x in form.items() if x != ""}
 
 
 def _cloner(service: Service) -> Cloner:
