@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -111,7 +112,7 @@ class HealthyClient:
     def __init__(self, port: int, path: str, body: dict) -> None:
         self._gaps: list[tuple[float, float]] = []  # when each began and ended
         self._stopping = False
-        self._thread = threading.Thread(target=self._stream, args=(port, post(path, body)))
+        self._thread = threading.Thread(target=self._stream, args=(port, post(path, body)), daemon=True)
         self._thread.start()
 
     def longest_gap_s(self, start: float, end: float) -> float:
@@ -124,7 +125,7 @@ class HealthyClient:
 
     def stop(self) -> None:
         self._stopping = True
-        self._thread.join()
+        self._thread.join(10)
 
     def _stream(self, port: int, request: bytes) -> None:
         """The wait for a request's first chunk counts as a gap too, so that a stall cannot hide there."""
@@ -167,6 +168,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help="for both servers")
     parser.add_argument("--quiet", type=float, default=4, help="seconds in which the usual gap is measured")
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the server is stopped too
     measure("ar", args.overrides, TEXT_STREAM, text_cases(), args.quiet)
     measure("ar_mtp", args.overrides, SPEECH_STREAM, speech_cases(), args.quiet)
 

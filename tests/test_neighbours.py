@@ -74,9 +74,9 @@ def test_requests_with_one_grammar_share_its_build(folder, monkeypatch):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"regex": "((a{1000}){1000}){1000}"}, "limit of 100,000 bytes"),
-        ({"regex": "a{1000000}"}, "limit of 100,000 bytes"),
-        ({"json_schema": {"type": "string", "pattern": "^(-{1000}){1000}$"}}, "limit of 100,000 bytes"),
+        ({"regex": "((a{1000}){1000}){1000}"}, "limit of 20,000 bytes"),
+        ({"regex": "a{1000000}"}, "limit of 20,000 bytes"),
+        ({"json_schema": {"type": "string", "pattern": "^(-{1000}){1000}$"}}, "limit of 20,000 bytes"),
         ({"regex": "[ab]c{1000000}"}, "too complex"),
         ({"regex": "a" * 1_000_001}, "the limit is 1,000,000"),
         ({"json_schema": {"multipleOf": 9999.83}}, "over 200,000"),

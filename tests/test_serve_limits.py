@@ -166,18 +166,16 @@ def test_frames_past_the_rate_wait_unparsed(monkeypatch):
     now, loop, transport = 1.0, mock.Mock(), mock.Mock(**{"is_closing.return_value": False})
     protocol = SocketProtocol(uvicorn.Config(mock.Mock(), log_config=None), ServerState(), {}, loop)
     protocol.transport, protocol.scope, protocol.conn = transport, {"state": {}}, ServerProtocol(state=State.OPEN)
-    protocol.data_received(bytes([0x89, 0x80, 0, 0, 0, 0]) * 40_000)  # pings
-
-    def pongs():
-        return sum(len(call.args[0]) for call in transport.write.call_args_list) // 2
-
-    assert 0 < pongs() < 300
-    while pongs() < 40_000:
+    written = bytearray()
+    transport.write = written.extend
+    protocol.data_received(bytes([0x89, 0x80, 0, 0, 0, 0]) * 20_000)  # pings, each answered by two bytes
+    assert 0 < len(written) < 2 * 300
+    while len(written) < 2 * 20_000:
         transport.resume_reading.assert_not_called()
         delay, parse = loop.call_later.call_args.args
         now += delay
         parse()
-    assert 40_000 / (now - 1) == pytest.approx(2000, rel=0.02)  # by the made-up clock
+    assert 20_000 / (now - 1) == pytest.approx(2000, rel=0.02)  # by the made-up clock
     transport.resume_reading.assert_called_once()
 
 

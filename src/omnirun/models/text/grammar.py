@@ -26,14 +26,14 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _MAX_CHARACTERS = 1_000_000
-_MAX_FORCED_BYTES = 100_000  # llguidance walks through all of a fixed text at once, and tokenizes it for every mask
+_MAX_FORCED_BYTES = 20_000  # llguidance walks through all of a fixed text at once, and tokenizes it for every mask
 _MAX_MULTIPLE = 200_000  # it visits every remainder of a multipleOf, and none of its own limits counts them
-_MAX_BUILDS = 4  # at once, since each can take 200 MB before llguidance gives up
+_MAX_BUILDS = 4  # at once, since each can take hundreds of megabytes
 # Given a free choice of white space, small models fill their whole output with it.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _KEPT_GRAMMARS = 8  # built ones, so that requests with the same grammar share the work
 _SLOW_S = 0.03  # a usual mask takes under a millisecond, and a usual build a few
-_LOWEST_PRIORITY = 19
+_NICENESS = 10  # a tenth of a core that the steps want. At 19, a second's work takes a minute
 
 
 class _Worker:
@@ -55,7 +55,7 @@ class _Worker:
         """Have a job that is taking long leave the cores to the steps. Only Linux gives a thread its own priority."""
         if self._thread_ids and time.monotonic() - self._submitted >= _SLOW_S and sys.platform == "linux":
             with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, self._thread_ids.pop(), _LOWEST_PRIORITY)
+                os.setpriority(os.PRIO_PROCESS, self._thread_ids.pop(), _NICENESS)
 
 
 class _Start(NamedTuple):
@@ -169,15 +169,24 @@ def _build(tokenizer: "Callable[[], LLTokenizer] | None", builds: threading.Sema
     # The default limits bound the lexer's states and the parser's work. A verbose error would print all those states.
     limits = LLParserLimits(verbose_errors=False)
     with builds:
+        if _forced_bytes(tokenizer(), grammar) > _MAX_FORCED_BYTES:
+            raise ValueError(f"it starts with a fixed text that is over the limit of {_MAX_FORCED_BYTES:,} bytes.")
         matcher = LLMatcher(tokenizer(), grammar, log_level=0, limits=limits)
         mask = matcher.compute_bitmask()
-    problem = matcher.get_error()
-    if not problem and len(matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:
-        problem = f"it starts with a fixed text that is over the limit of {_MAX_FORCED_BYTES:,} bytes."
-    if problem:
-        del matcher  # the traceback would keep it
-        raise ValueError(problem)
+    if matcher.is_error():
+        raise ValueError(matcher.get_error())
     return _Start(matcher, mask)
+
+
+def _forced_bytes(tokenizer: "LLTokenizer", grammar: str) -> int:
+    """The length of the text that the grammar must start with, counted only to somewhere past the limit."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    # Only fuel ends that walk, at up to four units a byte. With `precompute_large_lexemes` off, nothing does.
+    limits = LLParserLimits(initial_lexer_fuel=5 * _MAX_FORCED_BYTES, verbose_errors=False)
+    trial = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+    trial.compute_bitmask()  # it does the walk without the GIL
+    return len(trial.compute_ff_bytes())
 
 
 def _note_thread(thread_ids: list[int]) -> None:
