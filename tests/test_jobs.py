@@ -101,8 +101,6 @@ def test_a_job_stopped_at_random_moments_ends_like_an_unbroken_one(tmp_path, lau
 
     while 0 not in statuses:
         statuses.append(launch([*command, "output=out"], stop))
-    (out / "metrics.json").touch()  # a run that is killed after its last row writes none
-    assert launch([*command, "output=out"]) == 0
     assert {-signal.SIGKILL, 130} <= set(statuses) <= {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, 130, 0}
     assert_same_folder(out, tmp_path / "whole")
 

@@ -79,11 +79,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ConfigError as error:
         logger.error("%s", error)
         return 2
-    except KeyboardInterrupt:
-        logger.error("interrupted. Finished results are kept.")
+    except KeyboardInterrupt as error:
+        logger.error("interrupted.%s", _notes(error))
         return 130
     except OSError as error:
-        logger.error("%s. Finished results are kept.", error)
+        logger.error("%s.%s", error, _notes(error))
         return 3
     except Exception:
         logger.exception("the engine failed")
@@ -91,6 +91,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+def _notes(error: BaseException) -> str:
+    """A job that stops early notes on the error that its results are kept, once it has checked that they are."""
+    return "".join(f" {note}" for note in getattr(error, "__notes__", ()))
 
 
 def _run(overrides: list[str], *, sweep: bool, print_config: bool) -> int:

@@ -38,17 +38,23 @@ class VoiceFolder:
     def save(self, name: str, voice: Voice, *, overwrite: bool, notes: Mapping[str, str | None] | None = None) -> Path:
         if not files.can_name_a_file(stem := _folded(name)):
             raise RequestError(f"this voice's name cannot name a file. {files.NAME_RULE}")
-        if (path := self.find(name)) and not overwrite:
-            raise RequestError(f"there is already a voice {name!r}. Choose another name, or set overwrite.")
+        taken = f"there is already a voice {name!r}. Choose another name, or set overwrite."
+        if path := self.find(name):
+            _refuse_other_tensors(path)
+            if not overwrite:
+                raise RequestError(taken)
         metadata = {"format_version": str(FORMAT_VERSION)}
         metadata |= {key: text for key, text in {**(notes or {}), "ref_text": voice.text}.items() if text}
         if isinstance(source := voice.source, Reference):
             tensors, metadata["sample_rate"] = {"audio": source.samples}, str(source.rate)
         else:
             tensors = {"speaker_embedding": source.float().numpy()}
-        self.path.mkdir(parents=True, exist_ok=True)
+        files.make_folder(self.path)
         path = path or self.path / f"{stem}.safetensors"
-        files.write_bytes(path, safetensors.numpy.save(tensors, metadata))
+        try:
+            files.write_durably(path, safetensors.numpy.save(tensors, metadata), overwrite=overwrite)
+        except FileExistsError:  # another process has saved it meanwhile
+            raise RequestError(taken) from None
         return path
 
     def load(self, name: str) -> Voice:
@@ -66,7 +72,10 @@ class VoiceFolder:
         raise RequestError(f"{path.name} has format version {version}, from a newer omnirun. Upgrade to use it.")
 
     def delete(self, name: str) -> None:
-        self._existing(name).unlink()
+        path = self._existing(name)
+        _refuse_other_tensors(path)
+        path.unlink()
+        files.sync(self.path)
 
     def _existing(self, name: str) -> Path:
         if path := self.find(name):
@@ -76,6 +85,17 @@ class VoiceFolder:
     def _files(self) -> dict[str, Path]:
         """A name is only ever looked up here, never joined to a path."""
         return {_folded(path.stem): path for path in self.path.glob("*.safetensors")}
+
+
+def _refuse_other_tensors(path: Path) -> None:
+    """The folder may also hold weights or a job's exports. A damaged file passes, so that it can be saved again."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+    except (safetensors.SafetensorError, OSError):
+        return
+    if "format_version" not in metadata:
+        raise RequestError(f"{path.name} is not a voice, so it is left as it is. Use another name.")
 
 
 def _folded(name: str) -> str:

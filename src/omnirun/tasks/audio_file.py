@@ -1,7 +1,7 @@
 """Writes audio that may be longer than memory."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import soundfile
@@ -17,11 +17,18 @@ ENCODINGS = {
 _MAX_WAV_SAMPLES = 2**31 - 64  # its sizes have 32 bits; RF64 is the same file with 64
 
 
-def write_audio(path: Path, pieces: Iterable[Samples], samples: int, rate: int, audio_format: str) -> None:
+def write_audio(
+    path: str | Path,
+    pieces: Iterable[Samples],
+    samples: int,
+    rate: int,
+    audio_format: str,
+    opener: Callable[[str, int], int] | None = None,
+) -> None:
     """Raises OSError. libsndfile gets a descriptor: from a Python file's callbacks, it would swallow Ctrl-C."""
     container, subtype = ENCODINGS[audio_format]
     container = "RF64" if container == "WAV" and samples > _MAX_WAV_SAMPLES else container
-    with path.open("w+b", buffering=0) as file:
+    with open(path, "w+b", buffering=0, opener=opener) as file:
         try:
             with soundfile.SoundFile(os.dup(file.fileno()), "w", rate, 1, subtype, format=container) as audio:
                 for piece in pieces:

@@ -1,5 +1,7 @@
 """task=bench: fixed work, timed."""
 
+import contextlib
+import json
 import logging
 import random
 import time
@@ -15,11 +17,13 @@ from omnirun.engine.assemble import assemble
 from omnirun.engine.config import EngineConfig
 from omnirun.engine.engine import Engine
 from omnirun.errors import ConfigError
-from omnirun.files import user_path, write_json
+from omnirun.files import user_path
 from omnirun.models.model import Model
 from omnirun.request.request import Request
 from omnirun.tasks.job import BenchConfig, Job, output_folder
+from omnirun.tasks.locked_folder import LockedFolder
 from omnirun.tasks.metrics import Meter, engine_facts
+from omnirun.tasks.stored import METRICS, RESULTS, WAY_OUT
 
 logger = logging.getLogger(__name__)
 
@@ -27,11 +31,37 @@ _TOKEN_IDS = 256  # every vocabulary has at least these, and speed does not depe
 
 
 def run_bench(job: Job) -> int:
-    bench, started = job.bench, time.perf_counter()
     if job.files.text is not None or job.files.input is not None:
         raise ConfigError("task=bench makes its own prompts. Remove text= and input=, and set bench.input_tokens.")
-    if job.files.output and (user_path(job.files.output) / "results.jsonl").exists():
-        raise ConfigError(f"output '{job.files.output}' holds the results of another job. Choose another folder.")
+    with contextlib.ExitStack() as stack:
+        folder = None
+        if job.files.output:
+            folder = stack.enter_context(LockedFolder(user_path(job.files.output)))
+            _refuse_others_files(folder, overwrite=job.files.overwrite)
+        metrics = _time(job)
+        print_table([({"model": job.engine.model.path, "concurrency": str(job.bench.concurrency)}, metrics)])
+        # A dated folder is made only now, so that a refused job leaves nothing behind.
+        folder = folder or stack.enter_context(LockedFolder(output_folder(None, job.run_dir)))
+        folder.write_json(METRICS, metrics)
+    logger.info("The median of %d repeats is in %s", job.bench.repeats, folder.path / METRICS)
+    return 0
+
+
+def _refuse_others_files(folder: LockedFolder, *, overwrite: bool) -> None:
+    """Only an earlier benchmark's figures are replaced unasked."""
+    if folder.has(RESULTS):
+        raise ConfigError(f"output '{folder.path}' holds the results of another job. Choose another folder.")
+    if overwrite or not folder.has(METRICS):
+        return
+    with contextlib.suppress(ValueError, OSError):
+        match json.loads(folder.read(METRICS)):
+            case {"bench": _, "repeats_wall_s": _}:
+                return
+    raise ConfigError(f"output '{folder.path}' has a {METRICS} that is not a benchmark's. {WAY_OUT}")
+
+
+def _time(job: Job) -> dict[str, Any]:
+    bench, started = job.bench, time.perf_counter()
     requests = _requests(bench)
     assembly = assemble(_for_bench(job.engine, bench.concurrency), probe=requests[0])
     if job.engine.talker:
@@ -41,13 +71,7 @@ def run_bench(job: Job) -> int:
     runs = [_measure(assembly.engine, requests) for _ in range(bench.warmup + bench.repeats)][bench.warmup :]
     median = sorted(runs, key=lambda run: run.wall_s)[len(runs) // 2]
     metrics = median.report(engine_facts(assembly), startup_s)
-    metrics |= {"bench": attrs.asdict(bench), "repeats_wall_s": [run.wall_s for run in runs]}
-    folder = output_folder(job.files.output, job.run_dir)
-    folder.mkdir(parents=True, exist_ok=True)
-    write_json(folder / "metrics.json", metrics)
-    print_table([({"model": job.engine.model.path, "concurrency": str(bench.concurrency)}, metrics)])
-    logger.info("The median of %d repeats is in %s", bench.repeats, folder / "metrics.json")
-    return 0
+    return metrics | {"bench": attrs.asdict(bench), "repeats_wall_s": [run.wall_s for run in runs]}
 
 
 def _for_bench(config: EngineConfig, concurrency: int) -> EngineConfig:
@@ -111,8 +135,8 @@ def _cells(metrics: Mapping[str, Any]) -> dict[str, str]:
         "first ms": (metrics["first_output_ms"]["p50"], ".0f"),
         "wall s": (metrics["wall_s"], ".2f"),
         "startup s": (metrics["startup_s"], ".1f"),
-        "recompiles": (metrics["recompiles"], "d"),
+        "recompiles": (metrics.get("recompiles"), "d"),
         "errors": (metrics["errors"] or None, "d"),
     }
     cells = {name: format(value, spec) for name, (value, spec) in figures.items() if value is not None}
-    return {"ran as": " ".join(filter(None, (metrics[key] for key in ("compile", "dtype", "quantize")))), **cells}
+    return {"ran as": " ".join(filter(None, (metrics.get(key) for key in ("compile", "dtype", "quantize")))), **cells}

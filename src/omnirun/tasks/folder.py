@@ -1,76 +1,78 @@
-"""A job's result folder: resuming it and writing to it."""
+"""A job's result folder: what in it can be resumed, what must be spared, and what is dropped."""
 
 import contextlib
-import fcntl
 import itertools
 import json
 import os
-import shutil
-from collections.abc import Iterable
+import stat
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-import attrs
-import safetensors.torch
-
-from omnirun import files
 from omnirun.errors import ConfigError, RequestError
-from omnirun.request.result import Result, join
-from omnirun.tasks.audio_file import ENCODINGS, write_audio
+from omnirun.tasks.audio_file import ENCODINGS
 from omnirun.tasks.disk_map import DiskMap
+from omnirun.tasks.footprint import Footprint
 from omnirun.tasks.inputs import Row
-from omnirun.tasks.segment_store import SegmentStore
-from omnirun.tasks.stored import FORMAT_VERSION, WAY_OUT, StoredRow, files_of, stored_job, stored_rows
+from omnirun.tasks.journal import ResultsChangedError
+from omnirun.tasks.locked_folder import LockedFolder
+from omnirun.tasks.stored import (
+    FORMAT_VERSION,
+    JOB,
+    METRICS,
+    RESULTS,
+    SCRATCH,
+    WAY_OUT,
+    StoredRow,
+    files_of,
+    parse_job,
+    parse_rows,
+    row_line,
+)
 
-_OWN_FILES = "job.json", "results.jsonl", "metrics.json"
+_OWN_FILES = JOB, RESULTS, METRICS
 _SUFFIXES = *(f".{name}" for name in ENCODINGS), ".safetensors"
 
 
 class ResultFolder:
-    """A file is whole before its row is written, so a job can be stopped at any moment and run again.
-
-    Entering locks the folder. `survey` only reads it, and `begin` is the first to change it.
-    """
+    """Entering locks the folder. `survey` and `spare` only read it, and `begin` is the first to change it."""
 
     def __init__(self, path: Path, settings: dict[str, Any], input_sha256: str | None) -> None:
-        self.path, self.scratch = path, path / ".omnirun-partial"
+        self.path, self.locked = path, LockedFolder(path)
         self.num_finished = 0
+        self.is_used = False  # whether it held anything that a job might replace or delete
+        self.found = DiskMap()  # by name: the version of each such file, as it was when the lock was taken
         settings = json.loads(json.dumps(settings))
         self._job = {"format_version": FORMAT_VERSION, "settings": settings, "input_sha256": input_sha256}
         self._finished = DiskMap()  # by id: the place in the input of each row that an earlier run completed
         self._resumes = False
-        self._closing = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        if self.path.exists() and not self.path.is_dir():
-            raise ConfigError(f"output '{self.path}' is a file. Give a folder.")
-        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = os.open(self.path, os.O_RDONLY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(lock)
-            raise ConfigError(f"another job is writing to '{self.path}'. Wait for it, or choose another.") from None
-        self._closing.callback(os.close, lock)
-        self._closing.callback(_remove_empty, [self.scratch, *made])  # a job that was refused leaves nothing behind
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.locked)
+            for name in self._replaceable():
+                self.found[name] = self.locked.version(name)
+                self.is_used = True
+            self._closing = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closing.close()
+        with self._closing:
+            self.locked.check()
+            self.locked.remove_if_empty(SCRATCH)
 
     def survey(self, rows: Iterable[Row] | None) -> None:
         """Find what is done already, and refuse to replace anything else. `rows` is None for a pipe."""
-        job, digests, own_files, failed = stored_job(self.path), DiskMap(), DiskMap(), DiskMap()
+        job, digests, own_files, failed = self._stored_job(), DiskMap(), DiskMap(), DiskMap()
         if job is None:
             self._refuse_any(_OWN_FILES)
         self._resumes = (
             rows is not None and job is not None and job | {"input_sha256": self._job["input_sha256"]} == self._job
         )
-        if not self._resumes and any(self.scratch.glob("*/*")):
+        if not self._resumes and any(os.path.dirname(name) != SCRATCH for name in self.locked.files_under(SCRATCH)):
             raise ConfigError(f"output '{self.path}' holds part of another job's long text. {WAY_OUT}")
         complete = 0
-        for stored in stored_rows(self.path):
+        for stored in self.rows():
             if not self._resumes and stored["finish_reason"] != "error":
                 raise ConfigError(f"output '{self.path}' holds the results of another job. {WAY_OUT}")
             if self._is_complete(stored):
@@ -78,12 +80,12 @@ class ResultFolder:
                 digests[stored["id"]] = stored.get("request_sha256", "")
             else:
                 failed[stored["id"]] = True
-            for file in files_of(self.path, stored):
-                own_files[file.name] = True
+            for name in files_of(stored):
+                own_files[name] = True
 
         if rows is None:
-            self._refuse_any(x.name for x in self.path.iterdir() if x.suffix in _SUFFIXES and not own_files.get(x.name))
-        for row in rows if rows and any(self.path.iterdir()) else ():
+            self._refuse_any(x for x in self.locked.names() if x.endswith(_SUFFIXES) and not own_files.get(x))
+        for row in rows if rows and self.is_used else ():
             if isinstance(row.request, RequestError):
                 continue
             if (digest := digests.get(row.id)) is not None:
@@ -93,59 +95,97 @@ class ResultFolder:
         if gone := complete - self.num_finished:
             raise ConfigError(f"output '{self.path}' holds {gone} results that this input does not ask for. {WAY_OUT}")
 
+    def spare(self, footprint: Footprint, rows: Iterable[Row]) -> None:
+        """Refuse a job that would replace or delete a file that it reads. `rows` are read twice."""
+        if not self.is_used:
+            return
+        footprint.add(rows)
+        if not any(footprint.read_as(self.locked.stat(name)) for name in self._replaceable()):
+            return
+        dropped = self._dropped_files(self.rows(strict=False))
+        outputs = (name for row in rows if not self.is_finished(row) for name in footprint.outputs(row))
+        for name in itertools.chain(_OWN_FILES, self.locked.files_under(SCRATCH), dropped, outputs):
+            if source := footprint.read_as(self.locked.stat(name)):
+                raise ConfigError(
+                    f"this job reads {source}, and would replace or delete it as {name} in output '{self.path}'. "
+                    "Choose another folder, or move that file."
+                )
+
     @property
     def has_this_input(self) -> bool:
-        return stored_job(self.path) == self._job
+        return self._stored_job() == self._job
+
+    @property
+    def has_metrics(self) -> bool:
+        return self._has_content(METRICS)
 
     def is_finished(self, row: Row) -> bool:
         return bool(self.num_finished) and self._finished.get(row.id) == row.index
 
+    def rows(self, *, strict: bool = True) -> Iterator[StoredRow]:
+        if self.locked.stat(RESULTS):
+            with self.locked.open(RESULTS, "rb") as file:
+                yield from parse_rows(file, self.path, strict=strict)
+
     def begin(self) -> None:
         """Drop all but the finished rows. After a kill at any point, the same command can go on."""
-        if not self._resumes and self.scratch.exists():
-            shutil.rmtree(self.scratch)
-        self.scratch.mkdir(exist_ok=True)
-        for partial in self.scratch.glob(".*.partial"):
-            partial.unlink()
-        if (results := self.path / "results.jsonl").exists():
-            with files.replacing(results, self.scratch) as partial, partial.open("wb") as kept:
-                for stored in stored_rows(self.path, strict=False):
-                    if (index := self._finished.get(stored["id"])) is None:
-                        for file in files_of(self.path, stored):
-                            file.unlink(missing_ok=True)
-                    elif self._is_complete(stored):
-                        kept.write(_line(stored | {"index": index}))
-        files.write_json(self.path / "job.json", self._job, self.scratch)
-        self._results = self._closing.enter_context(results.open("ab"))
+        folder = self.locked
+        folder.check()
+        for name in _OWN_FILES:  # a model can take minutes to load, and the survey came before that
+            if folder.has(name) and folder.version(name) != self.found.get(name):
+                raise ResultsChangedError(folder, name)
+        scratch = folder.stat(SCRATCH, follow_symlinks=False)
+        if scratch and stat.S_ISLNK(scratch.st_mode):  # it would lead the job's writes out of the folder
+            folder.remove(SCRATCH)
+        if not self._resumes:
+            folder.remove_tree(SCRATCH)
+        folder.make_folder(SCRATCH)
+        for name in folder.files_under(SCRATCH):
+            if name.endswith(".partial"):
+                folder.remove(name)
 
-    def add(self, row: Row, result: Result, earlier: SegmentStore, audio_format: str) -> list[Path]:
-        """Returns the files written beside the row. A long text that fails keeps its segments for the next run."""
-        pieces = [] if result.audio is None else [result.audio]
-        samples = earlier.progress.samples + sum(map(len, pieces))
-        ended, written = result.finish_reason in ("stop", "length"), {}
-        if earlier.progress.segments and ended:
-            result = join([*earlier.chunks(), attrs.evolve(result, audio=None)])
-        if samples and result.sample_rate and (ended or not earlier.progress.segments):
-            written["audio"] = self.path / f"{row.id}.{audio_format}"
-            with files.replacing(written["audio"], self.scratch) as partial:
-                write_audio(
-                    partial, itertools.chain(earlier.audio(), pieces), samples, result.sample_rate, audio_format
-                )
-        if result.tensors:
-            written["tensors"] = self.path / f"{row.id}.safetensors"
-            files.write_bytes(written["tensors"], safetensors.torch.save(result.tensors), self.scratch)
-
-        fields = attrs.asdict(attrs.evolve(result, audio=None), recurse=False) | {"tensors": None}
-        fields |= {name: path.name for name, path in written.items()} | {"request_sha256": row.sha256}
-        self._results.write(_line({name: x for name, x in fields.items() if x is not None or name == "seed"}))
-        self._results.flush()
-        if ended:
-            earlier.delete()
-        return list(written.values())
+        # Old rows go before the new job.json could vouch for them, and before the files that they name.
+        with contextlib.ExitStack() as stack:
+            old_rows: Iterable[bytes] = ()
+            if folder.stat(RESULTS):
+                old_rows = stack.enter_context(folder.open(RESULTS, "rb"))
+            if folder.has(RESULTS) or self.num_finished:
+                self._rewrite_rows()
+            folder.write_json(JOB, self._job, SCRATCH)
+            for name in self._dropped_files(parse_rows(old_rows, self.path, strict=False)):
+                if folder.version(name) == self.found.get(name):
+                    folder.remove(name)
+        if not folder.has(RESULTS):  # only now, since results without a job.json would be taken for somebody else's
+            self._rewrite_rows()
 
     def end(self) -> None:
         """Every row has finished, so what is left in the scratch folder is from texts that have since changed."""
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            self.locked.remove_tree(SCRATCH)
+
+    def _rewrite_rows(self) -> None:
+        kept, num_kept = DiskMap(), 0
+        with self.locked.replacing(RESULTS, SCRATCH) as file:
+            for stored in self.rows(strict=False):
+                index = self._finished.get(stored["id"])
+                if index is not None and self._is_complete(stored) and not kept.get(stored["id"]):
+                    file.write(row_line(stored | {"index": index}))
+                    kept[stored["id"]] = True
+                    num_kept += 1
+            if num_kept < self.num_finished:
+                raise ResultsChangedError(self.locked, f"{self.num_finished - num_kept} of its results")
+
+    def _replaceable(self) -> Iterator[str]:
+        yield from (name for name in self.locked.names() if name in _OWN_FILES or name.endswith(_SUFFIXES))
+        yield from self.locked.files_under(SCRATCH)
+
+    def _dropped_files(self, rows: Iterable[StoredRow]) -> Iterator[str]:
+        for stored in rows:
+            if self._finished.get(stored["id"]) is None:
+                yield from (name for name in files_of(stored) if name.endswith(_SUFFIXES))
+
+    def _stored_job(self) -> dict[str, Any] | None:
+        return parse_job(self.locked.read(JOB)) if self.locked.stat(JOB) else None
 
     def _keep(self, row: Row, digest: str) -> None:
         if digest != row.sha256:
@@ -158,19 +198,14 @@ class ResultFolder:
         self.num_finished += 1
 
     def _is_complete(self, row: StoredRow) -> bool:
-        return row["finish_reason"] in ("stop", "length") and all(file.exists() for file in files_of(self.path, row))
+        return row["finish_reason"] in ("stop", "length") and all(map(self._has_content, files_of(row)))
+
+    def _has_content(self, name: str) -> bool:
+        """A power cut can leave empty a file that was never synced, as version 0.1's were not."""
+        status = self.locked.stat(name)
+        return status is not None and status.st_size > 0
 
     def _refuse_any(self, names: Iterable[str]) -> None:
         for name in names:
-            if os.path.lexists(self.path / name):
+            if self.locked.has(name):
                 raise ConfigError(f"output '{self.path}' already has a file {name}, which you could move. {WAY_OUT}")
-
-
-def _line(row: StoredRow) -> bytes:
-    return json.dumps(row).encode() + b"\n"
-
-
-def _remove_empty(folders: list[Path]) -> None:
-    for folder in folders:
-        with contextlib.suppress(OSError):
-            folder.rmdir()

@@ -24,11 +24,14 @@ from omnirun.request.request import PROMPT_FIELDS, Request, given_fields
 from omnirun.request.result import Result
 from omnirun.tasks import background
 from omnirun.tasks.folder import ResultFolder
+from omnirun.tasks.footprint import Footprint, SavedRows, read_ahead
 from omnirun.tasks.identity import RowDigests, job_settings, sha256
 from omnirun.tasks.inputs import BAD_ID, InputFile, Row
 from omnirun.tasks.job import Job, output_folder
-from omnirun.tasks.metrics import Meter, engine_facts
+from omnirun.tasks.metrics import Meter, engine_facts, recount
 from omnirun.tasks.segment_store import SegmentStore
+from omnirun.tasks.stored import METRICS, SCRATCH
+from omnirun.tasks.writer import ResultWriter
 
 logger = logging.getLogger(__name__)
 
@@ -46,39 +49,56 @@ _PRIORITY_WINDOW_CHARACTERS = 2**22
 def run_generate(job: Job) -> int:
     started, source, digested = time.perf_counter(), _source(job), RowDigests(job)
     single = source.request if isinstance(source, Row) and isinstance(source.request, Request) else None
-    rows, total = ([source], 1) if isinstance(source, Row) else (source, source.count)
+    rows: Iterable[Row] = [source] if isinstance(source, Row) else source
+    total = 1 if isinstance(source, Row) else source.count
+    footprint = Footprint(job)
     settings, input_sha256 = job_settings(job), (digested(source) if isinstance(source, Row) else source).sha256
     with contextlib.ExitStack() as stack:
         folder = None
         if path := _lasting_path(job, source, [settings, input_sha256]):
             folder = stack.enter_context(ResultFolder(path, settings, input_sha256))
             if not job.files.overwrite:
-                folder.survey(map(digested, rows) if total else None)
+                try:
+                    folder.survey(map(digested, rows) if total else None)
+                except ConfigError:
+                    folder.spare(footprint, rows if total else ())  # lest it advise an overwrite that would be refused
+                    raise
+            if total is None and folder.is_used:
+                rows = read_ahead(rows)
+            folder.spare(footprint, rows if total or isinstance(rows, SavedRows) else ())
             if folder.num_finished == total:
-                if not folder.has_this_input:  # its rows have moved
-                    folder.begin()
-                folder.end()
-                logger.info(
-                    "Nothing to do: %s already holds all %d results. overwrite=true starts afresh.", path, total
-                )
+                _tidy(folder)
                 return 0
         run, facts = _start(job, single, stack)
         startup_s = time.perf_counter() - started
 
         # A dated folder is made only now, so that a refused job leaves nothing behind.
         folder = folder or stack.enter_context(ResultFolder(output_folder(None, job.run_dir), settings, input_sha256))
-        folder.begin()
         unfinished = (row for row in rows if not folder.is_finished(row))
         window = _PRIORITY_WINDOW if total else 0  # a pipe is not kept waiting
         ordered = map(digested, _by_priority(unfinished, job.request.priority or 0, window))
-        meter = _fill(folder, run, ordered, total, job.request.audio_format or "wav", single)
-        files.write_json(folder.path / "metrics.json", meter.report(facts(), startup_s), folder.scratch)
+        with ResultWriter(folder, footprint) as writer:
+            meter, written = _fill(writer, run, ordered, folder.num_finished, total, single)
+        for file in written:
+            logger.info("Wrote %s", file)
+        folder.locked.write_json(METRICS, meter.report(facts(), startup_s), SCRATCH)
         if not meter.errors:
             folder.end()
     made = f"{meter.audio_s:.1f} s of audio" if meter.audio_s else f"{meter.output_tokens} tokens"
     failed = f"; {meter.errors} of {meter.requests} requests failed" if meter.errors else ""
     logger.info("Made %s in %.1f s%s. Results are in %s", made, meter.wall_s, failed, folder.path)
     return 1 if meter.errors else 0
+
+
+def _tidy(folder: ResultFolder) -> None:
+    """For a job whose every row is finished: do what a kill after the last row would have left undone."""
+    if not folder.has_this_input or not folder.has_metrics:
+        folder.begin()  # its rows may have moved
+    if not folder.has_metrics:
+        folder.locked.write_json(METRICS, recount(folder.locked, folder.rows()), SCRATCH)
+    folder.end()
+    message = "Nothing to do: %s already holds all %d results. overwrite=true starts afresh."
+    logger.info(message, folder.path, folder.num_finished)
 
 
 def _start(job: Job, probe: Request | None, stack: contextlib.ExitStack) -> tuple[Run, Callable[[], dict[str, Any]]]:
@@ -113,25 +133,28 @@ def _is_short(job: Job, single: Request | None) -> bool:
 
 
 def _fill(
-    folder: ResultFolder, run: Run, rows: Iterable[Row], total: int | None, format_: str, single: Request | None
-) -> Meter:
+    writer: ResultWriter, run: Run, rows: Iterable[Row], finished: int, total: int | None, single: Request | None
+) -> tuple[Meter, list[Path]]:
+    """Also returns the files of a single request."""
     columns, meter = (*Progress.get_default_columns(), MofNCompleteColumn()), Meter()
+    written: list[Path] = []
     with Progress(*columns, console=Console(stderr=True), disable=bool(single and not single.text_file)) as progress:
-        bar = progress.add_task("Generating", total=total, completed=folder.num_finished)
-        for row, result, earlier in _run(run, rows, folder.scratch):
+        bar = progress.add_task("Generating", total=total, completed=finished)
+        for row, result, earlier in _run(run, rows, writer):
+            if result.finish_reason:
+                result = writer.checked(row, result, earlier)
             meter.add(result, opens=not earlier.progress.segments)
             if not result.finish_reason:
                 earlier.append(result)
                 progress.update(bar, description=f"Made {timedelta(seconds=round(meter.audio_s))} of audio")
                 continue
-            own_format = row.request.audio_format if isinstance(row.request, Request) else None
-            written = folder.add(row, result, earlier, own_format or format_)
+            written = writer.add(row, result, earlier)
             progress.advance(bar)
             if result.error and meter.errors <= _MAX_ERRORS_SHOWN:
                 logger.error("%s", result.error)
             if single:
-                _show(result, written)
-    return meter
+                _show(result)
+    return meter, written if single else []
 
 
 def _source(job: Job) -> Row | InputFile:
@@ -160,13 +183,13 @@ def _lasting_path(job: Job, source: Row | InputFile, identity: object) -> Path |
     return Path("outputs") / f"{Path(name).stem[:60]}-{sha256(identity)[:10]}" if name else None
 
 
-def _run(run: Run, rows: Iterable[Row], scratch: Path) -> Iterator[tuple[Row, Result, SegmentStore]]:
+def _run(run: Run, rows: Iterable[Row], writer: ResultWriter) -> Iterator[tuple[Row, Result, SegmentStore]]:
     """Each result, or segment of a long text, with its row and the segments before it."""
     in_flight: dict[int, tuple[Row, SegmentStore]] = {}
 
     def jobs() -> Iterator[tuple[Request, narration.Progress]]:
         for position, row in enumerate(rows):
-            in_flight[position] = row, (earlier := SegmentStore(scratch, row))
+            in_flight[position] = row, (earlier := writer.segments(row))
             # A row that is already refused goes in as an empty request, which comes straight back as an error.
             request = attrs.evolve(row.request, id=row.id) if isinstance(row.request, Request) else Request()
             yield request if earlier.seed is None else attrs.evolve(request, seed=earlier.seed), earlier.progress
@@ -193,11 +216,9 @@ def _by_priority(rows: Iterable[Row], default: int, window: int) -> Iterator[Row
     yield from (row for _, _, row in sorted(heap))
 
 
-def _show(result: Result, written: list[Path]) -> None:
+def _show(result: Result) -> None:
     if result.token_ids and (result.audio is None or result.text is not None):
         print(result.token_ids if result.text is None else result.text)
         sys.stdout.flush()
     if result.finish_reason == "length" and result.token_ids:
         logger.info("The output stopped at its length limit: request.max_tokens, or model.max_len.")
-    for path in written:
-        logger.info("Wrote %s", path)

@@ -10,7 +10,7 @@ from omnirun.checking import Count, Positive, checked, structure
 from omnirun.compose import Composed
 from omnirun.engine.config import EngineConfig, configured_request
 from omnirun.errors import ConfigError
-from omnirun.files import user_path
+from omnirun.files import make_folder, sync, user_path
 from omnirun.request.request import Request
 from omnirun.serve.config import ServerConfig
 
@@ -84,6 +84,7 @@ def output_folder(output: str | None, default: Path) -> Path:
     """`output` if it was given. Else `default`, with a number added if a run in the same second has taken it."""
     if output:
         return user_path(output)
+    make_folder(default.parent)
     folder, number = default, 1
     while True:
         try:
@@ -92,4 +93,5 @@ def output_folder(output: str | None, default: Path) -> Path:
             number += 1
             folder = default.with_name(f"{default.name}-{number}")
         else:
+            sync(folder.parent)
             return folder

@@ -1,20 +1,25 @@
 """The contents of metrics.json."""
 
+import contextlib
 import importlib.metadata
+import os
 import platform
 import resource
 import sys
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import soundfile
 import torch
 
 from omnirun import machine
 from omnirun.engine.assemble import Assembly
 from omnirun.request.result import Result
+from omnirun.tasks.locked_folder import LockedFolder
+from omnirun.tasks.stored import StoredRow
 from omnirun.version import __version__
 
 _AUDIBLE = 0.01  # -40 dBFS
@@ -62,6 +67,19 @@ class Meter:
             **facts["counts"],
             **{name: value for name, value in facts.items() if name != "counts"},
         }
+
+
+def recount(folder: LockedFolder, rows: Iterable[StoredRow]) -> dict[str, Any]:
+    """For a job that was killed after its last row: what its rows tell, without the times that only it knew."""
+    meter = Meter()
+    for row in rows:
+        fields = {name: row[name] for name in ("finish_reason", "token_ids", "first_output_ms") if name in row}
+        meter.add(Result(id=row["id"], **fields))
+        if "audio" in row:
+            descriptor = folder.opener(row["audio"], os.O_RDONLY)
+            with contextlib.suppress(soundfile.SoundFileError), soundfile.SoundFile(descriptor) as audio:
+                meter.audio_s += audio.frames / audio.samplerate
+    return meter.report({"counts": {}}, 0) | dict.fromkeys(("wall_s", "startup_s", "tokens_per_s", "rtf"))
 
 
 def engine_facts(assembly: Assembly) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import logging
 
 from omnirun.errors import ConfigError, RequestError
+from omnirun.files import user_path
 from omnirun.request.reference import read_reference
 from omnirun.request.voices import Voice, VoiceFolder
 from omnirun.tasks.job import Job
@@ -14,9 +15,13 @@ def run_save_voice(job: Job) -> int:
     request = job.request
     if request.voice is None or request.ref_audio is None:
         raise ConfigError("task=save_voice needs request.voice=NAME and request.ref_audio=FILE.")
+    folder = VoiceFolder(job.engine.voices_dir)
     try:
         voice = Voice(read_reference(request.ref_audio), request.ref_text)
-        path = VoiceFolder(job.engine.voices_dir).save(request.voice, voice, overwrite=job.files.overwrite)
+        old = folder.find(request.voice)
+        if old and old.exists() and isinstance(request.ref_audio, str) and old.samefile(user_path(request.ref_audio)):
+            raise RequestError(f"the voice would replace its own recording, {old}. Choose another name.")
+        path = folder.save(request.voice, voice, overwrite=job.files.overwrite)
     except RequestError as error:
         raise ConfigError(str(error)) from None
     logger.info("Wrote %s. A Base checkpoint speaks with it as request.voice=%s", path, request.voice)

@@ -1,5 +1,6 @@
 """-m: each point of a sweep in a process of its own, then one table."""
 
+import contextlib
 import json
 import logging
 import subprocess
@@ -11,28 +12,32 @@ from typing import Any
 
 from omnirun.compose import compose, expand_sweep
 from omnirun.errors import ConfigError
-from omnirun.files import write_json
 from omnirun.tasks.bench import print_table
 from omnirun.tasks.job import output_folder
+from omnirun.tasks.locked_folder import LockedFolder
+from omnirun.tasks.stored import METRICS
 
 logger = logging.getLogger(__name__)
+
+_TABLE = "sweep.json"
 
 
 def run_sweep(overrides: Sequence[str]) -> int:
     points = expand_sweep(overrides)
     if any(override.lstrip("+") == "input=-" for override in overrides):
         raise ConfigError("standard input can be read only once, and a sweep runs many times. Give input a file.")
-    root = _root(points)
     swept = [i for i, values in enumerate(zip(*points, strict=True)) if len(set(values)) > 1]
     table: list[tuple[Mapping[str, str], Mapping[str, Any] | str]] = []
-    for number, point in enumerate(points):
-        logger.info("Point %d of %d: %s", number + 1, len(points), " ".join(point[i] for i in swept))
-        labels = {"folder": str(number)} | dict(point[i].lstrip("+").split("=", 1) for i in swept)
-        table.append((labels, _run_point(point, root / str(number))))
-    root.mkdir(parents=True, exist_ok=True)
-    write_json(root / "sweep.json", [{"point": p, "failure" if isinstance(o, str) else "metrics": o} for p, o in table])
+    with LockedFolder(_root(points)) as root:
+        _refuse_others_table(root)
+        for number, point in enumerate(points):
+            logger.info("Point %d of %d: %s", number + 1, len(points), " ".join(point[i] for i in swept))
+            labels = {"folder": str(number)} | dict(point[i].lstrip("+").split("=", 1) for i in swept)
+            table.append((labels, _run_point(point, root, str(number))))
+            root.check()
+        root.write_json(_TABLE, [{"point": p, "failure" if isinstance(o, str) else "metrics": o} for p, o in table])
     print_table(table)
-    logger.info("Results are in %s", root)
+    logger.info("Results are in %s", root.path)
     return int(any(isinstance(outcome, str) or outcome["errors"] for _, outcome in table))
 
 
@@ -49,15 +54,26 @@ def _root(points: list[list[str]]) -> Path:
     raise failure
 
 
-def _run_point(overrides: list[str], folder: Path) -> dict[str, Any] | str:
+def _refuse_others_table(root: LockedFolder) -> None:
+    """Only an earlier sweep's table is replaced."""
+    if not root.has(_TABLE):
+        return
+    with contextlib.suppress(ValueError, OSError):
+        match json.loads(root.read(_TABLE)):
+            case [{"point": _}, *_]:
+                return
+    raise ConfigError(f"output '{root.path}' has a {_TABLE} that no sweep wrote. Move it, or choose another folder.")
+
+
+def _run_point(overrides: list[str], root: LockedFolder, name: str) -> dict[str, Any] | str:
     """The point's metrics, or why it has none."""
     # Points are compared by their speed, so none may run uncompiled for want of a build.
-    command = [sys.executable, "-m", "omnirun", "compile.background=false", *overrides, f"output={folder}"]
+    command = [sys.executable, "-m", "omnirun", "compile.background=false", *overrides, f"output={root.path / name}"]
     last_line = ""
     with subprocess.Popen(command, stdin=DEVNULL, stdout=DEVNULL, stderr=PIPE, text=True, errors="replace") as run:
         for line in run.stderr or ():
             print(f"  {line}", end="", file=sys.stderr)
             last_line = line.strip() or last_line
-    if run.returncode in (0, 1) and (folder / "metrics.json").exists():
-        return dict(json.loads((folder / "metrics.json").read_bytes()))
+    if run.returncode in (0, 1) and root.has(f"{name}/{METRICS}"):
+        return dict(json.loads(root.read(f"{name}/{METRICS}")))
     return last_line if run.returncode > 0 else f"killed by signal {-run.returncode}"

@@ -1,0 +1,111 @@
+"""Which files a job reads and writes, so that it never replaces one that it reads."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import os
+import pickle
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from omnirun.files import user_path
+from omnirun.request.request import Request, given_fields, with_files
+from omnirun.request.voices import VoiceFolder
+from omnirun.tasks.disk_map import DiskMap
+from omnirun.tasks.inputs import Row
+from omnirun.tasks.job import Job
+
+logger = logging.getLogger(__name__)
+
+
+class Footprint:
+    """Knows a file by its device and inode, which are the same through every link and every spelling of its path.
+
+    It starts with what the job reads whatever its rows say: its input, its weights and the files of `request.*`.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._defaults = job.request
+        self._speaks = job.engine.talker is not None or "mtp_head" in job.engine.parts
+        self._find_voice = functools.lru_cache(VoiceFolder(job.engine.voices_dir).find)
+        self._read = DiskMap()
+        if job.files.input == "-":
+            self._read[_identity(os.fstat(sys.stdin.fileno()))] = "standard input"
+        elif job.files.input is not None:
+            self._add_file(job.files.input)
+        for stage in filter(None, (job.engine, job.engine.talker)):
+            if stage.model.path:
+                for weights in user_path(stage.model.path).glob("*.safetensors"):
+                    self._add_file(weights)
+        self._add_request(job.request)
+
+    def add(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            if isinstance(row.request, Request):
+                self._add_request(row.request)
+
+    def read_as(self, stat: os.stat_result | None) -> str | None:
+        """How the job names this file, if it reads it."""
+        name: str | None = stat and self._read.get(_identity(stat))
+        return name
+
+    def audio_format(self, row: Row) -> str:
+        own = row.request.audio_format if isinstance(row.request, Request) else None
+        return own or self._defaults.audio_format or "wav"
+
+    def outputs(self, row: Row) -> Iterator[str]:
+        """The files that a row is expected to make."""
+        if not isinstance(row.request, Request):
+            return
+        if self._speaks:
+            yield f"{row.id}.{self.audio_format(row)}"
+        for request in row.request, self._defaults:
+            if request.export or (isinstance(request.talker, dict) and request.talker.get("export")):
+                yield f"{row.id}.safetensors"
+
+    def _add_request(self, request: Request) -> None:
+        with_files(given_fields(request), self._add_file)
+        if isinstance(request.voice, str) and (saved := self._find_voice(request.voice)):
+            self._add_file(saved)
+
+    def _add_file(self, name: str | Path) -> str:
+        with contextlib.suppress(OSError, ValueError):  # the request will say what is wrong with the path
+            self._read[_identity(user_path(name).stat())] = f"'{name}'"
+        return str(name)
+
+
+def _identity(stat: os.stat_result) -> str:
+    return f"{stat.st_dev} {stat.st_ino}"
+
+
+class SavedRows:
+    """A pipe's rows in a temporary file, from which they can be read more than once."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._count = 0
+        for row in rows:
+            pickle.dump(row, self._file)
+            self._count += 1
+
+    def __iter__(self) -> Iterator[Row]:
+        self._file.seek(0)
+        for _ in range(self._count):
+            yield pickle.load(self._file)
+
+
+def read_ahead(piped: Iterable[Row]) -> Iterable[Row]:
+    """The last of a pipe's JSON Lines may read a file that the first would replace. Lines of text name no files."""
+    rest = iter(piped)
+    first = next(rest)
+    rows = itertools.chain([first], rest)
+    text = first.request.text if isinstance(first.request, Request) else None
+    if isinstance(text, str) and len(text) == first.characters:  # the whole line is the text
+        return rows
+    logger.info("Reading all of standard input first, since its rows may name files that are in the output folder.")
+    return SavedRows(rows)

@@ -1,0 +1,128 @@
+"""Puts a job's files and rows on the disk, in an order that a power cut cannot spoil."""
+
+import hashlib
+import os
+import threading
+from pathlib import PurePath
+
+import attrs
+
+from omnirun import files
+from omnirun.tasks.disk_map import DiskMap
+from omnirun.tasks.locked_folder import LockedFolder
+from omnirun.tasks.stored import RESULTS
+
+_INTERVAL_S = 0.25
+_MAX_BATCH = 256  # a job waits for a disk that falls this far behind, which bounds what a power cut can lose
+
+
+class ResultsChangedError(OSError):
+    def __init__(self, folder: LockedFolder, name: str, others: int = 0) -> None:
+        what = f"{name} and {others} more of its files" if others else name
+        super().__init__(
+            f"output '{folder.path}' is not as this job wrote it: something else changed or removed {what}. "
+            "Delete any file that is spoiled, and run the job again to make what is missing"
+        )
+
+
+@attrs.frozen
+class Entry:
+    renames: dict[str, str]  # from each whole file in the scratch folder to its lasting name
+    row: bytes = b""  # a line of results.jsonl
+    obsolete: str | None = None  # a folder to remove once the row is safe
+
+
+class Journal:
+    """Commits entries in batches, on a thread of its own, so that the engine does not wait for the disk.
+
+    A batch's files are synced, then renamed, and their new names are synced before any of its rows is written.
+    So a row that survives always has its files. A failure is raised by the next `add`, and by `close`.
+    """
+
+    def __init__(self, folder: LockedFolder) -> None:
+        self.versions = DiskMap()  # of the files that rows name; the thread has it to itself until `close`
+        self._folder = folder
+        self._results_version = folder.version(RESULTS)
+        with folder.open(RESULTS, "rb") as file:
+            self._digest = hashlib.file_digest(file, "sha256")  # of all that results.jsonl should hold
+        self._waiting: list[Entry] = []
+        self._closed = False
+        self._failure: Exception | None = None
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._run, name="omnirun-journal", daemon=True)
+        self._thread.start()
+
+    def add(self, entry: Entry) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._waiting) < _MAX_BATCH or self._failure)
+            if self._failure:
+                raise self._failure
+            self._waiting.append(entry)
+            if len(self._waiting) == _MAX_BATCH:
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        """Returns once every entry is on the disk."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._thread.join()
+        if self._failure:
+            raise self._failure
+
+    def check_rows(self) -> None:
+        """Raises unless results.jsonl holds exactly what was written to it."""
+        if self._folder.stat(RESULTS):
+            with self._folder.open(RESULTS, "rb") as file:
+                if hashlib.file_digest(file, "sha256").digest() == self._digest.digest():
+                    return
+        raise ResultsChangedError(self._folder, RESULTS) from None
+
+    def _run(self) -> None:
+        closed = False
+        try:
+            while not closed:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._closed or len(self._waiting) >= _MAX_BATCH, _INTERVAL_S)
+                    batch, closed = self._waiting, self._closed
+                    self._waiting = []
+                    self._changed.notify_all()
+                if batch:
+                    self._commit(batch)
+        except Exception as error:
+            with self._changed:
+                self._failure = error
+                self._changed.notify_all()
+
+    def _commit(self, batch: list[Entry]) -> None:
+        folder = self._folder
+        renames = {partial: name for entry in batch for partial, name in entry.renames.items()}
+        for partial in renames:
+            folder.sync(partial)
+        folder.check()
+        if folder.version(RESULTS) != self._results_version:
+            self.check_rows()  # it may only have been touched, or saved again as it was
+        for entry in batch:
+            for partial, name in entry.renames.items():
+                folder.rename(partial, name)
+                if entry.row:
+                    self.versions[name] = folder.version(name)
+        for parent in {parent for name in renames.values() for parent in PurePath(name).parents}:
+            folder.sync(str(parent))
+        if rows := b"".join(entry.row for entry in batch):
+            self._append(rows)
+        for entry in batch:
+            if entry.obsolete:
+                folder.remove_tree(entry.obsolete)
+
+    def _append(self, rows: bytes) -> None:
+        descriptor = self._folder.opener(RESULTS, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
+        try:
+            while rows:  # a full disk takes only a part, and the digest must agree with what it took
+                count = os.write(descriptor, rows)
+                self._digest.update(rows[:count])
+                rows = rows[count:]
+            self._results_version = self._folder.version(RESULTS)
+            files.sync_descriptor(descriptor)
+        finally:
+            os.close(descriptor)
