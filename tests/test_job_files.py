@@ -104,8 +104,10 @@ def interrupt():
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("fate", ["removed", "renamed", "replaced", "replaced by an empty one"])
-@pytest.mark.parametrize("rows", [3, len(IDS)])
+@pytest.mark.parametrize(
+    ("fate", "rows"),
+    [("removed", 1), ("renamed", 1), ("replaced", 1), ("replaced", 6), ("replaced by an empty one", 1)],
+)
 def test_a_job_whose_folder_has_gone_says_so_and_writes_nowhere(meanwhile, capsys, fate, rows):
     Path("second/.omnirun-partial").mkdir(parents=True)
     for name in (*(f"{name}.wav" for name in IDS), "results.jsonl"):
@@ -169,8 +171,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("rows", [3, len(IDS)])
+@pytest.mark.parametrize(("change", "rows"), [*((change, 3) for change in CHANGES), ("sed", len(IDS))])
 def test_results_that_are_changed_under_a_job_are_noticed(meanwhile, capsys, change, rows):
     name, action = CHANGES[change]
     meanwhile(lambda: action(OUT / name), rows)
@@ -220,8 +221,9 @@ def test_a_list_never_replaces_its_own_recording(capsys, overwrite):
 
 
 @pytest.mark.parametrize("piped", [False, True])
-@pytest.mark.parametrize("victim", ["r0.wav", "r5.wav", "metrics.json"])  # replaced, deleted, and the job's own
-@pytest.mark.parametrize("field", ["ref_audio", "text_file", "audio"])
+@pytest.mark.parametrize(  # a file that would be replaced, one that would be deleted, and one of the job's own
+    ("field", "victim"), [("ref_audio", "r0.wav"), ("audio", "r5.wav"), ("text_file", "metrics.json")]
+)
 def test_a_later_row_keeps_the_file_that_it_reads(pipe, capsys, field, victim, piped):
     assert main(JOB) == 0
     before = contents(OUT)

@@ -43,8 +43,7 @@ class Journal:
         self.versions = DiskMap()  # of the files that rows name; the thread has it to itself until `close`
         self._folder = folder
         self._results_version = folder.version(RESULTS)
-        with folder.open(RESULTS, "rb") as file:
-            self._digest = hashlib.file_digest(file, "sha256")  # of all that results.jsonl should hold
+        self._digest = self._hash_rows()  # of all that results.jsonl should hold
         self._waiting: list[Entry] = []
         self._closed = False
         self._failure: Exception | None = None
@@ -72,11 +71,12 @@ class Journal:
 
     def check_rows(self) -> None:
         """Raises unless results.jsonl holds exactly what was written to it."""
-        if self._folder.stat(RESULTS):
-            with self._folder.open(RESULTS, "rb") as file:
-                if hashlib.file_digest(file, "sha256").digest() == self._digest.digest():
-                    return
-        raise ResultsChangedError(self._folder, RESULTS) from None
+        if not self._folder.stat(RESULTS) or self._hash_rows().digest() != self._digest.digest():
+            raise ResultsChangedError(self._folder, RESULTS) from None
+
+    def _hash_rows(self) -> "hashlib._Hash":
+        with open(RESULTS, "rb", opener=self._folder.opener) as file:
+            return hashlib.file_digest(file, "sha256")
 
     def _run(self) -> None:
         closed = False
