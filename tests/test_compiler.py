@@ -1,6 +1,6 @@
 """Which build a call gets, and that nothing is compiled after warm-up."""
 
-import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -82,7 +82,7 @@ def test_ctrl_c_inside_a_python_op_of_a_build_stays_ctrl_c(make_text_model, monk
     _, folder = make_text_model("qwen3_moe", num_experts=5, num_experts_per_tok=2, moe_intermediate_size=24)
     engine, request = build("ar", folder, mode="compiled").engine, Request(token_ids=[5], max_tokens=2)
     with monkeypatch.context() as patch:
-        patch.setattr(experts, "mix_with", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(experts, "mix_with", mock.Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             engine.generate([request])
     assert engine.generate([request])[0].error is None

@@ -106,6 +106,9 @@ def test_steps_give_up_the_cores_that_others_hold_and_take_them_back(container, 
     assert after_a_second(3.0, 0) == 3
     assert after_a_second(0.2, 200) == 1
     assert after_a_second(60, 0) == 4
+    with threads.side_work():
+        assert after_a_second(60, 0) == 3
+    assert after_a_second(60, 0) == 4
 
 
 def test_the_number_of_threads_changes_no_bit(speech_engine, container):

@@ -8,6 +8,7 @@ processes leave free.
 import contextlib
 import os
 import resource
+import threading
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,6 +20,26 @@ from omnirun import machine, resources
 _INTERVAL_S = 0.1  # the kernel counts a core's time in hundredths of a second, so a shorter interval would be noise
 _TOLERATED_SHARE = 0.35  # of one core: others may use this much before a thread is given up
 _PREEMPTIONS_PER_S = 30  # a thread that shares a core is preempted at least this often
+_BRIEF_S = 0.005  # side work that is shorter than this is over before a step could make way for it
+
+_side_work: dict[int, float] = {}  # by thread: when it began
+
+
+@contextlib.contextmanager
+def side_work() -> Iterator[None]:
+    """Marks work in another thread of this process that may be long. Steps leave it a core while it lasts."""
+    thread = threading.get_ident()
+    if thread in _side_work:  # an outer block has marked it
+        yield
+        return
+    _side_work[thread] = time.monotonic()
+    try:
+        yield
+    finally:
+        _side_work.pop(thread, None)
+
+
+os.register_at_fork(after_in_child=_side_work.clear)
 
 
 def limit_threads(asked: int | None) -> None:
@@ -47,12 +68,15 @@ class ThreadGovernor:
     def limiting(self) -> Iterator[None]:
         """It changes only the calling thread's count, and only for the duration."""
         usual = torch.get_num_threads()
-        if time.monotonic() - self._last.wall_s >= _INTERVAL_S:
+        now = time.monotonic()
+        if now - self._last.wall_s >= _INTERVAL_S:
             self._update(usual)
-        if self._count >= usual:
+        taken = sum(now - began > _BRIEF_S for began in _side_work.copy().values())
+        count = max(self._count - taken, 1)
+        if count >= usual:
             yield
             return
-        machine.set_openmp_threads(self._count)
+        machine.set_openmp_threads(count)
         try:
             yield
         finally:

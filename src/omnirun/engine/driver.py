@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from omnirun import machine
 from omnirun.engine.channel import Channel, T
 from omnirun.engine.loop import Command, Loop, abort
+from omnirun.threads import side_work
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,8 @@ class Driver:
         self.check_process()
         self._preparing.append(None)
         try:
-            yield
+            with side_work():
+                yield
         finally:
             self._preparing.pop()
 

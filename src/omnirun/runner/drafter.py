@@ -18,7 +18,7 @@ class NGramDrafter:
         max_match: Positive = 4
 
     def __init__(self, config: Config, context: RunnerContext) -> None:
-        self._config, self.max_tokens = config, min(config.max_tokens, context.max_step_tokens)
+        self._config, self.max_tokens = config, config.max_tokens
 
     def __call__(self, token_ids: npt.NDArray[np.int32]) -> list[int]:
         ends = np.flatnonzero(token_ids[:-1] == token_ids[-1])  # where matches of length `matched` end

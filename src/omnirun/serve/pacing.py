@@ -4,6 +4,8 @@ import contextlib
 import time
 from collections.abc import Iterator
 
+from omnirun.threads import side_work
+
 MESSAGES_PER_S = 2000  # on one socket
 _BURST = 100  # messages
 _NOTICEABLE_S, _LONGEST_REST_S = 0.005, 0.2
@@ -27,7 +29,8 @@ class MessageRate:
 def then_resting() -> Iterator[None]:
     """For a worker thread. After a noticeable piece of work, it leaves twice that time to the other threads."""
     started = time.thread_time()
-    yield
+    with side_work():
+        yield
     spent = time.thread_time() - started
     if spent > _NOTICEABLE_S:
         time.sleep(min(2 * spent, _LONGEST_REST_S))

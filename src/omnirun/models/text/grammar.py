@@ -19,6 +19,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from omnirun.errors import RequestError
+from omnirun.threads import side_work
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -47,7 +48,7 @@ class _Worker:
     def submit(self, job: Callable[[], T]) -> Future[T]:
         self._submitted = time.monotonic()
         try:
-            return self._executor.submit(job)
+            return self._executor.submit(side_work()(job))
         except RuntimeError:  # executors take no work once the main thread has ended, though other threads may go on
             return _finished(job())
 
