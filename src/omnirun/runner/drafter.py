@@ -7,6 +7,8 @@ import numpy.typing as npt
 from omnirun.checking import Count, Positive, checked
 from omnirun.runner.protocols import RunnerContext
 
+_LONGEST_DRAFT = 4096  # a step has no use for more, and a larger setting would only fill the memory
+
 
 class NGramDrafter:
     """Proposes what followed the latest earlier occurrence of the sequence's last few tokens."""
@@ -18,7 +20,7 @@ class NGramDrafter:
         max_match: Positive = 4
 
     def __init__(self, config: Config, context: RunnerContext) -> None:
-        self._config, self.max_tokens = config, config.max_tokens
+        self._config, self.max_tokens = config, min(config.max_tokens, _LONGEST_DRAFT)
 
     def __call__(self, token_ids: npt.NDArray[np.int32]) -> list[int]:
         ends = np.flatnonzero(token_ids[:-1] == token_ids[-1])  # where matches of length `matched` end
