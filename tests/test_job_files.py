@@ -220,6 +220,25 @@ def test_a_list_never_replaces_its_own_recording(capsys, overwrite):
     assert before.items() < contents("d").items()
 
 
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("m.jsonl", '{"id": "anna", "text": "Hi."}\n{"text": "Hi.", "ref_audio": "anna.wav", "temperatur": 1}\n'),
+        ("m.lst", "anna|Hi.\nanna|Hi again.|anna.wav\n"),
+        ("m.lst", "anna|Hello.|other.wav|Hi.|anna.wav\n"),
+    ],
+    ids=["a mistyped field", "a repeated id", "the true recording"],
+)
+def test_a_file_that_a_row_only_names_is_kept_too(capsys, name, lines):
+    Path("d").mkdir()
+    Path("d", name).write_text(lines)
+    soundfile.write("d/anna.wav", *recording(0))
+    before = contents("d")
+    assert main([*SPEECH, f"input=d/{name}", "output=d", "overwrite=true"]) == 2
+    assert "this job reads 'd/anna.wav'" in capsys.readouterr().err
+    assert contents("d") == before
+
+
 @pytest.mark.parametrize("piped", [False, True])
 @pytest.mark.parametrize(  # a file that would be replaced, one that would be deleted, and one of the job's own
     ("field", "victim"), [("ref_audio", "r0.wav"), ("audio", "r5.wav"), ("text_file", "metrics.json")]

@@ -100,6 +100,7 @@ def test_too_much_fails_alone_with_the_limit(engine, fields, cause):
 def test_a_schema_as_programs_write_them_passes(engine):
     fields = {
         "price": {"type": "number", "multipleOf": 0.25, "minimum": 0, "maximum": 9},
+        "bytes": {"type": "integer", "multipleOf": 65536, "minimum": 0, "maximum": 0},
         "minutes": {"type": "integer", "multipleOf": 15, "minimum": 0, "maximum": 60},
         "day": {"type": "string", "format": "date"},
         "code": {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{4}$"},

@@ -94,6 +94,7 @@ def test_a_forced_cut_prefers_a_clause_to_an_abbreviation():
         ("illness or ill-\nness", "illness or illness"),
         ("Baden-\nBaden in 1990-\n1991", "Baden-Baden in 1990-1991"),
         ("der Ein-\nund Ausgang", "der Ein- und Ausgang"),
+        ("a two-\nyear ill-\nness, old-\ner", "a two-year illness, older"),
         ("so -\nthen", "so - then"),
     ],
 )  # fmt: skip

@@ -23,7 +23,10 @@ _BROKEN_WORD = re.compile(f"({_WORD.pattern})[-\u2010]\\Z")
 _FIRST_HALVES = re.compile(
     "well|ill|self|half|non|old|long|short|high|low|twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety|peut|из|кое"
 )
-_SECOND_HALVES = re.compile("known|based|free|moi|toi|lui|nous|vous|ils?|elles?|là|mêmes?|lhes?|нибудь|либо")
+_SECOND_HALVES = re.compile(
+    "known|based|free|friendly|years?|thirds|moi|toi|lui|nous|vous|ils?|elles?|là|mêmes?|lhes?|нибудь|либо"
+)
+_SUFFIXES = "ness", "er", "est", "ing", "ish", "ly", "ed", "en", "age"
 _CONJUNCTIONS = "and", "und", "oder", "bzw", "sowie"  # as in `Ein- und Ausgang`
 
 
@@ -96,7 +99,7 @@ def _is_compound(before: str, after: str, words: set[str]) -> bool:
     before, after = before.lower(), after.lower()
     if f"{before}-{after}" in words:
         return True
-    if before + after in words:
+    if before + after in words or after in _SUFFIXES:
         return False
     if len(before) == 1 or "-" in before + after:
         return True

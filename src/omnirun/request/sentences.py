@@ -27,13 +27,13 @@ _ABBREVIATION = re.compile(
       | \d{4}\.\ \d\d?\.\ \d\d?              # a Korean date
       | \b(?:Mrs?|Ms|Messrs|Dr|Prof|St|Mt|Jr|Sr|Rev|Gen|Capt|Col|Lt|Sgt|vs|cf|approx
             |Mmes?|Mlles?|Mgr|Pr|Ste|bd|[Ss]ig|[Dd]ott|[Aa]vv|Dña|Sra|Srta|Dra|Profa|Av|Exa|Exma|Sta
-            |inkl|exkl|zzgl|bspw|Dipl|geb|Hrsg|allg|engl|dt|insb|max|св|оз|пос|обл|напр|доц)
+            |inkl|exkl|zzgl|bspw|Dipl|geb|Hrsg|allg|engl|dt|insb|св|оз|пос|обл|напр|доц)
     )\.\ \Z
     """,
     re.VERBOSE,
 )
 _BEFORE_A_NUMBER = re.compile(
-    r"\b(?:No|(?i:fig|vol|ch|eq|pp?|n|p[aá]g[gs]?|cap|núm|tel|aprox|рис|ок|гл|табл|ст))\. \Z"
+    r"\b(?:No|(?i:fig|vol|ch|eq|pp?|n|p[aá]g[gs]?|cap|núm|tel|max|aprox|рис|ок|гл|табл|ст))\. \Z"
     r"|\b\d\d?\. \d\d?\. \Z"  # a date's day and month
 )
 _GERMAN_ORDINAL = re.compile(  # after an article. sentencex knows only those before a month

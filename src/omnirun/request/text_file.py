@@ -4,10 +4,8 @@ import re
 
 from omnirun.errors import RequestError
 from omnirun.files import user_path
-from omnirun.request.speakable import Unmarked
 
 MAX_CHARACTERS = 5_000_000
-_PIECE = 16_384  # characters that a pattern searches at a time, since other threads wait meanwhile
 _TIME = r"\d+:\d\d(?::\d\d)?[.,]\d+"
 # How a file begins that is text, but not only words. Its name may say nothing: editors save RTF as `notes.txt`.
 _FORMATS = {
@@ -51,14 +49,12 @@ def read_text_file(name: str) -> str:
 def spoken_text(name: str, text: str) -> str:
     """What a talker is to say of a file's text. A language model gets the text as it is, markup included."""
     # Files that were joined keep their byte order marks, and the earlier one may have had no last line end.
-    text = text.replace(".\ufeff", ". ").replace("\ufeff", "")
-    if kind := markup_format(text):
+    text = re.sub(r"(?<=[.!?])\ufeff", " ", text).replace("\ufeff", "")
+    kind = markup_format(text)
+    is_markdown = name.lower().endswith((".md", ".markdown"))  # which may well begin with an HTML tag
+    if kind and not (is_markdown and kind == "HTML"):
         raise _not_plain(name, kind)
-    if not name.lower().endswith((".md", ".markdown")):
-        return text
-    reader = Unmarked(in_reasoning=False)
-    said = [reader.feed(text[start : start + _PIECE], last=False) for start in range(0, len(text), _PIECE)]
-    return "".join(said) + reader.feed("", last=True)
+    return text
 
 
 def markup_format(text: str) -> str | None:

@@ -45,6 +45,8 @@ class Footprint:
 
     def add(self, rows: Iterable[Row]) -> None:
         for row in rows:
+            for name in row.files:
+                self._add_file(name)
             if isinstance(row.request, Request):
                 self._add_request(row.request)
 

@@ -37,6 +37,7 @@ class Row:
     request: Request | RequestError
     characters: int = 0
     sha256: str | None = None  # of all that it asks for
+    files: tuple[str, ...] = ()  # every file that its line names, even if it is refused or does not read them
 
 
 class InputFile:
@@ -73,8 +74,12 @@ class InputFile:
         first_lines, folder = DiskMap(), self.path.parent if self.path else Path()
         for index, (line, text) in enumerate(self._lines() if self.path else self._piped):
             row_id = str(index)
+            named: list[str] = []
             try:
                 fields = self._parse(text, folder)
+                named = _named_files(fields, folder)
+                if self._parse is _list_fields:
+                    fields.pop("true_audio", None)
                 if type(fields.get("id")) in (int, str):
                     row_id = fields["id"] = str(fields["id"])
                 elif fields.get("id") is not None:
@@ -86,9 +91,9 @@ class InputFile:
                 first_lines[row_id] = line
                 request = Request(**with_files(lifted(fields), lambda path: str(folder / files.user_path(path))))
             except RequestError as error:
-                yield Row(index, line, row_id, error)
+                yield Row(index, line, row_id, error, files=tuple(named))
             else:
-                yield Row(index, line, row_id, request, len(text))
+                yield Row(index, line, row_id, request, len(text), files=tuple(named))
 
     def _refuse_markup(self) -> None:
         """Other formats are left alone, since a prompt may well begin as HTML or LaTeX does."""
@@ -118,6 +123,13 @@ class InputFile:
         return open(sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", closefd=False)
 
 
+def _named_files(fields: dict[str, Any], folder: Path) -> list[str]:
+    given = lifted(fields)
+    values = [given.get(name) for name in ("text_file", "ref_audio", "audio", "true_audio")]
+    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    return [str(folder / files.user_path(item)) for item in items if isinstance(item, str)]
+
+
 def _text_fields(text: str, folder: Path) -> dict[str, Any]:
     _refuse_joined(text)
     return {"text": text}
@@ -141,7 +153,7 @@ def _list_fields(text: str, folder: Path) -> dict[str, Any]:
     if len(columns) not in _LIST_COLUMNS:
         raise RequestError(f"it has {len(columns)} columns. Write id|prompt_text|prompt_wav|target_text, or id|text.")
     fields = dict(zip(_LIST_COLUMNS[len(columns)], columns, strict=True))
-    for recording in fields.get("ref_audio"), fields.pop("true_audio", None):
+    for recording in fields.get("ref_audio"), fields.get("true_audio"):
         if recording and not (_AUDIO_SUFFIX.search(recording) or os.path.isfile(folder / files.user_path(recording))):
             raise RequestError(
                 f"{recording[:100]!r} stands in a recording's column, but names none. "

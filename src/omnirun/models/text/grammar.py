@@ -143,18 +143,25 @@ def _translate(json_schema: dict[str, Any] | str | None, regex: str | None) -> s
 
 
 def _check_multiples(schema: str) -> None:
-    """They count together, since a schema can put several on one number. A power of ten costs nothing."""
+    """They count together if the schema can put several on one number. A power of ten costs nothing."""
     multiples = [1]
+    combines = False
 
-    def note(fields: dict[str, Any]) -> None:
-        if isinstance(value := fields.get("multipleOf"), int | float) and 0 < value < math.inf:
+    def note(fields: dict[str, Any]) -> dict[str, Any]:
+        nonlocal combines
+        value = fields.get("multipleOf")
+        if isinstance(value, int | float) and 0 < value < math.inf:
             decimals = max(-int(Decimal(str(value)).normalize().as_tuple().exponent), 0)
             multiples.append(int(Decimal(str(value)).scaleb(decimals)))
+        # A subschema under one of these keys applies to the same value as the constraints beside it.
+        constraints = fields.keys() & {"multipleOf", "properties", "items", "$ref", "anyOf", "oneOf"}
+        combines |= "allOf" in fields or (len(constraints) > 1 and bool(constraints & {"$ref", "anyOf", "oneOf"}))
+        return fields
 
     json.loads(schema, object_hook=note)
     common = 1
     for multiple in sorted(multiples):
-        common = math.lcm(common, multiple)
+        common = math.lcm(common, multiple) if combines else multiple
         if common > _MAX_MULTIPLE and str(common).rstrip("0") != "1":
             raise ValueError(
                 f"the least common multiple of its multipleOf values, without their points, is over {_MAX_MULTIPLE:,}."
