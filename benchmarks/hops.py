@@ -15,7 +15,7 @@ import torch
 
 import omnirun
 from omnirun import Request, machine
-from omnirun.engine.exchange import Exchange
+from omnirun.engine.connector.exchange import Exchange
 
 SENTENCES = Path(__file__).with_name("sentences.txt")
 

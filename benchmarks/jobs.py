@@ -15,7 +15,7 @@ import transformers
 from listening import Listener
 
 import omnirun
-from omnirun.engine.narration import PARAGRAPH_PAUSE_S
+from omnirun.engine.frontend.narration import PARAGRAPH_PAUSE_S
 from omnirun.request.segments import split
 
 SENTENCES = Path(__file__).with_name("sentences.txt").read_text().splitlines()

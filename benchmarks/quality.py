@@ -13,8 +13,8 @@ from listening import Listener
 import omnirun
 from omnirun import Request
 from omnirun.compose import compose
-from omnirun.engine.assemble import assemble
-from omnirun.engine.config import EngineConfig
+from omnirun.engine.startup.assemble import assemble
+from omnirun.engine.startup.config import EngineConfig
 from omnirun.kernels.linear import linear
 
 HERE = Path(__file__).parent
@@ -30,7 +30,7 @@ WINDOW, WINDOWS = 512, 40
 
 def perplexity(overrides: list[str], text: str) -> float:
     assembly = assemble(EngineConfig.from_tree(compose(["+runner=ar", *QUICK_START, *overrides]).tree))
-    model, losses = assembly.loop.intake.model, []
+    model, losses = assembly.loop.input_processor.model, []
     token_ids = torch.tensor(model.vocabulary.encode_plain(text))
     if len(token_ids) < WINDOW * WINDOWS:
         raise SystemExit(f"the text has {len(token_ids)} tokens, and {WINDOW * WINDOWS} are needed")

@@ -23,10 +23,10 @@ from safetensors.torch import save_file
 
 from omnirun import machine
 from omnirun.compose import compose
-from omnirun.engine.config import EngineConfig
-from omnirun.models.backend import Backend
-from omnirun.models.loader import load_model
-from omnirun.models.weights import RandomWeights
+from omnirun.engine.startup.config import EngineConfig
+from omnirun.models.loading.backend import Backend
+from omnirun.models.loading.weights import RandomWeights
+from omnirun.models.registry import load_model
 
 Figure = tuple[str, float, float, float]  # a name, seconds, a ratio, and the most that the ratio may be
 

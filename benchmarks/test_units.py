@@ -8,10 +8,10 @@ import torch
 
 from omnirun import Request
 from omnirun.compose import compose
-from omnirun.engine.assemble import assemble
-from omnirun.engine.config import EngineConfig
-from omnirun.engine.loop import abort
-from omnirun.engine.tracker import Tracker
+from omnirun.engine.startup.assemble import assemble
+from omnirun.engine.startup.config import EngineConfig
+from omnirun.engine.step.loop import abort
+from omnirun.engine.step.request_state import RequestState
 
 PRESETS = {"text": ("+runner=ar",), "speech": ("+runner=ar_mtp", "model=qwen3_tts_0_6b")}
 OVERRIDES = "model.weights=random", "scheduler.max_batch=8", *shlex.split(os.environ.get("OMNIRUN_BENCH", ""))
@@ -36,7 +36,13 @@ def decoding(assemblies):
         loop = assemblies[model].loop
         for seed in range(batch):
             request = Request(token_ids=[seed] * 32, max_tokens=999, ignore_eos=True, seed=seed, **sampling)
-            loop.add([Tracker(loop.intake.plan(request, ""), loop.intake.model, seed, bool, streams=False)])
+            loop.add(
+                [
+                    RequestState(
+                        loop.input_processor.plan(request, ""), loop.input_processor.model, seed, bool, streams=False
+                    )
+                ]
+            )
         loop.step()
         return loop
 

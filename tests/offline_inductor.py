@@ -16,8 +16,8 @@ from simulated_cuda import CUDA, idle_device_guard
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from omnirun.compose import compose
-from omnirun.engine import assemble
-from omnirun.engine.config import EngineConfig
+from omnirun.engine.startup import assemble
+from omnirun.engine.startup.config import EngineConfig
 from omnirun.runner.compile import torch_private
 
 H100 = SimpleNamespace(
@@ -82,7 +82,7 @@ def main(overrides):
         "torch._inductor.runtime.triton_helpers.set_driver_to_gpu": lambda: None,
         "torch._inductor.graph.GraphLowering.save_output_code": print,
         "torch.fx.experimental.symbolic_shapes.ShapeEnv.transfer_symbols_from_foreign_shape_env": sizes_as_if_real,
-        "omnirun.runner.capture._record": lambda pool, stream, run: run(),
+        "omnirun.runner.parts.capture._record": lambda pool, stream, run: run(),
         "torch.cuda.graph_pool_handle": object,
         "torch.cuda.Stream.__new__": lambda *_: None,
     }

@@ -13,10 +13,10 @@ from safetensors.torch import load_file
 
 import omnirun
 from omnirun.compose import compose
-from omnirun.engine.assemble import assemble
-from omnirun.engine.config import EngineConfig
-from omnirun.engine.engine import Engine
-from omnirun.engine.tracker import Tracker
+from omnirun.engine.frontend.engine import Engine
+from omnirun.engine.startup.assemble import assemble
+from omnirun.engine.startup.config import EngineConfig
+from omnirun.engine.step.request_state import RequestState
 
 DATA = Path(__file__).parent / "data"
 REFERENCE = Path(os.environ.get("OMNIRUN_REFERENCE") or Path(__file__).parents[2] / "shared" / "qwen3_tts")
@@ -83,7 +83,9 @@ def build(runner, path, *extra, mode="pytorch"):
 def submit(loop, request):
     """Adds a request to a step loop that the test drives. Returns its tracker, and the list that its chunks join."""
     chunks = []
-    tracker = Tracker(loop.intake.plan(request, request.id or ""), loop.intake.model, 0, chunks.append, streams=True)
+    tracker = RequestState(
+        loop.input_processor.plan(request, request.id or ""), loop.input_processor.model, 0, chunks.append, streams=True
+    )
     loop.add([tracker])
     return tracker, chunks
 

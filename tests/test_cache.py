@@ -62,7 +62,7 @@ def test_the_prefix_cache_tells_embeddings_and_conditioning_apart(tiny_llama):
 
 def test_the_prefix_cache_tells_voices_apart():
     warm, cold = (build("ar_mtp", TINY_TTS, "cache.block_size=2", f"cache.prefix={on}") for on in (True, False))
-    voices = list(warm.loop.intake.model.prompter._voices)[:2]
+    voices = list(warm.loop.input_processor.model.prompter._voices)[:2]
     for voice in voices * 2:
         request = Request(text="One text.", voice=voice, seed=0, max_tokens=4, text_layout="whole")
         (result, hits), (expected, _) = counted(warm, request), counted(cold, request)

@@ -16,9 +16,9 @@ from support import SMOLLM2, TINY_TTS, build, copy_checkpoint, download, edit_js
 
 from omnirun import ConfigError, Request
 from omnirun.compose import compose
-from omnirun.engine.config import EngineConfig
-from omnirun.models import hub
-from omnirun.models.checkpoint import find_checkpoint
+from omnirun.engine.startup.config import EngineConfig
+from omnirun.models.loading import hub
+from omnirun.models.loading.checkpoint import find_checkpoint
 from omnirun.models.text import tokenizer_files
 
 COMMIT = "1" * 40
@@ -57,7 +57,9 @@ def test_yarn_lengthens_a_model_whose_config_keeps_its_old_length(make_text_mode
 
 def test_linear_scaling_allows_the_stretched_length(make_text_model):
     _, folder = make_text_model(rope_scaling={"rope_type": "linear", "factor": 2.0})
-    lengths = [build("ar", folder, *overrides).loop.intake.max_len for overrides in ([], ["model.max_len=512"])]
+    lengths = [
+        build("ar", folder, *overrides).loop.input_processor.max_len for overrides in ([], ["model.max_len=512"])
+    ]
     assert lengths == [256, 512]
 
 
@@ -157,7 +159,7 @@ def test_offline_with_a_cache_that_holds_only_what_is_read(tiny_llama, tmp_path)
 
 def test_a_model_that_was_fetched_by_its_branch_loads_offline(tmp_path):
     download(SMOLLM2)
-    program = f"from omnirun.models import hub; print(hub.download({SMOLLM2!r}, None, with_weights=False).name)"
+    program = f"from omnirun.models.loading import hub; print(hub.download({SMOLLM2!r}, None, with_weights=False).name)"
     environment = os.environ | {"HF_HUB_CACHE": str(tmp_path)}
     online, offline = (
         subprocess.check_output([sys.executable, "-c", program], env=environment | {"HF_HUB_OFFLINE": setting})

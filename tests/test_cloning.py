@@ -15,8 +15,8 @@ from support import DATA, TINY_BASE, assert_idle, build, copy_checkpoint, edit_j
 
 from omnirun import Request
 from omnirun.cli import main
-from omnirun.models.qwen3_tts.codec_encoder import CodecEncoder
-from omnirun.models.qwen3_tts.speaker_encoder import SpeakerEncoder
+from omnirun.models.codecs.mimi.encoder import CodecEncoder
+from omnirun.models.families.qwen3_speech.tts.speaker_encoder import SpeakerEncoder
 from omnirun.request.reference import read_reference
 
 GOLDENS = {name: golden for name, _, golden, _ in golden_cases("base")}
@@ -45,7 +45,7 @@ def base():
 
 @pytest.fixture(scope="module")
 def cloner(base):
-    return base.loop.intake.model.speech.cloner
+    return base.loop.input_processor.model.speech.cloner
 
 
 @pytest.mark.parametrize("name", GOLDENS)
@@ -73,7 +73,7 @@ def test_a_reference_longer_than_the_encoders_window_gives_mimis_codes(cloner, t
 
 @pytest.mark.parametrize("frames", [4, 10, 11, 27, 100])
 def test_the_audio_continues_one_whole_decode_of_the_reference(base, cloner, frames):
-    reference, codec = recording(frames, frames * 0.08), base.loop.intake.model.speech.codec
+    reference, codec = recording(frames, frames * 0.08), base.loop.input_processor.model.speech.codec
     request = ask(ref_audio=reference, ref_text="Words.", export=["codes"])
     for tensor in base.loop.runner.streamer._state.per_slot():
         tensor.fill_(torch.nan)
@@ -261,7 +261,7 @@ def test_a_references_words_never_become_control_tokens(base):
 
     def control_ids(words):
         request = ask(text=f"a{words}b", ref_audio=recording(1), ref_text=f"a{words}b", text_layout="whole")
-        ids = base.loop.intake.plan(request, "").prompt.rows[:, -1]
+        ids = base.loop.input_processor.plan(request, "").prompt.rows[:, -1]
         return [token_id for token_id in ids if str(token_id) in controls and controls[str(token_id)]["special"]]
 
     def distinct_runs(ids):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omnirun import Request
 from omnirun.kernels import experts
-from omnirun.models.backend import PerSlot, Rows
+from omnirun.models.loading.backend import PerSlot, Rows
 from omnirun.runner.compile import aot
 from omnirun.runner.compile.compiler import CompileConfig, Compiler
 from omnirun.runner.compile.signature import Binder
@@ -57,7 +57,7 @@ def test_a_function_from_outside_omnirun_is_never_built_ahead():
 def test_torch_compile_builds_once_whatever_changes_after_warm_up(caplog):
     """This is the path that a GPU takes."""
     compiler = Compiler(CompileConfig(mode="inductor"), torch.device("cpu"))
-    fused, weights, x = compiler.fuse(scale), (torch.full([4], 2.0), torch.zeros(1)), torch.ones(3, 4)
+    fused, weights, x = compiler.compile(scale), (torch.full([4], 2.0), torch.zeros(1)), torch.ones(3, 4)
     threads = torch.get_num_threads()
     with torch.no_grad():
         compiler.warm_up(lambda: fused(x, x, weights))

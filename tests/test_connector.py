@@ -158,7 +158,7 @@ def test_one_process_imports_none_of_it(tiny_llama):
     script = f"""
 import sys, omnirun.cli
 omnirun.load("ar", *{arguments("ar", tiny_llama, mode="pytorch")}).generate([omnirun.Request(token_ids=[1])])
-unwanted = "ray fastapi omnirun.engine.connector omnirun.engine.exchange omnirun.runner.ring omnirun.tasks.cluster"
+unwanted = "ray fastapi omnirun.engine.connector omnirun.runner.ranks omnirun.tasks.cluster"
 assert sys.modules.keys().isdisjoint(unwanted.split())
 """
     subprocess.run([sys.executable, "-c", script], check=True)

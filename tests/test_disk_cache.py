@@ -98,7 +98,7 @@ def test_a_change_to_the_source_changes_the_keys(tmp_path):
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout.strip()
 
     digests = [digest()]
-    for name in "kernels/norm.py", "kernels/cpu/common.h", "models/decoder.py", "runner/compile/prelude.h":
+    for name in "kernels/norm.py", "kernels/cpu/common.h", "models/layers/decoder.py", "runner/compile/prelude.h":
         with (package / name).open("a") as file:
             file.write("\n")
         digests.append(digest())

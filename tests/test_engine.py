@@ -14,7 +14,7 @@ from hydra.core.global_hydra import GlobalHydra
 from support import TINY_TTS, assert_idle, build, load, submit
 
 from omnirun import Request
-from omnirun.engine.loop import abort
+from omnirun.engine.step.loop import abort
 
 SPOKEN = Request(text="Say it the same way.", seed=11, max_tokens=12, ignore_eos=True, export=["codes"])
 

@@ -20,7 +20,7 @@ import omnirun
 from omnirun import files
 from omnirun.cli import main
 from omnirun.compose import compose
-from omnirun.engine.call import Call
+from omnirun.engine.frontend.call import Call
 from omnirun.errors import RequestError
 from omnirun.request.reference import read_reference
 from omnirun.request.voices import Voice, VoiceFolder

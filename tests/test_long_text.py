@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from support import DATA, TINY_TTS, assert_idle, build, joined, load
 
 from omnirun import Request
-from omnirun.engine.engine import generate_by_segment
-from omnirun.engine.narration import Progress, derived_seed
+from omnirun.engine.frontend.engine import generate_by_segment
+from omnirun.engine.frontend.narration import Progress, derived_seed
 from omnirun.request.segments import split, spoken_length
 
 SENTENCES = (DATA / "sentences.txt").read_text().splitlines()
@@ -147,7 +147,7 @@ def test_only_a_long_text_is_split_unasked(speech_engine):
 
 
 def test_a_segment_that_reaches_its_cap_is_tried_again_and_then_reported(speech_engine, caplog):
-    eos = next(iter(speech_engine._driver.loop.intake.model.eos_token_ids))
+    eos = next(iter(speech_engine._driver.loop.input_processor.model.eos_token_ids))
     base = Request(max_tokens=3, allowed_token_ids=[eos, 1, 2], temperature=1e5)
     said, expected, capped, attempts = [f"Line {n}." for n in range(30)], [], [], set()
     for number, text in enumerate(said):
@@ -173,7 +173,7 @@ def test_an_unread_stream_stops_ahead_and_ends_cleanly(ending):
     )
     next(stream)
     assembly.engine.generate([Request(text="After all that was started.", priority=9, max_tokens=2)])
-    assert next(assembly.loop.intake._keys) < 10
+    assert next(assembly.loop.input_processor._keys) < 10
     {"abort": lambda: assembly.engine.abort("book"), "leave": stream.close, "close": assembly.engine.close}[ending]()
     assert [chunk.finish_reason for chunk in stream][-1:] == ([] if ending == "leave" else ["abort"])
     if ending != "close":
@@ -237,7 +237,7 @@ def test_a_file_with_more_than_words_is_refused_by_its_format(speech_engine, tmp
 )
 def test_what_is_said_of_a_file(demo, tmp_path, name, content, said):
     (tmp_path / name).write_text(content, encoding="utf-8")
-    script = demo.loop.intake.plan(Request(text_file=tmp_path / name, split="sentence"), "")
+    script = demo.loop.input_processor.plan(Request(text_file=tmp_path / name, split="sentence"), "")
     assert [segment.text for segment in script.segments] == said
 
 

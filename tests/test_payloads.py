@@ -10,7 +10,7 @@ import transformers
 from support import TINY_TTS, build, submit
 
 from omnirun import Request
-from omnirun.engine.loop import abort
+from omnirun.engine.step.loop import abort
 from omnirun.request.payload import digest, flatten_information
 
 DTYPES = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "int64", "int8", "uint8", "bool", "complex64"]

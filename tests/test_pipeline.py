@@ -12,7 +12,7 @@ from support import SMOLLM2, TINY_BASE, arguments, assert_idle, build, download,
 from omnirun import ConfigError, Request
 from omnirun.cli import main
 from omnirun.compose import compose
-from omnirun.engine.narration import derived_seed
+from omnirun.engine.frontend.narration import derived_seed
 from omnirun.request.speakable import Unmarked, Utterances
 
 DEMO = "bundled:demo_voice"

@@ -12,13 +12,20 @@ from support import REFERENCE, copy_checkpoint, needs_reference
 
 from omnirun import ConfigError, Request
 from omnirun.compose import compose
-from omnirun.models.backend import Backend
-from omnirun.models.checkpoint import ModelConfig, find_checkpoint
-from omnirun.models.loader import load_model
-from omnirun.models.qwen3_tts.prompt import TalkerPrompter
-from omnirun.models.qwen3_tts.spec import BaseCodecSpec, BaseSpec, CodecSpec, GenerationSpec, Limits, TTSSpec
-from omnirun.models.qwen3_tts.tokenizer import SpeechTokenizer
-from omnirun.models.weights import FileWeights
+from omnirun.models.families.qwen3_speech.prompt import TalkerPrompter
+from omnirun.models.families.qwen3_speech.spec import (
+    BaseCodecSpec,
+    BaseSpec,
+    CodecSpec,
+    GenerationSpec,
+    Limits,
+    TTSSpec,
+)
+from omnirun.models.families.qwen3_speech.tokenizer import SpeechTokenizer
+from omnirun.models.loading.backend import Backend
+from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
+from omnirun.models.loading.weights import FileWeights
+from omnirun.models.registry import load_model
 
 pytestmark = needs_reference
 

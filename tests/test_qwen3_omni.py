@@ -15,9 +15,9 @@ import omnirun
 from omnirun import ConfigError, Request
 from omnirun.cli import main
 from omnirun.compose import compose
-from omnirun.models.backend import Backend
-from omnirun.models.checkpoint import Checkpoint, ModelConfig
-from omnirun.models.loader import load_model
+from omnirun.models.loading.backend import Backend
+from omnirun.models.loading.checkpoint import Checkpoint, ModelConfig
+from omnirun.models.registry import load_model
 
 TOKENS, FRAMES = 9, 14
 GREEDY = {

@@ -20,9 +20,9 @@ from test_qwen3_omni import GREEDY, sound
 from omnirun import Request, read_results
 from omnirun.cli import main
 from omnirun.compose import compose
-from omnirun.models.backend import Backend, Share
-from omnirun.models.checkpoint import ModelConfig
-from omnirun.models.loader import load_model
+from omnirun.models.loading.backend import Backend, LayerShard
+from omnirun.models.loading.checkpoint import ModelConfig
+from omnirun.models.registry import load_model
 from omnirun.request.request import given_fields
 
 pytestmark = pytest.mark.distributed
@@ -89,7 +89,9 @@ def test_a_rank_holds_only_its_own_part():
     cpu, meta = (Backend(device=torch.device(name), dtype=torch.float32) for name in ("cpu", "meta"))
     for own, embeds in (range(1), True), (range(1, 2), False):
         model = load_model(
-            config, Backend(device=meta.device, dtype=meta.dtype, share=Share(lambda _, own=own: own, cpu)), speaks=True
+            config,
+            Backend(device=meta.device, dtype=meta.dtype, shard=LayerShard(lambda _, own=own: own, cpu)),
+            speaks=True,
         )
         [layer] = model.backbone.stack.layers
         others = model.head.weight, model.speech.predictor.heads[0].weight, model.speech.codec._entry.vectors

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import SMOLLM2, download, joined, load
 
 from omnirun import Request
-from omnirun.engine.text_stream import TextStream
+from omnirun.engine.step.detokenizer import Detokenizer
 
 SKY = Request(text="Why is the sky blue?", max_tokens=24)
 PERSON = {
@@ -30,7 +30,7 @@ def engine(request):
 
 @given(text=st.text("ab é天🙂", max_size=12), stops=st.lists(st.text("ab é天", min_size=1, max_size=3), max_size=3))
 def test_streamed_text_ends_before_the_first_stop_string(text, stops):
-    stream, shown = TextStream(lambda ids: bytes(ids).decode(errors="replace"), stops), ""
+    stream, shown = Detokenizer(lambda ids: bytes(ids).decode(errors="replace"), stops), ""
     for byte in text.encode():
         if stream.add(byte, may_stop=True):
             break

@@ -10,7 +10,7 @@ from support import copy_checkpoint, joined, load
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from omnirun import Request, Result
-from omnirun.engine.text_stream import TextStream, prompt_context
+from omnirun.engine.step.detokenizer import Detokenizer, prompt_context
 from omnirun.serve.logprobs import LogprobsWriter
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
@@ -24,7 +24,7 @@ def llama2_style():
     pieces = [*CONTROLS, *(f"<0x{n:02X}>" for n in range(256)), *"▁abpickln!=.", *map("".join, merges)]
     tokenizer = Tokenizer(models.BPE({x: n for n, x in enumerate(pieces)}, merges, byte_fallback=True))
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Compile(), decoders.Strip(" ", 1, 0)
     tokenizer.decoder = decoders.Sequence(list(steps))
     return tokenizer
 
@@ -56,7 +56,7 @@ def both(request, tiny_llama, tmp_path_factory):
 
 
 def plan(engine, **fields):
-    return engine._driver.loop.intake.plan(Request(**fields), "")
+    return engine._driver.loop.input_processor.plan(Request(**fields), "")
 
 
 def prompt_ids(engine, **fields):
@@ -95,8 +95,11 @@ def test_the_eos_of_the_configs_and_that_of_the_tokenizer_both_stop(both, token)
 @given(text=TEXTS.filter(bool), cut=st.integers(1, 40))
 def test_prompt_and_output_make_the_text_wherever_they_meet(both, text, cut):
     engine, tokenizer = both
-    token_ids, decode = tokenizer.encode(f"a{text} != b").ids, engine._driver.loop.intake.model.vocabulary.decode
-    stream, shown = TextStream(decode, (), prompt_context(plan(engine, token_ids=token_ids[:cut]), decode)), ""
+    token_ids, decode = (
+        tokenizer.encode(f"a{text} != b").ids,
+        engine._driver.loop.input_processor.model.vocabulary.decode,
+    )
+    stream, shown = Detokenizer(decode, (), prompt_context(plan(engine, token_ids=token_ids[:cut]), decode)), ""
     for token_id in token_ids[cut:]:
         stream.add(token_id, may_stop=True)
         shown += stream.take(last=False)
@@ -110,8 +113,8 @@ def test_prompt_and_output_make_the_text_wherever_they_meet(both, text, cut):
 
 def logprobs_of(engine, token_ids, form, stop=None):
     """The text, and each field of the logprobs, that a client gathers if the model writes these tokens."""
-    request, vocabulary = plan(engine, text="a", stop=stop), engine._driver.loop.intake.model.vocabulary
-    stream, writer = TextStream(vocabulary.decode, request.sampling.stop), LogprobsWriter(request, vocabulary)
+    request, vocabulary = plan(engine, text="a", stop=stop), engine._driver.loop.input_processor.model.vocabulary
+    stream, writer = Detokenizer(vocabulary.decode, request.sampling.stop), LogprobsWriter(request, vocabulary)
     text, fields = "", {}
     for number, token_id in enumerate(token_ids, start=1):
         last = stream.add(token_id, may_stop=True) or number == len(token_ids)

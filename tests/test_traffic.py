@@ -18,8 +18,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from support import HAS_GPU, TINY_TTS, assert_idle, build, joined, stepped, submit
 
 from omnirun import Request
-from omnirun.engine.intake import Intake
-from omnirun.engine.loop import StepLoop
+from omnirun.engine.inputs.processor import InputProcessor
+from omnirun.engine.step.loop import StepLoop
 from omnirun.kernels.draw import draw
 from omnirun.request.voices import VoiceFolder
 from omnirun.scheduler.block_pool import BlockPool
@@ -210,7 +210,9 @@ class Traffic(RuleBasedStateMachine):
         size = runner.context.block_size
         config = SchedulerConfig(max_batch=max_batch, max_step_tokens=max_step_tokens, overlap=overlap)
         scheduler = Scheduler(config, BlockPool(-(-positions // size), size, idle_blocks))
-        self.loop = StepLoop(scheduler, runner, Intake(runner.context.model, Request(), positions, VoiceFolder(None)))
+        self.loop = StepLoop(
+            scheduler, runner, InputProcessor(runner.context.model, Request(), positions, VoiceFolder(None))
+        )
         self.engine, self.step = stepped(self.loop)
 
     @rule(data=st.data(), count=st.integers(1, 2))

@@ -8,8 +8,8 @@ from tokenizers.decoders import ByteLevel
 
 import omnirun
 from omnirun import Request
-from omnirun.models.checkpoint import ModelConfig, find_checkpoint
-from omnirun.models.qwen3_tts.tokenizer import SpeechTokenizer
+from omnirun.models.families.qwen3_speech.tokenizer import SpeechTokenizer
+from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
 
 
 @pytest.fixture(scope="module")

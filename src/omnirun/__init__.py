@@ -10,8 +10,8 @@ from omnirun.errors import ConfigError
 from omnirun.version import __version__
 
 if TYPE_CHECKING:
-    from omnirun.engine.engine import Engine
-    from omnirun.engine.live import LiveRequest
+    from omnirun.engine.frontend.engine import Engine
+    from omnirun.engine.frontend.live import LiveRequest
     from omnirun.request.request import Request
     from omnirun.request.result import Result
     from omnirun.tasks.stored import read_results
@@ -20,8 +20,8 @@ __all__ = ["ConfigError", "Engine", "LiveRequest", "Request", "Result", "__versi
 
 # These need torch, which `omnirun --help` should not wait for, so each is imported when it is first used.
 _MODULES = {
-    "Engine": "omnirun.engine.engine",
-    "LiveRequest": "omnirun.engine.live",
+    "Engine": "omnirun.engine.frontend.engine",
+    "LiveRequest": "omnirun.engine.frontend.live",
     "Request": "omnirun.request.request",
     "Result": "omnirun.request.result",
     "read_results": "omnirun.tasks.stored",
@@ -31,8 +31,8 @@ _MODULES = {
 def load(runner: str, *overrides: str) -> "Engine":
     """Build a warmed-up engine from a runner's name and overrides as on the command line. Raises ConfigError."""
     from omnirun.compose import compose
-    from omnirun.engine.assemble import assemble
-    from omnirun.engine.config import EngineConfig
+    from omnirun.engine.startup.assemble import assemble
+    from omnirun.engine.startup.config import EngineConfig
 
     if any(override.lstrip("+").startswith("ray") for override in overrides):
         raise ConfigError("ray.* spreads a command's work, and load makes one engine. Call it in your own Ray actors.")

@@ -114,7 +114,7 @@ def _run(overrides: list[str], *, sweep: bool, print_config: bool) -> int:
             print(yaml.safe_dump(composed.tree, sort_keys=False, allow_unicode=True), end="")
             return 0
 
-        from omnirun.engine.assemble import meet_ranks
+        from omnirun.engine.startup.assemble import meet_ranks
         from omnirun.tasks.job import Job
 
     job = Job.from_composed(composed)

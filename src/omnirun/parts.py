@@ -3,12 +3,12 @@
 Point a part's `_target_` at your own class to replace it. docs/parts.md has an example.
 """
 
-from omnirun.runner.capture import BucketCapture
-from omnirun.runner.drafter import NGramDrafter
-from omnirun.runner.hidden_exporter import HiddenStateExporter
-from omnirun.runner.input_batch import PagedInputBatch
-from omnirun.runner.mtp_head import CodePredictorHead
-from omnirun.runner.protocols import (
+from omnirun.runner.parts.capture import BucketCapture
+from omnirun.runner.parts.drafter import NGramDrafter
+from omnirun.runner.parts.hidden_exporter import HiddenStateExporter
+from omnirun.runner.parts.input_batch import PagedInputBatch
+from omnirun.runner.parts.mtp_head import CodePredictorHead
+from omnirun.runner.parts.protocols import (
     CaptureManager,
     Drafter,
     HiddenExporter,
@@ -19,8 +19,8 @@ from omnirun.runner.protocols import (
     RunnerContext,
     Sampler,
 )
-from omnirun.runner.request_store import SlotRequestStore
-from omnirun.runner.sampler import GumbelSampler
+from omnirun.runner.parts.request_store import SlotRequestStore
+from omnirun.runner.parts.sampler import GumbelSampler
 
 __all__ = [
     "BucketCapture",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from omnirun.request.result import Samples, TokenLogprob
-from omnirun.runner.logits import Logprobs
+from omnirun.runner.sampling.logits import Logprobs
 from omnirun.runner.transfer import Download
 
 NO_TOKEN = (

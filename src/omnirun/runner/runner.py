@@ -9,12 +9,12 @@ from torch import Tensor
 
 from omnirun import machine
 from omnirun.kernels.linear import linear
-from omnirun.models.decoder import Placement
-from omnirun.runner.audio_streamer import AudioStreamer
-from omnirun.runner.logits import GrammarOutput
+from omnirun.models.layers.decoder import AttentionMetadata
 from omnirun.runner.output import AsyncModelRunnerOutput
-from omnirun.runner.protocols import Batch, Parts, RunnerContext, SlotOwner, Span, Unit
-from omnirun.runner.token_chooser import SampleInputs, TokenChooser
+from omnirun.runner.parts.audio_streamer import AudioStreamer
+from omnirun.runner.parts.protocols import Batch, Parts, RunnerContext, SlotOwner, Span, Unit
+from omnirun.runner.sampling.logits import GrammarOutput
+from omnirun.runner.sampling.token_chooser import SampleInputs, TokenChooser
 from omnirun.runner.transfer import upload, write
 from omnirun.scheduler.output import SchedulerOutput
 
@@ -154,7 +154,7 @@ class Runner:
                 self.streamer.release(key)
             self._keys.discard(key)
 
-    def _forward(self, placement: Placement, spans: Iterable[tuple[int, Span]] = ()) -> list[Tensor]:
+    def _forward(self, placement: AttentionMetadata, spans: Iterable[tuple[int, Span]] = ()) -> list[Tensor]:
         embeddings = self._model.embed(self._store.rows[placement.slots, placement.positions])
         for row, given in self._given_embeddings(spans):
             embeddings.narrow(0, row, len(given)).copy_(given)

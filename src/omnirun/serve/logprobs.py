@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from omnirun.engine.text_stream import TextStream, prompt_context
+from omnirun.engine.step.detokenizer import Detokenizer, prompt_context
 from omnirun.models.text.vocabulary import Vocabulary
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import Result, TokenLogprob
@@ -40,7 +40,7 @@ class LogprobsWriter:
         self._vocabulary, self._stop_token_ids = vocabulary, request.sampling.stop_token_ids
         self._stream = None
         if vocabulary:
-            self._stream = TextStream(vocabulary.decode, (), prompt_context(request, vocabulary.decode))
+            self._stream = Detokenizer(vocabulary.decode, (), prompt_context(request, vocabulary.decode))
         self._waiting: list[_Token] = []
         self._decoded = 0  # characters that the tokens so far spell
         self._sent = 0  # characters that the client has

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 
-from omnirun.engine.assemble import Assembly
-from omnirun.engine.call import Call
-from omnirun.engine.engine import new_call
-from omnirun.engine.intake import Plan
-from omnirun.engine.tracker import GRAMMAR_FAILED
+from omnirun.engine.frontend.call import Call
+from omnirun.engine.frontend.engine import new_call
+from omnirun.engine.inputs.processor import Plan
+from omnirun.engine.startup.assemble import Assembly
+from omnirun.engine.step.request_state import GRAMMAR_FAILED
 from omnirun.errors import RequestError
-from omnirun.models.model import Speech
+from omnirun.models.api import Speech
 from omnirun.request.request import PROBE, Request
 from omnirun.request.result import Result
 from omnirun.runner.output import NO_TOKEN
@@ -36,9 +36,9 @@ class Running:
 
 class Service:
     def __init__(self, assembly: Assembly, config: ServerConfig, model_name: str) -> None:
-        self.engine, self.intake, self.config = assembly.engine, assembly.root.intake, config
-        self.model, self.model_name = self.intake.model, model_name
-        self.speaker = self.intake.speaker.model  # the same, except in a pipeline
+        self.engine, self.input_processor, self.config = assembly.engine, assembly.root.input_processor, config
+        self.model, self.model_name = self.input_processor.model, model_name
+        self.speaker = self.input_processor.speaker.model  # the same, except in a pipeline
         self.capacity = assembly.root.max_batch + config.max_queue
         self.admitted = 0  # requests and sockets
         self.busy = 0  # requests and utterances, which a drain waits for

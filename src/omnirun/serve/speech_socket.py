@@ -9,8 +9,8 @@ import attrs
 import fastapi
 import msgspec
 
-from omnirun.engine.live import LiveRequest
-from omnirun.engine.opening import Opening
+from omnirun.engine.frontend.live import LiveRequest
+from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.errors import RequestError
 from omnirun.request.request import Request
 from omnirun.serve.errors import ApiError, json_object, parse
@@ -159,7 +159,7 @@ class _Session:
         request = to_request(config, self._service, None)
         self._voicing(config)
         try:
-            Opening(self._service.intake, request, "")
+            StreamingInput(self._service.input_processor, request, "")
         except RequestError as error:
             raise ApiError(400, str(error)) from None
         return config, request

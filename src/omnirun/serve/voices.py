@@ -10,7 +10,7 @@ import torch
 from starlette.datastructures import UploadFile
 
 from omnirun.errors import RequestError
-from omnirun.models.qwen3_tts.cloner import Cloner
+from omnirun.models.families.qwen3_speech.tts.cloner import Cloner
 from omnirun.request.reference import read_reference
 from omnirun.request.voices import Voice
 from omnirun.serve.errors import ApiError, parse
@@ -71,7 +71,7 @@ def _cloner(service: Service) -> Cloner:
 
 
 def _save(form: _Form, service: Service) -> str:
-    folder = service.intake.voices
+    folder = service.input_processor.voices
     notes = {"consent": form.consent, "speaker_description": form.speaker_description}
     for name, text in (*notes.items(), ("ref_text", form.ref_text)):
         check_length(name, len(text or ""), service)

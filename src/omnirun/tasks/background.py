@@ -78,8 +78,8 @@ def _main() -> None:
     timer.start()
     logging.basicConfig(level=logging.INFO)
 
-    from omnirun.engine.assemble import assemble
-    from omnirun.engine.config import EngineConfig
+    from omnirun.engine.startup.assemble import assemble
+    from omnirun.engine.startup.config import EngineConfig
 
     if not assemble(EngineConfig.from_tree(json.load(sys.stdin))).fell_back:
         _log().unlink(missing_ok=True)

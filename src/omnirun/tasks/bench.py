@@ -13,12 +13,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from omnirun.engine.assemble import assemble
-from omnirun.engine.config import EngineConfig
-from omnirun.engine.engine import Engine
+from omnirun.engine.frontend.engine import Engine
+from omnirun.engine.startup.assemble import assemble
+from omnirun.engine.startup.config import EngineConfig
 from omnirun.errors import ConfigError
 from omnirun.files import user_path
-from omnirun.models.model import Model
+from omnirun.models.api import Model
 from omnirun.request.request import Request
 from omnirun.tasks.job import BenchConfig, Job, output_folder
 from omnirun.tasks.locked_folder import LockedFolder
@@ -65,7 +65,7 @@ def _time(job: Job) -> dict[str, Any]:
     requests = _requests(bench)
     assembly = assemble(_for_bench(job.engine, bench.concurrency), probe=requests[0])
     if job.engine.talker:
-        requests = [_spoken(request, assembly.root.intake.model) for request in requests]
+        requests = [_spoken(request, assembly.root.input_processor.model) for request in requests]
     startup_s = time.perf_counter() - started
 
     runs = [_measure(assembly.engine, requests) for _ in range(bench.warmup + bench.repeats)][bench.warmup :]

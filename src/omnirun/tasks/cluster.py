@@ -10,8 +10,8 @@ from unittest import mock
 
 import attrs
 
-from omnirun.engine.assemble import Assembly, assemble
-from omnirun.engine.config import EngineConfig
+from omnirun.engine.startup.assemble import Assembly, assemble
+from omnirun.engine.startup.config import EngineConfig
 from omnirun.errors import ConfigError, gist
 from omnirun.request.request import Request
 from omnirun.tasks.job import Job

@@ -16,9 +16,9 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from omnirun import files
-from omnirun.engine import narration
-from omnirun.engine.assemble import assemble
-from omnirun.engine.engine import generate_by_segment
+from omnirun.engine.frontend import narration
+from omnirun.engine.frontend.engine import generate_by_segment
+from omnirun.engine.startup.assemble import assemble
 from omnirun.errors import ConfigError, RequestError
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields
 from omnirun.request.result import Result

@@ -9,9 +9,9 @@ from typing import Any
 
 import attrs
 
-from omnirun.engine.config import EngineConfig, naming_stage
+from omnirun.engine.startup.config import EngineConfig, naming_stage
 from omnirun.files import user_path
-from omnirun.models.checkpoint import fingerprint
+from omnirun.models.loading.checkpoint import fingerprint
 from omnirun.request.reference import Reference
 from omnirun.request.request import VOICE_FIELDS, Request, given_fields, with_files
 from omnirun.request.voices import VoiceFolder

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from omnirun.checking import Count, Positive, checked, structure
 from omnirun.compose import Composed
-from omnirun.engine.config import EngineConfig, configured_request
+from omnirun.engine.startup.config import EngineConfig, configured_request
 from omnirun.errors import ConfigError
 from omnirun.files import make_folder, sync, user_path
 from omnirun.request.request import Request

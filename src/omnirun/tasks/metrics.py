@@ -16,7 +16,7 @@ import soundfile
 import torch
 
 from omnirun import machine
-from omnirun.engine.assemble import Assembly
+from omnirun.engine.startup.assemble import Assembly
 from omnirun.request.result import Result
 from omnirun.tasks.locked_folder import LockedFolder
 from omnirun.tasks.stored import StoredRow
@@ -83,7 +83,7 @@ def recount(folder: LockedFolder, rows: Iterable[StoredRow]) -> dict[str, Any]:
 
 
 def engine_facts(assembly: Assembly) -> dict[str, Any]:
-    backend, speech = assembly.loop.runner.context.backend, assembly.root.intake.speaker.model.speech
+    backend, speech = assembly.loop.runner.context.backend, assembly.root.input_processor.speaker.model.speech
     cuda = backend.device.type == "cuda"
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {

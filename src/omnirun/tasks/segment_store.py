@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import attrs
 from safetensors import SafetensorError
 
-from omnirun.engine.narration import Progress
+from omnirun.engine.frontend.narration import Progress
 from omnirun.request.result import Result, Samples, pack, unpack
 from omnirun.tasks.inputs import Row
 from omnirun.tasks.journal import Entry, Journal

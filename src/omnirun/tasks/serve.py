@@ -8,10 +8,10 @@ from pathlib import Path
 
 import attrs
 
-from omnirun.engine.assemble import assemble
+from omnirun.engine.startup.assemble import assemble
 from omnirun.errors import ConfigError
 from omnirun.files import user_path
-from omnirun.models.checkpoint import find_checkpoint
+from omnirun.models.loading.checkpoint import find_checkpoint
 from omnirun.request.request import PROMPT_FIELDS, given_fields
 from omnirun.serve.config import ServerConfig
 from omnirun.tasks.job import Job

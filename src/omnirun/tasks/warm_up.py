@@ -4,7 +4,7 @@ import logging
 import time
 
 from omnirun import disk_cache
-from omnirun.engine.assemble import assemble
+from omnirun.engine.startup.assemble import assemble
 from omnirun.tasks import background
 from omnirun.tasks.job import Job
 

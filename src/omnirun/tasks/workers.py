@@ -9,8 +9,8 @@ import attrs
 import ray
 from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
-from omnirun.engine.engine import new_call
-from omnirun.engine.narration import Progress
+from omnirun.engine.frontend.engine import new_call
+from omnirun.engine.frontend.narration import Progress
 from omnirun.errors import ConfigError
 from omnirun.request.request import Request
 from omnirun.request.result import Result, pack, unpack

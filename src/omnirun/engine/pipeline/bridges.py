@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
-from omnirun.engine.pipeline.intake import RELAYED, ThinkerIntake
-from omnirun.models.model import Conversation, ThinkerLink
+from omnirun.engine.pipeline.processor import RELAYED, ThinkerInputProcessor
+from omnirun.models.api import Conversation, ThinkerLink
 from omnirun.request.prepared import ABSENT, Feature, PreparedRequest, Prompt
 from omnirun.request.request import Request
 from omnirun.request.result import Result
@@ -31,7 +31,7 @@ class Bridge(Protocol):
 
 
 class TextBridge:
-    def __init__(self, intake: ThinkerIntake, request: PreparedRequest, talker: Request, taken: int) -> None:
+    def __init__(self, intake: ThinkerInputProcessor, request: PreparedRequest, talker: Request, taken: int) -> None:
         """The talker's prompt has `taken` positions before any text."""
         ids, model = request.prompt.rows[:, 0], intake.model
         turn = ids[np.flatnonzero(np.isin(ids, [ABSENT, *model.eos_token_ids])).max(initial=-1) + 1 :]

@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterable
 
 from omnirun import machine
-from omnirun.engine.loop import Command, FirstAudioSink
 from omnirun.engine.pipeline.relay import Relay, Stages
-from omnirun.engine.tracker import Tracker
+from omnirun.engine.step.loop import Command, FirstAudioSink
+from omnirun.engine.step.request_state import RequestState
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import PROBE
 from omnirun.request.result import FinishReason
@@ -19,8 +19,8 @@ class Pipeline:
     """A Loop whose trackers are the thinker's."""
 
     def __init__(self, stages: Stages, max_lead: int) -> None:
-        self.intake, self.max_batch = stages.intake, stages.thinker.max_batch
-        self.trackers: dict[int, Tracker] = {}
+        self.input_processor, self.max_batch = stages.input_processor, stages.thinker.max_batch
+        self.trackers: dict[int, RequestState] = {}
         self._stages, self._thinker, self._talker, self._max_lead = stages, stages.thinker, stages.talker, max_lead
         self._relays: dict[int, Relay] = {}
         self._awake: dict[Relay, None] = {}
@@ -55,22 +55,22 @@ class Pipeline:
             self._awake.clear()
             raise
 
-    def add(self, trackers: Iterable[Tracker]) -> None:
+    def add(self, trackers: Iterable[RequestState]) -> None:
         for tracker in trackers:
             self.trackers[tracker.key] = tracker
             self._relays[tracker.key] = Relay(self._stages, tracker, self._awake.setdefault)
             self._thinker.add([tracker])
         if self._talker.failure and not self._talker.has_work:  # an answer without speech would never clear it
-            intake = self._talker.intake
+            intake = self._talker.input_processor
             probe = intake.prepare_merged(intake.merge(PROBE), "", quiet=True)
-            tracker = Tracker(probe, intake.model, 0, lambda result: None, streams=False)
+            tracker = RequestState(probe, intake.model, 0, lambda result: None, streams=False)
             tracker.skips_sink = True
             self._talker.add([tracker])
 
-    def update(self, tracker: Tracker, request: PreparedRequest | None, *, last: bool) -> None:
+    def update(self, tracker: RequestState, request: PreparedRequest | None, *, last: bool) -> None:
         self._thinker.update(tracker, request, last=last)
 
-    def finish(self, tracker: Tracker, reason: FinishReason, error: str | None = None) -> None:
+    def finish(self, tracker: RequestState, reason: FinishReason, error: str | None = None) -> None:
         if relay := self._relays.get(tracker.key):
             relay.stop(reason, error)
             self._awake[relay] = None

@@ -8,12 +8,12 @@ import attrs
 import numpy as np
 from torch import Tensor
 
-from omnirun.engine.loop import StepLoop
-from omnirun.engine.narration import derived_seed
-from omnirun.engine.opening import Opening
+from omnirun.engine.frontend.narration import derived_seed
+from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.engine.pipeline.bridges import Bridge, Payload, StateBridge, TextBridge
-from omnirun.engine.pipeline.intake import RELAYED, TALKER_EXPORTS, ThinkerIntake
-from omnirun.engine.tracker import Tracker
+from omnirun.engine.pipeline.processor import RELAYED, TALKER_EXPORTS, ThinkerInputProcessor
+from omnirun.engine.step.loop import StepLoop
+from omnirun.engine.step.request_state import RequestState
 from omnirun.errors import RequestError
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
@@ -22,15 +22,15 @@ from omnirun.request.result import FinishReason, Result, join
 
 @attrs.frozen
 class Stages:
-    intake: ThinkerIntake
+    input_processor: ThinkerInputProcessor
     thinker: StepLoop
     talker: StepLoop
 
 
 @attrs.define
 class _Utterance:
-    opening: Opening
-    tracker: Tracker
+    opening: StreamingInput
+    tracker: RequestState
     opened_ms: float
     has_all_text: bool = False
 
@@ -38,7 +38,7 @@ class _Utterance:
 class Relay:
     """It takes the place of its thinker's reader. Both stages only leave their chunks here, for `advance`."""
 
-    def __init__(self, stages: Stages, thinker: Tracker, wake: Callable[["Relay"], None]) -> None:
+    def __init__(self, stages: Stages, thinker: RequestState, wake: Callable[["Relay"], None]) -> None:
         self.thinker, self.finished = thinker, False
         self._stages, self._wake, self._settings = stages, wake, thinker.request.talker
         self._deliver, self._streams = thinker.deliver, thinker.streams
@@ -134,17 +134,17 @@ class Relay:
             self._ending, self._bridge = chunk, None
 
     def _new_bridge(self, request: PreparedRequest, settings: Request) -> Bridge:
-        intake = self._stages.intake
+        intake = self._stages.input_processor
         if intake.link:
             return StateBridge(intake.link, request, self._heard)
         taken = intake.speaker.model.prompter(attrs.evolve(intake.speaker.complete(settings), token_ids=[0])).length
         return TextBridge(intake, request, settings, taken)
 
     def _open(self, first: Payload) -> _Utterance:
-        intake, settings = self._stages.intake, self._settings or Request()
+        intake, settings = self._stages.input_processor, self._settings or Request()
         seeded = attrs.evolve(settings, seed=derived_seed(settings.seed or 0, self._utterances, 0))
         feed = intake.link.open(first.conversation) if intake.link and first.conversation else None
-        opening = Opening(intake.speaker, seeded, self.thinker.request.id, feed)
+        opening = StreamingInput(intake.speaker, seeded, self.thinker.request.id, feed)
         tracker = opening.track(self._on_speech)
         tracker.skips_sink, tracker.streams = self._utterances > 0, self._streams
         self._utterance, self._utterances = _Utterance(opening, tracker, self._elapsed_ms()), self._utterances + 1
@@ -185,7 +185,7 @@ class Relay:
             self._put(Result(id="", audio=chunk.audio, tensors=tensors))
 
     def _put(self, chunk: Result) -> None:
-        request, intake = self.thinker.request, self._stages.intake
+        request, intake = self.thinker.request, self._stages.input_processor
         audio, speech = np.empty(0, np.float32) if chunk.audio is None else chunk.audio, intake.speaker.model.speech
         if self._first_output_ms is None and chunk.token_ids and not self._settings:
             self._first_output_ms = self._elapsed_ms()

@@ -4,21 +4,21 @@ import attrs
 
 from omnirun.checking import Positive
 from omnirun.errors import ConfigError
-from omnirun.models.backend import Backend
-from omnirun.models.checkpoint import Checkpoint, ModelConfig
-from omnirun.models.decoder import Decoder, DecoderSpec, Family, load_backbone
-from omnirun.models.model import Model, longest_sequence
+from omnirun.models.api import Model, longest_sequence
+from omnirun.models.layers.decoder import Decoder, DecoderFeatures, DecoderSpec, load_backbone
+from omnirun.models.loading.backend import Backend
+from omnirun.models.loading.checkpoint import Checkpoint, ModelConfig
+from omnirun.models.loading.weights import Reader
 from omnirun.models.text.prompt import TextPrompter
 from omnirun.models.text.vocabulary import load_vocabulary
-from omnirun.models.weights import Reader
 from omnirun.request.prepared import ABSENT
 from omnirun.request.request import Request
 
 FAMILIES = {
-    "llama": ("LlamaForCausalLM", Family()),
-    "qwen2": ("Qwen2ForCausalLM", Family(qkv_bias=True)),
-    "qwen3": ("Qwen3ForCausalLM", Family(qk_norm=True)),
-    "qwen3_moe": ("Qwen3MoeForCausalLM", Family(qk_norm=True, experts=True)),
+    "llama": ("LlamaForCausalLM", DecoderFeatures()),
+    "qwen2": ("Qwen2ForCausalLM", DecoderFeatures(qkv_bias=True)),
+    "qwen3": ("Qwen3ForCausalLM", DecoderFeatures(qk_norm=True)),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", DecoderFeatures(qk_norm=True, experts=True)),
 }
 
 

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from omnirun.errors import RequestError
-from omnirun.models.model import PromptFeed
+from omnirun.models.api import PromptFeed
 from omnirun.models.text.vocabulary import Vocabulary
 from omnirun.request.prepared import Prompt
 from omnirun.request.request import TALKER_FIELDS, Request

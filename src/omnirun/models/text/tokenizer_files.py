@@ -13,9 +13,9 @@ import attrs
 from tokenizers import AddedToken, Tokenizer
 
 from omnirun.errors import ConfigError
-from omnirun.models.checkpoint import Checkpoint
+from omnirun.models.loading.checkpoint import Checkpoint
+from omnirun.models.loading.weights import why_unreadable
 from omnirun.models.text.chat_template import ChatTemplate
-from omnirun.models.weights import why_unreadable
 
 logger = logging.getLogger(__name__)
 

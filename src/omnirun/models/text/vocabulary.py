@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from omnirun.models.byte_tokenizer import decode_bytes, encode_bytes
-from omnirun.models.checkpoint import Checkpoint
+from omnirun.models.loading.checkpoint import Checkpoint
+from omnirun.models.text.byte_tokenizer import decode_bytes, encode_bytes
 from omnirun.models.text.grammar import Grammars
 from omnirun.models.text.tokenizer_files import read_tokenizer
 

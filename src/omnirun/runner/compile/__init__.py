@@ -1,1 +1,1 @@
-"""Compiling the functions that models and parts hand to `Backend.fuse`."""
+"""Compiling the functions that models and parts hand to `Backend.compile`."""

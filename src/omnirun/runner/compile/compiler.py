@@ -1,4 +1,4 @@
-"""Chooses an engine's kernels, and how each of its fused functions runs.
+"""Chooses an engine's kernels, and how each of its compiled functions runs.
 
 A function is built once for each Signature, which leaves batch and cache sizes open. On a CPU it is built ahead of
 time (aot.py), and elsewhere by torch.compile (jit.py). All of that happens during warm-up, and never afterwards.
@@ -19,7 +19,7 @@ from omnirun import disk_cache
 from omnirun.checking import checked
 from omnirun.errors import ConfigError, gist
 from omnirun.kernels import PYTORCH, Kernels, native
-from omnirun.models.backend import Function
+from omnirun.models.loading.backend import Function
 from omnirun.runner.compile import aot, jit
 from omnirun.runner.compile.progress import build_progress
 from omnirun.runner.compile.signature import Binder, Signature
@@ -60,13 +60,13 @@ class Compiler:
             return PYTORCH
         return self._cpu_kernels(wait=self._wait or quantized)
 
-    def fuse(self, function: Function, /) -> Function:
+    def compile(self, function: Function, /) -> Function:
         if not self._compiles:
             return function
         binder = Binder(function)
         builds: dict[object, aot.Run | None] = {}  # None for a signature that runs uncompiled
 
-        def fused(*args: object) -> tuple[Tensor, ...]:
+        def compiled(*args: object) -> tuple[Tensor, ...]:
             key, tensors = binder.bind(args)
             if key in builds:
                 run = builds[key]
@@ -79,7 +79,7 @@ class Compiler:
             builds[key], result = self._first_call(signature, job, tensors)
             return result
 
-        return cast(Function, fused)
+        return cast(Function, compiled)
 
     def warm_up(self, call_everything: Callable[[], T]) -> T:
         """Make every build that `call_everything` needs, and return its result. From then on nothing is compiled."""

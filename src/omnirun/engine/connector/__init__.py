@@ -1,0 +1,1 @@
+"""Passes encodings and KV from one engine to another."""

@@ -1,0 +1,147 @@
+"""The engine as its users see it."""
+
+import asyncio
+import sys
+import weakref
+from collections.abc import AsyncGenerator, Generator, Iterable
+from typing import Self
+
+from omnirun.engine.frontend.call import Call, Delivery, Narrations, checked, id_of, refusal
+from omnirun.engine.frontend.channel import Channel
+from omnirun.engine.frontend.driver import Driver
+from omnirun.engine.frontend.live import LiveRequest, Started
+from omnirun.engine.frontend.narration import Progress
+from omnirun.engine.inputs.streaming import StreamingInput
+from omnirun.engine.step.loop import FirstAudioSink, Loop, abort
+from omnirun.errors import RequestError
+from omnirun.request.reference import read_reference
+from omnirun.request.request import Request, validated
+from omnirun.request.result import Result
+from omnirun.request.voices import Voice
+
+
+class Engine:
+    """Made by `omnirun.load`. It may be used from any threads and coroutines, whose requests share batches."""
+
+    def __init__(self, loop: Loop, *, forkable: bool = True) -> None:
+        self._driver = Driver(loop, forkable=forkable)
+        self._max_batch = loop.max_batch
+        self._narrations: Narrations = weakref.WeakValueDictionary()
+
+    def generate(self, requests: Iterable[Request]) -> list[Result]:
+        """One result for each request, in order. A request that cannot run gets `finish_reason="error"`."""
+        return sorted(self._run(requests, sys.maxsize, ordered=False), key=lambda result: result.index)
+
+    def generate_iter(self, requests: Iterable[Request], *, ordered: bool = True) -> Generator[Result, None, None]:
+        """Like `generate`, but takes requests only as the batch has room. Unless `ordered`, yields as they finish."""
+        return self._run(requests, self._max_batch, ordered=ordered)
+
+    def stream(self, request: Request) -> Generator[Result, None, None]:
+        """Yield output as it comes. The last chunk has the `finish_reason`. Leaving early aborts the request."""
+        call = new_call(self, "live")
+        try:
+            call.add(0, request)
+            while not (chunk := call.get(in_background=True)).finish_reason:
+                yield chunk
+            yield chunk
+        finally:
+            call.abandon()
+
+    async def agenerate(self, requests: Iterable[Request]) -> list[Result]:
+        """Like `generate`. Cancelling it aborts its requests."""
+        call, requests = new_call(self, "whole"), list(_iterable(requests))
+        await asyncio.to_thread(lambda: [call.add(*numbered) for numbered in enumerate(requests)])
+        try:
+            return sorted([await call.aget() for _ in requests], key=lambda result: result.index)
+        finally:
+            call.abandon()
+
+    async def astream(self, request: Request) -> AsyncGenerator[Result, None]:
+        """Like `stream`."""
+        call = new_call(self, "live")
+        await asyncio.to_thread(call.add, 0, request)
+        try:
+            while not (chunk := await call.aget()).finish_reason:
+                yield chunk
+            yield chunk
+        finally:
+            call.abandon()
+
+    def open(self, request: Request | None = None) -> LiveRequest:
+        """Start a request that takes more input as it runs. It needs no prompt yet."""
+        loop, channel, request = (
+            self._driver.loop,
+            Channel[Result](),
+            checked(Request() if request is None else request),
+        )
+        try:
+            with self._driver.preparing():
+                opening = StreamingInput(loop.input_processor, request, id_of(request, 0))
+        except RequestError as error:
+            channel.put(refusal(request, 0, error))
+            return LiveRequest(channel, None)
+        tracker = opening.track(channel.put)
+        self._driver.submit(lambda loop: loop.add([tracker]))
+        live = LiveRequest(channel, Started(self._driver, tracker, opening))
+        live.feed(request)
+        return live
+
+    def abort(self, request_id: str) -> None:
+        """End the requests that have this id, queued or running, with `finish_reason="abort"`."""
+        for narration in filter(None, (reference() for reference in self._narrations.valuerefs())):
+            narration.interrupted |= narration.id == str(request_id)
+        self._driver.post(
+            lambda loop: abort(loop, (t for t in loop.trackers.values() if t.request.id == str(request_id)))
+        )
+        self._driver.wake()
+
+    def voices(self) -> list[str]:
+        """What `voice` can be: the checkpoint's own or, if it can clone, the saved ones."""
+        intake = self._driver.loop.input_processor.speaker
+        speech = intake.model.speech
+        return [] if speech is None else intake.voices.names() if speech.cloner else list(speech.voices)
+
+    def save_voice(self, name: str, ref_audio: object, ref_text: str | None = None, *, overwrite: bool = False) -> None:
+        """Keep a recording, for any Base checkpoint to clone as `voice=name`. Raises ValueError."""
+        voice = Voice(read_reference(ref_audio), validated(Request(ref_text=ref_text)).ref_text)
+        self._driver.loop.input_processor.voices.save(name, voice, overwrite=overwrite)
+
+    def delete_voice(self, name: str) -> None:
+        """Raises ValueError if no saved voice has this name."""
+        self._driver.loop.input_processor.voices.delete(name)
+
+    def set_first_audio_sink(self, sink: FirstAudioSink | None) -> None:
+        """`sink(id, samples, sample_rate)` is offered each request's first audio, in the thread that runs the steps.
+
+        If it returns True, those samples are left out of the request's own output. If it raises, the request fails.
+        """
+        self._driver.loop.set_first_audio_sink(sink)
+
+    def close(self) -> None:
+        """Abort what is running, and let go of the model."""
+        self._driver.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, requests: Iterable[Request], window: int, *, ordered: bool) -> Generator[Result, None, None]:
+        jobs = ((request, Progress()) for request in _iterable(requests))
+        return new_call(self, "whole").run(jobs, window, ordered=ordered)
+
+
+def new_call(engine: Engine, delivery: Delivery) -> Call:
+    return Call(engine._driver, engine._narrations, delivery)
+
+
+def generate_by_segment(engine: Engine, jobs: Iterable[tuple[Request, Progress]]) -> Generator[Result, None, None]:
+    """`generate_iter` in finishing order. A long text comes a segment at a time, from its Progress on."""
+    return new_call(engine, "segments").run(jobs, engine._max_batch, ordered=False)
+
+
+def _iterable(requests: Iterable[Request]) -> Iterable[Request]:
+    if isinstance(requests, Request | str):
+        raise TypeError("expected an iterable of omnirun.Request, such as [Request(text=...)]")
+    return requests

@@ -1,0 +1,110 @@
+"""A request whose input is still arriving."""
+
+import contextlib
+import threading
+import weakref
+from typing import Self
+
+import attrs
+
+from omnirun.engine.frontend.channel import Channel
+from omnirun.engine.frontend.driver import Driver
+from omnirun.engine.inputs.streaming import StreamingInput
+from omnirun.engine.step.loop import Command, Loop
+from omnirun.engine.step.request_state import RequestState
+from omnirun.errors import RequestError
+from omnirun.request.request import Request
+from omnirun.request.result import Result
+
+
+@attrs.frozen
+class Started:
+    driver: Driver
+    tracker: RequestState
+    opening: StreamingInput
+
+    def abort(self, loop: Loop) -> None:
+        loop.finish(self.tracker, "abort")
+
+    def send(self, command: Command) -> None:
+        self.driver.post(command)
+        self.driver.wake()
+
+
+class LiveRequest:
+    """Made by `Engine.open`. Iterate over it, with `for` or `async for`, for its chunks.
+
+    `feed`, `end` and `abort` are safe in any thread. Dropping it, or leaving its `with` block, aborts it.
+    """
+
+    def __init__(self, channel: Channel[Result], started: Started | None) -> None:
+        """`started` is None for a request that was refused. Its channel then holds the error."""
+        self._channel, self._started = channel, started
+        self._lock = threading.Lock()
+        self._input_ended = self._exhausted = False
+        self._finalizer = weakref.finalize(self, started.driver.post, started.abort) if started else None
+
+    def feed(self, more: str | Request) -> None:
+        """More text, or a Request with more input and new settings. What cannot be applied fails the request."""
+        if not isinstance(more, str | Request):
+            raise TypeError(f"expected a str or an omnirun.Request, not {type(more).__name__}")
+        self._send(Request(text=more) if isinstance(more, str) else more, last=False)
+
+    def end(self) -> None:
+        """No more input will come."""
+        self._send(Request(), last=True)
+
+    def abort(self) -> None:
+        if started := self._started:
+            started.send(started.abort)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Result:
+        if self._exhausted:
+            raise StopIteration
+        self._check_process()
+        return self._note(self._channel.get())
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Result:
+        if self._exhausted:
+            raise StopAsyncIteration
+        self._check_process()
+        return self._note(await self._channel.aget())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()
+
+    def _check_process(self) -> None:
+        if started := self._started:
+            started.driver.check_process()
+
+    def _note(self, chunk: Result) -> Result:
+        if chunk.finish_reason:
+            self._exhausted, self._started = True, None  # it would keep the model alive
+            if self._finalizer:
+                self._finalizer.detach()
+        return chunk
+
+    def _send(self, more: Request, *, last: bool) -> None:
+        started = self._started
+        with started.driver.preparing() if started else contextlib.nullcontext(), self._lock:
+            if self._input_ended and not last:
+                raise RuntimeError("feed was called after end. Open another request.")
+            repeated, self._input_ended = self._input_ended, last
+            if repeated or not started or started.tracker.finish_reason:
+                return
+            try:
+                update = started.opening(more, last=last)
+            except RequestError as error:
+                message = str(error)
+                started.send(lambda loop: loop.finish(started.tracker, "error", message))
+            else:
+                started.send(lambda loop: loop.update(started.tracker, update, last=last))

@@ -1,0 +1,1 @@
+"""Checks and tokenizes requests, in the caller's thread."""

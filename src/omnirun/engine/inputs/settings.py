@@ -1,0 +1,104 @@
+"""A request's sampling and export fields, checked against the model."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from omnirun.checking import unknown
+from omnirun.errors import RequestError
+from omnirun.models.api import Model
+from omnirun.request.prepared import MAX_BAD_PHRASES, MAX_PHRASE_TOKENS, DrawSettings, Export, SamplingParams
+from omnirun.request.request import Request, given_fields
+
+
+def sampling_params(request: Request, model: Model) -> SamplingParams:
+    vocab, stop = model.head.outputs, () if model.speech else request.stop or ()
+    words = _bad_words(request, model)
+    for name, token_ids in {
+        "stop_token_ids": request.stop_token_ids,
+        "allowed_token_ids": request.allowed_token_ids,
+        "logit_bias": request.logit_bias,
+        "bad_words": [token_id for word in words for token_id in word],
+    }.items():
+        _check_ids(name, token_ids or (), vocab)
+    if (request.logprobs or 0) > vocab:
+        raise RequestError(f"logprobs is more than the vocabulary holds. Ask for at most {vocab}.")
+    if stop and model.vocabulary is None:
+        raise RequestError("stop needs a tokenizer, and this checkpoint has none. Use stop_token_ids.")
+
+    banned = {word[0] for word in words if len(word) == 1}
+    if request.ignore_eos and model.speech:  # a talker's EOS is no frame, so it cannot be passed over
+        banned |= model.eos_token_ids
+    return SamplingParams(
+        draw=_draw_settings(given_fields(request)),
+        mtp=_draw_settings(request.mtp or {}),
+        seed=request.seed or 0,
+        min_p=request.min_p or 0.0,
+        repetition_penalty=request.repetition_penalty or 1.0,
+        frequency_penalty=request.frequency_penalty or 0.0,
+        presence_penalty=request.presence_penalty or 0.0,
+        min_tokens=request.min_tokens or 0,
+        logprobs=vocab if request.logprobs == -1 else request.logprobs,
+        stop_token_ids=frozenset(request.stop_token_ids or ()).union(() if request.ignore_eos else model.eos_token_ids),
+        stop=(stop,) if isinstance(stop, str) else tuple(stop),
+        logit_bias={**(request.logit_bias or {}), **dict.fromkeys(banned, -math.inf)},
+        allowed_token_ids=request.allowed_token_ids,
+        bad_phrases=[word for word in words if len(word) > 1],
+        grammar=None if model.speech else _grammar(request, model),
+    )
+
+
+def export_params(request: Request, model: Model) -> Export:
+    depth = model.backbone.spec.num_hidden_layers
+    offered = ["hidden", "hidden.N", "token_ids", *(["codes", "waveform"] if model.speech else [])]
+    names, layers = tuple(dict.fromkeys(request.export or ())), {}
+    for name in names:
+        if match := re.fullmatch(r"hidden(?:\.(\d{1,9}|N))?", name):
+            if match[1] == "N" or (layer := int(match[1] or depth)) > depth:
+                raise RequestError(f"this model has no {name}. Export hidden.0 to hidden.{depth}.")
+            layers[name] = -1 if layer == depth else layer
+        elif name not in offered:
+            raise RequestError(unknown("export", name, offered))
+    return Export(names=names, layers=layers, positions=request.export_positions or "all")
+
+
+def _check_ids(name: str, token_ids: Iterable[int], vocab: int) -> None:
+    if max(token_ids, default=0) >= vocab:
+        raise RequestError(f"{name} holds an id beyond the vocabulary. Use ids below {vocab}.")
+
+
+def _draw_settings(values: Mapping[str, Any]) -> DrawSettings:
+    return DrawSettings(
+        temperature=values.get("temperature", 1.0), top_k=values.get("top_k", 0), top_p=values.get("top_p", 1.0)
+    )
+
+
+def _bad_words(request: Request, model: Model) -> list[list[int]]:
+    """A word given as text is banned with and without a space before it."""
+    words: list[list[int]] = []
+    for word in request.bad_words or ():
+        if not isinstance(word, str):
+            words.append(word)
+        elif model.vocabulary is None:
+            raise RequestError("this model cannot spell bad_words from text. Give each as a list of token ids.")
+        else:
+            bare = word.lstrip(" ")
+            words += filter(None, map(model.vocabulary.encode_plain, (bare, f" {bare}") if bare else (word,)))
+    words = [list(word) for word in dict.fromkeys(map(tuple, words))]
+    if sum(len(word) > 1 for word in words) > MAX_BAD_PHRASES or max(map(len, words), default=0) > MAX_PHRASE_TOKENS:
+        raise RequestError(
+            f"bad_words may hold {MAX_BAD_PHRASES} spellings of 2 to {MAX_PHRASE_TOKENS} tokens, and any number of "
+            "single tokens. Remove or shorten some."
+        )
+    return words
+
+
+def _grammar(request: Request, model: Model) -> str | None:
+    if request.json_schema is None and request.regex is None:
+        return None
+    if request.json_schema is not None and request.regex is not None:
+        raise RequestError("json_schema and regex each give a grammar. Keep one.")
+    if model.vocabulary is None:
+        raise RequestError("a grammar needs a tokenizer, and this checkpoint has none. Add its tokenizer files.")
+    return model.vocabulary.grammars.compile(request.json_schema, request.regex)

@@ -1,0 +1,1 @@
+"""The loop that schedules, runs and reads one model's steps."""

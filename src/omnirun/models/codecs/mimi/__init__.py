@@ -1,0 +1,1 @@
+"""Kyutai's Mimi codec, whose encoder Qwen3-TTS clones with."""

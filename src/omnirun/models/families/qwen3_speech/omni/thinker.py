@@ -1,0 +1,32 @@
+"""Loads the thinker: a text model of experts, and its audio encoder."""
+
+import attrs
+
+from omnirun.models.api import Model, longest_sequence
+from omnirun.models.families.qwen3_speech.omni.audio_encoder import AudioEncoder
+from omnirun.models.families.qwen3_speech.omni.prompt import ThinkerPrompter
+from omnirun.models.families.qwen3_speech.omni.spec import MelSpec, OmniSpec
+from omnirun.models.layers.decoder import DecoderFeatures, load_backbone
+from omnirun.models.loading.backend import Backend
+from omnirun.models.loading.checkpoint import Checkpoint, ModelConfig
+from omnirun.models.loading.weights import Reader
+from omnirun.models.text.model import text_model
+
+
+def load_thinker(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) -> Model:
+    """Without images, the three axes of its rotary positions are equal, and so are plain ones."""
+    spec = checkpoint.read("config", OmniSpec)
+    thinker, text = spec.thinker_config, spec.thinker_config.text_config
+    max_len = longest_sequence(config.max_len, text)
+    mel = checkpoint.read("preprocessor_config", MelSpec, optional=True)
+
+    weights = checkpoint.weights()
+    reader = Reader(weights, backend) / "thinker"
+    encoder = AudioEncoder(thinker.audio_config, mel, reader / "audio_tower")
+    backbone = load_backbone(text, DecoderFeatures(qk_norm=True, experts=True), reader / "model", max_len)
+    model = text_model(
+        checkpoint, reader, backbone, text.vocab_size, max_len, spec.im_end_token_id, tied=thinker.tie_word_embeddings
+    )
+    weights.finish(unused=["thinker.visual.*", "talker.*", "code2wav.*"])
+    prompter = ThinkerPrompter(model.vocabulary, text.vocab_size, thinker, encoder, max_len)
+    return attrs.evolve(model, prompter=prompter, encoder=encoder, has_talker=spec.enable_audio_output)

@@ -1,0 +1,1 @@
+"""The transformer layers that all families share."""

@@ -1,0 +1,1 @@
+"""Finds a checkpoint, and turns its tensors into layers on a device."""

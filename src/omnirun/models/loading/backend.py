@@ -1,0 +1,48 @@
+"""Where and how a model's arithmetic runs."""
+
+from collections.abc import Callable
+from typing import Annotated, Protocol, TypeVar
+
+import attrs
+import torch
+from torch import Tensor
+
+from omnirun.kernels import PYTORCH, Kernels
+from omnirun.models.loading.quantizer import Quantizer
+from omnirun.models.loading.weight_cache import WeightCache
+
+Function = TypeVar("Function", bound=Callable[..., tuple[Tensor, ...]])
+
+# A compiled function's annotations name the leading dimensions that differ between calls or between engines.
+# Dimensions with one name are equal; all others are fixed.
+Rows = Annotated[Tensor, "rows"]
+PerSlot = Annotated[Tensor, "slots"]
+
+
+class Compile(Protocol):
+    def __call__(self, function: Function, /) -> Function:
+        """Return an equivalent of a tensor-only, module-level function. Warm-up must call it in each fixed shape.
+
+        A tensor that differs between calls is an argument of its own, and is only read. Weights and state come in
+        tuples that are the same objects in every call, and the function may write to those tensors.
+        """
+
+
+@attrs.frozen(kw_only=True)
+class Backend:
+    device: torch.device
+    dtype: torch.dtype
+    matrix_dtype: torch.dtype | None = None  # of the weights and inputs of matrix products, if it is not `dtype`
+    quantizer: Quantizer | None = None
+    kernels: Kernels = PYTORCH
+    weight_cache: WeightCache | None = None
+    compile: Compile = lambda function: function
+    shard: "LayerShard | None" = None
+
+
+@attrs.frozen
+class LayerShard:
+    """The part of a backbone that one of several processes runs. The rest of the model may be on the meta device."""
+
+    layers: Callable[[int], range]  # of so many
+    backend: Backend

@@ -1,0 +1,140 @@
+"""Finds a checkpoint and reads its JSON files."""
+
+import contextlib
+import hashlib
+import re
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import attrs
+import msgspec
+
+from omnirun import disk_cache
+from omnirun.checking import Positive, checked
+from omnirun.errors import ConfigError
+from omnirun.files import user_path, write_bytes
+from omnirun.models.loading import hub
+from omnirun.models.loading.quantizer import Recipe
+from omnirun.models.loading.weights import FileWeights, RandomWeights, Weights, why_unreadable
+
+T = TypeVar("T")
+
+_BUNDLED = {"bundled:demo_voice": Path(__file__).parents[2] / "voices" / "demo"}
+# The files by which a result folder knows its checkpoint, beside the weights.
+_MODEL_FILES = [
+    "*config.json",
+    "*token*.json",
+    "*template.json",
+    "vocab.json",
+    "omnirun.json",
+    "*.jinja",
+    "merges.txt",
+    "tokenizer.model",
+    "*/config.json",
+]
+_MAX_HASHED_BYTES = 64 << 20
+
+
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class ModelConfig:
+    path: str
+    revision: str | None = None
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    codec_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    quantize: Recipe | None = None
+    max_len: Positive | None = None
+    weights: Literal["pretrained", "random"] = "pretrained"
+    # What a preset knows of the hub model that `of` names: the `revision` that was checked, and its JSON files by
+    # their stems, which let random weights work offline. None of it applies to another path.
+    dims: dict[str, Any] | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Checkpoint:
+    name: str  # as the user gave it
+    folder: Path | None  # None where `dims` stands in for the files
+    dims: dict[str, Any]
+    random: bool
+
+    def read(self, stem: str, schema: type[T], *, optional: bool = False) -> T:
+        path = Path(self.folder or self.name) / f"{stem}.json"
+        try:
+            if self.folder is None:
+                return msgspec.convert(self.dims.get(stem, {}), schema)
+            text = "{}" if optional and not path.exists() else path.read_text(encoding="utf-8-sig")
+            return msgspec.json.decode(text, type=schema)
+        except FileNotFoundError:
+            raise ConfigError(f"{path} is missing. Point model.path at the folder of a whole checkpoint.") from None
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"{path} describes a model that omnirun cannot run: {error}.") from None
+        except (ValueError, OSError) as error:
+            raise ConfigError(why_unreadable(path, error)) from None
+
+    def weights(self, subfolder: str = "") -> Weights:
+        if self.folder is None:
+            return RandomWeights(self.dims)
+        config = (self.folder / subfolder / "config.json").read_bytes()
+        return RandomWeights(config) if self.random else FileWeights(self.folder / subfolder, config)
+
+
+def find_checkpoint(config: ModelConfig, *, with_weights: bool) -> Checkpoint:
+    """A hub model's weights are fetched only `with_weights`, so that a wrong model is refused before that."""
+    random, dims = config.weights == "random", config.dims or {}
+    if random and dims.get("of") == config.path:
+        return Checkpoint(name=config.path, folder=None, dims=dims, random=True)
+    folder = _BUNDLED.get(config.path) or user_path(config.path)
+    if not config.path or not folder.is_dir():
+        if folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", config.path, re.ASCII):
+            raise ConfigError(
+                f"model.path '{config.path}' is not a folder. Give the folder that holds config.json, "
+                "or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
+            )
+        revision = config.revision or (dims.get("revision") if dims.get("of") == config.path else None)
+        folder = hub.download(config.path, revision, with_weights=with_weights and not random)
+    if (folder / "adapter_config.json").exists():
+        raise ConfigError(
+            f"'{config.path}' holds a PEFT adapter (adapter_config.json), which omnirun does not apply. Merge it with "
+            "peft's merge_and_unload and save the result, or remove the adapter's files to run the base model."
+        )
+    return Checkpoint(name=config.path, folder=folder, dims={}, random=random)
+
+
+def fingerprint(config: ModelConfig) -> str | None:
+    """Changes with the checkpoint. A hub model is known by its commit, and a large file by when it was saved."""
+    if (folder := find_checkpoint(config, with_weights=False).folder) is None:
+        return None
+    if config.path not in _BUNDLED and not user_path(config.path).is_dir():
+        return folder.name
+
+    def version(file: Path) -> object:
+        stat = file.stat()
+        large = stat.st_size > _MAX_HASHED_BYTES
+        return (stat.st_size, stat.st_mtime_ns) if large else hashlib.sha256(file.read_bytes()).hexdigest()
+
+    patterns = [*_MODEL_FILES, *hub.WEIGHT_FILES]
+    files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+    listing = [(str(file.relative_to(folder)), version(file)) for file in sorted(files)]
+    return hashlib.sha256(ascii(listing).encode()).hexdigest()
+
+
+def content_digest(config: ModelConfig) -> str:
+    """The same for every copy of a checkpoint's weights and configs, on any machine."""
+    folder = find_checkpoint(config, with_weights=True).folder
+    patterns = ["config.json", "*/config.json", *hub.WEIGHT_FILES * (config.weights != "random")]
+    files = sorted(file for pattern in patterns for file in folder.glob(pattern)) if folder else []
+    listing = [config.weights, [*map(_file_digest, files)] if folder else config.dims]
+    return hashlib.sha256(ascii(listing).encode()).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    """That of a large file is kept for as long as the file is unchanged."""
+    note = disk_cache.entry("weights", disk_cache.file_version(path), suffix=".sha256")
+    with contextlib.suppress(OSError):
+        return note.read_text()
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if path.stat().st_size > _MAX_HASHED_BYTES:
+        with contextlib.suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            write_bytes(note, digest.encode())
+    return digest

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: a backbone's layers spread over several processes."""
