@@ -1,6 +1,7 @@
 """A small, exact and fast runner for autoregressive text and speech models.
 
-These names and `omnirun.parts` are public. Every other module is private.
+These names are public, and so are those of `omnirun.parts`, `omnirun.models` and `omnirun.testing`.
+Every other module is private.
 """
 
 import importlib
@@ -26,6 +27,7 @@ _MODULES = {
     "Result": "omnirun.request.result",
     "read_results": "omnirun.tasks.stored",
 }
+_SUBMODULES = "models", "parts", "testing"
 
 
 def load(runner: str, *overrides: str) -> "Engine":
@@ -40,8 +42,8 @@ def load(runner: str, *overrides: str) -> "Engine":
 
 
 def __getattr__(name: str) -> object:
-    if name == "parts":
-        return importlib.import_module("omnirun.parts")
+    if name in _SUBMODULES:
+        return importlib.import_module(f"omnirun.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'omnirun' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
@@ -49,4 +51,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_MODULES, "parts"})
+    return sorted({*globals(), *_MODULES, *_SUBMODULES})

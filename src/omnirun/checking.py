@@ -1,6 +1,8 @@
 """Checks of settings against their type annotations, shared by configs and requests."""
 
+import contextlib
 import difflib
+import pkgutil
 import typing
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
@@ -55,21 +57,63 @@ def checked(_cls: type, fields: list[Any]) -> list[Any]:
     return [field.evolve(converter=converter) for field in fields]
 
 
-def structure(cls: type[T], values: object, key: str) -> T:
-    """Build the attrs config `cls` from the plain values found under `key`."""
+def structure(cls: type[T], values: object, key: str, *, check_types: bool = False) -> T:
+    """Build the attrs config `cls` from the plain values found under `key`.
+
+    Our own configs check their fields themselves. With `check_types`, a user's are checked in the same way.
+    """
     prefix = f"{key}." if key else ""
     if not isinstance(values, Mapping):
         raise ConfigError(f"{key} is a group of keys, not a value. Set one of them, as in {key}.<key>=<value>.")
+    if check_types:
+        with contextlib.suppress(NameError):  # `from __future__ import annotations` leaves the types as strings
+            attrs.resolve_types(cls, include_extras=True)  # type: ignore[type-var]
     fields = attrs.fields_dict(cls)  # type: ignore[arg-type]
     for name in values:
         if name not in fields:
             raise ConfigError(unknown("key", name, fields, prefix))
     nested = {
-        name: structure(field.type, values[name], prefix + name)
+        name: structure(field.type, values[name], prefix + name, check_types=check_types)
         for name, field in fields.items()
         if name in values and isinstance(field.type, type) and attrs.has(field.type)
     }
     try:
-        return cls(**{**values, **nested})
+        plain = {name: value for name, value in values.items() if name not in nested}
+        if check_types:
+            plain = {name: _conform_field(fields[name], value) for name, value in plain.items()}
+        return cls(**plain, **nested)
     except (ValueError, TypeError) as error:
         raise ConfigError(f"{prefix}{error}") from None
+
+
+def resolve_target(key: str, values: object) -> tuple[str, Any, dict[str, Any]]:
+    """The `_target_` under `key` as it is written, the object that it names, and the keys beside it."""
+    if not isinstance(values, Mapping) or "_target_" not in values:
+        raise ConfigError(f"{key} needs a _target_. Write {key}._target_=my_module.MyClass.")
+    settings = dict(values)
+    path = str(settings.pop("_target_"))
+    try:
+        return path, pkgutil.resolve_name(path), settings
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(
+            f"{key}._target_: cannot import '{path}' ({error}). Give a class by its dotted name, "
+            "in a module that is installed or on PYTHONPATH."
+        ) from None
+
+
+def _conform_field(field: "attrs.Attribute[Any]", value: object) -> object:
+    """Checks a field of a user's config as `checked` does ours. A field that has a converter checks itself."""
+    if field.converter is not None or value is field.default or not _is_plain(field.type):
+        return value
+    return conform(field.name, value, field.type)
+
+
+def _is_plain(annotation: Any) -> bool:
+    """Whether YAML can spell a value of this type. It cannot spell a tensor or a function, for example."""
+    if annotation is None or isinstance(annotation, str):
+        return False
+    try:
+        msgspec.json.schema(annotation)
+    except (TypeError, NameError):
+        return False
+    return True

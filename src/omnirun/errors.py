@@ -1,5 +1,10 @@
 """The errors that callers see."""
 
+from typing import Literal, NamedTuple
+
+# "request": the request cannot succeed as it is. "engine": a step, a part or a callback failed while running it.
+ErrorKind = Literal["request", "engine"]
+
 
 class ConfigError(ValueError):
     """The config, the checkpoint or the machine cannot give a working engine."""
@@ -7,6 +12,17 @@ class ConfigError(ValueError):
 
 class RequestError(ValueError):
     """One request cannot run. Other requests are not affected."""
+
+
+class Failure(NamedTuple):
+    """Why one request ended with `finish_reason="error"`."""
+
+    kind: ErrorKind
+    message: str
+
+    def within(self, place: str) -> "Failure":
+        """The same failure, with a message that says in which part of a larger request it happened."""
+        return Failure(self.kind, f"{place}: {self.message}")
 
 
 def gist(error: object) -> str:

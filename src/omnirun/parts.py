@@ -1,32 +1,53 @@
-"""The runner's parts: a Protocol for each, and the class that fills it by default.
+"""The runner's parts: a Protocol for each, the class that fills it by default, and the types that they pass.
 
 Point a part's `_target_` at your own class to replace it. docs/parts.md has an example.
 """
 
+from omnirun.models.layers.decoder import AttentionMetadata
+from omnirun.request.prepared import DrawSettings, Export, Feature, PreparedRequest, Prompt, SamplingParams
+from omnirun.runner.parts.audio_streamer import ChunkedAudioStreamer
 from omnirun.runner.parts.capture import BucketCapture
 from omnirun.runner.parts.drafter import NGramDrafter
 from omnirun.runner.parts.hidden_exporter import HiddenStateExporter
 from omnirun.runner.parts.input_batch import PagedInputBatch
 from omnirun.runner.parts.mtp_head import CodePredictorHead
 from omnirun.runner.parts.protocols import (
+    AudioChunk,
+    AudioStreamer,
+    Batch,
+    CaptureCounts,
     CaptureManager,
     Drafter,
     HiddenExporter,
     InputBatch,
     LogitsProcessor,
     MTPHead,
+    Parts,
     RequestStore,
     RunnerContext,
     Sampler,
+    SlotOwner,
+    Span,
+    StreamerContext,
+    Unit,
 )
 from omnirun.runner.parts.request_store import SlotRequestStore
 from omnirun.runner.parts.sampler import GumbelSampler
 
 __all__ = [
+    "AttentionMetadata",
+    "AudioChunk",
+    "AudioStreamer",
+    "Batch",
     "BucketCapture",
+    "CaptureCounts",
     "CaptureManager",
+    "ChunkedAudioStreamer",
     "CodePredictorHead",
     "Drafter",
+    "DrawSettings",
+    "Export",
+    "Feature",
     "GumbelSampler",
     "HiddenExporter",
     "HiddenStateExporter",
@@ -35,8 +56,16 @@ __all__ = [
     "MTPHead",
     "NGramDrafter",
     "PagedInputBatch",
+    "Parts",
+    "PreparedRequest",
+    "Prompt",
     "RequestStore",
     "RunnerContext",
     "Sampler",
+    "SamplingParams",
+    "SlotOwner",
     "SlotRequestStore",
+    "Span",
+    "StreamerContext",
+    "Unit",
 ]

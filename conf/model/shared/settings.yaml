@@ -4,3 +4,5 @@ quantize: null
 codec_dtype: auto
 max_len: null
 weights: pretrained
+loader:
+  _target_: null  # a function that loads a model of your own; see docs/adding-a-model.md

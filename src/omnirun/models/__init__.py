@@ -1,1 +1,60 @@
-"""Checkpoints and the arithmetic of each model family."""
+"""What a model of your own is built from. docs/adding-a-model.md has an example.
+
+The names here are public. The modules below this package are not.
+"""
+
+from omnirun.errors import RequestError
+from omnirun.kernels.linear import Linear, linear
+from omnirun.models.api import (
+    CodecBatch,
+    CodecState,
+    FlatLayout,
+    FrameLayout,
+    Model,
+    MTPWeights,
+    Prompter,
+    PromptFeed,
+    Speech,
+    StreamingCodec,
+    VoiceConditioner,
+)
+from omnirun.models.layers.decoder import Decoder, DecoderFeatures, DecoderSpec, load_backbone
+from omnirun.models.loading.backend import Backend
+from omnirun.models.loading.checkpoint import Checkpoint
+from omnirun.models.loading.context import LoadContext
+from omnirun.models.loading.weights import Reader, Weights
+from omnirun.models.registry import Loader
+from omnirun.request.prepared import ABSENT, Prompt
+from omnirun.request.reference import Reference
+from omnirun.request.voices import Voice
+
+__all__ = [
+    "ABSENT",
+    "Backend",
+    "Checkpoint",
+    "CodecBatch",
+    "CodecState",
+    "Decoder",
+    "DecoderFeatures",
+    "DecoderSpec",
+    "FlatLayout",
+    "FrameLayout",
+    "Linear",
+    "LoadContext",
+    "Loader",
+    "MTPWeights",
+    "Model",
+    "Prompt",
+    "PromptFeed",
+    "Prompter",
+    "Reader",
+    "Reference",
+    "RequestError",
+    "Speech",
+    "StreamingCodec",
+    "Voice",
+    "VoiceConditioner",
+    "Weights",
+    "linear",
+    "load_backbone",
+]

@@ -1,52 +1,162 @@
-"""What every model declares to the engine and the runner."""
+"""What a model gives the engine and the runner. They know nothing else about it, not even its family."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 from torch import Tensor
 
-from omnirun.errors import ConfigError
 from omnirun.kernels.linear import Linear
-from omnirun.models.codecs.qwen3.codec import Codec
-from omnirun.models.families.qwen3_speech.tts.cloner import Cloner
-from omnirun.models.layers.decoder import Decoder, DecoderSpec
+from omnirun.models.layers.decoder import Decoder
 from omnirun.models.text.vocabulary import Vocabulary
-from omnirun.request.prepared import Feature, Prompt
+from omnirun.request.prepared import ABSENT, Feature, Prompt
 from omnirun.request.request import Request
+from omnirun.request.voices import Voice
 
 
 class PromptFeed(Protocol):
-    def __call__(self, request: Request, *, started: bool, last: bool) -> Prompt | None:
-        """Take one more piece of input. None if it gives nothing to feed yet. Raises RequestError."""
+    """Builds the prompt of one open request, whose input arrives in pieces."""
+
+    def __call__(self, request: Request, /, *, started: bool, last: bool) -> Prompt | None:
+        """Take one more piece. Returns None if the model has nothing new to read yet. Raises RequestError.
+
+        `started` says whether an earlier call has returned a prompt. A talker returns its whole prompt so far, whose
+        `length` must not change between calls. A text model returns the new rows, marked with `continues`.
+        """
 
 
 class Prompter(Protocol):
+    """Turns a request's fields into input rows. It runs in callers' threads, several at a time."""
+
     @property
     def ignored_fields(self) -> frozenset[str]:
-        """The request fields that mean nothing to this model."""
+        """The request fields that mean nothing to this model. Giving one logs a warning."""
 
-    def __call__(self, request: Request) -> Prompt:
-        """Raises RequestError."""
+    def __call__(self, request: Request, /) -> Prompt:
+        """The request has one of `text`, `messages` and `token_ids`. Raises RequestError for what cannot be read."""
 
-    def default_max_tokens(self, length: int) -> int: ...
+    def default_max_tokens(self, length: int, /) -> int:
+        """The output limit for `length` positions of `prompt_embeds`, if the request sets none."""
 
     def open(self) -> PromptFeed:
-        """For one request whose input comes in pieces."""
+        """Start a prompt that arrives in pieces. Raises RequestError if the model cannot take one."""
+
+
+class CodecBatch(NamedTuple):
+    """The next frames of some requests."""
+
+    codes: Tensor  # [batch, frames + lookahead, codebooks]; a frame past the end of the audio is all ABSENT
+    slots: Tensor  # [batch]: where the state of each request lies
+    starts: Tensor  # [batch]: the index of each request's first frame here; at 0, its slot holds stale state
+
+
+class CodecState(Protocol):
+    """What a codec remembers from one chunk to the next, for every slot."""
+
+    def per_slot(self) -> Sequence[Tensor]:
+        """The tensors [slots, ...] that move with a request when it is preempted and later gets another slot."""
+
+
+class StreamingCodec(Protocol):
+    """Turns frames into samples, in chunks that add up to one decode of the whole utterance."""
+
+    @property
+    def sample_rate(self) -> int: ...
+
+    @property
+    def samples_per_frame(self) -> int: ...
+
+    @property
+    def lookahead(self) -> int:
+        """How many later frames a frame's samples depend on. It is 0 for a causal codec."""
+
+    @property
+    def delay(self) -> int:
+        """How many samples at the start of an utterance are not part of it. The audio streamer drops them."""
+
+    def new_state(self, slots: int, max_chunk: int, /) -> CodecState:
+        """The state of this many slots. No call of `decode` will have more than `max_chunk` frames."""
+
+    def prefill(self, batch: CodecBatch, state: Any, /) -> None:
+        """Bring the state to where it is after a reference recording's frames, however many they are.
+
+        It is called only for prompts that have `num_reference_rows`.
+        """
+
+    def decode(self, batch: CodecBatch, state: Any, /) -> Tensor:
+        """Float32 samples [batch, frames * samples_per_frame]. The lookahead frames come again in the next call.
+
+        It runs inside a captured unit, so it may not read a tensor's values in Python.
+        """
+
+
+class FrameLayout(Protocol):
+    """How the codes that steps sample make up the frames that a codec decodes."""
+
+    @property
+    def codes_per_step(self) -> int:
+        """The sampler draws a step's first code. If there are more, the MTP head draws them."""
+
+    @property
+    def steps_per_frame(self) -> int: ...
+
+    @property
+    def delay_steps(self) -> int:
+        """How many steps the last codebook lags behind the first.
+
+        So many steps, from the one that draws the stop token on, are still needed to complete the last frame.
+        """
+
+    def gather(self, steps: Tensor, /) -> Tensor:
+        """[batch, frames * steps_per_frame + delay_steps, codes_per_step] -> [batch, frames, codebooks]
+
+        It runs inside a captured unit.
+        """
 
 
 @attrs.frozen(kw_only=True)
-class CodePredictor:
-    """The weights of a talker's MTP head."""
+class FlatLayout:
+    """The FrameLayout in which a frame is the codes of `steps_per_frame` steps, one after another."""
 
-    decoder: Decoder
-    projection: Linear | None  # from the talker's width, where the two differ
-    embeddings: tuple[Tensor, ...]  # a table for each codebook, at the talker's width
-    heads: tuple[Linear, ...]  # for codebooks 1 and up
+    codes_per_step: int = 1
+    steps_per_frame: int = 1
+    delay_steps = 0
+
+    def gather(self, steps: Tensor, /) -> Tensor:
+        return steps.reshape(len(steps), -1, self.steps_per_frame * self.codes_per_step)
+
+
+class MTPWeights(Protocol):
+    """What the default MTP head runs: a small decoder that reads the talker's hidden state, then one code a pass."""
+
+    @property
+    def decoder(self) -> Decoder: ...
+
+    @property
+    def projection(self) -> Linear | None:
+        """From the talker's width to the decoder's, if the two differ."""
+
+    @property
+    def embeddings(self) -> Sequence[Tensor]:
+        """A table [codes, the talker's width] for each codebook."""
+
+    @property
+    def heads(self) -> Sequence[Linear]:
+        """An output layer for each codebook but the first."""
+
+
+class VoiceConditioner(Protocol):
+    """Clones voices. It runs in callers' threads, several at a time."""
+
+    def __call__(self, voice: Voice, /, *, in_context: bool) -> Prompter:
+        """A prompter whose prompts speak in this voice. Raises RequestError.
+
+        `in_context` asks that the speech continue the recording, whose words are then in `voice.text`.
+        """
 
 
 class Conversation(NamedTuple):
-    """What a talker reads before its own turn's marks: the user's turns, and the opening of the assistant's."""
+    """What a talker reads from its thinker's prompt: the user's turns, and the opening of the assistant's."""
 
     token_ids: list[int]
     features: tuple[Feature, ...]  # the thinker's hidden states where it heard audio
@@ -56,10 +166,10 @@ class Conversation(NamedTuple):
 class ThinkerLink:
     """How a talker that was trained with a thinker follows it."""
 
-    layer: int  # the hidden state that it reads
+    layer: int  # the thinker's hidden state that the talker reads
     width: int
     vocab_size: int
-    turn_id: int  # begins a turn, and a role's id follows
+    turn_id: int  # the token that begins a turn; a role's token follows it
     user_id: int
     assistant_id: int
     open: Callable[[Conversation], PromptFeed]
@@ -67,40 +177,34 @@ class ThinkerLink:
 
 @attrs.frozen(kw_only=True)
 class Speech:
-    predictor: CodePredictor
-    codec: Codec
-    kind: str  # custom_voice, voice_design or base
-    tokenize: Callable[[str], list[int]]
-    voices: tuple[str, ...]  # the checkpoint's own
-    cloner: Cloner | None
-    link: ThinkerLink | None
+    """What a talker has beyond a text model. An engine speaks if and only if its model has this."""
+
+    codec: StreamingCodec
+    layout: FrameLayout
+    tokenize: Callable[[str], list[int]]  # to size a text up, and to report usage
+    mtp: MTPWeights | None = None
+    conditioner: VoiceConditioner | None = None  # None if it cannot clone
+    voices: tuple[str, ...] = ()  # the names of the checkpoint's own
+    task_type: str = "CustomVoice"  # the value of the server's field `task_type` that it accepts
+    link: ThinkerLink | None = None
 
 
 @attrs.frozen(kw_only=True)
 class Model:
-    embed: Callable[[Tensor], Tensor]  # [rows, channels] -> [rows, width]
-    encoder: Callable[[Tensor, int], Tensor] | None  # a Feature's data and length -> [length, width]
+    """A loaded model. A step runs `embed`, `backbone` and `head`, in that order."""
+
+    prompter: Prompter
+    # Input rows [rows, channels] and their positions [rows] -> [rows, width]. It runs inside a captured unit.
+    embed: Callable[[Tensor, Tensor], Tensor]
     backbone: Decoder
     head: Linear
-    speech: Speech | None
     max_len: int
-    blank_row: tuple[int, ...]  # an input row of which nothing is known yet
     eos_token_ids: frozenset[int]
-    forbidden_token_ids: frozenset[int]
-    defaults: Request  # from the checkpoint's generation config
-    prompter: Prompter
-    vocabulary: Vocabulary | None  # None for a talker, and for a checkpoint without a tokenizer
-    notice: str | None  # a line that the checkpoint asks to be shown
-    has_talker: bool = False  # a thinker that was trained with one
-
-
-def longest_sequence(asked: int | None, spec: DecoderSpec) -> int:
-    """Rope scaling stretches the length that a model was trained on, and configs often keep the old length."""
-    rope, stated = spec.rope, spec.max_position_embeddings
-    most = stated
-    if rope.kind in ("yarn", "linear"):
-        most = max(stated, int(rope.factor * (rope.original_max_position_embeddings or stated)))
-    if asked is not None and asked > most:
-        raise ConfigError(f"model.max_len={asked} is more than the checkpoint's {most} positions. Lower it.")
-    # With linear scaling, the config does not tell whether its length is the stretched one already.
-    return asked or (stated if rope.kind == "linear" else most)
+    speech: Speech | None = None
+    vocabulary: Vocabulary | None = None  # turns the output into text; None for a talker, or without a tokenizer
+    encoder: Callable[[Tensor, int], Tensor] | None = None  # a Feature's data and length -> [length, width]
+    blank_row: tuple[int, ...] = (ABSENT,)  # what `embed` gets in each channel of a row that is ABSENT there
+    forbidden_token_ids: frozenset[int] = frozenset()  # the sampler never draws these
+    defaults: Request = attrs.Factory(Request)  # for the fields that neither a request nor the engine's config sets
+    notice: str | None = None  # a line to log when the engine starts
+    has_talker: bool = False  # it is a thinker that was trained with a talker

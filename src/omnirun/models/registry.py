@@ -1,49 +1,123 @@
-"""Picks the model family from a checkpoint's config.json."""
+"""Finds the loader for a checkpoint: its family's, by the `model_type` in config.json, or else a user's own."""
+
+import inspect
+import pkgutil
+from typing import Any, Protocol
 
 import attrs
 
+from omnirun.checking import resolve_target
 from omnirun.errors import ConfigError
 from omnirun.models.api import Model
-from omnirun.models.families.qwen3_speech.omni.talker import load_omni_talker
-from omnirun.models.families.qwen3_speech.omni.thinker import load_thinker
-from omnirun.models.families.qwen3_speech.talker import load_talker
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
-from omnirun.models.text.model import FAMILIES, load_text_model
+from omnirun.models.loading.context import LoadContext, load_context
 
-_OMNI = "qwen3_omni_moe"
+
+class Loader(Protocol):
+    """A function that loads a model. `model.loader._target_` names one, and the keys beside it are its `settings`."""
+
+    def __call__(self, context: LoadContext, /, **settings: Any) -> Model:
+        """Raises ConfigError for a checkpoint that it cannot run."""
+
+
+@attrs.frozen(kw_only=True)
+class Family:
+    """A family's functions, by their names under `families/`. A family is imported only when it is loaded."""
+
+    load_text: str | None = None
+    load_talker: str | None = None
+    needs_mtp_head: bool = False  # its talker does; this lets a wrong runner be refused before a download
+    architecture: str | None = None  # the only class in config.json's `architectures` that it can run
+    has_talker: str | None = None  # for a family with both loaders: takes a Checkpoint, and says if it has both
+
+
+FAMILIES = {
+    "llama": Family(load_text="llama.model:load", architecture="LlamaForCausalLM"),
+    "qwen2": Family(load_text="llama.model:load", architecture="Qwen2ForCausalLM"),
+    "qwen3": Family(load_text="llama.model:load", architecture="Qwen3ForCausalLM"),
+    "qwen3_moe": Family(load_text="llama.model:load", architecture="Qwen3MoeForCausalLM"),
+    "qwen3_tts": Family(load_talker="qwen3_speech.tts.model:load", needs_mtp_head=True),
+    "qwen3_omni_moe": Family(
+        load_text="qwen3_speech.omni.thinker:load",
+        load_talker="qwen3_speech.omni.talker:load",
+        needs_mtp_head=True,
+        has_talker="qwen3_speech.omni.talker:has_talker",
+    ),
+}
 
 
 @attrs.frozen(kw_only=True)
 class _Identity:
-    model_type: str | None = None
+    """The keys of config.json that say what a checkpoint is."""
+
+    model_type: str = ""
     architectures: list[str] | None = None
     quantization_config: dict[str, object] | None = None
     quantization: dict[str, object] | None = None  # as MLX writes it
-    enable_audio_output: bool = True
 
 
-def load_model(config: ModelConfig, backend: Backend, *, speaks: bool) -> Model:
-    """`speaks` says whether the runner has an MTP head, and so which kind of model it can run."""
-    identity = find_checkpoint(config, with_weights=False).read("config", _Identity)
-    family, talker = identity.model_type, identity.model_type == "qwen3_tts"
-    architecture = identity.architectures[0] if identity.architectures else None
-    if not (talker or family == _OMNI or (family in FAMILIES and architecture in (None, FAMILIES[family][0]))):
-        raise ConfigError(
-            f"'{config.path}' has the unsupported architecture {architecture or family} (model_type {family}). "
-            "Use a Llama, Qwen2, Qwen3 or Qwen3-MoE causal language model, Qwen3-TTS 12Hz, or Qwen3-Omni."
-        )
-    if identity.quantization_config or identity.quantization:
-        raise ConfigError(f"'{config.path}' is stored quantized. Use the model's unquantized checkpoint.")
-    if talker != speaks and family != _OMNI:
-        kind, runner, head = ("speech", "ar_mtp", "which has") if talker else ("text", "ar", "which runs without")
-        raise ConfigError(f"'{config.path}' is a {kind} model. Run it with +runner={runner}, {head} an MTP head.")
-    checkpoint = find_checkpoint(config, with_weights=True)
-    if family == _OMNI:
-        return (load_omni_talker if speaks else load_thinker)(checkpoint, backend, config)
-    return (load_talker if talker else load_text_model)(checkpoint, backend, config)
+def load_model(config: ModelConfig, backend: Backend, *, has_mtp_head: bool) -> Model:
+    """`has_mtp_head` is about the runner. It picks the talker from a checkpoint that holds a text model too."""
+    if config.loader:
+        loader, settings = _users_loader(config)
+        backend = attrs.evolve(backend, weight_cache=None)  # the cache's key does not cover a user's code
+    else:
+        loader = _familys_loader(config, has_mtp_head)
+        settings = {}
+    model = loader(load_context(config, find_checkpoint(config, with_weights=True), backend), **settings)
+    if not isinstance(model, Model):
+        raise ConfigError(f"model.loader returned {type(model).__name__}. It must return an omnirun.models.Model.")
+    needs_mtp_head = model.speech is not None and model.speech.layout.codes_per_step > 1
+    _check_runner(config, model.speech is not None, needs_mtp_head, has_mtp_head)
+    return model
 
 
 def has_own_talker(config: ModelConfig) -> bool:
+    """Whether this text model's checkpoint also holds a talker that was trained with it."""
+    if config.loader:
+        return False
+    checkpoint = find_checkpoint(config, with_weights=False)
+    family = FAMILIES.get(checkpoint.read("config", _Identity).model_type)
+    return bool(family and family.has_talker and _import(family.has_talker)(checkpoint))
+
+
+def _familys_loader(config: ModelConfig, has_mtp_head: bool) -> Loader:
     identity = find_checkpoint(config, with_weights=False).read("config", _Identity)
-    return identity.model_type == _OMNI and identity.enable_audio_output
+    family = FAMILIES.get(identity.model_type)
+    architecture = identity.architectures[0] if identity.architectures else None
+    if family is None or (architecture and family.architecture not in (None, architecture)):
+        model_type = identity.model_type or None
+        raise ConfigError(
+            f"'{config.path}' has the unsupported architecture {architecture or model_type} (model_type {model_type}). "
+            "Use a Llama, Qwen2, Qwen3 or Qwen3-MoE causal language model, Qwen3-TTS 12Hz, or Qwen3-Omni, "
+            "or name a loader of your own in model.loader._target_."
+        )
+    if identity.quantization_config or identity.quantization:
+        raise ConfigError(f"'{config.path}' is stored quantized. Use the model's unquantized checkpoint.")
+    speaks = family.load_talker is not None and (has_mtp_head or family.load_text is None)
+    _check_runner(config, speaks, speaks and family.needs_mtp_head, has_mtp_head)
+    loader: Loader = _import(family.load_talker if speaks else family.load_text)
+    return loader
+
+
+def _users_loader(config: ModelConfig) -> tuple[Loader, dict[str, Any]]:
+    path, loader, settings = resolve_target("model.loader", config.loader)
+    try:
+        inspect.signature(loader).bind(None, **settings)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            f"model.loader: '{path}' cannot be called with a LoadContext and the keys beside its _target_ ({error})."
+        ) from None
+    return loader, settings
+
+
+def _check_runner(config: ModelConfig, speaks: bool, needs_mtp_head: bool, has_mtp_head: bool) -> None:
+    if needs_mtp_head and not has_mtp_head:
+        raise ConfigError(f"'{config.path}' is a speech model. Run it with +runner=ar_mtp, which has an MTP head.")
+    if has_mtp_head and not speaks:
+        raise ConfigError(f"'{config.path}' is a text model. Run it with +runner=ar, which runs without an MTP head.")
+
+
+def _import(name: str | None) -> Any:
+    return pkgutil.resolve_name(f"omnirun.models.families.{name}")

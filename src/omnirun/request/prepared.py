@@ -11,10 +11,11 @@ import numpy.typing as npt
 from torch import Tensor
 
 from omnirun.request.payload import digest, raw_bytes
-from omnirun.request.request import ExportPositions, Request
+from omnirun.request.request import ExportPositions
 
-ABSENT = -1
-MAX_BAD_PHRASES, MAX_PHRASE_TOKENS = 512, 16  # a phrase is a bad word of more than one token
+ABSENT = -1  # in an input row, a channel that holds no id
+MAX_BAD_PHRASES = 512  # a phrase is a bad word of more than one token
+MAX_PHRASE_TOKENS = 16
 
 InputRows = npt.NDArray[np.int32]
 TokenIds = npt.NDArray[np.int32]
@@ -41,27 +42,29 @@ class Feature:
 
 @attrs.frozen(kw_only=True, eq=False)
 class Prompt:
-    """The input rows that are known so far.
+    """A request's input: a row of integers for each position that is known so far.
 
-    A text model's row is one token id. A talker's row is a frame's codes followed by a text id. What is not known,
-    or is given as an embedding, is ABSENT. Rows past `length` hold the text that a talker reads beside its frames,
-    and the output of a request that has run before.
+    A row's first channels hold what a step samples: one token id, or a talker's codes. A family may add more, as
+    Qwen3-TTS adds a text id. A channel that is not known yet, or whose position is given as an embedding, is ABSENT.
+    Rows past `length` hold the text that a talker reads as it speaks, and the output of a request that has run before.
     """
 
     rows: InputRows = attrs.field(repr=False)  # [at least length, channels]
     length: int
     max_tokens: int  # the output limit for a request that sets none
-    embeds: tuple[tuple[int, Tensor], ...] = attrs.field(default=(), repr=False)  # first positions, [rows, width]
-    embeds_origin: bytes = attrs.field(default=b"", repr=False)  # names them where machines may round them apart
+    # Embeddings [rows, width] that replace those of some rows, each with its first position.
+    embeds: tuple[tuple[int, Tensor], ...] = attrs.field(default=(), repr=False)
+    embeds_key: bytes = attrs.field(default=b"", repr=False)  # a cache key for them that float rounding cannot change
     features: tuple[Feature, ...] = ()  # in order
-    primed: int = 0  # the prompt's last rows that are frames of a reference, which the talker's audio continues
-    voiced: bool = False  # it says who speaks, so that other prompts can have the same voice
-    readable: int = sys.maxsize  # a talker must wait for more text before it feeds this position
+    num_reference_rows: int = 0  # the prompt ends with this many rows of a recording, which the audio continues
+    has_voice: bool = False  # the prompt says who speaks, so all segments of a long text sound alike
+    num_ready_rows: int = sys.maxsize  # a talker must wait for more text before it feeds any later row
     continues: bool = False  # these rows are to follow a text model's earlier ones
     is_chat: bool = False  # the output is an answer, and not more of the prompt's own text
-    warning: str | None = None
+    warning: str | None = None  # logged when the request is accepted
 
     def embeds_within(self, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
+        """The parts of `embeds` at these positions, each with its first position."""
         for first, embeds in self.embeds:
             if first < stop and start < first + len(embeds):
                 yield max(first, start), embeds[max(start - first, 0) : stop - first]
@@ -70,13 +73,15 @@ class Prompt:
         return [feature for feature in self.features if feature.start < stop and start < feature.end]
 
     def embeds_bytes(self, start: int, stop: int) -> bytes:
-        """What decides these positions' embeddings, beside their rows."""
+        """The bytes that decide these positions' embeddings, apart from their rows."""
         encoded = (b"%d %b" % (feature.start, feature.digest) for feature in self.features_within(start, stop))
         return b"".join([*(raw_bytes(embeds) for _, embeds in self.embeds_within(start, stop)), *encoded])
 
 
 @attrs.frozen(kw_only=True)
 class DrawSettings:
+    """How one token or code is drawn from its logits."""
+
     temperature: float  # 0 is greedy
     top_k: int  # 0 or less keeps every token
     top_p: float
@@ -84,8 +89,10 @@ class DrawSettings:
 
 @attrs.frozen(kw_only=True)
 class SamplingParams:
-    draw: DrawSettings
-    mtp: DrawSettings
+    """A request's sampling fields, with every default filled in."""
+
+    draw: DrawSettings  # for the sampler
+    mtp: DrawSettings  # for the MTP head
     seed: int
     min_p: float
     repetition_penalty: float
@@ -114,17 +121,23 @@ class SamplingParams:
 
 @attrs.frozen(kw_only=True)
 class Export:
+    """The tensors that a request asks for, from its `export` and `export_positions` fields."""
+
     names: tuple[str, ...]
     layers: dict[str, int]  # the hidden states among `names`: 0 is the embeddings, -1 is after the final norm
     positions: ExportPositions
+    extra: tuple[str, ...] = ()  # those among `names` that the exporter declared in its `extra_exports`
 
     @property
     def by_position(self) -> bool:
-        return bool(self.layers) or "token_ids" in self.names
+        """Whether the exporter must see the request's positions as they are fed."""
+        return bool(self.layers or self.extra) or "token_ids" in self.names
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class PreparedRequest:
+    """A request as parts see it: tokenized, checked, and with every default filled in."""
+
     key: int  # unique within an engine, whatever ids its users choose
     id: str = attrs.field(repr=False)
     priority: int = 0
@@ -133,16 +146,15 @@ class PreparedRequest:
     sampling: SamplingParams
     export: Export
     additional_information: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
-    salt: bytes = attrs.field(default=b"", repr=False)  # a digest of the additional information
-    talker: Request | None = attrs.field(default=None, repr=False)  # how a pipeline is to speak its answer
+    cache_salt: bytes = attrs.field(default=b"", repr=False)  # a digest of the additional information
     # For a request that comes back after a preemption or an update:
     num_output: int = 0  # the rows after the prompt that it has sampled
     num_exported: int = 0  # the positions that it has fed before
 
     @functools.cached_property
     def max_positions(self) -> int:
-        """The most rows that it can feed to the model: the last token is never fed."""
-        return min(self.prompt.length + max(self.max_tokens - 1, 0), self.prompt.readable)
+        """The most rows that the request can feed to the model. Its last token is never fed."""
+        return min(self.prompt.length + max(self.max_tokens - 1, 0), self.prompt.num_ready_rows)
 
     @functools.cached_property
     def first_sample(self) -> int:
@@ -159,6 +171,6 @@ class PreparedRequest:
 
     @functools.cached_property
     def first_captured(self) -> int:
-        """The first position that the captured forward can feed: the store holds no embeddings."""
+        """The first position that the captured forward can feed, since that reads rows and not given embeddings."""
         given = (first + len(embeds) for first, embeds in self.prompt.embeds)
         return max([0, *given, *(feature.end for feature in self.prompt.features)])

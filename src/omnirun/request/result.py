@@ -11,17 +11,23 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from omnirun.errors import ErrorKind
+
 FinishReason = Literal["stop", "length", "abort", "error"]
 Samples = npt.NDArray[np.float32]
 
 
 class TokenLogprob(TypedDict):
+    """A token's log probability at one position."""
+
     token_id: int
     logprob: float
     rank: int  # how many tokens are at least as likely
 
 
 class CappedSegment(TypedDict):
+    """A segment of a long text that reached its length limit without ending by itself."""
+
     text: str
     start_s: float  # in the whole audio
     end_s: float
@@ -40,10 +46,11 @@ class Result:
     audio: Samples | None = None  # from a talker
     sample_rate: int | None = None
     tensors: dict[str, Tensor] = attrs.Factory(dict)
-    segment_end: FinishReason | None = None  # an open text request has answered all its input up to one update
+    segment_end: FinishReason | None = None  # an open text request has finished a turn, and why
     capped_segments: list[CappedSegment] | None = None  # of a long text: those that never ended by themselves
     finish_reason: FinishReason | None = None  # None on every chunk but the last
     error: str | None = None
+    error_kind: ErrorKind | None = None  # "request" if it would fail again as it is, otherwise "engine"
     first_output_ms: float | None = None  # from submission to the first token, or to a talker's first audio
     total_ms: float | None = None
 
@@ -58,10 +65,11 @@ class Result:
 
 
 def pack(result: Result) -> bytes:
-    """As a safetensors file. The other fields are JSON in a tensor, since logprobs can outgrow a header."""
+    """The result as a safetensors file. The other fields are JSON in a tensor, since logprobs can outgrow a header."""
     fields = attrs.asdict(result, recurse=False)
-    audio, tensors = fields.pop("audio"), fields.pop("tensors")
-    tensors = tensors | ({} if audio is None else {"audio": torch.from_numpy(audio)})
+    tensors = dict(fields.pop("tensors"))
+    if (audio := fields.pop("audio")) is not None:
+        tensors["audio"] = torch.from_numpy(audio)
     encoded = torch.frombuffer(bytearray(json.dumps(fields).encode()), dtype=torch.uint8)
     return safetensors.torch.save(tensors | {"fields": encoded})
 

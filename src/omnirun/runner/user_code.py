@@ -2,9 +2,11 @@
 
 import threading
 
+from omnirun.errors import Failure
 
-def blame(culprit: str, error: BaseException) -> str:
-    """The message for the one request that `error` fails. Ctrl-C is not the code's doing, so it is raised again."""
+
+def blame(culprit: str, error: BaseException) -> Failure:
+    """The failure of the one request that `error` ends. Ctrl-C is not the code's doing, so it is raised again."""
     if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
         raise error
-    return f"{culprit} raised {error!r}"
+    return Failure("engine", f"{culprit} raised {error!r}")

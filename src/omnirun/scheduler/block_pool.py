@@ -14,10 +14,12 @@ class BlockPool:
     """
 
     def __init__(self, size: int, block_size: int, max_idle: int = 0) -> None:
-        self.size, self.block_size, self.max_idle = size, block_size, max_idle
+        self.size = size
+        self.block_size = block_size
+        self.max_idle = max_idle
         self._empty = list(range(size, SCRATCH_BLOCK, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # the longest unused first
-        self._holders: dict[int, int] = {}
+        self._holders: dict[int, int] = {}  # how many requests use each block
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
 
@@ -47,6 +49,7 @@ class BlockPool:
             self._evict()
 
     def remember(self, block: int, content_hash: bytes) -> None:
+        """Enter a full block in the prefix cache, unless another block there has the same content."""
         if self._by_hash.setdefault(content_hash, block) == block:
             self._hashes[block] = content_hash
 
@@ -55,6 +58,7 @@ class BlockPool:
         return [self._by_hash[known] for known in itertools.takewhile(self._by_hash.__contains__, content_hashes)]
 
     def num_held(self, block_ids: list[int]) -> int:
+        """How many of these blocks some request is using, so that sharing them takes no free block."""
         return sum(block in self._holders for block in block_ids)
 
     def share(self, block_ids: list[int]) -> None:

@@ -16,11 +16,15 @@ class ScheduledEncoderInputStats:
 
 
 class EncoderBudget:
-    """Nothing is evicted within a step. A feature that is evicted half read is encoded again, so none is pinned."""
+    """The scheduler's account of the runner's encoder cache.
+
+    Nothing is evicted within a step. A feature that is evicted half read is encoded again, so none is pinned.
+    """
 
     def __init__(self, step_tokens: int, cache_tokens: int) -> None:
         self.stats = ScheduledEncoderInputStats()
-        self._step_tokens, self._cache_tokens = step_tokens, cache_tokens
+        self._step_tokens = step_tokens
+        self._cache_tokens = cache_tokens
         self.clear()
 
     def clear(self) -> None:
@@ -34,7 +38,7 @@ class EncoderBudget:
             plan.evicted_features.append(digest)
 
     def fit(self, prompt: Prompt, start: int, count: int, plan: SchedulerOutput) -> int:
-        """How many of these rows can be fed. A step's first feature always fits."""
+        """How many of `count` positions from `start` on can be fed. A step's first feature always fits."""
         for feature in prompt.features_within(start, start + count):
             spent = sum(other.length for other in plan.encoder_inputs)
             if feature.digest in self._lengths:

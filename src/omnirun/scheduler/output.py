@@ -19,13 +19,13 @@ class CachedRequestData:
     """What changed for the requests that hold a slot. The lists are aligned."""
 
     keys: list[int] = attrs.Factory(list)
-    new_block_ids: list[list[int]] = attrs.Factory(list)  # to append
+    new_block_ids: list[list[int]] = attrs.Factory(list)  # they follow the blocks that the request has
     num_computed_tokens: list[int] = attrs.Factory(list)  # before this step
 
 
 @attrs.frozen
 class SchedulerOutput:
-    """The runner applies the fields in this order."""
+    """The plan for one step. The runner applies its fields in this order."""
 
     finished_keys: list[int]
     preempted_keys: list[int] = attrs.Factory(list)

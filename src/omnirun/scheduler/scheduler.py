@@ -2,8 +2,7 @@
 
 import bisect
 import heapq
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Container
 
 import attrs
 
@@ -13,6 +12,11 @@ from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.encoder_budget import EncoderBudget
 from omnirun.scheduler.output import NewRequestData, SchedulerOutput
 from omnirun.scheduler.sequence import Sequence
+from omnirun.scheduler.status import Event, RequestStatus
+
+# Takes a sequence that is about to be admitted and the positions that the prefix cache has of it. Returns how many
+# further positions will have their KV put in place before the step runs.
+ExternalTokens = Callable[[Sequence, int], int]
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
@@ -20,7 +24,7 @@ class SchedulerConfig:
     max_batch: Positive = 32
     max_step_tokens: Positive = 512
     max_encoder_tokens: Positive = 512
-    overlap: bool | None = None  # launch a step before reading the one before; None: on a GPU
+    overlap: bool | None = None  # launch a step before reading the one before; None: only on a GPU
 
 
 @attrs.define
@@ -32,16 +36,23 @@ class Counts:
 
 
 class Scheduler:
-    """Plans from lengths alone, so it can plan while the previous step is unread, unless it `may_preempt`.
+    """Owns each request's status and blocks, and plans the steps.
 
-    A paused request, which waits for input, keeps its slot and its blocks only until another needs them.
+    It plans from lengths alone, so it can plan a step while the one before is in flight, unless it `may_preempt`.
     """
 
-    def __init__(self, config: SchedulerConfig, pool: BlockPool, encoder_cache_tokens: int = 0) -> None:
-        self.config, self.pool, self.counts = config, pool, Counts()
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        pool: BlockPool,
+        encoder_cache_tokens: int = 0,
+        external_tokens: ExternalTokens | None = None,
+    ) -> None:
+        self.config = config
+        self.pool = pool
+        self.counts = Counts()
         self.encoder = EncoderBudget(config.max_encoder_tokens, encoder_cache_tokens)
-        # The positions that a request starts with, given those in the prefix cache. A connector may bring more.
-        self.head_start: Callable[[Sequence, int], int] = lambda sequence, known: known
+        self._external_tokens = external_tokens
         self.clear()
 
     def clear(self) -> None:
@@ -50,10 +61,10 @@ class Scheduler:
         self.encoder.clear()
         self.sequences: dict[int, Sequence] = {}
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []  # a heap; finished ones are dropped from its top
-        self._running: list[Sequence] = []  # by rank
-        self._paused: dict[int, Sequence] = {}  # those among the running, the longest paused first
-        self._updated: dict[int, Sequence] = {}
-        self._finished: list[int] = []
+        self._running: list[Sequence] = []  # all that have a slot, paused ones too, by their order
+        self._paused: dict[int, Sequence] = {}  # those among them that are paused, the longest paused first
+        self._updated: dict[int, Sequence] = {}  # resumed in their slots since the last plan
+        self._finished: list[int] = []  # since the last plan
 
     @property
     def has_work(self) -> bool:
@@ -67,189 +78,242 @@ class Scheduler:
     def may_preempt(self) -> bool:
         return sum(map(self._blocks_lacking, self._running)) > self.pool.num_free or self._displaced() is not None
 
-    def add(self, request: PreparedRequest) -> None:
+    def add(self, request: PreparedRequest, *, has_prompt: bool = True) -> Sequence:
+        """A request that has no prompt yet waits for `start`."""
         sequence = self.sequences[request.key] = Sequence(request)
-        heapq.heappush(self._waiting, (sequence.rank, sequence))
+        if has_prompt:
+            self.start(request)
+        return sequence
 
-    def record(self, key: int, sampled: list[list[int]]) -> None:
-        """Take the tokens that a step gave."""
-        sequence = self.sequences[key]
-        for codes in sampled:
-            sequence.append(codes)
-        if sequence.drafts:
-            self.counts.accepted_draft_tokens += max(len(sampled) - 1, 0)
-            sequence.drafts, sequence.num_computed = [], sequence.num_known - 1
+    def start(self, request: PreparedRequest) -> None:
+        sequence = self.sequences[request.key]
+        sequence.start(request)
+        self._move(sequence, Event.START)
 
     def pause(self, key: int) -> None:
-        """For a running request. A row that was scheduled ahead of the last `record` is forgotten."""
-        sequence = self._paused[key] = self.sequences[key]
-        sequence.paused, sequence.num_computed = True, min(sequence.num_computed, sequence.num_kept)
+        """Have a running request wait for input. A position that was scheduled ahead of its last token is forgotten."""
+        sequence = self.sequences[key]
+        sequence.num_computed = min(sequence.num_computed, sequence.num_kept)
+        self._move(sequence, Event.PAUSE)
 
-    def update(self, request: PreparedRequest) -> None:
+    def resume(self, request: PreparedRequest) -> None:
         """Let a paused request go on, with more input."""
         sequence = self.sequences[request.key]
         sequence.update(request)
-        sequence.paused = False
-        if self._paused.pop(request.key, None):
-            self._updated[request.key] = sequence
-        else:
-            heapq.heappush(self._waiting, (sequence.rank, sequence))
-
-    def hold(self, key: int, held: bool) -> None:
-        """Back-pressure. Whoever holds a request must have work of their own, since it still counts as work here."""
-        if sequence := self.sequences.get(key):
-            sequence.held = held
-
-    def defer(self, key: int, plan: SchedulerOutput) -> None:
-        """Take back a request's rows in `plan`, from which nothing was sampled. They are fed again after `recall`."""
-        sequence = self.sequences[key]
-        sequence.num_computed -= plan.num_scheduled_tokens[key]
-        sequence.deferred = True
-
-    def recall(self, key: int) -> None:
-        self.sequences[key].deferred = False
+        self._move(sequence, Event.RESUME)
+        if sequence.status.has_slot:
+            self._updated[sequence.key] = sequence
 
     def finish(self, key: int) -> None:
         """Drop a request, wherever it is. The runner hears of it in the next plan."""
         if sequence := self.sequences.pop(key, None):
             self._finished.append(key)
-            if sequence.running:
-                self._stop_running(sequence)
+            self._move(sequence, Event.FINISH)
 
-    def schedule(self) -> SchedulerOutput:
+    def record(self, key: int, sampled: list[list[int]]) -> None:
+        """Take the tokens that a step gave, each as its list of codes."""
+        sequence = self.sequences[key]
+        for codes in sampled:
+            sequence.append(codes)
+        if sequence.drafts:
+            self.counts.accepted_draft_tokens += max(len(sampled) - 1, 0)
+            sequence.drafts = []
+            sequence.num_computed = sequence.num_tokens - 1  # the rejected drafts' positions are computed again
+
+    def set_drafts(self, key: int, drafts: list[int]) -> None:
+        """Offer guesses at what follows the token just recorded. The next decode takes as many as it has room for."""
+        self.sequences[key].drafts = drafts
+
+    def rewind(self, key: int, plan: SchedulerOutput) -> None:
+        """Take back a request's positions in `plan`, because nothing was sampled from them. They will be fed again."""
+        self.sequences[key].num_computed -= plan.num_scheduled_tokens[key]
+
+    def schedule(self, held: Container[int] = ()) -> SchedulerOutput:
+        """Decodes come first, then prefills under way, then new requests, then drafts.
+
+        The running requests whose keys are `held` keep their slots, and sit this step out.
+        """
         plan = SchedulerOutput(finished_keys=self._finished)
         self._finished = []
         self.encoder.evict(plan)
         while victim := self._displaced():
             self._preempt(victim, plan)
 
-        budget, block_size, prefills = self.config.max_step_tokens, self.pool.block_size, []
-        for sequence in self._running.copy():
-            done, known = sequence.num_computed, sequence.num_known
-            waits = sequence.paused or sequence.held or sequence.deferred
-            if waits or not sequence.running or done == sequence.limit:
-                continue
-            room = len(sequence.block_ids) * block_size
-            if (known > room or done == room) and not self._grow(sequence, plan):
-                continue
-            if known - done > 1 or done < sequence.request.first_captured:
-                prefills.append(sequence)
-            elif budget:
-                budget -= self._advance(sequence, 1, plan)
+        decodes, prefills = self._runnable(held, plan)
         plan.updated_requests.extend(sequence.snapshot() for sequence in self._updated.values())
         self._updated.clear()
 
+        budget = self.config.max_step_tokens
+        decodes = decodes[:budget]
+        for sequence in decodes:
+            self._advance(sequence, 1, plan)
+        budget -= len(decodes)
         for sequence in prefills:
-            if count := self._chunk(sequence, sequence.num_computed, budget, plan):
-                budget -= self._advance(sequence, count, plan)
-        while budget and (waiting := self._next_waiting()) and (hits := self._room_for(waiting)) is not False:
-            done = self.head_start(waiting, len(hits) * block_size)
-            if not (count := self._chunk(waiting, done, budget, plan)):
-                break
-            budget -= self._admit(waiting, hits, done, count, plan)
+            if count := self._chunk_size(sequence, sequence.num_computed, budget, plan):
+                self._advance(sequence, count, plan)
+                budget -= count
+        while budget and (count := self._admit_next(budget, plan)):
+            budget -= count
+        for index, sequence in enumerate(decodes):
+            if sequence.drafts:
+                budget -= self._add_drafts(sequence, budget, plan, plan.cached_requests.new_block_ids[index])
         return plan
 
-    def add_drafts(self, key: int, drafts: list[int], plan: SchedulerOutput) -> None:
-        """Extend a request's one row in `plan` by as many guesses as the step and the cache have room for."""
-        sequence, pool, scheduled = self.sequences[key], self.pool, plan.num_scheduled_tokens
-        end = min(sequence.limit, (len(sequence.block_ids) + pool.num_free) * pool.block_size)
-        count = min(len(drafts), end - sequence.num_computed, self.config.max_step_tokens - sum(scheduled.values()))
-        if count > 0:
-            sequence.drafts = plan.drafts[key] = drafts[:count]
+    def _move(self, sequence: Sequence, event: Event) -> None:
+        """The one place where a status changes. It also moves the sequence to the lists that go with the new one."""
+        had_slot = sequence.status.has_slot
+        status = sequence.status = sequence.status.after(event)
+        if status.has_slot and not had_slot:
+            bisect.insort(self._running, sequence, key=lambda other: other.order)
+        elif had_slot and not status.has_slot:
+            self._running.remove(sequence)
+            self._updated.pop(sequence.key, None)
+            self.pool.free(sequence.block_ids)
+            sequence.block_ids = []
+            sequence.num_computed = 0
+            sequence.drafts = []
+        if status is RequestStatus.PAUSED:
+            self._paused[sequence.key] = sequence
+        else:
+            self._paused.pop(sequence.key, None)
+        if status is RequestStatus.WAITING:
+            heapq.heappush(self._waiting, (sequence.order, sequence))
+
+    def _runnable(self, held: Container[int], plan: SchedulerOutput) -> tuple[list[Sequence], list[Sequence]]:
+        """The running requests that can decode, and those in a prefill. Each is given the blocks that it needs."""
+        decodes = []
+        prefills = []
+        for sequence in self._running.copy():  # `_grow` may preempt later ones
+            computed = sequence.num_computed
+            request = sequence.request
+            if sequence.status is not RequestStatus.RUNNING or sequence.key in held:
+                continue
+            if computed == request.max_positions:  # its last step is in flight
+                continue
+            room = len(sequence.block_ids) * self.pool.block_size
+            if (sequence.num_tokens > room or computed == room) and not self._grow(sequence, plan):
+                continue
+            if sequence.num_tokens - computed > 1 or computed < request.first_captured:
+                prefills.append(sequence)
+            else:
+                decodes.append(sequence)
+        return decodes, prefills
+
+    def _admit_next(self, budget: int, plan: SchedulerOutput) -> int:
+        """Start the first waiting request, if it fits. Returns the positions that it takes of the budget, or 0."""
+        sequence = self._next_waiting()
+        if sequence is None or (hits := self._cached_blocks_if_fits(sequence)) is None:
+            return 0
+        num_cached = len(hits) * self.pool.block_size
+        computed = num_cached
+        if self._external_tokens:
+            computed += self._external_tokens(sequence, num_cached)
+        count = self._chunk_size(sequence, computed, budget, plan)
+        if not count:
+            return 0
+
+        heapq.heappop(self._waiting)
+        self._move(sequence, Event.ADMIT)
+        self.pool.share(hits)
+        sequence.block_ids = hits + self.pool.take(self.pool.blocks_for(sequence.num_tokens) - len(hits))
+        sequence.num_cached_blocks = len(hits)
+        sequence.num_computed = computed
+        self.counts.prefix_hit_tokens += max(num_cached - sequence.num_exported, 0)
+        plan.new_requests.append(NewRequestData(sequence.snapshot(), sequence.block_ids.copy(), computed))
+        self._feed(sequence, count, plan)
+        return count
+
+    def _add_drafts(self, sequence: Sequence, budget: int, plan: SchedulerOutput, new_block_ids: list[int]) -> int:
+        """Extend a decode by as many of its drafts as the step and the cache have room for. Returns their number."""
+        pool = self.pool
+        end = min(sequence.request.max_positions, (len(sequence.block_ids) + pool.num_free) * pool.block_size)
+        sequence.drafts = sequence.drafts[: min(end - sequence.num_computed, budget)]
+        count = len(sequence.drafts)
+        if count:
+            plan.drafts[sequence.key] = sequence.drafts
+            plan.num_scheduled_tokens[sequence.key] += count
             sequence.num_computed += count
-            scheduled[key] += count
             self.counts.draft_tokens += count
-            block_ids = pool.take(max(pool.blocks_for(sequence.num_computed) - len(sequence.block_ids), 0))
-            sequence.block_ids += block_ids
-            sequence.num_sent_blocks += len(block_ids)
-            plan.cached_requests.new_block_ids[plan.cached_requests.keys.index(key)].extend(block_ids)
+            taken = pool.take(max(pool.blocks_for(sequence.num_computed) - len(sequence.block_ids), 0))
+            sequence.block_ids += taken
+            sequence.num_sent_blocks += len(taken)
+            new_block_ids += taken
+        return count
 
     def _next_waiting(self) -> Sequence | None:
-        while self._waiting and self._waiting[0][1].key not in self.sequences:
+        while self._waiting and self._waiting[0][1].status is RequestStatus.FINISHED:
             heapq.heappop(self._waiting)
         return self._waiting[0][1] if self._waiting else None
 
-    def _least_needed(self) -> Sequence:
+    def _next_victim(self) -> Sequence:
+        """The request to preempt first: the longest paused one, or else the last in order."""
         return next(iter(self._paused.values()), self._running[-1])
 
     def _displaced(self) -> Sequence | None:
         """The running request that must make way for the first waiting one, if any must."""
         if self._running and (waiting := self._next_waiting()):
-            victim = self._least_needed()
-            if (victim.paused or victim.rank[0] > waiting.rank[0]) and self._room_for(waiting) is False:
+            victim = self._next_victim()
+            yields = victim.status.is_paused or victim.order[0] > waiting.order[0]
+            if yields and self._cached_blocks_if_fits(waiting) is None:
                 return victim
         return None
 
-    def _room_for(self, sequence: Sequence) -> list[int] | Literal[False]:
-        """The cached blocks that it would start from, or False if it lacks a slot or blocks for its known rows."""
+    def _cached_blocks_if_fits(self, sequence: Sequence) -> list[int] | None:
+        """A waiting request's hits in the prefix cache. None if there is no slot for it, or too few blocks."""
         if len(self._running) == self.config.max_batch:
-            return False
-        pool, hits = self.pool, []
+            return None
+        pool = self.pool
+        hits = []
         if pool.max_idle:
-            hits = pool.find(sequence.block_hashes(0, sequence.reusable // pool.block_size, pool.block_size))
-        return pool.blocks_for(sequence.num_known) - pool.num_held(hits) <= pool.num_free and hits
+            hits = pool.find(sequence.block_hashes(0, sequence.num_reusable // pool.block_size, pool.block_size))
+        needed = pool.blocks_for(sequence.num_tokens) - pool.num_held(hits)
+        return hits if needed <= pool.num_free else None
 
     def _blocks_lacking(self, sequence: Sequence) -> int:
-        if sequence.paused or sequence.num_computed == sequence.limit:
+        if sequence.status is RequestStatus.PAUSED or sequence.num_computed == sequence.request.max_positions:
             return 0
-        return max(
-            self.pool.blocks_for(max(sequence.num_known, sequence.num_computed + 1)) - len(sequence.block_ids), 0
-        )
+        needed = self.pool.blocks_for(max(sequence.num_tokens, sequence.num_computed + 1))
+        return max(needed - len(sequence.block_ids), 0)
 
     def _grow(self, sequence: Sequence, plan: SchedulerOutput) -> bool:
-        """False if the request had to make way itself."""
+        """Give a request the blocks that it lacks, preempting others if need be. False if it was preempted itself."""
         count = self._blocks_lacking(sequence)
-        while sequence.running and count > self.pool.num_free:
-            self._preempt(self._least_needed(), plan)
-        if sequence.running:
-            sequence.block_ids += self.pool.take(count)
-        return sequence.running
-
-    def _chunk(self, sequence: Sequence, done: int, budget: int, plan: SchedulerOutput) -> int:
-        count = min(sequence.num_known - done, budget)
-        return count and self.encoder.fit(sequence.request.prompt, done, count, plan)
-
-    def _advance(self, sequence: Sequence, count: int, plan: SchedulerOutput) -> int:
-        cached = plan.cached_requests
-        cached.keys.append(sequence.key)
-        cached.num_computed_tokens.append(sequence.num_computed)
-        cached.new_block_ids.append(sequence.block_ids[sequence.num_sent_blocks :])
-        return self._feed(sequence, count, plan)
-
-    def _admit(self, sequence: Sequence, hits: list[int], done: int, count: int, plan: SchedulerOutput) -> int:
-        heapq.heappop(self._waiting)
-        bisect.insort(self._running, sequence, key=lambda other: other.rank)
-        self.pool.share(hits)
-        sequence.block_ids = hits + self.pool.take(self.pool.blocks_for(sequence.num_known) - len(hits))
-        sequence.running, sequence.num_remembered_blocks = True, len(hits)
-        sequence.num_computed = done
-        self.counts.prefix_hit_tokens += max(len(hits) * self.pool.block_size - sequence.num_exported, 0)
-        plan.new_requests.append(NewRequestData(sequence.snapshot(), sequence.block_ids.copy(), done))
-        return self._feed(sequence, count, plan)
-
-    def _feed(self, sequence: Sequence, count: int, plan: SchedulerOutput) -> int:
-        plan.num_scheduled_tokens[sequence.key] = count
-        sequence.num_sent_blocks = len(sequence.block_ids)
-        sequence.num_computed = done = sequence.num_computed + count
-        # A layer writes every row's KV before any row attends, so a block can be shared in the step that fills it.
-        pool, first = self.pool, sequence.num_remembered_blocks
-        if pool.max_idle and done // pool.block_size > first:
-            sequence.num_remembered_blocks = full = min(done, sequence.num_known) // pool.block_size
-            for index, content_hash in enumerate(sequence.block_hashes(first, full, pool.block_size), start=first):
-                pool.remember(sequence.block_ids[index], content_hash)
-        return count
+        while count > self.pool.num_free:
+            victim = self._next_victim()
+            self._preempt(victim, plan)
+            if victim is sequence:
+                return False
+        sequence.block_ids += self.pool.take(count)
+        return True
 
     def _preempt(self, sequence: Sequence, plan: SchedulerOutput) -> None:
         self.counts.preemptions += 1
         plan.preempted_keys.append(sequence.key)
         sequence.num_exported = max(sequence.num_exported, sequence.num_computed)
-        self._stop_running(sequence)
-        if not sequence.paused:
-            heapq.heappush(self._waiting, (sequence.rank, sequence))
+        self._move(sequence, Event.PREEMPT)
 
-    def _stop_running(self, sequence: Sequence) -> None:
-        self._running.remove(sequence)
-        self._paused.pop(sequence.key, None)
-        self._updated.pop(sequence.key, None)
-        self.pool.free(sequence.block_ids)
-        sequence.running, sequence.block_ids, sequence.num_computed = False, [], 0
+    def _chunk_size(self, sequence: Sequence, computed: int, budget: int, plan: SchedulerOutput) -> int:
+        """How many positions of a prefill fit in this step. The features among them are added to the plan."""
+        count = min(sequence.num_tokens - computed, budget)
+        return self.encoder.fit(sequence.request.prompt, computed, count, plan) if count else 0
+
+    def _advance(self, sequence: Sequence, count: int, plan: SchedulerOutput) -> None:
+        """Schedule `count` positions of a request that the runner already holds."""
+        cached = plan.cached_requests
+        cached.keys.append(sequence.key)
+        cached.num_computed_tokens.append(sequence.num_computed)
+        cached.new_block_ids.append(sequence.block_ids[sequence.num_sent_blocks :])
+        self._feed(sequence, count, plan)
+
+    def _feed(self, sequence: Sequence, count: int, plan: SchedulerOutput) -> None:
+        plan.num_scheduled_tokens[sequence.key] = count
+        sequence.num_sent_blocks = len(sequence.block_ids)
+        sequence.num_computed += count
+        # A layer writes every row's KV before any row attends, so a block can be shared in the step that fills it.
+        pool = self.pool
+        first = sequence.num_cached_blocks
+        if pool.max_idle and sequence.num_computed // pool.block_size > first:
+            num_full = min(sequence.num_computed, sequence.num_tokens) // pool.block_size
+            sequence.num_cached_blocks = num_full
+            for index, content_hash in enumerate(sequence.block_hashes(first, num_full, pool.block_size), start=first):
+                pool.remember(sequence.block_ids[index], content_hash)

@@ -48,7 +48,7 @@ class Metrics(Collector):
             (
                 "waiting",
                 "Requests in the engine that hold none",
-                max(sum(len(loop.trackers) for loop in loops) - running, 0),
+                max(sum(len(loop.requests) for loop in loops) - running, 0),
             ),
             (
                 "kv_cache_usage_ratio",

@@ -10,14 +10,12 @@ import attrs
 
 from omnirun.engine.frontend.call import Call
 from omnirun.engine.frontend.engine import new_call
-from omnirun.engine.inputs.processor import Plan
+from omnirun.engine.inputs.resolved import Plan
 from omnirun.engine.startup.assemble import Assembly
-from omnirun.engine.step.request_state import GRAMMAR_FAILED
 from omnirun.errors import RequestError
 from omnirun.models.api import Speech
 from omnirun.request.request import PROBE, Request
 from omnirun.request.result import Result
-from omnirun.runner.output import NO_TOKEN
 from omnirun.serve.config import ServerConfig
 from omnirun.serve.errors import ApiError
 from omnirun.serve.metrics import Metrics
@@ -30,15 +28,22 @@ _SWITCH_INTERVAL_S = 5e-5
 
 @attrs.frozen
 class Running:
+    """The requests of one HTTP call, once their first output has come."""
+
     plans: list[Plan]
     chunks: AsyncIterator[Result]  # it raises ApiError for a request that fails
 
 
 class Service:
+    """One engine, its limits, and the counts that the gate keeps of its clients."""
+
     def __init__(self, assembly: Assembly, config: ServerConfig, model_name: str) -> None:
-        self.engine, self.input_processor, self.config = assembly.engine, assembly.root.input_processor, config
-        self.model, self.model_name = self.input_processor.model, model_name
-        self.speaker = self.input_processor.speaker.model  # the same, except in a pipeline
+        self.engine = assembly.engine
+        self.input_processor = assembly.root.input_processor
+        self.config = config
+        self.model = self.input_processor.model
+        self.model_name = model_name
+        self.speaker = self.input_processor.speaker.model  # the model that speaks; another one only in a pipeline
         self.capacity = assembly.root.max_batch + config.max_queue
         self.admitted = 0  # requests and sockets
         self.busy = 0  # requests and utterances, which a drain waits for
@@ -55,12 +60,12 @@ class Service:
         return self.speaker.speech
 
     def add_threads(self) -> None:
-        """To the running loop: one for each request that needs it, so a slow recording or grammar holds up no other."""
+        """Give the event loop a thread for every request, so that a slow recording or grammar holds up no other."""
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * self.capacity))
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
 
     async def trouble(self) -> str | None:
-        """Why it cannot serve. After a failed step, a small request shows whether the engine has recovered."""
+        """Why it cannot serve, if so. After a failed step, a small request shows whether the engine has recovered."""
         if self._loop.failure:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.engine.agenerate([PROBE]), _PROBE_S)
@@ -85,15 +90,18 @@ class Service:
 
     async def _chunks(self, call: Call, chunk: Result, unfinished: int) -> AsyncIterator[Result]:
         yield chunk
-        while unfinished := unfinished - bool(chunk.finish_reason):
+        while True:
+            if chunk.finish_reason:
+                unfinished -= 1
+            if not unfinished:
+                return
             await asyncio.sleep(0)  # chunks that have piled up would otherwise go out without a turn for anyone else
-            yield (chunk := await self._next(call))
+            chunk = await self._next(call)
+            yield chunk
 
     async def _next(self, call: Call) -> Result:
-        self.metrics.observe(chunk := await call.aget())
+        chunk = await call.aget()
+        self.metrics.observe(chunk)
         if chunk.finish_reason in ("error", "abort"):
-            raise ApiError(
-                400 if (chunk.error or "").endswith((GRAMMAR_FAILED, NO_TOKEN)) else 500,
-                chunk.error or "the request was aborted.",
-            )
+            raise ApiError(400 if chunk.error_kind == "request" else 500, chunk.error or "the request was aborted.")
         return chunk

@@ -89,7 +89,7 @@ def to_request(fields: SpeechFields, service: Service, text: str | None) -> Requ
         check_length(name, len(value or ""), service)
     if fields.word_timestamps:
         raise ApiError(400, "word_timestamps is not supported. Remove it.", "word_timestamps")
-    if fields.task_type and fields.task_type != (own := service.speech.kind.title().replace("_", "")):
+    if fields.task_type and fields.task_type != (own := service.speech.task_type):
         raise ApiError(400, f"this server's checkpoint is {own}. Remove task_type, or serve another.", "task_type")
     recording, words = fields.ref_audio, fields.ref_text
     for reference in fields.references:

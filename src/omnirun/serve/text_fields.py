@@ -174,6 +174,8 @@ class CompletionFields(TextFields, kw_only=True):
             {"text" if isinstance(x, str) else "token_ids": x} for x in ([self.prompt] if single else self.prompt)
         ]
         limit = (
-            16 if self.max_tokens is None and service.input_processor.defaults.max_tokens is None else self.max_tokens
+            16
+            if self.max_tokens is None and service.input_processor.settings.defaults.max_tokens is None
+            else self.max_tokens
         )
         return self._requests(prompts, service, None, max_tokens=limit, logprobs=self.logprobs, raw=True)

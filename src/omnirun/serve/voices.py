@@ -10,7 +10,7 @@ import torch
 from starlette.datastructures import UploadFile
 
 from omnirun.errors import RequestError
-from omnirun.models.families.qwen3_speech.tts.cloner import Cloner
+from omnirun.models.api import VoiceConditioner
 from omnirun.request.reference import read_reference
 from omnirun.request.voices import Voice
 from omnirun.serve.errors import ApiError, parse
@@ -35,12 +35,13 @@ class _Form(msgspec.Struct, kw_only=True):
 def list_voices(http: fastapi.Request) -> dict[str, Any]:
     service: Service = http.app.state.service
     names = service.engine.voices()
-    return {"voices": names, "uploaded_voices": [{"name": name} for name in names if service.speech.cloner]}
+    return {"voices": names, "uploaded_voices": [{"name": name} for name in names if service.speech.conditioner]}
 
 
 @router.post("")
 async def create_voice(http: fastapi.Request) -> dict[str, Any]:
-    _cloner(service := http.app.state.service)
+    service: Service = http.app.state.service
+    _require_cloning(service)
     await http.body()
     # The parser is a coroutine that loops in Python without a pause, so it gets a thread and an event loop of its own.
     fields = await asyncio.to_thread(lambda: asyncio.run(_read_form(http)))
@@ -51,7 +52,8 @@ async def create_voice(http: fastapi.Request) -> dict[str, Any]:
 
 @router.delete("/{name}")
 def delete_voice(http: fastapi.Request, name: str) -> dict[str, Any]:
-    _cloner(service := http.app.state.service)
+    service: Service = http.app.state.service
+    _require_cloning(service)
     try:
         service.engine.delete_voice(name)
     except RequestError as error:
@@ -64,14 +66,14 @@ async def _read_form(http: fastapi.Request) -> dict[str, Any]:
         return {name: await x.read() if isinstance(x, UploadFile) else x for name, x in form.items() if x != ""}
 
 
-def _cloner(service: Service) -> Cloner:
-    if not service.speech.cloner:
+def _require_cloning(service: Service) -> VoiceConditioner:
+    if not service.speech.conditioner:
         raise ApiError(400, "this server's checkpoint cannot clone voices. Serve a Base one.")
-    return service.speech.cloner
+    return service.speech.conditioner
 
 
 def _save(form: _Form, service: Service) -> str:
-    folder = service.input_processor.voices
+    folder = service.input_processor.settings.voices
     notes = {"consent": form.consent, "speaker_description": form.speaker_description}
     for name, text in (*notes.items(), ("ref_text", form.ref_text)):
         check_length(name, len(text or ""), service)
@@ -82,8 +84,8 @@ def _save(form: _Form, service: Service) -> str:
             voice = Voice(read_reference(form.audio_sample), form.ref_text)
         elif form.speaker_embedding is not None and form.audio_sample is None:
             embedding = torch.tensor(msgspec.json.decode(form.speaker_embedding, type=list[float]))
-            _cloner(service).speaker_row(embedding)
             voice = Voice(embedding, None)
+            _require_cloning(service)(voice, in_context=False)  # refuses an embedding that is not this checkpoint's
         else:
             raise ApiError(400, "give either audio_sample, as a file, or speaker_embedding.", "audio_sample")
         return folder.save(form.name, voice, overwrite=True, notes=notes).stem

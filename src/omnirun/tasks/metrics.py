@@ -83,7 +83,8 @@ def recount(folder: LockedFolder, rows: Iterable[StoredRow]) -> dict[str, Any]:
 
 
 def engine_facts(assembly: Assembly) -> dict[str, Any]:
-    backend, speech = assembly.loop.runner.context.backend, assembly.root.input_processor.speaker.model.speech
+    backend = assembly.loop.runner.context.backend
+    codec_dtype = assembly.stages[-1].codec_dtype
     cuda = backend.device.type == "cuda"
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {
@@ -95,7 +96,7 @@ def engine_facts(assembly: Assembly) -> dict[str, Any]:
         },
         "compile": assembly.compiler.mode,
         "dtype": str(backend.dtype).removeprefix("torch."),
-        "codec_dtype": speech and str(speech.codec.matrix_dtype).removeprefix("torch."),
+        "codec_dtype": codec_dtype and str(codec_dtype).removeprefix("torch."),
         "quantize": backend.quantizer and backend.quantizer.recipe,
         "hardware": {
             "device": str(backend.device),

@@ -19,33 +19,38 @@ _SUFFIX = ".transfer.safetensors"
 
 
 class TransferError(Exception):
-    pass
+    """A transfer is there, and cannot be used."""
 
 
 class Exchange:
     def __init__(self, folder: Path, max_bytes: int, identity: dict[str, object]) -> None:
         """A file is taken only from an engine with the same `identity`."""
-        self._folder, self._max_bytes, self._identity = folder, max_bytes, json.loads(json.dumps(identity))
+        self._folder = folder
+        self._max_bytes = max_bytes
+        self._identity = json.loads(json.dumps(identity))  # as it will be read back from a file
         folder.mkdir(parents=True, exist_ok=True)
         found = []
         for path in folder.glob(f"*{_SUFFIX}"):
             with contextlib.suppress(FileNotFoundError):
-                found.append(((stat := path.stat()).st_mtime_ns, path, stat.st_size))
-        self._sizes = OrderedDict((path, size) for _, path, size in sorted(found))
-        self._total, self._full = sum(self._sizes.values()), False
+                stat = path.stat()
+                found.append((stat.st_mtime_ns, path, stat.st_size))
+        self._sizes = OrderedDict((path, size) for _, path, size in sorted(found))  # the oldest first
+        self._total = sum(self._sizes.values())
+        self._warned_full = False
 
     def send(self, digest: bytes, tensors: dict[str, Tensor]) -> None:
-        """Raises OSError. The oldest files make room."""
+        """Write a transfer, and delete the oldest ones if it needs their room. Raises OSError."""
         tensors = {name: x.to("cpu").contiguous() for name, x in tensors.items()}
         metadata = {"identity": json.dumps(self._identity), "checksum": _checksum(digest, tensors)}
-        content, path = safetensors.torch.save(tensors, metadata), self._path(digest)
+        content = safetensors.torch.save(tensors, metadata)
+        path = self._path(digest)
         self._total -= self._sizes.pop(path, 0)
         while self._sizes and self._total + len(content) > self._max_bytes:
             oldest, size = self._sizes.popitem(last=False)
             self._total -= size
             oldest.unlink(missing_ok=True)
-            if not self._full:
-                self._full = True
+            if not self._warned_full:
+                self._warned_full = True
                 logger.warning("%s has reached connector.max_mb: its oldest transfers go, read or not", self._folder)
         files.write_bytes(path, content)
         self._sizes[path] = len(content)
@@ -57,8 +62,10 @@ class Exchange:
         try:
             content = path.read_bytes()  # not mapped: a mapped file that shrinks kills its reader
             tensors = safetensors.torch.load(content)
-            metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
-            theirs, checksum = dict(json.loads(metadata["identity"])), metadata["checksum"]
+            header_size = int.from_bytes(content[:8], "little")
+            metadata = json.loads(content[8 : 8 + header_size])["__metadata__"]
+            theirs = dict(json.loads(metadata["identity"]))
+            checksum = metadata["checksum"]
         except FileNotFoundError:
             return None
         except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
@@ -77,5 +84,6 @@ def _checksum(digest: bytes, tensors: dict[str, Tensor]) -> str:
     total = zlib.crc32(digest)
     for name, x in sorted(tensors.items()):
         total = zlib.crc32(f"{name} {x.dtype} {list(x.shape)}".encode(), total)
-        total = zlib.crc32(x.flatten().view(torch.uint8).numpy().data, total) if x.numel() else total
+        if x.numel():
+            total = zlib.crc32(x.flatten().view(torch.uint8).numpy().data, total)
     return str(total)

@@ -1,5 +1,6 @@
 """The requests of one call to the engine, as its caller's thread sees them."""
 
+import functools
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterable
@@ -9,14 +10,14 @@ from omnirun import machine
 from omnirun.engine.frontend.channel import Channel
 from omnirun.engine.frontend.driver import Driver
 from omnirun.engine.frontend.narration import Narration, Progress
-from omnirun.engine.inputs.processor import LongText, Plan
-from omnirun.engine.step.loop import abort
-from omnirun.engine.step.request_state import RequestState
-from omnirun.errors import RequestError
+from omnirun.engine.inputs.resolved import LongText, Plan
+from omnirun.engine.step.protocols import ABORT, FirstAudioSink, Stop, Submission, abort
+from omnirun.errors import Failure, RequestError
 from omnirun.request.request import Request
 from omnirun.request.result import Result, join
 
-# What the caller gets: a result for each request; the same, but a long text's by segment; or all as it comes.
+# "whole": one result for each request. "segments": the same, but a long text gives one for each segment.
+# "live": every chunk, as it comes.
 Delivery = Literal["whole", "segments", "live"]
 Narrations = weakref.WeakValueDictionary[int, Narration]
 
@@ -24,18 +25,23 @@ _MAX_HELD_BATCHES = 64  # of finished results that wait for an earlier request
 
 
 class Call:
-    def __init__(self, driver: Driver, narrations: Narrations, delivery: Delivery) -> None:
-        """`narrations` are all the engine's."""
-        self._driver, self._everyones, self._delivery = driver, narrations, delivery
+    """Prepares requests, submits them to the step loop, and hands their results to one reader."""
+
+    def __init__(self, driver: Driver, all_narrations: Narrations, sink: FirstAudioSink, delivery: Delivery) -> None:
+        """The call enters its narrations in the engine's `all_narrations`, where `Engine.abort` finds them."""
+        self._driver = driver
+        self._all_narrations = all_narrations
+        self._sink = sink
+        self._delivery = delivery
         self._channel: Channel[tuple[Narration | None, Result]] = Channel()
-        self._trackers: dict[int, RequestState] = {}  # by index, until their last result has come
-        self._narrations: dict[Narration, list[Result]] = {}  # with the chunks that wait to be joined
-        self._new: list[RequestState] = []
+        self._keys: dict[int, int] = {}  # by index, until the request's last chunk has come
+        self._narrations: dict[Narration, list[Result]] = {}  # each with its chunks that wait to be joined
+        self._unsubmitted: list[Submission] = []
         self._ready: deque[Result] = deque()
 
     def add(self, index: int, request: Request, done: Progress | None = None) -> Plan | RequestError:
-        """`done` is what an earlier run has read of a long text. A request that cannot run gets an error result."""
-        loop, put, live = self._driver.loop, self._channel.put, self._delivery == "live"
+        """`done` is what an earlier run has spoken of a long text. A request that cannot run gets an error result."""
+        loop = self._driver.loop
         done = done or Progress()
         try:
             with self._driver.preparing():
@@ -43,103 +49,120 @@ class Call:
         except RequestError as error:
             self._ready.append(refusal(request, index, error))
             return error
+
+        live = self._delivery == "live"
+        deliver = functools.partial(_put, self._channel)
         if isinstance(plan, LongText):
-            batch = loop.max_batch
             narration = Narration(
-                loop.input_processor, plan, index, lambda *x: put(x), max_batch=batch, live=live, done=done
+                loop.input_processor, plan, index, deliver, max_batch=loop.max_batch, live=live, done=done
             )
             self._narrations[narration] = []
-            self._everyones[id(narration)] = narration
+            self._all_narrations[id(narration)] = narration
             self._advance(narration)
         else:
-            self._trackers[index] = RequestState(
-                plan, loop.input_processor.model, index, lambda x: put((None, x)), streams=live
+            submission = Submission(
+                request=plan,
+                deliver=functools.partial(deliver, None),
+                index=index,
+                streams=live,
+                first_audio_sink=self._sink,
             )
-            self._new.append(self._trackers[index])
+            self._keys[index] = plan.key
+            self._unsubmitted.append(submission)
         return plan
 
     def get(self, *, in_background: bool = False) -> Result:
         """The next result or chunk. Unless `in_background`, this thread may run the steps."""
-        self._start(wake=in_background)
+        self._submit(wake=in_background)
         while not self._ready:
-            self._route(*(self._channel.get() if in_background else self._driver.wait(self._channel)))
-            self._start(wake=in_background)
+            narration, result = self._channel.get() if in_background else self._driver.wait(self._channel)
+            self._route(narration, result)
+            self._submit(wake=in_background)
         return self._ready.popleft()
 
     def poll(self) -> Result | None:
         """The next result or chunk, if it has come."""
         while not self._ready and not self._channel.empty:
             self._route(*self._channel.get())
-        self._start(wake=True)
+        self._submit(wake=True)
         return self._ready.popleft() if self._ready else None
 
     async def aget(self) -> Result:
-        self._start(wake=True)
+        self._submit(wake=True)
         while not self._ready:
             self._route(*await self._channel.aget())
-            self._start(wake=True)
+            self._submit(wake=True)
         return self._ready.popleft()
 
     def run(
         self, jobs: Iterable[tuple[Request, Progress]], window: int, *, ordered: bool
     ) -> Generator[Result, None, None]:
         """Keeps `window` requests going, and takes the next only when there is room."""
-        source, running, yielded = enumerate(jobs), 0, 0
-        finished: dict[int, Result] = {}
+        source = enumerate(jobs)
+        num_running = 0
+        num_yielded = 0
+        held: dict[int, Result] = {}  # by their place in the output
         try:
             while True:
-                while running < window and len(finished) < _MAX_HELD_BATCHES * window:
-                    if (job := next(source, None)) is None:
+                while num_running < window and len(held) < _MAX_HELD_BATCHES * window:
+                    job = next(source, None)
+                    if job is None:
                         break
-                    self.add(job[0], *job[1])
-                    running += 1
-                if not running:
+                    index, (request, done) = job
+                    self.add(index, request, done)
+                    num_running += 1
+                if not num_running:
                     return
                 result = self.get()
-                running -= bool(result.finish_reason)
-                finished[result.index if ordered else yielded] = result
-                while yielded in finished:
-                    yield finished.pop(yielded)
-                    yielded += 1
+                if result.finish_reason:
+                    num_running -= 1
+                held[result.index if ordered else num_yielded] = result
+                while num_yielded in held:
+                    yield held.pop(num_yielded)
+                    num_yielded += 1
         finally:
             self.abandon()
             machine.release_worker_threads()
 
     def abandon(self) -> None:
-        self._abort([*self._trackers.values(), *(x for narration in self._narrations for x in narration.trackers)])
+        """Abort whatever is still running."""
+        self._abort([*self._keys.values(), *(key for narration in self._narrations for key in narration.keys)])
 
-    def _start(self, *, wake: bool) -> None:
-        """One command for all, so that no step sees only some of them."""
+    def _submit(self, *, wake: bool) -> None:
+        """All new requests go in one command, so that no step sees only some of them."""
         self._driver.check_process()
-        new, self._new = self._new, []
-        if new and self._driver.closed:  # a long text that was being read when the engine closed
-            for tracker in new:
-                tracker.finish_reason = "abort"
-                tracker.emit()
-        elif new:
-            self._driver.submit(lambda loop: loop.add(new))
-            if wake:
-                self._driver.wake()
+        submissions = self._unsubmitted
+        self._unsubmitted = []
+        if not submissions:
+            return
+        if self._driver.closed:  # a long text was being spoken when the engine closed
+            for submission in submissions:
+                submission.deliver(ABORT.applied_to(Result(id=submission.request.id, index=submission.index)))
+            return
+        self._driver.submit(lambda loop: loop.add(submissions))
+        if wake:
+            self._driver.wake()
 
     def _route(self, narration: Narration | None, result: Result) -> None:
         if narration is None:
             self._ready.append(result)
             if result.finish_reason:
-                del self._trackers[result.index]
+                del self._keys[result.index]
         elif not narration.finished:
-            narration.absorb(result)
+            narration.receive(result)
             self._advance(narration)
 
     def _advance(self, narration: Narration) -> None:
+        """Take the chunks that a narration has ready, and start the segments for which that makes room."""
         held = self._narrations[narration]
         held += narration.chunks()
         if not narration.finished:
-            self._new += narration.due()
-            held += narration.chunks()
+            self._unsubmitted += narration.due()
+            held += narration.chunks()  # a segment that could not be prepared ends the narration
         if narration.finished:
             del self._narrations[narration]
-            unwanted = narration.trackers
-            self._new = [tracker for tracker in self._new if tracker not in unwanted]
+            unwanted = narration.keys
+            self._unsubmitted = [submission for submission in self._unsubmitted if submission.key not in unwanted]
             self._abort(unwanted)
         if self._delivery != "whole":
             self._ready += held
@@ -147,9 +170,13 @@ class Call:
         elif narration.finished:
             self._ready.append(join(held))
 
-    def _abort(self, trackers: list[RequestState]) -> None:
-        if trackers:
-            self._driver.post(lambda loop: abort(loop, trackers))
+    def _abort(self, keys: list[int]) -> None:
+        if keys:
+            self._driver.post(lambda loop: abort(loop, keys))
+
+
+def _put(channel: Channel[tuple[Narration | None, Result]], narration: Narration | None, result: Result) -> None:
+    channel.put((narration, result))
 
 
 def checked(request: Request) -> Request:
@@ -163,4 +190,4 @@ def id_of(request: Request, index: int) -> str:
 
 
 def refusal(request: Request, index: int, error: RequestError) -> Result:
-    return Result(id=id_of(request, index), index=index, finish_reason="error", error=str(error))
+    return Stop.error(Failure("request", str(error))).applied_to(Result(id=id_of(request, index), index=index))

@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 
 class Channel(Generic[T]):
+    """A queue without a limit, so that a slow reader never stalls a step."""
+
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[T] = queue.SimpleQueue()
         self._notify: Callable[[], object] = lambda: None

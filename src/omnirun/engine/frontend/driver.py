@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from omnirun import machine
 from omnirun.engine.frontend.channel import Channel, T
-from omnirun.engine.step.loop import Command, Loop, abort
+from omnirun.engine.step.protocols import Command, Loop, abort
 from omnirun.threads import side_work
 
 logger = logging.getLogger(__name__)
@@ -24,12 +24,14 @@ _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
 
 
 class Driver:
+    """Queues commands for a Loop, and has exactly one thread at a time run its steps."""
+
     def __init__(self, loop: Loop, *, forkable: bool = True) -> None:
         """`forkable` is False for a loop that has a GPU or other ranks, which a child process cannot inherit."""
         self._loop: Loop | None = loop
         self._inbox: deque[Command] = deque()
-        self._turn = threading.Lock()  # held by the thread that runs the steps
-        self._wanted = False  # someone relies on a background thread
+        self._step_lock = threading.Lock()  # held by the thread that runs the steps
+        self._needs_thread = False  # someone relies on a background thread
         self._closing = False
         self._stepper: threading.Thread | None = None
         self._forkable = forkable
@@ -76,26 +78,26 @@ class Driver:
         """Like `post`, for a command whose sender will wait for an answer. Raises if none would come."""
         self._refuse_reentry()
         self.post(command)
-        _ = self.loop
+        _ = self.loop  # raises if the engine is closed
 
     def wake(self) -> None:
         """Have the steps run, without the calling thread, until no work is left."""
         if self._lost_in_fork:
             return
-        self._wanted = True
+        self._needs_thread = True
         machine.release_worker_threads()
-        if self._turn.acquire(blocking=False):
+        if self._step_lock.acquire(blocking=False):
             threading.Thread(target=self._run_in_background, name="omnirun", daemon=True).start()
 
     def wait(self, channel: Channel[T]) -> T:
         """The channel's next result. The caller runs the steps until it comes, unless another thread does."""
         if channel.empty:
-            if self._turn.acquire(blocking=False):
+            if self._step_lock.acquire(blocking=False):
                 try:
                     while channel.empty and self._advance():
                         pass
                 finally:
-                    self._end_turn()
+                    self._stop_stepping()
             else:
                 self.wake()
         return channel.get()
@@ -105,13 +107,14 @@ class Driver:
             return
         self._refuse_reentry()
         self._closing = True
-        with self._turn:
+        with self._step_lock:
             if self._loop is not None:
-                self._inbox.append(lambda loop: abort(loop, loop.trackers.values()))
+                self._inbox.append(lambda loop: abort(loop, loop.keys()))
                 self._loop.step(self._commands())
             self._loop = None
 
     def _advance(self) -> bool:
+        """Run one step, if there is work. Returns whether there was."""
         if self._closing or self._loop is None or not (self._inbox or self._loop.has_work):
             return False
         self._stepper = threading.current_thread()
@@ -122,13 +125,12 @@ class Driver:
         return True
 
     def _note_fork(self) -> None:
-        """In the child, which has none of the other threads. An engine that was at rest needs none of them."""
+        """Runs in a forked child, which has none of the other threads. Only an engine that was idle survives that."""
         if self._loop is None:
             return
-        has_grammar_threads = any(tracker.matcher for tracker in self._loop.trackers.values())
         if not self._forkable:
             self._lost_in_fork = "uses a GPU or pipeline ranks"
-        elif self._turn.locked() or self._preparing or has_grammar_threads:
+        elif self._step_lock.locked() or self._preparing or self._loop.has_grammar_threads:
             self._lost_in_fork = "was in the middle of a request"
 
     def _refuse_reentry(self) -> None:
@@ -141,18 +143,18 @@ class Driver:
 
     def _run_in_background(self) -> None:
         try:
-            self._wanted = False
+            self._needs_thread = False
             while self._advance():
                 pass
         except BaseException:
             logger.exception("a step failed, and with it the requests that the engine held")
-            self._wanted = bool(self._inbox)
+            self._needs_thread = bool(self._inbox)
         finally:
-            self._end_turn()
+            self._stop_stepping()
 
-    def _end_turn(self) -> None:
-        self._turn.release()
-        if self._wanted:
+    def _stop_stepping(self) -> None:
+        self._step_lock.release()
+        if self._needs_thread:
             self.wake()
 
 
@@ -169,5 +171,5 @@ os.register_at_fork(before=machine.release_worker_threads, after_in_child=_note_
 def _close_all() -> None:
     """A thread that is inside torch when the interpreter ends takes the process down."""
     for driver in list(_drivers):
-        if driver._turn.locked():
+        if driver._step_lock.locked():
             driver.close()

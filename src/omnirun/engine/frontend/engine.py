@@ -12,12 +12,23 @@ from omnirun.engine.frontend.driver import Driver
 from omnirun.engine.frontend.live import LiveRequest, Started
 from omnirun.engine.frontend.narration import Progress
 from omnirun.engine.inputs.streaming import StreamingInput
-from omnirun.engine.step.loop import FirstAudioSink, Loop, abort
+from omnirun.engine.step.protocols import FirstAudioSink, Loop, Submission, abort
 from omnirun.errors import RequestError
 from omnirun.request.reference import read_reference
 from omnirun.request.request import Request, validated
-from omnirun.request.result import Result
+from omnirun.request.result import Result, Samples
 from omnirun.request.voices import Voice
+
+
+class _FirstAudio:
+    """The sink that requests are submitted with. It forwards to the user's, which may change while they wait."""
+
+    def __init__(self) -> None:
+        self.sink: FirstAudioSink | None = None
+
+    def __call__(self, request_id: str, samples: Samples, sample_rate: int) -> bool:
+        sink = self.sink
+        return sink is not None and sink(request_id, samples, sample_rate)
 
 
 class Engine:
@@ -27,6 +38,7 @@ class Engine:
         self._driver = Driver(loop, forkable=forkable)
         self._max_batch = loop.max_batch
         self._narrations: Narrations = weakref.WeakValueDictionary()
+        self._first_audio = _FirstAudio()
 
     def generate(self, requests: Iterable[Request]) -> list[Result]:
         """One result for each request, in order. A request that cannot run gets `finish_reason="error"`."""
@@ -49,7 +61,8 @@ class Engine:
 
     async def agenerate(self, requests: Iterable[Request]) -> list[Result]:
         """Like `generate`. Cancelling it aborts its requests."""
-        call, requests = new_call(self, "whole"), list(_iterable(requests))
+        call = new_call(self, "whole")
+        requests = list(_iterable(requests))
         await asyncio.to_thread(lambda: [call.add(*numbered) for numbered in enumerate(requests)])
         try:
             return sorted([await call.aget() for _ in requests], key=lambda result: result.index)
@@ -69,53 +82,61 @@ class Engine:
 
     def open(self, request: Request | None = None) -> LiveRequest:
         """Start a request that takes more input as it runs. It needs no prompt yet."""
-        loop, channel, request = (
-            self._driver.loop,
-            Channel[Result](),
-            checked(Request() if request is None else request),
-        )
+        processor = self._driver.loop.input_processor
+        request = checked(Request() if request is None else request)
+        channel = Channel[Result]()
         try:
             with self._driver.preparing():
-                opening = StreamingInput(loop.input_processor, request, id_of(request, 0))
+                streaming_input = StreamingInput(processor, request, id_of(request, 0))
         except RequestError as error:
             channel.put(refusal(request, 0, error))
             return LiveRequest(channel, None)
-        tracker = opening.track(channel.put)
-        self._driver.submit(lambda loop: loop.add([tracker]))
-        live = LiveRequest(channel, Started(self._driver, tracker, opening))
+        submission = Submission(
+            request=streaming_input.placeholder,
+            deliver=channel.put,
+            streams=True,
+            is_open=True,
+            first_audio_sink=self._first_audio,
+        )
+        self._driver.submit(lambda loop: loop.add([submission]))
+        live = LiveRequest(channel, Started(self._driver, submission.key, streaming_input))
         live.feed(request)
         return live
 
     def abort(self, request_id: str) -> None:
         """End the requests that have this id, queued or running, with `finish_reason="abort"`."""
-        for narration in filter(None, (reference() for reference in self._narrations.valuerefs())):
-            narration.interrupted |= narration.id == str(request_id)
-        self._driver.post(
-            lambda loop: abort(loop, (t for t in loop.trackers.values() if t.request.id == str(request_id)))
-        )
+        request_id = str(request_id)
+        for reference in self._narrations.valuerefs():
+            narration = reference()
+            if narration and narration.id == request_id:
+                narration.interrupt()
+        self._driver.post(lambda loop: abort(loop, loop.keys(request_id)))
         self._driver.wake()
 
     def voices(self) -> list[str]:
         """What `voice` can be: the checkpoint's own or, if it can clone, the saved ones."""
-        intake = self._driver.loop.input_processor.speaker
-        speech = intake.model.speech
-        return [] if speech is None else intake.voices.names() if speech.cloner else list(speech.voices)
+        processor = self._driver.loop.input_processor.speaker
+        speech = processor.model.speech
+        if speech is None:
+            return []
+        return processor.settings.voices.names() if speech.conditioner else list(speech.voices)
 
     def save_voice(self, name: str, ref_audio: object, ref_text: str | None = None, *, overwrite: bool = False) -> None:
         """Keep a recording, for any Base checkpoint to clone as `voice=name`. Raises ValueError."""
         voice = Voice(read_reference(ref_audio), validated(Request(ref_text=ref_text)).ref_text)
-        self._driver.loop.input_processor.voices.save(name, voice, overwrite=overwrite)
+        self._driver.loop.input_processor.settings.voices.save(name, voice, overwrite=overwrite)
 
     def delete_voice(self, name: str) -> None:
         """Raises ValueError if no saved voice has this name."""
-        self._driver.loop.input_processor.voices.delete(name)
+        self._driver.loop.input_processor.settings.voices.delete(name)
 
     def set_first_audio_sink(self, sink: FirstAudioSink | None) -> None:
         """`sink(id, samples, sample_rate)` is offered each request's first audio, in the thread that runs the steps.
 
         If it returns True, those samples are left out of the request's own output. If it raises, the request fails.
         """
-        self._driver.loop.set_first_audio_sink(sink)
+        _ = self._driver.loop  # raises if the engine is closed
+        self._first_audio.sink = sink
 
     def close(self) -> None:
         """Abort what is running, and let go of the model."""
@@ -133,7 +154,7 @@ class Engine:
 
 
 def new_call(engine: Engine, delivery: Delivery) -> Call:
-    return Call(engine._driver, engine._narrations, delivery)
+    return Call(engine._driver, engine._narrations, engine._first_audio, delivery)
 
 
 def generate_by_segment(engine: Engine, jobs: Iterable[tuple[Request, Progress]]) -> Generator[Result, None, None]:

@@ -10,21 +10,22 @@ import attrs
 from omnirun.engine.frontend.channel import Channel
 from omnirun.engine.frontend.driver import Driver
 from omnirun.engine.inputs.streaming import StreamingInput
-from omnirun.engine.step.loop import Command, Loop
-from omnirun.engine.step.request_state import RequestState
-from omnirun.errors import RequestError
+from omnirun.engine.step.protocols import ABORT, Command, Loop, Stop
+from omnirun.errors import Failure, RequestError
 from omnirun.request.request import Request
 from omnirun.request.result import Result
 
 
 @attrs.frozen
 class Started:
+    """An open request that the engine has accepted."""
+
     driver: Driver
-    tracker: RequestState
-    opening: StreamingInput
+    key: int
+    input: StreamingInput
 
     def abort(self, loop: Loop) -> None:
-        loop.finish(self.tracker, "abort")
+        loop.finish(self.key, ABORT)
 
     def send(self, command: Command) -> None:
         self.driver.post(command)
@@ -39,9 +40,11 @@ class LiveRequest:
 
     def __init__(self, channel: Channel[Result], started: Started | None) -> None:
         """`started` is None for a request that was refused. Its channel then holds the error."""
-        self._channel, self._started = channel, started
+        self._channel = channel
+        self._started = started
         self._lock = threading.Lock()
-        self._input_ended = self._exhausted = False
+        self._input_ended = False
+        self._exhausted = False
         self._finalizer = weakref.finalize(self, started.driver.post, started.abort) if started else None
 
     def feed(self, more: str | Request) -> None:
@@ -88,7 +91,8 @@ class LiveRequest:
 
     def _note(self, chunk: Result) -> Result:
         if chunk.finish_reason:
-            self._exhausted, self._started = True, None  # it would keep the model alive
+            self._exhausted = True
+            self._started = None  # it would keep the model alive
             if self._finalizer:
                 self._finalizer.detach()
         return chunk
@@ -98,13 +102,14 @@ class LiveRequest:
         with started.driver.preparing() if started else contextlib.nullcontext(), self._lock:
             if self._input_ended and not last:
                 raise RuntimeError("feed was called after end. Open another request.")
-            repeated, self._input_ended = self._input_ended, last
-            if repeated or not started or started.tracker.finish_reason:
+            ended_before = self._input_ended
+            self._input_ended = last
+            if ended_before or not started:
                 return
             try:
-                update = started.opening(more, last=last)
+                update = started.input(more, last=last)
             except RequestError as error:
-                message = str(error)
-                started.send(lambda loop: loop.finish(started.tracker, "error", message))
+                stop = Stop.error(Failure("request", str(error)))
+                started.send(lambda loop: loop.finish(started.key, stop))
             else:
-                started.send(lambda loop: loop.update(started.tracker, update, last=last))
+                started.send(lambda loop: loop.update(started.key, update, last=last))

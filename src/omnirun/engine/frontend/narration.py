@@ -1,9 +1,11 @@
-"""Reads a long text as a batch of segments, and gives their audio back in order. It runs in the caller's thread."""
+"""Speaks a long text as a batch of ordinary requests, and gives their audio back in order.
+
+It runs in the caller's thread, so the step loop knows nothing of it, and a slow reader holds it back.
+"""
 
 import functools
 import hashlib
 import logging
-import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -11,19 +13,23 @@ import attrs
 import numpy as np
 import torch
 
-from omnirun.engine.inputs.processor import InputProcessor, LongText
-from omnirun.engine.step.request_state import RequestState
-from omnirun.errors import RequestError
+from omnirun.engine.inputs.processor import InputProcessor
+from omnirun.engine.inputs.resolved import LongText
+from omnirun.engine.step.protocols import ABORT, Stop, Submission
+from omnirun.engine.step.stopwatch import Stopwatch
+from omnirun.errors import Failure, RequestError
 from omnirun.request.result import CappedSegment, FinishReason, Result
 
 logger = logging.getLogger(__name__)
 
 PARAGRAPH_PAUSE_S = 0.6
-_ATTEMPTS = 3
-_AHEAD = 2  # batches of segments that may be started before the first of them is taken
+_MAX_ATTEMPTS = 3  # at a segment that reaches its length limit
+_BATCHES_AHEAD = 2  # of segments that may be started before the reader has taken the first of them
 
 
 class Progress(NamedTuple):
+    """How much of a long text has been spoken."""
+
     segments: int = 0
     samples: int = 0
     rules: int = 2  # the version of the rules that cut the text; see request/segments.py
@@ -34,22 +40,24 @@ class Progress(NamedTuple):
 
 
 @attrs.define
-class _Reading:
-    tracker: RequestState
-    attempt: int
-    chunks: list[Result] = attrs.Factory(list)
+class _Attempt:
+    """The request that is speaking one segment."""
+
+    submission: Submission
+    number: int  # from 0
+    chunks: list[Result] = attrs.Factory(list)  # that wait for the segments before it
 
 
 class Narration:
-    """Each chunk is one segment, which is held until it is known not to need another attempt.
+    """Each chunk that it gives is one segment, held back until it is known not to need another attempt.
 
-    The exception is the first segment of a `live` narration, which flows as it is made and so has one attempt.
+    The exception is the first segment of a `live` narration, which streams as it is made and so has one attempt.
     """
 
     def __init__(
         self,
-        intake: InputProcessor,
-        script: LongText,
+        processor: InputProcessor,
+        text: LongText,
         index: int,
         deliver: Callable[["Narration", Result], None],
         *,
@@ -57,114 +65,133 @@ class Narration:
         live: bool,
         done: Progress,
     ) -> None:
-        self.id, self.index, self.finished = script.id, index, False
-        self.interrupted = False  # any thread may set it
-        self._intake, self._script, self._deliver = intake, script, functools.partial(deliver, self)
-        self._window, self._live = _AHEAD * max_batch, live
-        self._head, self._samples = done.segments, done.samples
-        self._readings: dict[int, _Reading] = {}
-        self._new: list[RequestState] = []
-        self._failure: Result | None = None
-        self._head_start: int | None = None  # the sample at which the head segment's speech began
-        self._capped = False
-        self._submitted = time.perf_counter()
-        self._first_output_ms: float | None = None
+        """`deliver` gets the segments' chunks in the step's thread, and must pass them to `receive` in the caller's."""
+        self.id = text.id
+        self.finished = False
+        self._processor = processor
+        self._text = text
+        self._index = index
+        self._deliver = functools.partial(deliver, self)
+        self._window = _BATCHES_AHEAD * max_batch
+        self._live = live
+        self._current = done.segments  # the segment whose audio the reader gets next
+        self._current_start: int | None = None  # the sample at which its speech began
+        self._num_samples = done.samples
+        self._attempts: dict[int, _Attempt] = {}  # by segment
+        self._unsubmitted: list[Submission] = []
+        self._early_stop: Stop | None = None
+        self._interrupted = False
+        self._has_capped_segment = False
+        self._stopwatch = Stopwatch()
 
     @property
-    def trackers(self) -> list[RequestState]:
-        return [reading.tracker for reading in self._readings.values()]
+    def keys(self) -> list[int]:
+        """The keys of its requests that may still be running."""
+        return [attempt.submission.key for attempt in self._attempts.values()]
 
-    def due(self) -> list[RequestState]:
-        """The segments to start now."""
-        end = min(self._head + self._window, len(self._script.segments))
-        for number in range(self._head + len(self._readings), end):
-            if not self._failure:
-                self._begin(number, 0)
-        new, self._new = self._new, []
-        return new
+    def interrupt(self) -> None:
+        """End it as aborted, when its reader next asks for chunks. It is safe in any thread."""
+        self._interrupted = True
 
-    def absorb(self, chunk: Result) -> None:
-        reading = self._readings[chunk.index]
-        if chunk.finish_reason == "length" and not reading.tracker.request.max_tokens:  # it was only to be read
+    def due(self) -> list[Submission]:
+        """The requests to submit now."""
+        end = min(self._current + self._window, len(self._text.segments))
+        for segment in range(self._current + len(self._attempts), end):
+            if not self._early_stop:
+                self._begin(segment, 0)
+        due = self._unsubmitted
+        self._unsubmitted = []
+        return due
+
+    def receive(self, chunk: Result) -> None:
+        """Take a chunk of one segment, whose number is the chunk's index."""
+        attempt = self._attempts[chunk.index]
+        request = attempt.submission.request
+        if chunk.finish_reason == "length" and not request.max_tokens:  # it was only to be prefilled
             chunk = attrs.evolve(chunk, finish_reason="stop")
-        sampled = reading.tracker.request.sampling.draw.temperature > 0
-        if chunk.finish_reason in ("abort", "error"):
-            self._fail(chunk.index, chunk.finish_reason, chunk.error)
-        elif (
-            chunk.finish_reason == "length"
-            and sampled
-            and not reading.tracker.streams
-            and reading.attempt + 1 < _ATTEMPTS
-        ):
-            self._begin(chunk.index, reading.attempt + 1)
+        is_random = request.sampling.draw.temperature > 0  # so another seed may do better
+        can_retry = is_random and not attempt.submission.streams and attempt.number + 1 < _MAX_ATTEMPTS
+        stop = Stop.of(chunk)
+        if stop and stop.reason in ("abort", "error"):
+            self._stop_early(chunk.index, stop)
+        elif chunk.finish_reason == "length" and can_retry:
+            self._begin(chunk.index, attempt.number + 1)
         else:
-            reading.chunks.append(chunk)
+            attempt.chunks.append(chunk)
 
     def chunks(self) -> Iterator[Result]:
-        """What is now in order."""
-        if self.interrupted:
-            self._fail(self._head, "abort", None)
-        while (reading := self._readings.get(self._head)) and reading.chunks:
-            yield self._release(reading.chunks.pop(0))
-        if self._failure and not self.finished:
+        """The chunks that the reader can have now."""
+        if self._interrupted:
+            self._stop_early(self._current, ABORT)
+        while (attempt := self._attempts.get(self._current)) and attempt.chunks:
+            yield self._release(attempt.chunks.pop(0))
+        if self._early_stop and not self.finished:
             self.finished = True
-            yield self._stamped(self._failure)
+            silence = Result(id=self.id, audio=np.empty(0, np.float32), sample_rate=self._text.sample_rate)
+            yield self._stamp(self._early_stop.applied_to(silence))
 
-    def _begin(self, number: int, attempt: int) -> None:
-        request, text = self._script.request, self._script.segments[number].text
-        seed, priority = derived_seed(request.seed or 0, number, attempt), request.priority or 0
-        flows = self._live and number == 0
-        own = attrs.evolve(request, text=text, seed=seed, priority=priority + (self._live and not flows))
+    def _begin(self, segment: int, attempt: int) -> None:
+        fields = self._text.request.fields
+        streams = self._live and segment == 0
+        priority = fields.priority or 0
+        if self._live and not streams:  # the listener is waiting for the first segment, so the others yield to it
+            priority += 1
+        seed = derived_seed(fields.seed or 0, segment, attempt)
+        resolved = self._text.request.with_fields(text=self._text.segments[segment].text, seed=seed, priority=priority)
         try:
-            prepared = self._intake.prepare_merged(own, self.id, quiet=True)
+            request = self._processor.prepare(resolved, self.id, quiet=True)
         except RequestError as error:
-            self._fail(number, "error", str(error))
+            self._stop_early(segment, Stop.error(Failure("request", str(error))))
             return
-        tracker = RequestState(prepared, self._intake.model, number, self._deliver, streams=flows)
-        tracker.skips_sink = True
-        self._readings[number] = _Reading(tracker, attempt)
-        self._new.append(tracker)
+        submission = Submission(request=request, deliver=self._deliver, index=segment, streams=streams)
+        self._attempts[segment] = _Attempt(submission, attempt)
+        self._unsubmitted.append(submission)
 
-    def _fail(self, number: int, reason: FinishReason, error: str | None) -> None:
-        message = error and f"segment {number + 1} of {len(self._script.segments)}: {error}"
-        silence, rate = np.empty(0, np.float32), self._script.sample_rate
-        failure = Result(id=self.id, audio=silence, sample_rate=rate, finish_reason=reason, error=message)
-        self._failure = self._failure or failure
+    def _stop_early(self, segment: int, stop: Stop) -> None:
+        if stop.failure:
+            stop = Stop.error(stop.failure.within(f"segment {segment + 1} of {len(self._text.segments)}"))
+        self._early_stop = self._early_stop or stop
 
     def _release(self, chunk: Result) -> Result:
-        segment, rate, pause = self._script.segments[self._head], self._script.sample_rate, 0
-        if self._head_start is None:
-            pause = round(PARAGRAPH_PAUSE_S * rate) if segment.opens_paragraph and self._head else 0
-            self._head_start = self._samples + pause
+        """A chunk of the current segment, as a chunk of the whole text."""
+        segment = self._text.segments[self._current]
+        rate = self._text.sample_rate
+        pause = 0
+        if self._current_start is None:
+            if segment.opens_paragraph and self._current:
+                pause = round(PARAGRAPH_PAUSE_S * rate)
+            self._current_start = self._num_samples + pause
         audio = np.pad(chunk.audio if chunk.audio is not None else np.empty(0, np.float32), (pause, 0))
-        tensors = chunk.tensors | ({"waveform": torch.tensor(audio)} if "waveform" in chunk.tensors else {})
-        self._samples += len(audio)
-        self._first_output_ms = self._first_output_ms or self._elapsed_ms()
+        tensors = dict(chunk.tensors)
+        if "waveform" in tensors:
+            tensors["waveform"] = torch.tensor(audio)
+        self._num_samples += len(audio)
+        self._stopwatch.note_output()
 
         capped = None
         if chunk.finish_reason == "length":
-            capped = [CappedSegment(text=segment.text, start_s=self._head_start / rate, end_s=self._samples / rate)]
+            start_s = self._current_start / rate
+            capped = [CappedSegment(text=segment.text, start_s=start_s, end_s=self._num_samples / rate)]
             message = "request %r: the segment at %.1f s reached its length limit, and may babble or be cut off"
-            logger.warning(message, self.id, self._head_start / rate)
-            self._capped = True
+            logger.warning(message, self.id, start_s)
+            self._has_capped_segment = True
         if chunk.finish_reason:
-            del self._readings[self._head]
-            self._head, self._head_start = self._head + 1, None
-            self.finished = self._head == len(self._script.segments)
-        reason: FinishReason | None = ("length" if self._capped else "stop") if self.finished else None
-        chunk = attrs.evolve(chunk, audio=audio, tensors=tensors, capped_segments=capped, finish_reason=reason)
-        return self._stamped(chunk)
+            del self._attempts[self._current]
+            self._current += 1
+            self._current_start = None
+            self.finished = self._current == len(self._text.segments)
+        reason: FinishReason | None = None
+        if self.finished:
+            reason = "length" if self._has_capped_segment else "stop"
+        return self._stamp(
+            attrs.evolve(chunk, audio=audio, tensors=tensors, capped_segments=capped, finish_reason=reason)
+        )
 
-    def _stamped(self, chunk: Result) -> Result:
-        total_ms = self._elapsed_ms() if self.finished else None
-        seed, first_output_ms = self._script.request.seed, self._first_output_ms
-        return attrs.evolve(chunk, index=self.index, seed=seed, first_output_ms=first_output_ms, total_ms=total_ms)
-
-    def _elapsed_ms(self) -> float:
-        return 1e3 * (time.perf_counter() - self._submitted)
+    def _stamp(self, chunk: Result) -> Result:
+        return self._stopwatch.stamp(attrs.evolve(chunk, index=self._index, seed=self._text.request.fields.seed))
 
 
-def derived_seed(seed: int, number: int, attempt: int) -> int:
+def derived_seed(seed: int, segment: int, attempt: int) -> int:
     """The first attempt at the first segment keeps the seed, so a text that needs no cut sounds as it would uncut."""
-    digest = hashlib.sha256(f"{seed} {number} {attempt}".encode()).digest()
-    return int.from_bytes(digest[:4]) if number or attempt else seed
+    digest = hashlib.sha256(f"{seed} {segment} {attempt}".encode()).digest()
+    return int.from_bytes(digest[:4]) if segment or attempt else seed

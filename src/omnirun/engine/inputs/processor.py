@@ -1,4 +1,4 @@
-"""Checks a user's request against the model and fills in its defaults. It runs in the caller's thread."""
+"""Checks a user's request against the model, fills in its defaults and tokenizes it. It runs in the caller's thread."""
 
 import contextlib
 import itertools
@@ -9,13 +9,14 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from omnirun.engine.inputs.conditioning import conditioned
+from omnirun.engine.inputs.conditioning import cloned_prompter
+from omnirun.engine.inputs.resolved import LongText, Plan, ResolvedRequest
 from omnirun.engine.inputs.settings import export_params, sampling_params
 from omnirun.errors import ConfigError, RequestError
-from omnirun.models.api import Model
+from omnirun.models.api import Model, Prompter
 from omnirun.request.paragraphs import paragraphs
 from omnirun.request.payload import digest, flatten_information, to_tensor
-from omnirun.request.prepared import ABSENT, InputRows, PreparedRequest, Prompt
+from omnirun.request.prepared import ABSENT, Export, InputRows, PreparedRequest, Prompt
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated, with_defaults
 from omnirun.request.segments import LONGEST_UNSPLIT, Segment, split, spoken_length
 from omnirun.request.text_file import MAX_CHARACTERS, read_text_file, spoken_text
@@ -25,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 _PIECE = 16_384  # characters. Tokenizing takes hundreds of bytes for each, so a longer text is first sized up in pieces
 _MAX_LOGPROBS = 4_000_000  # about a gigabyte of Python objects
-_DRIFTS = (
+_VOICE_MAY_DRIFT = (
     "this text is read in segments, and the voice may change between them. To keep one voice, clone a sample of it "
     "with a Base checkpoint."
 )
@@ -33,7 +34,7 @@ _DRIFTS = (
 
 @contextlib.contextmanager
 def refusing() -> Iterator[None]:
-    """A request can hold any object, and reading one can raise anything. That must fail only its own request."""
+    """Turns any exception into a RequestError. A request can hold any object, and reading one can raise anything."""
     try:
         yield
     except RequestError:
@@ -46,26 +47,24 @@ def refusing() -> Iterator[None]:
         ) from error
 
 
-@attrs.frozen
-class LongText:
-    """A long text, cut up."""
+@attrs.frozen(kw_only=True)
+class InputSettings:
+    """What an engine's config means for its requests."""
 
-    id: str
-    request: Request  # merged, without the text
-    segments: list[Segment]
-    sample_rate: int
-
-
-Plan = PreparedRequest | LongText
+    defaults: Request
+    cache_positions: int  # that the KV cache holds in all
+    voices: VoiceFolder
+    extra_exports: tuple[str, ...] = ()  # the names that a user's exporter has declared
+    prefill_only: bool = False  # another engine will decode, so requests here sample and export nothing
 
 
 class InputProcessor:
-    """Its methods raise RequestError."""
+    """Request -> `resolve` -> ResolvedRequest -> `prepare` -> PreparedRequest. Its methods raise RequestError."""
 
-    def __init__(self, model: Model, defaults: Request, cache_positions: int, voices: VoiceFolder) -> None:
-        self.model, self.voices, self.defaults, self.cache_positions = model, voices, defaults, cache_positions
-        self.max_len = min(model.max_len, cache_positions + 1)  # the last token needs no place in the cache
-        self.speaker: InputProcessor = self  # the intake whose model speaks, if any does
+    def __init__(self, model: Model, settings: InputSettings) -> None:
+        self.model = model
+        self.settings = settings
+        self.max_len = min(model.max_len, settings.cache_positions + 1)  # the last token needs no place in the cache
         self._keys = itertools.count()
         self._warned: set[str] = set()
         try:
@@ -73,52 +72,66 @@ class InputProcessor:
         except RequestError as error:
             raise ConfigError(f"the checkpoint's generation_config.json has a bad value. Correct {error}") from None
 
+    @property
+    def speaker(self) -> "InputProcessor":
+        """The processor of the model that speaks, if any does. It is another one only in a pipeline."""
+        return self
+
     @refusing()
     def plan(self, request: Request, request_id: str, *, quiet: bool = False, rules: int = 2) -> Plan:
-        """`rules` is the version of the rules that cut a long text."""
-        asked, speech = self.merge(request), self.model.speech
-        if from_file := self.prompt_field(asked, any_length=True) == "text_file":
-            text = read_text_file(str(asked.text_file))
-            if speech and rules > 1:
-                text = spoken_text(str(asked.text_file), text)
-            asked = attrs.evolve(asked, text=text if speech or asked.raw else text.strip(), text_file=None)
-        if not (speech and (segments := self._segments(asked, from_file, rules))):
-            if speech and from_file:
-                asked = attrs.evolve(asked, text="\n".join(paragraphs(text)))
-            return self.prepare_merged(asked, request_id, quiet=quiet)
-        first = self.prepare_merged(attrs.evolve(asked, text=segments[0].text), request_id, quiet=quiet)
-        if len(segments) > 1 and not first.prompt.voiced and not quiet:
-            self._warn_once(_DRIFTS)
-        return LongText(request_id, attrs.evolve(asked, text=None), segments, speech.codec.sample_rate)
+        """Resolve a request, and either prepare it or, if it is a long text to speak, cut it into segments.
+
+        `quiet` logs no warnings. `rules` is the version of the rules that cut a long text.
+        """
+        resolved = self.resolve(request)
+        speech = self.model.speech
+        from_file = self.prompt_field(resolved.fields, any_length=True) == "text_file"
+        if from_file:
+            resolved = resolved.with_fields(text=self._read_text_file(resolved.fields, rules), text_file=None)
+        if speech is None:
+            return self.prepare(resolved, request_id, quiet=quiet)
+
+        segments = self._segments(resolved.fields, from_file, rules)
+        if not segments:
+            if from_file:
+                resolved = resolved.with_fields(text="\n".join(paragraphs(resolved.fields.text or "")))
+            return self.prepare(resolved, request_id, quiet=quiet)
+        # Preparing the first segment checks the settings that all of them share.
+        first = self.prepare(resolved.with_fields(text=segments[0].text), request_id, quiet=quiet)
+        if len(segments) > 1 and not first.prompt.has_voice and not quiet:
+            self._warn_once(_VOICE_MAY_DRIFT)
+        return LongText(request_id, resolved.with_fields(text=None), segments, speech.codec.sample_rate)
+
+    def resolve(self, request: Request, prompter: Prompter | None = None) -> ResolvedRequest:
+        """Check the fields, add the engine's defaults and a seed, and clone the voice, unless `prompter` has it."""
+        fields = with_defaults(validated(request), self.settings.defaults)
+        if fields.seed is None:
+            fields = attrs.evolve(fields, seed=secrets.randbits(32))
+        speech = self.model.speech
+        if prompter is None and speech and speech.conditioner:
+            prompter = cloned_prompter(fields, speech.conditioner, self.settings.voices)
+        return ResolvedRequest(fields, prompter or self.model.prompter)
 
     @refusing()
-    def prepare_merged(self, asked: Request, request_id: str, *, quiet: bool = False) -> PreparedRequest:
-        full = self.complete(asked)
-        name = self.prompt_field(full)
-        if name is None and full.audio is None:
-            raise RequestError(f"a request needs exactly one of {', '.join(PROMPT_FIELDS)}; this one has none.")
-        if name and name != "prompt_embeds" and full.audio is None:
-            self._refuse_empty(full, name)
-        prompt = self.embedded(full) if name == "prompt_embeds" else self.model.prompter(full)
-        prepared = self.build(full, prompt, next(self._keys), request_id)
+    def prepare(self, resolved: ResolvedRequest, request_id: str, *, quiet: bool = False) -> PreparedRequest:
+        """Tokenize the prompt, and give the request a new key."""
+        request = self.with_model_defaults(resolved.fields)
+        name = self.prompt_field(request)
+        if request.audio is None:
+            self._refuse_empty(request, name)
+        prompt = self.embeds_prompt(request) if name == "prompt_embeds" else resolved.prompter(request)
+        prepared = self.build(request, prompt, next(self._keys), request_id)
         if not quiet:
-            self.warn(asked, prepared)
+            self.warn(resolved, prepared)
         return prepared
 
-    def merge(self, request: Request) -> Request:
-        """With the engine's defaults, a seed, and a voice to clone as Conditioning in `ref_audio`."""
-        merged = with_defaults(validated(request), self.defaults)
-        if self.model.speech and self.model.speech.cloner:
-            merged = conditioned(merged, self.model.speech.cloner, self.voices)
-        return attrs.evolve(merged, seed=secrets.randbits(32)) if merged.seed is None else merged
-
-    def complete(self, request: Request) -> Request:
-        """With the checkpoint's defaults."""
-        if request.temperature == 0:
+    def with_model_defaults(self, request: Request) -> Request:
+        if request.temperature == 0:  # a greedy request has a greedy MTP head too, unless it says otherwise
             request = with_defaults(request, Request(mtp={"temperature": 0.0}))
         return with_defaults(request, self._model_defaults)
 
     def prompt_field(self, request: Request, *, any_length: bool = False) -> str | None:
+        """The name of the one field that gives the prompt, if there is one."""
         given = [name for name in given_fields(request) if name in PROMPT_FIELDS]
         if len(given) > 1:
             raise RequestError(
@@ -132,31 +145,39 @@ class InputProcessor:
             self._refuse_huge(request)
         return given[0] if given else None
 
-    def embedded(self, request: Request) -> Prompt:
-        embeds, width = to_tensor("prompt_embeds", request.prompt_embeds), self.model.backbone.spec.hidden_size
-        if embeds.dim() == 3 and len(embeds) == 1:  # as transformers has them
+    def embeds_prompt(self, request: Request) -> Prompt:
+        """The prompt of a request that gives `prompt_embeds`."""
+        backbone = self.model.backbone
+        width = backbone.spec.hidden_size
+        embeds = to_tensor("prompt_embeds", request.prompt_embeds)
+        if embeds.dim() == 3 and len(embeds) == 1:  # a batch of one, as transformers has them
             embeds = embeds[0]
         if embeds.dim() != 2 or embeds.shape[1] != width or not len(embeds):
             raise RequestError(f"prompt_embeds has shape {list(embeds.shape)}. This model takes [length, {width}].")
-        if embeds.is_complex() or not (embeds := embeds.to(self.model.backbone.dtype)).isfinite().all():
-            raise RequestError(f"prompt_embeds must hold real numbers that are finite in {self.model.backbone.dtype}.")
+        if embeds.is_complex() or not (embeds := embeds.to(backbone.dtype)).isfinite().all():
+            raise RequestError(f"prompt_embeds must hold real numbers that are finite in {backbone.dtype}.")
         rows = np.full((len(embeds), len(self.model.blank_row)), ABSENT, np.int32)
-        limit = self.model.prompter.default_max_tokens(len(rows))
-        return Prompt(rows=rows, length=len(rows), max_tokens=limit, embeds=((0, embeds),))
+        max_tokens = self.model.prompter.default_max_tokens(len(rows))
+        return Prompt(rows=rows, length=len(rows), max_tokens=max_tokens, embeds=((0, embeds),))
 
     def build(self, request: Request, prompt: Prompt, key: int, request_id: str) -> PreparedRequest:
+        """Join a prompt with the request's settings, and check that they fit the model and the cache."""
         wanted = max(prompt.max_tokens, request.min_tokens or 0) if request.max_tokens is None else request.max_tokens
         max_tokens = self._fit(prompt, wanted)
         if request.max_tokens is not None and max_tokens < min(wanted, self.model.max_len - prompt.length):
             raise RequestError(
                 f"the request could never fit the KV cache: it may need {prompt.length + wanted - 1} positions, and "
-                f"the cache has {self.cache_positions}. Lower max_tokens, or raise cache.num_blocks."
+                f"the cache has {self.settings.cache_positions}. Lower max_tokens, or raise cache.num_blocks."
             )
         sampling = sampling_params(request, self.model)
         if (sampling.logprobs or 0) * max_tokens > _MAX_LOGPROBS:
             raise RequestError(f"logprobs times max_tokens may be at most {_MAX_LOGPROBS:,}. Lower either.")
         given = request.additional_information
         information = {} if given is None else flatten_information(given)
+        export = export_params(request, self.model, self.settings.extra_exports)
+        if self.settings.prefill_only:
+            max_tokens = 0
+            export = Export(names=(), layers={}, positions="all")
         return PreparedRequest(
             key=key,
             id=request_id,
@@ -164,31 +185,37 @@ class InputProcessor:
             prompt=prompt,
             max_tokens=max_tokens,
             sampling=sampling,
-            export=export_params(request, self.model),
+            export=export,
             additional_information=information,
-            salt=digest(information),
+            cache_salt=digest(information),
         )
 
     def splice(self, earlier: PreparedRequest, kept: InputRows, update: PreparedRequest) -> PreparedRequest:
-        """A text model's update, with the rows that came before it in front of its prompt."""
-        embeds = *earlier.prompt.embeds, *((first + len(kept), x) for first, x in update.prompt.embeds)
-        features = (
-            *earlier.prompt.features,
-            *(attrs.evolve(x, start=x.start + len(kept)) for x in update.prompt.features),
-        )
+        """A text model's update, with the `kept` rows of its earlier turns in front of its prompt."""
+        offset = len(kept)
+        new_embeds = ((first + offset, embeds) for first, embeds in update.prompt.embeds)
+        new_features = (attrs.evolve(feature, start=feature.start + offset) for feature in update.prompt.features)
         rows = np.concatenate([kept, update.prompt.rows])
         prompt = attrs.evolve(
-            update.prompt, rows=rows, length=len(rows), embeds=embeds, features=features, continues=False
+            update.prompt,
+            rows=rows,
+            length=len(rows),
+            embeds=(*earlier.prompt.embeds, *new_embeds),
+            features=(*earlier.prompt.features, *new_features),
+            continues=False,
         )
         return attrs.evolve(update, prompt=prompt, max_tokens=self._fit(prompt, update.max_tokens))
 
-    def warn(self, asked: Request, prepared: PreparedRequest) -> None:
-        ignored = dict.fromkeys(self.model.prompter.ignored_fields, "")
-        if asked.temperature is None and prepared.sampling.draw.temperature == 0:
+    def warn(self, resolved: ResolvedRequest, prepared: PreparedRequest) -> None:
+        """Log what the request asks for and will not get."""
+        request = resolved.fields
+        ignored = dict.fromkeys(self.model.prompter.ignored_fields, "")  # each with the end of its message
+        if request.temperature is None and prepared.sampling.draw.temperature == 0:
             ignored |= dict.fromkeys(("top_k", "top_p", "min_p"), " while it is greedy. Set a temperature.")
-        for name in sorted(ignored.keys() & given_fields(asked).keys()):
+        for name in sorted(ignored.keys() & given_fields(request).keys()):
             self._warn_once(f"this model ignores the request field '{name}'{ignored[name]}")
-        if self.model.speech and self.model.speech.cloner and asked.ref_audio is None and asked.text:
+        speech = self.model.speech
+        if speech and speech.conditioner and request.text and resolved.prompter is self.model.prompter:
             self._warn_once("without ref_audio or a saved voice, a Base checkpoint speaks in a voice of its choosing")
         if prepared.prompt.warning:
             logger.warning(prepared.prompt.warning)
@@ -198,40 +225,64 @@ class InputProcessor:
             self._warned.add(message)
             logger.warning(message)
 
+    def _read_text_file(self, request: Request, rules: int) -> str:
+        path = str(request.text_file)
+        text = read_text_file(path)
+        if self.model.speech:
+            return spoken_text(path, text) if rules > 1 else text
+        return text if request.raw else text.strip()
+
     def _segments(self, request: Request, from_file: bool, rules: int) -> list[Segment]:
-        """Empty for a text that is spoken in one go."""
-        text, mode = request.text or "", request.split or "auto"
+        """The segments of a text to speak. There are none for a text that is spoken in one go."""
+        text = request.text or ""
+        mode = request.split or "auto"
         if len(text) > MAX_CHARACTERS:
             raise RequestError(f"text has more than {MAX_CHARACTERS:,} characters. Split it into several requests.")
+        if mode == "none":
+            return []
         if mode == "auto":
-            analysed = request.max_tokens == 0 or export_params(request, self.model).by_position
-            if analysed or not (from_file or spoken_length(text) > LONGEST_UNSPLIT):
+            # Someone who reads a text's hidden states wants those of one sequence.
+            if request.max_tokens == 0 or export_params(request, self.model, self.settings.extra_exports).by_position:
                 return []
-        return [] if mode == "none" else split(text, pack=mode == "auto", language=request.language, rules=rules)
+            if not from_file and spoken_length(text) <= LONGEST_UNSPLIT:
+                return []
+        return split(text, pack=mode == "auto", language=request.language, rules=rules)
 
     def _refuse_huge(self, request: Request) -> None:
-        """With a margin, since a cut can add tokens. `_fit` makes the exact check."""
+        """Refuse a text that is far too long without tokenizing all of it. `_fit` makes the exact check later."""
         text = request.text or "\n".join(str(x) for message in request.messages or () for x in message.values())
-        speech, vocabulary = self.model.speech, self.model.vocabulary
-        tokenize = speech.tokenize if speech else vocabulary and vocabulary.encode_plain
-        if tokenize and len(text) > _PIECE:
-            counts = (len(tokenize(text[start : start + _PIECE])) for start in range(0, len(text), _PIECE))
-            if any(count > 2 * self.max_len for count in itertools.accumulate(max(n, 1) for n in counts)):
+        if self.model.speech:
+            tokenize = self.model.speech.tokenize
+        elif self.model.vocabulary:
+            tokenize = self.model.vocabulary.encode_plain
+        else:
+            return
+        if len(text) <= _PIECE:
+            return
+        total = 0
+        for start in range(0, len(text), _PIECE):
+            total += max(len(tokenize(text[start : start + _PIECE])), 1)
+            if total > 2 * self.max_len:  # with a margin, since cutting a text can add tokens
                 raise self._too_long(f"has {len(text)} characters")
 
-    def _refuse_empty(self, request: Request, name: str) -> None:
+    def _refuse_empty(self, request: Request, name: str | None) -> None:
+        if name is None:
+            raise RequestError(f"a request needs exactly one of {', '.join(PROMPT_FIELDS)}; this one has none.")
         value = given_fields(request)[name]
-        if not (value.strip() if name == "text" and not request.raw else value):
+        if name == "text" and not request.raw:
+            value = value.strip()
+        if name != "prompt_embeds" and not value:
             raise RequestError(f"{name} is empty. Give something to {'say' if self.model.speech else 'read'}.")
 
     def _fit(self, prompt: Prompt, wanted: int) -> int:
-        """How many of the wanted tokens there is room for."""
-        if (needed := len(prompt.rows) + min(wanted, 1)) > self.max_len or prompt.length > self.cache_positions:
+        """How many of the wanted output tokens there is room for."""
+        needed = len(prompt.rows) + min(wanted, 1)
+        if needed > self.max_len or prompt.length > self.settings.cache_positions:
             raise self._too_long(f"needs {needed} positions")
         return min(wanted, self.max_len - prompt.length)
 
     def _too_long(self, size: str) -> RequestError:
-        limit = min(self.model.max_len, self.cache_positions)
+        limit = min(self.model.max_len, self.settings.cache_positions)
         key = "model.max_len" if limit == self.model.max_len else "cache.num_blocks"
         return RequestError(
             f"the prompt is too long: it {size}, and the limit is {limit} positions ({key}). Shorten it or split it."

@@ -13,7 +13,8 @@ from omnirun.request.request import Request, given_fields
 
 
 def sampling_params(request: Request, model: Model) -> SamplingParams:
-    vocab, stop = model.head.outputs, () if model.speech else request.stop or ()
+    vocab = model.head.outputs
+    stop = () if model.speech else request.stop or ()
     words = _bad_words(request, model)
     for name, token_ids in {
         "stop_token_ids": request.stop_token_ids,
@@ -28,8 +29,11 @@ def sampling_params(request: Request, model: Model) -> SamplingParams:
         raise RequestError("stop needs a tokenizer, and this checkpoint has none. Use stop_token_ids.")
 
     banned = {word[0] for word in words if len(word) == 1}
-    if request.ignore_eos and model.speech:  # a talker's EOS is no frame, so it cannot be passed over
+    if request.ignore_eos and model.speech:  # a talker's EOS is not audio, so it cannot be passed over
         banned |= model.eos_token_ids
+    stop_token_ids = frozenset(request.stop_token_ids or ())
+    if not request.ignore_eos:
+        stop_token_ids |= model.eos_token_ids
     return SamplingParams(
         draw=_draw_settings(given_fields(request)),
         mtp=_draw_settings(request.mtp or {}),
@@ -40,7 +44,7 @@ def sampling_params(request: Request, model: Model) -> SamplingParams:
         presence_penalty=request.presence_penalty or 0.0,
         min_tokens=request.min_tokens or 0,
         logprobs=vocab if request.logprobs == -1 else request.logprobs,
-        stop_token_ids=frozenset(request.stop_token_ids or ()).union(() if request.ignore_eos else model.eos_token_ids),
+        stop_token_ids=stop_token_ids,
         stop=(stop,) if isinstance(stop, str) else tuple(stop),
         logit_bias={**(request.logit_bias or {}), **dict.fromkeys(banned, -math.inf)},
         allowed_token_ids=request.allowed_token_ids,
@@ -49,10 +53,12 @@ def sampling_params(request: Request, model: Model) -> SamplingParams:
     )
 
 
-def export_params(request: Request, model: Model) -> Export:
+def export_params(request: Request, model: Model, extra: tuple[str, ...]) -> Export:
+    """`extra` are the names that a user's exporter offers."""
     depth = model.backbone.spec.num_hidden_layers
-    offered = ["hidden", "hidden.N", "token_ids", *(["codes", "waveform"] if model.speech else [])]
-    names, layers = tuple(dict.fromkeys(request.export or ())), {}
+    offered = ["hidden", "hidden.N", "token_ids", *(["codes", "waveform"] if model.speech else []), *extra]
+    names = tuple(dict.fromkeys(request.export or ()))
+    layers = {}
     for name in names:
         if match := re.fullmatch(r"hidden(?:\.(\d{1,9}|N))?", name):
             if match[1] == "N" or (layer := int(match[1] or depth)) > depth:
@@ -60,7 +66,12 @@ def export_params(request: Request, model: Model) -> Export:
             layers[name] = -1 if layer == depth else layer
         elif name not in offered:
             raise RequestError(unknown("export", name, offered))
-    return Export(names=names, layers=layers, positions=request.export_positions or "all")
+    return Export(
+        names=names,
+        layers=layers,
+        positions=request.export_positions or "all",
+        extra=tuple(name for name in names if name in extra),
+    )
 
 
 def _check_ids(name: str, token_ids: Iterable[int], vocab: int) -> None:

@@ -1,76 +1,96 @@
-"""Turns the pieces of an open request's input into updates."""
-
-from collections.abc import Callable
+"""Turns the pieces of an open request's input into updates for the step loop."""
 
 import attrs
 
 from omnirun.engine.inputs.processor import InputProcessor, refusing
-from omnirun.engine.step.request_state import RequestState
+from omnirun.engine.inputs.resolved import ResolvedRequest
 from omnirun.errors import RequestError
-from omnirun.models.api import PromptFeed
+from omnirun.models.api import Prompter, PromptFeed
 from omnirun.request.payload import digest
 from omnirun.request.prepared import PreparedRequest, Prompt
 from omnirun.request.request import PROMPT_FIELDS, TALKER_FIELDS, Request, given_fields, validated, with_defaults
-from omnirun.request.result import Result
 
+# Each of these is a set of fields, as the changes that clear them.
 _FIXED = dict.fromkeys({"id", "priority", "export", "export_positions", "talker", *TALKER_FIELDS})
 _FIXED_IN_A_TALKER = {name: None for name in _FIXED if name != "mtp"}
 _PER_PIECE = dict.fromkeys((*PROMPT_FIELDS, "audio", "additional_information"))
 
 
 class StreamingInput:
-    """A setting stays in force until a later piece gives another value. Raises RequestError."""
+    """One open request's input so far. A setting stays in force until a later piece gives another value.
+
+    The constructor and each call raise RequestError.
+    """
 
     @refusing()
     def __init__(
-        self, intake: InputProcessor, request: Request, request_id: str, feed: PromptFeed | None = None
+        self,
+        processor: InputProcessor,
+        request: Request,
+        request_id: str,
+        *,
+        prompter: Prompter | None = None,
+        feed: PromptFeed | None = None,
     ) -> None:
-        self._intake, self._feed = intake, feed or intake.model.prompter.open()
-        self._settings = attrs.evolve(intake.merge(request), **_PER_PIECE)
-        if intake.model.speech:
+        """A pipeline gives the `prompter` that it has resolved already, and may `feed` its talker in its own way."""
+        if processor.settings.prefill_only:
+            raise RequestError("an open request needs an engine with connector.role=decode.")
+        resolved = processor.resolve(request, prompter).with_fields(**_PER_PIECE)
+        if processor.model.speech:
             if request.text_layout == "whole":
                 raise RequestError("text that arrives in pieces needs text_layout=incremental. Leave the field unset.")
-            self._settings = attrs.evolve(self._settings, text_layout="incremental")
-        self._fixed = {"priority": 0, **given_fields(self._settings), **given_fields(validated(request))}
-        # It stands for the request until there is a prompt, and has its settings checked now.
-        self._placeholder = intake.prepare_merged(attrs.evolve(self._settings, token_ids=[0]), request_id)
-        self._latest, self._started = self._placeholder, False
-
-    def track(self, deliver: Callable[[Result], None]) -> RequestState:
-        tracker = RequestState(self._placeholder, self._intake.model, 0, deliver, streams=True)
-        tracker.opened, tracker.input_ended = True, False
-        return tracker
+            if "text_layout" not in resolved.prompter.ignored_fields:
+                resolved = resolved.with_fields(text_layout="incremental")
+        self._processor = processor
+        self._prompter = resolved.prompter
+        self._feed = feed or resolved.prompter.open()
+        self._settings = resolved.fields
+        self._opened_with = {"priority": 0, **given_fields(resolved.fields), **given_fields(validated(request))}
+        # The placeholder stands for the request until there is a prompt. Preparing it checks the settings now.
+        self.placeholder = processor.prepare(resolved.with_fields(token_ids=[0]), request_id)
+        self._latest = self.placeholder
+        self._started = False
 
     @refusing()
-    def __call__(self, more: Request, *, last: bool) -> PreparedRequest | None:
-        """None while the pieces so far give the model nothing new to do."""
-        intake, more = self._intake, validated(more)
-        fixed = _FIXED_IN_A_TALKER if intake.model.speech else _FIXED
-        if more.text_file is not None:
-            raise RequestError("an open request cannot take text_file. Feed its text, or use stream.")
-        for name, value in given_fields(more).items():
-            if name in fixed and value is not self._fixed.get(name) and value != self._fixed.get(name):
-                raise RequestError(f"{name} cannot change in an update. Set it when opening the request.")
-        merged = with_defaults(attrs.evolve(more, **fixed), self._settings)
-        self._settings, request = attrs.evolve(merged, **_PER_PIECE), intake.complete(merged)
-        prompt: Prompt | None
-        if intake.model.speech and request.max_tokens == 0:
-            raise RequestError("an open speech request cannot only read its text. Give max_tokens of 1 or more.")
-        if intake.prompt_field(request) == "prompt_embeds":
-            if intake.model.speech:
-                raise RequestError("an open speech request takes text or token_ids, not prompt_embeds.")
-            prompt = attrs.evolve(intake.embedded(request), continues=self._started)
-        else:
-            prompt = self._feed(request, started=self._started, last=last)
+    def __call__(self, piece: Request, *, last: bool) -> PreparedRequest | None:
+        """The update that this piece makes. None while the pieces so far give the model nothing new to do."""
+        processor = self._processor
+        fields = self._with_settings(validated(piece))
+        request = processor.with_model_defaults(fields)
+        prompt = self._prompt(request, last)
 
         earlier = self._latest
-        update = intake.build(request, prompt or self._placeholder.prompt, earlier.key, earlier.id)
+        update = processor.build(request, prompt or self.placeholder.prompt, earlier.key, earlier.id)
         information = {**earlier.additional_information, **update.additional_information}
-        salt = digest(information) if update.salt else earlier.salt
-        self._latest = attrs.evolve(update, additional_information=information, salt=salt)
-        self._started |= prompt is not None
-        if last and not self._started:
-            raise RequestError("the text is empty. Feed some before calling end.")
-        if prompt:
-            intake.warn(merged, update)
-        return self._latest if prompt else None
+        cache_salt = digest(information) if update.cache_salt else earlier.cache_salt
+        self._latest = attrs.evolve(update, additional_information=information, cache_salt=cache_salt)
+        if prompt is None:
+            if last and not self._started:
+                raise RequestError("the text is empty. Feed some before calling end.")
+            return None
+        self._started = True
+        processor.warn(ResolvedRequest(fields, self._prompter), update)
+        return self._latest
+
+    def _with_settings(self, piece: Request) -> Request:
+        """The piece with the settings that are in force, which its own then become."""
+        fixed = _FIXED_IN_A_TALKER if self._processor.model.speech else _FIXED
+        if piece.text_file is not None:
+            raise RequestError("an open request cannot take text_file. Feed its text, or use stream.")
+        for name, value in given_fields(piece).items():
+            original = self._opened_with.get(name)
+            if name in fixed and value is not original and value != original:
+                raise RequestError(f"{name} cannot change in an update. Set it when opening the request.")
+        fields = with_defaults(attrs.evolve(piece, **fixed), self._settings)
+        self._settings = attrs.evolve(fields, **_PER_PIECE)
+        return fields
+
+    def _prompt(self, request: Request, last: bool) -> Prompt | None:
+        speaks = self._processor.model.speech is not None
+        if speaks and request.max_tokens == 0:
+            raise RequestError("an open speech request cannot only read its text. Give max_tokens of 1 or more.")
+        if self._processor.prompt_field(request) != "prompt_embeds":
+            return self._feed(request, started=self._started, last=last)
+        if speaks:
+            raise RequestError("an open speech request takes text or token_ids, not prompt_embeds.")
+        return attrs.evolve(self._processor.embeds_prompt(request), continues=self._started)

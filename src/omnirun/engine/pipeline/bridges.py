@@ -14,7 +14,9 @@ from omnirun.request.result import Result
 from omnirun.request.segments import LONGEST_UNSPLIT
 from omnirun.request.speakable import Unmarked, Utterances
 
-_USABLE = 0.6  # of a talker's positions. An utterance may be half as long again, and a byte takes about a frame
+# The share of a talker's positions that an utterance's limit may take. An utterance can run to one and a half times
+# its limit, and a byte of text takes about a frame.
+_USABLE = 0.6
 
 
 class Payload(NamedTuple):
@@ -27,18 +29,25 @@ class Payload(NamedTuple):
 
 
 class Bridge(Protocol):
+    """Turns the chunks of one answer into payloads. `last` marks the answer's last chunk."""
+
     def __call__(self, chunk: Result, *, last: bool) -> list[Payload]: ...
 
 
 class TextBridge:
-    def __init__(self, intake: ThinkerInputProcessor, request: PreparedRequest, talker: Request, taken: int) -> None:
+    """For any talker: it gets the answer's text, without reasoning or Markdown, cut into utterances that fit it."""
+
+    def __init__(self, processor: ThinkerInputProcessor, request: PreparedRequest, talker: Request, taken: int) -> None:
         """The talker's prompt has `taken` positions before any text."""
-        ids, model = request.prompt.rows[:, 0], intake.model
-        turn = ids[np.flatnonzero(np.isin(ids, [ABSENT, *model.eos_token_ids])).max(initial=-1) + 1 :]
-        begun = model.vocabulary.decode(turn.tolist()) if model.vocabulary else ""
+        model = processor.model
+        # The prompt may have begun the answer, and with it a <think> block. That is the text after its last EOS.
+        ids = request.prompt.rows[:, 0]
+        last_eos = np.flatnonzero(np.isin(ids, [ABSENT, *model.eos_token_ids])).max(initial=-1)
+        begun = model.vocabulary.decode(ids[last_eos + 1 :].tolist()) if model.vocabulary else ""
         self._unmarked = Unmarked(in_reasoning=begun.rfind("<think>") > begun.rfind("</think>"))
-        limit = max(min(LONGEST_UNSPLIT, int(_USABLE * (intake.speaker.max_len - taken))), 4)
-        limit = sys.maxsize // 2 if talker.split == "none" else limit
+        limit = max(min(LONGEST_UNSPLIT, int(_USABLE * (processor.speaker.max_len - taken))), 4)
+        if talker.split == "none":
+            limit = sys.maxsize // 2
         self._utterances = Utterances(limit, every_sentence=talker.split == "sentence", language=talker.language)
 
     def __call__(self, chunk: Result, *, last: bool) -> list[Payload]:
@@ -47,40 +56,45 @@ class TextBridge:
 
 
 class StateBridge:
-    """The talker holds the thinker's embedding table, so ids stand for embeddings.
+    """For a talker that was trained with its thinker: it gets token ids, and hidden states where audio was heard.
 
-    It reads only tokens that the thinker has fed, and so never an answer's last, which is usually the stop token.
+    The talker holds the thinker's embedding table, so ids stand for embeddings. It reads only tokens that the thinker
+    has fed, and so never an answer's last, which is usually the stop token.
     """
 
     def __init__(self, link: ThinkerLink, request: PreparedRequest, heard: dict[int, Tensor]) -> None:
         """`heard` lasts for the whole request: the hidden states of each feature so far, by its start."""
-        self._link, self._prompt, self._heard = link, request.prompt, heard
+        self._link = link
+        self._prompt = request.prompt
+        self._heard = heard
         self._conversation: Conversation | None = None
         self._unfed: list[int] = []
         self._started = False
 
     def __call__(self, chunk: Result, *, last: bool) -> list[Payload]:
         if self._conversation is None:
-            if (hidden := chunk.tensors.get(RELAYED)) is not None:  # all that was fed, up to the prompt's end
+            if (hidden := chunk.tensors.get(RELAYED)) is not None:  # these end where the prompt ends
                 first = self._prompt.length - len(hidden)
                 new = self._prompt.features_within(first, self._prompt.length)
                 self._heard.update({x.start: hidden[x.start - first : x.end - first] for x in new if x.start >= first})
             self._conversation, self._unfed = _conversation(self._link, self._prompt, self._heard)
         self._unfed += chunk.token_ids
-        fed, self._unfed = self._unfed[:-1], self._unfed[-1:]
+        fed = self._unfed[:-1]
+        self._unfed = self._unfed[-1:]
         self._started |= bool(fed)
         return [Payload("", fed, self._conversation, last)] if fed or (last and self._started) else []
 
 
 def _conversation(link: ThinkerLink, prompt: Prompt, heard: dict[int, Tensor]) -> tuple[Conversation, list[int]]:
-    """Also the start of the answer, if the prompt has one. Turns of the system and earlier answers are left out."""
+    """The user's turns, and the tokens with which the prompt begins the answer, if it does."""
     ids = np.maximum(prompt.rows[: prompt.length, 0], 0)
-    turns = np.maximum.accumulate(np.where(ids == link.turn_id, np.arange(len(ids)), 0))
+    turns = np.maximum.accumulate(np.where(ids == link.turn_id, np.arange(len(ids)), 0))  # where each id's turn began
     of_user = ids[np.minimum(turns + 1, len(ids) - 1)] == link.user_id
     answers = np.flatnonzero((ids[:-1] == link.turn_id) & (ids[1:] == link.assistant_id))
     answer = ids[answers[-1] :].tolist() if len(answers) else [link.turn_id, link.assistant_id]
-    places = np.cumsum(of_user) - 1
+    places = np.cumsum(of_user) - 1  # each position's index once the other turns are left out
     features = tuple(
         Feature.of(int(places[x.start]), x.length, heard[x.start]) for x in prompt.features if of_user[x.start]
     )
+    # The answer opens with three tokens: the turn's mark, the role and a line break.
     return Conversation(ids[of_user].tolist() + answer[:3], features), answer[3:]

@@ -5,27 +5,31 @@ from collections.abc import Iterable
 
 from omnirun import machine
 from omnirun.engine.pipeline.relay import Relay, Stages
-from omnirun.engine.step.loop import Command, FirstAudioSink
-from omnirun.engine.step.request_state import RequestState
+from omnirun.engine.step.protocols import Command, Stop, Submission
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import PROBE
-from omnirun.request.result import FinishReason
 
-# While the talker is behind, the thinker takes several steps in a row, so that each one's weights stay in the cache.
-_LONG_TURN_STEPS, _LONG_TURN_S = 8, 0.05
+# While the talker has work too, the thinker takes several steps in a row, so that its weights stay in the CPU's cache.
+_MAX_BURST_STEPS = 8
+_MAX_BURST_S = 0.05
 
 
 class Pipeline:
-    """A Loop whose trackers are the thinker's."""
+    """The Loop of a thinker and a talker. It uses two StepLoops as any caller would, and a Relay for each request."""
 
     def __init__(self, stages: Stages, max_lead: int) -> None:
-        self.input_processor, self.max_batch = stages.input_processor, stages.thinker.max_batch
-        self.trackers: dict[int, RequestState] = {}
-        self._stages, self._thinker, self._talker, self._max_lead = stages, stages.thinker, stages.talker, max_lead
-        self._relays: dict[int, Relay] = {}
-        self._awake: dict[Relay, None] = {}
+        """A thinker is held back while it is more than `max_lead` characters or tokens ahead of its talker."""
+        self.input_processor = stages.input_processor
+        self.max_batch = stages.thinker.max_batch
+        self._stages = stages
+        self._thinker = stages.thinker
+        self._talker = stages.talker
+        self._max_lead = max_lead
+        self._relays: dict[int, Relay] = {}  # by the thinker's request key
+        self._awake: dict[Relay, None] = {}  # an ordered set of the relays that may have something to do
+        self._held: set[int] = set()  # the keys of the thinkers that are too far ahead
         self._owed_s = 0.0  # to the talker, which gets as much time as the thinker if it has a use for it
-        self._thinker_steps = 0  # left in its turn
+        self._burst_steps = 0  # that the thinker may still take before the talker's next
 
     @property
     def has_work(self) -> bool:
@@ -35,63 +39,70 @@ class Pipeline:
     def failure(self) -> str | None:
         return self._thinker.failure or self._talker.failure
 
-    def set_first_audio_sink(self, sink: FirstAudioSink | None) -> None:
-        self._talker.set_first_audio_sink(sink)
+    @property
+    def has_grammar_threads(self) -> bool:
+        return self._thinker.has_grammar_threads
+
+    def keys(self, request_id: str | None = None) -> list[int]:
+        return [key for key, relay in self._relays.items() if request_id in (None, relay.id)]
 
     def step(self, commands: Iterable[Command] = ()) -> None:
         try:
             with machine.own_modes(self._thinker.device):
                 for command in commands:
                     command(self)
-            self._step_one()
+            self._step_one_stage()
             with machine.own_modes(self._talker.device):
-                self._relay()
+                self._advance_relays()
         except BaseException as error:
-            relays, self._relays, self.trackers = self._relays, {}, {}
-            message = self._thinker.fail(error)
-            self._talker.fail(error)
+            relays = self._relays
+            self._relays = {}
+            stop = self._thinker.fail_all(error)
+            self._talker.fail_all(error)
             for relay in relays.values():
-                relay.stop("error", message)
+                relay.finish(stop)
             self._awake.clear()
+            self._held.clear()
             raise
 
-    def add(self, trackers: Iterable[RequestState]) -> None:
-        for tracker in trackers:
-            self.trackers[tracker.key] = tracker
-            self._relays[tracker.key] = Relay(self._stages, tracker, self._awake.setdefault)
-            self._thinker.add([tracker])
-        if self._talker.failure and not self._talker.has_work:  # an answer without speech would never clear it
-            intake = self._talker.input_processor
-            probe = intake.prepare_merged(intake.merge(PROBE), "", quiet=True)
-            tracker = RequestState(probe, intake.model, 0, lambda result: None, streams=False)
-            tracker.skips_sink = True
-            self._talker.add([tracker])
+    def add(self, submissions: Iterable[Submission]) -> None:
+        for submission in submissions:
+            self._relays[submission.key] = Relay(self._stages, submission, wake=self._awake.setdefault)
+        # Only a step that gives output clears the talker's failure, and these answers may have no speech.
+        if self._talker.failure and not self._talker.has_work:
+            processor = self._talker.input_processor
+            probe = processor.prepare(processor.resolve(PROBE), "", quiet=True)
+            self._talker.add([Submission(request=probe, deliver=lambda result: None)])
 
-    def update(self, tracker: RequestState, request: PreparedRequest | None, *, last: bool) -> None:
-        self._thinker.update(tracker, request, last=last)
+    def update(self, key: int, request: PreparedRequest | None, *, last: bool) -> None:
+        self._thinker.update(key, request, last=last)
 
-    def finish(self, tracker: RequestState, reason: FinishReason, error: str | None = None) -> None:
-        if relay := self._relays.get(tracker.key):
-            relay.stop(reason, error)
+    def finish(self, key: int, stop: Stop) -> None:
+        if relay := self._relays.get(key):
+            relay.finish(stop)
             self._awake[relay] = None
 
-    def _step_one(self) -> None:
-        thinker, talker, started = self._thinker, self._talker, time.perf_counter()
-        if thinker.has_work and (self._thinker_steps or not talker.has_work):
-            thinker.step()
-            self._owed_s = max(self._owed_s, 0) * bool(self._thinker_steps) + time.perf_counter() - started
-            self._thinker_steps = max(self._thinker_steps - 1, 0) if self._owed_s < _LONG_TURN_S else 0
+    def _step_one_stage(self) -> None:
+        started = time.perf_counter()
+        if self._thinker.has_work and (self._burst_steps or not self._talker.has_work):
+            self._thinker.step(held=self._held)
+            # Time is owed only within a burst. Outside one, the talker had no work and so did not wait.
+            owed_before = max(self._owed_s, 0) if self._burst_steps else 0
+            self._owed_s = owed_before + time.perf_counter() - started
+            self._burst_steps = max(self._burst_steps - 1, 0) if self._owed_s < _MAX_BURST_S else 0
         else:
-            talker.step()
+            self._talker.step()
             self._owed_s -= time.perf_counter() - started
-            self._thinker_steps = _LONG_TURN_STEPS if self._owed_s <= 0 and talker.has_work else 0
+            self._burst_steps = _MAX_BURST_STEPS if self._owed_s <= 0 and self._talker.has_work else 0
 
-    def _relay(self) -> None:
+    def _advance_relays(self) -> None:
         for relay in list(self._awake):
             relay.advance()
-            ahead = relay.lead > self._max_lead
-            self._thinker.scheduler.hold(key := relay.thinker.key, ahead)
             if relay.finished:
-                del self._relays[key], self.trackers[key]
-            if relay.finished or not (ahead or relay.has_payloads):
-                del self._awake[relay]
+                del self._relays[relay.key]
+            if not relay.finished and relay.lead > self._max_lead:
+                self._held.add(relay.key)
+            else:
+                self._held.discard(relay.key)
+                if relay.finished or not relay.has_payloads:
+                    del self._awake[relay]

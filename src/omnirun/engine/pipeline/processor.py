@@ -3,53 +3,73 @@
 import attrs
 
 from omnirun.engine.inputs.processor import InputProcessor, refusing
+from omnirun.engine.inputs.resolved import ResolvedRequest
 from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.errors import ConfigError, RequestError
 from omnirun.request.prepared import PreparedRequest, Prompt
 from omnirun.request.request import TALKER_FIELDS, Request, given_fields, with_defaults
 
-RELAYED = "relayed"  # the export that goes to the talker
+RELAYED = "relayed"  # the name of the thinker's export that goes to the talker
 TALKER_EXPORTS = "codes", "waveform"
 
 
+@attrs.frozen(kw_only=True, eq=False)
+class SpokenRequest(PreparedRequest):
+    """A thinker's request whose answer is to be spoken."""
+
+    talker: ResolvedRequest = attrs.field(repr=False)
+
+
 class ThinkerInputProcessor(InputProcessor):
-    def __init__(self, own: InputProcessor, talker: InputProcessor) -> None:
-        super().__init__(own.model, own.defaults, own.cache_positions, own.voices)
-        self.speaker, model, speech = talker, own.model, talker.model.speech
+    """Prepares requests for the thinker, and checks the talker's settings at the same time."""
+
+    def __init__(self, thinker: InputProcessor, talker: InputProcessor) -> None:
+        super().__init__(thinker.model, thinker.settings)
+        self._talker = talker
+        model = thinker.model
+        speech = talker.model.speech
+        if model.speech:
+            raise ConfigError("a thinker writes text, and this one's model speaks. Give it as stages.talker.model.")
         self.link = speech.link if speech and model.has_talker else None  # without one, the talker is given text
-        if self.link and (self.link.width, self.link.vocab_size) != (
-            model.backbone.spec.hidden_size,
-            model.head.outputs,
+        if self.link and (
+            self.link.width != model.backbone.spec.hidden_size or self.link.vocab_size != model.head.outputs
         ):
             raise ConfigError("this talker was trained with another thinker. Give both stages the same model.path.")
         if not (self.link or model.vocabulary):
             raise ConfigError("the thinker has no tokenizer files, so it has no text to speak. Add them.")
 
+    @property
+    def speaker(self) -> InputProcessor:
+        return self._talker
+
     @refusing()
-    def prepare_merged(self, asked: Request, request_id: str, *, quiet: bool = False) -> PreparedRequest:
-        prepared = super().prepare_merged(asked, request_id, quiet=quiet)
-        shared = {name: x for name, x in given_fields(asked).items() if name in (*TALKER_FIELDS, "seed", "priority")}
-        talker = with_defaults(Request(**asked.talker or {}), Request(**shared))
-        if talker.max_tokens == 0:
+    def prepare(self, resolved: ResolvedRequest, request_id: str, *, quiet: bool = False) -> PreparedRequest:
+        prepared = super().prepare(resolved, request_id, quiet=quiet)
+        request = resolved.fields
+        shared = {name: x for name, x in given_fields(request).items() if name in (*TALKER_FIELDS, "seed", "priority")}
+        fields = with_defaults(Request(**request.talker or {}), Request(**shared))
+        if fields.max_tokens == 0:  # the answer is not to be spoken
             return prepared
-        if talker.logprobs is not None:
+        if fields.logprobs is not None:
             raise RequestError("a result has only the thinker's logprobs. Remove the talker's.")
-        if self.link and talker.split and not quiet:
+        if self.link and fields.split and not quiet:
             self._warn_once("this model ignores the request field 'split'")
-        exports = [*(talker.export or ()), *(name for name in asked.export or () if name in TALKER_EXPORTS)]
-        talker = self.speaker.merge(attrs.evolve(talker, export=exports))
-        StreamingInput(self.speaker, talker, request_id)  # it checks them now
-        return attrs.evolve(prepared, talker=talker)
+        exports = [*(fields.export or ()), *(name for name in request.export or () if name in TALKER_EXPORTS)]
+        talker = self._talker.resolve(attrs.evolve(fields, export=exports))
+        # Opening a request that is never submitted checks the talker's settings before the thinker starts.
+        StreamingInput(self._talker, talker.fields, request_id, prompter=talker.prompter)
+        return SpokenRequest(**attrs.asdict(prepared, recurse=False), talker=talker)
 
     def build(self, request: Request, prompt: Prompt, key: int, request_id: str) -> PreparedRequest:
-        own = [name for name in request.export or () if name not in TALKER_EXPORTS]
-        prepared = super().build(attrs.evolve(request, export=own), prompt, key, request_id)
+        """Where the thinker hears audio, it also exports the hidden states that its talker reads."""
+        own_exports = [name for name in request.export or () if name not in TALKER_EXPORTS]
+        prepared = super().build(attrs.evolve(request, export=own_exports), prompt, key, request_id)
         if not (self.link and prompt.features):
             return prepared
-        export = prepared.export if own else attrs.evolve(prepared.export, positions="prompt")
+        export = prepared.export if own_exports else attrs.evolve(prepared.export, positions="prompt")
         if export.positions not in ("all", "prompt"):
             raise RequestError("the talker reads the thinker's states for audio. Use export_positions all or prompt.")
         return attrs.evolve(prepared, export=attrs.evolve(export, layers={**export.layers, RELAYED: self.link.layer}))
 
-    def warn(self, asked: Request, prepared: PreparedRequest) -> None:
-        super().warn(attrs.evolve(asked, talker=None, **dict.fromkeys(TALKER_FIELDS)), prepared)
+    def warn(self, resolved: ResolvedRequest, prepared: PreparedRequest) -> None:
+        super().warn(resolved.with_fields(talker=None, **dict.fromkeys(TALKER_FIELDS)), prepared)

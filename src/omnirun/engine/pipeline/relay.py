@@ -1,6 +1,5 @@
 """One request on its way through both stages."""
 
-import time
 from collections import deque
 from collections.abc import Callable
 
@@ -9,15 +8,19 @@ import numpy as np
 from torch import Tensor
 
 from omnirun.engine.frontend.narration import derived_seed
+from omnirun.engine.inputs.resolved import ResolvedRequest
 from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.engine.pipeline.bridges import Bridge, Payload, StateBridge, TextBridge
-from omnirun.engine.pipeline.processor import RELAYED, TALKER_EXPORTS, ThinkerInputProcessor
+from omnirun.engine.pipeline.processor import RELAYED, TALKER_EXPORTS, SpokenRequest, ThinkerInputProcessor
 from omnirun.engine.step.loop import StepLoop
+from omnirun.engine.step.protocols import ABORT, Stop, Submission
 from omnirun.engine.step.request_state import RequestState
-from omnirun.errors import RequestError
+from omnirun.engine.step.stopwatch import Stopwatch
+from omnirun.errors import Failure, RequestError
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
-from omnirun.request.result import FinishReason, Result, join
+from omnirun.request.result import Result, join
+from omnirun.scheduler.status import RequestStatus
 
 
 @attrs.frozen
@@ -29,33 +32,55 @@ class Stages:
 
 @attrs.define
 class _Utterance:
-    opening: StreamingInput
-    tracker: RequestState
+    """An open request of the talker. A long answer is spoken as several, one after another."""
+
+    input: StreamingInput
+    state: RequestState  # only to be read
     opened_ms: float
     has_all_text: bool = False
 
+    @property
+    def finished(self) -> bool:
+        return self.state.status is RequestStatus.FINISHED
+
+    @property
+    def takes_text(self) -> bool:
+        """An update costs about as much whatever it holds, so text gathers in the relay while one is queued."""
+        return not self.has_all_text and (self.finished or not self.state.updates)
+
 
 class Relay:
-    """It takes the place of its thinker's reader. Both stages only leave their chunks here, for `advance`."""
+    """Submits a request to the thinker, feeds the answer to the talker, and delivers the output of both.
 
-    def __init__(self, stages: Stages, thinker: RequestState, wake: Callable[["Relay"], None]) -> None:
-        self.thinker, self.finished = thinker, False
-        self._stages, self._wake, self._settings = stages, wake, thinker.request.talker
-        self._deliver, self._streams = thinker.deliver, thinker.streams
-        thinker.deliver, thinker.streams = self._on_text, True
-        self._written: deque[tuple[Result, PreparedRequest]] = deque()
-        self._spoken: deque[Result] = deque()
+    The stages only leave their chunks here and call `wake`. The work is done in `advance`, between steps.
+    """
+
+    def __init__(self, stages: Stages, submission: Submission, wake: Callable[["Relay"], None]) -> None:
+        request = submission.request
+        self.key = submission.key
+        self.id = request.id
+        self.finished = False
+        self._stages = stages
+        self._submission = submission
+        self._wake = wake
+        self._talker_request = request.talker if isinstance(request, SpokenRequest) else None
+        self._stopwatch = Stopwatch()
+
+        self._text_chunks: deque[tuple[Result, PreparedRequest]] = deque()  # each with the request of its turn
+        self._turn_end: Result | None = None  # the last chunk of an answer, which waits for the end of its speech
         self._bridge: Bridge | None = None
-        self._heard: dict[int, Tensor] = {}
-        self._payloads: deque[Payload] = deque()
-        self._waiting = 0  # their characters and tokens
+        self._feature_states: dict[int, Tensor] = {}  # see StateBridge
+        self._payloads: deque[Payload] = deque()  # what the talker has yet to be given
+        self._payloads_size = 0  # their characters and tokens
+
         self._utterance: _Utterance | None = None
-        self._utterances = 0
-        self._ending: Result | None = None  # the end of an answer, which waits for the end of its speech
-        self._capped = False
-        self._held: list[Result] = []
-        self._submitted = time.perf_counter()
-        self._first_output_ms: float | None = None
+        self._num_utterances = 0
+        self._speech_chunks: deque[Result] = deque()
+        self._speech_was_capped = False
+        self._held_chunks: list[Result] = []  # for a caller who wants one result
+
+        stages.thinker.add([attrs.evolve(submission, deliver=self._on_text, streams=True, first_audio_sink=None)])
+        self._thinker = stages.thinker.requests[self.key]  # only to be read
 
     @property
     def has_payloads(self) -> bool:
@@ -64,148 +89,168 @@ class Relay:
     @property
     def lead(self) -> int:
         """The characters or tokens that the thinker has written, and the talker could read but has not."""
-        waiting = self._waiting
-        if self._utterance and not ((tracker := self._utterance.tracker).segment_end or tracker.finish_reason):
-            prompt = (tracker.updates[-1] if tracker.updates else tracker.request).prompt
-            waiting += max(len(prompt.rows) - prompt.length - tracker.frames, 0)
-        return waiting
+        return self._payloads_size + (self._utterance.state.num_unread_rows if self._utterance else 0)
 
     def advance(self) -> None:
         try:
-            while not self.finished and self._advance():
+            while not self.finished and self._do_one_thing():
                 pass
         except RequestError as error:
-            self.stop("error", f"talker: {error}")
+            self.finish(Stop.error(Failure("request", str(error)).within("talker")))
 
-    def stop(self, reason: FinishReason, error: str | None = None) -> None:
+    def finish(self, stop: Stop) -> None:
         """Ends both stages. The caller keeps what they have made."""
         if self.finished:
             return
-        self._stages.thinker.finish(self.thinker, "abort")
+        self._stages.thinker.finish(self.key, ABORT)
         if self._utterance:
-            self._stages.talker.finish(self._utterance.tracker, "abort")
-        for chunk, _ in self._written:
-            self._put_text(chunk)
-        for chunk in self._spoken:
-            self._put_speech(chunk)
+            self._stages.talker.finish(self._utterance.state.key, ABORT)
+        for chunk, _ in self._text_chunks:
+            self._deliver_text(chunk)
+        for chunk in self._speech_chunks:
+            self._deliver_speech(chunk)
         self.finished = True
-        self._put(Result(id="", finish_reason=reason, error=error, total_ms=self._elapsed_ms()))
+        self._deliver(stop.applied_to(Result(id=self.id)))
 
-    def _advance(self) -> bool:
-        """Does one thing, and says whether there was one to do."""
+    def _on_text(self, chunk: Result) -> None:
+        self._text_chunks.append((chunk, self._thinker.request))
+        self._wake(self)
+
+    def _on_speech(self, chunk: Result) -> None:
+        self._speech_chunks.append(chunk)
+        self._wake(self)
+
+    def _do_one_thing(self) -> bool:
+        """Returns whether there was a thing to do."""
         utterance = self._utterance
-        if self._spoken:
-            self._put_speech(chunk := self._spoken.popleft())
-            self._capped |= chunk.finish_reason == "length"
-            if chunk.finish_reason in ("error", "abort"):
-                self.stop(chunk.finish_reason, chunk.error and f"talker: {chunk.error}")
-        elif self._written and not self._ending:
-            self._read(*self._written.popleft())
-        elif utterance and utterance.has_all_text and utterance.tracker.finish_reason:
+        if self._speech_chunks:
+            self._take_speech(self._speech_chunks.popleft())
+        elif self._text_chunks and not self._turn_end:
+            self._take_text(*self._text_chunks.popleft())
+        elif utterance and utterance.has_all_text and utterance.finished:
             self._utterance = None
-        elif self._payloads and not (utterance and (utterance.has_all_text or self._is_supplied(utterance))):
-            self._feed(utterance or self._open(self._payloads[0]))
-        elif self._ending and not (utterance or self._payloads):
-            ending, capped, self._ending = self._ending, self._capped, None
-            if ending.finish_reason:
-                self.stop("length" if capped else ending.finish_reason)
-            else:
-                self._capped = False
-                self._put(Result(id="", segment_end="length" if capped else ending.segment_end))
+        elif self._payloads and (utterance is None or utterance.takes_text):
+            self._feed(utterance or self._open_utterance(self._payloads[0]))
+        elif self._turn_end and not utterance and not self._payloads:
+            self._end_turn(self._turn_end)
         else:
             return False
         return True
 
-    def _is_supplied(self, utterance: _Utterance) -> bool:
-        """An update costs about as much whatever it holds, so text gathers here while one waits."""
-        return bool(utterance.tracker.updates) and not utterance.tracker.finish_reason
-
-    def _read(self, chunk: Result, request: PreparedRequest) -> None:
-        self._put_text(chunk)
-        if chunk.finish_reason in ("error", "abort"):
-            self.stop(chunk.finish_reason, chunk.error)
+    def _take_speech(self, chunk: Result) -> None:
+        self._deliver_speech(chunk)
+        stop = Stop.of(chunk)
+        if stop is None:
             return
-        last = bool(chunk.finish_reason or chunk.segment_end)
-        if self._settings:
-            self._bridge = self._bridge or self._new_bridge(request, self._settings)
-            self._payloads += (payloads := self._bridge(chunk, last=last))
-            self._waiting += sum(len(payload.text) + len(payload.token_ids) for payload in payloads)
+        if stop.failure:
+            self.finish(Stop.error(stop.failure.within("talker")))
+        elif stop.reason == "abort":
+            self.finish(stop)
+        elif stop.reason == "length":
+            self._speech_was_capped = True
+
+    def _take_text(self, chunk: Result, request: PreparedRequest) -> None:
+        self._deliver_text(chunk)
+        stop = Stop.of(chunk)
+        if stop and stop.reason in ("error", "abort"):
+            self.finish(stop)
+            return
+        last = bool(stop or chunk.segment_end)
+        if self._talker_request:
+            self._bridge = self._bridge or self._new_bridge(request, self._talker_request)
+            payloads = self._bridge(chunk, last=last)
+            self._payloads += payloads
+            self._payloads_size += sum(len(payload.text) + len(payload.token_ids) for payload in payloads)
         if last:
-            self._ending, self._bridge = chunk, None
+            self._turn_end = chunk
+            self._bridge = None
 
-    def _new_bridge(self, request: PreparedRequest, settings: Request) -> Bridge:
-        intake = self._stages.input_processor
-        if intake.link:
-            return StateBridge(intake.link, request, self._heard)
-        taken = intake.speaker.model.prompter(attrs.evolve(intake.speaker.complete(settings), token_ids=[0])).length
-        return TextBridge(intake, request, settings, taken)
+    def _end_turn(self, last_text: Result) -> None:
+        """An answer has been written and spoken."""
+        capped = self._speech_was_capped
+        self._turn_end = None
+        self._speech_was_capped = False
+        if last_text.finish_reason:
+            self.finish(Stop("length" if capped else last_text.finish_reason))
+        else:
+            self._deliver(Result(id=self.id, segment_end="length" if capped else last_text.segment_end))
 
-    def _open(self, first: Payload) -> _Utterance:
-        intake, settings = self._stages.input_processor, self._settings or Request()
-        seeded = attrs.evolve(settings, seed=derived_seed(settings.seed or 0, self._utterances, 0))
-        feed = intake.link.open(first.conversation) if intake.link and first.conversation else None
-        opening = StreamingInput(intake.speaker, seeded, self.thinker.request.id, feed)
-        tracker = opening.track(self._on_speech)
-        tracker.skips_sink, tracker.streams = self._utterances > 0, self._streams
-        self._utterance, self._utterances = _Utterance(opening, tracker, self._elapsed_ms()), self._utterances + 1
-        self._stages.talker.add([tracker])
+    def _new_bridge(self, request: PreparedRequest, talker: ResolvedRequest) -> Bridge:
+        processor = self._stages.input_processor
+        if processor.link:
+            return StateBridge(processor.link, request, self._feature_states)
+        no_text = attrs.evolve(processor.speaker.with_model_defaults(talker.fields), token_ids=[0])
+        return TextBridge(processor, request, talker.fields, talker.prompter(no_text).length)
+
+    def _open_utterance(self, first: Payload) -> _Utterance:
+        processor = self._stages.input_processor
+        talker = self._talker_request
+        assert talker, "only an answer that is spoken has payloads"
+        fields = attrs.evolve(talker.fields, seed=derived_seed(talker.fields.seed or 0, self._num_utterances, 0))
+        feed = processor.link.open(first.conversation) if processor.link and first.conversation else None
+        talker_input = StreamingInput(processor.speaker, fields, self.id, prompter=talker.prompter, feed=feed)
+        submission = Submission(
+            request=talker_input.placeholder,
+            deliver=self._on_speech,
+            streams=self._submission.streams,
+            is_open=True,
+            first_audio_sink=None if self._num_utterances else self._submission.first_audio_sink,
+        )
+        self._stages.talker.add([submission])
+        state = self._stages.talker.requests[submission.key]
+        self._utterance = _Utterance(talker_input, state, self._stopwatch.elapsed_ms())
+        self._num_utterances += 1
         return self._utterance
 
     def _feed(self, utterance: _Utterance) -> None:
-        text, token_ids = "", []
+        """Give the utterance all the payloads that belong to it, as one update."""
+        text = ""
+        token_ids = []
         while self._payloads and not utterance.has_all_text:
             payload = self._payloads.popleft()
-            text, utterance.has_all_text = text + payload.text, payload.last
+            text += payload.text
             token_ids += payload.token_ids
-        self._waiting -= len(text) + len(token_ids)
-        if not utterance.tracker.finish_reason:  # a talker may stop before its text does
-            piece, last = Request(text=text or None, token_ids=token_ids or None), utterance.has_all_text
-            self._stages.talker.update(utterance.tracker, utterance.opening(piece, last=last), last=last)
+            utterance.has_all_text = payload.last
+        self._payloads_size -= len(text) + len(token_ids)
+        if not utterance.finished:  # a talker may stop before its text does
+            last = utterance.has_all_text
+            update = utterance.input(Request(text=text or None, token_ids=token_ids or None), last=last)
+            self._stages.talker.update(utterance.state.key, update, last=last)
 
-    def _on_text(self, chunk: Result) -> None:
-        self._written.append((chunk, self.thinker.request))
-        self._wake(self)
-
-    def _on_speech(self, chunk: Result) -> None:
-        self._spoken.append(chunk)
-        self._wake(self)
-
-    def _put_text(self, chunk: Result) -> None:
+    def _deliver_text(self, chunk: Result) -> None:
         tensors = {name: x for name, x in chunk.tensors.items() if name != RELAYED}
+        if chunk.token_ids and not self._talker_request:
+            self._stopwatch.note_output()
         if chunk.token_ids or chunk.text or tensors:
-            self._put(
-                Result(id="", text=chunk.text, token_ids=chunk.token_ids, logprobs=chunk.logprobs, tensors=tensors)
+            self._deliver(
+                Result(id=self.id, text=chunk.text, token_ids=chunk.token_ids, logprobs=chunk.logprobs, tensors=tensors)
             )
 
-    def _put_speech(self, chunk: Result) -> None:
+    def _deliver_speech(self, chunk: Result) -> None:
         tensors = {name if name in TALKER_EXPORTS else f"talker.{name}": x for name, x in chunk.tensors.items()}
-        if self._first_output_ms is None and self._utterance and chunk.first_output_ms is not None:
-            self._first_output_ms = self._utterance.opened_ms + chunk.first_output_ms
+        if self._utterance and chunk.first_output_ms is not None:
+            self._stopwatch.note_output(self._utterance.opened_ms + chunk.first_output_ms)
         if tensors or (chunk.audio is not None and len(chunk.audio)):
-            self._put(Result(id="", audio=chunk.audio, tensors=tensors))
+            self._deliver(Result(id=self.id, audio=chunk.audio, tensors=tensors))
 
-    def _put(self, chunk: Result) -> None:
-        request, intake = self.thinker.request, self._stages.input_processor
-        audio, speech = np.empty(0, np.float32) if chunk.audio is None else chunk.audio, intake.speaker.model.speech
-        if self._first_output_ms is None and chunk.token_ids and not self._settings:
-            self._first_output_ms = self._elapsed_ms()
+    def _deliver(self, chunk: Result) -> None:
+        """Every chunk has both text and audio, even if one of them is empty."""
+        processor = self._stages.input_processor
+        sampling = self._thinker.request.sampling
+        speech = processor.speaker.model.speech
         chunk = attrs.evolve(
             chunk,
-            id=request.id,
-            index=self.thinker.index,
-            seed=request.sampling.seed,
-            text=chunk.text or ("" if intake.model.vocabulary else None),
-            logprobs=chunk.logprobs or (None if request.sampling.logprobs is None else []),
-            audio=audio,
+            index=self._submission.index,
+            seed=sampling.seed,
+            text=chunk.text or ("" if processor.model.vocabulary else None),
+            logprobs=chunk.logprobs or (None if sampling.logprobs is None else []),
+            audio=np.empty(0, np.float32) if chunk.audio is None else chunk.audio,
             sample_rate=speech.codec.sample_rate if speech else None,
-            first_output_ms=self._first_output_ms,
         )
-        if self._streams:
-            self._deliver(chunk)
+        chunk = self._stopwatch.stamp(chunk)
+        if self._submission.streams:
+            self._submission.deliver(chunk)
             return
-        self._held.append(chunk)
+        self._held_chunks.append(chunk)
         if self.finished:
-            self._deliver(join(self._held))
-
-    def _elapsed_ms(self) -> float:
-        return 1e3 * (time.perf_counter() - self._submitted)
+            self._submission.deliver(join(self._held_chunks))

@@ -9,12 +9,12 @@ from omnirun.models.api import Model
 
 
 def count_blocks(config: EngineConfig, model: Model, device: torch.device, reserved: int = 0) -> int:
-    """`reserved` bytes stay free, for steps and graphs."""
+    """The size of the KV cache, if `reserved` bytes are to stay free for steps and graphs."""
     cache = config.cache
-    usable = config.scheduler.max_batch * -(-model.max_len // cache.block_size)
+    most_ever_used = config.scheduler.max_batch * -(-model.max_len // cache.block_size)
     block_bytes = cache.block_size * model.backbone.bytes_per_position
     blocks_in_memory = max((machine.memory_bytes(device) - reserved) // block_bytes - 1, 0)  # less the scratch block
-    count = cache.num_blocks or min(usable, int(cache.memory_fraction * blocks_in_memory))
+    count = cache.num_blocks or min(most_ever_used, int(cache.memory_fraction * blocks_in_memory))
     if not 0 < count <= blocks_in_memory:
         beside = f" beside the {reserved >> 20:,} MiB that steps need (see scheduler.max_batch)" if reserved else ""
         raise ConfigError(
@@ -25,7 +25,7 @@ def count_blocks(config: EngineConfig, model: Model, device: torch.device, reser
 
 
 def count_idle_blocks(cache: CacheConfig, model: Model, device: torch.device, num_blocks: int) -> int:
-    """The host commits the cache's memory only as it is used, so there a prefix cache without a limit would grow."""
+    """On a CPU there is a limit by default, because the host commits the cache's memory only as it is used."""
     if not cache.prefix:
         return 0
     if cache.prefix_mb is None and device.type == "cuda":

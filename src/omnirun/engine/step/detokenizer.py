@@ -28,9 +28,12 @@ def prompt_context(request: PreparedRequest, decode: Decode) -> list[int]:
 
 
 class Detokenizer:
+    """Decodes one turn's tokens incrementally, and looks for its stop strings."""
+
     def __init__(self, decode: Decode, stops: Sequence[str], context: Sequence[int] = ()) -> None:
         """The text is what the added tokens append to that of `context`."""
-        self._decode, self._stops = decode, stops
+        self._decode = decode
+        self._stops = stops
         # A token's text can depend on the ones before it, so the last decoded ones are decoded again with the new.
         self._context = list(context)
         self._at_start = True
@@ -49,18 +52,23 @@ class Detokenizer:
         found = [at for stop in self._stops if (at := text.find(stop, max(old - len(stop) + 1, 0))) >= 0]
         if not (found and may_stop):
             return False
-        self._text, self._new = text[: min(found)], []
+        self._text = text[: min(found)]
+        self._new = []
         return True
 
     def take(self, *, last: bool) -> str:
         """New text. Unless it is the `last`, half a character and the start of a possible stop string are held back."""
         partial = self._absorb()
         if last:
-            text, self._text, self._new = self._text + partial, "", []
+            text = self._text + partial
+            self._text = ""
+            self._new = []
             return text
-        starts = range(max(len(self._text) - max(map(len, self._stops), default=0), 0), len(self._text))
+        longest_stop = max(map(len, self._stops), default=0)
+        starts = range(max(len(self._text) - longest_stop, 0), len(self._text))
         cut = next((at for at in starts if any(s.startswith(self._text[at:]) for s in self._stops)), len(self._text))
-        text, self._text = self._text[:cut], self._text[cut:]
+        text = self._text[:cut]
+        self._text = self._text[cut:]
         return text
 
     def _absorb(self) -> str:
@@ -81,7 +89,8 @@ class Detokenizer:
         return ""
 
     def _decode_new(self) -> str:
-        before, after = self._decode(self._context), self._decode(self._context + self._new)
+        before = self._decode(self._context)
+        after = self._decode(self._context + self._new)
         if after.startswith(before):
             return after[len(before) :]
         if before.endswith(_BROKEN):  # the prompt ends inside a character, which has at most four bytes

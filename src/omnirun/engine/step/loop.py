@@ -1,264 +1,252 @@
 """Schedule, execute, sample, deliver."""
 
-import itertools
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Set
+from typing import NamedTuple
 
 import attrs
 
 from omnirun import machine
 from omnirun.engine.inputs.processor import InputProcessor
+from omnirun.engine.step import drafts
 from omnirun.engine.step.grammar_masks import GrammarMasks
-from omnirun.engine.step.request_state import RequestState
-from omnirun.errors import RequestError
+from omnirun.engine.step.protocols import Command, Connector, Stop, Submission
+from omnirun.engine.step.request_state import Input, RequestState
+from omnirun.errors import Failure, RequestError
 from omnirun.request.prepared import PreparedRequest
-from omnirun.request.result import FinishReason, Samples
-from omnirun.runner.output import AsyncModelRunnerOutput, ModelRunnerOutput
+from omnirun.runner.output import AsyncModelRunnerOutput
 from omnirun.runner.runner import Runner
 from omnirun.runner.user_code import blame
 from omnirun.scheduler.output import SchedulerOutput
 from omnirun.scheduler.scheduler import Scheduler
+from omnirun.scheduler.status import RequestStatus
 from omnirun.threads import ThreadGovernor
 
-Command = Callable[["Loop"], object]
-FirstAudioSink = Callable[[str, Samples, int], bool]
+
+class _InFlight(NamedTuple):
+    """A step that has been launched, and whose output the host has not read."""
+
+    keys: list[int]
+    output: AsyncModelRunnerOutput
+    failures: dict[int, Failure]  # the connector's
 
 
-class Loop(Protocol):
-    """What an engine drives. It is not thread-safe: other threads reach it through the commands that `step` takes."""
+class _Stopped(NamedTuple):
+    """The requests whose turns ended with a step."""
 
-    max_batch: int
-    trackers: dict[int, RequestState]
-
-    @property
-    def input_processor(self) -> InputProcessor: ...
-
-    @property
-    def has_work(self) -> bool: ...
-
-    @property
-    def failure(self) -> str | None:
-        """What broke a step, until a later one has given output."""
-
-    def step(self, commands: Iterable[Command] = ()) -> None: ...
-
-    def add(self, trackers: Iterable[RequestState]) -> None: ...
-
-    def update(self, tracker: RequestState, request: PreparedRequest | None, *, last: bool) -> None: ...
-
-    def finish(self, tracker: RequestState, reason: FinishReason, error: str | None = None) -> None: ...
-
-    def set_first_audio_sink(self, sink: FirstAudioSink | None) -> None: ...
-
-
-def abort(loop: Loop, trackers: Iterable[RequestState]) -> None:
-    for tracker in list(trackers):
-        loop.finish(tracker, "abort")
-
-
-class _Endings(NamedTuple):
-    """The segments that ended with a step, and the last output of those that end their requests."""
-
-    reasons: dict[int, FinishReason]
-    tails: AsyncModelRunnerOutput | None = None
+    stops: dict[int, Stop]
+    last_output: AsyncModelRunnerOutput | None = None  # the final audio and exports of those that are finishing
 
 
 class StepLoop:
-    """The Loop of one model."""
+    """The Loop of one model, like vLLM's EngineCore. It owns the state of each of its requests."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, intake: InputProcessor) -> None:
-        self.scheduler, self.runner, self.input_processor = scheduler, runner, intake
-        self.trackers: dict[int, RequestState] = {}
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, input_processor: InputProcessor, connector: Connector | None = None
+    ) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self.input_processor = input_processor
+        self.requests: dict[int, RequestState] = {}  # by key, until they finish
         self.failure: str | None = None
         self.max_batch = scheduler.config.max_batch
-        self._first_audio_sink: FirstAudioSink | None = None
-        drafter, overlap = runner.parts.drafter, scheduler.config.overlap
-        self._drafter = drafter if drafter and drafter.max_tokens else None
         self.device = runner.context.device
-        self._overlap = (self.device.type == "cuda" if overlap is None else overlap) and not self._drafter
+        self._model = runner.context.model
+        self._connector = connector
+        drafter = runner.parts.drafter
+        self._drafter = drafter if drafter and drafter.max_tokens else None
+        overlap = self.device.type == "cuda" if scheduler.config.overlap is None else scheduler.config.overlap
+        self._overlap = overlap and not self._drafter  # a drafter needs each step's tokens before the next is planned
         self._threads = ThreadGovernor()
-        self._masks = GrammarMasks(scheduler)
-        self._unread: tuple[list[int], AsyncModelRunnerOutput] | None = None
+        self._masks = GrammarMasks()
+        self._in_flight: _InFlight | None = None
 
     @property
     def has_work(self) -> bool:
-        return self._unread is not None or self.scheduler.has_work
+        return self._in_flight is not None or self.scheduler.has_work
 
-    def step(self, commands: Iterable[Command] = ()) -> None:
+    @property
+    def has_grammar_threads(self) -> bool:
+        return any(state.matcher for state in self.requests.values())
+
+    def keys(self, request_id: str | None = None) -> list[int]:
+        return [key for key, state in self.requests.items() if request_id in (None, state.request.id)]
+
+    def counts(self) -> dict[str, int]:
+        counts = attrs.asdict(self.scheduler.counts) | attrs.asdict(self.runner.parts.capture.counts)
+        return counts | self._connector.counts() if self._connector else counts
+
+    def add(self, submissions: Iterable[Submission]) -> None:
+        for submission in submissions:
+            sequence = self.scheduler.add(submission.request, has_prompt=not submission.is_open)
+            self.requests[submission.key] = RequestState(submission, sequence, self._model)
+
+    def update(self, key: int, request: PreparedRequest | None, *, last: bool) -> None:
+        """Updates take effect in order, each when the turn before it has ended, so their timing changes no output."""
+        state = self.requests.get(key)
+        if state is None:
+            return
+        if request and state.status is RequestStatus.WAITING_FOR_PROMPT:
+            self.scheduler.start(request)
+            state.begin_turn()
+        elif request:
+            state.queue_update(request)
+        if last:
+            state.updates.append(Input.END)
+        if state.status.is_paused:
+            self._next_turn(state)
+
+    def finish(self, key: int, stop: Stop) -> None:
+        if state := self.requests.get(key):
+            self.scheduler.finish(key)
+            state.deliver(stop)
+            del self.requests[key]
+
+    def step(self, commands: Iterable[Command] = (), held: Set[int] = frozenset()) -> None:
+        """The running requests whose keys are `held` sit this step out. They still count as work."""
         try:
             with machine.own_modes(self.device), self._threads.limiting():
                 for command in commands:
                     command(self)
-                self._step()
+                self._step(held)
         except BaseException as error:
-            self.fail(error)
+            self.fail_all(error)
             raise
 
-    def counts(self) -> dict[str, int]:
-        return attrs.asdict(self.scheduler.counts) | attrs.asdict(self.runner.parts.capture.counts)
-
-    def fail(self, error: BaseException) -> str:
+    def fail_all(self, error: BaseException) -> Stop:
         """Half a step cannot be resumed. Failing its requests leaves an engine that works, after Ctrl-C too."""
-        self._unread, failed, self.trackers = None, self.trackers, {}
         self.failure = type(error).__name__
-        message = f"the step was cut short by {self.failure}. Submit the request again."
+        stop = Stop.error(Failure("engine", f"the step was cut short by {self.failure}. Submit the request again."))
+        failed = self.requests
+        self.requests = {}
+        self._in_flight = None
         self.scheduler.clear()
-        for tracker in failed.values():
-            tracker.finish_reason, tracker.error = "error", message
-            tracker.emit()
+        for state in failed.values():
+            state.deliver(stop)
         self.runner.reset()
-        return message
+        return stop
 
-    def set_first_audio_sink(self, sink: FirstAudioSink | None) -> None:
-        self._first_audio_sink = sink
+    def _step(self, held: Set[int]) -> None:
+        """Without overlap, no step is in flight at the start, and only the last `_read_output` finds one."""
+        if self._in_flight and self.scheduler.may_preempt:  # a request must have all its tokens before it is preempted
+            self._end_turns(self._read_output())
+        plan = self.scheduler.schedule(held=self._masks.still_late(self.requests) | held)
+        failures = self._execute(plan)
 
-    def add(self, trackers: Iterable[RequestState]) -> None:
-        """A request whose input has not ended starts with its first update."""
-        for tracker in trackers:
-            self.trackers[tracker.key] = tracker
-            if tracker.input_ended:
-                self.scheduler.add(tracker.request)
-
-    def update(self, tracker: RequestState, request: PreparedRequest | None, *, last: bool) -> None:
-        """Updates take effect in order, each when the request has run out of work, so their timing changes nothing."""
-        if tracker.finish_reason:
-            return
-        tracker.input_ended = last
-        if request and tracker.key not in self.scheduler.sequences:
-            tracker.begin_segment(request)
-            self.scheduler.add(request)
-        elif request:
-            if tracker.updates and _only_extends(request, tracker.updates[-1]):
-                tracker.updates.pop()
-            tracker.updates.append(request)
-        if tracker.segment_end:
-            self._resume(tracker)
-
-    def finish(self, tracker: RequestState, reason: FinishReason, error: str | None = None) -> None:
-        if tracker.finish_reason is None:
-            self.scheduler.finish(tracker.key)
-            tracker.error = tracker.error or error
-            tracker.finish_reason = "error" if tracker.error else reason
-            tracker.emit()
-            self.trackers.pop(tracker.key, None)
-
-    def _step(self) -> None:
-        if self._unread and self.scheduler.may_preempt:
-            self._end(self._read())
-        self._masks.recall()
-        plan = self.scheduler.schedule()
-        self._draft(plan)
-        self._execute(plan)
-        # With overlap, the device is busy with this step's backbone while the host reads the step before,
-        # and with its sampling while the host waits for the last audio of the requests that ended there.
-        ended = self._read()
+        # With overlap, the host reads the step before while the device runs this step's forward.
+        stopped = self._read_output()
         if not plan.num_scheduled_tokens:
-            self._end(ended)
+            self._end_turns(stopped)
             self._masks.wait()
             return
-        going = [key for key in plan.num_scheduled_tokens if key not in ended.reasons]
-        masks, late = self._masks.collect([self.trackers[key] for key in going], plan)
-        output = self.runner.sample_tokens(masks, [*ended.reasons, *late])
-        self._unread = [key for key in going if key not in late], output
-        self._end(ended)
-        # First audio that has reached the host does not wait for the next step to be launched.
-        if not self._overlap or (any(not self.trackers[key].samples for key in output.audio_keys) and output.ready):
-            self._end(self._read())
 
-    def _execute(self, plan: SchedulerOutput) -> None:
-        self.runner.execute_model(plan)
+        keys = [key for key in plan.num_scheduled_tokens if key not in stopped.stops]
+        masks, late = self._masks.collect(self.requests[key] for key in keys)
+        for key in late:
+            self.scheduler.rewind(key, plan)
+        output = self.runner.sample_tokens(masks, skipped=late.union(stopped.stops))
+        self._in_flight = _InFlight([key for key in keys if key not in late], output, failures)
+        # With overlap, the host waits for the last audio of those that stopped while the device samples.
+        self._end_turns(stopped)
 
-    def _draft(self, plan: SchedulerOutput) -> None:
-        if self._drafter is None:
-            return
-        vocab = range(self.runner.context.vocab_size)
-        for key, start in zip(plan.cached_requests.keys, plan.cached_requests.num_computed_tokens, strict=True):
-            sequence = self.scheduler.sequences[key]
-            sampling, export = sequence.request.sampling, sequence.request.export
-            # The host would learn too late that a stop string had cut a draft short to keep its rows out of an export.
-            unsafe = sampling.grammar or (sampling.stop and export.by_position)
-            # A pipeline takes the rows that come with the first token to end at the prompt's end.
-            hearing = sequence.request.prompt.features and start < sequence.request.prompt.length
-            if start == sequence.num_known - 1 and not (unsafe or hearing):
-                try:
-                    guesses = map(int, self._drafter(sequence.rows[: sequence.num_known, 0]))
-                    usable = itertools.islice(guesses, self.scheduler.config.max_step_tokens)
-                    drafts = list(itertools.takewhile(vocab.__contains__, usable))
-                except BaseException as error:
-                    self.trackers[key].error = blame("the drafter", error)
-                else:
-                    self.scheduler.add_drafts(key, drafts, plan)
+        if not self._overlap or self._first_audio_is_ready(output):
+            self._end_turns(self._read_output())
 
-    def _read(self) -> _Endings:
-        """Deliver the unread step, if any. `_end` must follow, before the next plan."""
-        if self._unread is None:
-            return _Endings({})
-        (keys, pending), self._unread = self._unread, None
-        output, reasons, frames = pending.get_output(), {}, {}
+    def _execute(self, plan: SchedulerOutput) -> dict[int, Failure]:
+        """Run the forward. Returns the connector's failures, by request key."""
+        if self._connector is None:
+            self.runner.execute_model(plan)
+            return {}
+        self.runner.execute_model(self._connector.before_forward(plan))
+        return self._connector.after_forward(plan, self.scheduler.sequences)
+
+    def _first_audio_is_ready(self, output: AsyncModelRunnerOutput) -> bool:
+        """A request's first audio is delivered as soon as it has reached the host, even with overlap."""
+        return any(not self.requests[key].num_samples for key in output.audio_keys) and output.ready
+
+    def _read_output(self) -> _Stopped:
+        """Give each request its share of the step in flight, if any. `_end_turns` must follow before the next plan."""
+        step = self._in_flight
+        if step is None:
+            return _Stopped({})
+        self._in_flight = None
+        output = step.output.get_output()
+        output.errors.update(step.failures)
         self.failure = None
-        for tracker in [self.trackers[key] for key in keys if key in self.trackers]:  # the others were aborted
-            tokens, reason = self._absorb(tracker, output)
-            self.scheduler.record(tracker.key, tokens)
-            if reason:
-                reasons[tracker.key] = reason
-                if reason != "error" and self._is_final(tracker, reason):
-                    frames[tracker.key] = tracker.frames
-            elif tracker.streams and tracker.has_news:
-                tracker.emit()
-        return _Endings(reasons, self.runner.drain(frames, ending=True) if frames else None)
-
-    def _end(self, ended: _Endings) -> None:
-        tails = ended.tails and ended.tails.get_output()
-        for key, reason in ended.reasons.items():
-            tracker = self.trackers[key]
-            if reason == "error" or self._is_final(tracker, reason):
-                if tails:
-                    self._absorb(tracker, tails)
-                self.finish(tracker, reason)
+        stops = {}
+        finishing = {}
+        for key in step.keys:
+            state = self.requests.get(key)
+            if state is None:  # it was aborted while the step was in flight
                 continue
-            self.scheduler.pause(key)
-            tracker.end_segment(reason)
-            if self.runner.streamer is None:
-                tracker.emit()
-            self._resume(tracker)
+            tokens, stop = state.take(output)
+            self.scheduler.record(key, tokens)
+            if self._drafter and tokens and not stop:
+                stop = self._draft(state)
+            if stop:
+                stops[key] = stop
+                if not stop.failure and self._ends_request(state, stop):
+                    finishing[key] = state.num_output_tokens
+            elif state.submission.streams and state.has_news:
+                state.deliver()
+        return _Stopped(stops, self.runner.flush(finishing, ending=True) if finishing else None)
 
-    def _is_final(self, tracker: RequestState, reason: FinishReason) -> bool:
-        return not tracker.opened or (reason == "stop" and self.runner.streamer is not None)
-
-    def _absorb(self, tracker: RequestState, output: ModelRunnerOutput) -> tuple[list[list[int]], FinishReason | None]:
-        silent = not tracker.samples
-        tokens, reason = tracker.absorb(output)
-        if silent and tracker.samples and self._first_audio_sink and not tracker.skips_sink:
-            tracker.offer_first_audio(self._first_audio_sink)
-        return tokens, "error" if tracker.error else reason
-
-    def _resume(self, tracker: RequestState) -> None:
-        """Give a paused request its next update that leaves it something to do."""
-        sequence = self.scheduler.sequences[tracker.key]
-        while tracker.updates:
-            request = tracker.updates.popleft()
+    def _draft(self, state: RequestState) -> Stop | None:
+        """Offer the scheduler guesses for the request's next step. A drafter that raises fails that request alone."""
+        if self._drafter and drafts.can_draft(state.request):
+            limit = self.scheduler.config.max_step_tokens
             try:
-                if request.prompt.continues:
-                    request = self.input_processor.splice(tracker.request, sequence.rows[: sequence.num_kept], request)
-            except RequestError as error:
-                self.finish(tracker, "error", str(error))
-                return
+                guesses = drafts.propose(self._drafter, state.sequence, self.runner.context.vocab_size, limit)
+            except BaseException as error:
+                return Stop.error(blame("the drafter", error))
+            self.scheduler.set_drafts(state.key, guesses)
+        return None
+
+    def _ends_request(self, state: RequestState, stop: Stop) -> bool:
+        """An open request goes on after a turn, unless it has failed or is a talker that has drawn its stop token."""
+        if stop.failure or not state.submission.is_open:
+            return True
+        return stop.reason == "stop" and self._model.speech is not None
+
+    def _end_turns(self, stopped: _Stopped) -> None:
+        last_output = stopped.last_output.get_output() if stopped.last_output else None
+        for key, stop in stopped.stops.items():
+            state = self.requests[key]
+            if self._ends_request(state, stop):
+                sink_error = state.take(last_output)[1] if last_output else None
+                self.finish(key, sink_error or stop)
+            else:
+                self.scheduler.pause(key)
+                state.end_turn(stop.reason)
+                self._next_turn(state)
+
+    def _next_turn(self, state: RequestState) -> None:
+        """Resume a paused request with its next update. If there is none, it gets its last audio, and waits or ends."""
+        try:
+            request = self._next_update(state)
+        except RequestError as error:
+            self.finish(state.key, Stop.error(Failure("request", str(error))))
+            return
+        stop = None
+        if request:
+            self.scheduler.resume(request)
+            state.begin_turn()
+        else:
+            ending = Input.END in state.updates
+            _, stop = state.take(self.runner.flush({state.key: state.num_output_tokens}, ending=ending).get_output())
+            if ending and not stop:
+                stop = Stop(state.last_turn_reason)
+        if stop:
+            self.finish(state.key, stop)
+        elif state.has_news:
+            state.deliver()
+
+    def _next_update(self, state: RequestState) -> PreparedRequest | None:
+        """Take updates from the queue, up to the first that gives the request something to do. Raises RequestError."""
+        sequence = state.sequence
+        while state.updates and isinstance(request := state.updates[0], PreparedRequest):
+            state.updates.popleft()
+            if request.prompt.continues:
+                request = self.input_processor.splice(state.request, sequence.rows[: sequence.num_kept], request)
             if request.max_positions > sequence.num_kept:
-                tracker.begin_segment(request)
-                self.scheduler.update(request)
-                break
-        if tracker.segment_end:
-            tail = self.runner.drain({tracker.key: tracker.frames}, ending=tracker.input_ended)
-            self._absorb(tracker, tail.get_output())
-        if tracker.segment_end and tracker.input_ended:
-            self.finish(tracker, tracker.segment_end)
-        elif tracker.error:
-            self.finish(tracker, "error")
-        elif tracker.has_news:
-            tracker.emit()
-
-
-def _only_extends(later: PreparedRequest, earlier: PreparedRequest) -> bool:
-    """Whether a talker's update does all that the one before it would have done, and in the same way."""
-    same = (later.sampling, later.salt) == (earlier.sampling, earlier.salt)
-    return same and not later.prompt.continues and later.max_positions >= earlier.max_positions
+                return request
+        return None

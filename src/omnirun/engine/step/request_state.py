@@ -1,160 +1,189 @@
-"""Gathers one request's output from the steps, and decides when it has stopped."""
+"""One request inside the step loop: the input that waits for it, its output, and the rules that stop it."""
 
-import time
-from collections import defaultdict, deque
-from collections.abc import Callable
+import enum
+from collections import deque
 
-import numpy as np
-import torch
-from torch import Tensor
+import attrs
 
 from omnirun.engine.step.detokenizer import Detokenizer, prompt_context
+from omnirun.engine.step.output_buffer import OutputBuffer
+from omnirun.engine.step.protocols import Stop, Submission
+from omnirun.engine.step.stopwatch import Stopwatch
+from omnirun.errors import Failure
 from omnirun.models.api import Model
 from omnirun.models.text.grammar import Matcher
 from omnirun.request.prepared import PreparedRequest
-from omnirun.request.result import FinishReason, Result, Samples, TokenLogprob
+from omnirun.request.result import FinishReason, Samples
 from omnirun.runner.output import ModelRunnerOutput
 from omnirun.runner.user_code import blame
+from omnirun.scheduler.sequence import Sequence
+from omnirun.scheduler.status import RequestStatus
 
-GRAMMAR_FAILED = "the grammar cannot be completed, or grew too complex to follow. Simplify it."
+GRAMMAR_FAILED = Failure("request", "the grammar cannot be completed, or grew too complex to follow. Simplify it.")
+
+
+class Input(enum.Enum):
+    END = enum.auto()  # it follows an open request's last update
 
 
 class RequestState:
-    """A segment is what a request generates between two updates. Most requests have one."""
+    """Its StepLoop alone calls the methods that change it. Its status is its sequence's, which the scheduler owns.
 
-    def __init__(
-        self, request: PreparedRequest, model: Model, index: int, deliver: Callable[[Result], None], *, streams: bool
-    ) -> None:
-        self.key, self.streams = request.key, streams
-        self.updates: deque[PreparedRequest] = deque()
-        self.opened, self.input_ended = False, True
-        self.skips_sink = False  # its first audio is not a request's
-        self.segment_end: FinishReason | None = None  # set while it waits for an update
-        self.finish_reason: FinishReason | None = None
-        self.error: str | None = None
-        self.frames = 0  # tokens so far, not counting a stop token; a text model counts from its last update
-        self.samples = self._decoded_samples = 0  # the second counts the codec's delay too
-        self._model, self.index, self.deliver = model, index, deliver
-        self._codec = model.speech.codec if model.speech else None
-        self._submitted = time.perf_counter()
-        self._first_output_ms: float | None = None
-        self._sunk_samples = 0
-        self._clear()
-        self.begin_segment(request)
+    A turn is what a request generates between two updates. A request that is not open has one turn.
+    """
 
-    def begin_segment(self, request: PreparedRequest) -> None:
-        model, sampling = self._model, request.sampling
-        self.request, self.segment_end = request, None
-        self.frames = self.frames if self._codec else 0
-        self._stream = None
-        if model.vocabulary:
-            decode = model.vocabulary.decode
-            self._stream = Detokenizer(decode, sampling.stop, prompt_context(request, decode))
-        self.matcher: Matcher | None = None
-        if model.vocabulary and sampling.grammar and request.max_tokens:
-            self.matcher = model.vocabulary.grammars.matcher(sampling.grammar)
+    def __init__(self, submission: Submission, sequence: Sequence, model: Model) -> None:
+        self.key = submission.key
+        self.submission = submission
+        self.sequence = sequence
+        self.updates: deque[PreparedRequest | Input] = deque()  # each waits until the turn before it has ended
+        self.num_output_tokens = 0  # without a stop token; a text model counts only this turn's
+        self.num_samples = 0
+        self.last_turn_reason: FinishReason = "stop"
+        self._model = model
+        self._output = OutputBuffer()
+        self._stopwatch = Stopwatch(submission.submitted)
+        self._steps_after_stop: int | None = None  # those still needed, once a talker has drawn its stop token
+        self.begin_turn()
+
+    @property
+    def status(self) -> RequestStatus:
+        return self.sequence.status
+
+    @property
+    def request(self) -> PreparedRequest:
+        """The prompt and the settings of the current turn."""
+        return self.sequence.request
 
     @property
     def has_news(self) -> bool:
-        return sum(map(len, self._audio)) > self._sunk_samples if self._codec else bool(self._token_ids)
+        """Whether a stream's reader would get anything from `deliver`."""
+        return self._output.has_audio if self._model.speech else bool(self._output.token_ids)
 
-    def absorb(self, output: ModelRunnerOutput) -> tuple[list[list[int]], FinishReason | None]:
-        """Take this request's share of a step. Returns the tokens that count, and why its segment ends, if it does."""
-        request, reason, count = self.request, None, 0
-        sampled = output.sampled.get(self.key)
+    @property
+    def num_unread_rows(self) -> int:
+        """The rows of text that an open talker has been given, and could read without waiting, but has not."""
+        if self.status.is_paused or self.status is RequestStatus.FINISHED:
+            return 0
+        latest = next((x for x in reversed(self.updates) if x is not Input.END), self.request)
+        return max(len(latest.prompt.rows) - latest.prompt.length - self.num_output_tokens, 0)
+
+    def queue_update(self, request: PreparedRequest) -> None:
+        previous = self.updates[-1] if self.updates else None
+        if isinstance(previous, PreparedRequest) and _only_extends(request, previous):
+            self.updates.pop()
+        self.updates.append(request)
+
+    def begin_turn(self) -> None:
+        """Call it once the scheduler has the turn's request."""
+        request = self.request
+        vocabulary = self._model.vocabulary
+        if not self._model.speech:
+            self.num_output_tokens = 0
+        self._detokenizer: Detokenizer | None = None  # made with the first token, so that adding many is quick
+        self.matcher: Matcher | None = None
+        if vocabulary and request.sampling.grammar and request.max_tokens:
+            self.matcher = vocabulary.grammars.matcher(request.sampling.grammar)
+
+    def end_turn(self, reason: FinishReason) -> None:
+        """A text model delivers each turn's end. A talker's turns are only waits for text, which nobody hears of."""
+        self.last_turn_reason = reason
+        if not self._model.speech:
+            self.deliver(segment_end=reason)
+
+    def take(self, output: ModelRunnerOutput) -> tuple[list[list[int]], Stop | None]:
+        """Take this request's share of a step. Returns the tokens that count, and why its turn ends, if it does."""
+        sampled = output.sampled.get(self.key)  # None in the middle of a prefill
+        tokens = []
+        stop = None
         for codes in sampled or ():
-            count += 1
-            if reason := self._add(codes):
+            tokens.append(codes)
+            if stop := self._add_token(codes):
                 break
-        if count:
-            self._logprobs += output.logprobs.get(self.key, [])[:count]
+        if tokens and self.key in output.logprobs:
+            self._output.logprobs += output.logprobs[self.key][: len(tokens)]
+        if tokens and not self._model.speech:
+            self._stopwatch.note_output()
         for name, rows in output.pooler_output.get(self.key, {}).items():
-            self._tensors[name].append(rows)
-        if self._codec and (audio := output.audio.get(self.key)) is not None:
-            audio = audio[: self.frames * self._codec.samples_per_frame - self._decoded_samples]
-            unheard = max(self._codec.delay - self._decoded_samples, 0)
-            self._decoded_samples += len(audio)
-            audio = audio[unheard:]
-            self.samples += len(audio)
-            self._audio.append(audio)
-        if self._first_output_ms is None and (self.samples if self._codec else count):
-            self._first_output_ms = self._elapsed_ms()
+            self._output.tensors[name].append(rows)
 
-        self.error = self.error or output.errors.get(self.key)
-        if self.error:
-            reason = "error"
-        elif sampled is not None and request.prompt.length + self.frames >= request.max_positions + bool(count):
-            reason = reason or "length"
-        return (sampled or [])[:count], reason
+        sink_failure = self._add_audio(output.audio[self.key]) if self.key in output.audio else None
+        if failure := output.errors.get(self.key) or sink_failure:
+            return tokens, Stop.error(failure)
+        if stop is None and sampled is not None:
+            next_position = self.request.prompt.length + self.num_output_tokens - 1  # where the last token would be fed
+            if not tokens or next_position >= self.request.max_positions:
+                stop = Stop("length")
+        return tokens, stop
 
-    def offer_first_audio(self, sink: Callable[[str, Samples, int], bool]) -> None:
-        try:
-            if self._codec and sink(self.request.id, self._audio[-1].copy(), self._codec.sample_rate):
-                self._sunk_samples = len(self._audio[-1])
-        except BaseException as error:
-            self.error = blame("the first-audio sink", error)
+    def deliver(self, stop: Stop | None = None, *, segment_end: FinishReason | None = None) -> None:
+        """Hand over all output since the last call. With a `stop`, it is the request's last chunk."""
+        text = "" if self._model.vocabulary else None
+        if self._detokenizer:
+            text = self._detokenizer.take(last=bool(stop or segment_end))
+        result = self._output.to_result(self.request, self._model.speech, self.submission.index, text)
+        self._output = OutputBuffer()
+        if stop:
+            result = stop.applied_to(result)
+        elif segment_end:
+            result = attrs.evolve(result, segment_end=segment_end)
+        self.submission.deliver(self._stopwatch.stamp(result))
 
-    def end_segment(self, reason: FinishReason) -> None:
-        self.segment_end = reason
-        if self._stream:
-            self._text += self._stream.take(last=True)
+    def _add_token(self, codes: list[int]) -> Stop | None:
+        self._output.token_ids.append(codes[0])
+        if speech := self._model.speech:
+            return self._add_codes(codes, speech.layout.delay_steps)
+        return self._add_text_token(codes[0])
 
-    def emit(self) -> None:
-        """Deliver everything that has come since the last call."""
-        request, audio = self.request, None
-        tensors = {name: torch.cat(parts) for name, parts in self._tensors.items()}
-        if self._codec:
-            audio = np.concatenate([np.empty(0, np.float32), *self._audio])
-            if "codes" in request.export.names:
-                tensors["codes"] = torch.tensor(self._codes, dtype=torch.int64).view(-1, self._codec.codebooks)
-            if "waveform" in request.export.names:
-                tensors["waveform"] = torch.tensor(audio)
-            audio, self._sunk_samples = audio[self._sunk_samples :], 0
-        result = Result(
-            id=request.id,
-            index=self.index,
-            seed=request.sampling.seed,
-            text=self._text + self._stream.take(last=bool(self.finish_reason)) if self._stream else None,
-            token_ids=self._token_ids,
-            logprobs=None if request.sampling.logprobs is None and not self._logprobs else self._logprobs,
-            audio=audio,
-            sample_rate=self._codec.sample_rate if self._codec else None,
-            tensors=tensors,
-            segment_end=None if self._codec or self.finish_reason else self.segment_end,
-            finish_reason=self.finish_reason,
-            error=self.error,
-            first_output_ms=self._first_output_ms,
-            total_ms=self._elapsed_ms() if self.finish_reason else None,
-        )
-        self._clear()
-        self.deliver(result)
+    def _add_codes(self, codes: list[int], delay_steps: int) -> Stop | None:
+        """A talker whose codebooks are delayed goes on after its stop token, until its last frame is complete."""
+        if self._steps_after_stop is None and codes[0] in self.request.sampling.stop_token_ids:
+            self._steps_after_stop = delay_steps
+        if self._steps_after_stop != 0:
+            self.num_output_tokens += 1
+            self._output.codes.append(codes)
+        if self._steps_after_stop:
+            self._steps_after_stop -= 1
+        return Stop("stop") if self._steps_after_stop == 0 else None
 
-    def _add(self, codes: list[int]) -> FinishReason | None:
-        sampling, token_id = self.request.sampling, codes[0]
-        self._token_ids.append(token_id)
+    def _add_text_token(self, token_id: int) -> Stop | None:
+        sampling = self.request.sampling
+        matcher = self.matcher
         # A matcher that has failed allows only EOS.
-        if self.matcher and token_id in self._model.eos_token_ids and not self.matcher.has_matched():
-            self.error = GRAMMAR_FAILED
+        if matcher and token_id in self._model.eos_token_ids and not matcher.has_matched():
+            return Stop.error(GRAMMAR_FAILED)
         if token_id in sampling.stop_token_ids:
-            return "stop"
-        self.frames += 1
-        if self._codec:
-            self._codes.append(codes)
-        if self._stream and self._stream.add(token_id, may_stop=self.frames >= sampling.min_tokens):
-            return "stop"
-        if self.matcher and not self.matcher.consume(token_id):
-            if not self.matcher.has_matched():
-                self.error = GRAMMAR_FAILED
-            return "stop"
+            return Stop("stop")
+        self.num_output_tokens += 1
+        if vocabulary := self._model.vocabulary:
+            if self._detokenizer is None:
+                context = prompt_context(self.request, vocabulary.decode)
+                self._detokenizer = Detokenizer(vocabulary.decode, sampling.stop, context)
+            if self._detokenizer.add(token_id, may_stop=self.num_output_tokens >= sampling.min_tokens):
+                return Stop("stop")
+        if matcher and not matcher.consume(token_id):
+            return Stop("stop") if matcher.has_matched() else Stop.error(GRAMMAR_FAILED)
         return None
 
-    def _clear(self) -> None:
-        self._text = ""
-        self._token_ids: list[int] = []
-        self._codes: list[list[int]] = []
-        self._logprobs: list[list[TokenLogprob]] = []
-        self._audio: list[Samples] = []
-        self._tensors: defaultdict[str, list[Tensor]] = defaultdict(list)
+    def _add_audio(self, samples: Samples) -> Failure | None:
+        """Returns a failure if the first-audio sink raises."""
+        is_first = len(samples) and not self.num_samples
+        self.num_samples += len(samples)
+        self._output.audio.append(samples)
+        if not is_first:
+            return None
+        self._stopwatch.note_output()
+        sink = self.submission.first_audio_sink
+        speech = self._model.speech
+        try:
+            if sink and speech and sink(self.request.id, samples.copy(), speech.codec.sample_rate):
+                self._output.num_sunk_samples = len(samples)
+        except BaseException as error:
+            return blame("the first-audio sink", error)
+        return None
 
-    def _elapsed_ms(self) -> float:
-        return 1e3 * (time.perf_counter() - self._submitted)
+
+def _only_extends(later: PreparedRequest, earlier: PreparedRequest) -> bool:
+    """Whether a talker's update does all that the one before it would have done, and in the same way."""
+    same_settings = later.sampling == earlier.sampling and later.cache_salt == earlier.cache_salt
+    return same_settings and not later.prompt.continues and later.max_positions >= earlier.max_positions

@@ -30,6 +30,8 @@ class Compile(Protocol):
 
 @attrs.frozen(kw_only=True)
 class Backend:
+    """The device, dtype and kernels that a model is loaded for. A `Reader` puts weights on it."""
+
     device: torch.device
     dtype: torch.dtype
     matrix_dtype: torch.dtype | None = None  # of the weights and inputs of matrix products, if it is not `dtype`
@@ -42,7 +44,7 @@ class Backend:
 
 @attrs.frozen
 class LayerShard:
-    """The part of a backbone that one of several processes runs. The rest of the model may be on the meta device."""
+    """The backbone layers that one rank runs. The rest of its model may be on the meta device."""
 
-    layers: Callable[[int], range]  # of so many
+    layers: Callable[[int], range]  # takes the backbone's depth
     backend: Backend

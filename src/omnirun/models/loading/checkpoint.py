@@ -44,6 +44,7 @@ class ModelConfig:
     quantize: Recipe | None = None
     max_len: Positive | None = None
     weights: Literal["pretrained", "random"] = "pretrained"
+    loader: dict[str, Any] | None = None  # a user's own `Loader`: its `_target_`, and the keys that it takes
     # What a preset knows of the hub model that `of` names: the `revision` that was checked, and its JSON files by
     # their stems, which let random weights work offline. None of it applies to another path.
     dims: dict[str, Any] | None = None
@@ -51,12 +52,15 @@ class ModelConfig:
 
 @attrs.frozen(kw_only=True)
 class Checkpoint:
+    """A model's folder, from which a loader reads JSON files and weights."""
+
     name: str  # as the user gave it
     folder: Path | None  # None where `dims` stands in for the files
     dims: dict[str, Any]
     random: bool
 
     def read(self, stem: str, schema: type[T], *, optional: bool = False) -> T:
+        """The file `stem`.json as `schema`, such as an attrs class or `dict`. An `optional` one may be missing."""
         path = Path(self.folder or self.name) / f"{stem}.json"
         try:
             if self.folder is None:
@@ -71,6 +75,7 @@ class Checkpoint:
             raise ConfigError(why_unreadable(path, error)) from None
 
     def weights(self, subfolder: str = "") -> Weights:
+        """The safetensors beside a config.json, or random stand-ins under `model.weights=random`."""
         if self.folder is None:
             return RandomWeights(self.dims)
         config = (self.folder / subfolder / "config.json").read_bytes()
@@ -79,7 +84,8 @@ class Checkpoint:
 
 def find_checkpoint(config: ModelConfig, *, with_weights: bool) -> Checkpoint:
     """A hub model's weights are fetched only `with_weights`, so that a wrong model is refused before that."""
-    random, dims = config.weights == "random", config.dims or {}
+    random = config.weights == "random"
+    dims = config.dims or {}
     if random and dims.get("of") == config.path:
         return Checkpoint(name=config.path, folder=None, dims=dims, random=True)
     folder = _BUNDLED.get(config.path) or user_path(config.path)
@@ -100,7 +106,7 @@ def find_checkpoint(config: ModelConfig, *, with_weights: bool) -> Checkpoint:
 
 
 def fingerprint(config: ModelConfig) -> str | None:
-    """Changes with the checkpoint. A hub model is known by its commit, and a large file by when it was saved."""
+    """Changes when the checkpoint does. A hub model is known by its commit, and a large file by its time."""
     if (folder := find_checkpoint(config, with_weights=False).folder) is None:
         return None
     if config.path not in _BUNDLED and not user_path(config.path).is_dir():
@@ -118,16 +124,20 @@ def fingerprint(config: ModelConfig) -> str | None:
 
 
 def content_digest(config: ModelConfig) -> str:
-    """The same for every copy of a checkpoint's weights and configs, on any machine."""
+    """A hash that is the same for every copy of a checkpoint's weights and configs, on any machine."""
     folder = find_checkpoint(config, with_weights=True).folder
-    patterns = ["config.json", "*/config.json", *hub.WEIGHT_FILES * (config.weights != "random")]
+    patterns = ["config.json", "*/config.json"]
+    if config.weights != "random":
+        patterns += hub.WEIGHT_FILES
     files = sorted(file for pattern in patterns for file in folder.glob(pattern)) if folder else []
-    listing = [config.weights, [*map(_file_digest, files)] if folder else config.dims]
+    listing: list[object] = [config.weights, [*map(_file_digest, files)] if folder else config.dims]
+    if config.loader:
+        listing.append(sorted(config.loader.items()))
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
 
 def _file_digest(path: Path) -> str:
-    """That of a large file is kept for as long as the file is unchanged."""
+    """A large file's digest is cached for as long as the file is unchanged."""
     note = disk_cache.entry("weights", disk_cache.file_version(path), suffix=".sha256")
     with contextlib.suppress(OSError):
         return note.read_text()

@@ -19,12 +19,15 @@ _ANSWER = "<the answer so far>"
 
 @attrs.frozen
 class TextPrompter:
+    """A text model's Prompter. It applies the chat template, unless the request is raw or gives token ids."""
+
     vocabulary: Vocabulary | None
     vocab_size: int
 
     ignored_fields = frozenset({*TALKER_FIELDS, "talker"})
 
     def __call__(self, request: Request, *, continues: bool = False) -> Prompt:
+        """A prompt that `continues` is a later turn of an open request, and follows the model's answer."""
         token_ids = request.token_ids or self._encode(request, continues)
         if not token_ids:
             raise RequestError("the text is empty once tokenized. Give some words.")

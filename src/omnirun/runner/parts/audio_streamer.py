@@ -10,135 +10,197 @@ from msgspec import Meta
 from torch import Tensor
 
 from omnirun.checking import Positive, checked
-from omnirun.models.codecs.qwen3.codec import Codec
-from omnirun.request.prepared import PreparedRequest, Prompt
-from omnirun.runner.parts.protocols import CaptureManager, RunnerContext
+from omnirun.models.api import CodecBatch
+from omnirun.request.prepared import ABSENT, PreparedRequest, Prompt
+from omnirun.runner.parts.protocols import AudioChunk, StreamerContext
 from omnirun.runner.transfer import upload, write
 
-_PRIMED_STATES = 16  # of 6 MB each, at the published size
-
-
-@attrs.frozen(kw_only=True, field_transformer=checked)
-class AudioStreamerConfig:
-    chunk_frames: Annotated[list[Positive], Meta(min_length=1)] = attrs.Factory(lambda: [1, 2, 4, 8])
-    max_batch: Positive | None = None  # requests in one codec call, which bounds its activations; None: 8, on a GPU 64
+_CACHED_REFERENCES = 16  # a codec's state takes 6 MB at Qwen3-TTS's published size
 
 
 @attrs.define
 class _Stream:
+    """One request's audio. Its steps and frames are counted from the start of its reference, if it has one."""
+
     slot: int
-    first_row: int  # where the store holds the codec's frame 0
-    primed: int  # the reference's frames, which come first and are never heard
-    sampled: int = 0  # this and `decoded` count from the end of the reference
-    decoded: int = 0
-    chunks: int = 0
-    saved: list[Tensor] | None = None  # the codec's state, on the host, while the request holds no slot
+    first_row: int  # the store's row that holds step 0
+    num_reference_steps: int
+    num_steps: int  # that have been sampled, of which the last may be a stop token
+    first_sample: int  # those before it are the reference's or the codec's delay, and are never heard
+    num_decoded: int = 0  # frames
+    num_chunks: int = 0
+    saved_state: list[Tensor] | None = None  # on the host, while the request has no slot
 
 
-class AudioStreamer:
-    """Chunks are planned from counts alone, so one may end in the frame of a stop token. The caller cuts that off."""
+class ChunkedAudioStreamer:
+    """The default AudioStreamer. It keeps the codec's state for each slot, so no frame is decoded twice."""
 
-    def __init__(
-        self, config: AudioStreamerConfig, context: RunnerContext, codec: Codec, rows: Tensor, capture: CaptureManager
-    ) -> None:
-        self._config, self._codec, self._rows = config, codec, rows
-        self._state = codec.new_state(context.num_slots, max(config.chunk_frames))
+    @attrs.frozen(kw_only=True, field_transformer=checked)
+    class Config:
+        """How much audio one call of the codec makes."""
+
+        # The frames in each of a request's chunks. The last size repeats.
+        chunk_frames: Annotated[list[Positive], Meta(min_length=1)] = attrs.Factory(lambda: [1, 2, 4, 8])
+        # The requests in one call, which bounds its activations. None: 8, or 64 on a GPU.
+        max_batch: Positive | None = None
+
+    def __init__(self, config: Config, context: StreamerContext) -> None:
+        speech = context.model.speech
+        if speech is None:
+            raise ValueError("an audio streamer needs a speech model")
+        self._chunk_frames = config.chunk_frames
+        self._codec = speech.codec
+        self._layout = speech.layout
+        self._rows = context.rows
+        self._device = context.device
+        self._state = self._codec.new_state(context.num_slots, max(config.chunk_frames))
         self._streams: dict[int, _Stream] = {}  # by request key
-        self._primed: OrderedDict[bytes, list[Tensor]] = OrderedDict()  # by a reference's codes
-        self._max_rows = min(config.max_batch or (64 if rows.is_cuda else 8), context.max_batch)
-        padding = torch.tensor([context.scratch_slot, 0, 0], device=rows.device).unbind()
+        self._reference_states: OrderedDict[bytes, list[Tensor]] = OrderedDict()  # by the reference's codes
+        self._max_batch = min(config.max_batch or (64 if context.rows.is_cuda else 8), context.max_batch)
         self._sizes = sorted({1, *config.chunk_frames})
-        self._decode = capture.wrap(self._codec_unit, padding, self._sizes, self._max_rows)
+        padding = torch.tensor([context.scratch_slot, 0, 0, 0], device=self._device).unbind()
+        self._decode_unit = context.capture.wrap(self._codec_unit, padding, self._sizes, self._max_batch)
 
     def admit(self, slot: int, request: PreparedRequest) -> None:
-        if (stream := self._streams.get(request.key)) is None:
-            prompt = request.prompt
-            stream = self._streams[request.key] = _Stream(slot, prompt.length - prompt.primed, prompt.primed)
-            if prompt.primed:
-                self._prime(request.key, prompt)
-        for tensor, saved in zip(self._state.per_slot(), stream.saved or (), strict=False):
-            write(tensor[slot], saved)
-        stream.slot, stream.saved = slot, None
+        stream = self._streams.get(request.key)
+        if stream is None:
+            self._streams[request.key] = self._start(slot, request.prompt)
+            return
+        stream.slot = slot
+        if stream.saved_state is not None:
+            for tensor, saved in zip(self.state_of(slot), stream.saved_state, strict=True):
+                write(tensor, saved)
+            stream.saved_state = None
 
     def suspend(self, key: int) -> None:
-        """Frames that are not yet decoded need no saving: they come back among the request's rows."""
-        if (stream := self._streams[key]).decoded or stream.primed:
-            stream.saved = [tensor.to("cpu", copy=True) for tensor in self.state_of(stream.slot)]
+        stream = self._streams[key]
+        if stream.num_decoded:
+            stream.saved_state = [tensor.to("cpu", copy=True) for tensor in self.state_of(stream.slot)]
 
     def release(self, key: int) -> None:
         self._streams.pop(key, None)
 
-    def step(self, keys: Iterable[int]) -> dict[int, Tensor]:
-        """Each of `keys` has one more frame. Returns the samples of those whose chunk is now full."""
-        due, sizes = {}, self._config.chunk_frames
+    def step(self, keys: Iterable[int]) -> dict[int, AudioChunk]:
+        # A causal codec decodes the newest step at once, since a stop token there spoils only its own samples.
+        # With lookahead it would spoil earlier ones too, so that step waits until the next one confirms it.
+        lookahead = self._codec.lookahead
+        unused_steps = 1 if lookahead else 0
+        sizes = {}
+        ends = {}
         for key in keys:
             stream = self._streams[key]
-            stream.sampled += 1
-            if stream.sampled - stream.decoded == (size := sizes[min(stream.chunks, len(sizes) - 1)]):
-                due[key] = size
-                stream.chunks += 1
-        return self._run(due)
+            stream.num_steps += 1
+            end = self._num_frames(stream.num_steps - unused_steps)
+            size = self._chunk_frames[min(stream.num_chunks, len(self._chunk_frames) - 1)]
+            if stream.num_decoded + size + lookahead <= end:
+                sizes[key] = size
+                ends[key] = end
+                stream.num_chunks += 1
 
-    def flush(self, frames: Mapping[int, int], ending: bool) -> dict[int, Tensor]:
-        """What is left of each request's first `frames` frames. If the utterances are `ending`, filler may follow."""
-        streams, pieces = self._streams, defaultdict(list)
+        chunks = {}
+        for key, samples in self._decode(sizes, ends).items():
+            stream = self._streams[key]
+            unconfirmed_frames = max(stream.num_decoded - self._num_frames(stream.num_steps - 1), 0)
+            chunks[key] = AudioChunk(samples, min(unconfirmed_frames * self._codec.samples_per_frame, len(samples)))
+        return chunks
 
-        def chunk(left: int) -> int:  # filler would spoil the codec's state for what comes after it
-            return min(n for n in self._sizes if n >= left) if ending else max(n for n in self._sizes if n <= left)
-
-        known = [key for key in frames if key in streams]
-        while due := {key: chunk(left) for key in known if (left := frames[key] - streams[key].decoded) > 0}:
-            for key, samples in self._run(due).items():
+    def flush(self, num_steps: Mapping[int, int], ending: bool) -> dict[int, Tensor]:
+        ends = {
+            key: self._num_frames(self._streams[key].num_reference_steps + count)
+            for key, count in num_steps.items()
+            if key in self._streams
+        }
+        pieces: defaultdict[int, list[Tensor]] = defaultdict(list)
+        while True:
+            sizes = {key: size for key in ends if (size := self._flush_size(self._streams[key], ends[key], ending))}
+            if not sizes:
+                return {key: torch.cat(own) for key, own in pieces.items()}
+            for key, samples in self._decode(sizes, ends).items():
                 pieces[key].append(samples)
-        return {key: torch.cat(own) for key, own in pieces.items()}
 
     def state_of(self, slot: int) -> list[Tensor]:
+        """Views of the codec's state in one slot."""
         return [tensor[slot] for tensor in self._state.per_slot()]
 
-    def remember(self, prompt: Prompt, state: list[Tensor]) -> None:
-        """The codec's state after this prompt's reference."""
-        self._primed[_reference(prompt)] = state
-        if len(self._primed) > _PRIMED_STATES:
-            self._primed.popitem(last=False)
+    def cache_reference(self, prompt: Prompt, state: list[Tensor]) -> None:
+        """Keep the state that the codec has after this prompt's reference, for later prompts that have the same."""
+        self._reference_states[self._reference_key(prompt)] = state
+        if len(self._reference_states) > _CACHED_REFERENCES:
+            self._reference_states.popitem(last=False)
 
-    def _prime(self, key: int, prompt: Prompt) -> None:
-        """Bring the codec to the state that it has after the reference."""
-        state = self.state_of((stream := self._streams[key]).slot)
-        if (primed := self._primed.pop(_reference(prompt), None)) is None:
-            unvoiced = max(stream.primed - self._codec.vocoder_reach, 0)
-            for start in range(0, unvoiced, self._sizes[-1]):
-                slots, first_rows, starts = upload([[stream.slot], [stream.first_row], [start]], self._rows.device)
-                codes = self._codes(min(self._sizes[-1], unvoiced - start), slots, first_rows + starts)
-                self._codec.hear(codes, self._state, slots, starts)
-            stream.decoded = unvoiced - stream.primed
-            self.flush({key: 0}, ending=False)
-            primed = [tensor.clone() for tensor in state]
-        else:
-            torch._foreach_copy_(state, primed)
-        self.remember(prompt, primed)
+    def _num_frames(self, num_steps: int) -> int:
+        """How many frames so many steps complete."""
+        return max(num_steps - self._layout.delay_steps, 0) // self._layout.steps_per_frame
 
-    def _run(self, due: dict[int, int]) -> dict[int, Tensor]:
-        """The samples of each request's next `due` frames."""
-        audio: dict[int, Tensor] = {}
-        for frames in set(due.values()):
-            waiting = [key for key in due if due[key] == frames]
-            for start in range(0, len(waiting), self._max_rows):
-                streams = {key: self._streams[key] for key in waiting[start : start + self._max_rows]}
-                places = upload(
-                    [(s.slot, s.first_row, s.primed + s.decoded) for s in streams.values()], self._rows.device
-                )
-                for stream in streams.values():
-                    stream.decoded += frames
-                audio.update(zip(streams, self._decode(frames, *places.unbind(1))[0].clone(), strict=True))
+    def _start(self, slot: int, prompt: Prompt) -> _Stream:
+        codec = self._codec
+        steps = prompt.num_reference_rows
+        stream = _Stream(
+            slot=slot,
+            first_row=prompt.length - steps,
+            num_reference_steps=steps,
+            num_steps=steps,
+            first_sample=steps // self._layout.steps_per_frame * codec.samples_per_frame + codec.delay,
+        )
+        # The reference's last frames look ahead into the output, so they are left for the first chunks.
+        stream.num_decoded = max(self._num_frames(steps) - codec.lookahead, 0)
+        if stream.num_decoded:
+            self._prefill(stream, prompt)
+        return stream
+
+    def _prefill(self, stream: _Stream, prompt: Prompt) -> None:
+        state = self.state_of(stream.slot)
+        cached = self._reference_states.pop(self._reference_key(prompt), None)
+        if cached is None:
+            end = self._num_frames(stream.num_reference_steps)
+            inputs = upload([[stream.slot], [stream.first_row], [0], [end]], self._device)
+            self._codec.prefill(self._gather(stream.num_decoded, *inputs), self._state)
+            cached = [tensor.clone() for tensor in state]
+        elif state:
+            torch._foreach_copy_(state, cached)
+        self.cache_reference(prompt, cached)
+
+    def _reference_key(self, prompt: Prompt) -> bytes:
+        reference = prompt.rows[prompt.length - prompt.num_reference_rows : prompt.length]
+        return reference[:, : self._layout.codes_per_step].tobytes()
+
+    def _flush_size(self, stream: _Stream, end: int, ending: bool) -> int:
+        """The frames in a flush's next chunk, or 0 if it is done. Only the captured sizes can be decoded."""
+        if ending:  # the chunk may run past the end, since the codec's state will not be needed again
+            left = end - stream.num_decoded
+            return min((size for size in self._sizes if size >= left), default=self._sizes[-1]) if left > 0 else 0
+        left = end - self._codec.lookahead - stream.num_decoded
+        return max((size for size in self._sizes if size <= left), default=0)
+
+    def _decode(self, sizes: dict[int, int], ends: dict[int, int]) -> dict[int, Tensor]:
+        """The audible samples of each request's next `sizes` frames. `ends` is how many frames each request has."""
+        audio = {}
+        for size in set(sizes.values()):
+            keys = [key for key in sizes if sizes[key] == size]
+            for first in range(0, len(keys), self._max_batch):
+                streams = {key: self._streams[key] for key in keys[first : first + self._max_batch]}
+                inputs = [(x.slot, x.first_row, x.num_decoded, ends[key]) for key, x in streams.items()]
+                [decoded] = self._decode_unit(size, *upload(inputs, self._device).unbind(1))
+                for (key, stream), samples in zip(streams.items(), decoded.clone(), strict=True):
+                    audio[key] = self._audible(stream, samples, ends[key])
+                    stream.num_decoded += size
         return audio
 
-    def _codec_unit(self, frames: int, slots: Tensor, first_rows: Tensor, starts: Tensor) -> tuple[Tensor]:
-        return (self._codec.decode(self._codes(frames, slots, first_rows + starts), self._state, slots, starts),)
+    def _audible(self, stream: _Stream, samples: Tensor, end: int) -> Tensor:
+        """A stream's next chunk, without what comes before the output's first sample or after its last frame."""
+        offset = stream.num_decoded * self._codec.samples_per_frame
+        return samples[max(stream.first_sample - offset, 0) : end * self._codec.samples_per_frame - offset]
 
-    def _codes(self, frames: int, slots: Tensor, rows: Tensor) -> Tensor:
-        positions = rows[:, None] + torch.arange(frames, device=slots.device)
-        return self._rows[slots[:, None], positions.clamp(max=self._rows.shape[1] - 1), : self._codec.codebooks]
+    def _codec_unit(self, frames: int, /, *inputs: Tensor) -> tuple[Tensor]:
+        return (self._codec.decode(self._gather(frames, *inputs), self._state),)
 
-
-def _reference(prompt: Prompt) -> bytes:
-    return prompt.rows[prompt.length - prompt.primed : prompt.length, :-1].tobytes()
+    def _gather(self, frames: int, slots: Tensor, first_rows: Tensor, starts: Tensor, ends: Tensor) -> CodecBatch:
+        """Read `frames` frames and their lookahead from the store. All four tensors are [batch]."""
+        layout = self._layout
+        frames += self._codec.lookahead
+        offsets = torch.arange(frames * layout.steps_per_frame + layout.delay_steps, device=self._device)
+        positions = (first_rows + starts * layout.steps_per_frame)[:, None] + offsets  # [batch, steps]
+        positions = positions.clamp(max=self._rows.shape[1] - 1)
+        codes = layout.gather(self._rows[slots[:, None], positions, : layout.codes_per_step])
+        past_end = offsets[:frames] >= (ends - starts)[:, None]  # [batch, frames]
+        return CodecBatch(codes.masked_fill(past_end[..., None], ABSENT), slots, starts)

@@ -5,7 +5,7 @@ its own tensors, with a row for each of `context.num_slots`, and never moves the
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import attrs
@@ -22,13 +22,15 @@ from omnirun.request.prepared import PreparedRequest
 
 @attrs.frozen(kw_only=True)
 class RunnerContext:
+    """What every part is built with: the model, and the sizes that the part's tensors must allow for."""
+
     model: Model
     backend: Backend
-    max_batch: int
-    max_step_tokens: int
-    max_len: int
-    block_size: int
-    cuda_graphs: bool
+    max_batch: int  # the most requests in a step
+    max_step_tokens: int  # the most rows in a step
+    max_len: int  # the most positions of one request
+    block_size: int  # the positions in a block of the KV cache
+    cuda_graphs: bool  # whether units are to be recorded and replayed
 
     @property
     def device(self) -> torch.device:
@@ -36,7 +38,7 @@ class RunnerContext:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the hidden states."""
+        """The dtype of the hidden states."""
         return self.backend.dtype
 
     @property
@@ -45,7 +47,7 @@ class RunnerContext:
 
     @property
     def vocab_size(self) -> int:
-        """Of the logits: a talker's are for codebook zero."""
+        """The width of the logits. A talker's are for the first code of each step."""
         return self.model.head.outputs
 
     @property
@@ -59,13 +61,13 @@ class RunnerContext:
 
 
 class Span(NamedTuple):
-    """One request's rows in a step."""
+    """The consecutive positions of one request that a step feeds. A decode is a span of length 1."""
 
     request: PreparedRequest
     slot: int
     start: int  # the first position fed
     length: int  # drafts included
-    samples: bool
+    samples: bool  # false for a chunk that does not reach the end of its prompt
     drafts: Sequence[int]  # guessed tokens, which fill its last rows
 
     @property
@@ -78,22 +80,36 @@ class Span(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """A step's spans, laid out as the rows of one tensor."""
+
     spans: list[Span]  # in the order of their rows
-    placement: AttentionMetadata
+    placement: AttentionMetadata  # each row's slot and position, and the block tables
     sample_rows: Tensor | None  # the last row of each span that samples, and its drafts'; None when that is every row
     capturable: bool  # whether the captured forward can run it, which attends row by row and reads only the store
 
     def rows(self) -> Iterator[tuple[int, Span]]:
-        """Each span after the index of its first row."""
+        """The index of each span's first row, and the span."""
         return zip(itertools.accumulate((span.length for span in self.spans), initial=0), self.spans, strict=False)
 
 
-Unit = Callable[..., tuple[Tensor, ...]]
-"""Takes a size, then tensors with one row for each request; gives tensors with the same rows."""
+class AudioChunk(NamedTuple):
+    """A request's next samples, decoded before the host knows the token that was just sampled."""
+
+    samples: Tensor  # [samples]
+    unconfirmed: int  # the last so many depend on that token, and the runner drops them if it is a stop token
+
+
+class Unit(Protocol):
+    """A piece of a step that never waits for the host, and so can be one CUDA graph."""
+
+    def __call__(self, size: int, /, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """All inputs and outputs have the same number of rows. `size` is a context length or a number of frames."""
 
 
 @attrs.define
 class CaptureCounts:
+    """What a capture manager reports in the metrics. The runner adds to `graph_fallbacks` too."""
+
     graph_replays: int = 0
     graph_fallbacks: int = 0  # units and forward passes that ran without a graph, in an engine that has graphs
     padded_rows: int = 0
@@ -101,6 +117,8 @@ class CaptureCounts:
 
 @runtime_checkable
 class SlotOwner(Protocol):
+    """A part that keeps something for each slot."""
+
     def admit(self, slot: int, request: PreparedRequest) -> None:
         """Take a request into a slot, replacing whatever was there.
 
@@ -110,61 +128,91 @@ class SlotOwner(Protocol):
 
 @runtime_checkable
 class RequestStore(Protocol):
+    """Hands out the slots, and keeps each request's input rows on the device."""
+
     @property
     def rows(self) -> Tensor:
-        """[slots, max_len + 1, channels]: each slot's input rows, the prompt's and the generated ones."""
+        """[slots, max_len + 1, channels]: each slot's input rows, the prompt's and the generated ones.
+
+        The model embeds them as they are. So a channel that is ABSENT in the prompt, every row after the prompt, and
+        every row of the scratch slot must start as in `context.model.blank_row`.
+        """
 
     def admit(self, request: PreparedRequest) -> int:
-        """Give the request a slot, which it keeps until it is released, and store its rows afresh."""
+        """Store `request.prompt.rows` and return their slot. A key that already has a slot keeps it."""
 
     def find(self, key: int) -> tuple[PreparedRequest, int]:
-        """A request and its slot."""
+        """The request that was last admitted with this key, and its slot."""
 
     def append(self, slots: Tensor, positions: Tensor, tokens: Tensor) -> None:
-        """Store tokens [batch, codebooks] as the rows that follow `positions`. Runs inside a captured unit."""
+        """Write tokens [batch, codes] to the first channels of the rows after `positions`. Runs in a captured unit."""
 
     def release(self, key: int) -> None:
-        """Does nothing for an unknown key."""
+        """Free the request's slot. An unknown key is ignored."""
 
 
 @runtime_checkable
 class InputBatch(SlotOwner, Protocol):
+    """Keeps the block tables, and lays a step's spans out for attention.
+
+    Its `admit` is called only when a request takes a slot anew, and empties that slot's block table. The scratch slot's
+    table points to block 0, which no request holds.
+    """
+
     @property
     def context_buckets(self) -> Sequence[int]:
-        """The sequence lengths for which decode steps are captured."""
+        """The context lengths for which the forward is captured. It may be empty without CUDA graphs."""
 
     @property
-    def max_captured_rows(self) -> int: ...
+    def max_captured_rows(self) -> int:
+        """The most rows in a batch that `prepare` marks as capturable. It is at least 1."""
 
-    def add_blocks(self, slot: int, block_ids: list[int]) -> None: ...
+    def add_blocks(self, slot: int, block_ids: list[int]) -> None:
+        """Append blocks of the KV cache to the slot's table."""
 
-    def prepare(self, spans: list[Span]) -> Batch: ...
+    def prepare(self, spans: list[Span]) -> Batch:
+        """Lay out one step. The spans may be put in any order. `capturable=False` is always right, if slower."""
 
     def place(self, slots: Tensor, positions: Tensor, group: tuple[int, int, int]) -> AttentionMetadata:
-        """For one group: its sequences, the rows of each, and a bound on positions. Runs inside a captured unit."""
+        """The metadata of a batch that is one group, as AttentionMetadata defines it. Runs inside a captured unit."""
 
 
 @runtime_checkable
 class Sampler(SlotOwner, Protocol):
+    """Draws each request's next token, which for a talker is the first code of its step."""
+
     def __call__(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """Float32 [batch, vocab] -> [batch], where -1 fails the request. Runs inside a captured unit.
 
-        `positions` are those of the rows just fed.
+        `slots` and `positions` are [batch], and are those of the rows just fed.
         """
 
 
 @runtime_checkable
 class MTPHead(SlotOwner, Protocol):
+    """Draws the other codes of a talker's step. A model that samples one code a step runs without it."""
+
     def __call__(self, hidden: Tensor, first: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-        """[batch, width] and codebook zero [batch] -> [batch, codebooks]. Runs inside a captured unit."""
+        """Hidden states [batch, width] and the sampler's codes [batch] -> all codes [batch, codes_per_step].
+
+        It runs inside a captured unit.
+        """
 
 
 @runtime_checkable
 class HiddenExporter(Protocol):
-    def collect(self, spans: dict[int, Span], states: Sequence[Tensor], rows: Tensor) -> dict[int, dict[str, Tensor]]:
-        """This step's exports by request key.
+    """Picks out the tensors that requests ask for in `export`.
 
-        `spans` is keyed by first row in `states`, which ends with the final layer. `rows` is the store's.
+    To offer new names there, give the class an attribute such as `extra_exports = ("entropy",)`. A request that asks
+    for one has it in `request.export.extra`.
+    """
+
+    def collect(self, spans: dict[int, Span], states: Sequence[Tensor], rows: Tensor) -> dict[int, dict[str, Tensor]]:
+        """This step's exports, by request key and name. A request's pieces are joined along their first dimension.
+
+        `states` has each layer's input [rows, width] and then the final normed state. `spans` is keyed by each span's
+        first row in them. `rows` is the request store's. Return copies, because the next step overwrites all of these.
+        Skip a request's positions before its `first_export`: they are not wanted, or were exported before a preemption.
         """
 
     def finish(self, key: int) -> dict[str, Tensor]:
@@ -172,25 +220,66 @@ class HiddenExporter(Protocol):
 
 
 @runtime_checkable
+class AudioStreamer(SlotOwner, Protocol):
+    """Sends a talker's codes through its codec. It alone knows how steps make frames, and frames make samples.
+
+    It is built with a StreamerContext. A request's first sampled step is in the store's row `request.prompt.length`.
+    `admit` comes again after a preemption or an update, and the audio must then go on where it was.
+    """
+
+    def step(self, keys: Iterable[int]) -> dict[int, AudioChunk]:
+        """Each of these requests has sampled one more step. Returns the audio that is ready now, by request key."""
+
+    def flush(self, num_steps: Mapping[int, int], ending: bool) -> dict[int, Tensor]:
+        """The samples that these requests are still owed, given how many of their steps count. A stop token does not.
+
+        Unless they are `ending`, they are only waiting for more text. A key that was never admitted is skipped.
+        """
+
+    def suspend(self, key: int) -> None:
+        """The request is about to lose its slot. Its rows will be back in the store when it is admitted again."""
+
+    def release(self, key: int) -> None:
+        """Forget a request, known or not."""
+
+
+@runtime_checkable
 class CaptureManager(Protocol):
+    """Decides how units run: as they are, or padded to a bucket and replayed as CUDA graphs."""
+
     @property
-    def counts(self) -> CaptureCounts: ...
+    def counts(self) -> CaptureCounts:
+        """The same object on every call."""
 
     def wrap(self, unit: Unit, padding: Sequence[Tensor], sizes: Sequence[int], max_rows: int) -> Unit:
-        """Run `unit` on fixed buffers. `padding` is a harmless row of each input; a size is rounded up to `sizes`.
+        """Return what the runner is to call in place of `unit`, with at most `max_rows` rows.
 
-        A call's outputs last only until the same unit's next call.
+        `padding` has a harmless row for each input. A size may be rounded up to one of `sizes`. A call's outputs need
+        last only until the same unit's next call.
         """
 
     def warm_up(self) -> int:
-        """Run every wrapped unit on padding rows. Returns the bytes of GPU memory that they and their graphs need."""
+        """Run every wrapped unit once on padding rows, which compiles it.
+
+        Returns the bytes of GPU memory that the units and their graphs need.
+        """
 
     def capture(self) -> None:
         """Record the graphs, if there are to be any, using padding rows alone."""
 
 
+@attrs.frozen(kw_only=True)
+class StreamerContext(RunnerContext):
+    """The audio streamer's context, which also has the two things that it needs from other parts."""
+
+    rows: Tensor  # the request store's
+    capture: CaptureManager  # to wrap its call of the codec
+
+
 @runtime_checkable
 class Drafter(Protocol):
+    """Guesses a text model's next tokens, which one step then verifies."""
+
     @property
     def max_tokens(self) -> int:
         """The longest draft; 0 if it is never to be asked."""
@@ -200,17 +289,22 @@ class Drafter(Protocol):
 
 
 class LogitsProcessor(Protocol):
+    """Changes one request's logits before the sampler sees them."""
+
     def __call__(self, logits: Tensor, token_ids: Tensor, request: PreparedRequest) -> Tensor:
         """One request's float32 logits [vocab], given its prompt and output so far [positions]. Runs eagerly."""
 
 
 @attrs.frozen(kw_only=True)
 class Parts:
+    """One runner's parts."""
+
     request_store: RequestStore
     input_batch: InputBatch
     sampler: Sampler
     hidden_exporter: HiddenExporter
     capture: CaptureManager
     mtp_head: MTPHead | None = None
+    audio_streamer: AudioStreamer | None = None
     drafter: Drafter | None = None
     logits_processors: Sequence[LogitsProcessor] = ()

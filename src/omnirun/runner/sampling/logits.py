@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from omnirun.errors import Failure
 from omnirun.runner.parts.protocols import LogitsProcessor, Span
 from omnirun.runner.transfer import upload
 from omnirun.runner.user_code import blame
@@ -32,7 +33,7 @@ def apply_grammars(logits: Tensor, spans: Sequence[Span], masks: GrammarOutput) 
 
 def apply_processors(
     logits: Tensor, spans: Sequence[Span], depth: int, rows: Tensor, processors: Sequence[LogitsProcessor]
-) -> dict[int, str]:
+) -> dict[int, Failure]:
     """`depth` counts the drafts accepted so far. Returns why some requests failed, by key."""
     errors = {}
     for own, span in zip(logits, spans, strict=True):

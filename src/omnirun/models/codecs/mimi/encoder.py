@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirun.models.families.qwen3_speech.spec import CodecEncoderSpec
+from omnirun.models.codecs.mimi.spec import CodecEncoderSpec
 from omnirun.models.layers.rope import RopeSpec, rope_table
 from omnirun.models.loading.weights import Reader
 

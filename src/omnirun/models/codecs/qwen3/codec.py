@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from omnirun.kernels.linear import Linear, linear
+from omnirun.models.api import CodecBatch
+from omnirun.models.codecs.qwen3.spec import CodecDecoderSpec, CodecSpec, VocoderSpec
 from omnirun.models.codecs.qwen3.vocoder import (
     History,
     Vocoder,
@@ -17,7 +19,6 @@ from omnirun.models.codecs.qwen3.vocoder import (
     run_conv,
     run_vocoder,
 )
-from omnirun.models.families.qwen3_speech.spec import CodecDecoderSpec, CodecSpec, VocoderSpec
 from omnirun.models.layers.decoder import AttentionMetadata, Cache, Decoder, DecoderFeatures
 from omnirun.models.loading.weights import Reader
 
@@ -29,9 +30,9 @@ class CodecState(NamedTuple):
     cache: Cache  # a ring of one block for each slot
     tables: Tensor  # [slots, 1]
     tails: tuple[Tensor, ...]  # [slots, rows, channels] for each convolution of the vocoder
+    max_chunk: int  # the most frames in one call that the ring has room for
 
     def per_slot(self) -> list[Tensor]:
-        """All that must move with a request from one slot to another."""
         return [self.pre_conv_tail, *(half for piece in self.cache for layer in piece for half in layer), *self.tails]
 
 
@@ -46,42 +47,54 @@ class Entry(Protocol):
     def tail_channels(self) -> int: ...
 
     @property
-    def leave(self) -> Linear | None: ...
+    def output_proj(self) -> Linear | None: ...
 
     def __call__(self, vectors: Tensor, history: History) -> Tensor:
         """[batch, frames, codebooks, width] -> [batch, frames, the transformer's width]"""
 
 
 class _SplitQuantizer:
+    """Qwen3-TTS's entry. Codebook zero and the sum of the others are projected apart, added, and convolved."""
+
     def __init__(self, spec: CodecDecoderSpec, reader: Reader) -> None:
-        first, rest, inner = reader / "quantizer.rvq_first", reader / "quantizer.rvq_rest", reader / "pre_transformer"
+        first = reader / "quantizer.rvq_first"
+        rest = reader / "quantizer.rvq_rest"
         others = (_load_codebook(spec, rest, i) for i in range(spec.num_quantizers - 1))
-        self.vectors, self.tail_channels = torch.stack([_load_codebook(spec, first, 0), *others]), spec.codebook_dim
+        self.vectors = torch.stack([_load_codebook(spec, first, 0), *others])
+        self.tail_channels = spec.codebook_dim
+
         shape = spec.codebook_dim, spec.codebook_dim // 2, 1
-        merge = torch.cat([r.tensor("output_proj.weight", *shape)[..., 0] for r in (first, rest)], 1)
+        merge = torch.cat([half.tensor("output_proj.weight", *shape)[..., 0] for half in (first, rest)], 1)
         self._merge = reader.layer("quantizer.output_proj", (len(merge), merge.shape[1]), lambda: merge)
         self._pre_conv = load_conv(reader / "pre_conv", spec.latent_dim, spec.codebook_dim, taps=3)
-        self._enter = (inner / "input_proj").linear(spec.hidden_size, spec.latent_dim, bias=True)
-        self.leave = (inner / "output_proj").linear(spec.latent_dim, spec.hidden_size, bias=True)
+        transformer = reader / "pre_transformer"
+        self._input_proj = (transformer / "input_proj").linear(spec.hidden_size, spec.latent_dim, bias=True)
+        self.output_proj = (transformer / "output_proj").linear(spec.latent_dim, spec.hidden_size, bias=True)
 
     def __call__(self, vectors: Tensor, history: History) -> Tensor:
         x = linear(torch.cat([vectors[:, :, 0], vectors[:, :, 1:].sum(2)], 2), self._merge)
-        return linear(run_conv(x, self._pre_conv, history), self._enter)
+        return linear(run_conv(x, self._pre_conv, history), self._input_proj)
 
 
 class Codec:
+    """A StreamingCodec: codebooks, a transformer with a sliding window, and a vocoder. All of it is causal."""
+
+    lookahead = 0
+
     def __init__(
         self, spec: VocoderSpec, reader: Reader, entry: Entry, vocoder: Vocoder, sample_rate: int, max_frames: int
     ) -> None:
-        self.sample_rate, self.codebooks = sample_rate, spec.num_quantizers
+        self.sample_rate = sample_rate
         self.samples_per_frame = math.prod(spec.upsampling_ratios) * math.prod(spec.upsample_rates)
-        self.delay = vocoder.last.dropped  # samples at the start of an utterance that are no part of it
-        self.matrix_dtype = reader.backend.matrix_dtype or reader.backend.dtype
-        self.vocoder_reach = reach(vocoder)
-        self._spec, self._max_frames, self._device = spec, max_frames, reader.backend.device
-        self._entry, self._vocoder, self._run_vocoder = entry, vocoder, reader.backend.compile(run_vocoder)
-        inner = reader / "pre_transformer"
-        self._transformer = Decoder(spec, DecoderFeatures(layer_scale=True), inner, max_frames, spec.sliding_window)
+        self.delay = vocoder.last.dropped
+        self._spec = spec
+        self._max_frames = max_frames
+        self._device = reader.backend.device
+        self._entry = entry
+        self._vocoder = vocoder
+        self._run_vocoder = reader.backend.compile(run_vocoder)
+        features = DecoderFeatures(layer_scale=True)
+        self._transformer = Decoder(spec, features, reader / "pre_transformer", max_frames, spec.sliding_window)
 
     def new_state(self, slots: int, max_chunk: int) -> CodecState:
         return CodecState(
@@ -89,33 +102,49 @@ class Codec:
             cache=self._transformer.new_cache(slots, self._spec.sliding_window - 1 + max_chunk),
             tables=torch.arange(slots, device=self._device)[:, None],
             tails=new_tails(self._vocoder, slots),
+            max_chunk=max_chunk,
         )
 
-    def decode(self, codes: Tensor, state: CodecState, slots: Tensor, starts: Tensor) -> Tensor:
-        """Continue each slot's audio from frame `starts`. [batch, frames, codebooks] -> [batch, samples]
+    def prefill(self, batch: CodecBatch, state: CodecState) -> None:
+        """The vocoder is most of the cost and remembers only a few frames, so only the last ones go through it."""
+        frames = batch.codes.shape[1]
+        forgotten = max(frames - reach(self._vocoder), 0)
+        for start in range(0, forgotten, state.max_chunk):
+            self._latents(_frames_of(batch, start, min(start + state.max_chunk, forgotten)), state)
+        for start in range(forgotten, frames, state.max_chunk):
+            self.decode(_frames_of(batch, start, start + state.max_chunk), state)
 
-        Decoding is causal, so a chunk may end in filler: codes and positions out of range are clamped.
-        """
-        latent = self.hear(codes, state, slots, starts)
-        return self._run_vocoder(latent, self._vocoder, state.tails, slots, starts > 0)[0]
+    def decode(self, batch: CodecBatch, state: CodecState) -> Tensor:
+        latents = self._latents(batch, state)
+        return self._run_vocoder(latents, self._vocoder, state.tails, batch.slots, batch.starts > 0)[0]
 
-    def hear(self, codes: Tensor, state: CodecState, slots: Tensor, starts: Tensor) -> Tensor:
-        """`decode` without the vocoder, whose state is right again once `vocoder_reach` more frames are decoded."""
-        (batch, frames, _), entry = codes.shape, self._entry
-        books = torch.arange(self.codebooks, device=self._device)
-        vectors = entry.vectors[books, codes.clamp(0, self._spec.codebook_size - 1)]
-        x = entry(vectors, History(iter([state.pre_conv_tail]), slots, starts > 0))
+    def _latents(self, batch: CodecBatch, state: CodecState) -> Tensor:
+        """The vocoder's input, [batch, frames, channels]. Codes and positions past the audio's end are clamped."""
+        spec = self._spec
+        entry = self._entry
+        size, frames, _ = batch.codes.shape
+        codebooks = torch.arange(spec.num_quantizers, device=self._device)
+        vectors = entry.vectors[codebooks, batch.codes.clamp(0, spec.codebook_size - 1)]
+        x = entry(vectors, History(iter([state.pre_conv_tail]), batch.slots, batch.starts > 0))
 
-        positions = (starts[:, None] + torch.arange(frames, device=self._device)).clamp(max=self._max_frames - 1)
-        groups = torch.tensor([[batch, frames, self._spec.sliding_window - 1 + frames]], device="cpu")
-        placement = AttentionMetadata(state.tables, slots.repeat_interleave(frames), positions.flatten(), groups)
-        x = self._transformer(x.flatten(0, 1), state.cache, placement)[-1]
-        return (x if entry.leave is None else linear(x, entry.leave)).view(batch, frames, -1)
+        positions = batch.starts[:, None] + torch.arange(frames, device=self._device)  # [batch, frames]
+        positions = positions.clamp(max=self._max_frames - 1)
+        groups = torch.tensor([[size, frames, spec.sliding_window - 1 + frames]], device="cpu")
+        attention = AttentionMetadata(state.tables, batch.slots.repeat_interleave(frames), positions.flatten(), groups)
+        x = self._transformer(x.flatten(0, 1), state.cache, attention)[-1]
+        if entry.output_proj is not None:
+            x = linear(x, entry.output_proj)
+        return x.view(size, frames, -1)
+
+
+def _frames_of(batch: CodecBatch, start: int, stop: int) -> CodecBatch:
+    return batch._replace(codes=batch.codes[:, start:stop], starts=batch.starts + start)
 
 
 def load_codec(config: CodecSpec, reader: Reader, max_frames: int) -> Codec:
     spec = config.decoder_config
-    entry, vocoder = _SplitQuantizer(spec, reader), load_vocoder(spec, reader, spec.latent_dim)
+    entry = _SplitQuantizer(spec, reader)
+    vocoder = load_vocoder(spec, reader, spec.latent_dim)
     return Codec(spec, reader, entry, vocoder, config.output_sample_rate, max_frames)
 
 

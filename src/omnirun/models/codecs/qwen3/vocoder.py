@@ -10,7 +10,7 @@ from torch import Tensor
 
 from omnirun.errors import ConfigError
 from omnirun.kernels.linear import Linear, linear
-from omnirun.models.families.qwen3_speech.spec import VocoderSpec
+from omnirun.models.codecs.qwen3.spec import VocoderSpec
 from omnirun.models.loading.backend import PerSlot, Rows
 from omnirun.models.loading.weights import Reader
 

@@ -1,36 +1,55 @@
 """Turns a request into a talker's prompt: a track of codec ids beside a track of text ids."""
 
+import copy
 import re
 import sys
 
+import attrs
 import numpy as np
+from torch import Tensor
 
 from omnirun.checking import unknown
 from omnirun.errors import RequestError
 from omnirun.models.api import Conversation, PromptFeed
 from omnirun.models.families.qwen3_speech.spec import Limits, TTSSpec
 from omnirun.models.families.qwen3_speech.tokenizer import SpeechTokenizer
-from omnirun.models.families.qwen3_speech.tts.cloner import Conditioning
 from omnirun.request.prepared import ABSENT, Prompt
 from omnirun.request.request import CLONING_FIELDS, Request
 
 # A talker sometimes never ends. These cap its frames far above any real speaking rate.
-_MIN_FRAME_CAP, _FRAMES_PER_TOKEN = 192, 12
-_NOTICEABLY_SILENT = 0.05  # of a text's characters
+_MIN_FRAME_CAP = 192
+_FRAMES_PER_TOKEN = 12
+_NOTICEABLY_SILENT = 0.05  # the share of a text's characters that may be skipped without a warning
 _LEADING_BREAKS = re.compile(r"\A\s*[\r\n]")  # in the makers' template they would merge with the one that ends the role
 
 
+@attrs.frozen(kw_only=True, eq=False)
+class ClonedVoice:
+    """What a Base checkpoint's prompt holds of a recording or of a speaker embedding."""
+
+    speaker: Tensor  # [1, width]: the embedding of the prompt's row that says who speaks
+    codes: Tensor | None = None  # [frames, codebooks]: the recording, for cloning in context
+    text: str = ""  # the recording's words
+    digest: bytes = b""  # of the recording, if there is one
+
+
 class TalkerPrompter:
+    """The Prompter of both talkers."""
+
     def __init__(
         self, spec: TTSSpec, limits: Limits, tokenizer: SpeechTokenizer, max_frames: int, role: list[int] | None = None
     ) -> None:
-        """`role` opens the assistant's turn, where the tokenizer may be missing."""
+        """`role` is the ids that open the assistant's turn, for a checkpoint that may have no tokenizer."""
         talker = spec.talker_config
-        self._spec, self._limits, self._tokenizer, self._max_frames = spec, limits, tokenizer, max_frames
+        self._spec = spec
+        self._limits = limits
+        self._tokenizer = tokenizer
+        self._max_frames = max_frames
+        self._cloned: ClonedVoice | None = None
         self._voices = {name.lower(): token_id for name, token_id in (talker.spk_id or {}).items()}
         self._languages = {name.lower(): token_id for name, token_id in talker.codec_language_id.items()}
         self._dialects = {name.lower(): d for name, d in (talker.spk_is_dialect or {}).items() if isinstance(d, str)}
-        self._role = (role or []) + tokenizer.template("\n" if role else "<|im_start|>assistant\n")
+        self._role = role + tokenizer.template("\n") if role else tokenizer.template("<|im_start|>assistant\n")
         ignored = {"raw", "stop", "json_schema", "regex", "talker"}
         if spec.tts_model_type != "base":
             ignored.update(CLONING_FIELDS)
@@ -40,29 +59,43 @@ class TalkerPrompter:
             ignored.add("instructions")
         self.ignored_fields = frozenset(ignored)
 
+    def with_voice(self, cloned: ClonedVoice) -> "TalkerPrompter":
+        """A copy of this prompter whose prompts speak in the cloned voice."""
+        prompter = copy.copy(self)
+        prompter._cloned = cloned
+        return prompter
+
     def __call__(self, request: Request) -> Prompt:
-        body = self._given_ids(request) or self._tokenizer.text(_LEADING_BREAKS.sub("", request.text or ""))
-        return self._layout(request, body, ended=True, warning=self._warning(request.text or ""))
+        text = request.text or ""
+        body = self._given_ids(request) or self._tokenizer.text(_LEADING_BREAKS.sub("", text))
+        return self._layout(request, body, ended=True, warning=self._warning(text))
 
     def default_max_tokens(self, length: int) -> int:
         return min(max(_MIN_FRAME_CAP, _FRAMES_PER_TOKEN * length), self._max_frames)
 
     def open(self, conversation: Conversation | None = None) -> PromptFeed:
         """Each call gives the whole prompt so far, without the text that could still merge into another token."""
-        tokenize, body, text, read = self._tokenizer.stream(), [], "", 0
+        tokenize = self._tokenizer.stream()
+        body: list[int] = []
+        text = ""
+        num_tokenized = 0  # the characters of `text` that `tokenize` has been given
 
         def feed(request: Request, *, started: bool, last: bool) -> Prompt | None:
-            nonlocal tokenize, text, read
-            token_ids, text = self._given_ids(request), text + (request.text or "")
+            nonlocal tokenize, text, num_tokenized
+            token_ids = self._given_ids(request)
+            text += request.text or ""
             if text.strip():
-                body.extend(tokenize(text[read:] if read else _LEADING_BREAKS.sub("", text), last or bool(token_ids)))
-                read = len(text)
+                new_text = text[num_tokenized:] if num_tokenized else _LEADING_BREAKS.sub("", text)
+                body.extend(tokenize(new_text, last or bool(token_ids)))
+                num_tokenized = len(text)
             if token_ids:
                 body.extend(token_ids)
                 tokenize = self._tokenizer.stream()
-            warning = self._warning(text) if last else None
-            prompt = self._layout(request, body, last, warning, conversation) if body else None
-            return prompt if prompt and prompt.readable >= prompt.length else None  # a reference's frames need text
+            if not body:
+                return None
+            prompt = self._layout(request, body, last, self._warning(text) if last else None, conversation)
+            # Each frame of a reference is read beside a text token, so the prompt may have to wait for more text.
+            return prompt if prompt.num_ready_rows >= prompt.length else None
 
         return feed
 
@@ -74,48 +107,60 @@ class TalkerPrompter:
         warning: str | None,
         conversation: Conversation | None = None,
     ) -> Prompt:
-        spec, talker = self._spec, self._spec.talker_config
+        """`body` is the ids of the text to speak, and `ended` says that no more will come."""
+        spec = self._spec
+        talker = spec.talker_config
+        cloned = self._cloned
         if self._limits.only_layout not in (None, request.text_layout):
             raise RequestError(f"this voice knows only text_layout={self._limits.only_layout}. Set that.")
-        cloned = request.ref_audio if isinstance(request.ref_audio, Conditioning) else None
+
+        # The header is a list of (codec id, text id): the role, the language, the speaker, and the start of the text.
         language, speaker = self._tags(request)
         opening, features = conversation or Conversation(self._instructions(request) + self._role, ())
-        rows = [(ABSENT, token_id) for token_id in opening]
-        rows += [(tag, spec.tts_pad_token_id) for tag in language + speaker]
-        embeds = ((len(rows), cloned.speaker),) if cloned else ()
-        rows += [(ABSENT, ABSENT)] * len(embeds) + [(talker.codec_pad_id, spec.tts_bos_token_id)]
+        header = [(ABSENT, token_id) for token_id in opening]
+        header += [(tag, spec.tts_pad_token_id) for tag in language + speaker]
+        embeds = ((len(header), cloned.speaker),) if cloned else ()
+        if cloned:
+            header.append((ABSENT, ABSENT))
+        header.append((talker.codec_pad_id, spec.tts_bos_token_id))
 
-        text, frames = [*body, spec.tts_eos_token_id] if ended else body, np.empty((0, talker.num_code_groups))
+        text = [*body, spec.tts_eos_token_id] if ended else body
+        reference = np.empty((0, talker.num_code_groups))
         if cloned and cloned.codes is not None:
-            text, frames = self._tokenizer.text((request.ref_text or "").strip()) + text, cloned.codes.numpy()
+            text = self._tokenizer.text(cloned.text) + text
+            reference = cloned.codes.numpy()
         if request.text_layout == "whole":
-            rows += [(talker.codec_pad_id, token_id) for token_id in text]
+            header += [(talker.codec_pad_id, token_id) for token_id in text]
             text = []
-        first, length = len(rows), len(rows) + 1 + len(frames)
-        readable = sys.maxsize if ended else first + len(text)
 
-        table = np.full((max(length, first + len(text)), talker.num_code_groups + 1), ABSENT, dtype=np.int32)
-        table[:first, [0, -1]] = rows
-        table[first, 0], table[first + 1 : length, :-1] = talker.codec_bos_id, frames
-        table[first:length, -1] = spec.tts_pad_token_id
-        table[first : first + len(text), -1] = text
+        # After the header, the codec track has its BOS and the reference, and the text track has the remaining text.
+        bos = len(header)
+        length = bos + 1 + len(reference)
+        rows = np.full((max(length, bos + len(text)), talker.num_code_groups + 1), ABSENT, dtype=np.int32)
+        rows[:bos, [0, -1]] = header
+        rows[bos, 0] = talker.codec_bos_id
+        rows[bos + 1 : length, :-1] = reference
+        rows[bos:length, -1] = spec.tts_pad_token_id
+        rows[bos : bos + len(text), -1] = text
         return Prompt(
-            rows=table,
+            rows=rows,
             length=length,
             max_tokens=self.default_max_tokens(len(body)),
             embeds=embeds,
-            embeds_origin=cloned.origin if cloned else b"",
+            embeds_key=cloned.digest if cloned else b"",
             features=features,
-            primed=len(frames),
-            voiced=bool(speaker or cloned),
-            readable=readable,
+            num_reference_rows=len(reference),
+            has_voice=bool(speaker or cloned),
+            num_ready_rows=sys.maxsize if ended else bos + len(text),
             warning=warning,
         )
 
     def _given_ids(self, request: Request) -> list[int]:
         if request.messages is not None:
             raise RequestError("a speech model cannot read messages. Give text.")
-        if max(token_ids := request.token_ids or [], default=0) >= (size := self._spec.talker_config.text_vocab_size):
+        token_ids = request.token_ids or []
+        size = self._spec.talker_config.text_vocab_size
+        if max(token_ids, default=0) >= size:
             raise RequestError(f"token_ids holds an id beyond the text vocabulary. Use ids below {size}.")
         return token_ids
 

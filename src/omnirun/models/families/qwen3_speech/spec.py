@@ -5,6 +5,7 @@ from typing import Literal
 import attrs
 
 from omnirun.checking import Positive
+from omnirun.models.codecs.mimi.spec import CodecEncoderSpec
 from omnirun.models.layers.decoder import DecoderSpec
 from omnirun.request.request import TextLayout
 
@@ -77,54 +78,6 @@ class GenerationSpec:
     subtalker_top_p: float = 1.0
     max_new_tokens: Positive = 8192
     non_streaming_mode: bool | None = None  # None: true, except for a Base checkpoint
-
-
-@attrs.frozen(kw_only=True)
-class VocoderSpec(DecoderSpec):
-    codebook_size: Positive
-    decoder_dim: Positive
-    num_quantizers: Positive
-    sliding_window: Positive
-    upsampling_ratios: list[Positive]
-    upsample_rates: list[Positive]
-
-
-@attrs.frozen(kw_only=True)
-class CodecDecoderSpec(VocoderSpec):
-    codebook_dim: Positive
-    latent_dim: Positive
-
-
-@attrs.frozen(kw_only=True)
-class CodecSpec:
-    decoder_config: CodecDecoderSpec
-    output_sample_rate: Positive
-
-
-@attrs.frozen(kw_only=True)
-class CodecEncoderSpec:
-    sampling_rate: Positive
-    num_filters: Positive
-    upsampling_ratios: list[Positive]
-    hidden_size: Positive
-    intermediate_size: Positive
-    num_hidden_layers: Positive
-    num_attention_heads: Positive
-    head_dim: Positive
-    sliding_window: Positive
-    codebook_size: Positive
-    codebook_dim: Positive
-    kernel_size: Positive = 7
-    residual_kernel_size: Positive = 3
-    last_kernel_size: Positive = 3
-    compress: Positive = 2
-    num_semantic_quantizers: Positive = 1
-    norm_eps: float = 1e-5
-    rope_theta: float = 10_000
-    # Mimi has these options, and no Qwen3-TTS checkpoint uses another value.
-    num_residual_layers: Literal[1] = 1
-    pad_mode: Literal["constant"] = "constant"
-    hidden_act: Literal["gelu"] = "gelu"
 
 
 @attrs.frozen(kw_only=True)

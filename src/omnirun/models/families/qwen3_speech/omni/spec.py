@@ -5,7 +5,8 @@ from typing import Literal
 import attrs
 
 from omnirun.checking import Count, Positive
-from omnirun.models.families.qwen3_speech.spec import PredictorSpec, VocoderSpec
+from omnirun.models.codecs.qwen3.spec import VocoderSpec
+from omnirun.models.families.qwen3_speech.spec import PredictorSpec
 from omnirun.models.layers.decoder import DecoderSpec
 
 

@@ -4,32 +4,36 @@ import attrs
 from torch import Tensor
 
 from omnirun.errors import ConfigError
-from omnirun.models.api import Model, Speech, ThinkerLink, longest_sequence
+from omnirun.models.api import FlatLayout, Model, Speech, ThinkerLink
 from omnirun.models.codecs.qwen3.codec import Codec
+from omnirun.models.codecs.qwen3.spec import VocoderSpec
 from omnirun.models.codecs.qwen3.vocoder import History, load_vocoder
 from omnirun.models.families.qwen3_speech.omni.spec import OmniSpec, SpeakingSpec, TalkerGenerationSpec
 from omnirun.models.families.qwen3_speech.prompt import TalkerPrompter
-from omnirun.models.families.qwen3_speech.spec import GenerationSpec, Limits, TalkerSpec, TTSSpec, VocoderSpec
+from omnirun.models.families.qwen3_speech.spec import GenerationSpec, Limits, TalkerSpec, TTSSpec
 from omnirun.models.families.qwen3_speech.talker import (
     Projection,
     RowEmbedding,
-    codec_backend,
     load_predictor,
     sampling_defaults,
     talker_model,
 )
 from omnirun.models.families.qwen3_speech.tokenizer import SpeechTokenizer
 from omnirun.models.layers.decoder import DecoderFeatures, load_backbone
-from omnirun.models.loading.backend import Backend
-from omnirun.models.loading.checkpoint import Checkpoint, ModelConfig
+from omnirun.models.loading.checkpoint import Checkpoint
+from omnirun.models.loading.context import LoadContext
 from omnirun.models.loading.weights import Reader
+from omnirun.request.request import Request
 
 _SAMPLE_RATE = 24_000
 _DEFAULT_VOICE = "ethan"
 
 
 class _MeanOfCodes:
-    tail_channels, leave = 0, None
+    """Code2Wav's entry: the mean of a frame's code embeddings."""
+
+    tail_channels = 0
+    output_proj = None
 
     def __init__(self, spec: VocoderSpec, reader: Reader) -> None:
         table = reader.tensor("code_embedding.weight", spec.num_quantizers * spec.codebook_size, spec.hidden_size)
@@ -39,38 +43,40 @@ class _MeanOfCodes:
         return vectors.mean(2)
 
 
-def load_omni_talker(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) -> Model:
-    if not checkpoint.read("config", OmniSpec).enable_audio_output:
+def has_talker(checkpoint: Checkpoint) -> bool:
+    return checkpoint.read("config", OmniSpec).enable_audio_output
+
+
+def load(context: LoadContext) -> Model:
+    checkpoint = context.checkpoint
+    if not has_talker(checkpoint):
         raise ConfigError(f"'{checkpoint.name}' has no talker. Use it as a text model, or use Qwen3-Omni Instruct.")
     omni = checkpoint.read("config", SpeakingSpec)
-    spec, given = _as_tts(omni), checkpoint.read("generation_config", TalkerGenerationSpec, optional=True)
-    talker, tokenizer = spec.talker_config, SpeechTokenizer(checkpoint, optional=True)
-    max_len = longest_sequence(config.max_len, talker)
+    generation = checkpoint.read("generation_config", TalkerGenerationSpec, optional=True)
+    spec = _as_tts(omni)
+    talker = spec.talker_config
+    tokenizer = SpeechTokenizer(checkpoint, optional=True)
+    role = [omni.im_start_token_id, omni.assistant_token_id]
+    prompter = TalkerPrompter(spec, Limits(), tokenizer, generation.talker_max_new_tokens, role=role)
+    max_len = context.max_len(talker)
 
     weights = checkpoint.weights()
-    reader, sizes = (
-        Reader(weights, backend) / "talker",
-        (talker.text_hidden_size, talker.intermediate_size, talker.hidden_size),
-    )
-    early = Reader(weights, backend).for_embeddings(talker.num_hidden_layers)
-    table = early.stored("thinker.model.embed_tokens.weight", talker.text_vocab_size, sizes[0])
-    embed = RowEmbedding(talker, early / "talker", table, Projection(early / "talker.text_projection", *sizes))
-    project = Projection(reader / "hidden_projection", *sizes)
-    backbone = load_backbone(
-        talker, DecoderFeatures(qk_norm=True, experts=True, shared_expert=True), reader / "model", max_len
-    )
+    reader = Reader(weights, context.backend) / "talker"
+    widths = talker.text_hidden_size, talker.intermediate_size, talker.hidden_size
+    embeddings = Reader(weights, context.backend).for_embeddings(talker.num_hidden_layers)
+    table = embeddings.stored("thinker.model.embed_tokens.weight", talker.text_vocab_size, talker.text_hidden_size)
+    project_text = Projection(embeddings / "talker.text_projection", *widths)
+    embed = RowEmbedding(talker, embeddings / "talker", table, project_text)
+    project_hidden = Projection(reader / "hidden_projection", *widths)
+    features = DecoderFeatures(qk_norm=True, experts=True, shared_expert=True)
+    backbone = load_backbone(talker, features, reader / "model", max_len)
 
-    wav, wav_reader = omni.code2wav_config, Reader(weights, codec_backend(config, backend)) / "code2wav"
-    vocoder = load_vocoder(wav, wav_reader, wav.hidden_size, trims=True)
-    role = [omni.im_start_token_id, omni.assistant_token_id]
-    prompter = TalkerPrompter(spec, Limits(), tokenizer, given.talker_max_new_tokens, role=role)
     speech = Speech(
-        predictor=load_predictor(talker, reader / "code_predictor", embed.tables),
-        codec=Codec(wav, wav_reader, _MeanOfCodes(wav, wav_reader), vocoder, _SAMPLE_RATE, max_len),
-        kind=spec.tts_model_type,
+        mtp=load_predictor(talker, reader / "code_predictor", embed.tables),
+        codec=_load_code2wav(omni.code2wav_config, Reader(weights, context.codec_backend) / "code2wav", max_len),
+        layout=FlatLayout(codes_per_step=talker.num_code_groups),
         tokenize=tokenizer.text,
         voices=tuple(talker.spk_id or ()),
-        cloner=None,
         link=ThinkerLink(
             layer=omni.talker_config.accept_hidden_layer,
             width=talker.text_hidden_size,
@@ -83,18 +89,28 @@ def load_omni_talker(checkpoint: Checkpoint, backend: Backend, config: ModelConf
     )
     model = talker_model(spec, reader, embed, backbone, speech, prompter, max_len)
     weights.finish(unused=["thinker.*"])
+    return attrs.evolve(model, defaults=_defaults(generation), encoder=lambda hidden, length: project_hidden(hidden))
+
+
+def _load_code2wav(spec: VocoderSpec, reader: Reader, max_frames: int) -> Codec:
+    vocoder = load_vocoder(spec, reader, spec.hidden_size, trims=True)
+    return Codec(spec, reader, _MeanOfCodes(spec, reader), vocoder, _SAMPLE_RATE, max_frames)
+
+
+def _defaults(given: TalkerGenerationSpec) -> Request:
     generation = GenerationSpec(
         **{name.removeprefix("talker_"): value for name, value in attrs.asdict(given).items()},
         subtalker_dosample=given.talker_do_sample,
         subtalker_temperature=1.0,
         subtalker_top_p=0.8,
     )
-    defaults = attrs.evolve(sampling_defaults(generation), text_layout="incremental")
-    return attrs.evolve(model, defaults=defaults, encoder=lambda hidden, length: project(hidden))
+    return attrs.evolve(sampling_defaults(generation), text_layout="incremental")
 
 
 def _as_tts(omni: SpeakingSpec) -> TTSSpec:
-    own, thinker = omni.talker_config, omni.thinker_config.text_config
+    """The talker's config as Qwen3-TTS spells it, which is what the shared code reads."""
+    own = omni.talker_config
+    thinker = omni.thinker_config.text_config
     voices = {name.lower(): token_id for name, token_id in own.speaker_id.items()}
     marks = {name: value for name, value in attrs.asdict(own).items() if name.startswith("codec_")}
     talker = TalkerSpec(

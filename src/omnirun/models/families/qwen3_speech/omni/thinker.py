@@ -2,26 +2,27 @@
 
 import attrs
 
-from omnirun.models.api import Model, longest_sequence
+from omnirun.models.api import Model
 from omnirun.models.families.qwen3_speech.omni.audio_encoder import AudioEncoder
 from omnirun.models.families.qwen3_speech.omni.prompt import ThinkerPrompter
 from omnirun.models.families.qwen3_speech.omni.spec import MelSpec, OmniSpec
 from omnirun.models.layers.decoder import DecoderFeatures, load_backbone
-from omnirun.models.loading.backend import Backend
-from omnirun.models.loading.checkpoint import Checkpoint, ModelConfig
+from omnirun.models.loading.context import LoadContext
 from omnirun.models.loading.weights import Reader
 from omnirun.models.text.model import text_model
 
 
-def load_thinker(checkpoint: Checkpoint, backend: Backend, config: ModelConfig) -> Model:
-    """Without images, the three axes of its rotary positions are equal, and so are plain ones."""
+def load(context: LoadContext) -> Model:
+    """Without images, the three axes of the thinker's rotary positions are equal, so plain rope gives the same."""
+    checkpoint = context.checkpoint
     spec = checkpoint.read("config", OmniSpec)
-    thinker, text = spec.thinker_config, spec.thinker_config.text_config
-    max_len = longest_sequence(config.max_len, text)
+    thinker = spec.thinker_config
+    text = thinker.text_config
+    max_len = context.max_len(text)
     mel = checkpoint.read("preprocessor_config", MelSpec, optional=True)
 
     weights = checkpoint.weights()
-    reader = Reader(weights, backend) / "thinker"
+    reader = Reader(weights, context.backend) / "thinker"
     encoder = AudioEncoder(thinker.audio_config, mel, reader / "audio_tower")
     backbone = load_backbone(text, DecoderFeatures(qk_norm=True, experts=True), reader / "model", max_len)
     model = text_model(

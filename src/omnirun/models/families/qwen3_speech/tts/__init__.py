@@ -1,1 +1,1 @@
-"""Qwen3-TTS 12Hz in its published layout."""
+"""Qwen3-TTS: CustomVoice, VoiceDesign, and Base, which clones voices."""

@@ -4,7 +4,6 @@ import functools
 import threading
 from collections import OrderedDict
 
-import attrs
 import soxr
 import torch
 from torch import Tensor
@@ -12,35 +11,42 @@ from torch import Tensor
 from omnirun import machine
 from omnirun.errors import RequestError
 from omnirun.models.codecs.mimi.encoder import CodecEncoder
+from omnirun.models.families.qwen3_speech.prompt import ClonedVoice, TalkerPrompter
 from omnirun.models.families.qwen3_speech.tts.speaker_encoder import SpeakerEncoder
 from omnirun.request.reference import Reference
+from omnirun.request.voices import Voice
 
-_REMEMBERED = 1024  # of at most 100 kB each
-
-
-@attrs.frozen(eq=False)
-class Conditioning:
-    speaker: Tensor  # [1, width]: the prompt's row that says who speaks
-    codes: Tensor | None  # [frames, codebooks], for cloning in context
-    origin: bytes = b""  # the digest of the recording, if there is one
+_CACHED_ENCODINGS = 1024  # each takes at most 100 kB
 
 
 class Cloner:
-    """It runs in the caller's thread, on the CPU and in float32, so a recording gives the same voice on any device."""
+    """A Base checkpoint's VoiceConditioner. It runs on the CPU in float32, so a voice is the same on any device."""
 
-    def __init__(self, speaker_encoder: SpeakerEncoder, codec_encoder: CodecEncoder, blank: Tensor) -> None:
-        """`blank` is the talker's embedding of a row without text or codes."""
-        self._speaker_encoder, self._codec_encoder, self._blank = speaker_encoder, codec_encoder, blank
-        self._known: OrderedDict[tuple[object, bytes], Tensor] = OrderedDict()
-        self._known_lock, self._encoding = threading.Lock(), threading.Lock()
+    def __init__(
+        self, prompter: TalkerPrompter, speaker_encoder: SpeakerEncoder, codec_encoder: CodecEncoder, blank: Tensor
+    ) -> None:
+        """`blank` is the talker's embedding [width] of a row without text or codes."""
+        self._prompter = prompter
+        self._speaker_encoder = speaker_encoder
+        self._codec_encoder = codec_encoder
+        self._blank = blank
+        self._cache: OrderedDict[tuple[object, bytes], Tensor] = OrderedDict()
+        self._cache_lock = threading.Lock()
+        self._encoder_lock = threading.Lock()  # one recording at a time, since a minute of audio takes 2 GB
 
-    def __call__(self, reference: Reference, *, in_context: bool) -> Conditioning:
-        speaker = self.speaker_row(self._encode(self._speaker_encoder, reference))
-        codes = self._encode(self._codec_encoder, reference) if in_context else None
-        return Conditioning(speaker, codes, reference.digest)
+    def __call__(self, voice: Voice, /, *, in_context: bool) -> TalkerPrompter:
+        source = voice.source
+        if not isinstance(source, Reference):
+            return self._prompter.with_voice(ClonedVoice(speaker=self._speaker_row(source)))
+        cloned = ClonedVoice(
+            speaker=self._speaker_row(self._encode(self._speaker_encoder, source)),
+            codes=self._encode(self._codec_encoder, source) if in_context else None,
+            text=voice.text or "",
+            digest=source.digest,
+        )
+        return self._prompter.with_voice(cloned)
 
-    def speaker_row(self, embedding: Tensor) -> Tensor:
-        """Raises RequestError."""
+    def _speaker_row(self, embedding: Tensor) -> Tensor:
         blank = self._host_blank
         if embedding.shape != blank.shape or embedding.is_complex() or not embedding.to(blank.dtype).isfinite().all():
             raise RequestError(
@@ -54,23 +60,24 @@ class Cloner:
 
     def _encode(self, encoder: SpeakerEncoder | CodecEncoder, reference: Reference) -> Tensor:
         key = encoder, reference.digest
-        if (known := self._recall(key)) is not None:
-            return known
-        with self._encoding, machine.own_modes(torch.device("cpu")):  # one at a time: a minute of audio takes 2 GB
-            if (known := self._recall(key)) is not None:
-                return known
-            samples, rate = reference.samples, encoder.sample_rate
-            samples = samples if reference.rate == rate else soxr.resample(samples, reference.rate, rate)
+        if (cached := self._cached(key)) is not None:
+            return cached
+        with self._encoder_lock, machine.own_modes(torch.device("cpu")):
+            if (cached := self._cached(key)) is not None:  # another thread encoded it while this one waited
+                return cached
+            samples = reference.samples
+            if reference.rate != encoder.sample_rate:
+                samples = soxr.resample(samples, reference.rate, encoder.sample_rate)
             encoded = encoder(torch.from_numpy(samples))
             machine.release_worker_threads()
-            with self._known_lock:
-                self._known[key] = encoded
-                if len(self._known) > _REMEMBERED:
-                    self._known.popitem(last=False)
+            with self._cache_lock:
+                self._cache[key] = encoded
+                if len(self._cache) > _CACHED_ENCODINGS:
+                    self._cache.popitem(last=False)
             return encoded
 
-    def _recall(self, key: tuple[object, bytes]) -> Tensor | None:
-        with self._known_lock:
-            if key in self._known:
-                self._known.move_to_end(key)
-            return self._known.get(key)
+    def _cached(self, key: tuple[object, bytes]) -> Tensor | None:
+        with self._cache_lock:
+            if key in self._cache:
+                self._cache.move_to_end(key)
+            return self._cache.get(key)

@@ -1,0 +1,34 @@
+"""The forms that a request has between the user's Request and the step's PreparedRequest."""
+
+from typing import Any
+
+import attrs
+
+from omnirun.models.api import Prompter
+from omnirun.request.prepared import PreparedRequest
+from omnirun.request.request import Request
+from omnirun.request.segments import Segment
+
+
+@attrs.frozen
+class ResolvedRequest:
+    """A request with the engine's defaults, a seed, and its voice. Several prompts can be made from one."""
+
+    fields: Request
+    prompter: Prompter  # the model's own, or one that holds a cloned voice, which a later change to a file cannot touch
+
+    def with_fields(self, **changes: Any) -> "ResolvedRequest":
+        return ResolvedRequest(attrs.evolve(self.fields, **changes), self.prompter)
+
+
+@attrs.frozen
+class LongText:
+    """A text that is spoken as one request for each of its segments."""
+
+    id: str
+    request: ResolvedRequest  # without the text
+    segments: list[Segment]
+    sample_rate: int
+
+
+Plan = PreparedRequest | LongText

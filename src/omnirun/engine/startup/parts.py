@@ -1,0 +1,128 @@
+"""Reads the `runner` keys of a config, and builds the parts that they name."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+
+from omnirun import parts
+from omnirun.checking import resolve_target, structure, unknown
+from omnirun.errors import ConfigError
+from omnirun.parts import LogitsProcessor, Parts, RunnerContext, StreamerContext
+
+
+class _Kind(NamedTuple):
+    protocol: type
+    default: Any
+
+
+_KINDS = {
+    "request_store": _Kind(parts.RequestStore, parts.SlotRequestStore),
+    "input_batch": _Kind(parts.InputBatch, parts.PagedInputBatch),
+    "sampler": _Kind(parts.Sampler, parts.GumbelSampler),
+    "hidden_exporter": _Kind(parts.HiddenExporter, parts.HiddenStateExporter),
+    "mtp_head": _Kind(parts.MTPHead, parts.CodePredictorHead),
+    "audio_streamer": _Kind(parts.AudioStreamer, parts.ChunkedAudioStreamer),
+    "capture": _Kind(parts.CaptureManager, parts.BucketCapture),
+    "drafter": _Kind(parts.Drafter, parts.NGramDrafter),
+}
+_OPTIONAL = {"mtp_head", "drafter"}
+# Our own exports, and the names under which a result's other tensors are stored or passed between stages.
+_TAKEN_EXPORTS = re.compile(r"(hidden|talker)(\..*)?|token_ids|codes|waveform|audio|fields|relayed|__metadata__")
+
+
+@attrs.frozen
+class PartConfig:
+    """A part's class, and an instance of that class's `Config`."""
+
+    name: str
+    target: Any
+    config: object
+
+    def build(self, context: RunnerContext) -> Any:
+        protocol = _KINDS[self.name].protocol
+        part = self.target(self.config, context)
+        if not isinstance(part, protocol):
+            raise ConfigError(
+                f"runner.{self.name}._target_: {self.target.__name__} lacks a method of "
+                f"omnirun.parts.{protocol.__name__}. Add it, or subclass the default part."
+            )
+        return part
+
+
+def read_runner(values: Mapping[str, Any]) -> tuple[dict[str, PartConfig], list[LogitsProcessor]]:
+    """The parts by name, and the logits processors. No part is built yet."""
+    runner = dict(values)
+    processors = runner.pop("logits_processors", None) or {}
+    if not isinstance(processors, Mapping):
+        raise ConfigError("runner.logits_processors maps names of your choice to processors, each with a _target_.")
+    # Any runner may be given a model that speaks, so the audio streamer has a default even where the YAML has none.
+    streamer = runner.get("audio_streamer", {})
+    if isinstance(streamer, Mapping):
+        runner["audio_streamer"] = {"_target_": "omnirun.parts.ChunkedAudioStreamer", **streamer}
+
+    chosen = {name: _read_part(name, keys) for name, keys in runner.items() if keys is not None}
+    if missing := _KINDS.keys() - chosen.keys() - _OPTIONAL:
+        raise ConfigError(f"runner.{min(missing)} is missing. Give it a _target_.")
+    if "mtp_head" in chosen and "drafter" in chosen:
+        raise ConfigError("runner.drafter works only with text models. Remove it, or use +runner=ar.")
+    return chosen, [_build_processor(name, keys) for name, keys in processors.items() if keys is not None]
+
+
+def extra_exports(configs: Mapping[str, PartConfig]) -> tuple[str, ...]:
+    """The names that the exporter's class declares. They are needed before it is built, to check the first request."""
+    names = getattr(configs["hidden_exporter"].target, "extra_exports", ())
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise ConfigError("runner.hidden_exporter: extra_exports must be a class attribute that lists names.")
+    if taken := [name for name in names if _TAKEN_EXPORTS.fullmatch(name)]:
+        raise ConfigError(f"runner.hidden_exporter: the name {taken[0]!r} in extra_exports is taken. Choose another.")
+    return tuple(names)
+
+
+def build_parts(
+    configs: Mapping[str, PartConfig], logits_processors: Sequence[LogitsProcessor], context: RunnerContext
+) -> Parts:
+    """The model decides whether an audio streamer and an MTP head are built."""
+    speech = context.model.speech
+    skipped = {"audio_streamer"}  # it is built last, from two of the others
+    if speech is None or speech.layout.codes_per_step == 1:
+        skipped.add("mtp_head")
+    built = {name: config.build(context) for name, config in configs.items() if name not in skipped}
+    if speech:
+        if "drafter" in built and built["drafter"].max_tokens:
+            raise ConfigError("runner.drafter works only with text models. Set runner.drafter.max_tokens=0.")
+        shared = attrs.asdict(context, recurse=False)
+        streamer_context = StreamerContext(**shared, rows=built["request_store"].rows, capture=built["capture"])
+        built["audio_streamer"] = configs["audio_streamer"].build(streamer_context)
+    return Parts(**built, logits_processors=logits_processors)
+
+
+def _read_part(name: str, values: object) -> PartConfig:
+    key = f"runner.{name}"
+    if name not in _KINDS:
+        raise ConfigError(unknown("key", name, _KINDS, "runner."))
+    path, target, settings = resolve_target(key, values)
+    try:
+        fields = attrs.fields_dict(target.Config)
+    except (AttributeError, ValueError, TypeError):
+        raise ConfigError(
+            f"{key}._target_: '{path}' has no attrs class named Config. Add one, or subclass the default part."
+        ) from None
+    # The runner's YAML spells out the default part's keys. Another class need not take those that were left unchanged.
+    for setting, default in attrs.asdict(_KINDS[name].default.Config()).items():
+        if setting not in fields and setting in settings and settings[setting] == default:
+            del settings[setting]
+    return PartConfig(name, target, structure(target.Config, settings, key, check_types=True))
+
+
+def _build_processor(name: str, values: object) -> Any:
+    key = f"runner.logits_processors.{name}"
+    path, target, settings = resolve_target(key, values)
+    try:
+        processor = target(**settings)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{key}: '{path}' cannot be built from the keys beside its _target_ ({error}).") from None
+    if not callable(processor):
+        raise ConfigError(f"{key}: '{path}' has no __call__. See omnirun.parts.LogitsProcessor.")
+    return processor

@@ -1,0 +1,33 @@
+"""The encoder's keys in a config.json."""
+
+from typing import Literal
+
+import attrs
+
+from omnirun.checking import Positive
+
+
+@attrs.frozen(kw_only=True)
+class CodecEncoderSpec:
+    sampling_rate: Positive
+    num_filters: Positive
+    upsampling_ratios: list[Positive]
+    hidden_size: Positive
+    intermediate_size: Positive
+    num_hidden_layers: Positive
+    num_attention_heads: Positive
+    head_dim: Positive
+    sliding_window: Positive
+    codebook_size: Positive
+    codebook_dim: Positive
+    kernel_size: Positive = 7
+    residual_kernel_size: Positive = 3
+    last_kernel_size: Positive = 3
+    compress: Positive = 2
+    num_semantic_quantizers: Positive = 1
+    norm_eps: float = 1e-5
+    rope_theta: float = 10_000
+    # Mimi has these options, and no Qwen3-TTS checkpoint uses another value.
+    num_residual_layers: Literal[1] = 1
+    pad_mode: Literal["constant"] = "constant"
+    hidden_act: Literal["gelu"] = "gelu"

@@ -1,0 +1,53 @@
+"""What a family's loader is given."""
+
+import attrs
+import torch
+
+from omnirun.errors import ConfigError
+from omnirun.models.layers.decoder import DecoderSpec
+from omnirun.models.loading.backend import Backend
+from omnirun.models.loading.checkpoint import Checkpoint, ModelConfig
+
+
+@attrs.frozen(kw_only=True)
+class LoadContext:
+    """The checkpoint to load, and where to put it."""
+
+    checkpoint: Checkpoint
+    backend: Backend
+    codec_backend: Backend  # the same device, in the precision that `model.codec_dtype` asks for
+    _asked_len: int | None
+
+    def max_len(self, spec: DecoderSpec) -> int:
+        """The longest sequence to allow for this backbone: `model.max_len`, or else all that it can take."""
+        rope = spec.rope
+        stated = spec.max_position_embeddings
+        # Rope scaling stretches the length that a model was trained on, and configs often keep the old length.
+        most = stated
+        if rope.kind in ("yarn", "linear"):
+            most = max(stated, int(rope.factor * (rope.original_max_position_embeddings or stated)))
+        if self._asked_len is None:
+            # With linear scaling, the config does not tell whether its length is the stretched one already.
+            return stated if rope.kind == "linear" else most
+        if self._asked_len > most:
+            raise ConfigError(
+                f"model.max_len={self._asked_len} is more than the checkpoint's {most} positions. Lower it."
+            )
+        return self._asked_len
+
+
+def codec_matrix_dtype(config: ModelConfig, backend: Backend) -> torch.dtype:
+    narrow = config.codec_dtype == "bfloat16" or (config.codec_dtype == "auto" and backend.dtype == torch.bfloat16)
+    return torch.bfloat16 if narrow else torch.float32
+
+
+def load_context(config: ModelConfig, checkpoint: Checkpoint, backend: Backend) -> LoadContext:
+    # A codec's signals stay in float32. Only what goes through its matrix products may be narrower.
+    matrix_dtype = codec_matrix_dtype(config, backend)
+    codec_backend = attrs.evolve(
+        backend,
+        dtype=torch.float32,
+        matrix_dtype=None if matrix_dtype == torch.float32 else matrix_dtype,
+        quantizer=None,
+    )
+    return LoadContext(checkpoint=checkpoint, backend=backend, codec_backend=codec_backend, asked_len=config.max_len)
