@@ -1,14 +1,15 @@
 import importlib.util
 import os
 
-import interpreted
 import pytest
 import torch
 import transformers
 from hypothesis import settings
-from simulated_cuda import simulated_cuda
-from support import HAS_GPU, TINY_TTS, load
-from tiny_omni import TinyOmni
+
+from tests.helpers import interpreted
+from tests.helpers.simulated_cuda import simulated_cuda
+from tests.helpers.support import HAS_GPU, TINY_TTS, load
+from tests.helpers.tiny_omni import TinyOmni
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # tiny models gain little from threads, and the workers share the cores
     os.environ["OMP_NUM_THREADS"] = "1"

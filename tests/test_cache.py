@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import TINY_TTS, assert_idle, build, joined, submit
 
 from omnirun import Request
 from omnirun.parts import NGramDrafter
+from tests.helpers.support import TINY_TTS, assert_idle, build, joined, submit
 
 PROMPT = list(range(10, 60))
 

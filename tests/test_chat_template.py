@@ -4,11 +4,11 @@ import json
 
 import pytest
 import transformers
-from support import SMOLLM2, download
 
 from omnirun.errors import RequestError
 from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
 from omnirun.models.text.vocabulary import load_vocabulary
+from tests.helpers.support import SMOLLM2, download
 
 CHAT = [{"role": "system", "content": "Sé <brief> & 简单"}, {"role": "user", "content": "{{ 1 + 1 }}\n"}]
 TEMPLATE = """\

@@ -12,7 +12,6 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support import SMOLLM2, TINY_TTS, build, copy_checkpoint, download, edit_json, load
 
 from omnirun import ConfigError, Request
 from omnirun.compose import compose
@@ -20,6 +19,7 @@ from omnirun.engine.startup.config import EngineConfig
 from omnirun.models.loading import hub
 from omnirun.models.loading.checkpoint import find_checkpoint
 from omnirun.models.text import tokenizer_files
+from tests.helpers.support import SMOLLM2, TINY_TTS, build, copy_checkpoint, download, edit_json, load
 
 COMMIT = "1" * 40
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"

@@ -10,13 +10,13 @@ import sys
 import pytest
 import soundfile
 import torch
-from support import TINY_TTS, copy_checkpoint, edit_json, overrides
 
 import omnirun
 from omnirun import Request
 from omnirun.cli import main
 from omnirun.compose import compose, expand_sweep
 from omnirun.tasks.job import Job
+from tests.helpers.support import TINY_TTS, copy_checkpoint, edit_json, overrides
 
 SPEECH = ["+runner=ar_mtp", *overrides(TINY_TTS), "request.max_tokens=3", "request.seed=1"]
 

@@ -11,13 +11,24 @@ import safetensors.torch
 import soundfile
 import torch
 import transformers
-from support import DATA, TINY_BASE, assert_idle, build, copy_checkpoint, edit_json, golden_cases, joined, load, submit
 
 from omnirun import Request
 from omnirun.cli import main
 from omnirun.models.codecs.mimi.encoder import CodecEncoder
 from omnirun.models.families.qwen3_speech.tts.speaker_encoder import SpeakerEncoder
 from omnirun.request.reference import read_reference
+from tests.helpers.support import (
+    DATA,
+    TINY_BASE,
+    assert_idle,
+    build,
+    copy_checkpoint,
+    edit_json,
+    golden_cases,
+    joined,
+    load,
+    submit,
+)
 
 GOLDENS = {name: golden for name, _, golden, _ in golden_cases("base")}
 

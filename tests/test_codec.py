@@ -3,9 +3,9 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import TINY_TTS, build, load
 
 from omnirun import Request
+from tests.helpers.support import TINY_TTS, build, load
 
 
 @pytest.fixture(scope="module", params=["pytorch", "kernels"])

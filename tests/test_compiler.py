@@ -4,7 +4,6 @@ from unittest import mock
 
 import pytest
 import torch
-from support import build
 from torch import Tensor
 
 from omnirun import Request
@@ -13,6 +12,7 @@ from omnirun.models.loading.backend import PerSlot, Rows
 from omnirun.runner.compile import aot
 from omnirun.runner.compile.compiler import CompileConfig, Compiler
 from omnirun.runner.compile.signature import Binder
+from tests.helpers.support import build
 
 
 def scale(x: Rows, y: Rows, weights: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:

@@ -9,11 +9,11 @@ import attrs
 import pytest
 import soundfile
 import torch
-from support import TINY_BASE, arguments, assert_idle, build, copy_checkpoint, in_mode, load
-from test_cuda import assert_same
-from test_qwen3_omni import GREEDY, sound
 
 from omnirun import ConfigError, Request, read_results
+from tests.helpers.support import TINY_BASE, arguments, assert_idle, build, copy_checkpoint, in_mode, load
+from tests.test_cuda import assert_same
+from tests.test_qwen3_omni import GREEDY, sound
 
 pytestmark = pytest.mark.distributed
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import HAS_GPU, TINY_TTS, assert_idle, build, joined, load, submit
 
 from omnirun import ConfigError, Request, machine, parts
 from omnirun.kernels import PYTORCH, AttentionShape
 from omnirun.runner.compile.compiler import CompileConfig, Compiler
+from tests.helpers.support import HAS_GPU, TINY_TTS, assert_idle, build, joined, load, submit
 
 pytestmark = pytest.mark.replay
 simulated_only = pytest.mark.skipif(HAS_GPU, reason="looks inside the simulated card, or would break a real one")

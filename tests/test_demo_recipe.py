@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import load
 from torch.testing import assert_close
 
 import omnirun
@@ -25,6 +24,7 @@ from demo_voice.script import SILENCE, spell
 from demo_voice.talker import load_talker
 from demo_voice.train import TrainConfig, train
 from demo_voice.vocoder import FAINT, LOUDNESS, decoder_weights
+from tests.helpers.support import load
 
 BUNDLED = Path(omnirun.__file__).parent / "voices" / "demo"
 

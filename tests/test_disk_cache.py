@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import copy_checkpoint, load
 
 import omnirun
 from omnirun import ConfigError, Request, disk_cache
 from omnirun.kernels import native
 from omnirun.kernels.packing import Packer
+from tests.helpers.support import copy_checkpoint, load
 
 READ = Request(token_ids=list(range(3, 43)), max_tokens=0, export=["hidden"])
 

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import torch
 from hydra.core.global_hydra import GlobalHydra
-from support import TINY_TTS, assert_idle, build, load, submit
 
 from omnirun import Request
 from omnirun.engine.step.loop import abort
+from tests.helpers.support import TINY_TTS, assert_idle, build, load, submit
 
 SPOKEN = Request(text="Say it the same way.", seed=11, max_tokens=12, ignore_eos=True, export=["codes"])
 

@@ -8,10 +8,10 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import TINY_TTS, copy_checkpoint, edit_json, overrides
 
 from omnirun.cli import main
 from omnirun.parts import GumbelSampler
+from tests.helpers.support import TINY_TTS, copy_checkpoint, edit_json, overrides
 
 SPEECH = ["+runner=ar_mtp", *overrides(TINY_TTS)]
 
@@ -53,7 +53,7 @@ def refused(tmp_path, monkeypatch, capsys):
         ([*SPEECH, "scheduler.max_batch=2000000000"], "a batch of 2,000,000,000 needs", "Lower scheduler.max_batch"),
         ([*SPEECH, "runner.audio_streamer.chunk_frames=[2000000000]"], "needs at least", "chunk_frames"),
         ([*SPEECH, "cache.block_size=2000000000"], "has memory for 0", "cache.block_size"),
-        ([*SPEECH, "runner.sampler._target_=test_errors.Greedy"], "ran out of memory", "lower scheduler.max_batch"),
+        ([*SPEECH, f"runner.sampler._target_={__name__}.Greedy"], "ran out of memory", "lower scheduler.max_batch"),
         ([*SPEECH, "model.dtype=int8"], "'int8' is not one of", "bfloat16"),
         ([*SPEECH, "model.quantize=none"], "'none' is not one of", "int4, null"),
         ([*SPEECH, "request.export=hidden"], "request.export", "[hidden]"),

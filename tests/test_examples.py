@@ -9,9 +9,9 @@ import one_pass_head
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import MODES, SMOLLM2, download
 
 import omnirun
+from tests.helpers.support import MODES, SMOLLM2, download
 
 QUICK = "device=cpu", "model.dtype=float32", *MODES["kernels"]
 

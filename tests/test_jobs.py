@@ -13,14 +13,14 @@ import psutil
 import pytest
 import soundfile
 import torch
-from support import TINY_BASE, overrides
-from test_cloning import recording
 
 import omnirun
 from omnirun.cli import main
 from omnirun.tasks import generate
 from omnirun.tasks.audio_file import ENCODINGS, write_audio
 from omnirun.tasks.folder import ResultFolder
+from tests.helpers.support import TINY_BASE, overrides
+from tests.test_cloning import recording
 
 SPEECH = ["+runner=ar_mtp", *overrides(TINY_BASE), "request.max_tokens=3", "request.seed=1", "scheduler.max_batch=2"]
 # Forks a fresh job for each line of its input, so that a job starts in a fraction of a second.

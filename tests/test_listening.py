@@ -2,10 +2,10 @@
 
 import pytest
 from listening import WHISPER, Listener
-from support import DATA, download
 
 import omnirun
 from omnirun import Request
+from tests.helpers.support import DATA, download
 
 SENTENCES = (DATA / "sentences.txt").read_text().splitlines()
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import TINY_TTS, assert_idle, build, joined, load, stepped
 
 from omnirun import Request
+from tests.helpers.support import TINY_TTS, assert_idle, build, joined, load, stepped
 
 VOICE = Request(seed=5, max_tokens=30, ignore_eos=True, export=["codes"])
 TEXT = "\nThe other one, 你好."

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DATA, TINY_TTS, assert_idle, build, joined, load
 
 from omnirun import Request
 from omnirun.engine.frontend.engine import generate_by_segment
 from omnirun.engine.frontend.narration import Progress, derived_seed
 from omnirun.request.segments import split, spoken_length
+from tests.helpers.support import DATA, TINY_TTS, assert_idle, build, joined, load
 
 SENTENCES = (DATA / "sentences.txt").read_text().splitlines()
 ENGLISH = [

@@ -16,10 +16,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import TINY_TTS, assert_idle, build, joined, load, submit
 
 from omnirun import Request
 from omnirun.models.text import grammar
+from tests.helpers.support import TINY_TTS, assert_idle, build, joined, load, submit
 
 FREE = Request(id="free", token_ids=[5, 6], max_tokens=12, ignore_eos=True)
 DIGITS = Request(token_ids=[9] * 20, regex="[0-9]{8}", temperature=1, seed=3, export=["hidden", "token_ids"])
@@ -153,7 +153,7 @@ def test_a_users_code_fails_its_own_request_with_any_exception_but_ctrl_c(tiny_l
         engine = load("ar_mtp", TINY_TTS)
         engine.set_first_audio_sink(lambda name, *_: Raising()([9]) if name == "bad" else False)
     else:
-        engine = load("ar", tiny_llama, f"{key}._target_=test_neighbours.Raising")
+        engine = load("ar", tiny_llama, f"{key}._target_={__name__}.Raising")
     good = attrs.evolve(FREE, max_tokens=4, seed=1)
     requests = [good, attrs.evolve(good, id="bad", token_ids=[9])]
     [alone] = engine.generate([good])
@@ -173,7 +173,7 @@ def test_a_users_code_fails_its_own_request_with_any_exception_but_ctrl_c(tiny_l
 
 FORKS = """
 import os, signal, sys, threading, torch
-from support import TINY_TTS, load
+from tests.helpers.support import TINY_TTS, load
 from omnirun import Request
 
 def in_child(*jobs):

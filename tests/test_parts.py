@@ -2,9 +2,9 @@
 
 import attrs
 import pytest
-from support import TINY_TTS, load
 
 from omnirun import ConfigError, Request, parts
+from tests.helpers.support import TINY_TTS, load
 
 
 class CountingSampler:

@@ -7,11 +7,11 @@ import attrs
 import pytest
 import torch
 import transformers
-from support import TINY_TTS, build, submit
 
 from omnirun import Request
 from omnirun.engine.step.loop import abort
 from omnirun.request.payload import digest, flatten_information
+from tests.helpers.support import TINY_TTS, build, submit
 
 DTYPES = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "int64", "int8", "uint8", "bool", "complex64"]
 GOOD = Request(token_ids=[5, 6], max_tokens=5, ignore_eos=True)

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import SMOLLM2, TINY_BASE, arguments, assert_idle, build, download, joined, load, stepped
 
 from omnirun import ConfigError, Request
 from omnirun.cli import main
 from omnirun.compose import compose
 from omnirun.engine.frontend.narration import derived_seed
 from omnirun.request.speakable import Unmarked, Utterances
+from tests.helpers.support import SMOLLM2, TINY_BASE, arguments, assert_idle, build, download, joined, load, stepped
 
 DEMO = "bundled:demo_voice"
 QUESTION = Request(text="Why is the sky blue?", temperature=0, max_tokens=100, seed=3)
@@ -38,7 +38,7 @@ def dictated(tiny_omni):
     """Its thinker has a tokenizer of bytes. Returns a builder of pipelines, and one of requests."""
 
     def make(*extra, talker=DEMO):
-        processor = "+stages.thinker.runner.logits_processors.own._target_=test_pipeline.Dictation"
+        processor = f"+stages.thinker.runner.logits_processors.own._target_={__name__}.Dictation"
         return build("omni", tiny_omni.folder, f"stages.talker.model.path={talker}", processor, *extra, mode="kernels")
 
     def saying(text, /, **fields):

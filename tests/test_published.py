@@ -8,7 +8,6 @@ import shutil
 import pytest
 import torch
 import transformers
-from support import REFERENCE, copy_checkpoint, needs_reference
 
 from omnirun import ConfigError, Request
 from omnirun.compose import compose
@@ -26,6 +25,7 @@ from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
 from omnirun.models.loading.weights import FileWeights
 from omnirun.models.registry import load_model
+from tests.helpers.support import REFERENCE, copy_checkpoint, needs_reference
 
 pytestmark = needs_reference
 

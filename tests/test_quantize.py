@@ -5,11 +5,11 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import TINY_TTS, build, copy_checkpoint, load
 
 from omnirun import Request
 from omnirun.kernels import quantized
 from omnirun.kernels.linear import Linear, linear
+from tests.helpers.support import TINY_TTS, build, copy_checkpoint, load
 
 READ = Request(token_ids=list(range(3, 43)), max_tokens=0, export=["hidden"])
 

@@ -9,7 +9,6 @@ import pytest
 import soundfile
 import torch
 import transformers
-from support import assert_idle, build, copy_checkpoint, edit_json, in_mode, joined, load
 
 import omnirun
 from omnirun import ConfigError, Request
@@ -18,6 +17,7 @@ from omnirun.compose import compose
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import Checkpoint, ModelConfig
 from omnirun.models.registry import load_model
+from tests.helpers.support import assert_idle, build, copy_checkpoint, edit_json, in_mode, joined, load
 
 TOKENS, FRAMES = 9, 14
 GREEDY = {

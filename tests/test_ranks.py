@@ -12,10 +12,6 @@ import psutil
 import pytest
 import soundfile
 import torch
-from serving import serve, until
-from support import TINY_BASE, TINY_TTS, arguments, load
-from test_cuda import assert_same, traffic
-from test_qwen3_omni import GREEDY, sound
 
 from omnirun import Request, read_results
 from omnirun.cli import main
@@ -24,6 +20,10 @@ from omnirun.models.loading.backend import Backend, LayerShard
 from omnirun.models.loading.checkpoint import ModelConfig
 from omnirun.models.registry import load_model
 from omnirun.request.request import given_fields
+from tests.helpers.serving import serve, until
+from tests.helpers.support import TINY_BASE, TINY_TTS, arguments, load
+from tests.test_cuda import assert_same, traffic
+from tests.test_qwen3_omni import GREEDY, sound
 
 pytestmark = pytest.mark.distributed
 

@@ -10,14 +10,14 @@ import httpx2
 import numpy as np
 import psutil
 import pytest
-from serving import read_until, samples, send, serve, until
-from support import TINY_TTS, arguments
-from test_cuda import traffic
 
 from omnirun import Request, read_results
 from omnirun.cli import main
 from omnirun.parts import GumbelSampler
 from omnirun.request.request import given_fields
+from tests.helpers.serving import read_until, samples, send, serve, until
+from tests.helpers.support import TINY_TTS, arguments
+from tests.test_cuda import traffic
 
 pytestmark = pytest.mark.distributed
 
@@ -64,7 +64,7 @@ class Poisoned(GumbelSampler):
 @pytest.mark.slow
 def test_a_row_that_breaks_every_worker_fails_alone(tiny_llama, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"token_ids": [5], "max_tokens": 40, "ignore_eos": true}\n' * 6)
-    job = "+runner=ar", *arguments("ar", tiny_llama, mode="pytorch"), "runner.sampler._target_=test_ray.Poisoned"
+    job = "+runner=ar", *arguments("ar", tiny_llama, mode="pytorch"), f"runner.sampler._target_={__name__}.Poisoned"
     job += f"input={tmp_path / 'in.jsonl'}", f"output={tmp_path / 'out'}", "ray.workers=1"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.run([sys.executable, "-m", "omnirun", *job], env=environment).returncode == 1

@@ -7,10 +7,10 @@ import av
 import numpy as np
 import pytest
 import soundfile
-from support import DATA
 
 from omnirun.errors import RequestError
 from omnirun.request.reference import read_recording, read_reference
+from tests.helpers.support import DATA
 
 NOISE = np.random.default_rng(0).uniform(-0.9, 0.9, (24_001, 8))
 

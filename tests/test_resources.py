@@ -6,10 +6,10 @@ import sys
 
 import pytest
 import torch
-from support import build, load
 
 from omnirun import ConfigError, Request, resources, threads
 from omnirun.threads import ThreadGovernor, Usage
+from tests.helpers.support import build, load
 
 GIB = 2**30
 V2 = "0::/pod/app\n", "29 23 0:26 / {0} rw - cgroup2 cgroup2 rw\n"

@@ -1,13 +1,13 @@
 import pytest
 import scipy.stats
-import slow_sampler
 import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import TINY_TTS, build
 
 from omnirun import Request
+from tests.helpers import slow_sampler
+from tests.helpers.support import TINY_TTS, build
 
 EOS, SLOTS = 2, 64
 few = st.integers(0, 7)  # the tokens that the logits below favour, so that every rule comes into play

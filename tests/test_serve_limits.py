@@ -14,8 +14,6 @@ import httpx2
 import numpy as np
 import pytest
 import uvicorn
-from serving import read_until, samples, send, serve, until
-from support import TINY_TTS
 from uvicorn.server import ServerState
 from websockets.protocol import State
 from websockets.server import ServerProtocol
@@ -24,6 +22,8 @@ from omnirun.cli import main
 from omnirun.parts import GumbelSampler
 from omnirun.serve import pacing
 from omnirun.serve.socket_protocol import SocketProtocol
+from tests.helpers.serving import read_until, samples, send, serve, until
+from tests.helpers.support import TINY_TTS
 
 ENDLESS = {"input": "On.", "response_format": "pcm", "max_new_tokens": 2000}
 BIG = ENDLESS | {"max_new_tokens": 300, "stream": False, "speed": 0.25, "sample_rate": 48_000}
@@ -200,7 +200,7 @@ def test_a_new_request_outranks_the_segments_of_a_long_text(tight):
 
 def test_a_broken_engine_says_so_and_a_signal_drains(tmp_path, monkeypatch):
     monkeypatch.setenv("BROKEN", str(broken := tmp_path / "broken"))
-    with serve("ar_mtp", TINY_TTS, *COMMON, "runner.sampler._target_=test_serve_limits.Breakable") as served:
+    with serve("ar_mtp", TINY_TTS, *COMMON, f"runner.sampler._target_={__name__}.Breakable") as served:
         with (
             served.http.stream("POST", "/v1/audio/speech", json=ENDLESS) as plain,
             served.http.stream("POST", "/v1/audio/speech", json=ENDLESS | {"stream": True}) as events,

@@ -16,11 +16,11 @@ import numpy as np
 import openai
 import pytest
 import soundfile
-from serving import decode, read_until, samples, send, serve, until
-from support import TINY_BASE, load
-from test_cloning import GOLDENS, recording, wav_bytes
 
 from omnirun import Request
+from tests.helpers.serving import decode, read_until, samples, send, serve, until
+from tests.helpers.support import TINY_BASE, load
+from tests.test_cloning import GOLDENS, recording, wav_bytes
 
 TEXT = "The quick brown fox jumps over the lazy dog."
 LONG = " ".join([TEXT] * 13)

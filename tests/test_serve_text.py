@@ -9,8 +9,9 @@ import pydantic
 import pytest
 import torch
 import transformers
-from serving import serve
-from support import SMOLLM2, download
+
+from tests.helpers.serving import serve
+from tests.helpers.support import SMOLLM2, download
 
 CHAT = [{"role": "user", "content": "Say hello in Chinese."}]
 

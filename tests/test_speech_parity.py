@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import HAS_GPU, TINY_TTS, build, golden_cases, in_mode, needs_reference, tts_folder
 
 from omnirun.runner.compile import aot
 from omnirun.runner.compile.compiler import Compiler
+from tests.helpers.support import HAS_GPU, TINY_TTS, build, golden_cases, in_mode, needs_reference, tts_folder
 
 CHECKPOINTS = {"custom_voice": [], "voice_design": [], "base": [], "custom_voice_wide": [needs_reference]}
 MATRIX = [

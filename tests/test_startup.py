@@ -10,9 +10,9 @@ import time
 import psutil
 import pytest
 import soundfile
-from support import TINY_TTS
 
 from omnirun.tasks import background
+from tests.helpers.support import TINY_TTS
 
 SPEECH = "+runner=ar_mtp", f"model.path={TINY_TTS}", "model.dtype=float32", "device=cpu"
 REQUEST = "text=Hello.", "request.max_tokens=4", "request.ignore_eos=true", "request.temperature=0"

@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 import transformers
-from support import HAS_GPU, SMOLLM2, build, download, in_mode, load
 
 from omnirun import Request
+from tests.helpers.support import HAS_GPU, SMOLLM2, build, download, in_mode, load
 
 LLAMA3 = {
     "rope_type": "llama3",

@@ -8,10 +8,10 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import SMOLLM2, download, joined, load
 
 from omnirun import Request
 from omnirun.engine.step.detokenizer import Detokenizer
+from tests.helpers.support import SMOLLM2, download, joined, load
 
 SKY = Request(text="Why is the sky blue?", max_tokens=24)
 PERSON = {

@@ -7,10 +7,10 @@ import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import REFERENCE, TINY_TTS, copy_checkpoint
 
 from omnirun.models.families.qwen3_speech.tokenizer import SpeechTokenizer
 from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
+from tests.helpers.support import REFERENCE, TINY_TTS, copy_checkpoint
 
 ENGLISH = (
     "Well, they're   unbelievably late: I'VE paid $1,234.50!!\n\nThe cafe\u0301's internationalization isn't done... "

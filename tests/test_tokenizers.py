@@ -6,12 +6,12 @@ import attrs
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
-from support import copy_checkpoint, joined, load
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from omnirun import Request, Result
 from omnirun.engine.step.detokenizer import Detokenizer, prompt_context
 from omnirun.serve.logprobs import LogprobsWriter
+from tests.helpers.support import copy_checkpoint, joined, load
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
 CONTROLS = ["<unk>", "<s>", "</s>", "<|im_end|>"]

@@ -15,7 +15,6 @@ import pytest
 import torch
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
-from support import HAS_GPU, TINY_TTS, assert_idle, build, joined, stepped, submit
 
 from omnirun import Request
 from omnirun.engine.inputs.processor import InputProcessor
@@ -24,6 +23,7 @@ from omnirun.kernels.draw import draw
 from omnirun.request.voices import VoiceFolder
 from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.scheduler import Scheduler, SchedulerConfig
+from tests.helpers.support import HAS_GPU, TINY_TTS, assert_idle, build, joined, stepped, submit
 
 NEAR_TIE = 1e-4
 EOS = 230  # the tiny talker's

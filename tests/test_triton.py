@@ -5,15 +5,14 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from support import HAS_GPU
 
 from omnirun.kernels import PYTORCH, Attention
+from tests.helpers.support import HAS_GPU, ROOT
 
 pytest.importorskip("triton")
 from omnirun.kernels.gpu import attention, draw, experts, short_attention, store
@@ -154,17 +153,17 @@ def test_the_draw_ends_with_a_valid_id_whatever_the_scores(knobs):
     assert all(0 <= token < 9 for token in tokens)
 
 
-def offline(script, *arguments, cache):
+def offline(module, *arguments, cache):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache), "OMNIRUN_CACHE": str(cache)}
-    command = [sys.executable, Path(__file__).with_name(script), *arguments]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    command = [sys.executable, "-m", f"tests.helpers.{module}", *arguments]
+    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     return run.stdout
 
 
 @pytest.mark.parametrize("capability", ["80", "90", pytest.param("75", marks=pytest.mark.slow)])
 def test_every_kernel_builds_once_at_the_real_shapes(capability, tmp_path):
-    built = json.loads(offline("offline_driver.py", capability, cache=tmp_path))
+    built = json.loads(offline("offline_driver", capability, cache=tmp_path))
     assert {kernel["name"] for kernel in built["first"]} == {
         "_store",
         "_attend",
@@ -181,7 +180,7 @@ def test_every_kernel_builds_once_at_the_real_shapes(capability, tmp_path):
 @pytest.mark.skipif(HAS_GPU, reason="the parity tests compile on the card itself")
 def test_inductor_builds_each_function_once_for_an_h100(tmp_path):
     overrides = "+runner=ar_mtp", "model=qwen3_tts_1_7b", "runner.capture.buckets=[1,2]"
-    code = offline("offline_inductor.py", *overrides, cache=tmp_path)
+    code = offline("offline_inductor", *overrides, cache=tmp_path)
     assert code.count("def call(") == len(["talker", "sampler", "MTP pass", "codec's transformer", "vocoder"])
     ops = set(re.findall(r"= torch\.ops\.omnirun\.(\w+)", code))
     assert ops == {"store_triton", "attend_triton", "store_and_attend_triton", "draw_triton"}

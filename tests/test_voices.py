@@ -3,13 +3,13 @@
 import json
 
 import pytest
-from support import TINY_TTS, load
 from tokenizers.decoders import ByteLevel
 
 import omnirun
 from omnirun import Request
 from omnirun.models.families.qwen3_speech.tokenizer import SpeechTokenizer
 from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
+from tests.helpers.support import TINY_TTS, load
 
 
 @pytest.fixture(scope="module")

@@ -18,8 +18,9 @@ from omnirun.engine.startup.assemble import assemble
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.engine.step.request_state import RequestState
 
-DATA = Path(__file__).parent / "data"
-REFERENCE = Path(os.environ.get("OMNIRUN_REFERENCE") or Path(__file__).parents[2] / "shared" / "qwen3_tts")
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests" / "data"
+REFERENCE = Path(os.environ.get("OMNIRUN_REFERENCE") or ROOT.parent / "shared" / "qwen3_tts")
 TINY_TTS = DATA / "qwen3_tts" / "custom_voice" / "checkpoint"
 TINY_BASE = DATA / "qwen3_tts" / "base" / "checkpoint"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

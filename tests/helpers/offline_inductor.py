@@ -11,14 +11,14 @@ from unittest import mock
 
 import torch
 import triton
-from offline_driver import Driver
-from simulated_cuda import CUDA, idle_device_guard
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from omnirun.compose import compose
 from omnirun.engine.startup import assemble
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.runner.compile import torch_private
+from tests.helpers.offline_driver import Driver
+from tests.helpers.simulated_cuda import CUDA, idle_device_guard
 
 H100 = SimpleNamespace(
     name="NVIDIA H100",

@@ -18,8 +18,9 @@ import numpy as np
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
-from support import arguments
 from websockets.sync.client import connect
+
+from tests.helpers.support import arguments
 
 
 class Served:
