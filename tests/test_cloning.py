@@ -17,6 +17,7 @@ from omnirun.cli import main
 from omnirun.models.codecs.mimi.encoder import CodecEncoder
 from omnirun.models.families.qwen3_speech.tts.speaker_encoder import SpeakerEncoder
 from omnirun.request.reference import read_reference
+from tests.helpers.reference_audio import GOLDENS, recording, wav_bytes
 from tests.helpers.support import (
     DATA,
     TINY_BASE,
@@ -24,20 +25,10 @@ from tests.helpers.support import (
     build,
     copy_checkpoint,
     edit_json,
-    golden_cases,
     joined,
     load,
     submit,
 )
-
-GOLDENS = {name: golden for name, _, golden, _ in golden_cases("base")}
-
-
-def recording(seed, seconds=1.0, rate=24_000):
-    """Tones below 3 kHz that swell and fade, which every rate and format can hold."""
-    rng, time = np.random.default_rng(seed), np.arange(round(seconds * rate))[:, None] / rate
-    tones = np.sin(2 * np.pi * time * rng.uniform(100, 3000, 20)) * np.sin(time * rng.uniform(1, 20, 20))
-    return (tones.sum(1) / 20).astype(np.float32), rate
 
 
 def ask(**fields):
@@ -172,11 +163,6 @@ def test_a_flac_file_without_its_length_is_read_whole():
     streamed = bytearray(file.getvalue())
     streamed[22:26] = bytes(4)
     np.testing.assert_allclose(read_reference(bytes(streamed)).samples, recording(0)[0], atol=1e-4)
-
-
-def wav_bytes(samples, rate):
-    soundfile.write(file := io.BytesIO(), samples, rate, format="WAV")
-    return file.getvalue()
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ import soundfile
 import torch
 
 from omnirun import ConfigError, Request, read_results
+from tests.helpers.mixed_requests import assert_same
+from tests.helpers.omni_requests import GREEDY, sound
 from tests.helpers.support import TINY_BASE, arguments, assert_idle, build, copy_checkpoint, in_mode, load
-from tests.test_cuda import assert_same
-from tests.test_qwen3_omni import GREEDY, sound
 
 pytestmark = pytest.mark.distributed
 

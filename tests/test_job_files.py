@@ -24,9 +24,9 @@ from omnirun.request.voices import Voice, VoiceFolder
 from omnirun.tasks import bench, generate, journal, sweep
 from omnirun.tasks.locked_folder import LockedFolder
 from omnirun.tasks.writer import ResultWriter
+from tests.helpers.job_folders import SPEECH, assert_same_folder, write_rows
+from tests.helpers.reference_audio import recording
 from tests.helpers.support import TINY_BASE, copy_checkpoint
-from tests.test_cloning import recording
-from tests.test_jobs import SPEECH, assert_same_folder, write_rows
 
 JOB = [*SPEECH, "input=in.jsonl", "output=out"]
 IDS = [f"r{n}" for n in range(6)]

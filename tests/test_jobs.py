@@ -12,17 +12,15 @@ import time
 import psutil
 import pytest
 import soundfile
-import torch
 
 import omnirun
 from omnirun.cli import main
 from omnirun.tasks import generate
 from omnirun.tasks.audio_file import ENCODINGS, write_audio
 from omnirun.tasks.folder import ResultFolder
-from tests.helpers.support import TINY_BASE, overrides
-from tests.test_cloning import recording
+from tests.helpers.job_folders import SPEECH, assert_same_folder, write_rows
+from tests.helpers.reference_audio import recording
 
-SPEECH = ["+runner=ar_mtp", *overrides(TINY_BASE), "request.max_tokens=3", "request.seed=1", "scheduler.max_batch=2"]
 # Forks a fresh job for each line of its input, so that a job starts in a fraction of a second.
 LAUNCHER = """
 import json, os, resource, signal, sys
@@ -63,21 +61,8 @@ def launch():
         yield run
 
 
-def write_rows(path, *rows):
-    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-
-
 def made(folder):
     return json.loads((folder / "metrics.json").read_text())["requests"]
-
-
-def assert_same_folder(folder, expected):
-    assert sorted(os.listdir(folder)) == sorted(os.listdir(expected))
-    for ours, right in zip(omnirun.read_results(folder), omnirun.read_results(expected), strict=True):
-        names = "id", "index", "seed", "token_ids", "finish_reason", "capped_segments"
-        assert [getattr(ours, name) for name in names] == [getattr(right, name) for name in names]
-        assert abs(ours.audio - right.audio).max() <= 2**-15
-        torch.testing.assert_close(ours.tensors, right.tensors)
 
 
 def test_a_job_stopped_at_random_moments_ends_like_an_unbroken_one(tmp_path, launch):

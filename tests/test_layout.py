@@ -37,3 +37,16 @@ def test_the_examples_use_only_public_names():
     used = {name for path in (ROOT / "examples").glob("*.py") for name in imports(path) if name.startswith("omnirun")}
     assert used <= {"omnirun", *(f"omnirun.parts.{name}" for name in omnirun.parts.__all__)}
     assert len(used) > 1
+
+
+def test_no_test_file_is_imported():
+    """What tests share belongs in tests/helpers."""
+    paths = list((ROOT / "tests").rglob("*.py"))
+    test_modules = {path.stem for path in paths if path.name.startswith("test_")}
+    imported = [
+        (str(path.relative_to(ROOT)), name)
+        for path in paths
+        for name in imports(path)
+        if test_modules.intersection(name.split("."))
+    ]
+    assert imported == []

@@ -20,10 +20,10 @@ from omnirun.models.loading.backend import Backend, LayerShard
 from omnirun.models.loading.checkpoint import ModelConfig
 from omnirun.models.registry import load_model
 from omnirun.request.request import given_fields
+from tests.helpers.mixed_requests import assert_same, traffic
+from tests.helpers.omni_requests import GREEDY, sound
 from tests.helpers.serving import serve, until
 from tests.helpers.support import TINY_BASE, TINY_TTS, arguments, load
-from tests.test_cuda import assert_same, traffic
-from tests.test_qwen3_omni import GREEDY, sound
 
 pytestmark = pytest.mark.distributed
 

@@ -15,9 +15,9 @@ from omnirun import Request, read_results
 from omnirun.cli import main
 from omnirun.parts import GumbelSampler
 from omnirun.request.request import given_fields
+from tests.helpers.mixed_requests import traffic
 from tests.helpers.serving import read_until, samples, send, serve, until
 from tests.helpers.support import TINY_TTS, arguments
-from tests.test_cuda import traffic
 
 pytestmark = pytest.mark.distributed
 

@@ -8,8 +8,8 @@ import openai
 import pytest
 import soundfile
 
+from tests.helpers.omni_requests import AUDIO, FRAMES, TOKENS, sound, user
 from tests.helpers.serving import decode, samples, serve
-from tests.test_qwen3_omni import AUDIO, FRAMES, TOKENS, sound, user
 
 GREEDY = {"model": "gpt-4o-audio-preview", "temperature": 0, "max_tokens": TOKENS}
 

@@ -18,9 +18,9 @@ import pytest
 import soundfile
 
 from omnirun import Request
+from tests.helpers.reference_audio import GOLDENS, recording, wav_bytes
 from tests.helpers.serving import decode, read_until, samples, send, serve, until
 from tests.helpers.support import TINY_BASE, load
-from tests.test_cloning import GOLDENS, recording, wav_bytes
 
 TEXT = "The quick brown fox jumps over the lazy dog."
 LONG = " ".join([TEXT] * 13)

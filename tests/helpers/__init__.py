@@ -1,1 +1,5 @@
 """What several test files share."""
+
+import pytest
+
+pytest.register_assert_rewrite("tests.helpers.job_folders", "tests.helpers.mixed_requests")
