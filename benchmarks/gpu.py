@@ -15,7 +15,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-TEST_FILES = "triton", "cuda", "speech_parity", "text_parity", "traffic"
+TEST_FILES = (
+    "tests/kernels/test_triton.py",
+    "tests/runner/test_cuda.py",
+    "tests/models/families/test_speech_parity.py",
+    "tests/models/text/test_text_parity.py",
+    "tests/engine/test_traffic.py",
+)
 _GRACE_S = 5  # from Ctrl-C, at which pytest prints its failures, to the kill
 
 Parts = dict[str, list[str]]  # by title: the arguments of a Python process
@@ -30,7 +36,7 @@ def stages(args: argparse.Namespace) -> list[tuple[float, Parts]]:
         return ["benchmarks/gpu_parts.py", name, f"model={model}", *args.overrides, *work]
 
     tests = ["-m", "pytest", "-q", "--tb=short", "-m", "(triton or replay) and not slow", "-k", "not builds_once"]
-    tests += ["--numprocesses", str(min(os.cpu_count() or 1, 8)), *(f"tests/test_{name}.py" for name in TEST_FILES)]
+    tests += ["--numprocesses", str(min(os.cpu_count() or 1, 8)), *TEST_FILES]
     checks = {
         "machine": part("machine", small),
         "tests": tests,
