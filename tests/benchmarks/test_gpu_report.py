@@ -1,11 +1,12 @@
-"""benchmarks/gpu.py, which has to work on the rare machine that cannot be tried twice."""
+"""benchmarks/reports/gpu.py, which has to work on the rare machine that cannot be tried twice."""
 
 import os
 import subprocess
 import sys
 
-import gpu
 import pytest
+
+from benchmarks.reports import gpu
 
 
 def test_the_report_goes_on_past_a_failing_and_a_hanging_part(tmp_path, monkeypatch):
@@ -24,6 +25,7 @@ def test_the_report_goes_on_past_a_failing_and_a_hanging_part(tmp_path, monkeypa
 @pytest.mark.parametrize(("part", "last"), [("parity", "frames alike"), ("graphs", "100%"), ("speed", "x eager")])
 def test_each_part_runs_on_the_cpu(part, last):
     arguments = part, "device=cpu", "compile=eager", "--frames", "3", "--streams", "1", "2"
-    run = subprocess.run([sys.executable, gpu.ROOT / "benchmarks/gpu_parts.py", *arguments], capture_output=True)
+    command = [sys.executable, "-m", "benchmarks.helpers.gpu_parts", *arguments]
+    run = subprocess.run(command, cwd=gpu.ROOT, capture_output=True)
     assert run.returncode == 0, run.stderr[-3000:]
     assert last in run.stdout.decode().splitlines()[-1]

@@ -1,9 +1,9 @@
 """Speech that Whisper-base has to understand."""
 
 import pytest
-from listening import WHISPER, Listener
 
 import omnirun
+from benchmarks.helpers.listening import WHISPER, Listener
 from omnirun import Request
 from tests.helpers.support import DATA, download
 

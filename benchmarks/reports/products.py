@@ -5,11 +5,11 @@ import statistics
 import time
 from collections.abc import Callable
 
-import ceilings
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks.helpers import ceilings
 from omnirun.kernels.quantized import quantize
 from omnirun.runner.compile.compiler import CompileConfig, Compiler
 

@@ -8,16 +8,16 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import torch
-from listening import Listener
 
 import omnirun
+from benchmarks.helpers.listening import Listener
+from benchmarks.helpers.paths import ROOT, SENTENCES_FILE
 from omnirun import Request
 from omnirun.compose import compose
 from omnirun.engine.startup.assemble import assemble
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.kernels.linear import linear
 
-HERE = Path(__file__).parent
 QUICK_START = "compile=eager", "compile.cpu_kernels=true", "device=cpu"
 VARIANTS = {
     "float32": ["model.dtype=float32"],
@@ -56,7 +56,7 @@ def speak(overrides: list[str], lines: list[str]) -> list[omnirun.Result]:
 
 
 def speech(overrides: list[str], file: Path | None) -> Iterator[str]:
-    files = [file] if file else [HERE / "sentences.txt", HERE.parent / "tests" / "data" / "sentences.txt"]
+    files = [file] if file else [SENTENCES_FILE, ROOT / "tests" / "data" / "sentences.txt"]
     lines = [line for path in files for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
     exact, narrow = (
         np.concatenate([result.audio for result in speak([*overrides, *VARIANTS["float32"], codec], lines[:4])])

@@ -14,7 +14,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from benchmarks.helpers.paths import ROOT
+
 TEST_FILES = (
     "tests/kernels/test_triton.py",
     "tests/runner/test_cuda.py",
@@ -33,7 +34,7 @@ def stages(args: argparse.Namespace) -> list[tuple[float, Parts]]:
 
     def part(name: str, model: str) -> list[str]:
         work = "--frames", str(args.frames), "--streams", *map(str, args.streams)
-        return ["benchmarks/gpu_parts.py", name, f"model={model}", *args.overrides, *work]
+        return ["-m", "benchmarks.helpers.gpu_parts", name, f"model={model}", *args.overrides, *work]
 
     tests = ["-m", "pytest", "-q", "--tb=short", "-m", "(triton or replay) and not slow", "-k", "not builds_once"]
     tests += ["--numprocesses", str(min(os.cpu_count() or 1, 8)), *TEST_FILES]

@@ -11,7 +11,7 @@ import ml_dtypes  # noqa: F401  # gives NumPy the bfloat16 that the checkpoint h
 import numpy as np
 from safetensors.numpy import load_file
 
-from sides import Generate
+from benchmarks.helpers.sides import Generate
 
 _SEQUENCES, _POSITIONS = 32, 256
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 import omnirun
-from sides import Generate
+from benchmarks.helpers.sides import Generate
 
 
 def _fail(record: logging.LogRecord) -> bool:

@@ -7,7 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from alternate import HERE, Side, Work, alternate, ratio, started
+from benchmarks.helpers.alternate import Side, Work, alternate, ratio, started
+from benchmarks.helpers.paths import ROOT
 
 # A runner, its overrides, and the work: short, so that there can be many rounds.
 CASES = {
@@ -35,13 +36,13 @@ def main() -> int:
 
     slower = False
     with tempfile.TemporaryDirectory() as old:
-        archive = subprocess.run(["git", "archive", args.ref, "src", "conf"], cwd=HERE.parent, stdout=subprocess.PIPE)
+        archive = subprocess.run(["git", "archive", args.ref, "src", "conf"], cwd=ROOT, stdout=subprocess.PIPE)
         if archive.returncode:
             parser.error(f"git cannot read '{args.ref}'")
         subprocess.run(["tar", "-x", "-C", old], input=archive.stdout, check=True)
         for name in [args.only] if args.only else CASES:
             runner, overrides, works = CASES[name]
-            trees = {"ref": Path(old), "tree": HERE.parent}
+            trees = {"ref": Path(old), "tree": ROOT}
             with started({key: side(tree, runner, overrides + args.overrides) for key, tree in trees.items()}) as both:
                 for work in works:
                     times = alternate(both, work, args.rounds)

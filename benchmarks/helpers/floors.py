@@ -1,7 +1,7 @@
 """The least time that some work could take: its matrix products alone, each bound by bytes or by arithmetic."""
 
-from alternate import Work
-from ceilings import Ceilings
+from benchmarks.helpers.alternate import Work
+from benchmarks.helpers.ceilings import Ceilings
 
 Weights = tuple[int, int, int]  # in attention, in the MLPs and in the output head
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from sides import Generate
+from benchmarks.helpers.sides import Generate
 
 _ROLE, _CLOSING = [151644, 77091, 198], [151645, 198, 151644, 77091, 198]
 

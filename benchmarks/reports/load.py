@@ -18,8 +18,9 @@ from pathlib import Path
 import numpy as np
 
 import omnirun
+from benchmarks.helpers.paths import SENTENCES_FILE
 
-SENTENCES = Path(__file__).with_name("sentences.txt").read_text().splitlines()
+SENTENCES = SENTENCES_FILE.read_text().splitlines()
 RATE, AUDIBLE, LEAD_S = 24_000, 0.01, 0.15
 Speak = Callable[[str, int], AsyncIterator[np.ndarray]]  # a text and a seed, to pieces of audio
 

@@ -14,10 +14,9 @@ from pathlib import Path
 import torch
 
 import omnirun
+from benchmarks.helpers.paths import SENTENCES_FILE
 from omnirun import Request, machine
 from omnirun.engine.connector.exchange import Exchange
-
-SENTENCES = Path(__file__).with_name("sentences.txt")
 
 
 def medians(rounds: int, **runs: Callable[[int], float]) -> dict[str, float]:
@@ -74,7 +73,7 @@ def ranks(folder: Path, rounds: int) -> Iterator[str]:
 
 
 def workers(folder: Path, rounds: int) -> Iterator[str]:
-    (folder / "in.txt").write_text(SENTENCES.read_text() * 2)
+    (folder / "in.txt").write_text(SENTENCES_FILE.read_text() * 2)
     job = "omnirun", "+runner=ar_mtp", "request.seed=0", f"input={folder / 'in.txt'}"
     runs = {str(count): lambda _, count=count: wall_s(folder, *job, f"ray.workers={count}") for count in range(3)}
     yield ", ".join(f"ray.workers={count}: {value:.1f} s" for count, value in medians(rounds, **runs).items())

@@ -1,4 +1,4 @@
-"""The parts of gpu.py's report, on a speech model with random weights. Each prints its figures as it gets them."""
+"""The parts of the GPU report, on a speech model with random weights. Each prints its figures as it gets them."""
 
 import argparse
 import contextlib
@@ -12,12 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from typing import NamedTuple
 
-import floors
 import torch
-from alternate import Side, Work, Worker, alternate, ratio
-from ceilings import Ceilings
 
 import omnirun
+from benchmarks.helpers import floors
+from benchmarks.helpers.alternate import Side, Work, Worker, alternate, ratio
+from benchmarks.helpers.ceilings import Ceilings
 from omnirun import machine
 from omnirun.compose import compose
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from unittest import mock
 
 import attrs
-from alternate import ratio
 
 import omnirun
+from benchmarks.helpers.alternate import ratio
 from omnirun import Request, machine
 from omnirun.compose import compose
 from omnirun.engine.startup.assemble import assemble

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from sides import Generate
+from benchmarks.helpers.sides import Generate
 
 
 def load(path: str, dtype: str) -> Generate:

@@ -8,14 +8,12 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-import ceilings
-import environments
-import floors
 import torch
-from alternate import Side, Work, alternate, ratio, started
 from huggingface_hub import snapshot_download
 from matplotlib.figure import Figure
 
+from benchmarks.helpers import ceilings, environments, floors
+from benchmarks.helpers.alternate import Side, Work, alternate, ratio, started
 from omnirun import machine
 from omnirun.compose import compose
 

@@ -9,10 +9,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
-HERE = Path(__file__).parent
+from benchmarks.helpers.paths import ROOT
+
 _SETTLE_S = 0.05  # OpenMP threads spin for a while after their work
 
 
@@ -44,9 +44,14 @@ class Worker:
     """A side in a process of its own, loaded once."""
 
     def __init__(self, side: Side) -> None:
-        command = [side.python, str(HERE / "worker.py"), side.module, json.dumps(side.settings)]
+        command = [side.python, "-m", "benchmarks.helpers.worker", side.module, json.dumps(side.settings)]
         self._process = subprocess.Popen(
-            command, env={**os.environ, **side.environment}, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            command,
+            cwd=ROOT,
+            env={**os.environ, **side.environment},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
         )
         self._reply()
 

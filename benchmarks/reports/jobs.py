@@ -12,13 +12,14 @@ from pathlib import Path
 import attrs
 import numpy as np
 import transformers
-from listening import Listener
 
 import omnirun
+from benchmarks.helpers.listening import Listener
+from benchmarks.helpers.paths import SENTENCES_FILE
 from omnirun.engine.frontend.narration import PARAGRAPH_PAUSE_S
 from omnirun.request.segments import split
 
-SENTENCES = Path(__file__).with_name("sentences.txt").read_text().splitlines()
+SENTENCES = SENTENCES_FILE.read_text().splitlines()
 SPEECH = "+runner=ar_mtp", "request.seed=0"
 
 
@@ -49,7 +50,7 @@ def book(folder: Path, overrides: list[str], words: int = 5000) -> None:
 
 def sentences(folder: Path, overrides: list[str]) -> None:
     """Each is spoken alone. Whisper does better on longer clips, so it hears them in runs as long as the book's."""
-    run(folder, *SPEECH, f"input={Path(__file__).with_name('sentences.txt')}", *overrides)
+    run(folder, *SPEECH, f"input={SENTENCES_FILE}", *overrides)
     results, said = omnirun.read_results(folder), [x.text for x in split(" ".join(SENTENCES), pack=True)]
     runs = [[x.audio for x, sentence in zip(results, SENTENCES, strict=True) if sentence in text] for text in said]
     assert sum(map(len, runs)) == len(SENTENCES)

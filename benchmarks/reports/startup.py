@@ -18,9 +18,10 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from alternate import Side, Work, ratio, started
 from safetensors.torch import save_file
 
+from benchmarks.helpers.alternate import Side, Work, ratio, started
+from benchmarks.helpers.paths import ROOT
 from omnirun import machine
 from omnirun.compose import compose
 from omnirun.engine.startup.config import EngineConfig
@@ -30,7 +31,7 @@ from omnirun.models.registry import load_model
 
 Figure = tuple[str, float, float, float]  # a name, seconds, a ratio, and the most that the ratio may be
 
-DEMO_VOICE = Path(__file__).parents[1] / "src" / "omnirun" / "voices" / "demo"
+DEMO_VOICE = ROOT / "src" / "omnirun" / "voices" / "demo"
 
 
 def seconds(*arguments: str) -> float:

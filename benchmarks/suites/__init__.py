@@ -1,0 +1,1 @@
+"""The pytest-benchmark suites, which `pytest benchmarks` runs."""
