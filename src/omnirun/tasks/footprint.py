@@ -16,7 +16,7 @@ from omnirun.files import user_path
 from omnirun.request.request import Request, given_fields, with_files
 from omnirun.request.voices import VoiceFolder
 from omnirun.tasks.disk_map import DiskMap
-from omnirun.tasks.inputs import Row
+from omnirun.tasks.inputs import Item
 from omnirun.tasks.job import Job
 
 logger = logging.getLogger(__name__)
@@ -43,31 +43,31 @@ class Footprint:
                     self._add_file(weights)
         self._add_request(job.request)
 
-    def add(self, rows: Iterable[Row]) -> None:
-        for row in rows:
-            for name in row.files:
+    def add(self, items: Iterable[Item]) -> None:
+        for item in items:
+            for name in item.files:
                 self._add_file(name)
-            if isinstance(row.request, Request):
-                self._add_request(row.request)
+            if isinstance(item.request, Request):
+                self._add_request(item.request)
 
     def read_as(self, stat: os.stat_result | None) -> str | None:
         """How the job names this file, if it reads it."""
         name: str | None = stat and self._read.get(_identity(stat))
         return name
 
-    def audio_format(self, row: Row) -> str:
-        own = row.request.audio_format if isinstance(row.request, Request) else None
+    def audio_format(self, item: Item) -> str:
+        own = item.request.audio_format if isinstance(item.request, Request) else None
         return own or self._defaults.audio_format or "wav"
 
-    def outputs(self, row: Row) -> Iterator[str]:
+    def outputs(self, item: Item) -> Iterator[str]:
         """The files that a row is expected to make."""
-        if not isinstance(row.request, Request):
+        if not isinstance(item.request, Request):
             return
         if self._speaks:
-            yield f"{row.id}.{self.audio_format(row)}"
-        for request in row.request, self._defaults:
+            yield f"{item.id}.{self.audio_format(item)}"
+        for request in item.request, self._defaults:
             if request.export or (isinstance(request.talker, dict) and request.talker.get("export")):
-                yield f"{row.id}.safetensors"
+                yield f"{item.id}.safetensors"
 
     def _add_request(self, request: Request) -> None:
         with_files(given_fields(request), self._add_file)
@@ -84,30 +84,30 @@ def _identity(stat: os.stat_result) -> str:
     return f"{stat.st_dev} {stat.st_ino}"
 
 
-class SavedRows:
+class SavedItems:
     """A pipe's rows in a temporary file, from which they can be read more than once."""
 
-    def __init__(self, rows: Iterable[Row]) -> None:
+    def __init__(self, items: Iterable[Item]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._count = 0
-        for row in rows:
-            pickle.dump(row, self._file)
+        for item in items:
+            pickle.dump(item, self._file)
             self._count += 1
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[Item]:
         self._file.seek(0)
         for _ in range(self._count):
             yield pickle.load(self._file)
 
 
-def read_ahead(piped: Iterable[Row]) -> Iterable[Row]:
+def read_ahead(piped: Iterable[Item]) -> Iterable[Item]:
     """The last of a pipe's JSON Lines may read a file that the first would replace. Lines of text name no files."""
     rest = iter(piped)
     first = next(rest)
-    rows = itertools.chain([first], rest)
+    items = itertools.chain([first], rest)
     text = first.request.text if isinstance(first.request, Request) else None
     if isinstance(text, str) and len(text) == first.characters:  # the whole line is the text
-        return rows
+        return items
     logger.info("Reading all of standard input first, since its rows may name files that are in the output folder.")
-    return SavedRows(rows)
+    return SavedItems(items)

@@ -24,9 +24,9 @@ from omnirun.request.request import PROMPT_FIELDS, Request, given_fields
 from omnirun.request.result import Result
 from omnirun.tasks import background
 from omnirun.tasks.folder import ResultFolder
-from omnirun.tasks.footprint import Footprint, SavedRows, read_ahead
-from omnirun.tasks.identity import RowDigests, job_settings, sha256
-from omnirun.tasks.inputs import BAD_ID, InputFile, Row
+from omnirun.tasks.footprint import Footprint, SavedItems, read_ahead
+from omnirun.tasks.identity import ItemDigests, job_settings, sha256
+from omnirun.tasks.inputs import BAD_ID, InputFile, Item
 from omnirun.tasks.job import Job, output_folder
 from omnirun.tasks.metrics import Meter, engine_facts, recount
 from omnirun.tasks.segment_store import SegmentStore
@@ -47,25 +47,25 @@ _PRIORITY_WINDOW_CHARACTERS = 2**22
 
 
 def run_generate(job: Job) -> int:
-    started, source, digested = time.perf_counter(), _source(job), RowDigests(job)
-    single = source.request if isinstance(source, Row) and isinstance(source.request, Request) else None
-    rows: Iterable[Row] = [source] if isinstance(source, Row) else source
-    total = 1 if isinstance(source, Row) else source.count
+    started, source, digested = time.perf_counter(), _source(job), ItemDigests(job)
+    single = source.request if isinstance(source, Item) and isinstance(source.request, Request) else None
+    items: Iterable[Item] = [source] if isinstance(source, Item) else source
+    total = 1 if isinstance(source, Item) else source.count
     footprint = Footprint(job)
-    settings, input_sha256 = job_settings(job), (digested(source) if isinstance(source, Row) else source).sha256
+    settings, input_sha256 = job_settings(job), (digested(source) if isinstance(source, Item) else source).sha256
     with contextlib.ExitStack() as stack:
         folder = None
         if path := _lasting_path(job, source, [settings, input_sha256]):
             folder = stack.enter_context(ResultFolder(path, settings, input_sha256))
             if not job.files.overwrite:
                 try:
-                    folder.survey(map(digested, rows) if total else None)
+                    folder.survey(map(digested, items) if total else None)
                 except ConfigError:
-                    folder.spare(footprint, rows if total else ())  # lest it advise an overwrite that would be refused
+                    folder.spare(footprint, items if total else ())  # lest it advise an overwrite that would be refused
                     raise
             if total is None and folder.is_used:
-                rows = read_ahead(rows)
-            folder.spare(footprint, rows if total or isinstance(rows, SavedRows) else ())
+                items = read_ahead(items)
+            folder.spare(footprint, items if total or isinstance(items, SavedItems) else ())
             if folder.num_finished == total:
                 _tidy(folder)
                 return 0
@@ -74,7 +74,7 @@ def run_generate(job: Job) -> int:
 
         # A dated folder is made only now, so that a refused job leaves nothing behind.
         folder = folder or stack.enter_context(ResultFolder(output_folder(None, job.run_dir), settings, input_sha256))
-        unfinished = (row for row in rows if not folder.is_finished(row))
+        unfinished = (item for item in items if not folder.is_finished(item))
         window = _PRIORITY_WINDOW if total else 0  # a pipe is not kept waiting
         ordered = map(digested, _by_priority(unfinished, job.request.priority or 0, window))
         with ResultWriter(folder, footprint) as writer:
@@ -95,7 +95,7 @@ def _tidy(folder: ResultFolder) -> None:
     if not folder.has_this_input or not folder.has_metrics:
         folder.begin()  # its rows may have moved
     if not folder.has_metrics:
-        folder.locked.write_json(METRICS, recount(folder.locked, folder.rows()), SCRATCH)
+        folder.locked.write_json(METRICS, recount(folder.locked, folder.records()), SCRATCH)
     folder.end()
     message = "Nothing to do: %s already holds all %d results. overwrite=true starts afresh."
     logger.info(message, folder.path, folder.num_finished)
@@ -133,22 +133,22 @@ def _is_short(job: Job, single: Request | None) -> bool:
 
 
 def _fill(
-    writer: ResultWriter, run: Run, rows: Iterable[Row], finished: int, total: int | None, single: Request | None
+    writer: ResultWriter, run: Run, items: Iterable[Item], finished: int, total: int | None, single: Request | None
 ) -> tuple[Meter, list[Path]]:
     """Also returns the files of a single request."""
     columns, meter = (*Progress.get_default_columns(), MofNCompleteColumn()), Meter()
     written: list[Path] = []
     with Progress(*columns, console=Console(stderr=True), disable=bool(single and not single.text_file)) as progress:
         bar = progress.add_task("Generating", total=total, completed=finished)
-        for row, result, earlier in _run(run, rows, writer):
+        for item, result, earlier in _run(run, items, writer):
             if result.finish_reason:
-                result = writer.checked(row, result, earlier)
+                result = writer.checked(item, result, earlier)
             meter.add(result, opens=not earlier.progress.segments)
             if not result.finish_reason:
                 earlier.append(result)
                 progress.update(bar, description=f"Made {timedelta(seconds=round(meter.audio_s))} of audio")
                 continue
-            written = writer.add(row, result, earlier)
+            written = writer.add(item, result, earlier)
             progress.advance(bar)
             if result.error and meter.errors <= _MAX_ERRORS_SHOWN:
                 logger.error("%s", result.error)
@@ -157,7 +157,7 @@ def _fill(
     return meter, written if single else []
 
 
-def _source(job: Job) -> Row | InputFile:
+def _source(job: Job) -> Item | InputFile:
     prompts = {name: value for name, value in given_fields(job.request).items() if name in PROMPT_FIELDS}
     given = [key for key in ("text", "input") if job.tree[key] is not None] + [f"request.{name}" for name in prompts]
     if len(given) > 1:
@@ -172,48 +172,48 @@ def _source(job: Job) -> Row | InputFile:
     request_id = "0" if job.request.id is None else job.request.id
     if not files.can_name_a_file(request_id):
         raise ConfigError(f"request.id: {BAD_ID}")
-    return Row(0, None, request_id, Request(**prompts))
+    return Item(0, None, request_id, Request(**prompts))
 
 
-def _lasting_path(job: Job, source: Row | InputFile, identity: object) -> Path | None:
+def _lasting_path(job: Job, source: Item | InputFile, identity: object) -> Path | None:
     """The result folder, if the same command would find it again."""
     if job.files.output:
         return files.user_path(job.files.output)
-    name = job.request.text_file if isinstance(source, Row) else source.path
+    name = job.request.text_file if isinstance(source, Item) else source.path
     return Path("outputs") / f"{Path(name).stem[:60]}-{sha256(identity)[:10]}" if name else None
 
 
-def _run(run: Run, rows: Iterable[Row], writer: ResultWriter) -> Iterator[tuple[Row, Result, SegmentStore]]:
+def _run(run: Run, items: Iterable[Item], writer: ResultWriter) -> Iterator[tuple[Item, Result, SegmentStore]]:
     """Each result, or segment of a long text, with its row and the segments before it."""
-    in_flight: dict[int, tuple[Row, SegmentStore]] = {}
+    in_flight: dict[int, tuple[Item, SegmentStore]] = {}
 
     def jobs() -> Iterator[tuple[Request, narration.Progress]]:
-        for position, row in enumerate(rows):
-            in_flight[position] = row, (earlier := writer.segments(row))
+        for position, item in enumerate(items):
+            in_flight[position] = item, (earlier := writer.segments(item))
             # A row that is already refused goes in as an empty request, which comes straight back as an error.
-            request = attrs.evolve(row.request, id=row.id) if isinstance(row.request, Request) else Request()
+            request = attrs.evolve(item.request, id=item.id) if isinstance(item.request, Request) else Request()
             yield request if earlier.seed is None else attrs.evolve(request, seed=earlier.seed), earlier.progress
 
     for result in run(jobs()):
-        row, earlier = in_flight.pop(result.index) if result.finish_reason else in_flight[result.index]
-        error = str(row.request) if isinstance(row.request, RequestError) else result.error
-        if error and row.line:
-            error = f"line {row.line}: {error}"
-        yield row, attrs.evolve(result, id=row.id, index=row.index, error=error), earlier
+        item, earlier = in_flight.pop(result.index) if result.finish_reason else in_flight[result.index]
+        error = str(item.request) if isinstance(item.request, RequestError) else result.error
+        if error and item.line:
+            error = f"line {item.line}: {error}"
+        yield item, attrs.evolve(result, id=item.id, index=item.index, error=error), earlier
 
 
-def _by_priority(rows: Iterable[Row], default: int, window: int) -> Iterator[Row]:
+def _by_priority(items: Iterable[Item], default: int, window: int) -> Iterator[Item]:
     """Reads ahead only while rows are small, since one may hold megabytes of embeddings."""
-    heap: list[tuple[int, int, Row]] = []
+    heap: list[tuple[int, int, Item]] = []
     size = 0
-    for row in rows:
-        own = row.request.priority if isinstance(row.request, Request) else None
-        heapq.heappush(heap, (own if isinstance(own, int) else default, row.index, row))
-        size += row.characters
+    for item in items:
+        own = item.request.priority if isinstance(item.request, Request) else None
+        heapq.heappush(heap, (own if isinstance(own, int) else default, item.index, item))
+        size += item.characters
         while len(heap) > window or size > _PRIORITY_WINDOW_CHARACTERS:
             size -= (first := heapq.heappop(heap)[2]).characters
             yield first
-    yield from (row for _, _, row in sorted(heap))
+    yield from (item for _, _, item in sorted(heap))
 
 
 def _show(result: Result) -> None:

@@ -15,7 +15,7 @@ from omnirun.models.loading.checkpoint import fingerprint
 from omnirun.request.reference import Reference
 from omnirun.request.request import VOICE_FIELDS, Request, given_fields, with_files
 from omnirun.request.voices import VoiceFolder
-from omnirun.tasks.inputs import Row
+from omnirun.tasks.inputs import Item
 from omnirun.tasks.job import Job
 
 _DECISIVE_PARTS = ("sampler", "mtp_head", "hidden_exporter", "logits_processors")
@@ -46,17 +46,17 @@ def sha256(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-class RowDigests:
+class ItemDigests:
     """Gives a row the digest of its fields, in which a file or a saved voice counts by its content."""
 
     def __init__(self, job: Job) -> None:
         self._defaults = job.engine.request
         self._find_voice = functools.lru_cache(VoiceFolder(job.engine.voices_dir).find)
 
-    def __call__(self, row: Row) -> Row:
-        if not isinstance(row.request, Request):
-            return row
-        fields = given_fields(row.request)
+    def __call__(self, item: Item) -> Item:
+        if not isinstance(item.request, Request):
+            return item
+        fields = given_fields(item.request)
         if fields.keys().isdisjoint(VOICE_FIELDS):
             fields |= {"voice": self._defaults.voice, "ref_audio": self._defaults.ref_audio}
         fields.setdefault("audio", self._defaults.audio)
@@ -66,7 +66,7 @@ class RowDigests:
             "id": None,
             "priority": None,
         }
-        return attrs.evolve(row, sha256=sha256({name: value for name, value in fields.items() if value is not None}))
+        return attrs.evolve(item, sha256=sha256({name: value for name, value in fields.items() if value is not None}))
 
 
 def _content(path: Path, digest: Callable[..., str]) -> str:

@@ -30,7 +30,7 @@ _BOM = "\ufeff"
 
 
 @attrs.frozen
-class Row:
+class Item:
     index: int  # among the requests, from 0
     line: int | None  # in the file, from 1
     id: str
@@ -70,10 +70,10 @@ class InputFile:
         if not self.count:
             raise ConfigError(f"input '{name}' is empty. Write one request on each line.")
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[Item]:
         first_lines, folder = DiskMap(), self.path.parent if self.path else Path()
         for index, (line, text) in enumerate(self._lines() if self.path else self._piped):
-            row_id = str(index)
+            item_id = str(index)
             named: list[str] = []
             try:
                 fields = self._parse(text, folder)
@@ -81,19 +81,19 @@ class InputFile:
                 if self._parse is _list_fields:
                     fields.pop("true_audio", None)
                 if type(fields.get("id")) in (int, str):
-                    row_id = fields["id"] = str(fields["id"])
+                    item_id = fields["id"] = str(fields["id"])
                 elif fields.get("id") is not None:
                     raise RequestError("id must be a string or a whole number.")
-                if not files.can_name_a_file(row_id):
+                if not files.can_name_a_file(item_id):
                     raise RequestError(BAD_ID)
-                if first := first_lines.get(row_id):
+                if first := first_lines.get(item_id):
                     raise RequestError(f"line {first} has the same id. Give each row its own.")
-                first_lines[row_id] = line
+                first_lines[item_id] = line
                 request = Request(**with_files(lifted(fields), lambda path: str(folder / files.user_path(path))))
             except RequestError as error:
-                yield Row(index, line, row_id, error, files=tuple(named))
+                yield Item(index, line, item_id, error, files=tuple(named))
             else:
-                yield Row(index, line, row_id, request, len(text), files=tuple(named))
+                yield Item(index, line, item_id, request, len(text), files=tuple(named))
 
     def _refuse_markup(self) -> None:
         """Other formats are left alone, since a prompt may well begin as HTML or LaTeX does."""

@@ -28,7 +28,7 @@ class ResultsChangedError(OSError):
 @attrs.frozen
 class Entry:
     renames: dict[str, str]  # from each whole file in the scratch folder to its lasting name
-    row: bytes = b""  # a line of results.jsonl
+    record: bytes = b""  # a line of results.jsonl
     obsolete: str | None = None  # a folder to remove once the row is safe
 
 
@@ -43,7 +43,7 @@ class Journal:
         self.versions = DiskMap()  # of the files that rows name; the thread has it to itself until `close`
         self._folder = folder
         self._results_version = folder.version(RESULTS)
-        self._digest = self._hash_rows()  # of all that results.jsonl should hold
+        self._digest = self._hash_results()  # of all that results.jsonl should hold
         self._waiting: list[Entry] = []
         self._closed = False
         self._failure: Exception | None = None
@@ -69,12 +69,12 @@ class Journal:
         if self._failure:
             raise self._failure
 
-    def check_rows(self) -> None:
+    def check_records(self) -> None:
         """Raises unless results.jsonl holds exactly what was written to it."""
-        if not self._folder.stat(RESULTS) or self._hash_rows().digest() != self._digest.digest():
+        if not self._folder.stat(RESULTS) or self._hash_results().digest() != self._digest.digest():
             raise ResultsChangedError(self._folder, RESULTS) from None
 
-    def _hash_rows(self) -> "hashlib._Hash":
+    def _hash_results(self) -> "hashlib._Hash":
         with open(RESULTS, "rb", opener=self._folder.opener) as file:
             return hashlib.file_digest(file, "sha256")
 
@@ -101,27 +101,27 @@ class Journal:
             folder.sync(partial)
         folder.check()
         if folder.version(RESULTS) != self._results_version:
-            self.check_rows()  # it may only have been touched, or saved again as it was
+            self.check_records()  # it may only have been touched, or saved again as it was
         for entry in batch:
             for partial, name in entry.renames.items():
                 folder.rename(partial, name)
-                if entry.row:
+                if entry.record:
                     self.versions[name] = folder.version(name)
         for parent in {parent for name in renames.values() for parent in PurePath(name).parents}:
             folder.sync(str(parent))
-        if rows := b"".join(entry.row for entry in batch):
-            self._append(rows)
+        if records := b"".join(entry.record for entry in batch):
+            self._append(records)
         for entry in batch:
             if entry.obsolete:
                 folder.remove_tree(entry.obsolete)
 
-    def _append(self, rows: bytes) -> None:
+    def _append(self, records: bytes) -> None:
         descriptor = self._folder.opener(RESULTS, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
         try:
-            while rows:  # a full disk takes only a part, and the digest must agree with what it took
-                count = os.write(descriptor, rows)
-                self._digest.update(rows[:count])
-                rows = rows[count:]
+            while records:  # a full disk takes only a part, and the digest must agree with what it took
+                count = os.write(descriptor, records)
+                self._digest.update(records[:count])
+                records = records[count:]
             self._results_version = self._folder.version(RESULTS)
             files.sync_descriptor(descriptor)
         finally:

@@ -19,7 +19,7 @@ from omnirun import machine
 from omnirun.engine.startup.assemble import Assembly
 from omnirun.request.result import Result
 from omnirun.tasks.locked_folder import LockedFolder
-from omnirun.tasks.stored import StoredRow
+from omnirun.tasks.stored import Record
 from omnirun.version import __version__
 
 _AUDIBLE = 0.01  # -40 dBFS
@@ -69,14 +69,14 @@ class Meter:
         }
 
 
-def recount(folder: LockedFolder, rows: Iterable[StoredRow]) -> dict[str, Any]:
+def recount(folder: LockedFolder, records: Iterable[Record]) -> dict[str, Any]:
     """For a job that was killed after its last row: what its rows tell, without the times that only it knew."""
     meter = Meter()
-    for row in rows:
-        fields = {name: row[name] for name in ("finish_reason", "token_ids", "first_output_ms") if name in row}
-        meter.add(Result(id=row["id"], **fields))
-        if "audio" in row:
-            descriptor = folder.opener(row["audio"], os.O_RDONLY)
+    for record in records:
+        fields = {name: record[name] for name in ("finish_reason", "token_ids", "first_output_ms") if name in record}
+        meter.add(Result(id=record["id"], **fields))
+        if "audio" in record:
+            descriptor = folder.opener(record["audio"], os.O_RDONLY)
             with contextlib.suppress(soundfile.SoundFileError), soundfile.SoundFile(descriptor) as audio:
                 meter.audio_s += audio.frames / audio.samplerate
     return meter.report({"counts": {}}, 0) | dict.fromkeys(("wall_s", "startup_s", "tokens_per_s", "rtf"))

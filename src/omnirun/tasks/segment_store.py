@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 
 from omnirun.engine.frontend.narration import Progress
 from omnirun.request.result import Result, Samples, pack, unpack
-from omnirun.tasks.inputs import Row
+from omnirun.tasks.inputs import Item
 from omnirun.tasks.journal import Entry, Journal
 from omnirun.tasks.locked_folder import LockedFolder
 from omnirun.tasks.stored import SCRATCH
@@ -19,12 +19,12 @@ _LABELS = {1: "0.1.0", 2: "rules 2"}
 
 
 class SegmentStore:
-    def __init__(self, folder: LockedFolder, journal: Journal, row: Row) -> None:
+    def __init__(self, folder: LockedFolder, journal: Journal, item: Item) -> None:
         self._folder, self._journal = folder, journal
         self.seed: int | None = None
         self.has_tensors = False
         for rules, label in _LABELS.items():
-            self._key = hashlib.sha256(ascii((label, row.id, row.sha256)).encode()).hexdigest()[:32]
+            self._key = hashlib.sha256(ascii((label, item.id, item.sha256)).encode()).hexdigest()[:32]
             self.progress = Progress(rules=rules)
             self._resume()
             if self.progress.segments:

@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 JOB, RESULTS, METRICS, SCRATCH = "job.json", "results.jsonl", "metrics.json", ".omnirun-partial"
 WAY_OUT = "Choose another folder, or add overwrite=true to start it afresh."
 
-StoredRow = dict[str, Any]
+Record = dict[str, Any]
 
 
 def read_results(folder: str | os.PathLike[str]) -> list[Result]:
@@ -30,15 +30,17 @@ def read_results(folder: str | os.PathLike[str]) -> list[Result]:
     if not (folder / RESULTS).exists():
         return []
     with (folder / RESULTS).open("rb") as file:
-        rows = list(parse_rows(file, folder))
+        records = list(parse_records(file, folder))
     results = []
-    for row in sorted(rows, key=lambda row: row["index"]):
-        row.pop("request_sha256", None)
-        if "audio" in row:
-            row["audio"], row["sample_rate"] = soundfile.read(os.fsencode(folder / row["audio"]), dtype="float32")
-        if "tensors" in row:
-            row["tensors"] = safetensors.torch.load((folder / row["tensors"]).read_bytes())
-        results.append(Result(**row))
+    for record in sorted(records, key=lambda record: record["index"]):
+        record.pop("request_sha256", None)
+        if "audio" in record:
+            record["audio"], record["sample_rate"] = soundfile.read(
+                os.fsencode(folder / record["audio"]), dtype="float32"
+            )
+        if "tensors" in record:
+            record["tensors"] = safetensors.torch.load((folder / record["tensors"]).read_bytes())
+        results.append(Result(**record))
     return results
 
 
@@ -50,22 +52,22 @@ def parse_job(content: bytes) -> dict[str, Any] | None:
         return None
 
 
-def parse_rows(lines: Iterable[bytes], folder: Path, *, strict: bool = True) -> Iterator[StoredRow]:
+def parse_records(lines: Iterable[bytes], folder: Path, *, strict: bool = True) -> Iterator[Record]:
     for number, line in enumerate(lines, start=1):
         try:
-            row = json.loads(line)
-            if not {"id", "index", "finish_reason"} <= row.keys():
+            record = json.loads(line)
+            if not {"id", "index", "finish_reason"} <= record.keys():
                 raise ValueError
         except (ValueError, AttributeError):
             if strict and line.endswith(b"\n") and line.strip():  # else blank, or cut off by a kill
                 raise ConfigError(f"line {number} of {folder / RESULTS} is not a result. {WAY_OUT}") from None
         else:
-            yield row
+            yield record
 
 
-def row_line(row: StoredRow) -> bytes:
-    return json.dumps(row).encode() + b"\n"
+def record_line(record: Record) -> bytes:
+    return json.dumps(record).encode() + b"\n"
 
 
-def files_of(row: StoredRow) -> list[str]:
-    return [os.path.basename(row[field]) for field in ("audio", "tensors") if field in row]
+def files_of(record: Record) -> list[str]:
+    return [os.path.basename(record[field]) for field in ("audio", "tensors") if field in record]

@@ -12,10 +12,10 @@ from omnirun.request.result import Result, join
 from omnirun.tasks.audio_file import write_audio
 from omnirun.tasks.folder import ResultFolder
 from omnirun.tasks.footprint import Footprint
-from omnirun.tasks.inputs import Row
+from omnirun.tasks.inputs import Item
 from omnirun.tasks.journal import Entry, Journal, ResultsChangedError
 from omnirun.tasks.segment_store import SegmentStore
-from omnirun.tasks.stored import JOB, METRICS, SCRATCH, files_of, row_line
+from omnirun.tasks.stored import JOB, METRICS, SCRATCH, files_of, record_line
 
 
 class ResultWriter:
@@ -44,12 +44,12 @@ class ResultWriter:
             if error:
                 error.add_note("Finished results are kept.")
 
-    def segments(self, row: Row) -> SegmentStore:
-        return SegmentStore(self._locked, self._journal, row)
+    def segments(self, item: Item) -> SegmentStore:
+        return SegmentStore(self._locked, self._journal, item)
 
-    def checked(self, row: Row, result: Result, earlier: SegmentStore) -> Result:
+    def checked(self, item: Item, result: Result, earlier: SegmentStore) -> Result:
         """The row's last result, or an error in its place if writing it would replace a file that must stay."""
-        for name in self._names(row, result, earlier).values():
+        for name in self._names(item, result, earlier).values():
             if not self._locked.has(name):
                 continue
             if source := self._footprint.read_as(self._locked.stat(name)):
@@ -62,9 +62,9 @@ class ResultWriter:
             return Result(id=result.id, index=result.index, seed=result.seed, finish_reason="error", error=error)
         return result
 
-    def add(self, row: Row, result: Result, earlier: SegmentStore) -> list[Path]:
+    def add(self, item: Item, result: Result, earlier: SegmentStore) -> list[Path]:
         """Returns the files that go beside the row. A long text that fails keeps its segments for the next run."""
-        names = self._names(row, result, earlier)
+        names = self._names(item, result, earlier)
         partials = {field: f"{SCRATCH}/{files.partial_name()}" for field in names}
         pieces = [] if result.audio is None else [result.audio]
         is_joined = earlier.progress.segments and result.finish_reason in ("stop", "length")
@@ -76,7 +76,7 @@ class ResultWriter:
             if "audio" in names and result.sample_rate:
                 audio = itertools.chain(earlier.audio(), pieces)
                 samples = earlier.progress.samples + sum(map(len, pieces))
-                audio_format = self._footprint.audio_format(row)
+                audio_format = self._footprint.audio_format(item)
                 write_audio(partials["audio"], audio, samples, result.sample_rate, audio_format, self._locked.opener)
             if "tensors" in names:
                 with self._locked.open(partials["tensors"], "xb") as file:
@@ -87,28 +87,28 @@ class ResultWriter:
             raise
 
         fields = attrs.asdict(attrs.evolve(result, audio=None), recurse=False) | {"tensors": None}
-        fields |= names | {"request_sha256": row.sha256}
-        line = row_line({name: x for name, x in fields.items() if x is not None or name == "seed"})
+        fields |= names | {"request_sha256": item.sha256}
+        line = record_line({name: x for name, x in fields.items() if x is not None or name == "seed"})
         renames = {partials[field]: name for field, name in names.items()}
         self._journal.add(Entry(renames, line, obsolete=earlier.name if is_joined else None))
         return [self._folder.path / name for name in names.values()]
 
-    def _names(self, row: Row, result: Result, earlier: SegmentStore) -> dict[str, str]:
+    def _names(self, item: Item, result: Result, earlier: SegmentStore) -> dict[str, str]:
         """Of the files that a row's last result needs, by the field that refers to each."""
         if earlier.progress.segments and result.finish_reason not in ("stop", "length"):
             return {}
         names = {}
         has_audio = earlier.progress.samples or (result.audio is not None and len(result.audio))
         if has_audio and result.sample_rate:
-            names["audio"] = f"{row.id}.{self._footprint.audio_format(row)}"
+            names["audio"] = f"{item.id}.{self._footprint.audio_format(item)}"
         if result.tensors or earlier.has_tensors:
-            names["tensors"] = f"{row.id}.safetensors"
+            names["tensors"] = f"{item.id}.safetensors"
         return names
 
     def _verify(self) -> None:
         self._locked.check()
-        self._journal.check_rows()
-        changed = (name for row in self._folder.rows() for name in files_of(row) if not self._is_intact(name))
+        self._journal.check_records()
+        changed = (name for record in self._folder.records() for name in files_of(record) if not self._is_intact(name))
         if first := next(changed, None):
             raise ResultsChangedError(self._locked, first, others=sum(1 for _ in changed)) from None
         if self._locked.version(JOB) != self._job_version:
