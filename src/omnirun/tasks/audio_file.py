@@ -1,4 +1,4 @@
-"""Writes audio that may be longer than memory."""
+"""Writes an audio file piece by piece, so that the audio need not fit in memory."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -14,7 +14,7 @@ ENCODINGS = {
     "mp3": ("MP3", "MPEG_LAYER_III"),
     "opus": ("OGG", "OPUS"),
 }
-_MAX_WAV_SAMPLES = 2**31 - 64  # its sizes have 32 bits; RF64 is the same file with 64
+_MAX_WAV_SAMPLES = 2**31 - 64  # WAV stores sizes in 32 bits. RF64 is the same format with 64-bit sizes.
 
 
 def write_audio(
@@ -25,18 +25,21 @@ def write_audio(
     audio_format: str,
     opener: Callable[[str, int], int] | None = None,
 ) -> None:
-    """Raises OSError. libsndfile gets a descriptor: from a Python file's callbacks, it would swallow Ctrl-C."""
+    """Write `pieces`, which hold `samples` samples in all, as one mono file. Raises OSError if that fails."""
     container, subtype = ENCODINGS[audio_format]
-    container = "RF64" if container == "WAV" and samples > _MAX_WAV_SAMPLES else container
+    if container == "WAV" and samples > _MAX_WAV_SAMPLES:
+        container = "RF64"
     with open(path, "w+b", buffering=0, opener=opener) as file:
         try:
+            # Pass a descriptor: libsndfile would write a Python file through callbacks, which swallow Ctrl-C.
             with soundfile.SoundFile(os.dup(file.fileno()), "w", rate, 1, subtype, format=container) as audio:
                 for piece in pieces:
                     audio.write(piece)
         except soundfile.SoundFileError as error:
             raise OSError(f"audio cannot be written ({error})") from None
         finally:
-            # libsndfile hides why a write failed, and some failures altogether. One more byte meets the same error.
+            # libsndfile hides why a write failed, and hides some failures altogether.
+            # Writing one more byte here raises the real error.
             size = file.seek(0, os.SEEK_END)
             file.write(b"\0")
             file.truncate(size)

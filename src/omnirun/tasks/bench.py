@@ -1,4 +1,4 @@
-"""task=bench: fixed work, timed."""
+"""task=bench: times a fixed set of synthetic requests."""
 
 import contextlib
 import json
@@ -23,11 +23,12 @@ from omnirun.request.request import Request
 from omnirun.tasks.job import BenchConfig, Job, output_folder
 from omnirun.tasks.locked_folder import LockedFolder
 from omnirun.tasks.metrics import Meter, engine_facts
-from omnirun.tasks.stored import METRICS, RESULTS, WAY_OUT
+from omnirun.tasks.stored import METRICS, OVERWRITE_HINT, RESULTS
 
 logger = logging.getLogger(__name__)
 
-_TOKEN_IDS = 256  # every vocabulary has at least these, and speed does not depend on which are used
+# Prompts use token ids below this. Every vocabulary has them, and speed does not depend on which ids are used.
+_NUM_TOKEN_IDS = 256
 
 
 def run_bench(job: Job) -> int:
@@ -38,17 +39,19 @@ def run_bench(job: Job) -> int:
         if job.files.output:
             folder = stack.enter_context(LockedFolder(user_path(job.files.output)))
             _refuse_others_files(folder, overwrite=job.files.overwrite)
-        metrics = _time(job)
-        print_table([({"model": job.engine.model.path, "concurrency": str(job.bench.concurrency)}, metrics)])
-        # A dated folder is made only now, so that a refused job leaves nothing behind.
-        folder = folder or stack.enter_context(LockedFolder(output_folder(None, job.run_dir)))
+        metrics = _benchmark(job)
+        labels = {"model": job.engine.model.path, "concurrency": str(job.bench.concurrency)}
+        print_table([(labels, metrics)])
+        if folder is None:
+            # A dated folder is made only now, so that a refused job leaves nothing behind.
+            folder = stack.enter_context(LockedFolder(output_folder(None, job.run_dir)))
         folder.write_json(METRICS, metrics)
     logger.info("The median of %d repeats is in %s", job.bench.repeats, folder.path / METRICS)
     return 0
 
 
 def _refuse_others_files(folder: LockedFolder, *, overwrite: bool) -> None:
-    """Only an earlier benchmark's figures are replaced unasked."""
+    """Refuse a folder that holds a job's results or, unless `overwrite`, a metrics.json that no benchmark wrote."""
     if folder.has(RESULTS):
         raise ConfigError(f"output '{folder.path}' holds the results of another job. Choose another folder.")
     if overwrite or not folder.has(METRICS):
@@ -57,18 +60,22 @@ def _refuse_others_files(folder: LockedFolder, *, overwrite: bool) -> None:
         match json.loads(folder.read(METRICS)):
             case {"bench": _, "repeats_wall_s": _}:
                 return
-    raise ConfigError(f"output '{folder.path}' has a {METRICS} that is not a benchmark's. {WAY_OUT}")
+    raise ConfigError(f"output '{folder.path}' has a {METRICS} that is not a benchmark's. {OVERWRITE_HINT}")
 
 
-def _time(job: Job) -> dict[str, Any]:
-    bench, started = job.bench, time.perf_counter()
+def _benchmark(job: Job) -> dict[str, Any]:
+    """Start an engine, run the requests several times, and return the metrics of the median repeat."""
+    bench = job.bench
+    started = time.perf_counter()
     requests = _requests(bench)
     assembly = assemble(_for_bench(job.engine, bench.concurrency), probe=requests[0])
     if job.engine.talker:
-        requests = [_spoken(request, assembly.root.input_processor.model) for request in requests]
+        requests = [_for_pipeline(request, assembly.root.input_processor.model) for request in requests]
     startup_s = time.perf_counter() - started
 
-    runs = [_measure(assembly.engine, requests) for _ in range(bench.warmup + bench.repeats)][bench.warmup :]
+    for _ in range(bench.warmup):
+        _measure(assembly.engine, requests)
+    runs = [_measure(assembly.engine, requests) for _ in range(bench.repeats)]
     median = sorted(runs, key=lambda run: run.wall_s)[len(runs) // 2]
     metrics = median.report(engine_facts(assembly), startup_s)
     return metrics | {"bench": attrs.asdict(bench), "repeats_wall_s": [run.wall_s for run in runs]}
@@ -87,7 +94,7 @@ def _requests(bench: BenchConfig) -> list[Request]:
     rng = random.Random(0)
     return [
         Request(
-            token_ids=rng.choices(range(_TOKEN_IDS), k=bench.input_tokens),
+            token_ids=rng.choices(range(_NUM_TOKEN_IDS), k=bench.input_tokens),
             max_tokens=bench.output_tokens,
             ignore_eos=True,
             seed=seed,
@@ -96,9 +103,11 @@ def _requests(bench: BenchConfig) -> list[Request]:
     ]
 
 
-def _spoken(request: Request, thinker: Model) -> Request:
-    """A pipeline's thinker writes letters, and its talker makes as many frames."""
-    letters = [thinker.vocabulary.encode_plain(letter)[-1] for letter in "aeiou"] if thinker.vocabulary else None
+def _for_pipeline(request: Request, thinker: Model) -> Request:
+    """Make the thinker write only letters, and the talker make as many frames as the thinker makes tokens."""
+    letters = None
+    if thinker.vocabulary:
+        letters = [thinker.vocabulary.encode_plain(letter)[-1] for letter in "aeiou"]
     talker = {"max_tokens": request.max_tokens, "ignore_eos": True}
     return attrs.evolve(request, allowed_token_ids=letters, talker=talker)
 
@@ -116,16 +125,17 @@ def _measure(engine: Engine, requests: list[Request]) -> Meter:
 
 
 def print_table(points: list[tuple[Mapping[str, str], Mapping[str, Any] | str]]) -> None:
-    """A row for each point: its labels, then its metrics or why it has none."""
-    rows = [
-        {**labels, **(_cells(outcome) if isinstance(outcome, Mapping) else {"failure": outcome})}
-        for labels, outcome in points
-    ]
-    names = sorted(dict.fromkeys(name for row in rows for name in row), key=lambda name: name == "failure")
-    table = Table(*names, box=None)
-    for row in rows:
-        table.add_row(*(Text(row.get(name, "")) for name in names))
-    Console(width=10_000).print(table)  # a long row may wrap in the terminal, but is never cut
+    """Print one line for each point of a sweep: its labels, then its metrics or the reason why it has none."""
+    lines = []
+    for labels, outcome in points:
+        cells = _cells(outcome) if isinstance(outcome, Mapping) else {"failure": outcome}
+        lines.append({**labels, **cells})
+    columns = list(dict.fromkeys(name for line in lines for name in line))
+    columns.sort(key=lambda name: name == "failure")  # "failure" goes last, and the rest keep their order.
+    table = Table(*columns, box=None)
+    for line in lines:
+        table.add_row(*(Text(line.get(name, "")) for name in columns))
+    Console(width=10_000).print(table)  # At this width, a long line may wrap in the terminal but is never cut.
 
 
 def _cells(metrics: Mapping[str, Any]) -> dict[str, str]:
@@ -139,4 +149,5 @@ def _cells(metrics: Mapping[str, Any]) -> dict[str, str]:
         "errors": (metrics["errors"] or None, "d"),
     }
     cells = {name: format(value, spec) for name, (value, spec) in figures.items() if value is not None}
-    return {"ran as": " ".join(filter(None, (metrics.get(key) for key in ("compile", "dtype", "quantize")))), **cells}
+    settings = [metrics[key] for key in ("compile", "dtype", "quantize") if metrics.get(key)]
+    return {"ran as": " ".join(settings), **cells}

@@ -1,4 +1,4 @@
-"""A job's result folder: what in it can be resumed, what must be spared, and what is dropped."""
+"""A job's result folder: which results can be resumed, which files must be kept, and which are dropped."""
 
 import contextlib
 import itertools
@@ -20,9 +20,9 @@ from omnirun.tasks.stored import (
     FORMAT_VERSION,
     JOB,
     METRICS,
+    OVERWRITE_HINT,
     RESULTS,
     SCRATCH,
-    WAY_OUT,
     Record,
     files_of,
     parse_job,
@@ -35,23 +35,27 @@ _SUFFIXES = *(f".{name}" for name in ENCODINGS), ".safetensors"
 
 
 class ResultFolder:
-    """Entering locks the folder. `survey` and `spare` only read it, and `begin` is the first to change it."""
+    """Decides what a job may reuse or replace in its output folder, and prepares the folder for the run.
+
+    Entering locks the folder. `scan` and `protect_inputs` only read it, and `begin` is the first method to change it.
+    """
 
     def __init__(self, path: Path, settings: dict[str, Any], input_sha256: str | None) -> None:
-        self.path, self.locked = path, LockedFolder(path)
+        self.path = path
+        self.locked = LockedFolder(path)
         self.num_finished = 0
-        self.is_used = False  # whether it held anything that a job might replace or delete
-        self.found = DiskMap()  # by name: the version of each such file, as it was when the lock was taken
-        settings = json.loads(json.dumps(settings))
+        self.is_used = False  # Whether the folder held any file that a job might replace or delete.
+        self.initial_versions = DiskMap()  # Name of each such file -> its version when the lock was taken.
+        settings = json.loads(json.dumps(settings))  # The round trip makes them comparable with a stored job.json.
         self._job = {"format_version": FORMAT_VERSION, "settings": settings, "input_sha256": input_sha256}
-        self._finished = DiskMap()  # by id: the place in the input of each row that an earlier run completed
+        self._finished = DiskMap()  # Id of each item that an earlier run completed -> its index in this input.
         self._resumes = False
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.locked)
             for name in self._replaceable():
-                self.found[name] = self.locked.version(name)
+                self.initial_versions[name] = self.locked.version(name)
                 self.is_used = True
             self._closing = stack.pop_all()
         return self
@@ -61,42 +65,60 @@ class ResultFolder:
             self.locked.check()
             self.locked.remove_if_empty(SCRATCH)
 
-    def survey(self, items: Iterable[Item] | None) -> None:
-        """Find what is done already, and refuse to replace anything else. `rows` is None for a pipe."""
-        job, digests, own_files, failed = self._stored_job(), DiskMap(), DiskMap(), DiskMap()
-        if job is None:
+    def scan(self, items: Iterable[Item] | None) -> None:
+        """Find the items that an earlier run finished, and raise ConfigError if the job would replace anything else.
+
+        `items` is None for a pipe, which cannot be resumed.
+        """
+        stored_job = self._stored_job()
+        if stored_job is None:
             self._refuse_any(_OWN_FILES)
-        self._resumes = (
-            items is not None and job is not None and job | {"input_sha256": self._job["input_sha256"]} == self._job
-        )
+        self._resumes = items is not None and self._has_same_settings(stored_job)
+        # Only the segments of long texts are kept in subfolders of the scratch folder.
         if not self._resumes and any(os.path.dirname(name) != SCRATCH for name in self.locked.files_under(SCRATCH)):
-            raise ConfigError(f"output '{self.path}' holds part of another job's long text. {WAY_OUT}")
-        complete = 0
+            raise ConfigError(f"output '{self.path}' holds part of another job's long text. {OVERWRITE_HINT}")
+
+        digests = DiskMap()  # Id of each complete record -> the digest of its request.
+        failed_ids = DiskMap()
+        recorded_files = DiskMap()
+        num_complete = 0
         for record in self.records():
             if not self._resumes and record["finish_reason"] != "error":
-                raise ConfigError(f"output '{self.path}' holds the results of another job. {WAY_OUT}")
+                raise ConfigError(f"output '{self.path}' holds the results of another job. {OVERWRITE_HINT}")
             if self._is_complete(record):
-                complete += digests.get(record["id"]) is None
+                if digests.get(record["id"]) is None:
+                    num_complete += 1
                 digests[record["id"]] = record.get("request_sha256", "")
             else:
-                failed[record["id"]] = True
+                failed_ids[record["id"]] = True
             for name in files_of(record):
-                own_files[name] = True
+                recorded_files[name] = True
 
         if items is None:
-            self._refuse_any(x for x in self.locked.names() if x.endswith(_SUFFIXES) and not own_files.get(x))
-        for item in items if items and self.is_used else ():
-            if isinstance(item.request, RequestError):
-                continue
-            if (digest := digests.get(item.id)) is not None:
-                self._keep(item, digest)
-            elif job != self._job or failed.get(item.id):  # else a file is from a run killed before it wrote the row
-                self._refuse_any(item.id + suffix for suffix in _SUFFIXES if not own_files.get(item.id + suffix))
-        if gone := complete - self.num_finished:
-            raise ConfigError(f"output '{self.path}' holds {gone} results that this input does not ask for. {WAY_OUT}")
+            # A pipe's ids are not known yet, so the job might replace any audio or tensor file.
+            names = (name for name in self.locked.names() if name.endswith(_SUFFIXES))
+            self._refuse_any(name for name in names if not recorded_files.get(name))
+        elif self.is_used:
+            for item in items:
+                if isinstance(item.request, RequestError):
+                    continue
+                digest = digests.get(item.id)
+                if digest is not None:
+                    self._mark_finished(item, digest)
+                    continue
+                if stored_job == self._job and not failed_ids.get(item.id):
+                    # Any file with this id is the job's own, from a run that was killed before it wrote the record.
+                    continue
+                names = (item.id + suffix for suffix in _SUFFIXES)
+                self._refuse_any(name for name in names if not recorded_files.get(name))
+        gone = num_complete - self.num_finished
+        if gone:
+            raise ConfigError(
+                f"output '{self.path}' holds {gone} results that this input does not ask for. {OVERWRITE_HINT}"
+            )
 
-    def spare(self, footprint: Footprint, items: Iterable[Item]) -> None:
-        """Refuse a job that would replace or delete a file that it reads. `rows` are read twice."""
+    def protect_inputs(self, footprint: Footprint, items: Iterable[Item]) -> None:
+        """Raise ConfigError if the job would replace or delete a file that it reads. `items` is iterated twice."""
         if not self.is_used:
             return
         footprint.add(items)
@@ -128,14 +150,18 @@ class ResultFolder:
                 yield from parse_records(file, self.path, strict=strict)
 
     def begin(self) -> None:
-        """Drop all but the finished rows. After a kill at any point, the same command can go on."""
+        """Prepare for a run: write job.json, and drop all records and their files except those of finished items.
+
+        If the process is killed at any point in here, the same command can still resume.
+        """
         folder = self.locked
         folder.check()
-        for name in _OWN_FILES:  # a model can take minutes to load, and the survey came before that
-            if folder.has(name) and folder.version(name) != self.found.get(name):
+        # The folder was scanned before the model loaded, which can take minutes. Its files may have changed since.
+        for name in _OWN_FILES:
+            if folder.has(name) and folder.version(name) != self.initial_versions.get(name):
                 raise ResultsChangedError(folder, name)
         scratch = folder.stat(SCRATCH, follow_symlinks=False)
-        if scratch and stat.S_ISLNK(scratch.st_mode):  # it would lead the job's writes out of the folder
+        if scratch and stat.S_ISLNK(scratch.st_mode):  # A link would lead the job's writes out of the folder.
             folder.remove(SCRATCH)
         if not self._resumes:
             folder.remove_tree(SCRATCH)
@@ -144,7 +170,8 @@ class ResultFolder:
             if name.endswith(".partial"):
                 folder.remove(name)
 
-        # Old rows go before the new job.json could vouch for them, and before the files that they name.
+        # Drop the old records first. Beside the new job.json they would pass for this job's results,
+        # and no record may outlive the files that it names.
         with contextlib.ExitStack() as stack:
             old_lines: Iterable[bytes] = ()
             if folder.stat(RESULTS):
@@ -153,18 +180,24 @@ class ResultFolder:
                 self._rewrite_records()
             folder.write_json(JOB, self._job, SCRATCH)
             for name in self._dropped_files(parse_records(old_lines, self.path, strict=False)):
-                if folder.version(name) == self.found.get(name):
+                if folder.version(name) == self.initial_versions.get(name):
                     folder.remove(name)
-        if not folder.has(RESULTS):  # only now, since results without a job.json would be taken for somebody else's
+        # Create results.jsonl only now: without a job.json beside it, the next run would refuse it as a foreign file.
+        if not folder.has(RESULTS):
             self._rewrite_records()
 
     def end(self) -> None:
-        """Every row has finished, so what is left in the scratch folder is from texts that have since changed."""
+        """Remove the scratch folder once every item has finished.
+
+        Any segments that are still in it belong to texts that have since changed.
+        """
         with contextlib.suppress(OSError):
             self.locked.remove_tree(SCRATCH)
 
     def _rewrite_records(self) -> None:
-        kept, num_kept = DiskMap(), 0
+        """Rewrite results.jsonl with one record for each finished item, under the item's index in this input."""
+        kept = DiskMap()
+        num_kept = 0
         with self.locked.replacing(RESULTS, SCRATCH) as file:
             for record in self.records(strict=False):
                 index = self._finished.get(record["id"])
@@ -176,10 +209,12 @@ class ResultFolder:
                 raise ResultsChangedError(self.locked, f"{self.num_finished - num_kept} of its results")
 
     def _replaceable(self) -> Iterator[str]:
+        """The names of the existing files that a job might replace or delete."""
         yield from (name for name in self.locked.names() if name in _OWN_FILES or name.endswith(_SUFFIXES))
         yield from self.locked.files_under(SCRATCH)
 
     def _dropped_files(self, records: Iterable[Record]) -> Iterator[str]:
+        """The names of the files that belong to records which `begin` drops."""
         for record in records:
             if self._finished.get(record["id"]) is None:
                 yield from (name for name in files_of(record) if name.endswith(_SUFFIXES))
@@ -187,12 +222,20 @@ class ResultFolder:
     def _stored_job(self) -> dict[str, Any] | None:
         return parse_job(self.locked.read(JOB)) if self.locked.stat(JOB) else None
 
-    def _keep(self, item: Item, digest: str) -> None:
+    def _has_same_settings(self, stored_job: dict[str, Any] | None) -> bool:
+        """Whether the stored job.json matches this job in everything but its input."""
+        if stored_job is None:
+            return False
+        with_this_input = stored_job | {"input_sha256": self._job["input_sha256"]}
+        return with_this_input == self._job
+
+    def _mark_finished(self, item: Item, digest: str) -> None:
+        """`digest` comes from the item's record. Raises ConfigError if the item has changed since then."""
         if digest != item.sha256:
             line = f" (line {item.line})" if item.line else ""
             raise ConfigError(
                 f"output '{self.path}' has a result for id {item.id!r}{line}, whose request, text file or reference "
-                f"audio has since changed. To redo that one alone, delete its file (or else its row). {WAY_OUT}"
+                f"audio has since changed. To redo that one alone, delete its file (or else its row). {OVERWRITE_HINT}"
             )
         self._finished[item.id] = item.index
         self.num_finished += 1
@@ -201,11 +244,13 @@ class ResultFolder:
         return record["finish_reason"] in ("stop", "length") and all(map(self._has_content, files_of(record)))
 
     def _has_content(self, name: str) -> bool:
-        """A power cut can leave empty a file that was never synced, as version 0.1's were not."""
+        """Whether the file exists and is not empty. Version 0.1 did not sync files, so a power cut could empty them."""
         status = self.locked.stat(name)
         return status is not None and status.st_size > 0
 
     def _refuse_any(self, names: Iterable[str]) -> None:
         for name in names:
             if self.locked.has(name):
-                raise ConfigError(f"output '{self.path}' already has a file {name}, which you could move. {WAY_OUT}")
+                raise ConfigError(
+                    f"output '{self.path}' already has a file {name}, which you could move. {OVERWRITE_HINT}"
+                )

@@ -23,22 +23,24 @@ logger = logging.getLogger(__name__)
 
 
 class Footprint:
-    """Knows a file by its device and inode, which are the same through every link and every spelling of its path.
+    """Tracks the files that a job reads, and predicts the files that it will write.
 
-    It starts with what the job reads whatever its rows say: its input, its weights and the files of `request.*`.
+    A file is identified by its device and inode, which are the same through every link and every spelling of its path.
+    The constructor registers what the job reads whatever its items say: its input, its weights and the files named in
+    `request.*`. `add` registers the files of the items.
     """
 
     def __init__(self, job: Job) -> None:
         self._defaults = job.request
         self._speaks = job.engine.talker is not None or "mtp_head" in job.engine.parts
         self._find_voice = functools.lru_cache(VoiceFolder(job.engine.voices_dir).find)
-        self._read = DiskMap()
+        self._read = DiskMap()  # Identity of each file that the job reads -> its name for messages.
         if job.files.input == "-":
             self._read[_identity(os.fstat(sys.stdin.fileno()))] = "standard input"
         elif job.files.input is not None:
             self._add_file(job.files.input)
-        for stage in filter(None, (job.engine, job.engine.talker)):
-            if stage.model.path:
+        for stage in job.engine, job.engine.talker:
+            if stage is not None and stage.model.path:
                 for weights in user_path(stage.model.path).glob("*.safetensors"):
                     self._add_file(weights)
         self._add_request(job.request)
@@ -51,8 +53,10 @@ class Footprint:
                 self._add_request(item.request)
 
     def read_as(self, stat: os.stat_result | None) -> str | None:
-        """How the job names this file, if it reads it."""
-        name: str | None = stat and self._read.get(_identity(stat))
+        """The name under which the job reads this file, or None if the job does not read it."""
+        if stat is None:
+            return None
+        name: str | None = self._read.get(_identity(stat))
         return name
 
     def audio_format(self, item: Item) -> str:
@@ -60,7 +64,7 @@ class Footprint:
         return own or self._defaults.audio_format or "wav"
 
     def outputs(self, item: Item) -> Iterator[str]:
-        """The files that a row is expected to make."""
+        """The names of the files that an item is expected to write."""
         if not isinstance(item.request, Request):
             return
         if self._speaks:
@@ -71,11 +75,14 @@ class Footprint:
 
     def _add_request(self, request: Request) -> None:
         with_files(given_fields(request), self._add_file)
-        if isinstance(request.voice, str) and (saved := self._find_voice(request.voice)):
-            self._add_file(saved)
+        if isinstance(request.voice, str):
+            saved_voice = self._find_voice(request.voice)
+            if saved_voice:
+                self._add_file(saved_voice)
 
     def _add_file(self, name: str | Path) -> str:
-        with contextlib.suppress(OSError, ValueError):  # the request will say what is wrong with the path
+        """Register a file that the job reads. Returns its name, so that this can be the callback of `with_files`."""
+        with contextlib.suppress(OSError, ValueError):  # The request's own error will say what is wrong with the path.
             self._read[_identity(user_path(name).stat())] = f"'{name}'"
         return str(name)
 
@@ -85,7 +92,7 @@ def _identity(stat: os.stat_result) -> str:
 
 
 class SavedItems:
-    """A pipe's rows in a temporary file, from which they can be read more than once."""
+    """Keeps a pipe's items in a temporary file, so that they can be iterated more than once."""
 
     def __init__(self, items: Iterable[Item]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -102,12 +109,16 @@ class SavedItems:
 
 
 def read_ahead(piped: Iterable[Item]) -> Iterable[Item]:
-    """The last of a pipe's JSON Lines may read a file that the first would replace. Lines of text name no files."""
+    """Read a pipe of JSON Lines to its end, since its last item may read a file that its first would replace.
+
+    A pipe of plain text names no files, so it is still read lazily.
+    """
     rest = iter(piped)
     first = next(rest)
     items = itertools.chain([first], rest)
     text = first.request.text if isinstance(first.request, Request) else None
-    if isinstance(text, str) and len(text) == first.characters:  # the whole line is the text
+    is_plain_text = isinstance(text, str) and len(text) == first.characters
+    if is_plain_text:
         return items
     logger.info("Reading all of standard input first, since its rows may name files that are in the output folder.")
     return SavedItems(items)

@@ -1,4 +1,4 @@
-"""task=generate: one request or a file of them, into a result folder."""
+"""task=generate: runs one request, or a file of requests, and writes the results to a folder."""
 
 import contextlib
 import functools
@@ -39,46 +39,62 @@ Run = Callable[[Iterable[tuple[Request, narration.Progress]]], Iterator[Result]]
 
 _DEFAULT_QUESTION = "Why is the sky blue?"
 _DEFAULT_SENTENCE = "This machine turns written words into speech."
-_SHORT_PROMPT = 500  # characters or tokens
+_SHORT_PROMPT = 500  # Counted in characters, or in tokens for a prompt of token ids.
 _SHORT_OUTPUT = 1024
 _MAX_ERRORS_SHOWN = 10
-_PRIORITY_WINDOW = 4096  # rows of a file that are read ahead, among which priorities apply
+_PRIORITY_WINDOW = 4096  # This many items of a file are read ahead, and priorities apply only among them.
 _PRIORITY_WINDOW_CHARACTERS = 2**22
 
 
 def run_generate(job: Job) -> int:
-    started, source, digested = time.perf_counter(), _source(job), ItemDigests(job)
-    single = source.request if isinstance(source, Item) and isinstance(source.request, Request) else None
-    items: Iterable[Item] = [source] if isinstance(source, Item) else source
-    total = 1 if isinstance(source, Item) else source.count
+    started = time.perf_counter()
+    source = _source(job)
+    with_digest = ItemDigests(job)
+    single: Request | None = None  # The request, if the command line gave one instead of an input file.
+    items: Iterable[Item]
+    total: int | None  # None for a pipe.
+    if isinstance(source, Item):
+        if isinstance(source.request, Request):
+            single = source.request
+        items = [source]
+        total = 1
+    else:
+        items = source
+        total = source.count
+    is_pipe = total is None
     footprint = Footprint(job)
-    settings, input_sha256 = job_settings(job), (digested(source) if isinstance(source, Item) else source).sha256
+    settings = job_settings(job)
+    input_sha256 = with_digest(source).sha256 if isinstance(source, Item) else source.sha256
+
     with contextlib.ExitStack() as stack:
         folder = None
-        if path := _lasting_path(job, source, [settings, input_sha256]):
+        if path := _resumable_path(job, source, [settings, input_sha256]):
             folder = stack.enter_context(ResultFolder(path, settings, input_sha256))
             if not job.files.overwrite:
                 try:
-                    folder.survey(map(digested, items) if total else None)
+                    folder.scan(None if is_pipe else map(with_digest, items))
                 except ConfigError:
-                    folder.spare(footprint, items if total else ())  # lest it advise an overwrite that would be refused
+                    # The scan's error advises overwrite=true. If that would be refused too, report why instead.
+                    folder.protect_inputs(footprint, () if is_pipe else items)
                     raise
-            if total is None and folder.is_used:
+            if is_pipe and folder.is_used:
                 items = read_ahead(items)
-            folder.spare(footprint, items if total or isinstance(items, SavedItems) else ())
+            can_reread = not is_pipe or isinstance(items, SavedItems)
+            folder.protect_inputs(footprint, items if can_reread else ())
             if folder.num_finished == total:
-                _tidy(folder)
+                _close_finished_job(folder)
                 return 0
         run, facts = _start(job, single, stack)
         startup_s = time.perf_counter() - started
 
-        # A dated folder is made only now, so that a refused job leaves nothing behind.
-        folder = folder or stack.enter_context(ResultFolder(output_folder(None, job.run_dir), settings, input_sha256))
+        if folder is None:
+            # A dated folder is made only now, so that a refused job leaves nothing behind.
+            folder = stack.enter_context(ResultFolder(output_folder(None, job.run_dir), settings, input_sha256))
         unfinished = (item for item in items if not folder.is_finished(item))
-        window = _PRIORITY_WINDOW if total else 0  # a pipe is not kept waiting
-        ordered = map(digested, _by_priority(unfinished, job.request.priority or 0, window))
+        window = 0 if is_pipe else _PRIORITY_WINDOW  # A pipe's item starts at once, without waiting for later ones.
+        ordered = map(with_digest, _by_priority(unfinished, job.request.priority or 0, window))
         with ResultWriter(folder, footprint) as writer:
-            meter, written = _fill(writer, run, ordered, folder.num_finished, total, single)
+            meter, written = _run_and_write(writer, run, ordered, folder.num_finished, total, single)
         for file in written:
             logger.info("Wrote %s", file)
         folder.locked.write_json(METRICS, meter.report(facts(), startup_s), SCRATCH)
@@ -90,10 +106,10 @@ def run_generate(job: Job) -> int:
     return 1 if meter.errors else 0
 
 
-def _tidy(folder: ResultFolder) -> None:
-    """For a job whose every row is finished: do what a kill after the last row would have left undone."""
+def _close_finished_job(folder: ResultFolder) -> None:
+    """Every item is finished already. Do the steps that a run would have missed if killed after its last record."""
     if not folder.has_this_input or not folder.has_metrics:
-        folder.begin()  # its rows may have moved
+        folder.begin()  # This renumbers the records, in case the items have moved within the input.
     if not folder.has_metrics:
         folder.locked.write_json(METRICS, recount(folder.locked, folder.records()), SCRATCH)
     folder.end()
@@ -102,7 +118,7 @@ def _tidy(folder: ResultFolder) -> None:
 
 
 def _start(job: Job, probe: Request | None, stack: contextlib.ExitStack) -> tuple[Run, Callable[[], dict[str, Any]]]:
-    """What runs the requests, and what describes it afterwards."""
+    """Start the engine, or Ray's workers. Returns a function to run requests, and one to get the engine's facts."""
     if job.ray.workers:
         from omnirun.tasks.cluster import joined
 
@@ -132,23 +148,25 @@ def _is_short(job: Job, single: Request | None) -> bool:
     return len(prompt) <= _SHORT_PROMPT and (job.request.max_tokens or 0) <= _SHORT_OUTPUT
 
 
-def _fill(
+def _run_and_write(
     writer: ResultWriter, run: Run, items: Iterable[Item], finished: int, total: int | None, single: Request | None
 ) -> tuple[Meter, list[Path]]:
-    """Also returns the files of a single request."""
-    columns, meter = (*Progress.get_default_columns(), MofNCompleteColumn()), Meter()
+    """Run the items and write their results. Returns the metrics and, for a single request, the files written."""
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    meter = Meter()
     written: list[Path] = []
-    with Progress(*columns, console=Console(stderr=True), disable=bool(single and not single.text_file)) as progress:
+    hide_bar = single is not None and not single.text_file
+    with Progress(*columns, console=Console(stderr=True), disable=hide_bar) as progress:
         bar = progress.add_task("Generating", total=total, completed=finished)
-        for item, result, earlier in _run(run, items, writer):
+        for item, result, segments in _run_items(run, items, writer):
             if result.finish_reason:
-                result = writer.checked(item, result, earlier)
-            meter.add(result, opens=not earlier.progress.segments)
+                result = writer.checked(item, result, segments)
+            meter.add(result, is_first=not segments.progress.segments)
             if not result.finish_reason:
-                earlier.append(result)
+                segments.append(result)
                 progress.update(bar, description=f"Made {timedelta(seconds=round(meter.audio_s))} of audio")
                 continue
-            written = writer.add(item, result, earlier)
+            written = writer.add(item, result, segments)
             progress.advance(bar)
             if result.error and meter.errors <= _MAX_ERRORS_SHOWN:
                 logger.error("%s", result.error)
@@ -158,62 +176,80 @@ def _fill(
 
 
 def _source(job: Job) -> Item | InputFile:
+    """The job's input file, or else the one item that its command line describes."""
     prompts = {name: value for name, value in given_fields(job.request).items() if name in PROMPT_FIELDS}
-    given = [key for key in ("text", "input") if job.tree[key] is not None] + [f"request.{name}" for name in prompts]
+    given = [key for key in ("text", "input") if job.tree[key] is not None]
+    given += [f"request.{name}" for name in prompts]
     if len(given) > 1:
         raise ConfigError(f"{' and '.join(given)} each give a prompt. Keep one.")
     if job.files.input is not None:
         if job.request.id is not None:
             raise ConfigError("request.id would give every row one id. Put an id in each row of a .jsonl file.")
         return InputFile(job.files.input)
-    if not prompts and (job.files.text is not None or job.request.audio is None):
-        default = _DEFAULT_SENTENCE if "mtp_head" in job.engine.parts else _DEFAULT_QUESTION
-        prompts = {"text": default if job.files.text is None else job.files.text}
+    if not prompts:
+        if job.files.text is not None:
+            prompts = {"text": job.files.text}
+        elif job.request.audio is None:
+            prompts = {"text": _DEFAULT_SENTENCE if "mtp_head" in job.engine.parts else _DEFAULT_QUESTION}
     request_id = "0" if job.request.id is None else job.request.id
     if not files.can_name_a_file(request_id):
         raise ConfigError(f"request.id: {BAD_ID}")
     return Item(0, None, request_id, Request(**prompts))
 
 
-def _lasting_path(job: Job, source: Item | InputFile, identity: object) -> Path | None:
-    """The result folder, if the same command would find it again."""
+def _resumable_path(job: Job, source: Item | InputFile, identity: object) -> Path | None:
+    """The result folder that the same command would find again, or None if the job gets a new dated folder."""
     if job.files.output:
         return files.user_path(job.files.output)
     name = job.request.text_file if isinstance(source, Item) else source.path
-    return Path("outputs") / f"{Path(name).stem[:60]}-{sha256(identity)[:10]}" if name else None
+    if not name:
+        return None
+    return Path("outputs") / f"{Path(name).stem[:60]}-{sha256(identity)[:10]}"
 
 
-def _run(run: Run, items: Iterable[Item], writer: ResultWriter) -> Iterator[tuple[Item, Result, SegmentStore]]:
-    """Each result, or segment of a long text, with its row and the segments before it."""
+def _run_items(run: Run, items: Iterable[Item], writer: ResultWriter) -> Iterator[tuple[Item, Result, SegmentStore]]:
+    """Yield each result, or each segment of a long text, with its item and the store of the segments before it."""
     in_flight: dict[int, tuple[Item, SegmentStore]] = {}
 
     def jobs() -> Iterator[tuple[Request, narration.Progress]]:
         for position, item in enumerate(items):
-            in_flight[position] = item, (earlier := writer.segments(item))
-            # A row that is already refused goes in as an empty request, which comes straight back as an error.
+            segments = writer.segments(item)
+            in_flight[position] = (item, segments)
+            # An item that is already refused goes in as an empty request, which comes straight back as an error.
             request = attrs.evolve(item.request, id=item.id) if isinstance(item.request, Request) else Request()
-            yield request if earlier.seed is None else attrs.evolve(request, seed=earlier.seed), earlier.progress
+            if segments.seed is not None:
+                request = attrs.evolve(request, seed=segments.seed)
+            yield request, segments.progress
 
     for result in run(jobs()):
-        item, earlier = in_flight.pop(result.index) if result.finish_reason else in_flight[result.index]
+        item, segments = in_flight[result.index]
+        if result.finish_reason:
+            del in_flight[result.index]
         error = str(item.request) if isinstance(item.request, RequestError) else result.error
         if error and item.line:
             error = f"line {item.line}: {error}"
-        yield item, attrs.evolve(result, id=item.id, index=item.index, error=error), earlier
+        yield item, attrs.evolve(result, id=item.id, index=item.index, error=error), segments
 
 
 def _by_priority(items: Iterable[Item], default: int, window: int) -> Iterator[Item]:
-    """Reads ahead only while rows are small, since one may hold megabytes of embeddings."""
+    """Reorder the items by priority, reading at most `window` of them ahead.
+
+    The total size of the items read ahead is limited too, since one item may hold megabytes of embeddings.
+    """
     heap: list[tuple[int, int, Item]] = []
-    size = 0
+    characters = 0
     for item in items:
-        own = item.request.priority if isinstance(item.request, Request) else None
-        heapq.heappush(heap, (own if isinstance(own, int) else default, item.index, item))
-        size += item.characters
-        while len(heap) > window or size > _PRIORITY_WINDOW_CHARACTERS:
-            size -= (first := heapq.heappop(heap)[2]).characters
+        priority = default
+        if isinstance(item.request, Request) and isinstance(item.request.priority, int):
+            priority = item.request.priority
+        heapq.heappush(heap, (priority, item.index, item))
+        characters += item.characters
+        while len(heap) > window or characters > _PRIORITY_WINDOW_CHARACTERS:
+            _, _, first = heapq.heappop(heap)
+            characters -= first.characters
             yield first
-    yield from (item for _, _, item in sorted(heap))
+    for _, _, item in sorted(heap):
+        yield item
 
 
 def _show(result: Result) -> None:

@@ -1,4 +1,7 @@
-"""What decides a job's output, and so whether a stored result can stand. Batch sizes and devices do not."""
+"""Captures all that determines a job's output, to tell whether a stored result is still valid.
+
+Batch sizes and devices are left out, so a job can resume with other ones.
+"""
 
 import functools
 import hashlib
@@ -22,8 +25,12 @@ _DECISIVE_PARTS = ("sampler", "mtp_head", "hidden_exporter", "logits_processors"
 
 
 def job_settings(job: Job) -> dict[str, Any]:
-    request = given_fields(job.request) | ({} if job.files.text is None else {"text": job.files.text})
-    if job.engine.connector.role in ("encode", "prefill"):  # its rows hold no output
+    """The settings that job.json stores. A job resumes a folder only if they are equal."""
+    request = given_fields(job.request)
+    if job.files.text is not None:
+        request["text"] = job.files.text
+    # The records of such a job hold no output, so they must not pass for those of an ordinary job.
+    if job.engine.connector.role in ("encode", "prefill"):
         request |= {"connector": [job.engine.connector.role, job.engine.connector.path]}
     if job.engine.talker is None:
         return _stage_settings(job.engine, job.tree) | {"request": request}
@@ -36,7 +43,7 @@ def job_settings(job: Job) -> dict[str, Any]:
 def _stage_settings(engine: EngineConfig, tree: dict[str, Any]) -> dict[str, Any]:
     return {
         "runner": {name: tree["runner"].get(name) for name in _DECISIVE_PARTS},
-        # Without the defaults, so that a new key leaves older folders resumable.
+        # Default values are left out, so that older folders stay resumable when the config gains a key.
         "model": attrs.asdict(engine.model, filter=lambda key, value: key.name != "dims" and value != key.default),
         "checkpoint_files": fingerprint(engine.model),
     }
@@ -47,7 +54,7 @@ def sha256(value: object) -> str:
 
 
 class ItemDigests:
-    """Gives a row the digest of its fields, in which a file or a saved voice counts by its content."""
+    """Fills in `Item.sha256`: the digest of the item's fields, in which files and saved voices count by content."""
 
     def __init__(self, job: Job) -> None:
         self._defaults = job.engine.request
@@ -60,20 +67,23 @@ class ItemDigests:
         if fields.keys().isdisjoint(VOICE_FIELDS):
             fields |= {"voice": self._defaults.voice, "ref_audio": self._defaults.ref_audio}
         fields.setdefault("audio", self._defaults.audio)
-        if isinstance(voice := fields.get("voice"), str) and (saved := self._find_voice(voice)):
-            fields["saved_voice"] = _content(saved, _voice_sha256)
-        fields = with_files(fields, lambda path: _content(user_path(path), _file_sha256)) | {
-            "id": None,
-            "priority": None,
-        }
-        return attrs.evolve(item, sha256=sha256({name: value for name, value in fields.items() if value is not None}))
+        voice = fields.get("voice")
+        saved_voice = self._find_voice(voice) if isinstance(voice, str) else None
+        if saved_voice:
+            fields["saved_voice"] = _content_digest(saved_voice, _voice_sha256)
+        fields = with_files(fields, lambda path: _content_digest(user_path(path), _file_sha256))
+        fields.pop("id", None)
+        fields.pop("priority", None)
+        fields = {name: value for name, value in fields.items() if value is not None}
+        return attrs.evolve(item, sha256=sha256(fields))
 
 
-def _content(path: Path, digest: Callable[..., str]) -> str:
+def _content_digest(path: Path, digest: Callable[..., str]) -> str:
+    """`digest` is cached. It is given the file's version as well, so that a changed file misses the cache."""
     try:
         stat = path.stat()
         return digest(path, stat.st_ino, stat.st_size, stat.st_ctime_ns) if path.is_file() else "missing"
-    except (OSError, ValueError):  # the request will say what is wrong with the path
+    except (OSError, ValueError):  # The request's own error will say what is wrong with the path.
         return "missing"
 
 
@@ -85,8 +95,7 @@ def _file_sha256(path: Path, *version: int) -> str:
 
 @functools.lru_cache(1024)
 def _voice_sha256(path: Path, *version: int) -> str:
-    """Not of its bytes: safetensors writes metadata in any order."""
+    """Hash the loaded voice and not the file's bytes, because safetensors writes metadata in any order."""
     voice = VoiceFolder(str(path.parent)).load(path.stem)
-    return sha256(
-        [voice.text, voice.source.digest.hex() if isinstance(voice.source, Reference) else voice.source.tolist()]
-    )
+    source = voice.source.digest.hex() if isinstance(voice.source, Reference) else voice.source.tolist()
+    return sha256([voice.text, source])

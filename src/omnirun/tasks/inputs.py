@@ -19,7 +19,8 @@ from omnirun.request.text_file import markup_format
 from omnirun.tasks.disk_map import DiskMap
 
 BAD_ID = f"this id cannot name a file. {files.NAME_RULE}"
-_LIST_COLUMNS = {  # Seed-TTS's forms, by their number of columns; the last of five is the true recording
+# The layouts of a Seed-TTS list, by their number of columns. `true_audio` is the ground-truth recording.
+_LIST_COLUMNS = {
     2: ("id", "text"),
     3: ("id", "text", "ref_audio"),
     4: ("id", "ref_text", "ref_audio", "text"),
@@ -31,38 +32,49 @@ _BOM = "\ufeff"
 
 @attrs.frozen
 class Item:
-    index: int  # among the requests, from 0
-    line: int | None  # in the file, from 1
+    """One request of a job's input. If its line was refused, `request` holds the error."""
+
+    index: int  # Position among the input's items, from 0.
+    line: int | None  # Line number in the file, from 1. None for a request on the command line.
     id: str
     request: Request | RequestError
-    characters: int = 0
-    sha256: str | None = None  # of all that it asks for
-    files: tuple[str, ...] = ()  # every file that its line names, even if it is refused or does not read them
+    characters: int = 0  # Length of the line.
+    sha256: str | None = None  # Digest of all that the item asks for. `ItemDigests` fills it in.
+    files: tuple[str, ...] = ()  # Every file that the line names, even if the item is refused or does not read it.
 
 
 class InputFile:
+    """Iterates over the items of a .txt, .jsonl or .lst file, or of standard input if the name is "-".
+
+    A file can be iterated many times. Standard input can be iterated only once, so its `sha256` and `count` are None.
+    """
+
     def __init__(self, name: str) -> None:
         self.path = None if name == "-" else files.user_path(name)
-        self.sha256: str | None = None  # None for standard input, which can be read only once
+        self.sha256: str | None = None
         self.count: int | None = None
         if self.path is None:
             lines = self._lines()
-            if (first := next(lines, None)) is None:
+            first = next(lines, None)
+            if first is None:
                 raise ConfigError("standard input is empty. Pipe in one request on each line.")
             self._piped = itertools.chain([first], lines)
-            self._parse = _PARSERS[".jsonl" if first[1].startswith("{") else ".txt"]
+            _, first_text = first
+            self._parse = _PARSERS[".jsonl" if first_text.startswith("{") else ".txt"]
             return
         if not self.path.is_file():
             raise ConfigError(
                 f"input '{name}' is not a file. Give a .txt, .jsonl or .lst file, or - for standard input."
             )
-        if (suffix := self.path.suffix.lower()) not in _PARSERS:
+        suffix = self.path.suffix.lower()
+        if suffix not in _PARSERS:
             raise ConfigError(
                 f"input '{name}' must end in .txt (a request a line), .jsonl (an object a line) or .lst (Seed-TTS)."
             )
         self._parse = _PARSERS[suffix]
         self._refuse_markup()
-        digest, self.count = hashlib.sha256(), 0
+        digest = hashlib.sha256()
+        self.count = 0
         for _, text in self._lines():
             digest.update(f"{text}\n".encode())
             self.count += 1
@@ -71,8 +83,10 @@ class InputFile:
             raise ConfigError(f"input '{name}' is empty. Write one request on each line.")
 
     def __iter__(self) -> Iterator[Item]:
-        first_lines, folder = DiskMap(), self.path.parent if self.path else Path()
-        for index, (line, text) in enumerate(self._lines() if self.path else self._piped):
+        first_lines = DiskMap()  # Id -> the number of the first line that has it.
+        folder = self.path.parent if self.path else Path()
+        lines = self._lines() if self.path else self._piped
+        for index, (line, text) in enumerate(lines):
             item_id = str(index)
             named: list[str] = []
             try:
@@ -81,7 +95,8 @@ class InputFile:
                 if self._parse is _list_fields:
                     fields.pop("true_audio", None)
                 if type(fields.get("id")) in (int, str):
-                    item_id = fields["id"] = str(fields["id"])
+                    item_id = str(fields["id"])
+                    fields["id"] = item_id
                 elif fields.get("id") is not None:
                     raise RequestError("id must be a string or a whole number.")
                 if not files.can_name_a_file(item_id):
@@ -89,25 +104,29 @@ class InputFile:
                 if first := first_lines.get(item_id):
                     raise RequestError(f"line {first} has the same id. Give each row its own.")
                 first_lines[item_id] = line
-                request = Request(**with_files(lifted(fields), lambda path: str(folder / files.user_path(path))))
+                fields = with_files(lifted(fields), lambda path: str(folder / files.user_path(path)))
+                request = Request(**fields)
             except RequestError as error:
                 yield Item(index, line, item_id, error, files=tuple(named))
             else:
                 yield Item(index, line, item_id, request, len(text), files=tuple(named))
 
     def _refuse_markup(self) -> None:
-        """Other formats are left alone, since a prompt may well begin as HTML or LaTeX does."""
-        kind = markup_format("\n".join(text for _, text in itertools.islice(self._lines(), 2))) or ""
+        """Refuse RTF and subtitles. Other markup is allowed, since a prompt may well begin like HTML or LaTeX."""
+        head = "\n".join(text for _, text in itertools.islice(self._lines(), 2))
+        kind = markup_format(head) or ""
         if kind == "RTF" or kind.endswith("subtitles"):
             raise ConfigError(f"input '{self.path}' is {kind}. Save it as plain text, with one request on each line.")
 
     def _lines(self) -> Iterator[tuple[int, str]]:
+        """Yield the number and the stripped text of each line that is not blank."""
         try:
             with self._open() as file:
                 for number, line in enumerate(file, start=1):
-                    if "\0" in line:  # UTF-16 without a byte order mark is valid UTF-8, full of these
+                    if "\0" in line:  # UTF-16 without a byte order mark decodes as UTF-8 that is full of NULs.
                         raise UnicodeError
-                    if text := line.strip().strip(_BOM).strip():  # joined files keep their byte order marks
+                    text = line.strip().strip(_BOM).strip()  # Concatenated files keep their byte order marks.
+                    if text:
                         yield number, text
         except UnicodeError:
             raise ConfigError(
@@ -124,10 +143,14 @@ class InputFile:
 
 
 def _named_files(fields: dict[str, Any], folder: Path) -> list[str]:
+    """The paths of all the files that a line names. The fields are not validated yet, so they may have any type."""
     given = lifted(fields)
-    values = [given.get(name) for name in ("text_file", "ref_audio", "audio", "true_audio")]
-    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
-    return [str(folder / files.user_path(item)) for item in items if isinstance(item, str)]
+    paths = []
+    for field in "text_file", "ref_audio", "audio", "true_audio":
+        value = given.get(field)
+        names = value if isinstance(value, list) else [value]
+        paths += [str(folder / files.user_path(name)) for name in names if isinstance(name, str)]
+    return paths
 
 
 def _text_fields(text: str, folder: Path) -> dict[str, Any]:
@@ -171,7 +194,7 @@ def _refuse_joined(text: str) -> None:
         )
 
 
-# Each takes a line, and the folder at which its paths start.
+# A parser takes a line and the folder that the line's paths are relative to, and returns the request's fields.
 _PARSERS: dict[str, Callable[[str, Path], dict[str, Any]]] = {
     ".txt": _text_fields,
     ".jsonl": _json_fields,

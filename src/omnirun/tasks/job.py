@@ -22,7 +22,9 @@ class TaskConfig:
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class BenchConfig:
-    requests: Positive | None = None  # in each repeat; None: as many as `concurrency`
+    """The workload of task=bench."""
+
+    requests: Positive | None = None  # Requests in each repeat. None means as many as `concurrency`.
     input_tokens: Positive = 64
     output_tokens: Positive = 64
     concurrency: Positive = 1
@@ -32,6 +34,8 @@ class BenchConfig:
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class FilesConfig:
+    """The top-level keys that say where a job's prompts come from and where its results go."""
+
     text: str | None
     input: str | None
     output: str | None
@@ -40,23 +44,27 @@ class FilesConfig:
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class RayConfig:
-    workers: Count = 0  # for a job, or a server's replicas; 0 runs without Ray
-    address: str | None = None  # None: a cluster of its own, on loopback
-    cpus: Annotated[float, Meta(gt=0)] | None = None  # for each; None: an equal share
-    gpus: Annotated[float, Meta(ge=0)] | None = None  # None: one, if there are any
+    """How a job or a server is spread over a Ray cluster."""
+
+    workers: Count = 0  # The number of a job's workers, or of a server's replicas. 0 runs without Ray.
+    address: str | None = None  # None starts a private cluster on loopback.
+    cpus: Annotated[float, Meta(gt=0)] | None = None  # CPUs for each worker. None means an equal share.
+    gpus: Annotated[float, Meta(ge=0)] | None = None  # GPUs for each worker. None means one, if there are any.
 
 
 @attrs.frozen(kw_only=True)
 class Job:
+    """The validated config of one command, which is passed to its task's `run_*` function."""
+
     task: TaskConfig
     engine: EngineConfig
     bench: BenchConfig
     server: ServerConfig
     ray: RayConfig
     files: FilesConfig
-    request: Request  # all of `request.*`
-    run_dir: Path
-    tree: dict[str, Any]
+    request: Request  # Every `request.*` key.
+    run_dir: Path  # The dated folder for a job that has no other output folder.
+    tree: dict[str, Any]  # The whole config as plain values.
 
     def __attrs_post_init__(self) -> None:
         if self.ray.address is not None and not self.ray.workers:
@@ -81,11 +89,15 @@ class Job:
 
 
 def output_folder(output: str | None, default: Path) -> Path:
-    """`output` if it was given. Else `default`, with a number added if a run in the same second has taken it."""
+    """Return `output` if it was given. Otherwise create the dated folder `default` and return it.
+
+    If another run in the same second has taken that name, a number is added to it.
+    """
     if output:
         return user_path(output)
     make_folder(default.parent)
-    folder, number = default, 1
+    folder = default
+    number = 1
     while True:
         try:
             folder.mkdir(parents=True)

@@ -1,4 +1,4 @@
-"""Puts a job's files and rows on the disk, in an order that a power cut cannot spoil."""
+"""Puts a job's files and records on the disk, in an order that a power cut cannot spoil."""
 
 import hashlib
 import os
@@ -13,10 +13,12 @@ from omnirun.tasks.locked_folder import LockedFolder
 from omnirun.tasks.stored import RESULTS
 
 _INTERVAL_S = 0.25
-_MAX_BATCH = 256  # a job waits for a disk that falls this far behind, which bounds what a power cut can lose
+_MAX_BATCH = 256  # A job waits when the disk is this many entries behind, which bounds what a power cut can lose.
 
 
 class ResultsChangedError(OSError):
+    """Something other than the job changed or removed a file in its result folder."""
+
     def __init__(self, folder: LockedFolder, name: str, others: int = 0) -> None:
         what = f"{name} and {others} more of its files" if others else name
         super().__init__(
@@ -27,23 +29,26 @@ class ResultsChangedError(OSError):
 
 @attrs.frozen
 class Entry:
-    renames: dict[str, str]  # from each whole file in the scratch folder to its lasting name
-    record: bytes = b""  # a line of results.jsonl
-    obsolete: str | None = None  # a folder to remove once the row is safe
+    """The changes to commit for one result, or for one segment of a long text."""
+
+    renames: dict[str, str]  # Name of each fully written file in the scratch folder -> its final name.
+    record: bytes = b""  # The line to append to results.jsonl. A segment has none.
+    obsolete: str | None = None  # A folder to remove once the record is on the disk.
 
 
 class Journal:
     """Commits entries in batches, on a thread of its own, so that the engine does not wait for the disk.
 
-    A batch's files are synced, then renamed, and their new names are synced before any of its rows is written.
-    So a row that survives always has its files. A failure is raised by the next `add`, and by `close`.
+    A batch's files are synced, then renamed, and their new names are synced before any of its records is written.
+    So a record that survives always has its files. A failure is raised by the next `add`, and by `close`.
     """
 
     def __init__(self, folder: LockedFolder) -> None:
-        self.versions = DiskMap()  # of the files that rows name; the thread has it to itself until `close`
+        # Name of each file that a new record refers to -> its version. Only the thread may use this until `close`.
+        self.versions = DiskMap()
         self._folder = folder
         self._results_version = folder.version(RESULTS)
-        self._digest = self._hash_results()  # of all that results.jsonl should hold
+        self._digest = self._hash_results()  # The running hash of all that results.jsonl should hold.
         self._waiting: list[Entry] = []
         self._closed = False
         self._failure: Exception | None = None
@@ -84,7 +89,8 @@ class Journal:
             while not closed:
                 with self._changed:
                     self._changed.wait_for(lambda: self._closed or len(self._waiting) >= _MAX_BATCH, _INTERVAL_S)
-                    batch, closed = self._waiting, self._closed
+                    closed = self._closed
+                    batch = self._waiting
                     self._waiting = []
                     self._changed.notify_all()
                 if batch:
@@ -101,15 +107,17 @@ class Journal:
             folder.sync(partial)
         folder.check()
         if folder.version(RESULTS) != self._results_version:
-            self.check_records()  # it may only have been touched, or saved again as it was
+            self.check_records()  # Compare the content: the file may only have been touched, or saved unchanged.
         for entry in batch:
             for partial, name in entry.renames.items():
                 folder.rename(partial, name)
                 if entry.record:
                     self.versions[name] = folder.version(name)
-        for parent in {parent for name in renames.values() for parent in PurePath(name).parents}:
+        parents = {parent for name in renames.values() for parent in PurePath(name).parents}
+        for parent in parents:
             folder.sync(str(parent))
-        if records := b"".join(entry.record for entry in batch):
+        records = b"".join(entry.record for entry in batch)
+        if records:
             self._append(records)
         for entry in batch:
             if entry.obsolete:
@@ -118,7 +126,7 @@ class Journal:
     def _append(self, records: bytes) -> None:
         descriptor = self._folder.opener(RESULTS, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
         try:
-            while records:  # a full disk takes only a part, and the digest must agree with what it took
+            while records:  # A full disk accepts only part of a write, and the digest must cover exactly that part.
                 count = os.write(descriptor, records)
                 self._digest.update(records[:count])
                 records = records[count:]

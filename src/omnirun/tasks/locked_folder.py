@@ -1,4 +1,4 @@
-"""An output folder that one job holds."""
+"""An output folder that is locked for one job."""
 
 import contextlib
 import fcntl
@@ -14,7 +14,9 @@ from omnirun.errors import ConfigError
 
 
 class LockedFolder:
-    """Entering makes the folder and locks it. Leaving removes it again if it is new and still empty.
+    """Gives one job exclusive use of a folder, and the file operations within it.
+
+    Entering makes the folder and locks it. Leaving removes it again if it is new and still empty.
 
     A path can come to name another folder at any moment, so every method goes through the descriptor that holds the
     lock, and takes names relative to it. `path` serves for messages, and for noticing that the folder has gone.
@@ -39,13 +41,14 @@ class LockedFolder:
 
     def __exit__(self, *_: object) -> None:
         try:
-            self.check()  # if the folder has gone, that is the cause of any other error
+            self.check()  # If the folder has gone, report that, since it is the cause of any other error.
             for folder in self._made:
                 with contextlib.suppress(OSError):
                     folder.rmdir()
         finally:
             # A thread that outlives the lock must fail, rather than use a number that now belongs to another file.
-            descriptor, self._descriptor = self._descriptor, -1
+            descriptor = self._descriptor
+            self._descriptor = -1
             os.close(descriptor)
 
     def check(self) -> None:
@@ -65,7 +68,7 @@ class LockedFolder:
         return self.stat(name, follow_symlinks=False) is not None
 
     def version(self, name: str) -> str | None:
-        """Changes when the file is written to or replaced."""
+        """A value that changes when the file is written to or replaced. It is None if there is no such file."""
         stat = self.stat(name) or self.stat(name, follow_symlinks=False)
         return None if stat is None else f"{stat.st_size} {stat.st_mtime_ns}"
 
@@ -83,7 +86,7 @@ class LockedFolder:
                 yield from (f"{parent}/{file}" for file in names)
 
     def opener(self, name: str, flags: int) -> int:
-        """For the argument of `open` that has this name."""
+        """Open a file in this folder and return its descriptor. This fits the `opener` argument of Python's `open`."""
         return os.open(name, flags, 0o666, dir_fd=self._descriptor)
 
     def open(self, name: str, mode: Literal["rb", "xb"]) -> BinaryIO:
@@ -117,7 +120,7 @@ class LockedFolder:
 
     @contextlib.contextmanager
     def replacing(self, name: str, scratch: str = ".") -> Iterator[BinaryIO]:
-        """A file to write in `scratch`, which replaces `name` once it is whole and on the disk."""
+        """Yield a new file in `scratch`. When the block ends, the file is synced and atomically replaces `name`."""
         self.check()
         partial = f"{scratch}/{files.partial_name()}"
         try:

@@ -26,33 +26,41 @@ _AUDIBLE = 0.01  # -40 dBFS
 
 
 class Meter:
-    """Counts results from the moment it is made."""
+    """Accumulates the counts and latencies of a run's results. Its clock starts when it is constructed."""
 
     def __init__(self) -> None:
-        self._started = self._last = time.perf_counter()
-        self.requests = self.errors = self.output_tokens = 0
+        self._started = time.perf_counter()
+        self._last = self._started
+        self.requests = 0
+        self.errors = 0
+        self.output_tokens = 0
         self.audio_s = 0.0
-        self._first_output_ms, self._leading_silence_ms = array("f"), array("f")
+        self._first_output_ms = array("f")
+        self._leading_silence_ms = array("f")
 
     @property
     def wall_s(self) -> float:
         return self._last - self._started
 
-    def add(self, result: Result, *, opens: bool = True) -> None:
-        """A long text is added a segment at a time, of which only the first `opens` it."""
+    def add(self, result: Result, *, is_first: bool = True) -> None:
+        """Count a result, or one segment of a long text. Only a text's first segment counts towards the latencies."""
         self._last = time.perf_counter()
-        self.requests += bool(result.finish_reason)
-        self.errors += result.finish_reason == "error"
+        if result.finish_reason:
+            self.requests += 1
+        if result.finish_reason == "error":
+            self.errors += 1
         self.output_tokens += len(result.token_ids)
-        if opens and result.first_output_ms is not None:
+        if is_first and result.first_output_ms is not None:
             self._first_output_ms.append(result.first_output_ms)
         if result.audio is not None and result.sample_rate:
             self.audio_s += len(result.audio) / result.sample_rate
-            if opens and (audible := np.abs(result.audio) > _AUDIBLE).any():
-                self._leading_silence_ms.append(1e3 * int(audible.argmax()) / result.sample_rate)
+            if is_first:
+                audible = np.abs(result.audio) > _AUDIBLE
+                if audible.any():
+                    self._leading_silence_ms.append(1e3 * int(audible.argmax()) / result.sample_rate)
 
     def report(self, facts: dict[str, Any], startup_s: float) -> dict[str, Any]:
-        """`facts` are the engine's."""
+        """The contents of metrics.json. `facts` comes from `engine_facts`."""
         return {
             "requests": self.requests,
             "errors": self.errors,
@@ -62,15 +70,15 @@ class Meter:
             "tokens_per_s": self.output_tokens / self.wall_s if self.wall_s else None,
             "audio_s": self.audio_s,
             "rtf": self.wall_s / self.audio_s if self.audio_s else None,
-            "first_output_ms": _spread(self._first_output_ms),
-            "leading_silence_ms": _spread(self._leading_silence_ms),
+            "first_output_ms": _percentiles(self._first_output_ms),
+            "leading_silence_ms": _percentiles(self._leading_silence_ms),
             **facts["counts"],
             **{name: value for name, value in facts.items() if name != "counts"},
         }
 
 
 def recount(folder: LockedFolder, records: Iterable[Record]) -> dict[str, Any]:
-    """For a job that was killed after its last row: what its rows tell, without the times that only it knew."""
+    """Rebuild the metrics of a job that was killed after its last record. Timings that no record holds are None."""
     meter = Meter()
     for record in records:
         fields = {name: record[name] for name in ("finish_reason", "token_ids", "first_output_ms") if name in record}
@@ -83,10 +91,12 @@ def recount(folder: LockedFolder, records: Iterable[Record]) -> dict[str, Any]:
 
 
 def engine_facts(assembly: Assembly) -> dict[str, Any]:
+    """The engine's part of metrics.json: its counters, peak memory, precision, hardware and versions."""
     backend = assembly.loop.runner.context.backend
     codec_dtype = assembly.stages[-1].codec_dtype
     cuda = backend.device.type == "cuda"
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    rss_unit_bytes = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * rss_unit_bytes
     return {
         "counts": assembly.counts(),
         "graph_bytes": assembly.graph_bytes,
@@ -112,6 +122,6 @@ def engine_facts(assembly: Assembly) -> dict[str, Any]:
     }
 
 
-def _spread(values: Sequence[float]) -> dict[str, float | None]:
+def _percentiles(values: Sequence[float]) -> dict[str, float | None]:
     levels = {"p50": 50, "p95": 95, "max": 100}
     return {name: float(np.percentile(values, level)) if values else None for name, level in levels.items()}

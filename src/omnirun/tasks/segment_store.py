@@ -13,15 +13,18 @@ from omnirun.tasks.journal import Entry, Journal
 from omnirun.tasks.locked_folder import LockedFolder
 from omnirun.tasks.stored import SCRATCH
 
-# A text must go on under the rules that began to cut it, so each version of them has a label in its stores' names.
-# The first is the version of the only release that had those rules. New stores take the last.
+# A text must resume under the segmentation rules that it began with, so a store's name hashes a label for the rules'
+# version. Version 1 is labelled with the only release that had it. New stores use the last version.
 _LABELS = {1: "0.1.0", 2: "rules 2"}
 
 
 class SegmentStore:
+    """Stores one item's finished segments in the scratch folder, and picks up those that an earlier run left."""
+
     def __init__(self, folder: LockedFolder, journal: Journal, item: Item) -> None:
-        self._folder, self._journal = folder, journal
-        self.seed: int | None = None
+        self._folder = folder
+        self._journal = journal
+        self.seed: int | None = None  # The seed of the earlier run's segments, if there are any.
         self.has_tensors = False
         for rules, label in _LABELS.items():
             self._key = hashlib.sha256(ascii((label, item.id, item.sha256)).encode()).hexdigest()[:32]
@@ -32,7 +35,7 @@ class SegmentStore:
 
     @property
     def name(self) -> str:
-        """Of its folder, within the result folder."""
+        """The path of this store's folder, relative to the result folder."""
         return f"{SCRATCH}/{self._key}"
 
     def append(self, chunk: Result) -> None:
@@ -45,24 +48,28 @@ class SegmentStore:
         self._count(chunk)
 
     def chunks(self) -> Iterator[Result]:
-        """Without their audio."""
+        """The stored segments, without their audio."""
         return (attrs.evolve(chunk, audio=None) for chunk in self._stored())
 
     def audio(self) -> Iterator[Samples]:
         return (chunk.audio for chunk in self._stored() if chunk.audio is not None)
 
     def _resume(self) -> None:
-        while self._folder.has(name := self._file(self.progress.segments)):
+        while True:
+            name = self._file(self.progress.segments)
+            if not self._folder.has(name):
+                return
             try:
                 chunk = unpack(self._folder.read(name))
-            except (SafetensorError, ValueError):  # it is damaged, so the text goes on from here
+            except (SafetensorError, ValueError):  # This segment is damaged, so generation resumes with it.
                 return
             self._count(chunk)
             self.seed = chunk.seed
 
     def _count(self, chunk: Result) -> None:
         self.progress = self.progress.after(chunk)
-        self.has_tensors |= bool(chunk.tensors)
+        if chunk.tensors:
+            self.has_tensors = True
 
     def _file(self, number: int) -> str:
         return f"{self.name}/{number}.safetensors"
@@ -74,6 +81,6 @@ class SegmentStore:
         for number in range(self.progress.segments):
             try:
                 content = self._folder.read(self._partial(number))
-            except FileNotFoundError:  # the journal has renamed it
+            except FileNotFoundError:  # The journal has already given the file its final name.
                 content = self._folder.read(self._file(number))
             yield unpack(content)

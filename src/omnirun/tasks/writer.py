@@ -19,16 +19,20 @@ from omnirun.tasks.stored import JOB, METRICS, SCRATCH, files_of, record_line
 
 
 class ResultWriter:
-    """Entering begins a run. Leaving, for whatever reason, puts every result that was added on the disk, and then
-    raises OSError if the folder is not as the job wrote it.
+    """Writes each item's audio, tensors and record.
+
+    Entering begins a run. Leaving, for whatever reason, puts every result that was added on the disk, and then raises
+    OSError if the folder is not as the job wrote it.
     """
 
     def __init__(self, folder: ResultFolder, footprint: Footprint) -> None:
-        self._folder, self._locked, self._footprint = folder, folder.locked, footprint
+        self._folder = folder
+        self._locked = folder.locked
+        self._footprint = footprint
 
     def __enter__(self) -> Self:
         self._folder.begin()
-        self._locked.remove(METRICS)  # they describe an earlier run
+        self._locked.remove(METRICS)  # Any metrics in the folder describe an earlier run.
         self._job_version = self._locked.version(JOB)
         self._journal = Journal(self._locked)
         return self
@@ -40,21 +44,21 @@ class ResultWriter:
             error = failure
             raise
         finally:
-            self._verify()  # if the folder was changed, that is the cause of any other error
+            self._verify()  # If the folder was changed, report that, since it is the cause of any other error.
             if error:
                 error.add_note("Finished results are kept.")
 
     def segments(self, item: Item) -> SegmentStore:
         return SegmentStore(self._locked, self._journal, item)
 
-    def checked(self, item: Item, result: Result, earlier: SegmentStore) -> Result:
-        """The row's last result, or an error in its place if writing it would replace a file that must stay."""
-        for name in self._names(item, result, earlier).values():
+    def checked(self, item: Item, result: Result, segments: SegmentStore) -> Result:
+        """Return the item's final result, or an error result if writing it would replace a file that must stay."""
+        for name in self._file_names(item, result, segments).values():
             if not self._locked.has(name):
                 continue
             if source := self._footprint.read_as(self._locked.stat(name)):
                 cause = f"the job reads as {source}"
-            elif self._locked.version(name) != self._folder.found.get(name):
+            elif self._locked.version(name) != self._folder.initial_versions.get(name):
                 cause = "something else wrote while the job ran"
             else:
                 continue
@@ -62,20 +66,23 @@ class ResultWriter:
             return Result(id=result.id, index=result.index, seed=result.seed, finish_reason="error", error=error)
         return result
 
-    def add(self, item: Item, result: Result, earlier: SegmentStore) -> list[Path]:
-        """Returns the files that go beside the row. A long text that fails keeps its segments for the next run."""
-        names = self._names(item, result, earlier)
+    def add(self, item: Item, result: Result, segments: SegmentStore) -> list[Path]:
+        """Write the item's final result, joined with any earlier segments, and return the paths of its files.
+
+        A long text that fails keeps its segments for the next run.
+        """
+        names = self._file_names(item, result, segments)
         partials = {field: f"{SCRATCH}/{files.partial_name()}" for field in names}
         pieces = [] if result.audio is None else [result.audio]
-        is_joined = earlier.progress.segments and result.finish_reason in ("stop", "length")
+        is_joined = segments.progress.segments and result.finish_reason in ("stop", "length")
         if is_joined:
-            result = join([*earlier.chunks(), attrs.evolve(result, audio=None)])
+            result = join([*segments.chunks(), attrs.evolve(result, audio=None)])
         try:
             if names:
                 self._locked.check()
             if "audio" in names and result.sample_rate:
-                audio = itertools.chain(earlier.audio(), pieces)
-                samples = earlier.progress.samples + sum(map(len, pieces))
+                audio = itertools.chain(segments.audio(), pieces)
+                samples = segments.progress.samples + sum(map(len, pieces))
                 audio_format = self._footprint.audio_format(item)
                 write_audio(partials["audio"], audio, samples, result.sample_rate, audio_format, self._locked.opener)
             if "tensors" in names:
@@ -86,26 +93,30 @@ class ResultWriter:
                 self._locked.remove(partial)
             raise
 
-        fields = attrs.asdict(attrs.evolve(result, audio=None), recurse=False) | {"tensors": None}
-        fields |= names | {"request_sha256": item.sha256}
-        line = record_line({name: x for name, x in fields.items() if x is not None or name == "seed"})
+        # A record holds the names of the audio and tensor files in place of their data.
+        fields = attrs.asdict(attrs.evolve(result, audio=None), recurse=False)
+        fields["tensors"] = None
+        fields.update(names)
+        fields["request_sha256"] = item.sha256
+        line = record_line({name: value for name, value in fields.items() if value is not None or name == "seed"})
         renames = {partials[field]: name for field, name in names.items()}
-        self._journal.add(Entry(renames, line, obsolete=earlier.name if is_joined else None))
+        self._journal.add(Entry(renames, line, obsolete=segments.name if is_joined else None))
         return [self._folder.path / name for name in names.values()]
 
-    def _names(self, item: Item, result: Result, earlier: SegmentStore) -> dict[str, str]:
-        """Of the files that a row's last result needs, by the field that refers to each."""
-        if earlier.progress.segments and result.finish_reason not in ("stop", "length"):
+    def _file_names(self, item: Item, result: Result, segments: SegmentStore) -> dict[str, str]:
+        """The names of the files to write for an item's final result, keyed by the record field that holds each."""
+        if segments.progress.segments and result.finish_reason not in ("stop", "length"):
             return {}
         names = {}
-        has_audio = earlier.progress.samples or (result.audio is not None and len(result.audio))
+        has_audio = segments.progress.samples or (result.audio is not None and len(result.audio))
         if has_audio and result.sample_rate:
             names["audio"] = f"{item.id}.{self._footprint.audio_format(item)}"
-        if result.tensors or earlier.has_tensors:
+        if result.tensors or segments.has_tensors:
             names["tensors"] = f"{item.id}.safetensors"
         return names
 
     def _verify(self) -> None:
+        """Raise OSError if anything but this job has changed the folder or the job's files in it."""
         self._locked.check()
         self._journal.check_records()
         changed = (name for record in self._folder.records() for name in files_of(record) if not self._is_intact(name))
@@ -117,5 +128,5 @@ class ResultWriter:
             raise ResultsChangedError(self._locked, SCRATCH) from None
 
     def _is_intact(self, name: str) -> bool:
-        expected = self._journal.versions.get(name) or self._folder.found.get(name)
+        expected = self._journal.versions.get(name) or self._folder.initial_versions.get(name)
         return bool(self._locked.version(name) == expected)
