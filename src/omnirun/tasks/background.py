@@ -1,7 +1,7 @@
-"""Builds for the next start in a detached process, while this start's one short request runs uncompiled.
+"""Compiles for the next start in a detached process, while this start runs its one short request uncompiled.
 
-The process writes to a log in the cache, holds a lock on it, and deletes it when it has succeeded. So a locked log
-means that a build is running, and one that is not locked means that the last was killed or has failed.
+The process writes to a log in the cache, holds a lock on the log, and deletes it on success. So a locked log means that
+a build is running, and an unlocked log means that the last build failed or was killed.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ _COMPILER_BYTES = 3 << 30
 
 
 def has_failed() -> bool:
-    """Then the next start builds in the foreground, where its user can see what goes wrong."""
+    """Whether the last background build failed. If so, build in the foreground, where the user can see why."""
     with contextlib.suppress(OSError), _log().open("rb") as log:
         fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return True
@@ -39,7 +39,7 @@ def forget_failure() -> None:
 
 
 def has_room() -> bool:
-    """Whether the memory would hold a second copy of this process, and its compilers. If not, the build must wait."""
+    """Whether a second copy of this process and its compilers would fit in memory. If not, the build must wait."""
     own_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return resources.memory_bytes() > 2 * own_bytes + _COMPILER_BYTES
 
@@ -47,7 +47,7 @@ def has_room() -> bool:
 def start(tree: dict[str, Any]) -> None:
     """Build for the engine that this config describes, unless a background build is running already."""
     with contextlib.suppress(OSError), _log().open("ab") as log, tempfile.TemporaryFile("w+") as config:
-        fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the new process inherits it with the file
+        fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)  # The new process inherits the lock with the file.
         json.dump(tree, config)
         config.seek(0)
         command = [sys.executable, "-P", "-m", __name__]
@@ -55,7 +55,7 @@ def start(tree: dict[str, Any]) -> None:
         process = subprocess.Popen(
             command, env=environment, stdin=config, stdout=log, stderr=log, start_new_session=True
         )
-        threading.Thread(target=process.wait, daemon=True).start()  # in case this process outlives it
+        threading.Thread(target=process.wait, daemon=True).start()  # Reap the child if it ends before this process.
 
 
 def _log() -> Path:
@@ -63,7 +63,7 @@ def _log() -> Path:
 
 
 def _lower_priority() -> None:
-    """Come last for CPU time, and first when the system must kill something for memory."""
+    """Give this process the lowest CPU priority, and make it the first to be killed when memory runs out."""
     os.nice(19)
     # Linux may share CPU time among sessions before it looks at a process's own priority, and this is a new session.
     for name, value in ("autogroup", 19), ("oom_score_adj", 1000):
@@ -73,7 +73,8 @@ def _lower_priority() -> None:
 
 def _main() -> None:
     _lower_priority()
-    timer = threading.Timer(_TIME_LIMIT_S, os.killpg, (0, signal.SIGKILL))  # the compilers that it started too
+    # At the time limit, kill the whole process group, which includes the compilers.
+    timer = threading.Timer(_TIME_LIMIT_S, os.killpg, (0, signal.SIGKILL))
     timer.daemon = True
     timer.start()
     logging.basicConfig(level=logging.INFO)
@@ -81,7 +82,8 @@ def _main() -> None:
     from omnirun.engine.startup.assemble import assemble
     from omnirun.engine.startup.config import EngineConfig
 
-    if not assemble(EngineConfig.from_tree(json.load(sys.stdin))).fell_back:
+    config = EngineConfig.from_tree(json.load(sys.stdin))
+    if not assemble(config).fell_back:
         _log().unlink(missing_ok=True)
 
 

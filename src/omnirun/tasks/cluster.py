@@ -1,4 +1,4 @@
-"""Joins a Ray cluster or starts one, and says what each of omnirun's processes asks of it."""
+"""Joins or starts a Ray cluster, and decides how many CPUs and GPUs each worker asks for."""
 
 import contextlib
 import logging
@@ -18,8 +18,8 @@ from omnirun.tasks.job import Job
 
 logger = logging.getLogger(__name__)
 
-# Without the second, Ray listens on every interface. It reads them as it is imported.
-_LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Ray reads these variables when it is imported. Without the second one, it listens on every network interface.
+_LOCAL_CLUSTER_ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 @attrs.frozen
@@ -31,7 +31,7 @@ class Recipe:
     module_path: list[str]
 
     def assemble(self, probe: Request | None = None) -> Assembly:
-        with contextlib.suppress(OSError):  # on another machine, only absolute paths may work
+        with contextlib.suppress(OSError):  # Another machine may lack this folder. Only absolute paths work there.
             os.chdir(self.folder)
         sys.path += self.module_path
         return assemble(EngineConfig.from_tree(self.tree), probe)
@@ -39,9 +39,9 @@ class Recipe:
 
 @contextlib.contextmanager
 def joined(job: Job) -> Iterator[tuple[Recipe, dict[str, Any]]]:
-    """Gives a recipe, and Ray's options for a process that follows it."""
+    """Stay connected to Ray for the block. Yields the recipe for a worker's engine, and its Ray actor options."""
     local = job.ray.address is None
-    with mock.patch.dict(os.environ, _LOCAL if local else {}):
+    with mock.patch.dict(os.environ, _LOCAL_CLUSTER_ENV if local else {}):
         try:
             import ray
         except ImportError as error:
@@ -55,21 +55,33 @@ def joined(job: Job) -> Iterator[tuple[Recipe, dict[str, Any]]]:
         try:
             logger.info("Starting %d engines on Ray, as soon as it has room for them.", job.ray.workers)
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-            yield Recipe(job.tree, os.getcwd(), sys.path), _resources(job, nodes, fixed=local)
+            recipe = Recipe(job.tree, os.getcwd(), sys.path)
+            yield recipe, _worker_resources(job, nodes, fixed_size=local)
         finally:
             ray.shutdown()
 
 
-def _resources(job: Job, nodes: list[dict[str, float]], *, fixed: bool) -> dict[str, Any]:
-    """Ray waits for ever for what it lacks, which only a cluster that can grow may provide."""
-    config, have = job.ray, {kind: sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU")}
-    share = min(have["CPU"] / config.workers, max(node.get("CPU", 0) for node in nodes))
-    cpus = config.cpus or int(share) or int(100 * share) / 100
-    gpus = float(have["GPU"] > 0 and job.engine.device != "cpu") if config.gpus is None else config.gpus
-    for kind, each in ("CPU", cpus), ("GPU", gpus):
-        if fixed and each * config.workers > have[kind]:
+def _worker_resources(job: Job, nodes: list[dict[str, float]], *, fixed_size: bool) -> dict[str, Any]:
+    """The CPUs and GPUs that each worker asks for.
+
+    Ray waits for ever for resources that it lacks. Only a cluster that can grow may still get them, so asking a
+    cluster of fixed size for too much is an error.
+    """
+    config = job.ray
+    total = {kind: sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU")}
+    largest_node_cpus = max(node.get("CPU", 0) for node in nodes)
+    share = min(total["CPU"] / config.workers, largest_node_cpus)
+    cpus = config.cpus
+    if cpus is None:
+        cpus = int(share) if share >= 1 else int(100 * share) / 100
+    gpus = config.gpus
+    if gpus is None:
+        gpus = 1.0 if total["GPU"] > 0 and job.engine.device != "cpu" else 0.0
+    for kind, per_worker in ("CPU", cpus), ("GPU", gpus):
+        needed = per_worker * config.workers
+        if fixed_size and needed > total[kind]:
             raise ConfigError(
-                f"{config.workers} workers need {each * config.workers:g} {kind}s, and there are {have[kind]:g}. "
+                f"{config.workers} workers need {needed:g} {kind}s, and there are {total[kind]:g}. "
                 f"Lower ray.workers or ray.{kind.lower()}s."
             )
     return {"num_cpus": cpus, "num_gpus": gpus}

@@ -1,4 +1,4 @@
-"""task=save_voice: keeps a recording under a name. It loads no model."""
+"""task=save_voice: saves a recording as a named voice, without loading a model."""
 
 import logging
 

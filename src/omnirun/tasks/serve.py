@@ -1,4 +1,4 @@
-"""task=serve."""
+"""task=serve: runs the HTTP server, in this process or as replicas on Ray."""
 
 import logging
 import os
@@ -32,8 +32,11 @@ def run_serve(job: Job) -> int:
         or given_fields(job.request).keys() & {*PROMPT_FIELDS, "audio"}
     ):
         raise ConfigError("task=serve takes its prompts from its clients. Remove text=, input= and any other prompt.")
-    if (api_key := os.environ.get("OMNIRUN_API_KEY")) is not None and not (api_key := api_key.strip()):
-        raise ConfigError("OMNIRUN_API_KEY is empty. Give it a value, or unset it.")
+    api_key = os.environ.get("OMNIRUN_API_KEY")
+    if api_key is not None:
+        api_key = api_key.strip()
+        if not api_key:
+            raise ConfigError("OMNIRUN_API_KEY is empty. Give it a value, or unset it.")
     with _bind(job.server) as listener:
         if not api_key and not is_loopback(listener.getsockname()[0]):
             logger.warning("anyone who can reach %s can use this server. Set OMNIRUN_API_KEY.", job.server.host)
@@ -44,8 +47,10 @@ def run_serve(job: Job) -> int:
             listener.close()
             ended_by = _serve_replicas(job, config, name, api_key)
         else:
-            with (assembly := assemble(job.engine)).engine:
-                (server := Server(Service(assembly, job.server, name), api_key)).run([listener])
+            assembly = assemble(job.engine)
+            with assembly.engine:
+                server = Server(Service(assembly, job.server, name), api_key)
+                server.run([listener])
             ended_by = server.signal
     return 130 if ended_by == signal.SIGINT else 0
 
@@ -53,7 +58,7 @@ def run_serve(job: Job) -> int:
 def _serve_replicas(job: Job, config: ServerConfig, name: str, api_key: str | None) -> int | None:
     from omnirun.tasks.cluster import joined
 
-    find_checkpoint(job.engine.model, with_weights=False)  # a mistyped path need not wait for a cluster
+    find_checkpoint(job.engine.model, with_weights=False)  # Report a mistyped path before waiting for a cluster.
     with joined(job) as (recipe, options):
         from omnirun.serve.replicas import serve_replicas
 
@@ -63,8 +68,9 @@ def _serve_replicas(job: Job, config: ServerConfig, name: str, api_key: str | No
 
 
 def _bind(config: ServerConfig) -> socket.socket:
-    """Before the model loads, so that a port in use costs no time. It listens only once the engine is ready."""
-    listener = socket.socket(socket.AF_INET6 if ":" in config.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    """Bind the port before the model loads, to fail early if it is in use. Listening waits for the engine."""
+    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+    listener = socket.socket(family, proto=socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((config.host, config.port))

@@ -1,4 +1,4 @@
-"""-m: each point of a sweep in a process of its own, then one table."""
+"""-m: runs each point of a sweep in a process of its own, then prints one table of their metrics."""
 
 import contextlib
 import json
@@ -26,23 +26,32 @@ def run_sweep(overrides: Sequence[str]) -> int:
     points = expand_sweep(overrides)
     if any(override.lstrip("+") == "input=-" for override in overrides):
         raise ConfigError("standard input can be read only once, and a sweep runs many times. Give input a file.")
+    # Every point has the same keys in the same order. These are the positions at which the values differ.
     swept = [i for i, values in enumerate(zip(*points, strict=True)) if len(set(values)) > 1]
     table: list[tuple[Mapping[str, str], Mapping[str, Any] | str]] = []
+    entries = []  # The contents of sweep.json.
     with LockedFolder(_root(points)) as root:
         _refuse_others_table(root)
         for number, point in enumerate(points):
-            logger.info("Point %d of %d: %s", number + 1, len(points), " ".join(point[i] for i in swept))
-            labels = {"folder": str(number)} | dict(point[i].lstrip("+").split("=", 1) for i in swept)
-            table.append((labels, _run_point(point, root, str(number))))
+            varied = [point[i] for i in swept]
+            logger.info("Point %d of %d: %s", number + 1, len(points), " ".join(varied))
+            labels = {"folder": str(number)}
+            for override in varied:
+                key, value = override.lstrip("+").split("=", 1)
+                labels[key] = value
+            outcome = _run_point(point, root, str(number))
+            table.append((labels, outcome))
+            entries.append({"point": labels, "failure" if isinstance(outcome, str) else "metrics": outcome})
             root.check()
-        root.write_json(_TABLE, [{"point": p, "failure" if isinstance(o, str) else "metrics": o} for p, o in table])
+        root.write_json(_TABLE, entries)
     print_table(table)
     logger.info("Results are in %s", root.path)
-    return int(any(isinstance(outcome, str) or outcome["errors"] for _, outcome in table))
+    failed = any(isinstance(outcome, str) or outcome["errors"] for _, outcome in table)
+    return 1 if failed else 0
 
 
 def _root(points: list[list[str]]) -> Path:
-    """Where the sweep goes, by its first point that composes. If none does, the sweep is refused."""
+    """The sweep's output folder, taken from the first point whose config composes. Raises ConfigError if none does."""
     failure = ConfigError("the sweep has no points. Give each swept key at least one value.")
     for point in points:
         try:
@@ -55,7 +64,7 @@ def _root(points: list[list[str]]) -> Path:
 
 
 def _refuse_others_table(root: LockedFolder) -> None:
-    """Only an earlier sweep's table is replaced."""
+    """Refuse a folder whose sweep.json was not written by an earlier sweep."""
     if not root.has(_TABLE):
         return
     with contextlib.suppress(ValueError, OSError):
@@ -66,7 +75,7 @@ def _refuse_others_table(root: LockedFolder) -> None:
 
 
 def _run_point(overrides: list[str], root: LockedFolder, name: str) -> dict[str, Any] | str:
-    """The point's metrics, or why it has none."""
+    """Run one point in a subprocess. Returns its metrics, or a message that says why it has none."""
     # Points are compared by their speed, so none may run uncompiled for want of a build.
     command = [sys.executable, "-m", "omnirun", "compile.background=false", *overrides, f"output={root.path / name}"]
     last_line = ""
