@@ -64,13 +64,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("-c", "--cfg", action="store_true", help="print the composed config instead of running")
     parser.add_argument("--version", action="version", version=__version__)
     args = parser.parse_intermixed_args(argv)
-    # Hydra's own flag is written `--cfg job`.
-    overrides = [item for item in args.overrides if not (args.cfg and item == "job")]
+    overrides = args.overrides
+    if args.cfg:
+        # Accept Hydra's own spelling, `--cfg job`.
+        overrides = [override for override in overrides if override != "job"]
 
     if "" not in sys.path:
-        sys.path.append("")  # a `_target_` may be in the working folder, as under `python -m`
+        sys.path.append("")  # Let a `_target_` name a module in the working folder, as `python -m` does.
 
-    handler, level = logging.StreamHandler(), logger.level
+    previous_level = logger.level
+    handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -90,11 +93,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 3
     finally:
         logger.removeHandler(handler)
-        logger.setLevel(level)
+        logger.setLevel(previous_level)
 
 
 def _notes(error: BaseException) -> str:
-    """A job that stops early notes on the error that its results are kept, once it has checked that they are."""
+    """The notes on an error. A job that stops early adds one to say that its results are kept, after checking them."""
     return "".join(f" {note}" for note in getattr(error, "__notes__", ()))
 
 
@@ -104,7 +107,7 @@ def _run(overrides: list[str], *, sweep: bool, print_config: bool) -> int:
 
         return run_sweep(overrides)
 
-    with _importing():
+    with _gc_paused_for_imports():
         from omnirun.compose import compose
 
         composed = compose(overrides)
@@ -124,9 +127,9 @@ def _run(overrides: list[str], *, sweep: bool, print_config: bool) -> int:
 
 
 @contextlib.contextmanager
-def _importing() -> Iterator[None]:
-    """Importing torch makes many objects that last, and the garbage collector would scan them over and over."""
-    if "torch" in sys.modules or not gc.isenabled():  # another program is calling `main`
+def _gc_paused_for_imports() -> Iterator[None]:
+    """Importing torch makes many long-lived objects, which the garbage collector would scan over and over."""
+    if "torch" in sys.modules or not gc.isenabled():  # Another program is calling `main`, so leave its collector alone.
         yield
         return
     gc.disable()
@@ -138,6 +141,8 @@ def _importing() -> Iterator[None]:
 
 
 class _Formatter(logging.Formatter):
+    """Prefixes warnings and errors with their level, and prints other messages as they are."""
+
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
         return prefix + super().format(record)

@@ -1,4 +1,4 @@
-"""Overrides in, plain values out. This is the only module that imports Hydra.
+"""Turns command-line overrides into a config of plain values. This is the only module that imports Hydra.
 
 It uses Hydra's config loader directly, because `hydra.initialize` is process-wide and would clash with a caller's app.
 """
@@ -26,10 +26,9 @@ from omnirun.checking import unknown
 from omnirun.errors import ConfigError
 from omnirun.presets import CONF, options
 
-# Hydra's grammar would reject, sweep or expand free text, so these keys never reach it.
-_SWEPT_LITERAL_KEYS = frozenset(
-    {"model.path", "model.revision", "request.voice", "request.talker.voice"}
-)  # -m splits these at commas
+# Hydra's grammar would reject, sweep or expand free text, so the values of "literal" keys never reach it.
+# With -m, the literal keys in this first set are still split at commas.
+_SWEPT_LITERAL_KEYS = frozenset({"model.path", "model.revision", "request.voice", "request.talker.voice"})
 _LITERAL_KEYS = _SWEPT_LITERAL_KEYS.union(
     ("text", "input", "output", "voices_dir", "connector.path", "ray.address"),
     (f"request.{name}" for name in ("id", "text", "text_file", "ref_audio", "ref_text", "instructions")),
@@ -39,24 +38,28 @@ _ROOT_KEYS = frozenset(
     {"runner", "model", "compile", "task", "device", "scheduler", "cache", "bench", "server", "voices_dir"}
     | {"text", "input", "request", "output", "overwrite", "connector", "ranks", "ray", "threads"}
 )
-_STAGE = re.compile(r"stages\.(?:thinker|talker)\.(?=model\b)")
+_STAGE_PREFIX = re.compile(r"stages\.(?:thinker|talker)\.(?=model\b)")
 _lock = threading.Lock()
 
 
 @attrs.frozen
 class Composed:
+    """A config as plain values, with the dated folders in which a run or a sweep writes by default."""
+
     tree: dict[str, Any]
     run_dir: Path
     sweep_dir: Path
 
 
 def compose(overrides: Sequence[str]) -> Composed:
+    """Apply the overrides to the bundled YAML files. Raises ConfigError if they cannot be applied."""
     pairs = [_split(override) for override in overrides]
-    if staged := ("runner", "omni") in pairs:
+    staged = ("runner", "omni") in pairs
+    if staged:
         for key, _ in pairs:
             if key.startswith(("model.", "runner.")) or key == "model":
                 raise ConfigError(f"+runner=omni has two models. Write stages.thinker.{key} or stages.talker.{key}.")
-    for_hydra = [_as_group(x) for x, pair in zip(overrides, pairs, strict=True) if not _is_literal(*pair)]
+    for_hydra = [_as_group(override) for override in overrides if not _is_literal(*_split(override))]
     try:
         with _hydra_version():
             loader = ConfigLoaderImpl(create_config_search_path(str(CONF)))
@@ -68,20 +71,10 @@ def compose(overrides: Sequence[str]) -> Composed:
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise ConfigError(_explain(error, for_hydra)) from None
 
-    if "runner" not in tree and not staged:
-        raise ConfigError(f"no runner was chosen. Add one of: {', '.join(f'+runner={r}' for r in options('runner'))}.")
-    root_keys = _ROOT_KEYS ^ {"runner", "model", "stages"} if staged else _ROOT_KEYS
-    for key in sorted(tree.keys() ^ root_keys):
-        raise ConfigError(unknown("key", key, root_keys) if key in tree else f"the key '{key}' cannot be removed.")
+    _check_root_keys(tree, staged=staged)
     for key, value in pairs:
         if _is_literal(key, value):
-            node, (*groups, leaf) = tree, key.split(".")
-            for group in groups:
-                if group not in node:
-                    raise ConfigError(unknown("key", key, _keys(tree)))
-                if not isinstance(node := node[group], dict):
-                    raise ConfigError(f"{group} is a group of keys, not a value. Remove the override that replaces it.")
-            node[leaf] = value
+            _set_literal(tree, key, value)
     return Composed(tree, _folder(raw_hydra["run"]["dir"]), _folder(raw_hydra["sweep"]["dir"]))
 
 
@@ -91,29 +84,62 @@ def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
     for override in overrides:
         key, value = _split(override)
         if _is_literal(key, value):
-            choices.append(
-                [f"{key}={x}" for x in value.split(",")] if _STAGE.sub("", key) in _SWEPT_LITERAL_KEYS else [override]
-            )
+            if _STAGE_PREFIX.sub("", key) in _SWEPT_LITERAL_KEYS:
+                choices.append([f"{key}={choice}" for choice in value.split(",")])
+            else:
+                choices.append([override])
             continue
         try:
             parsed = OverridesParser.create().parse_override(override)
-            swept = parsed.sweep_string_iterator() if parsed.is_sweep_override() else None
-            choices.append([override] if swept is None else [f"{parsed.get_key_element()}={x}" for x in swept])
+            if parsed.is_sweep_override():
+                choices.append([f"{parsed.get_key_element()}={choice}" for choice in parsed.sweep_string_iterator()])
+            else:
+                choices.append([override])
         except HydraException as error:
             raise ConfigError(f"cannot sweep '{override}': {_first_line(error)}") from None
     return [list(point) for point in itertools.product(*choices)]
 
 
+def _check_root_keys(tree: dict[str, Any], *, staged: bool) -> None:
+    """Raise ConfigError if the overrides chose no runner, or added or removed a top-level key."""
+    if "runner" not in tree and not staged:
+        runners = ", ".join(f"+runner={name}" for name in options("runner"))
+        raise ConfigError(f"no runner was chosen. Add one of: {runners}.")
+    expected = _ROOT_KEYS
+    if staged:
+        expected = (_ROOT_KEYS - {"runner", "model"}) | {"stages"}
+    added_or_removed = tree.keys() ^ expected
+    if added_or_removed:
+        key = min(added_or_removed)
+        raise ConfigError(unknown("key", key, expected) if key in tree else f"the key '{key}' cannot be removed.")
+
+
+def _set_literal(tree: dict[str, Any], key: str, value: str) -> None:
+    *groups, leaf = key.split(".")
+    node = tree
+    for group in groups:
+        if group not in node:
+            raise ConfigError(unknown("key", key, _keys(tree)))
+        node = node[group]
+        if not isinstance(node, dict):
+            raise ConfigError(f"{group} is a group of keys, not a value. Remove the override that replaces it.")
+    node[leaf] = value
+
+
 def _is_literal(key: str, value: str) -> bool:
-    return _STAGE.sub("", key) in _LITERAL_KEYS or (
-        key in ("request.stop", "request.audio") and not value.startswith("[")
-    )
+    """Whether the value is taken as it is written, bypassing Hydra's grammar."""
+    if _STAGE_PREFIX.sub("", key) in _LITERAL_KEYS:
+        return True
+    # These two keys take either one string or a list, and only a list needs Hydra to parse it.
+    return key in ("request.stop", "request.audio") and not value.startswith("[")
 
 
 def _as_group(override: str) -> str:
-    """Hydra writes a stage's choice of preset as model@stages.NAME.model."""
+    """Rewrite a stage's choice of model preset into Hydra's syntax, model@stages.NAME.model. Others stay unchanged."""
     key, value = _split(override)
-    return f"model@{key}={value}" if key != "model" and _STAGE.sub("", key) == "model" else override
+    if key != "model" and _STAGE_PREFIX.sub("", key) == "model":
+        return f"model@{key}={value}"
+    return override
 
 
 def _split(override: str) -> tuple[str, str]:
@@ -125,7 +151,7 @@ def _split(override: str) -> tuple[str, str]:
 
 @contextlib.contextmanager
 def _hydra_version() -> Iterator[None]:
-    """The loader reads, and would otherwise set, this one global."""
+    """Set Hydra's global version base for the block only. The loader reads it, and would otherwise set it for good."""
     with _lock:
         base = version.VersionBase.instance()
         before = base.version_base
@@ -143,6 +169,7 @@ def _folder(pattern: str) -> Path:
 
 
 def _explain(error: Exception, overrides: list[str]) -> str:
+    """Reword an error from Hydra or OmegaConf as a message that says what to change."""
     message = str(error) or str(error.__cause__)
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
         group, _, name = error.missing_cfg_file.rpartition("/")
@@ -151,7 +178,12 @@ def _explain(error: Exception, overrides: list[str]) -> str:
     if match := re.match(r"Could not override '([^']+)'", message):
         if match[1] == "runner":
             return "the runner is added with a plus sign, as in +runner=ar."
-        choices = [override for override in overrides if _split(override)[0].partition("@")[0] in ("runner", "model")]
+        # Compose again with only the choices of runner and model, to learn which keys exist.
+        choices = []
+        for override in overrides:
+            key, _ = _split(override)
+            if key.partition("@")[0] in ("runner", "model"):
+                choices.append(override)
         if choices != overrides:
             return unknown("key", match[1], _keys(compose(choices).tree))
     if match := re.match(r"Ambiguous value for argument '(.*)'", message):

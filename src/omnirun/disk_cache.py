@@ -19,11 +19,12 @@ from omnirun.errors import ConfigError
 from omnirun.files import user_path
 
 _DEFAULT_LIMIT_GB = 20
-_CLOCK_TICK_NS = 10_000_000  # a file's time may lag the clock by this much
+_CLOCK_TICK_NS = 10_000_000  # A file's timestamp may lag the clock by this much.
 _PACKAGE = Path(__file__).parent
-# Imports point from these to the rest, so nothing in them can change what is compiled or how weights are packed.
+# The source digest leaves these out. Imports point from them to the rest of the package, so nothing in them can change
+# what is compiled or how weights are packed.
 _ABOVE_THE_RUNNER = {"cli.py", "tasks", "serve", "engine"}
-# The folder may hold other things too, and only paths of these forms are ever deleted.
+# The cache folder may hold other files too, so only paths that match these patterns are ever deleted.
 # Version 0.1 wrote quantized/ and torch-*/.
 _ENTRY = re.compile(r"(builds|weights|jit)/(\.?[0-9a-f]{16,32}(\.\w+)?)|quantized/[0-9a-f]{64}\.safetensors")
 _OLD_BUILDS = re.compile(r"torch-\d\S*-[0-9a-f]{12}")
@@ -39,7 +40,7 @@ def _source_digest() -> str:
     return digest.hexdigest()
 
 
-# Taken on import, so that it describes the code that this process runs even if the files are edited later.
+# The digest is taken on import, so that it describes the code that this process runs even if the files change later.
 SOURCE = _source_digest()
 
 
@@ -60,7 +61,7 @@ def key(*inputs: object) -> str:
 
 
 def entry(kind: Literal["builds", "weights", "jit"], *inputs: object, suffix: str = "") -> Path:
-    """Where the thing that is made from `inputs` belongs. If it is there, this counts as a use."""
+    """The path of the entry that is made from `inputs`. If the entry exists, it is marked as recently used."""
     path = root() / kind / (key(*inputs) + suffix)
     with contextlib.suppress(OSError):
         os.utime(path)
@@ -68,33 +69,35 @@ def entry(kind: Literal["builds", "weights", "jit"], *inputs: object, suffix: st
 
 
 def file_version(path: Path) -> tuple[object, ...]:
-    """Changes whenever the file does, without reading it. No tool can set a file's ctime back."""
-    path, stat = path.resolve(), path.stat()
-    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
-        return path.name, stat.st_size  # the hub's cache names a file by its content, which also holds for a copy
-    return str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    """A value that changes whenever the file does, without reading it. It relies on ctime, which cannot be set back."""
+    resolved = path.resolve()
+    stat = path.stat()
+    if resolved.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", resolved.name):
+        # The hub's cache names a file by the hash of its content, so this version also holds for a copy of the cache.
+        return resolved.name, stat.st_size
+    return str(resolved), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 @contextlib.contextmanager
 def within_limit() -> Iterator[None]:
-    """Wraps a start. If that adds to the cache, entries that it did not use are then dropped as far as need be."""
-    limit_bytes()  # a bad setting is refused before any time is spent
+    """Wrap an engine's start. If the start adds to the cache, prune entries that it did not use down to the limit."""
+    limit_bytes()  # Refuse a bad setting before any time is spent.
     began = time.time_ns() - _CLOCK_TICK_NS
     yield
-    # A folder's time changes when an entry is added. torch.compile's entry may grow whenever it is used.
-    signs = [root() / "builds", root() / "weights", *root().glob("jit/*")]
-    if any(os.path.exists(path) and path.stat().st_mtime_ns >= began for path in signs):
+    # A folder's mtime changes when an entry is added to it. An entry of torch.compile may grow whenever it is used.
+    watched = [root() / "builds", root() / "weights", *root().glob("jit/*")]
+    if any(os.path.exists(path) and path.stat().st_mtime_ns >= began for path in watched):
         prune(used_before_ns=began)
 
 
 def prune(used_before_ns: int) -> None:
-    """Drop the least recently used entries until all fit within the limit."""
+    """Drop the least recently used entries until the rest fit the limit, but none used since `used_before_ns`."""
     folder = root()
     paths = [path for path in folder.glob("*/*") if _ENTRY.fullmatch(path.relative_to(folder).as_posix())]
     paths += [path for path in folder.glob("torch-*") if _OLD_BUILDS.fullmatch(path.name)]
     entries = []
     for path in paths:
-        with contextlib.suppress(OSError):  # another process may be pruning too
+        with contextlib.suppress(OSError):  # Another process may be pruning too.
             size = sum(file.lstat().st_size for file in (path, *path.rglob("*")))
             entries.append((path.stat().st_mtime_ns, size, path))
     excess = sum(size for _, size, _ in entries) - limit_bytes()

@@ -1,4 +1,4 @@
-"""Files that users name, and files that must never be seen half written."""
+"""Helpers for paths that users give, and for writing files that must never be seen half written."""
 
 import contextlib
 import errno
@@ -7,19 +7,23 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+_FORBIDDEN_CATEGORIES = {"Cc", "Cs", "Zl", "Zp"}  # Control characters, surrogates, and line and paragraph separators.
 _MAX_NAME_BYTES = 200
 NAME_RULE = f"Use 1 to {_MAX_NAME_BYTES} bytes, without slashes or control characters."
 
 
 def user_path(name: str | os.PathLike[str]) -> Path:
-    """Path.expanduser raises for a name such as ~notes.txt."""
+    """Expand a leading ~. Unlike Path.expanduser, this does not raise for a name such as ~notes.txt."""
     return Path(os.path.expanduser(name))
 
 
 def can_name_a_file(name: str) -> bool:
-    """With a suffix, and without leaving its folder."""
-    plain = name.isprintable() or not {"Cc", "Cs", "Zl", "Zp"} & {*map(unicodedata.category, name)}
-    return plain and 0 < len(name.encode()) <= _MAX_NAME_BYTES and not {"/", "\\"} & {*name}
+    """Whether `name` plus a suffix is a valid file name that cannot lead out of its folder."""
+    if not name.isprintable() and any(unicodedata.category(char) in _FORBIDDEN_CATEGORIES for char in name):
+        return False
+    if "/" in name or "\\" in name:
+        return False
+    return 0 < len(name.encode()) <= _MAX_NAME_BYTES
 
 
 def partial_name() -> str:
@@ -28,7 +32,7 @@ def partial_name() -> str:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write beside `path`, which it replaces once it is whole. Nothing is synced, which suits a cache."""
+    """Yield a temporary path that replaces `path` when the block ends. Nothing is synced, which suits a cache."""
     partial = path.parent / partial_name()
     try:
         yield partial
@@ -43,7 +47,10 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_durably(path: Path, content: bytes, *, overwrite: bool) -> None:
-    """A power cut leaves the old file or the whole new one. Raises FileExistsError rather than overwrite unasked."""
+    """Write a file so that a power cut leaves either the old file or the whole new one.
+
+    Unless `overwrite`, raises FileExistsError if the file exists. That check needs a file system with hard links.
+    """
     partial = path.parent / partial_name()
     try:
         partial.write_bytes(content)
@@ -56,7 +63,7 @@ def write_durably(path: Path, content: bytes, *, overwrite: bool) -> None:
 
 
 def _link(source: Path, path: Path) -> bool:
-    """Unlike a rename, this fails if `path` exists. Returns False on a file system that has no hard links."""
+    """Make a hard link which, unlike a rename, fails if `path` exists. Returns False if links are not supported."""
     try:
         os.link(source, path)
     except FileExistsError:
@@ -67,11 +74,11 @@ def _link(source: Path, path: Path) -> bool:
 
 
 def make_folder(path: Path) -> list[Path]:
-    """So that it survives a power cut. Returns the folders that were missing, innermost first."""
+    """Make a folder and its parents so that they survive a power cut. Returns the new folders, innermost first."""
     missing = [folder for folder in (path, *path.parents) if not folder.exists()]
     path.mkdir(parents=True, exist_ok=True)
     for folder in missing:
-        with contextlib.suppress(PermissionError):  # a folder can be writable without being readable
+        with contextlib.suppress(PermissionError):  # A folder can be writable without being readable.
             sync(folder.parent)
     return missing
 
@@ -89,5 +96,5 @@ def sync_descriptor(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot sync a folder
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot sync a folder.
             raise

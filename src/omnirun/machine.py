@@ -25,51 +25,55 @@ def cpu_flags() -> frozenset[str]:
 
 
 def fingerprint() -> str:
-    """Differs between processors that cannot share a native build."""
+    """A short hash that differs between processors that cannot share a native build."""
     return hashlib.sha256(f"{processor()} {sorted(cpu_flags())}".encode()).hexdigest()[:12]
 
 
 @functools.cache
 def _cpu_info() -> dict[str, str]:
     path = Path("/proc/cpuinfo")
-    return dict(re.findall(r"^(.+?)\s*: (.*)$", path.read_text() if path.exists() else "", re.MULTILINE))
+    text = path.read_text() if path.exists() else ""
+    return dict(re.findall(r"^(.+?)\s*: (.*)$", text, re.MULTILINE))
 
 
 def choose_device(name: str, *, by_rank: bool = False) -> torch.device:
-    """`by_rank` gives each of torchrun's processes a GPU of its own."""
+    """Resolve the `device` setting. With `by_rank`, plain "cuda" gives each of torchrun's processes its own GPU."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cuda" and by_rank:
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     if name == "cpu":
         return torch.device(name)
-    if not (match := re.fullmatch(r"cuda(?::(\d+))?", name)):
+    match = re.fullmatch(r"cuda(?::(\d+))?", name)
+    if not match:
         raise ConfigError(f"device '{name}' is not supported. Use auto, cpu, cuda or cuda:<index>.")
-    if int(match[1] or 0) >= (count := torch.cuda.device_count()):
+    index = match[1]
+    count = torch.cuda.device_count()
+    if int(index or 0) >= count:
         raise ConfigError(
             f"device '{name}' is not available: PyTorch {torch.__version__} sees {count} CUDA devices. "
             "Use device=cpu, or check the driver and the PyTorch build."
         )
-    return torch.device("cuda", int(match[1] or torch.cuda.current_device()))
+    return torch.device("cuda", int(index or torch.cuda.current_device()))
 
 
 @contextlib.contextmanager
 def own_modes(device: torch.device) -> Iterator[None]:
-    """Sets the thread's torch modes to those that the engine was warmed in, whatever its caller has chosen."""
+    """Run the block in the torch modes that the engine was warmed up in, whatever the calling thread has set."""
+    is_cuda = device.type == "cuda"
+    in_autocast = torch.is_autocast_enabled(device.type)
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        torch.autocast(device.type, enabled=False)
-        if torch.is_autocast_enabled(device.type)
-        else contextlib.nullcontext(),
-        torch.cuda.device(device if device.type == "cuda" else -1),
-        torch.cuda.stream(torch.cuda.default_stream(device)) if device.type == "cuda" else contextlib.nullcontext(),
+        torch.autocast(device.type, enabled=False) if in_autocast else contextlib.nullcontext(),
+        torch.cuda.device(device if is_cuda else -1),
+        torch.cuda.stream(torch.cuda.default_stream(device)) if is_cuda else contextlib.nullcontext(),
     ):
         yield
 
 
 def release_worker_threads() -> None:
-    """Lets the calling thread's OpenMP workers go; its next parallel op starts new ones.
+    """Stop the calling thread's OpenMP workers. Its next parallel op starts new ones.
 
     Each thread that runs torch has its own team. With more workers than cores in all teams together, idle or not, GNU
     OpenMP sleeps between ops instead of spinning, and a decode step takes three times as long.
@@ -79,13 +83,19 @@ def release_worker_threads() -> None:
 
 
 def set_openmp_threads(count: int) -> None:
-    """For the calling thread alone. torch.set_num_threads also rebuilds a pool, which is too slow for every step."""
+    """Set the OpenMP thread count of the calling thread alone.
+
+    torch.set_num_threads also rebuilds a thread pool, which is too slow to do in every step.
+    """
     if set_threads := _c_function("omp_set_num_threads"):
         set_threads(count)
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what is freed between live allocations, which while a model loads comes to hundreds of megabytes."""
+    """Return freed heap memory to the system.
+
+    glibc keeps memory that is freed between live allocations. While a model loads, that is hundreds of megabytes.
+    """
     if trim := _c_function("malloc_trim"):
         trim(0)
 
@@ -94,7 +104,7 @@ def release_freed_memory() -> None:
 def _c_function(name: str) -> Callable[[int], int] | None:
     try:
         return ctypes.CDLL(None)[name]
-    except AttributeError:  # a torch without OpenMP, or another C library
+    except AttributeError:  # This torch was built without OpenMP, or the C library is not glibc.
         return None
 
 
@@ -107,11 +117,13 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) >= (8, 0) if device.type == "cuda" else "avx512_bf16" in cpu_flags()
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return "avx512_bf16" in cpu_flags()
 
 
 def memory_bytes(device: torch.device) -> int:
-    """What a cache may draw on: a GPU's free memory, or the host's, which is committed only as it is used."""
+    """The memory that a cache may use: a GPU's free memory, or the host's memory, which is committed only on use."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
@@ -119,7 +131,7 @@ def memory_bytes(device: torch.device) -> int:
 
 
 def working_bytes(device: torch.device, run: Callable[[], object]) -> int:
-    """Calls `run`, and returns the GPU memory that it took at its peak: the allocator keeps that much afterwards."""
+    """Call `run`, and return its peak GPU memory, measured as what the allocator keeps reserved afterwards."""
     if device.type != "cuda":
         run()
         return 0

@@ -1,9 +1,10 @@
-"""Where the YAML files of the config are."""
+"""Finds the config's YAML files, and lists the presets among them."""
 
 from pathlib import Path
 
 _HERE = Path(__file__).parent
-CONF = _HERE / "conf" if (_HERE / "conf").is_dir() else _HERE.parents[1] / "conf"  # a wheel, or a checkout
+# A wheel has conf/ inside the package, and a checkout has it at the repository's root.
+CONF = _HERE / "conf" if (_HERE / "conf").is_dir() else _HERE.parents[1] / "conf"
 
 
 def options(group: str) -> list[str]:

@@ -20,24 +20,26 @@ def allowed_cpus() -> set[int]:
 
 
 def cores() -> int:
-    """The CPUs that it may run on, or fewer if a cgroup's quota would throttle that many threads."""
+    """How many CPUs this process may run on, or fewer if a cgroup's quota would throttle that many threads."""
     limits = [float(len(allowed_cpus()))]
     for group in _cgroups("cpu"):
         version_2 = _read(group / "cpu.max")
         version_1 = _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")
         match version_2 or version_1:
-            case [quota, period] if quota.isdigit():  # no quota is "max" or -1
+            case [quota, period] if quota.isdigit():  # A cgroup without a quota shows "max" or -1.
                 limits.append(int(quota) / int(period))
     return max(math.floor(min(limits)), 1)
 
 
 def memory_bytes() -> int:
-    """All of the host's memory or, if that is less, what a cgroup's limit leaves beside what the process holds."""
+    """The host's total memory or, under a lower cgroup limit, that limit minus what this process already holds."""
     page = os.sysconf("SC_PAGE_SIZE")
     host = os.sysconf("SC_PHYS_PAGES") * page
-    files = "memory.max", "memory.high", "memory.limit_in_bytes"
-    words = [word for group in _cgroups("memory") for name in files for word in _read(group / name)]
-    limit = min((int(word) for word in words if word.isdigit()), default=host)
+    limits = []
+    for group in _cgroups("memory"):
+        for name in "memory.max", "memory.high", "memory.limit_in_bytes":
+            limits += [int(word) for word in _read(group / name) if word.isdigit()]
+    limit = min(limits, default=host)
     if limit >= host:
         return host
     # Pages that are mapped from files do not count, because the system can drop them.
@@ -47,17 +49,17 @@ def memory_bytes() -> int:
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """The folders of the process's cgroups and of all their visible ancestors, since each may set a limit."""
-    own: dict[str, Path] = {}  # by the type of the file system that shows them
+    own: dict[str, Path] = {}  # File system type ("cgroup" or "cgroup2") -> this process's cgroup in it.
     for line in _lines(_PROC / "cgroup"):
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own["cgroup" if controllers else "cgroup2"] = Path(path)
     for line in _lines(_PROC / "mountinfo"):
         mount, _, file_system = line.partition(" - ")
-        shown_from, mount_point = mount.split()[3:5]
+        mount_root, mount_point = mount.split()[3:5]
         kind, *_, options = file_system.split()
         if kind in own and (kind == "cgroup2" or controller in options.split(",")):
-            inner = own[kind].relative_to(shown_from) if own[kind].is_relative_to(shown_from) else Path()
+            inner = own[kind].relative_to(mount_root) if own[kind].is_relative_to(mount_root) else Path()
             yield from (Path(mount_point) / group for group in (inner, *inner.parents))
 
 
