@@ -1,4 +1,4 @@
-"""The routes, put together."""
+"""Builds the ASGI app from the routes that the loaded model supports."""
 
 import time
 from pathlib import Path
@@ -24,20 +24,30 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
     app = fastapi.FastAPI(openapi_url=None)
     app.state.service = service
     app.add_middleware(Gate, service=service, api_key=api_key)
-    modules = [speech, speech_socket] if service.model.speech else [text]
-    for module in [*modules, voices] if service.speaker.speech else modules:
-        app.include_router(module.router)
+    if service.model.speech:
+        app.include_router(speech.router)
+        app.include_router(speech_socket.router)
+        model_hint = "a speech model, at /v1/audio/speech"
+    else:
+        app.include_router(text.router)
+        model_hint = "a text model, at /v1/chat/completions"
+    if service.speaker.speech:
+        app.include_router(voices.router)
     page = _PAGE.read_bytes()
-    card = {"id": service.model_name, "object": "model", "created": int(time.time()), "owned_by": "omnirun"}
-    card["speaks"] = service.model.speech is not None
-    card["takes_instructions"] = "instructions" not in service.model.prompter.ignored_fields
+    card = {
+        "id": service.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "omnirun",
+        "speaks": service.model.speech is not None,
+        "takes_instructions": "instructions" not in service.model.prompter.ignored_fields,
+    }
 
     @app.exception_handler(HTTPException)
-    async def reshape(http: fastapi.Request, error: HTTPException) -> fastapi.Response:
-        runs = (
-            "a speech model, at /v1/audio/speech" if service.model.speech else "a text model, at /v1/chat/completions"
-        )
-        message = f"there is no such route. This server runs {runs}." if error.status_code == 404 else error.detail
+    async def as_openai_error(http: fastapi.Request, error: HTTPException) -> fastapi.Response:
+        message = error.detail
+        if error.status_code == 404:
+            message = f"there is no such route. This server runs {model_hint}."
         response = ApiError(error.status_code, message).response()
         response.headers.update(error.headers or {})
         return response

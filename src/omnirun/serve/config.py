@@ -1,4 +1,4 @@
-"""The `server.*` keys."""
+"""The `server.*` config keys."""
 
 from typing import Annotated
 
@@ -12,11 +12,13 @@ Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class ServerConfig:
+    """The server's address, limits and timeouts. docs/server.md describes them."""
+
     host: Annotated[str, Meta(min_length=1)] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65_535)] = 8000
-    max_queue: Count = 256  # requests and sockets beyond scheduler.max_batch
+    max_queue: Count = 256  # how many requests and sockets are admitted on top of scheduler.max_batch
     max_body_mb: Positive = 16
-    max_text: Positive = 4096  # characters to speak in one request or utterance
+    max_text: Positive = 4096  # the most characters to speak in one request or utterance
     idle_timeout_s: Seconds = 30.0
     drain_timeout_s: Seconds = 30.0
 

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape, and the reading of JSON that can lead to them."""
+"""Errors in OpenAI's format, and the JSON parsing that raises them for a bad request."""
 
 import re
 from typing import Any, TypeVar
@@ -11,28 +11,34 @@ from omnirun.checking import unknown
 
 T = TypeVar("T", bound=msgspec.Struct)
 
-_MAX_VALUES = 300_000  # msgspec holds the GIL while it makes them
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_MAX_VALUES = 300_000  # in one JSON document, because msgspec holds the GIL while it decodes them
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
+    """An error to report to the client. `status` is its HTTP status, and `param` names the field at fault."""
+
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param = status, param
-        self.message = message[:1000].encode(errors="replace").decode()  # it may quote the client
+        self.status = status
+        self.param = param
+        # The message may quote the client's input, which can be long or invalid Unicode.
+        self.message = message[:1000].encode(errors="replace").decode()
 
     def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": None}}
+        default_type = "server_error" if self.status >= 500 else "invalid_request_error"
+        error_type = _ERROR_TYPES.get(self.status, default_type)
+        return {"error": {"message": self.message, "type": error_type, "param": self.param, "code": None}}
 
     def response(self) -> Response:
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
+        headers = _ERROR_HEADERS.get(self.status)
         return Response(msgspec.json.encode(self.body()), self.status, headers, "application/json")
 
 
 def json_object(content: bytes | str) -> dict[str, Any]:
-    """Without its nulls, which clients send for fields that they do not use."""
-    if len(content) > _MAX_VALUES and _most_values(content) > _MAX_VALUES:
+    """Decodes a JSON object and drops its null fields, which clients send for fields that they do not use."""
+    if len(content) > _MAX_VALUES and _estimate_value_count(content) > _MAX_VALUES:
         raise ApiError(
             400, f"the JSON is over the limit of {_MAX_VALUES:,} values, counted by its commas and opening brackets."
         )
@@ -43,18 +49,24 @@ def json_object(content: bytes | str) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _most_values(content: bytes | str) -> int:
-    """Every value but the outermost follows one of these marks. NumPy counts them without the GIL."""
+def _estimate_value_count(content: bytes | str) -> int:
+    """Counts commas and opening brackets, since every value but the outermost follows one.
+
+    NumPy does the counting, because it releases the GIL.
+    """
     codes = np.frombuffer(content.encode() if isinstance(content, str) else content, np.uint8)
     return sum(int(np.count_nonzero(codes == mark)) for mark in b",[{")
 
 
 def parse(fields: dict[str, Any], schema: type[T]) -> T:
+    """Converts `fields` to `schema`. Raises ApiError for a field that is unknown, missing or invalid."""
     for name in fields:
         if name not in schema.__struct_fields__:
             raise ApiError(400, unknown("or unsupported field", name[:100], schema.__struct_fields__), name[:100])
     try:
         return msgspec.convert(fields, schema, str_keys=True)
     except msgspec.ValidationError as error:
-        at = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))
-        raise ApiError(400, str(error).replace("$.", ""), at and (at[1] or at[2])) from None
+        # msgspec names the field either as a path, `$.name`, or as "field `name`" at the end of its message.
+        named = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))
+        param = (named[1] or named[2]) if named else None
+        raise ApiError(400, str(error).replace("$.", ""), param) from None

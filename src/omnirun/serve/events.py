@@ -12,10 +12,14 @@ UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
 
 def event_stream(events: AsyncIterator[Any], on_error: Callable[[ApiError], object]) -> StreamingResponse:
-    """A string goes as it is, and anything else as JSON."""
+    """Streams `events`: a string is sent as it is, and anything else as JSON.
+
+    If `events` raises an ApiError, `on_error` turns it into the last event.
+    """
 
     def line(event: object) -> bytes:
-        return b"data: %s\n\n" % (event.encode() if isinstance(event, str) else msgspec.json.encode(event))
+        data = event.encode() if isinstance(event, str) else msgspec.json.encode(event)
+        return b"data: %s\n\n" % data
 
     async def lines() -> AsyncIterator[bytes]:
         try:

@@ -1,4 +1,4 @@
-"""What every request passes on its way to a route: who may come in, with how much, and for how long."""
+"""The middleware in front of every route: authentication, admission, the limit on body size, and timeouts."""
 
 import asyncio
 import contextlib
@@ -15,73 +15,89 @@ from omnirun.serve.service import Service
 
 logger = logging.getLogger(__name__)
 
-_PUBLIC = "/", "/health"
+_PUBLIC_PATHS = "/", "/health"
 _CLIENT_LEFT = 499
 
 
 class Gate:
-    """A route finds an ExitStack as `state.cleanup`, which is closed however the request ends."""
+    """ASGI middleware that admits or refuses each request, turns exceptions into responses, and counts statuses.
+
+    It gives each route an ExitStack as `state.cleanup`, and closes that stack however the request ends.
+    """
 
     def __init__(self, app: ASGIApp, service: Service, api_key: str | None) -> None:
-        self._app, self._service, self._key = app, service, api_key
-        self._patience = service.config.idle_timeout_s
+        self._app = app
+        self._service = service
+        self._api_key = api_key
+        self._idle_timeout_s = service.config.idle_timeout_s
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
-        status, complete = None, False
+        status: int | None = None  # None until the response has begun
+        complete = False
 
         async def timed_send(message: Message) -> None:
             nonlocal status, complete
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._idle_timeout_s):
                 await send(message)
-            status = status or message.get("status", 101)
+            if status is None:
+                status = message.get("status", 101)  # the message that accepts a WebSocket has no status
             complete = message["type"] == "http.response.body" and not message.get("more_body")
 
         try:
             with contextlib.ExitStack() as cleanup:
                 scope.setdefault("state", {})["cleanup"] = cleanup
                 self._authorize(HTTPConnection(scope))
-                if scope.get("method") in (None, "POST"):
+                if scope["type"] == "websocket" or scope["method"] == "POST":
                     await self._admit(scope, cleanup)
                 if scope["type"] == "websocket":
                     await self._app(scope, receive, timed_send)
                 else:
-                    await self._until_disconnected(scope, await self._body(scope, receive), receive, timed_send)
-                    status = status if complete else _CLIENT_LEFT
+                    body = await self._read_body(scope, receive)
+                    await self._run_until_disconnect(scope, body, receive, timed_send)
+                    if not complete:
+                        status = _CLIENT_LEFT
         except (TimeoutError, ConnectionError):
             status = _CLIENT_LEFT
         except Exception as error:
-            if not isinstance(error, ApiError):
+            if isinstance(error, ApiError):
+                api_error = error
+            else:
                 logger.exception("a request failed")
-            refusal = error if isinstance(error, ApiError) else ApiError(500, "the server failed. See its log.")
-            if status is None:  # otherwise the connection is cut, which tells the client that the rest is missing
-                await refusal.response()(scope, receive, send)
-            status = refusal.status
-        self._service.metrics.responses.labels(scope["route"].path if "route" in scope else "", status).inc()
+                api_error = ApiError(500, "the server failed. See its log.")
+            # If the response has begun, the connection is cut instead, which tells the client that the rest is missing.
+            if status is None:
+                await api_error.response()(scope, receive, send)
+            status = api_error.status
+        route = scope["route"].path if "route" in scope else ""
+        self._service.metrics.responses.labels(route, status).inc()
 
     def _authorize(self, client: HTTPConnection) -> None:
-        if client.scope["path"] in _PUBLIC and client.scope.get("method") in ("GET", "HEAD"):
+        """Checks the API key or, on a server without one, refuses web pages from other sites."""
+        if client.scope["path"] in _PUBLIC_PATHS and client.scope.get("method") in ("GET", "HEAD"):
             return
-        if self._key:
-            scheme, _, given = client.headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer":  # a browser cannot give a socket headers
-                given = client.query_params.get("api_key", "") if client.scope["type"] == "websocket" else ""
-            if not hmac.compare_digest(given.strip().encode(), self._key.encode()):
+        if self._api_key:
+            if not hmac.compare_digest(_client_key(client).strip().encode(), self._api_key.encode()):
                 raise ApiError(401, "the API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
-        elif (origin := client.headers.get("origin")) and not self._is_own(origin, client.headers.get("host")):
+            return
+        origin = client.headers.get("origin")
+        if origin and not self._is_same_origin(origin, client.headers.get("host")):
             raise ApiError(403, "pages from other sites may use this server only if OMNIRUN_API_KEY is set.")
 
-    def _is_own(self, origin: str, host: str | None) -> bool:
-        """A site can point its own name at 127.0.0.1, so on loopback a matching Host is not enough."""
+    def _is_same_origin(self, origin: str, host: str | None) -> bool:
         try:
             page = urlsplit(origin)
         except ValueError:
             return False
-        return page.netloc == host and (is_loopback(page.hostname) or not is_loopback(self._service.config.host))
+        if page.netloc != host:
+            return False
+        # Another site can point its own name at 127.0.0.1, so on loopback a matching Host header is not enough.
+        return is_loopback(page.hostname) or not is_loopback(self._service.config.host)
 
     async def _admit(self, scope: Scope, cleanup: contextlib.ExitStack) -> None:
-        service, busy = self._service, scope["type"] == "http"
+        """Counts the request against the server's capacity until `cleanup` closes, or raises ApiError."""
+        service = self._service
         if trouble := await service.trouble():
             raise ApiError(503, trouble)
         if service.admitted >= service.capacity:
@@ -89,40 +105,56 @@ class Gate:
 
         def count(change: int) -> None:
             service.admitted += change
-            service.busy += change * busy
+            if scope["type"] == "http":  # a socket counts its utterances as busy, not itself
+                service.busy += change
 
         count(1)
         cleanup.callback(count, -1)
 
-    async def _body(self, scope: Scope, receive: Receive) -> bytes:
+    async def _read_body(self, scope: Scope, receive: Receive) -> bytes:
+        """Reads the whole body. Raises ApiError if it is too large or stalls, and ConnectionError on a disconnect."""
         megabytes = self._service.config.max_body_mb if scope["method"] == "POST" else 0
-        body, size, more = bytearray(), int(HTTPConnection(scope).headers.get("content-length", 0)), True
-        while max(size, len(body)) <= max(megabytes << 20, 1024):
+        max_bytes = max(megabytes << 20, 1024)
+        declared_bytes = int(HTTPConnection(scope).headers.get("content-length", 0))
+        body = bytearray()
+        more = True
+        while max(declared_bytes, len(body)) <= max_bytes:
             if not more:
                 return bytes(body)
             try:
-                message = await asyncio.wait_for(receive(), self._patience)
+                message = await asyncio.wait_for(receive(), self._idle_timeout_s)
             except TimeoutError:
-                raise ApiError(408, f"the request's body stopped arriving for {self._patience:g} s.") from None
+                raise ApiError(408, f"the request's body stopped arriving for {self._idle_timeout_s:g} s.") from None
             if message["type"] == "http.disconnect":
                 raise ConnectionError
             body += message["body"]
             more = message.get("more_body", False)
         raise ApiError(413, f"the request's body is over the limit of {megabytes} MB.")
 
-    async def _until_disconnected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+    async def _run_until_disconnect(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        """Runs the route on a body that has already been read, and cancels it if the client disconnects."""
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": body})
         route = asyncio.ensure_future(self._app(scope, inbox.get, send))
-        gone = asyncio.ensure_future(receive())
+        disconnect = asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([route, gone], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([route, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if route.done():
-                route.result()
+                route.result()  # raises the route's exception, if any
         finally:
-            gone.cancel()
+            disconnect.cancel()
             route.cancel()
             await asyncio.wait([route])
+
+
+def _client_key(client: HTTPConnection) -> str:
+    """Returns the API key that the client sent, or an empty string."""
+    scheme, _, key = client.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return key
+    if client.scope["type"] == "websocket":  # a browser cannot set a WebSocket's headers
+        return client.query_params.get("api_key", "")
+    return ""
 
 
 def is_loopback(host: str | None) -> bool:

@@ -1,4 +1,4 @@
-"""What /metrics reports."""
+"""The Prometheus metrics that /metrics reports."""
 
 from collections.abc import Callable, Iterator
 
@@ -9,16 +9,20 @@ from prometheus_client.registry import Collector
 from omnirun.engine.startup.assemble import Assembly
 from omnirun.request.result import Result
 
-_SECONDS = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300
+_BUCKETS_S = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300
 
 
 class Metrics(Collector):
+    """One server's metrics. `observe` counts each output chunk, and `collect` reads the engine's state at a scrape."""
+
     def __init__(self, assembly: Assembly, admitted: Callable[[], int]) -> None:
-        self._assembly, self._admitted = assembly, admitted
-        self.registry = registry = CollectorRegistry()
+        self._assembly = assembly
+        self._admitted = admitted
+        registry = CollectorRegistry()
+        self.registry = registry
 
         def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"omnirun_{name}_seconds", meaning, registry=registry, buckets=_SECONDS)
+            return Histogram(f"omnirun_{name}_seconds", meaning, registry=registry, buckets=_BUCKETS_S)
 
         self.responses = Counter("omnirun_responses", "499: the client left", ["route", "status"], registry=registry)
         self._finished = Counter("omnirun_requests", "Finished requests", ["finish_reason"], registry=registry)
@@ -35,27 +39,22 @@ class Metrics(Collector):
             self._audio.inc(len(chunk.audio) / chunk.sample_rate)
         if chunk.finish_reason:
             self._finished.labels(chunk.finish_reason).inc()
-            for histogram, ms in (self._first_output, chunk.first_output_ms), (self._total, chunk.total_ms):
-                if ms is not None:
-                    histogram.observe(ms / 1e3)
+            if chunk.first_output_ms is not None:
+                self._first_output.observe(chunk.first_output_ms / 1e3)
+            if chunk.total_ms is not None:
+                self._total.observe(chunk.total_ms / 1e3)
 
     def collect(self) -> Iterator[Metric]:
         loops = [stage.loop for stage in self._assembly.stages]
-        running, pools = sum(loop.scheduler.num_running for loop in loops), [loop.scheduler.pool for loop in loops]
-        for name, meaning, value in (
-            ("connections", "Admitted requests and open sockets", self._admitted()),
-            ("running", "Requests that hold a slot", running),
-            (
-                "waiting",
-                "Requests in the engine that hold none",
-                max(sum(len(loop.requests) for loop in loops) - running, 0),
-            ),
-            (
-                "kv_cache_usage_ratio",
-                "The share of blocks that requests hold",
-                max(1 - x.num_free / x.size for x in pools),
-            ),
-        ):
-            yield GaugeMetricFamily(f"omnirun_{name}", meaning, value)
+        running = sum(loop.scheduler.num_running for loop in loops)
+        pools = [loop.scheduler.pool for loop in loops]
+        admitted = self._admitted()
+        in_engine = sum(len(loop.requests) for loop in loops)
+        waiting = max(in_engine - running, 0)
+        kv_usage = max(1 - pool.num_free / pool.size for pool in pools)
+        yield GaugeMetricFamily("omnirun_connections", "Admitted requests and open sockets", admitted)
+        yield GaugeMetricFamily("omnirun_running", "Requests that hold a slot", running)
+        yield GaugeMetricFamily("omnirun_waiting", "Requests in the engine that hold none", waiting)
+        yield GaugeMetricFamily("omnirun_kv_cache_usage_ratio", "The share of blocks that requests hold", kv_usage)
         for name, count in self._assembly.counts().items():
             yield CounterMetricFamily(f"omnirun_{name}", "As in metrics.json", count)

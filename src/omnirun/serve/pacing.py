@@ -1,4 +1,4 @@
-"""Keeps one client from having the interpreter to itself, since the steps need the GIL between any two torch ops."""
+"""Keeps one client from monopolizing the GIL, which the engine's steps need between any two torch ops."""
 
 import contextlib
 import time
@@ -8,14 +8,15 @@ from omnirun.threads import side_work
 
 MESSAGES_PER_S = 2000  # on one socket
 _BURST = 100  # messages
-_NOTICEABLE_S, _LONGEST_REST_S = 0.005, 0.2
+_REST_THRESHOLD_S = 0.005  # work that takes less CPU time than this needs no rest after it
+_LONGEST_REST_S = 0.2
 
 
 class MessageRate:
-    """A token bucket. Whoever is over the rate is read later, so nothing is lost."""
+    """A token bucket for one socket's messages. A client that is over the rate is read later, so nothing is lost."""
 
     def __init__(self) -> None:
-        self._paid_until = 0.0
+        self._paid_until = 0.0  # when the messages counted so far would end, had they come at exactly the rate
 
     def count(self, messages: int) -> None:
         self._paid_until = max(self._paid_until, time.monotonic()) + messages / MESSAGES_PER_S
@@ -27,10 +28,10 @@ class MessageRate:
 
 @contextlib.contextmanager
 def then_resting() -> Iterator[None]:
-    """For a worker thread. After a noticeable piece of work, it leaves twice that time to the other threads."""
+    """Wraps work in a worker thread. After long work, sleeps for twice its CPU time so that other threads can run."""
     started = time.thread_time()
     with side_work():
         yield
     spent = time.thread_time() - started
-    if spent > _NOTICEABLE_S:
+    if spent > _REST_THRESHOLD_S:
         time.sleep(min(2 * spent, _LONGEST_REST_S))

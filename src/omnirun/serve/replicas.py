@@ -1,4 +1,4 @@
-"""The server as Ray Serve replicas, behind Ray's proxy."""
+"""Runs the server as Ray Serve replicas, behind Ray's proxy."""
 
 import asyncio
 import logging
@@ -24,32 +24,34 @@ _NAME = "omnirun"
 
 
 class _Replica:
+    """One Ray Serve replica, with its own engine and app."""
+
     async def __init__(  # type: ignore[misc]
         self, assemble: Callable[[], Assembly], config: ServerConfig, model_name: str, api_key: str | None
     ) -> None:
         self._service = await asyncio.to_thread(lambda: Service(assemble(), config, model_name))
         self._api_key = api_key
         self._service.add_threads()
-        if is_loopback(host := ray.util.get_node_ip_address()):
+        host = ray.util.get_node_ip_address()
+        if is_loopback(host):
             _listen_only_on(host)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return make_app(self._service, self._api_key)
 
     async def check_health(self) -> None:
-        """Ray replaces a replica for which this raises."""
+        """Raises if the replica cannot serve, which makes Ray replace it."""
         if trouble := await self._service.trouble():
             raise RuntimeError(trouble)
 
 
 def _listen_only_on(host: str) -> None:
-    """Ray has no setting for a replica's own port, which it opens on every interface."""
+    """Patches Ray to bind a replica's own port to `host`. Ray opens it on every interface, and has no setting."""
     from ray.serve._private import replica
 
     add_port = vars(replica)["add_port_to_grpc_server"]
-    vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port(
-        server, url_of(host, 0).removeprefix("http://")
-    )
+    address = url_of(host, 0).removeprefix("http://")
+    vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port(server, address)
 
 
 def serve_replicas(
@@ -61,8 +63,8 @@ def serve_replicas(
     model_name: str,
     api_key: str | None,
 ) -> int:
-    """Until a signal, whose number it returns."""
-    quiet = {"log_level": "WARNING", "enable_access_log": False}  # a socket's URL may hold the key
+    """Serves with `count` replicas until SIGINT or SIGTERM arrives. Returns the signal's number."""
+    quiet = {"log_level": "WARNING", "enable_access_log": False}  # a socket's URL may hold the API key
     deployment = serve.deployment(
         name=_NAME,
         num_replicas=count,
@@ -89,10 +91,11 @@ def serve_replicas(
         try:
             serve.run(deployment.bind(assemble, config, model_name, api_key), name=_NAME)
         except RuntimeError as error:
-            said = serve.status().applications[_NAME].deployments[_NAME].message or str(error)
-            if "ConfigError: " in said:
-                raise ConfigError(said.rpartition("ConfigError: ")[2].partition("\n")[0]) from None
-            raise ConnectionError(f"the replicas did not start ({gist(said)})") from None
+            message = serve.status().applications[_NAME].deployments[_NAME].message or str(error)
+            if "ConfigError: " in message:
+                reason = message.rpartition("ConfigError: ")[2].partition("\n")[0]
+                raise ConfigError(reason) from None
+            raise ConnectionError(f"the replicas did not start ({gist(message)})") from None
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, on_signal)
         logger.info("Serving on %s", url_of(config.host, config.port))

@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 
 class Server(uvicorn.Server):
+    """A uvicorn server that drains its requests at a signal, and drops connections that have stalled."""
+
     def __init__(self, service: Service, api_key: str | None) -> None:
         config = uvicorn.Config(
             make_app(service, api_key),
@@ -27,14 +29,18 @@ class Server(uvicorn.Server):
             ws_per_message_deflate=False,
             lifespan="off",
             log_config=None,
-            log_level="critical",  # it calls a stream that was cut on purpose an error, and logs URLs with their keys
-            timeout_keep_alive=math.ceil(service.config.idle_timeout_s),  # its own 5 s races with clients' 5 s
+            # uvicorn logs a stream that was cut on purpose as an error, and logs URLs, which may hold the API key.
+            log_level="critical",
+            # uvicorn's default of 5 s races with the 5 s for which clients keep an idle connection.
+            timeout_keep_alive=math.ceil(service.config.idle_timeout_s),
             timeout_graceful_shutdown=1,
         )
         super().__init__(config)
         self.signal: int | None = None
-        self._service, self._deadline = service, math.inf
-        self._stalled: dict[tuple[object, ...], float] = {}  # a connection in one state, and since when
+        self._service = service
+        self._drain_deadline = math.inf
+        # When each stalled connection was first seen in its present state: (connection, request cycle, unsent bytes).
+        self._stalled_since: dict[tuple[object, ...], float] = {}
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._service.add_threads()
@@ -43,31 +49,39 @@ class Server(uvicorn.Server):
             logger.info("Serving on %s", url_of(*listener.getsockname()[:2]))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A second signal ends the wait."""
+        """Starts the drain. A second signal ends the drain at once."""
         service = self._service
-        self._deadline = 0 if service.draining else time.monotonic() + service.config.drain_timeout_s
-        self.signal, service.draining = sig, True
+        self._drain_deadline = 0 if service.draining else time.monotonic() + service.config.drain_timeout_s
+        self.signal = sig
+        service.draining = True
 
     async def on_tick(self, counter: int) -> bool:
+        """Returns whether the server should exit."""
         unsent = self._drop_stalled()
         drained = self._service.draining and not (self._service.busy or unsent)
-        return await super().on_tick(counter) or drained or time.monotonic() > self._deadline
+        return await super().on_tick(counter) or drained or time.monotonic() > self._drain_deadline
 
     def _drop_stalled(self) -> int:
-        """No route sees a client that never finishes its headers, or never reads the end of a response.
+        """Aborts connections that have stalled for the idle timeout. Returns the total bytes that wait to be sent.
 
-        Returns the bytes that wait to be sent.
+        This catches the clients that no route sees: those that never finish their headers, and those that never read
+        the end of a response.
         """
-        now, before, total = time.monotonic(), self._stalled, 0
-        self._stalled = {}
+        now = time.monotonic()
+        previous = self._stalled_since
+        self._stalled_since = {}
+        total_unsent = 0
         connection: Any
         for connection in list(self.server_state.connections):
-            total += (unsent := connection.transport.get_write_buffer_size())
+            unsent = connection.transport.get_write_buffer_size()
+            total_unsent += unsent
             is_http = not isinstance(connection, SocketProtocol)
             cycle = connection.cycle if is_http else None
-            if unsent or (is_http and (cycle is None or cycle.response_complete)):
+            awaits_request = is_http and (cycle is None or cycle.response_complete)
+            if unsent or awaits_request:
                 state = connection, cycle, unsent
-                self._stalled[state] = since = before.get(state, now)
+                since = previous.get(state, now)
+                self._stalled_since[state] = since
                 if now - since > self._service.config.idle_timeout_s:
                     connection.transport.abort()
-        return total
+        return total_unsent

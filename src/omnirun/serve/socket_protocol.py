@@ -1,4 +1,4 @@
-"""What the WebSocket route needs from uvicorn's protocol, and cannot have through ASGI."""
+"""Extends uvicorn's WebSocket protocol with what the speech socket cannot do through ASGI."""
 
 import time
 from typing import Any
@@ -7,13 +7,13 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 
 from omnirun.serve.pacing import MessageRate
 
-_SLICE_BYTES = 1024  # at most 170 frames
-_TURN_BYTES = 64 * _SLICE_BYTES
+_SLICE_BYTES = 1024  # a slice holds at most 170 frames
+_SLICES_PER_PASS = 64  # how many are parsed before the event loop runs other work
 _RETRY_S = 0.001
 
 
 class SocketProtocol(WebSocketsSansIOProtocol):
-    """Counts pings as activity, and holds frames of every kind to the message rate.
+    """Counts pings as activity, and limits frames of every kind to the message rate.
 
     One read from the network can hold 40,000 frames, which uvicorn would parse without a pause.
     """
@@ -32,21 +32,23 @@ class SocketProtocol(WebSocketsSansIOProtocol):
         super().handle_events()
 
     def data_received(self, data: bytes) -> None:
-        waiting = bool(self._unparsed)
+        parse_is_scheduled = bool(self._unparsed)
         self._unparsed += data
-        if waiting:
+        if parse_is_scheduled:
             self.transport.pause_reading()
         else:
             self._parse()
 
     def _parse(self) -> None:
+        """Parses as much as the rate allows. If bytes remain, pauses reading and schedules another pass."""
         route_is_behind = not (self.queue.empty() or self.close_sent)
-        for _ in range(0 if route_is_behind else _TURN_BYTES // _SLICE_BYTES):
-            if not self._unparsed or self._rate.delay_s() or self.transport.is_closing():
-                break
-            piece = bytes(self._unparsed[:_SLICE_BYTES])
-            del self._unparsed[:_SLICE_BYTES]
-            super().data_received(piece)
+        if not route_is_behind:
+            for _ in range(_SLICES_PER_PASS):
+                if not self._unparsed or self._rate.delay_s() or self.transport.is_closing():
+                    break
+                piece = bytes(self._unparsed[:_SLICE_BYTES])
+                del self._unparsed[:_SLICE_BYTES]
+                super().data_received(piece)
         if self.transport.is_closing():
             return
         if self._unparsed:
