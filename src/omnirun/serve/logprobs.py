@@ -1,4 +1,4 @@
-"""A choice's logprobs in OpenAI's two forms. Their tokens spell exactly the text that the client is sent."""
+"""Logprobs in OpenAI's chat and completion formats. The reported tokens spell exactly the text that the client gets."""
 
 import re
 from typing import Any
@@ -17,60 +17,78 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 
 @attrs.define
 class _Token:
-    logprobs: list[TokenLogprob]  # its own, then the most likely tokens'
-    offset: int  # in characters
-    text: str  # the characters that it completes, so nothing for a control token or the first bytes of a character
-    spelled: bytes
+    """A sampled token, and its place in the output text."""
+
+    logprobs: list[TokenLogprob]  # the sampled token's entry, then those of the most likely tokens
+    offset: int  # where its text starts, in characters
+    text: str  # the characters that it completes: empty for a control token, or for the first bytes of a character
+    token_bytes: bytes
 
     @property
     def end(self) -> int:
         return self.offset + len(self.text)
 
     @property
-    def unfinished(self) -> bytes:
-        """Its last bytes, if they begin a character that a later token ends."""
-        last = re.search(rb"[\xc0-\xff][\x80-\xbf]*\Z", self.spelled)
-        return last[0] if last and not last[0].decode(errors="ignore") else b""
+    def partial_character(self) -> bytes:
+        """The token's last bytes if they begin a character that a later token completes, or else no bytes."""
+        last = re.search(rb"[\xc0-\xff][\x80-\xbf]*\Z", self.token_bytes)
+        if last and not last[0].decode(errors="ignore"):
+            return last[0]
+        return b""
 
 
 class LogprobsWriter:
-    """A token is reported once its text has been sent. What a stop string cuts off is never reported."""
+    """Formats the logprobs of one choice, a chunk at a time.
+
+    A token is reported once its text has been sent. Text that a stop string cuts off is never reported.
+    """
 
     def __init__(self, request: PreparedRequest, vocabulary: Vocabulary | None) -> None:
-        self._vocabulary, self._stop_token_ids = vocabulary, request.sampling.stop_token_ids
-        self._stream = None
+        self._vocabulary = vocabulary
+        self._stop_token_ids = request.sampling.stop_token_ids
+        self._detokenizer = None
         if vocabulary:
-            self._stream = Detokenizer(vocabulary.decode, (), prompt_context(request, vocabulary.decode))
-        self._waiting: list[_Token] = []
-        self._decoded = 0  # characters that the tokens so far spell
-        self._sent = 0  # characters that the client has
+            self._detokenizer = Detokenizer(vocabulary.decode, (), prompt_context(request, vocabulary.decode))
+        self._waiting: list[_Token] = []  # sampled, but not yet reported
+        self._decoded = 0  # how many characters the tokens so far decode to
+        self._sent = 0  # how many characters the client has been sent
 
     def for_chat(self, chunk: Result) -> Json:
-        steps = map(self._entries, self._ready(chunk))
-        return {"content": [{**own, "top_logprobs": best} for own, *best in steps]}
+        content = []
+        for token in self._take_ready(chunk):
+            sampled, *top = self._entries(token)
+            content.append({**sampled, "top_logprobs": top})
+        return {"content": content}
 
     def for_completion(self, chunk: Result) -> Json:
-        tokens = self._ready(chunk)
-        # The best come last, so that of several tokens with the same text the most likely stays.
-        ranked = [sorted(self._entries(token), key=lambda entry: entry["logprob"]) for token in tokens]
-        best = [{entry["token"]: entry["logprob"] for entry in entries} for entries in ranked]
+        tokens = self._take_ready(chunk)
         return {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [max(token.logprobs[0]["logprob"], _LEAST_LOGPROB) for token in tokens],
-            "top_logprobs": [dict(reversed(step.items())) for step in best],
+            "top_logprobs": [self._logprobs_by_text(token) for token in tokens],
             "text_offset": [token.offset for token in tokens],
         }
 
-    def _ready(self, chunk: Result) -> list[_Token]:
+    def _logprobs_by_text(self, token: _Token) -> dict[str, float]:
+        # Insert in ascending order, so that of several tokens with the same text the most likely one wins.
+        ascending = sorted(self._entries(token), key=lambda entry: entry["logprob"])
+        by_text = {entry["token"]: entry["logprob"] for entry in ascending}
+        return dict(reversed(by_text.items()))
+
+    def _take_ready(self, chunk: Result) -> list[_Token]:
+        """Adds the chunk's tokens to the waiting ones, then removes and returns those that can be reported."""
         for logprobs in chunk.logprobs or ():
             if logprobs[0]["token_id"] not in self._stop_token_ids:
                 self._add(logprobs)
-        self._sent = self._decoded if chunk.text is None else self._sent + len(chunk.text)
+        if chunk.text is None:  # the model has no tokenizer, so no text is held back
+            self._sent = self._decoded
+        else:
+            self._sent += len(chunk.text)
         if chunk.finish_reason:
             return self._finish()
         count = 0
         for number, token in enumerate(self._waiting, start=1):
-            if token.text and token.end <= self._sent and not token.unfinished:
+            if token.text and token.end <= self._sent and not token.partial_character:
                 count = number
         ready = self._waiting[:count]
         del self._waiting[:count]
@@ -78,23 +96,25 @@ class LogprobsWriter:
 
     def _add(self, logprobs: list[TokenLogprob]) -> None:
         token_id = logprobs[0]["token_id"]
-        spelled = self._spell(token_id)
-        if self._stream is None or self._vocabulary is None:
-            text = spelled.decode()
+        token_bytes = self._token_bytes(token_id)
+        if self._detokenizer is None or self._vocabulary is None:
+            text = token_bytes.decode()
         else:
-            self._stream.add(token_id, may_stop=False)
-            text = self._stream.take(last=False)
+            self._detokenizer.add(token_id, may_stop=False)
+            text = self._detokenizer.take(last=False)
             if not text and not self._vocabulary.decode([token_id]):  # a control token
-                spelled = b""
+                token_bytes = b""
             elif not self._decoded and not text.startswith(" "):  # some tokenizers drop the text's first space
-                spelled = spelled.removeprefix(b" ")
-        self._waiting.append(_Token(logprobs, self._decoded, text, spelled))
+                token_bytes = token_bytes.removeprefix(b" ")
+        self._waiting.append(_Token(logprobs, self._decoded, text, token_bytes))
         self._decoded += len(text)
 
     def _finish(self) -> list[_Token]:
-        tokens, self._waiting = self._waiting, []
-        if self._stream and tokens:  # the output may end inside a character
-            rest = self._stream.take(last=True)
+        """Removes and returns all the waiting tokens, trimmed to the text that was sent."""
+        tokens = self._waiting
+        self._waiting = []
+        if self._detokenizer and tokens:  # the output may end inside a character
+            rest = self._detokenizer.take(last=True)
             tokens[-1].text += rest
             self._decoded += len(rest)
         if self._sent >= self._decoded:
@@ -104,18 +124,23 @@ class LogprobsWriter:
             last = kept[-1]
             cut = last.text[self._sent - last.offset :]
             last.text = last.text.removesuffix(cut)
-            last.spelled = last.spelled.removesuffix(last.unfinished).removesuffix(cut.encode())
+            last.token_bytes = last.token_bytes.removesuffix(last.partial_character).removesuffix(cut.encode())
         return kept
 
     def _entries(self, token: _Token) -> list[Json]:
+        """Returns `token.logprobs` in OpenAI's format, in the same order."""
+        sampled_id = token.logprobs[0]["token_id"]
         entries = []
         for entry in token.logprobs:
-            text, spelled = token.text, token.spelled
-            if entry["token_id"] != token.logprobs[0]["token_id"]:
-                spelled = self._spell(entry["token_id"])
-                text = spelled.decode(errors="backslashreplace")
-            entries.append({"token": text, "logprob": max(entry["logprob"], _LEAST_LOGPROB), "bytes": list(spelled)})
+            if entry["token_id"] == sampled_id:
+                token_bytes = token.token_bytes
+                text = token.text
+            else:
+                token_bytes = self._token_bytes(entry["token_id"])
+                text = token_bytes.decode(errors="backslashreplace")
+            logprob = max(entry["logprob"], _LEAST_LOGPROB)
+            entries.append({"token": text, "logprob": logprob, "bytes": list(token_bytes)})
         return entries
 
-    def _spell(self, token_id: int) -> bytes:
+    def _token_bytes(self, token_id: int) -> bytes:
         return self._vocabulary.token_bytes(token_id) if self._vocabulary else b"token_id:%d" % token_id

@@ -16,12 +16,13 @@ from omnirun.request.request import Request
 from omnirun.serve.errors import ApiError, json_object, parse
 from omnirun.serve.pacing import MessageRate, then_resting
 from omnirun.serve.service import Service
-from omnirun.serve.speech_fields import SpeechFields, Voicing, check_length, to_request
+from omnirun.serve.speech_fields import ChunkEncoder, SpeechFields, check_length, to_request
 
 router = fastapi.APIRouter()
 
-_MAX_UTTERANCES = 16  # that wait to be spoken
-_POLICY = 1008  # a close code
+_MAX_UTTERANCES = 16  # the most that can wait to be spoken on one socket
+_MAX_INLINE_JSON = 2**16  # a longer message is parsed in a worker thread
+_POLICY_VIOLATION = 1008  # a WebSocket close code
 
 
 class _Config(SpeechFields, kw_only=True):
@@ -34,6 +35,8 @@ class _Text(msgspec.Struct):
 
 @attrs.define
 class _Utterance:
+    """The text that a client sends up to one `input.done`, with the settings that were in force when it began."""
+
     index: int
     config: _Config
     request: Request
@@ -41,7 +44,7 @@ class _Utterance:
     ended: bool = False
     changed: asyncio.Event = attrs.Factory(asyncio.Event)
 
-    async def change(self) -> None:
+    async def wait_for_change(self) -> None:
         await self.changed.wait()
         self.changed.clear()
 
@@ -58,30 +61,42 @@ async def stream_speech(socket: fastapi.WebSocket) -> None:
 
 
 class _Session:
+    """One open socket. `run` reads the client's messages, while a speaker task speaks its utterances in order."""
+
     def __init__(self, socket: fastapi.WebSocket, service: Service) -> None:
-        self._socket, self._service = socket, service
-        self._config, self._request = _Config(), Request()
+        self._socket = socket
+        self._service = service
+        self._config = _Config()
+        self._request = Request()
         self._utterances: list[_Utterance] = []  # the first is being spoken, and the last may still take text
         self._speaker: asyncio.Task[None] | None = None
-        self._count = 0
+        self._next_index = 0
         self._rate = MessageRate()
-        socket.state.active_at = time.monotonic()  # the server's protocol sets it too, at a ping
+        socket.state.active_at = time.monotonic()  # SocketProtocol also sets this, when a ping frame arrives
 
     async def run(self) -> None:
         while (content := await self._receive()) is not None:
-            # A message that is already there is received without a turn for anyone else, so this sleeps even for 0 s.
             self._rate.count(1)
+            # Sleep even for 0 s: receiving a message that has already arrived does not yield to other tasks.
             await asyncio.sleep(self._rate.delay_s())
             try:
-                fields = await asyncio.to_thread(json_object, content) if len(content) > 2**16 else json_object(content)
-                if not await self._handle(fields.pop("type", None), fields):
+                if len(content) > _MAX_INLINE_JSON:
+                    fields = await asyncio.to_thread(json_object, content)
+                else:
+                    fields = json_object(content)
+                kind = fields.pop("type", None)
+                keep_open = await self._handle(kind, fields)
+                if not keep_open:
                     await self.drop_utterances()
-                    return await self._socket.close()
+                    await self._socket.close()
+                    return
             except ApiError as error:
                 await self._send("error", message=error.message, **error.body())
 
     async def drop_utterances(self) -> None:
-        speaker, self._speaker = self._speaker, None
+        """Discards every utterance, and waits for the speaker task to stop."""
+        speaker = self._speaker
+        self._speaker = None
         self._service.busy -= len(self._utterances)
         self._utterances = []
         if speaker:
@@ -89,41 +104,44 @@ class _Session:
             await asyncio.gather(speaker, return_exceptions=True)
 
     async def _receive(self) -> str | bytes | None:
-        """None once the socket is closed."""
-        socket, patience = self._socket, self._service.config.idle_timeout_s
+        """Returns the next message, or None once the socket is closed. Closes a socket that stays idle too long."""
+        socket = self._socket
+        timeout = self._service.config.idle_timeout_s
         while True:
             if self._speaker and self._speaker.done():
-                self._speaker.result()
+                self._speaker.result()  # raises the speaker task's exception, if any
             try:
-                async with asyncio.timeout(min(patience / 4, 1)):
+                async with asyncio.timeout(min(timeout / 4, 1)):
                     message = await socket.receive()
             except TimeoutError:
-                if self._utterances and self._utterances[0].ended:  # it is the client that waits
+                if self._utterances and self._utterances[0].ended:  # a client that waits for its audio is not idle
                     socket.state.active_at = time.monotonic()
-                if time.monotonic() - socket.state.active_at < patience:
+                if time.monotonic() - socket.state.active_at < timeout:
                     continue
                 await self.drop_utterances()
-                await self._send("error", message=f"nothing came for {patience:g} s. Send pings to keep a socket open.")
-                await socket.close(_POLICY)
+                await self._send("error", message=f"nothing came for {timeout:g} s. Send pings to keep a socket open.")
+                await socket.close(_POLICY_VIOLATION)
                 return None
             socket.state.active_at = time.monotonic()
-            return (
-                None if message["type"] == "websocket.disconnect" else message.get("text") or message.get("bytes") or ""
-            )
+            if message["type"] == "websocket.disconnect":
+                return None
+            return message.get("text") or message.get("bytes") or ""
 
     async def _handle(self, kind: object, fields: dict[str, Any]) -> bool:
-        """Whether the session goes on."""
+        """Acts on one message from the client. Returns whether the session stays open."""
         match kind:
             case "session.config":
                 self._config, self._request = await asyncio.to_thread(self._read_config, fields)
             case "input.text":
                 text = parse(fields, _Text).text
-                taken = self._utterances[-1].text if self._utterances and not self._utterances[-1].ended else ""
-                check_length("the utterance", len(taken) + len(text), self._service)
-                (utterance := self._open_utterance()).text += text
+                earlier_text = self._utterances[-1].text if self._has_open_utterance() else ""
+                check_length("the utterance", len(earlier_text) + len(text), self._service)
+                utterance = self._open_utterance()
+                utterance.text += text
                 utterance.changed.set()
             case "input.done":
-                (utterance := self._open_utterance()).ended = True
+                utterance = self._open_utterance()
+                utterance.ended = True
                 utterance.changed.set()
             case "input.cancel":
                 index = self._utterances[0].index if self._utterances else None
@@ -133,14 +151,16 @@ class _Session:
                 await self._send("pong")
             case "session.close":
                 if self._speaker and self._utterances and self._utterances[-1].ended:
-                    await self._speak_unless_left(self._speaker)
+                    await self._wait_for_speaker(self._speaker)
                 return False
             case _:
                 known = "session.config, input.text, input.done, input.cancel, ping or session.close"
                 raise ApiError(400, f"a message's type must be {known}.", "type")
         return True
 
-    async def _speak_unless_left(self, speaker: asyncio.Task[None]) -> None:
+    async def _wait_for_speaker(self, speaker: asyncio.Task[None]) -> None:
+        """Waits until every utterance has been spoken. Raises WebSocketDisconnect if the client leaves first."""
+
         async def listen() -> None:
             while (await self._socket.receive())["type"] != "websocket.disconnect":
                 pass
@@ -157,26 +177,33 @@ class _Session:
     def _read_config(self, fields: dict[str, Any]) -> tuple[_Config, Request]:
         config = parse(fields, _Config)
         request = to_request(config, self._service, None)
-        self._voicing(config)
+        # The encoder and the input are built only to check the settings, so that a bad config is refused at once.
+        self._new_encoder(config)
         try:
             StreamingInput(self._service.input_processor, request, "")
         except RequestError as error:
             raise ApiError(400, str(error)) from None
         return config, request
 
-    def _voicing(self, config: _Config) -> Voicing:
+    def _new_encoder(self, config: _Config) -> ChunkEncoder:
         audio_format = config.response_format or ("pcm" if config.stream_audio else "wav")
-        streams = audio_format != "flac" if config.stream_audio is None else config.stream_audio
-        return Voicing(self._service, config, audio_format, streams=streams)
+        streams = config.stream_audio
+        if streams is None:
+            streams = audio_format != "flac"  # many readers cannot open a FLAC file that lacks its length
+        return ChunkEncoder(self._service, config, audio_format, streams=streams)
+
+    def _has_open_utterance(self) -> bool:
+        return bool(self._utterances) and not self._utterances[-1].ended
 
     def _open_utterance(self) -> _Utterance:
-        if not self._utterances or self._utterances[-1].ended:
+        """Returns the utterance that still takes text, and starts a new one if there is none."""
+        if not self._has_open_utterance():
             if self._service.draining:
                 raise ApiError(503, "the server is shutting down.")
             if len(self._utterances) >= _MAX_UTTERANCES:
                 raise ApiError(429, f"{_MAX_UTTERANCES} utterances wait to be spoken. Send more after session.done.")
-            self._utterances.append(_Utterance(self._count, self._config, self._request))
-            self._count += 1
+            self._utterances.append(_Utterance(self._next_index, self._config, self._request))
+            self._next_index += 1
             self._service.busy += 1
             if len(self._utterances) == 1:
                 self._speaker = asyncio.create_task(self._speak_all())
@@ -186,50 +213,54 @@ class _Session:
         while self._utterances:
             utterance = self._utterances[0]
             while not (utterance.text.strip() or utterance.ended):
-                await utterance.change()
-            if spoken := bool(utterance.text.strip()):
+                await utterance.wait_for_change()
+            has_text = bool(utterance.text.strip())
+            if has_text:
                 await self._speak(utterance)
-            while not utterance.ended:  # after a failure or the length limit, the rest of its text is passed over
-                await utterance.change()
-            await self._send("session.done", utterance_index=utterance.index, total_sentences=int(spoken))
+            while not utterance.ended:  # after a failure or the length limit, the rest of the text is ignored
+                await utterance.wait_for_change()
+            await self._send("session.done", utterance_index=utterance.index, total_sentences=1 if has_text else 0)
             del self._utterances[0]
             self._service.busy -= 1
 
     async def _speak(self, utterance: _Utterance) -> None:
-        voicing, size = self._voicing(utterance.config), 0
-        place = {"utterance_index": utterance.index, "sentence_index": 0}
-        form = {"format": voicing.format, "sample_rate": voicing.sample_rate}
-        await self._send("audio.start", **place, sentence_text=utterance.text, **form)
+        encoder = self._new_encoder(utterance.config)
+        indices = {"utterance_index": utterance.index, "sentence_index": 0}
+        encoding = {"format": encoder.format, "sample_rate": encoder.sample_rate}
+        await self._send("audio.start", **indices, sentence_text=utterance.text, **encoding)
+        total_bytes = 0
         with await asyncio.to_thread(self._service.engine.open, utterance.request) as live:
             feeder = asyncio.create_task(_feed(live, utterance))
             try:
                 async for chunk in live:
                     self._service.metrics.observe(chunk)
-                    if piece := await voicing(chunk):
+                    if piece := await encoder(chunk):
                         await self._socket.send_bytes(piece)
-                        size, self._socket.state.active_at = size + len(piece), time.monotonic()
+                        total_bytes += len(piece)
+                        self._socket.state.active_at = time.monotonic()
             finally:
                 feeder.cancel()
         if chunk.error:
             await self._send("error", message=chunk.error)
-        await self._send("audio.done", **place, total_bytes=size, finish_reason=chunk.finish_reason)
+        await self._send("audio.done", **indices, total_bytes=total_bytes, finish_reason=chunk.finish_reason)
 
     async def _send(self, kind: str, /, **fields: object) -> None:
         await self._socket.send_text(msgspec.json.encode({"type": kind, **fields}).decode())
 
 
 def _feed_piece(live: LiveRequest, piece: str) -> None:
-    """The text that comes during a rest goes in as one piece."""
+    """Feeds text from a worker thread. Text that arrives while the thread rests is then fed as one piece."""
     with then_resting():
         live.feed(piece)
 
 
 async def _feed(live: LiveRequest, utterance: _Utterance) -> None:
+    """Passes the utterance's text to the open request as it arrives, and then ends the request's input."""
     fed = 0
     while fed < len(utterance.text) or not utterance.ended:
         if piece := utterance.text[fed:]:
             fed += len(piece)
             await asyncio.to_thread(_feed_piece, live, piece)
         else:
-            await utterance.change()
+            await utterance.wait_for_change()
     await asyncio.to_thread(live.end)

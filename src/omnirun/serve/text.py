@@ -8,6 +8,7 @@ from typing import Any
 
 import fastapi
 import msgspec
+from torch import Tensor
 
 from omnirun.request.payload import raw_bytes
 from omnirun.request.prepared import PreparedRequest
@@ -17,7 +18,7 @@ from omnirun.serve.events import event_stream
 from omnirun.serve.logprobs import LogprobsWriter
 from omnirun.serve.pacing import then_resting
 from omnirun.serve.service import Running, Service
-from omnirun.serve.speech_fields import Voicing
+from omnirun.serve.speech_fields import ChunkEncoder
 from omnirun.serve.text_fields import ChatFields, CompletionFields
 
 router = fastapi.APIRouter()
@@ -38,18 +39,19 @@ async def create_completion(http: fastapi.Request) -> fastapi.Response:
 async def _complete(http: fastapi.Request, schema: type[ChatFields] | type[CompletionFields]) -> fastapi.Response:
     service: Service = http.app.state.service
     content = await http.body()
-    fields: Any = await asyncio.to_thread(_read, content, schema)
+    fields: Any = await asyncio.to_thread(_parse_body, content, schema)
     requests = await asyncio.to_thread(fields.requests, service)
-    voicings = [fields.voicing(service) if isinstance(fields, ChatFields) else None for _ in requests]
+    encoders = [fields.audio_encoder(service) if isinstance(fields, ChatFields) else None for _ in requests]
     running = await service.start(requests, http.state.cleanup, streams=fields.stream)
-    reply = _Reply(service, fields, running, voicings)
+    reply = _Reply(service, fields, running, encoders)
     if fields.stream:
         return event_stream(reply.events(), ApiError.body)
-    results = sorted([result async for result in running.chunks], key=lambda result: result.index)
+    results = [result async for result in running.chunks]
+    results.sort(key=lambda result: result.index)
     return fastapi.Response(await reply.whole(results), media_type="application/json")
 
 
-def _read(content: bytes, schema: type[ChatFields] | type[CompletionFields]) -> object:
+def _parse_body(content: bytes, schema: type[ChatFields] | type[CompletionFields]) -> object:
     with then_resting():
         fields = json_object(content)
     with then_resting():
@@ -57,74 +59,104 @@ def _read(content: bytes, schema: type[ChatFields] | type[CompletionFields]) -> 
 
 
 class _Reply:
+    """Formats the output of one HTTP request as OpenAI's response, whole or as events. Each Request is one choice."""
+
     def __init__(
-        self, service: Service, fields: ChatFields | CompletionFields, running: Running, voicings: list[Voicing | None]
+        self,
+        service: Service,
+        fields: ChatFields | CompletionFields,
+        running: Running,
+        encoders: list[ChunkEncoder | None],
     ) -> None:
-        self._voicings = voicings
-        self._fields, self._chunks, self._chat = fields, running.chunks, isinstance(fields, ChatFields)
+        self._encoders = encoders
+        self._fields = fields
+        self._chunks = running.chunks
+        self._is_chat = isinstance(fields, ChatFields)
         self._requests = [plan for plan in running.plans if isinstance(plan, PreparedRequest)]
+        if self._is_chat:
+            id_prefix = "chatcmpl"
+            object_type = "chat.completion.chunk" if fields.stream else "chat.completion"
+        else:
+            id_prefix = "cmpl"
+            object_type = "text_completion"
         self._head = {
-            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": f"chat.completion{'.chunk' * fields.stream}" if self._chat else "text_completion",
+            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "object": object_type,
             "created": int(time.time()),
             "model": service.model_name,
         }
-        self._tokens = 0
+        self._completion_tokens = 0
         self._logprobs_writers = [LogprobsWriter(request, service.model.vocabulary) for request in self._requests]
 
     async def whole(self, results: list[Result]) -> bytes:
-        sounds = [await self._sound(result) for result in results]
-        choices = await asyncio.to_thread(lambda: [*map(self._encoded_choice, results, sounds)])
+        audio_fields = [await self._audio_fields(result) for result in results]
+        choices = await asyncio.to_thread(lambda: list(map(self._encoded_choice, results, audio_fields)))
         return await asyncio.to_thread(msgspec.json.encode, {**self._head, "choices": choices, "usage": self._usage()})
 
     async def events(self) -> AsyncIterator[Json | str]:
-        for index in range(len(self._requests) * self._chat):
-            opening = {"index": index, "finish_reason": None, "delta": {"role": "assistant", "content": ""}}
-            yield {**self._head, "choices": [opening | {"logprobs": None}]}
+        if self._is_chat:
+            for index in range(len(self._requests)):
+                delta = {"role": "assistant", "content": ""}
+                opening = {"index": index, "finish_reason": None, "delta": delta, "logprobs": None}
+                yield {**self._head, "choices": [opening]}
         async for chunk in self._chunks:
-            yield {**self._head, "choices": [self._choice(chunk, await self._sound(chunk))]}
+            audio_fields = await self._audio_fields(chunk)
+            yield {**self._head, "choices": [self._choice(chunk, audio_fields)]}
         if self._fields.stream_options.include_usage:
             yield {**self._head, "choices": [], "usage": self._usage()}
         yield "[DONE]"
 
     def _usage(self) -> Json:
-        read = sum(request.prompt.length for request in self._requests[:: self._fields.n])
-        return {"prompt_tokens": read, "completion_tokens": self._tokens, "total_tokens": read + self._tokens}
+        one_per_prompt = self._requests[:: self._fields.n]  # a prompt counts once, however many choices it has
+        prompt_tokens = sum(request.prompt.length for request in one_per_prompt)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": prompt_tokens + self._completion_tokens,
+        }
 
-    async def _sound(self, chunk: Result) -> Json:
-        if (voicing := self._voicings[chunk.index]) is None:
+    async def _audio_fields(self, chunk: Result) -> Json:
+        """Returns the fields that carry the chunk's audio in a chat message, or none if the answer is not spoken."""
+        encoder = self._encoders[chunk.index]
+        if encoder is None:
             return {}
-        audio = {
+        audio: Json = {
             "id": f"audio-{self._head['id']}-{chunk.index}",
-            "data": await voicing(chunk),
+            "data": await encoder(chunk),
             "transcript": chunk.text or "",
         }
-        return {"audio": audio | ({"expires_at": self._head["created"]} if chunk.finish_reason else {})}
+        if chunk.finish_reason:
+            audio["expires_at"] = self._head["created"]
+        return {"audio": audio}
 
-    def _encoded_choice(self, result: Result, sound: Json) -> msgspec.Raw:
-        """One at a time, since msgspec holds the GIL for all that it is given."""
+    def _encoded_choice(self, result: Result, audio_fields: Json) -> msgspec.Raw:
+        """Encodes one choice as JSON. Choices are encoded one at a time, because msgspec holds the GIL throughout."""
         with then_resting():
-            return msgspec.Raw(msgspec.json.encode(self._choice(result, sound)))
+            return msgspec.Raw(msgspec.json.encode(self._choice(result, audio_fields)))
 
-    def _choice(self, chunk: Result, sound: Json) -> Json:
-        role = {} if self._fields.stream else {"role": "assistant"}
-        self._tokens += len(chunk.token_ids)
+    def _choice(self, chunk: Result, audio_fields: Json) -> Json:
+        """Formats a chunk as a choice, and adds its tokens to the usage."""
+        self._completion_tokens += len(chunk.token_ids)
         choice: Json = {"index": chunk.index, "finish_reason": chunk.finish_reason, "logprobs": self._logprobs(chunk)}
-        if self._chat:
-            choice["delta" if self._fields.stream else "message"] = {**role, "content": chunk.text or "", **sound}
+        text = chunk.text or ""
+        if not self._is_chat:
+            choice["text"] = text
+        elif self._fields.stream:
+            choice["delta"] = {"content": text, **audio_fields}
         else:
-            choice["text"] = chunk.text or ""
+            choice["message"] = {"role": "assistant", "content": text, **audio_fields}
         if chunk.text is None:
             choice["token_ids"] = chunk.token_ids
         if chunk.tensors:
-            choice["tensors"] = {
-                name: {"data": raw_bytes(x), "shape": list(x.shape), "dtype": str(x.dtype).removeprefix("torch.")}
-                for name, x in chunk.tensors.items()
-            }
+            choice["tensors"] = {name: _serialize(tensor) for name, tensor in chunk.tensors.items()}
         return choice
 
     def _logprobs(self, chunk: Result) -> Json | None:
         if chunk.logprobs is None:
             return None
         writer = self._logprobs_writers[chunk.index]
-        return writer.for_chat(chunk) if self._chat else writer.for_completion(chunk)
+        return writer.for_chat(chunk) if self._is_chat else writer.for_completion(chunk)
+
+
+def _serialize(tensor: Tensor) -> Json:
+    return {"data": raw_bytes(tensor), "shape": list(tensor.shape), "dtype": str(tensor.dtype).removeprefix("torch.")}

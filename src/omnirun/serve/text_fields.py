@@ -1,4 +1,4 @@
-"""The fields of OpenAI's chat and text completions, as Requests."""
+"""The fields of OpenAI's chat and text completions, and their conversion to Requests."""
 
 from typing import Annotated, Any, Literal
 
@@ -10,14 +10,15 @@ from omnirun.request.request import ExportPositions, Request, given_fields
 from omnirun.serve.encoder import AudioFormat
 from omnirun.serve.errors import ApiError
 from omnirun.serve.service import Service
-from omnirun.serve.speech_fields import SpeechFields, Voicing, inline_audio, to_request
+from omnirun.serve.speech_fields import ChunkEncoder, SpeechFields, inline_audio, to_request
 
-_MAX_CHOICES, _MAX_GRAMMAR_BYTES = 16, 65_536
+_MAX_CHOICES = 16
+_MAX_GRAMMAR_BYTES = 65_536
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 
 
-class _Shared(msgspec.Struct, kw_only=True):
-    """Each is a Request's field of the same name."""
+class _PassedThrough(msgspec.Struct, kw_only=True):
+    """The fields that are copied to the Request field of the same name."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -49,7 +50,9 @@ class _Format(msgspec.Struct):
     json_schema: _Schema | None = None
 
 
-class TextFields(_Shared, kw_only=True):
+class TextFields(_PassedThrough, kw_only=True):
+    """The fields that chat completions and text completions share."""
+
     model: str | None = None
     user: str | None = None
     n: Annotated[int, Meta(ge=1)] = 1
@@ -62,24 +65,32 @@ class TextFields(_Shared, kw_only=True):
     def _requests(
         self, prompts: list[dict[str, Any]], service: Service, talker: dict[str, Any] | None, **fields: Any
     ) -> list[Request]:
+        """Returns `n` consecutive requests for each prompt. In a pipeline, `talker=None` leaves the answer unspoken."""
         if not 0 < len(prompts) * self.n <= _MAX_CHOICES:
             raise ApiError(400, f"the number of prompts times n must be from 1 to {_MAX_CHOICES}.", "n")
-        wanted = self.response_format
-        if wanted.type == "json_schema" and not wanted.json_schema:
-            raise ApiError(400, "response_format lacks its json_schema.", "response_format")
-        schema = {"text": None, "json_object": {"type": "object"}}.get(
-            wanted.type, wanted.json_schema and wanted.json_schema.schema
-        )
+        schema = self._json_schema()
         for name, grammar in ("response_format", schema), ("regex", self.regex):
             if len(msgspec.json.encode(grammar)) > _MAX_GRAMMAR_BYTES:
                 raise ApiError(400, f"{name} is over the limit of {_MAX_GRAMMAR_BYTES:,} bytes. Simplify it.", name)
-        fields |= {name: getattr(self, name) for name in _Shared.__struct_fields__} | {"json_schema": schema}
-        if self.top_p == 0:  # OpenAI takes it to mean the best token alone
+        fields |= {name: getattr(self, name) for name in _PassedThrough.__struct_fields__}
+        fields["json_schema"] = schema
+        if self.top_p == 0:  # in OpenAI's API, 0 keeps only the most likely token
             fields["top_p"] = 1e-9
         if service.speaker.speech:
             fields["talker"] = {"max_tokens": 0} if talker is None else talker
         seeds = [None if self.seed is None else (self.seed + choice) % 2**63 for choice in range(self.n)]
         return [Request(**prompt, **fields, seed=seed) for prompt in prompts for seed in seeds]
+
+    def _json_schema(self) -> dict[str, Any] | None:
+        """Returns the schema that `response_format` asks for, or None for free text."""
+        response_format = self.response_format
+        if response_format.type == "text":
+            return None
+        if response_format.type == "json_object":
+            return {"type": "object"}
+        if response_format.json_schema is None:
+            raise ApiError(400, "response_format lacks its json_schema.", "response_format")
+        return response_format.json_schema.schema
 
 
 class _Inline(msgspec.Struct):
@@ -99,9 +110,9 @@ class _Message(msgspec.Struct):
     content: str | list[_Part] | None = None
     tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
 
-    def plain(self, recordings: list[bytes]) -> dict[str, Any]:
-        """Its audio is added to `recordings`."""
-        role, parts = "system" if self.role == "developer" else self.role, []
+    def to_dict(self, recordings: list[bytes]) -> dict[str, Any]:
+        """Returns the message in the form that `Request.messages` takes, and appends its audio to `recordings`."""
+        role = "system" if self.role == "developer" else self.role
         if self.content is None:
             raise ApiError(
                 400, "a message needs its content. For an earlier spoken answer, send its transcript.", "messages"
@@ -110,13 +121,16 @@ class _Message(msgspec.Struct):
             return {"role": role, "content": self.content}
         if all(part.type == "text" for part in self.content):
             return {"role": role, "content": "\n".join(part.text for part in self.content)}
+        parts = []
         for part in self.content:
             if part.type in ("image_url", "video_url"):
                 raise ApiError(400, f"{part.type}: {NO_PICTURES}", "messages")
-            if part.type != "text":
-                given = part.input_audio or part.audio_url or _Inline()
-                recordings.append(inline_audio(given.data or given.url, part.type))
-            parts.append({"type": "text", "text": part.text} if part.type == "text" else {"type": "audio"})
+            if part.type == "text":
+                parts.append({"type": "text", "text": part.text})
+            else:
+                audio = part.input_audio or part.audio_url or _Inline()
+                recordings.append(inline_audio(audio.data or audio.url, part.type))
+                parts.append({"type": "audio"})
         return {"role": role, "content": parts}
 
 
@@ -125,6 +139,8 @@ class _Audio(SpeechFields, kw_only=True):
 
 
 class ChatFields(TextFields, kw_only=True):
+    """The body of POST /v1/chat/completions."""
+
     messages: list[_Message]
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -143,24 +159,30 @@ class ChatFields(TextFields, kw_only=True):
         if not service.speaker.speech and (self.audio or "audio" in (self.modalities or ())):
             raise ApiError(400, "this server answers in text alone. Start it with +runner=omni.", "modalities")
         recordings: list[bytes] = []
-        prompt = {"messages": [message.plain(recordings) for message in self.messages], "audio": recordings or None}
+        messages = [message.to_dict(recordings) for message in self.messages]
+        prompt = {"messages": messages, "audio": recordings or None}
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         logprobs = self.top_logprobs if self.logprobs else None
-        talker = given_fields(to_request(self.audio or _Audio(), service, None)) if self.speaks(service) else None
+        talker = None
+        if self.speaks(service):
+            talker = given_fields(to_request(self.audio or _Audio(), service, None))
         return self._requests([prompt], service, talker, max_tokens=limit, logprobs=logprobs)
 
     def speaks(self, service: Service) -> bool:
+        """Whether the answer is spoken. A server that can speak does so unless `modalities` leaves audio out."""
         return service.speaker.speech is not None and "audio" in (self.modalities or ["audio"])
 
-    def voicing(self, service: Service) -> Voicing | None:
+    def audio_encoder(self, service: Service) -> ChunkEncoder | None:
         if not self.speaks(service):
             return None
         audio = self.audio or _Audio()
         name = audio.response_format or audio.format
-        return Voicing(service, audio, "pcm" if name == "pcm16" else name, streams=self.stream)
+        return ChunkEncoder(service, audio, "pcm" if name == "pcm16" else name, streams=self.stream)
 
 
 class CompletionFields(TextFields, kw_only=True):
+    """The body of POST /v1/completions."""
+
     prompt: str | list[str | int | list[int]]
     logprobs: TopLogprobs | None = None
     echo: bool = False
@@ -169,13 +191,10 @@ class CompletionFields(TextFields, kw_only=True):
     def requests(self, service: Service) -> list[Request]:
         if self.echo:
             raise ApiError(400, "echo is not supported. Remove it.", "echo")
-        single = isinstance(self.prompt, str) or all(isinstance(item, int) for item in self.prompt)
-        prompts = [
-            {"text" if isinstance(x, str) else "token_ids": x} for x in ([self.prompt] if single else self.prompt)
-        ]
-        limit = (
-            16
-            if self.max_tokens is None and service.input_processor.settings.defaults.max_tokens is None
-            else self.max_tokens
-        )
+        is_one_prompt = isinstance(self.prompt, str) or all(isinstance(item, int) for item in self.prompt)
+        given = [self.prompt] if is_one_prompt else self.prompt
+        prompts = [{"text": prompt} if isinstance(prompt, str) else {"token_ids": prompt} for prompt in given]
+        limit = self.max_tokens
+        if limit is None and service.input_processor.settings.defaults.max_tokens is None:
+            limit = 16  # OpenAI's default
         return self._requests(prompts, service, None, max_tokens=limit, logprobs=self.logprobs, raw=True)
