@@ -1,10 +1,10 @@
-"""Which language's rules cut a text into sentences."""
+"""Chooses the language whose rules cut a text into sentences."""
 
 import re
 from collections import Counter
 
-# Qwen3-TTS's names. Chinese, Japanese and Korean have no abbreviations that end in a full stop, so they need no rules
-# of their own, and what they quote in Latin letters is cut by its own language.
+# The keys are Qwen3-TTS's names for the languages. Chinese, Japanese and Korean have no abbreviations that end in a
+# full stop, so they need no rules of their own. Text that they quote in Latin letters is cut by its own language.
 _CODES = {
     "english": "en",
     "german": "de",
@@ -24,17 +24,17 @@ _WORDS = {
     "pt": "o os de do da dos das um uma e é são que não em no na por para com se ao está mas foi como",
 }
 _LETTERS = {"de": "[äöüß]", "fr": "[êëîïûœ]", "es": "[ñ¿¡]", "it": "[ìò]", "pt": "[ãõ]", "ru": "[\u0430-\u044f]+"}
-_SAMPLE = 2000  # characters
+_SAMPLE_CHARACTERS = 2000
 
 
 def language_code(name: str | None) -> str | None:
-    """Of a request's `language`. None if the text has to tell."""
+    """Returns the code for a request's `language`, or None if the language must be detected from the text."""
     return _CODES.get((name or "").lower())
 
 
 def detect_language(text: str, default: str = "en") -> str:
-    """The code of the language in which a text begins. `default` wins unless another has more evidence."""
-    sample = text[:_SAMPLE].lower()
+    """Returns the code of the language in which a text begins. `default` wins unless another has more evidence."""
+    sample = text[:_SAMPLE_CHARACTERS].lower()
     counts = Counter(re.findall(r"\w+", sample))
     scores = Counter({default: 0})
     for code, words in _WORDS.items():

@@ -1,4 +1,4 @@
-"""Cuts a long text into pieces that a talker reads well.
+"""Cuts a long text into segments that a talker reads well.
 
 A text that stopped half way resumes by counting its finished segments, so the rules that cut it have a version. These
 are version 2. A change that moves any cut needs a new version, with the old one kept as `segments_v1` is.
@@ -15,26 +15,31 @@ from omnirun.request.paragraphs import paragraphs
 from omnirun.request.sentences import CLOSERS, LOOKAHEAD, NUMBER, STOP, WIDE, abbreviates, cut_outside, sentences
 
 # Lengths are in Latin letters. A Chinese character takes about as long to say as three.
-LONGEST_UNSPLIT, _LONGEST_SEGMENT = 600, 300
+LONGEST_UNSPLIT = 600
+_LONGEST_SEGMENT = 300
 _WIDE_RUN = re.compile(f"[{WIDE}]+")
 _CLAUSE_END = re.compile(f"[;:,—]{CLOSERS} |[，、；：]")
-_WORD_END = re.compile(r"(?<!\.) ")  # not between an abbreviation and its word
+_WORD_END = re.compile(r"(?<!\.) ")  # skips a space after a full stop, to keep an abbreviation with its word
 _NUMBER_OR_WORD = re.compile(f"{NUMBER.pattern} | [A-Za-z]+ | [ァ-ー]+", re.VERBOSE)
 
 
 class Segment(NamedTuple):
+    """A piece of a long text, which is spoken as one request."""
+
     text: str
     opens_paragraph: bool
 
 
 def spoken_length(text: str) -> int:
+    """Returns the text's length in Latin letters, counting each wide character as three."""
     return len(text) + 2 * sum(map(len, _WIDE_RUN.findall(text)))
 
 
 def split(text: str, *, pack: bool, language: str | None = None, rules: int = 2) -> list[Segment]:
-    """Into sentences or, with `pack`, runs of them. What has no letter or digit, such as `* * *`, is left out.
+    """Splits a text into sentences or, with `pack`, into runs of sentences.
 
-    `language` is the request's. Without one, each paragraph is cut by its own language, or else by the one before it.
+    A segment without a letter or a digit, such as `* * *`, is left out. `language` is the request's. Without one, each
+    paragraph is cut by its own language, or else by that of the paragraph before. `rules` is the version of the rules.
     """
     if rules == 1:
         return [Segment(*segment) for segment in segments_v1.split(text, pack=pack)]
@@ -44,44 +49,57 @@ def split(text: str, *, pack: bool, language: str | None = None, rules: int = 2)
     for paragraph in paragraphs(text):
         if not given and ". " in paragraph:  # only full stops depend on the language
             code = detect_language(paragraph, default=code)
-        pieces = [piece for sentence in sentences(paragraph, code) for piece in _shortened(sentence, code)]
-        spoken = [piece for piece in (_packed(pieces) if pack else pieces) if any(map(str.isalnum, piece))]
-        segments += [Segment(piece.strip(), index == 0) for index, piece in enumerate(spoken)]
+        pieces: list[str] = []
+        for sentence in sentences(paragraph, code):
+            pieces += _split_sentence(sentence, code)
+        if pack:
+            pieces = _pack(pieces)
+        spoken = [piece for piece in pieces if any(map(str.isalnum, piece))]
+        segments += [Segment(piece.strip(), opens_paragraph=index == 0) for index, piece in enumerate(spoken)]
     return segments
 
 
-def _shortened(sentence: str, language: str) -> Iterator[str]:
-    """In pieces that each fit a segment."""
+def _split_sentence(sentence: str, language: str) -> Iterator[str]:
+    """Yields the sentence in pieces that each fit a segment."""
     start = 0
-    while start + (room := _fitting(sentence[start : start + _LONGEST_SEGMENT])) < len(sentence):
+    while True:
+        room = _characters_that_fit(sentence[start : start + _LONGEST_SEGMENT])
+        if start + room >= len(sentence):
+            break
         cut = _forced_cut(sentence[start : start + room + LOOKAHEAD], room, language)
         yield sentence[start : start + cut]
         start += cut
     yield sentence[start:]
 
 
-def _fitting(text: str) -> int:
-    """How many of its characters fit a segment."""
+def _characters_that_fit(text: str) -> int:
+    """Returns how many of the text's first characters fit a segment."""
     count = len(text)
-    while (excess := spoken_length(text[:count]) - _LONGEST_SEGMENT) > 0:
-        count -= math.ceil(excess / 3)
+    excess = spoken_length(text) - _LONGEST_SEGMENT
+    while excess > 0:
+        count -= math.ceil(excess / 3)  # a character counts as three at most, so this never removes too many
+        excess = spoken_length(text[:count]) - _LONGEST_SEGMENT
     return count
 
 
 def _forced_cut(text: str, room: int, language: str) -> int:
-    """The last place within `room` that ends a sentence, else a clause, else a word. It is never inside a number."""
+    """Returns the last place within `room` that ends a sentence, else a clause, else a word, and is not in a number."""
     stops = (stop for stop in STOP.finditer(text) if not abbreviates(stop, language))
     for ends in stops, _CLAUSE_END.finditer(text), _WORD_END.finditer(text):
-        for cut in reversed([end.end() for end in ends if end.end() <= room]):
+        cuts = [end.end() for end in ends if end.end() <= room]
+        for cut in reversed(cuts):
             if cut_outside(NUMBER, text, cut) == cut:
                 return cut
     return cut_outside(_NUMBER_OR_WORD, text, room) or room
 
 
-def _packed(pieces: list[str]) -> list[str]:
-    runs, room = [""], _LONGEST_SEGMENT
+def _pack(pieces: list[str]) -> list[str]:
+    """Joins consecutive pieces into runs that each fit a segment."""
+    runs = [""]
+    room = _LONGEST_SEGMENT
     for piece in pieces:
-        if (length := spoken_length(piece)) > room:
+        length = spoken_length(piece)
+        if length > room:
             runs.append("")
             room = _LONGEST_SEGMENT
         runs[-1] += piece

@@ -1,4 +1,4 @@
-"""Where a sentence ends, and where one that is too long may be cut.
+"""Finds where a sentence ends, and where one that is too long may be cut.
 
 A pattern finds the marks that could end a sentence, and sentencex judges each full stop by its language's rules. It is
 shown only the words around the stop. Given a whole text, it would keep a quotation of any length in one piece, cut
@@ -11,15 +11,16 @@ from collections.abc import Iterator
 
 WIDE = "\u1100-\u11ff\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff\uff00-\uff60\U00020000-\U0003ffff"
 CLOSERS = "(?: »|[\"'\u201c\u201d\u2019«»)\\]）」』】》*_])*+"
-LOOKAHEAD = 32  # no decision here depends on more characters after its place than this
+LOOKAHEAD = 32  # no decision about a cut looks at more than this many characters after it
 
 _WIDE_MARK = f"(?<![。｡！？])[。｡！？]++|(?<=[{WIDE}])(?<![\\dＡ-ｚ])(?:．|[.!?]++(?=[{WIDE}]))"
 _WIDE_STOP = f"(?:{_WIDE_MARK})[\u201d\u2019）」』】》]*+(?![とっ]) ?"
 STOP = re.compile(f"(?P<wide>{_WIDE_STOP})|[.!?…।؟]{CLOSERS} ")
-_MARK = re.compile("[.!?…।؟。｡！？．]")  # with which a STOP begins
-_NEXT_WORD = re.compile(r"(?:[—\u2013] )?(\S{0,20})")  # after a dash, with which a narrator follows a line of dialogue
+_STOP_START = re.compile("[.!?…।؟。｡！？．]")  # the characters with which a STOP can begin
+# This skips a leading dash, which introduces the narrator's words after a line of dialogue.
+_NEXT_WORD = re.compile(r"(?:[—\u2013] )?(\S{0,20})")
 
-# What sentencex 1.0 does not know, or knows in only some of the languages that use it.
+# Abbreviations that sentencex 1.0 does not know, or knows in only some of the languages that use them.
 _ABBREVIATION = re.compile(
     r"""
     (?: \b[A-HJ-ZÀ-ÖА-Ю]                     # an initial, or the French M.
@@ -36,7 +37,8 @@ _BEFORE_A_NUMBER = re.compile(
     r"\b(?:No|(?i:fig|vol|ch|eq|pp?|n|p[aá]g[gs]?|cap|núm|tel|max|aprox|рис|ок|гл|табл|ст))\. \Z"
     r"|\b\d\d?\. \d\d?\. \Z"  # a date's day and month
 )
-_GERMAN_ORDINAL = re.compile(  # after an article. sentencex knows only those before a month
+# An ordinal number after an article. sentencex knows only the ordinals that come before a month.
+_GERMAN_ORDINAL = re.compile(
     r"\b(?:der|die|das|de[mns]|am|im|vom|zu[mr]|beim|(?:[dms]?ein|ihr|unser)(?:e[mnrs]?)?|jede[mnrs]?) \d{1,3}\. \Z",
     re.IGNORECASE,
 )
@@ -56,10 +58,16 @@ NUMBER = re.compile(
 
 
 def sentences(paragraph: str, language: str) -> Iterator[str]:
-    """They add up to the paragraph, whose only white space is the space. `language` is a code such as `de`."""
+    """Yields the paragraph's sentences, which join to give it back exactly.
+
+    The paragraph must have no white space except spaces. `language` is a code such as `de`.
+    """
     start = 0
-    for mark in _MARK.finditer(paragraph):  # a search for STOP itself is far slower, and holds the GIL as long
-        stop = STOP.match(paragraph, mark.start()) if mark.start() >= start else None
+    # Searching for STOP directly is far slower, and holds the GIL all that time.
+    for mark in _STOP_START.finditer(paragraph):
+        if mark.start() < start:
+            continue
+        stop = STOP.match(paragraph, mark.start())
         if stop and ends_sentence(stop, language):
             yield paragraph[start : stop.end()]
             start = stop.end()
@@ -67,15 +75,16 @@ def sentences(paragraph: str, language: str) -> Iterator[str]:
 
 
 def ends_sentence(stop: re.Match[str], language: str) -> bool:
-    """`stop` is a match of STOP."""
+    """Whether `stop`, a match of STOP, ends a sentence."""
     if stop["wide"]:
         return True
-    return not _next_word(stop)[1][:1].islower() and not abbreviates(stop, language)
+    next_word = _next_word(stop)[1]
+    return not next_word[:1].islower() and not abbreviates(stop, language)
 
 
 def abbreviates(stop: re.Match[str], language: str) -> bool:
     """Whether this is the full stop of an abbreviation, an initial or an ordinal number."""
-    from sentencex import segment
+    import sentencex
 
     if stop[0] != ". ":
         return False
@@ -88,21 +97,22 @@ def abbreviates(stop: re.Match[str], language: str) -> bool:
     if language == "de" and _GERMAN_ORDINAL.search(before):
         return True
     number = _SMALL_NUMBER.search(before)
-    if number and _starts_sentence(stop.string, stop.end() - len(number[0]), language):  # an item of a list
+    if number and _starts_sentence(stop.string, stop.end() - len(number[0]), language):  # the number of a list item
         return True
     letters = re.search(r"\w+", after)
     word = letters[0] if letters else "A"
-    last_sentence: str = segment(language, before + word)[-1]
+    last_sentence: str = sentencex.segment(language, before + word)[-1]
     return last_sentence.strip() != word
 
 
 def is_decided(stop: re.Match[str]) -> bool:
-    """In a text that is still being written, whether all that `ends_sentence` looks at has come."""
-    return (stop if stop["wide"] else _next_word(stop)).end() < len(stop.string)
+    """Whether a text that is still being written already holds all that `ends_sentence` needs to judge `stop`."""
+    last_needed = stop if stop["wide"] else _next_word(stop)
+    return last_needed.end() < len(stop.string)
 
 
 def cut_outside(pattern: re.Pattern[str], text: str, cut: int) -> int:
-    """The cut, or the start of the pattern's match if the cut would fall inside one."""
+    """Returns `cut`, moved back to the start of a match of `pattern` if it falls inside one."""
     for match in pattern.finditer(text):
         if match.start() < cut < match.end():
             return match.start()
@@ -116,5 +126,5 @@ def _starts_sentence(text: str, place: int, language: str) -> bool:
 
 def _next_word(stop: re.Match[str]) -> re.Match[str]:
     word = _NEXT_WORD.match(stop.string, stop.end())
-    assert word  # the pattern can match nothing
+    assert word  # the pattern also matches the empty string
     return word

@@ -1,4 +1,7 @@
-"""What is to be said of a text that is still being written. Where its pieces begin and end changes nothing."""
+"""Turns text that is still being written into utterances to speak.
+
+The result does not depend on how the text is divided into the pieces that are fed.
+"""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +9,7 @@ from collections.abc import Iterator
 from omnirun.request.languages import detect_language, language_code
 from omnirun.request.sentences import LOOKAHEAD, NUMBER, STOP, cut_outside, ends_sentence, is_decided
 
-_REMEMBERED = 300  # characters of earlier utterances, which help to tell the language
+_CONTEXT_CHARACTERS = 300  # how much of the earlier utterances is kept, to help detect the language
 _MARK = re.compile(
     r"""
     (?P<reasoning>(?<!`)<think(?:ing)?>)
@@ -21,87 +24,128 @@ _MARK = re.compile(
     """,
     re.MULTILINE | re.VERBOSE,
 )
-_PASSED_UNTIL = {"reasoning": r"</think(?:ing)?>", "address": r"\)+|(?=\n)"}
-# Read backwards from the end: what the next piece could make into a mark, or into a longer one.
+# After a mark of one of these kinds, the text is skipped until the pattern matches.
+_SKIP_UNTIL = {"reasoning": r"</think(?:ing)?>", "address": r"\)+|(?=\n)"}
+# Matched against the reversed text. It finds an ending that the next piece could turn into a mark, or a longer mark.
 _UNDECIDED = re.compile(r"(?:[a-z/ ]{0,9}<|[\w+#-]{0,20}(?:```|~~~)|[-*_`#\[\]()|>~=+:!$\\ \t\r])*")
 
 
 class Unmarked:
-    """Takes out reasoning blocks and Markdown's marks."""
+    """Removes reasoning blocks and Markdown's marks from a text that arrives in pieces."""
 
     def __init__(self, *, in_reasoning: bool) -> None:
-        self._text = "\n"  # the last character that has been read, and those that wait
-        self._until = _PASSED_UNTIL["reasoning"] if in_reasoning else None
+        # The last character that was processed, which the patterns look behind at, and then the text that is held back.
+        self._text = "\n"
+        self._skip_until = _SKIP_UNTIL["reasoning"] if in_reasoning else None
 
     def feed(self, piece: str, *, last: bool) -> str:
-        text, at, said = self._text + piece, 1, []
+        """Returns the new text to speak. Unless this is the `last` piece, an ending that may be a mark is held back."""
+        text = self._text + piece
+        end = len(text)
         undecided = _UNDECIDED.match(text[:0:-1])
-        end = len(text) - (undecided.end() if undecided and not last else 0)
+        if undecided and not last:
+            end -= undecided.end()
+        at = 1
+        spoken = []
         while at < end:
-            mark = (re.compile(self._until) if self._until else _MARK).search(text, at)
-            found = mark is not None and mark.start() < end
-            if not self._until:
-                said.append(text[at : mark.start() if mark and found else end])
-            if not (mark and found):
+            pattern = re.compile(self._skip_until) if self._skip_until else _MARK
+            mark = pattern.search(text, at)
+            if mark is None or mark.start() >= end:
+                if not self._skip_until:
+                    spoken.append(text[at:end])
                 at = end
                 break
-            at, kind = mark.end(), mark.lastgroup or ""
-            self._until = _PASSED_UNTIL.get(kind)
-            said.append(mark[kind] if kind in ("escaped", "kept") else " " * (kind == "gap"))
+            if not self._skip_until:
+                spoken.append(text[at : mark.start()])
+            at = mark.end()
+            kind = mark.lastgroup or ""
+            self._skip_until = _SKIP_UNTIL.get(kind)
+            if kind in ("escaped", "kept"):
+                spoken.append(mark[kind])
+            elif kind == "gap":
+                spoken.append(" ")
         self._text = text[at - 1 :]
-        return "".join(said)
+        return "".join(spoken)
 
 
 class Utterances:
-    """Past `limit` bytes an utterance ends with its sentence, or failing that at a space, or else anywhere.
+    """Cuts a text that arrives in pieces into utterances.
 
-    Text that a cut could yet fall before is held back, until enough has come to decide.
+    Past `limit` bytes an utterance ends with its sentence or line, or failing that at a space, or else anywhere. Text
+    that may yet belong to the next utterance is held back, until enough has come to decide.
     """
 
     def __init__(self, limit: int, *, every_sentence: bool, language: str | None = None) -> None:
-        """`language` is the request's. Without one, the text before each full stop tells."""
-        self._limits = 0 if every_sentence else limit, limit * 4 // 3, limit * 3 // 2
+        """`language` is the request's. Without one, it is detected from the text before each full stop."""
+        # The sizes in bytes past which an utterance is cut at a sentence's end, at a space, and anywhere.
+        self._sentence_limit = 0 if every_sentence else limit
+        self._word_limit = limit * 4 // 3
+        self._hard_limit = limit * 3 // 2
         self._language = language_code(language)
-        self._earlier = ""  # the end of the utterances before this one
-        self._text, self._given = "", 0
+        self._earlier = ""  # the end of the utterances before the current one
+        self._text = ""  # all the text from the start of the current utterance
+        self._num_yielded = 0  # how many characters of `_text` have been yielded
 
     def feed(self, piece: str, *, last: bool) -> Iterator[tuple[str, bool]]:
-        """More of an utterance, and whether that ends it. One without a letter or a digit is left out."""
+        """Yields pairs of new text and whether that text ends its utterance.
+
+        An utterance without a letter or a digit is left out.
+        """
         self._text = (self._text + piece).lstrip()
         while self._text:
             end, is_cut = self._extent(last)
-            said = self._text[:end].rstrip()
-            if (self._given or any(map(str.isalnum, said))) and (is_cut or len(said) > self._given):
-                yield said[self._given :], is_cut
-                self._given = len(said)
+            utterance = self._text[:end].rstrip()
+            is_speakable = self._num_yielded > 0 or any(map(str.isalnum, utterance))
+            has_new_text = len(utterance) > self._num_yielded
+            if is_speakable and (is_cut or has_new_text):
+                yield utterance[self._num_yielded :], is_cut
+                self._num_yielded = len(utterance)
             if not is_cut:
                 return
-            self._earlier = f"{self._earlier}{said} "[-_REMEMBERED:]
-            self._text, self._given = self._text[end:].lstrip(), 0
+            self._earlier = f"{self._earlier}{utterance} "[-_CONTEXT_CHARACTERS:]
+            self._text = self._text[end:].lstrip()
+            self._num_yielded = 0
 
     def _extent(self, last: bool) -> tuple[int, bool]:
-        """How much of the text is sure to belong to this utterance, and whether the utterance ends there."""
-        text, encoded = self._text, self._text.encode()
-        if len(encoded) <= self._limits[0]:
+        """Returns how many characters are sure to belong to the current utterance, and whether it ends there."""
+        text = self._text
+        encoded = text.encode()
+        if len(encoded) <= self._sentence_limit:
             return len(text), last
-        sentence, word, anywhere = (len(encoded[:size].decode(errors="ignore")) for size in self._limits)
-        spaced = re.sub(r"\s", " ", text[: anywhere + LOOKAHEAD])
-        is_cut = last or len(spaced) == anywhere + LOOKAHEAD
-        end = _forced_cut(spaced, word, anywhere) if is_cut else word
-        if (line_end := text.find("\n", sentence, end) + 1) and line_end < len(text):
-            end, is_cut = line_end, True
+        # The three limits, in characters.
+        sentence_limit = _characters_within(encoded, self._sentence_limit)
+        word_limit = _characters_within(encoded, self._word_limit)
+        hard_limit = _characters_within(encoded, self._hard_limit)
+
+        # Start from the latest cut, which is a forced one. An earlier end of a line or a sentence then replaces it.
+        spaced = re.sub(r"\s", " ", text[: hard_limit + LOOKAHEAD])
+        is_cut = last or len(spaced) == hard_limit + LOOKAHEAD
+        end = _forced_cut(spaced, word_limit, hard_limit) if is_cut else word_limit
+        newline = text.find("\n", sentence_limit, end)
+        if newline != -1 and newline + 1 < len(text):
+            end = newline + 1
+            is_cut = True
         for stop in STOP.finditer(spaced):
-            if not sentence < stop.end() <= end:
+            if not sentence_limit < stop.end() <= end:
                 continue
             if not (last or is_decided(stop)):
                 return stop.end(), False
-            if ends_sentence(stop, self._language or detect_language(self._earlier + spaced[: stop.end()])):
+            language = self._language or detect_language(self._earlier + spaced[: stop.end()])
+            if ends_sentence(stop, language):
                 return stop.end(), True
         return end, is_cut
 
 
+def _characters_within(encoded: bytes, size: int) -> int:
+    """Returns how many whole characters the first `size` bytes of UTF-8 hold."""
+    return len(encoded[:size].decode(errors="ignore"))
+
+
 def _forced_cut(text: str, earliest: int, latest: int) -> int:
-    """After the first space between the two places, or else as late as may be. Neither is inside a number."""
+    """Returns a cut after the first space between `earliest` and `latest`, or else as late as possible.
+
+    The cut falls inside a number only if that number covers the whole range.
+    """
     for cut in range(earliest + 1, latest + 1):
         if text[cut - 1] == " " and cut_outside(NUMBER, text, cut) == cut:
             return cut
