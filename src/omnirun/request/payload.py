@@ -1,4 +1,4 @@
-"""Tensors that come with a request: as they are, or serialized so that they fit in JSON."""
+"""Reads the tensors that come with a request, whether given directly or serialized for JSON."""
 
 import hashlib
 import math
@@ -23,7 +23,7 @@ class _Payload(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def to_tensor(name: str, value: object) -> Tensor:
-    """A contiguous copy on the host."""
+    """Copies a tensor, an array, nested lists or a serialized tensor into a contiguous CPU tensor."""
     if isinstance(value, Mapping):
         return _deserialize(name, value)
     try:
@@ -40,7 +40,7 @@ def raw_bytes(tensor: Tensor) -> bytes:
 
 
 def flatten_information(values: object, prefix: str = "") -> dict[str, Any]:
-    """`additional_information` as tensors, lists and scalars under dotted keys. None values vanish."""
+    """Flattens `additional_information` into tensors, lists and scalars under dotted keys. None values are dropped."""
     if not isinstance(values, Mapping) or not all(isinstance(key, str) for key in values):
         raise RequestError("additional_information must be a mapping with string keys.")
     if not prefix and values.keys() == {"entries"}:  # vLLM-Omni's wire form
@@ -68,27 +68,30 @@ def flatten_information(values: object, prefix: str = "") -> dict[str, Any]:
 
 
 def digest(information: Mapping[str, Any]) -> bytes:
-    described = [
-        (
-            key,
-            (value.dtype, value.shape, hashlib.sha256(raw_bytes(value)).digest())
-            if isinstance(value, Tensor)
-            else value,
-        )
-        for key, value in sorted(information.items())
-    ]
-    return hashlib.sha256(ascii(described).encode()).digest() if described else b""
+    """Returns a hash of flattened information that covers each tensor's contents, or no bytes if there is none."""
+    if not information:
+        return b""
+    described = []
+    for key, value in sorted(information.items()):
+        if isinstance(value, Tensor):
+            content_hash = hashlib.sha256(raw_bytes(value)).digest()
+            described.append((key, (value.dtype, value.shape, content_hash)))
+        else:
+            described.append((key, value))
+    return hashlib.sha256(ascii(described).encode()).digest()
 
 
 def _deserialize(name: str, fields: Mapping[str, Any]) -> Tensor:
+    unprefixed = {str(key).removeprefix("tensor_"): value for key, value in fields.items()}
     try:
-        payload = conform(name, {str(key).removeprefix("tensor_"): value for key, value in fields.items()}, _Payload)
+        payload = conform(name, unprefixed, _Payload)
     except ValueError as error:
         raise RequestError(str(error)) from None
     dtype = vars(torch).get(payload.dtype.removeprefix("torch."))
     if not isinstance(dtype, torch.dtype) or str(dtype).startswith("torch.q"):  # a quantized tensor is not just bytes
         raise RequestError(f"{name} has an unknown dtype. Use a name from torch, such as float32 or bfloat16.")
-    if len(payload.data) != (size := math.prod(payload.shape) * dtype.itemsize):
+    size = math.prod(payload.shape) * dtype.itemsize
+    if len(payload.data) != size:
         raise RequestError(f"{name} has {len(payload.data)} bytes, but {payload.shape} of {dtype} takes {size}.")
     flat = torch.frombuffer(bytearray(payload.data), dtype=dtype) if size else torch.empty(0, dtype=dtype)
     try:

@@ -1,4 +1,4 @@
-"""Recordings: of a voice to clone, or for a model to listen to."""
+"""Reads and checks recordings: a voice to clone, or audio input for a model."""
 
 import contextlib
 import functools
@@ -19,11 +19,14 @@ from omnirun.request.result import Samples
 if TYPE_CHECKING:
     import av
 
-_MIN_RATE, _MAX_RATE, _MAX_CHANNELS = 1000, 192_000, 8
-_MAX_VALUES = 60 * _MAX_RATE * _MAX_CHANNELS  # in all channels; a small file can decode to any number
+_MIN_RATE = 1000
+_MAX_RATE = 192_000
+_MAX_CHANNELS = 8
+# The most samples to decode, summed over the channels. A small file can decode to any number of them.
+_MAX_VALUES = 60 * _MAX_RATE * _MAX_CHANNELS
 _SILENT = 1e-4  # -80 dBFS
 _VORBIS_BLOCK = 4096  # the most samples that a packet holds
-_CANCELLED = 0.05  # channels that keep less of their energy than this when added have opposite signs
+_CANCELLED = 0.05  # channels have opposite signs if their sum keeps less than this share of their energy
 # FFmpeg's names for the containers that hold their own sound. Playlists and scripts, which name other files and URLs,
 # must stay off this list, because a recording may be a stranger's upload.
 _CONTAINERS = "wav,w64,aiff,au,caf,nistsphere,voc,ircam,flac,mp3,aac,amr,ogg,mov,matroska,asf,avi"
@@ -31,6 +34,8 @@ _CONTAINERS = "wav,w64,aiff,au,caf,nistsphere,voc,ircam,flac,mp3,aac,amr,ogg,mov
 
 @attrs.frozen(eq=False)
 class Reference:
+    """A decoded recording, at its original sample rate."""
+
     samples: Samples = attrs.field(repr=False)  # mono
     rate: int
 
@@ -40,61 +45,64 @@ class Reference:
 
 
 def read_reference(source: object) -> Reference:
-    """A voice to clone."""
-    reference = _read(source, "ref_audio", 0.25, 60)
+    """Reads the recording of a voice to clone. Raises RequestError."""
+    reference = _read(source, "ref_audio", min_seconds=0.25, max_seconds=60)
     if np.abs(reference.samples).max() < _SILENT:
         raise RequestError("ref_audio is silent. Give a recording of speech.")
     return reference
 
 
 def read_recording(source: object) -> Reference:
-    """Something to listen to."""
-    return _read(source, "audio", 0.05, 900)
+    """Reads one recording of a request's `audio` input. Raises RequestError."""
+    return _read(source, "audio", min_seconds=0.05, max_seconds=900)
 
 
 def recordings(audio: object) -> list[object]:
-    """The `audio` field, which is one recording or a list of them."""
+    """Returns a request's `audio` field as a list. The field holds one recording or a list of them."""
     match audio:
         case None:
             return []
-        case (_, int() | np.integer()):
+        case (_, int() | np.integer()):  # one recording, as (samples, rate)
             return [audio]
     return list(audio) if isinstance(audio, list | tuple) else [audio]
 
 
-def _read(source: object, name: str, shortest: float, longest: int) -> Reference:
-    """From a path, a file's bytes, or (samples, rate). Raises RequestError."""
+def _read(source: object, name: str, min_seconds: float, max_seconds: int) -> Reference:
+    """Reads a path, a file's bytes, or (samples, rate). `name` is the field to blame in a RequestError."""
     match source:
         case str() | os.PathLike():
-            if not (path := user_path(source)).is_file():
+            path = user_path(source)
+            if not path.is_file():
                 raise RequestError(f"{name} {str(path)[:300]!r} is not a file. Give the path of a recording.")
             with path.open("rb") as file:
-                samples, rate = _decode(file, name, longest)
+                samples, rate = _decode(file, name, max_seconds)
         case bytes():
             with tempfile.TemporaryFile() as copy:
                 copy.write(source)
                 copy.seek(0)
-                samples, rate = _decode(copy, name, longest)
+                samples, rate = _decode(copy, name, max_seconds)
         case (values, int() | np.integer() as given_rate):
-            samples, rate = _by_channel(values, name), int(given_rate)
+            samples = _channels_last(values, name)
+            rate = int(given_rate)
         case _:
             raise RequestError(f"{name} must be a path, the bytes of an audio file, or (samples, sample rate).")
-    longest = _allowed_seconds(name, samples.shape[1], rate, longest)
-    if not shortest <= (seconds := len(samples) / rate) <= longest:
-        length = f"over {longest}" if seconds > longest else f"{seconds:.2f}"
-        raise RequestError(f"{name} lasts {length} s. Give {shortest} to {longest} s of speech.")
+    max_seconds = _allowed_seconds(name, samples.shape[1], rate, max_seconds)
+    seconds = len(samples) / rate
+    if not min_seconds <= seconds <= max_seconds:
+        length = f"over {max_seconds}" if seconds > max_seconds else f"{seconds:.2f}"
+        raise RequestError(f"{name} lasts {length} s. Give {min_seconds} to {max_seconds} s of speech.")
     mono = _mixed_down(samples)
     if not np.isfinite(mono).all():
         raise RequestError(f"{name} holds samples that are not numbers. Export it again.")
     return Reference(mono, rate)
 
 
-def _decode(file: BinaryIO, name: str, longest: int) -> tuple[Samples, int]:
-    """The first audio track as [samples, channels], and its rate. Decoding stops just past the limit on length."""
+def _decode(file: BinaryIO, name: str, max_seconds: int) -> tuple[Samples, int]:
+    """Returns the first audio track as [samples, channels], and its rate. Decoding stops just past `max_seconds`."""
     import av
 
-    # FFmpeg gets a descriptor and no other protocol, so it can open nothing else. It would swallow Ctrl-C in the
-    # callbacks of a Python file.
+    # FFmpeg gets a file descriptor and no other protocol, so it can open nothing else. A Python file object would not
+    # do, because FFmpeg swallows a Ctrl-C that arrives in its callbacks.
     options = {
         "fd": str(file.fileno()),
         "protocol_whitelist": "fd",
@@ -105,13 +113,13 @@ def _decode(file: BinaryIO, name: str, longest: int) -> tuple[Samples, int]:
         with av.open("fd:", container_options=options, metadata_errors="ignore") as container:
             if not container.streams.audio:
                 raise RequestError(f"{name} has no audio track. Give a recording of speech.")
-            samples, rate = _gathered(_frames(container), name, longest)
+            samples, rate = _join_frames(_frames(container), name, max_seconds)
             stream = container.streams.audio[0]
             is_vorbis = (container.format.name, stream.codec_context.name) == ("ogg", "vorbis")
-            stated = stream.duration or 0
+            stated_length = stream.duration or 0
             # FFmpeg leaves the last block's padding on a Vorbis stream that fits in one Ogg page.
-            if is_vorbis and stated and 0 < len(samples) - stated < _VORBIS_BLOCK:
-                samples = samples[:stated]
+            if is_vorbis and stated_length and 0 < len(samples) - stated_length < _VORBIS_BLOCK:
+                samples = samples[:stated_length]
             return samples, rate
     except (av.FFmpegError, EOFError):
         raise RequestError(
@@ -120,40 +128,45 @@ def _decode(file: BinaryIO, name: str, longest: int) -> tuple[Samples, int]:
 
 
 def _frames(container: "av.container.InputContainer") -> Iterator["av.AudioFrame"]:
-    """Raises EOFError if a part of the sound is known to be missing."""
+    """Yields the first audio track's frames. Raises EOFError if a part of the sound is known to be missing."""
     import av
 
-    stream, kind = container.streams.audio[0], container.format.name
+    stream = container.streams.audio[0]
+    kind = container.format.name
     length = 0
     for packet in container.demux(stream):
         try:
             frames = stream.decode(packet)
         except av.InvalidDataError:
-            if kind in ("mp3", "aac", "wav"):  # a tag, some padding or half a last sample arrives as a packet of sound
+            # In these formats a tag, some padding or half of a last sample can arrive as an audio packet.
+            if kind in ("mp3", "aac", "wav"):
                 continue
             raise
         length += sum(frame.samples for frame in frames)
         yield from frames
-    if kind == "flac" and length < (stream.duration or 0):  # FFmpeg passes over a damaged stretch without an error
+    if kind == "flac" and length < (stream.duration or 0):  # FFmpeg skips a damaged stretch without an error
         raise EOFError
 
 
-def _gathered(frames: Iterable["av.AudioFrame"], name: str, longest: int) -> tuple[Samples, int]:
+def _join_frames(frames: Iterable["av.AudioFrame"], name: str, max_seconds: int) -> tuple[Samples, int]:
     import av
 
     to_floats = av.AudioResampler(format="flt")  # interleaved, with the same channels and rate
     values = bytearray()
-    channels, rate, length = 0, 0, 0
+    channels = 0
+    rate = 0
+    length = 0
     for frame in frames:
         if not length:
-            channels, rate = frame.layout.nb_channels, frame.sample_rate
-            longest = _allowed_seconds(name, channels, rate, longest)
+            channels = frame.layout.nb_channels
+            rate = frame.sample_rate
+            max_seconds = _allowed_seconds(name, channels, rate, max_seconds)
         if (frame.layout.nb_channels, frame.sample_rate) != (channels, rate):
             raise RequestError(f"{name} changes its rate or its channels part of the way through. Export it again.")
         for converted in to_floats.resample(frame):
             values += converted.to_ndarray().tobytes()
         length += frame.samples
-        if length > longest * rate:
+        if length > max_seconds * rate:
             break
     if not length:
         raise RequestError(f"{name} holds no sound. Give a recording of speech.")
@@ -162,19 +175,22 @@ def _gathered(frames: Iterable["av.AudioFrame"], name: str, longest: int) -> tup
 
 @functools.cache
 def _audio_decoders() -> str:
-    """Given any others, FFmpeg would decode a video's first pictures, of whatever size, while it opens the file."""
+    """Returns the names of FFmpeg's audio decoders, as a whitelist.
+
+    If other decoders were allowed, FFmpeg would decode a video's first pictures, of any size, while it opens the file.
+    """
     import av
 
     names = []
     for name in av.codecs_available:
-        with contextlib.suppress(ValueError):  # it is only an encoder
+        with contextlib.suppress(ValueError):  # raised for a codec that can only encode
             if av.Codec(name, "r").type == "audio":
                 names.append(name)
     return ",".join(names)
 
 
 def _mixed_down(samples: Samples) -> Samples:
-    """The mean of the channels, or the loudest of them if a miswired microphone has made them cancel out."""
+    """Returns the mean of the channels, or the loudest channel if a miswired microphone has made them cancel out."""
     mean: Samples = samples.mean(1)
     energies = np.einsum("sc,sc->c", samples, samples)
     energy_of_sum = np.einsum("s,s->", mean, mean) * len(energies) ** 2
@@ -183,18 +199,23 @@ def _mixed_down(samples: Samples) -> Samples:
     return mean
 
 
-def _by_channel(values: object, name: str) -> Samples:
+def _channels_last(values: object, name: str) -> Samples:
+    """Returns the values as [samples, channels]. Of two dimensions, the shorter is taken to be the channels."""
     samples = to_tensor(name, values)
     if not samples.is_floating_point() or samples.dim() not in (1, 2):
         raise RequestError(f"{name}'s samples must be floats from -1 to 1, in one or two dimensions.")
-    samples = samples[:, None] if samples.dim() == 1 else samples
-    return (samples.T if len(samples) < samples.shape[1] else samples).float().numpy()
+    if samples.dim() == 1:
+        samples = samples[:, None]
+    if len(samples) < samples.shape[1]:
+        samples = samples.T
+    return samples.float().numpy()
 
 
-def _allowed_seconds(name: str, channels: int, rate: int, longest: int) -> int:
+def _allowed_seconds(name: str, channels: int, rate: int, max_seconds: int) -> int:
+    """Checks the channel count and the rate. Returns `max_seconds`, lowered if needed to stay within _MAX_VALUES."""
     if not (_MIN_RATE <= rate <= _MAX_RATE and 0 < channels <= _MAX_CHANNELS):
         raise RequestError(
             f"{name} has {channels} channels at {rate} Hz. "
             f"Give at most {_MAX_CHANNELS}, at {_MIN_RATE:,} to {_MAX_RATE:,} Hz."
         )
-    return min(longest, _MAX_VALUES // (channels * rate))
+    return min(max_seconds, _MAX_VALUES // (channels * rate))

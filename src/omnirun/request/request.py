@@ -26,22 +26,17 @@ CLONING_FIELDS = ("ref_audio", "ref_text", "clone", "speaker_embedding")
 VOICE_FIELDS = ("voice", "ref_audio", "speaker_embedding")
 TALKER_FIELDS = ("mtp", "voice", "language", "instructions", "text_layout", "split", "audio_format", *CLONING_FIELDS)
 _FILE_FIELDS = ("text_file", "ref_audio", "audio")
-_PAYLOAD_FIELDS = (
-    "prompt_embeds",
-    "audio",
-    "talker",
-    "additional_information",
-    "ref_audio",
-    "speaker_embedding",
-)  # checked where they are read
+# These fields are checked by the code that reads them, and not against their annotations.
+_PAYLOAD_FIELDS = ("prompt_embeds", "audio", "talker", "additional_information", "ref_audio", "speaker_embedding")
+# These fields hold a user's content, so `repr` shows only their size.
 _PRIVATE_FIELDS = (
     *PROMPT_FIELDS,
     *("instructions", "stop", "stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words"),
     *("json_schema", "regex", "ref_audio", "ref_text", "speaker_embedding", "additional_information"),
     *("audio", "talker"),
 )
-_MOST_ENTRIES = {
-    # More than any vocabulary of the supported families holds.
+_MAX_ENTRIES = {
+    # This limit is larger than the vocabulary of any supported family.
     **dict.fromkeys(("stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words"), 300_000),
     "messages": 50_000,
     "audio": 1000,
@@ -116,26 +111,33 @@ class Request:
 
     def __repr__(self) -> str:
         """Shows the length of a user's text and tokens, never their content."""
-        shown = (
-            f"{name}={_size(value) if name in _PRIVATE_FIELDS else repr(value)}"
-            for name, value in given_fields(self).items()
-        )
+        shown = []
+        for name, value in given_fields(self).items():
+            summary = _size(value) if name in _PRIVATE_FIELDS else repr(value)
+            shown.append(f"{name}={summary}")
         return f"Request({', '.join(shown)})"
 
 
 _FIELDS = attrs.fields_dict(Request)
 _PLAIN_TYPES = {name: field.type for name, field in _FIELDS.items()} | {"text_file": str}
-PROBE = Request(token_ids=[0], max_tokens=1)  # the least that any model can run
+PROBE = Request(token_ids=[0], max_tokens=1)  # the smallest request that every model can run
 
 
 def given_fields(request: Request) -> dict[str, Any]:
-    return {name: value for name in _FIELDS if (value := getattr(request, name)) is not None}
+    """Returns the request's fields that are not None."""
+    fields = {}
+    for name in _FIELDS:
+        value = getattr(request, name)
+        if value is not None:
+            fields[name] = value
+    return fields
 
 
 def validated(request: Request) -> Request:
-    """The same request in plain Python values of the declared types."""
+    """Checks every field, and returns the request in plain Python values of the declared types. Raises RequestError."""
     try:
-        values = {name: _validated_field(name, value) for name, value in lifted(given_fields(request)).items()}
+        fields = lifted(given_fields(request))
+        values = {name: _validated_field(name, value) for name, value in fields.items()}
         mtp = _without_none(values.pop("mtp", {}))
         for name in mtp:
             if name not in _MTP_FIELDS:
@@ -143,7 +145,8 @@ def validated(request: Request) -> Request:
             mtp[name] = conform(f"mtp.{name}", mtp[name], _MTP_FIELDS[name])
     except ValueError as error:
         raise RequestError(str(error)) from None
-    if isinstance(audio := values.get("audio"), list | tuple) and not audio:
+    audio = values.get("audio")
+    if isinstance(audio, list | tuple) and not audio:
         del values["audio"]
     if "talker" in values:
         values["talker"] = _talker_fields(values["talker"])
@@ -151,61 +154,76 @@ def validated(request: Request) -> Request:
 
 
 def _validated_field(name: str, value: Any) -> Any:
-    _check_entries(name, value)  # before the work that grows with them
+    _check_entries(name, value)  # this comes first, because the work below grows with the number of entries
     if name in _PAYLOAD_FIELDS:
         return value
-    if name == "logit_bias":  # `_plain` would spell out every key, which is most of the time for a large one
+    if name == "logit_bias":
+        # Try without `_plain`, which turns every key into a string. That takes most of the time for a large mapping.
         with contextlib.suppress(ValueError):
             return conform(name, value, _PLAIN_TYPES[name])
     plain = _plain(name, value)
-    _check_entries(name, plain)  # an array has only now become a list
+    _check_entries(name, plain)  # check again, because `_plain` may have turned an array into a list
     return conform(name, plain, _PLAIN_TYPES[name])
 
 
 def _check_entries(name: str, value: object) -> None:
-    if name in _MOST_ENTRIES and isinstance(value, list | tuple | set | dict) and len(value) > _MOST_ENTRIES[name]:
-        raise ValueError(f"{name} has {len(value):,} entries, and the limit is {_MOST_ENTRIES[name]:,}. Give fewer.")
+    limit = _MAX_ENTRIES.get(name)
+    if limit is not None and isinstance(value, list | tuple | set | dict) and len(value) > limit:
+        raise ValueError(f"{name} has {len(value):,} entries, and the limit is {limit:,}. Give fewer.")
 
 
 def lifted(fields: dict[str, Any]) -> dict[str, Any]:
-    """A field that only a talker has means the same inside `talker` as beside it."""
-    if not isinstance(talker := fields.get("talker"), Mapping):
+    """Moves the fields that only a talker has from `talker` to the top level, where they mean the same."""
+    talker = fields.get("talker")
+    if not isinstance(talker, Mapping):
         return fields
-    own = {name: value for name, value in _without_none(talker).items() if name in TALKER_FIELDS}
-    return {**fields, **own, "talker": {name: value for name, value in talker.items() if name not in own}}
+    moved = {name: value for name, value in _without_none(talker).items() if name in TALKER_FIELDS}
+    remaining = {name: value for name, value in talker.items() if name not in moved}
+    return {**fields, **moved, "talker": remaining}
 
 
 def _talker_fields(values: object) -> dict[str, Any] | None:
+    """Validates the `talker` field. Returns the settings in it, or None if it has none."""
     if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
         raise RequestError("talker must be a mapping of request fields, such as {'temperature': 0.7}.")
     try:
         fields = given_fields(validated(Request(**values)))
     except RequestError as error:
         raise RequestError(f"talker: {error}") from None
-    for name in sorted(fields.keys() & {*PROMPT_FIELDS, "id", "audio", "talker"}):
-        raise RequestError(f"talker cannot have {name}. It speaks the answer to the request.")
+    if forbidden := fields.keys() & {*PROMPT_FIELDS, "id", "audio", "talker"}:
+        raise RequestError(f"talker cannot have {min(forbidden)}. It speaks the answer to the request.")
     return fields or None
 
 
 def with_files(fields: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
-    """With each path among them changed."""
+    """Returns a copy of the fields in which `change` has been applied to every file path that is a string."""
 
     def changed(value: object) -> object:
         return change(value) if isinstance(value, str) else value
 
-    files = {name: value for name, value in fields.items() if name in _FILE_FIELDS}
-    return fields | {name: [*map(changed, x)] if isinstance(x, list) else changed(x) for name, x in files.items()}
+    result = dict(fields)
+    for name, value in fields.items():
+        if name in _FILE_FIELDS:
+            result[name] = [changed(item) for item in value] if isinstance(value, list) else changed(value)
+    return result
 
 
 def with_defaults(request: Request, defaults: Request) -> Request:
+    """Fills the request's unset fields from `defaults`. The settings in `mtp` and `talker` are merged one by one."""
     mtp = {**(defaults.mtp or {}), **(request.mtp or {})}
-    inherited, given = given_fields(defaults), given_fields(request)
-    if request.json_schema is not None or request.regex is not None:  # a grammar of either kind replaces the other
+    inherited = given_fields(defaults)
+    given = given_fields(request)
+    # A grammar of either kind replaces the default grammar of both kinds.
+    if request.json_schema is not None or request.regex is not None:
         inherited |= {"json_schema": None, "regex": None}
-    if given.keys() & VOICE_FIELDS:  # and so does a voice, with its recording's words
-        inherited |= dict.fromkeys(VOICE_FIELDS) | ({} if defaults.ref_audio is None else {"ref_text": None})
+    # A voice of any kind replaces the default voice, together with the transcript of that voice's recording.
+    if given.keys() & VOICE_FIELDS:
+        inherited |= dict.fromkeys(VOICE_FIELDS)
+        if defaults.ref_audio is not None:
+            inherited["ref_text"] = None
     if request.talker and defaults.talker:
-        given["talker"] = given_fields(with_defaults(Request(**request.talker), Request(**defaults.talker)))
+        talker = with_defaults(Request(**request.talker), Request(**defaults.talker))
+        given["talker"] = given_fields(talker)
     return Request(**{**inherited, **given, "mtp": mtp or None})
 
 
@@ -221,13 +239,14 @@ def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(name: str, value: Any) -> Any:
-    """Turns NumPy and torch values into Python's own."""
+    """Converts paths and NumPy and torch values to Python's built-in types. Raises ValueError."""
     if isinstance(value, bytes):
         raise ValueError(f"{name}: decode the bytes first")
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     try:
         plain = msgspec.to_builtins(value, str_keys=True, enc_hook=lambda array: array.tolist())
-        msgspec.json.encode(plain)
+        msgspec.json.encode(plain)  # raises for a string that is not valid Unicode
     except UnicodeEncodeError:
         raise ValueError(f"{name} is not valid Unicode. Pass it as UTF-8.") from None
     except (AttributeError, TypeError):

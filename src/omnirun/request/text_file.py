@@ -1,4 +1,4 @@
-"""A prompt that is a file."""
+"""Reads the prompt of a request that gives a `text_file`."""
 
 import re
 
@@ -7,7 +7,7 @@ from omnirun.files import user_path
 
 MAX_CHARACTERS = 5_000_000
 _TIME = r"\d+:\d\d(?::\d\d)?[.,]\d+"
-# How a file begins that is text, but not only words. Its name may say nothing: editors save RTF as `notes.txt`.
+# How each markup format begins. A file's name is no guide to its format: editors save RTF as `notes.txt`.
 _FORMATS = {
     "RTF": r"\{\\rtf",
     "WebVTT subtitles": r"WEBVTT\b",
@@ -24,12 +24,15 @@ _BINARY_FORMATS = {b"%PDF-": "PDF", b"PK\3\4": "DOCX, ODT, EPUB or another ZIP f
 
 
 def read_text_file(name: str) -> str:
-    if not (path := user_path(name)).is_file():
+    """Returns the text of a UTF-8 file. Raises RequestError if it is unreadable, binary, empty or too long."""
+    path = user_path(name)
+    if not path.is_file():
         raise RequestError(f"text_file {name[:300]!r} is not a file. Give the path of a text file.")
     try:
         with path.open(encoding="utf-8-sig") as file:
-            if "\0" in (text := file.read(MAX_CHARACTERS + 1)):  # UTF-16 without a byte order mark
-                raise UnicodeError
+            text = file.read(MAX_CHARACTERS + 1)
+        if "\0" in text:  # UTF-16 without a byte order mark can decode as UTF-8 with NULs
+            raise UnicodeError
     except UnicodeError:
         with path.open("rb") as binary:
             start = binary.read(8)
@@ -47,20 +50,27 @@ def read_text_file(name: str) -> str:
 
 
 def spoken_text(name: str, text: str) -> str:
-    """What a talker is to say of a file's text. A language model gets the text as it is, markup included."""
-    # Files that were joined keep their byte order marks, and the earlier one may have had no last line end.
+    """Returns a file's text as a talker is to speak it. Raises RequestError if the text is markup.
+
+    This is only for talkers. A language model gets the text as it is, markup included.
+    """
+    # Concatenated files keep their byte order marks. One after a sentence becomes a space, because the earlier file may
+    # have ended without a newline.
     text = re.sub(r"(?<=[.!?])\ufeff", " ", text).replace("\ufeff", "")
     kind = markup_format(text)
-    is_markdown = name.lower().endswith((".md", ".markdown"))  # which may well begin with an HTML tag
+    is_markdown = name.lower().endswith((".md", ".markdown"))  # Markdown may well begin with an HTML tag
     if kind and not (is_markdown and kind == "HTML"):
         raise _not_plain(name, kind)
     return text
 
 
 def markup_format(text: str) -> str | None:
-    """The name of the text's format, or None for plain text."""
+    """Returns the name of the text's markup format, or None for plain text."""
     start = text.lstrip()[:1000]
-    return next((kind for kind, pattern in _FORMATS.items() if re.match(pattern, start)), None)
+    for kind, pattern in _FORMATS.items():
+        if re.match(pattern, start):
+            return kind
+    return None
 
 
 def _not_plain(name: str, kind: str) -> RequestError:

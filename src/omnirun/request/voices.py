@@ -1,4 +1,4 @@
-"""Named voices. A file holds the recording itself, so it serves every checkpoint that can clone."""
+"""Saved voices. A voice's file holds the recording itself, so it works with every checkpoint that can clone."""
 
 import os
 import unicodedata
@@ -18,12 +18,14 @@ FORMAT_VERSION = 1
 
 @attrs.frozen
 class Voice:
-    source: Reference | Tensor  # or else one checkpoint's speaker embedding
+    """A voice to clone, as it is saved."""
+
+    source: Reference | Tensor  # a recording, or a speaker embedding that suits only one checkpoint
     text: str | None  # what the recording says
 
 
 class VoiceFolder:
-    """Its methods raise RequestError."""
+    """A folder of saved voices, one safetensors file each. Names ignore case. Its methods raise RequestError."""
 
     def __init__(self, path: str | None) -> None:
         default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "omnirun" / "voices"
@@ -36,17 +38,23 @@ class VoiceFolder:
         return self._files().get(_folded(name))
 
     def save(self, name: str, voice: Voice, *, overwrite: bool, notes: Mapping[str, str | None] | None = None) -> Path:
-        if not files.can_name_a_file(stem := _folded(name)):
+        """Saves the voice, with `notes` in the file's metadata. Returns the file's path."""
+        stem = _folded(name)
+        if not files.can_name_a_file(stem):
             raise RequestError(f"this voice's name cannot name a file. {files.NAME_RULE}")
         taken = f"there is already a voice {name!r}. Choose another name, or set overwrite."
-        if path := self.find(name):
+        path = self.find(name)
+        if path:
             _refuse_other_tensors(path)
             if not overwrite:
                 raise RequestError(taken)
         metadata = {"format_version": str(FORMAT_VERSION)}
-        metadata |= {key: text for key, text in {**(notes or {}), "ref_text": voice.text}.items() if text}
-        if isinstance(source := voice.source, Reference):
-            tensors, metadata["sample_rate"] = {"audio": source.samples}, str(source.rate)
+        texts = {**(notes or {}), "ref_text": voice.text}
+        metadata |= {key: text for key, text in texts.items() if text}
+        source = voice.source
+        if isinstance(source, Reference):
+            tensors = {"audio": source.samples}
+            metadata["sample_rate"] = str(source.rate)
         else:
             tensors = {"speaker_embedding": source.float().numpy()}
         files.make_folder(self.path)
@@ -62,7 +70,8 @@ class VoiceFolder:
         try:
             with safetensors.safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
-                if (version := int(metadata["format_version"])) <= FORMAT_VERSION:
+                version = int(metadata["format_version"])
+                if version <= FORMAT_VERSION:
                     if "sample_rate" not in metadata:
                         return Voice(file.get_tensor("speaker_embedding").clone(), None)
                     recording = file.get_tensor("audio"), int(metadata["sample_rate"])
@@ -83,12 +92,15 @@ class VoiceFolder:
         raise RequestError(f"unknown voice {name!r}. The saved voices are: {', '.join(self.names()) or '(none)'}.")
 
     def _files(self) -> dict[str, Path]:
-        """A name is only ever looked up here, never joined to a path."""
+        """Returns the files by folded name. A user's name is looked up here, so it cannot point outside the folder."""
         return {_folded(path.stem): path for path in self.path.glob("*.safetensors")}
 
 
 def _refuse_other_tensors(path: Path) -> None:
-    """The folder may also hold weights or a job's exports. A damaged file passes, so that it can be saved again."""
+    """Raises RequestError if the file is not a voice, since the folder may also hold weights or a job's exports.
+
+    A damaged file passes, so that its voice can be saved again.
+    """
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
