@@ -8,7 +8,7 @@ import omnirun.parts
 ROOT = Path(__file__).parents[1]
 # Each may import only those after it.
 ORDER = (
-    "__main__ cli __init__ tasks serve engine parts runner scheduler models kernels request "
+    "__main__ cli __init__ testing tasks serve engine parts runner scheduler models kernels request "
     "compose presets threads machine resources disk_cache files checking errors version"
 )
 

@@ -18,7 +18,7 @@ from omnirun import Request, machine
 from omnirun.compose import compose
 from omnirun.engine.startup.assemble import assemble
 from omnirun.engine.startup.config import EngineConfig
-from omnirun.engine.step.request_state import RequestState
+from omnirun.engine.step.protocols import Submission
 from omnirun.runner.compile import aot
 
 # So small that the engine's own work is most of the time.
@@ -96,7 +96,7 @@ def planning(rounds: int) -> Iterator[str]:
     loop.runner.prepare = timed(loop.runner.prepare, spent)
     for length in range(16, 32):  # some request crosses a block's border in every step
         prepared = (loop.input_processor.plan(request, "") for request in prompts(16, length, max_tokens=64 * rounds))
-        loop.add(RequestState(request, loop.input_processor.model, 0, bool, streams=False) for request in prepared)
+        loop.add(Submission(request=request, deliver=bool) for request in prepared)
     for _ in range(32 + 16 * rounds):
         loop.step()
     assert len(loop.scheduler._running) == 256

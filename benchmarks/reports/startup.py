@@ -99,7 +99,7 @@ def save_random_checkpoint(preset: str, folder: Path) -> None:
         return taken.setdefault(weights, {}).setdefault(name, take(weights, name, shape))
 
     with mock.patch.object(RandomWeights, "take", record):
-        load_model(config, Backend(device=torch.device("meta"), dtype=torch.float32), speaks=True)
+        load_model(config, Backend(device=torch.device("meta"), dtype=torch.float32), has_mtp_head=True)
     talker, codec = taken.values()
     (folder / "speech_tokenizer").mkdir(parents=True)
     save_file(talker, folder / "model.safetensors")

@@ -1,105 +1,67 @@
-"""pytest-benchmark suites for the step and its units, at the presets' dimensions with random weights."""
+"""pytest-benchmark suites for the step and its parts, at the presets' dimensions with random weights.
+
+They use only public names, so any of them can be copied to time a part of your own.
+"""
 
 import os
 import shlex
 
 import pytest
-import torch
 
-from omnirun import Request
-from omnirun.compose import compose
-from omnirun.engine.startup.assemble import assemble
-from omnirun.engine.startup.config import EngineConfig
-from omnirun.engine.step.loop import abort
-from omnirun.engine.step.request_state import RequestState
+from omnirun.models import CodecBatch
+from omnirun.testing import Harness
 
-PRESETS = {"text": ("+runner=ar",), "speech": ("+runner=ar_mtp", "model=qwen3_tts_0_6b")}
 OVERRIDES = "model.weights=random", "scheduler.max_batch=8", *shlex.split(os.environ.get("OMNIRUN_BENCH", ""))
 batches = pytest.mark.parametrize("batch", [1, 8])
 
 
 @pytest.fixture(scope="module")
-def assemblies():
-    def build(preset):
-        return assemble(EngineConfig.from_tree(compose([*preset, *OVERRIDES]).tree))
-
-    built = {name: build(preset) for name, preset in PRESETS.items()}
-    yield built
-    assert [assembly.compiler.recompiles for assembly in built.values()] == [0, 0]
+def text():
+    harness = Harness("ar", *OVERRIDES)
+    yield harness
+    assert harness.recompiles == 0
 
 
-@pytest.fixture
-def decoding(assemblies):
-    """Gives a step loop whose first `batch` slots hold requests that have just read their prompts."""
-
-    def start(model, batch, **sampling):
-        loop = assemblies[model].loop
-        for seed in range(batch):
-            request = Request(token_ids=[seed] * 32, max_tokens=999, ignore_eos=True, seed=seed, **sampling)
-            loop.add(
-                [
-                    RequestState(
-                        loop.input_processor.plan(request, ""), loop.input_processor.model, seed, bool, streams=False
-                    )
-                ]
-            )
-        loop.step()
-        return loop
-
-    yield start
-    for assembly in assemblies.values():
-        abort(assembly.loop, assembly.loop.trackers.values())
-
-
-def timed(benchmark, loop, function, *arguments, rounds):
-    def run():
-        with torch.no_grad():
-            result = function(*arguments)
-        if loop.runner.context.backend.device.type == "cuda":
-            torch.cuda.synchronize()
-        return result
-
-    return benchmark.pedantic(run, rounds=rounds, warmup_rounds=1)
-
-
-def inputs(loop, batch, width):
-    """Activations [batch, width], slots and positions."""
-    backend = loop.runner.context.backend
-    x = torch.randn(batch, width, generator=torch.Generator().manual_seed(0)).to(backend.device, backend.dtype)
-    return x, torch.arange(batch, device=backend.device), torch.full((batch,), 40, device=backend.device)
+@pytest.fixture(scope="module")
+def speech():
+    harness = Harness("ar_mtp", "model=qwen3_tts_0_6b", *OVERRIDES)
+    yield harness
+    assert harness.recompiles == 0
 
 
 @batches
-@pytest.mark.parametrize("model", PRESETS)
-def test_step(benchmark, decoding, model, batch):
+@pytest.mark.parametrize("model", ["text", "speech"])
+def test_step(benchmark, request, model, batch):
     """A speech step includes the codec whenever a chunk is due, so read its mean, not its median."""
-    loop = decoding(model, batch)
-    timed(benchmark, loop, loop.step, rounds=32)
-    assert len(loop.scheduler.schedule().num_scheduled_tokens) == batch
+    harness = request.getfixturevalue(model)
+    harness.start(batch, max_tokens=999)
+    benchmark.pedantic(harness.step, rounds=32, warmup_rounds=1)
 
 
 @batches
 @pytest.mark.parametrize(
     "sampling", [{"temperature": 0}, {"top_k": 50}, {"top_p": 0.9}], ids=lambda settings: next(iter(settings))
 )
-def test_sampler(benchmark, decoding, sampling, batch):
-    loop = decoding("text", batch, **{"temperature": 0.9, **sampling})
-    logits, *places = inputs(loop, batch, loop.runner.context.model.head.outputs)
-    assert timed(benchmark, loop, loop.runner.parts.sampler, logits.float(), *places, rounds=200).shape == (batch,)
+def test_sampler(benchmark, text, sampling, batch):
+    step = text.start(batch, **{"temperature": 0.9, **sampling})
+    sample = text.synchronized(text.parts.sampler)
+    tokens = benchmark.pedantic(sample, (step.logits, step.slots, step.positions), rounds=200, warmup_rounds=1)
+    assert tokens.shape == (batch,)
 
 
 @batches
-def test_mtp_head(benchmark, decoding, batch):
-    loop = decoding("speech", batch)
-    hidden, slots, positions = inputs(loop, batch, 1024)
-    codes = timed(benchmark, loop, loop.runner.parts.mtp_head, hidden, slots + 1, slots, positions, rounds=16)
+def test_mtp_head(benchmark, speech, batch):
+    step = speech.start(batch)
+    head = speech.synchronized(speech.parts.mtp_head)
+    codes = benchmark.pedantic(head, (step.hidden, step.tokens, step.slots, step.positions), rounds=16, warmup_rounds=1)
     assert codes.shape == (batch, 16)
 
 
 @pytest.mark.parametrize(("batch", "frames"), [(1, 1), (1, 8), (8, 8)])
-def test_codec(benchmark, assemblies, batch, frames):
-    loop = assemblies["speech"].loop
-    codec, (_, slots, starts) = loop.runner.context.model.speech.codec, inputs(loop, batch, 1)
-    codes, state = slots.new_ones(batch, frames, 16), codec.new_state(9, 8)
-    audio = timed(benchmark, loop, codec.decode, codes, state, slots, starts * 0, rounds=5)
+def test_codec(benchmark, speech, batch, frames):
+    slots = speech.start(batch, prompt_tokens=1).slots
+    codec = speech.context.model.speech.codec
+    state = codec.new_state(speech.context.num_slots, 8)
+    chunk = CodecBatch(codes=slots.new_ones(batch, frames, 16), slots=slots, starts=slots * 0)
+    audio = benchmark.pedantic(speech.synchronized(codec.decode), (chunk, state), rounds=5, warmup_rounds=1)
     assert audio.shape == (batch, 1920 * frames)

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 from omnirun import Request
-from omnirun.engine.inputs.processor import InputProcessor
+from omnirun.engine.inputs.processor import InputProcessor, InputSettings
 from omnirun.engine.step.loop import StepLoop
 from omnirun.kernels.draw import draw
 from omnirun.request.voices import VoiceFolder
@@ -210,9 +210,8 @@ class Traffic(RuleBasedStateMachine):
         size = runner.context.block_size
         config = SchedulerConfig(max_batch=max_batch, max_step_tokens=max_step_tokens, overlap=overlap)
         scheduler = Scheduler(config, BlockPool(-(-positions // size), size, idle_blocks))
-        self.loop = StepLoop(
-            scheduler, runner, InputProcessor(runner.context.model, Request(), positions, VoiceFolder(None))
-        )
+        settings = InputSettings(defaults=Request(), cache_positions=positions, voices=VoiceFolder(None))
+        self.loop = StepLoop(scheduler, runner, InputProcessor(runner.context.model, settings))
         self.engine, self.step = stepped(self.loop)
 
     @rule(data=st.data(), count=st.integers(1, 2))

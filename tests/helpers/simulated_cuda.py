@@ -127,7 +127,7 @@ class Card(TorchDispatchMode):
             return func(*args, **kwargs)
         if func.namespace == "omnirun":  # its Python runs on the host, once; only what that launches is recorded
             with self:
-                return torch._library.custom_ops.OPDEFS[func.name()]._init_fn(*args, **kwargs)
+                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         if func.overloadpacket is not aten.scaled_dot_product_attention and func._can_decompose():
             with self:
                 return func.decompose(*args, **kwargs)

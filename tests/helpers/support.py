@@ -16,7 +16,7 @@ from omnirun.compose import compose
 from omnirun.engine.frontend.engine import Engine
 from omnirun.engine.startup.assemble import assemble
 from omnirun.engine.startup.config import EngineConfig
-from omnirun.engine.step.request_state import RequestState
+from omnirun.engine.step.protocols import Submission
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
@@ -82,13 +82,11 @@ def build(runner, path, *extra, mode="pytorch"):
 
 
 def submit(loop, request):
-    """Adds a request to a step loop that the test drives. Returns its tracker, and the list that its chunks join."""
+    """Adds a request to a step loop that the test drives. Returns its state, and the list that its chunks join."""
     chunks = []
-    tracker = RequestState(
-        loop.input_processor.plan(request, request.id or ""), loop.input_processor.model, 0, chunks.append, streams=True
-    )
-    loop.add([tracker])
-    return tracker, chunks
+    prepared = loop.input_processor.plan(request, request.id or "")
+    loop.add([Submission(request=prepared, deliver=chunks.append, streams=True)])
+    return loop.requests[prepared.key], chunks
 
 
 def stepped(loop):
@@ -121,9 +119,16 @@ def assert_idle(loop):
     assert not loop.has_work
     assert scheduler.pool.num_free == scheduler.pool.size
     assert sorted(runner.parts.request_store._free) == list(range(runner.context.max_batch))
-    owners = loop, scheduler, runner, runner.parts.request_store, runner.parts.hidden_exporter, runner.streamer
+    owners = (
+        loop,
+        scheduler,
+        runner,
+        runner.parts.request_store,
+        runner.parts.hidden_exporter,
+        runner.parts.audio_streamer,
+    )
     maps = {name: x for owner in filter(None, owners) for name, x in vars(owner).items() if isinstance(x, dict | set)}
-    assert {name: len(x) for name, x in maps.items() if x and name not in ("_primed", "encoded", "_counts")} == {}
+    assert {name: len(x) for name, x in maps.items() if x and name != "_reference_states"} == {}
     assert (scheduler._waiting, scheduler._running, scheduler.pool._holders) == ([], [], {})
 
 

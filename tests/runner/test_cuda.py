@@ -120,7 +120,8 @@ def test_the_cache_leaves_room_for_graphs_and_steps(card, tiny_llama, monkeypatc
     ("total", "capability", "override", "message"),
     [
         (2**30, (9, 0), "cache.num_blocks=1000000", "has memory for"),
-        (500_000, (9, 0), "cache.num_blocks=4", "ran out of memory while the engine started"),
+        (500_000, (9, 0), "cache.num_blocks=4", "a batch of 32 needs"),
+        (1_500_000, (9, 0), "cache.num_blocks=4", "ran out of memory while the engine started"),
         (2**30, (9, 0), "model.quantize=int8", "model.quantize works only on a CPU"),
         (2**30, (7, 5), "model.dtype=bfloat16", "has no bfloat16"),
     ],
@@ -142,7 +143,7 @@ def test_sixteen_bits_stay_close(capability, dtype, error, monkeypatch):
     assembly = build("ar_mtp", TINY_TTS, "model.dtype=auto", *sizes, mode="triton" if HAS_GPU else "graphs")
     model = assembly.loop.runner.context.model
     assert model.backbone.dtype == dtype
-    assert model.speech.predictor.decoder.dtype == (torch.float32 if dtype == torch.float16 else dtype)
+    assert model.speech.mtp.decoder.dtype == (torch.float32 if dtype == torch.float16 else dtype)
     request = Request(text="Hello.", max_tokens=3, ignore_eos=True, export=["hidden"], export_positions="prompt")
     [ours], [exact] = assembly.engine.generate([request]), load("ar_mtp", TINY_TTS).generate([request])
     assert (ours.tensors["hidden"] - exact.tensors["hidden"]).norm() < error * exact.tensors["hidden"].norm()

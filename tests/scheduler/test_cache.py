@@ -80,17 +80,17 @@ def test_preempted_speech_goes_on_in_another_slot(speech_engine, frame, overlap)
     head, calls = loop.runner.parts.mtp_head, []
     head._run_pass = lambda *inputs, run=head._run_pass: calls.extend(inputs[4].tolist()) or run(*inputs)
 
-    tracker, chunks = submit(loop, request)
+    state, chunks = submit(loop, request)
     submit(loop, Request(text="Me first.", priority=-1, max_tokens=frame + 8, ignore_eos=True))
-    while tracker.frames < frame:
+    while state.num_output_tokens < frame:
         loop.step()
-    slot = loop.runner.parts.request_store.find(tracker.key)[1]
+    slot = loop.runner.parts.request_store.find(state.key)[1]
     submit(loop, Request(text="Me too.", priority=-1, max_tokens=12, ignore_eos=True))
-    while not (loop.scheduler.counts.preemptions and loop.scheduler.sequences[tracker.key].running):
+    while not (loop.scheduler.counts.preemptions and loop.scheduler.sequences[state.key].status.has_slot):
         assert loop.has_work
         loop.step()
     assert loop.scheduler.counts.preemptions == 1
-    assert loop.runner.parts.request_store.find(tracker.key)[1] != slot
+    assert loop.runner.parts.request_store.find(state.key)[1] != slot
     while loop.has_work:
         loop.step()
 

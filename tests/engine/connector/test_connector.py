@@ -83,8 +83,8 @@ def test_two_processes_clone_a_voice_and_the_codecs_state_travels(tmp_path, monk
         [Request(**x) for x in rows],
     )
     fed, codec = rows_fed(receiver, monkeypatch), receiver.loop.runner.context.model.speech.codec
-    starts, hear = [], codec.hear
-    monkeypatch.setattr(codec, "hear", lambda *given: (starts.extend(given[3].tolist()), hear(*given))[1])
+    starts, latents = [], codec._latents
+    monkeypatch.setattr(codec, "_latents", lambda *given: (starts.extend(given[0].starts.tolist()), latents(*given))[1])
     assert_same(receiver.engine.generate(requests), load("ar_mtp", TINY_BASE).generate(requests))
     assert (set(fed), min(starts), transfers(receiver).keys()) == ({1}, 19, {"received"})
 
@@ -96,7 +96,8 @@ def test_audio_is_encoded_by_an_engine_without_layers(tiny_omni, tmp_path):
     assert (transfers(encoder), encoder.loop.runner.context.model.backbone.stack.layers) == ({"sent": 3}, ())
 
     receiver = connected("omni", tiny_omni.folder, "decode", tmp_path)
-    receiver.loop.runner._model = attrs.evolve(receiver.loop.runner._model, encoder=None)
+    cache = receiver.loop.runner.encoder_cache
+    cache._context = attrs.evolve(cache._context, model=attrs.evolve(cache._context.model, encoder=None))
     assert_same(receiver.engine.generate([request]), load("omni", tiny_omni.folder).generate([request]))
     assert transfers(receiver) == {"received": 3}
 

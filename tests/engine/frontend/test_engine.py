@@ -13,7 +13,7 @@ import torch
 from hydra.core.global_hydra import GlobalHydra
 
 from omnirun import Request
-from omnirun.engine.step.loop import abort
+from omnirun.engine.step.protocols import abort
 from tests.helpers.support import TINY_TTS, assert_idle, build, load, submit
 
 SPOKEN = Request(text="Say it the same way.", seed=11, max_tokens=12, ignore_eos=True, export=["codes"])
@@ -118,16 +118,16 @@ def test_500_abandoned_requests_leave_nothing_behind():
     engine, loop = assembly.engine, assembly.loop
     [before] = engine.generate([SPOKEN])
     for number in range(150):  # queued, prefilling and streaming
-        trackers = [submit(loop, attrs.evolve(SPOKEN, export=["hidden"], export_positions="mean"))[0] for _ in range(3)]
+        states = [submit(loop, attrs.evolve(SPOKEN, export=["hidden"], export_positions="mean"))[0] for _ in range(3)]
         for _ in range(number % 8):
             loop.step()
-        abort(loop, trackers)
+        abort(loop, [state.key for state in states])
     assert_idle(loop)
     for _ in range(50):
         next(engine.stream(SPOKEN))  # dropped after its first chunk
 
     assert engine.generate([SPOKEN])[0].token_ids == before.token_ids
-    with engine._driver._turn:
+    with engine._driver._step_lock:
         assert_idle(loop)
 
 

@@ -202,7 +202,7 @@ def test_every_way_of_leaving_aborts():
     engine.abort("mine")
     assert [list(chunks)[-1].finish_reason for chunks in (stream, kept)] == ["abort", "abort"]
     engine.generate([attrs.evolve(ENDLESS, max_tokens=1)])
-    assert assembly.loop.trackers == {}
+    assert assembly.loop.requests == {}
 
 
 def test_closing_ends_every_stream():

@@ -178,7 +178,7 @@ def test_an_unread_stream_stops_ahead_and_ends_cleanly(ending):
     assert [chunk.finish_reason for chunk in stream][-1:] == ([] if ending == "leave" else ["abort"])
     if ending != "close":
         assembly.engine.generate([Request(text="Done.", max_tokens=1)])
-    with assembly.engine._driver._turn:
+    with assembly.engine._driver._step_lock:
         assert_idle(assembly.loop)
 
 

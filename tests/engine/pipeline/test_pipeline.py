@@ -113,12 +113,12 @@ def test_a_talker_that_lags_holds_its_thinker_back_and_an_abort_ends_both(dictat
     (engine, step), (thinker, talker) = stepped(assembly.root), (stage.loop for stage in assembly.stages)
     busy = engine.open(saying("Mine.", priority=-1, talker={"ignore_eos": True, "max_tokens": 500}))
     busy.end()
-    while not any(tracker.frames > 6 for tracker in talker.trackers.values()):
+    while not any(state.num_output_tokens > 6 for state in talker.requests.values()):
         step()
     with engine.open(saying("word " * 80, id="late")) as late:
-        while min(tracker.frames for tracker in talker.trackers.values() if tracker.request.id != "late") < 150:
+        while min(state.num_output_tokens for state in talker.requests.values() if state.request.id != "late") < 150:
             step()
-        [writing] = thinker.trackers.values()
+        [writing] = thinker.requests.values()
         assert 20 < writing.frames < 25
         busy.abort()
         while writing.frames < 60:
@@ -131,7 +131,7 @@ def test_a_talker_that_lags_holds_its_thinker_back_and_an_abort_ends_both(dictat
     step()
     assert_idle(thinker)
     assert_idle(talker)
-    assert (assembly.root.trackers, assembly.root._awake) == ({}, {})
+    assert (assembly.root.keys(), assembly.root._awake, assembly.root._held) == ([], {}, set())
 
 
 def test_either_stages_error_ends_its_request_alone(dictated, voice, monkeypatch):

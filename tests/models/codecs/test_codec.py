@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from omnirun import Request
+from omnirun.models import CodecBatch
 from tests.helpers.support import TINY_TTS, build, load
 
 
@@ -16,7 +17,7 @@ def codec(request):
 def decode(codec, codes, chunk, state=None):
     state = state or codec.new_state(slots=2, max_chunk=chunk)
     pieces = [
-        codec.decode(codes[None, start : start + chunk], state, torch.tensor([1]), torch.tensor([start]))[0]
+        codec.decode(CodecBatch(codes[None, start : start + chunk], torch.tensor([1]), torch.tensor([start])), state)[0]
         for start in range(0, len(codes), chunk)
     ]
     return torch.cat(pieces)

@@ -14,6 +14,7 @@ import transformers
 
 from omnirun import Request
 from omnirun.cli import main
+from omnirun.models import CodecBatch
 from omnirun.models.codecs.mimi.encoder import CodecEncoder
 from omnirun.models.families.qwen3_speech.tts.speaker_encoder import SpeakerEncoder
 from omnirun.request.reference import read_reference
@@ -47,7 +48,7 @@ def base():
 
 @pytest.fixture(scope="module")
 def cloner(base):
-    return base.loop.input_processor.model.speech.cloner
+    return base.loop.input_processor.model.speech.conditioner
 
 
 @pytest.mark.parametrize("name", GOLDENS)
@@ -77,12 +78,12 @@ def test_a_reference_longer_than_the_encoders_window_gives_mimis_codes(cloner, t
 def test_the_audio_continues_one_whole_decode_of_the_reference(base, cloner, frames):
     reference, codec = recording(frames, frames * 0.08), base.loop.input_processor.model.speech.codec
     request = ask(ref_audio=reference, ref_text="Words.", export=["codes"])
-    for tensor in base.loop.runner.streamer._state.per_slot():
+    for tensor in base.loop.runner.parts.audio_streamer._state.per_slot():
         tensor.fill_(torch.nan)
     cold, warm = (base.engine.generate([request])[0] for _ in range(2))
-    codes = torch.cat([cloner(read_reference(reference), in_context=True).codes, cold.tensors["codes"]])
+    codes = torch.cat([cloner._encode(cloner._codec_encoder, read_reference(reference)), cold.tensors["codes"]])
     zero = torch.zeros(1, dtype=torch.int64)
-    whole = codec.decode(codes[None], codec.new_state(1, len(codes)), zero, zero)[0]
+    whole = codec.decode(CodecBatch(codes[None], zero, zero), codec.new_state(1, len(codes)))[0]
     np.testing.assert_allclose(cold.audio, whole[1920 * frames :], atol=1e-5)
     assert_same(warm, cold)
 
@@ -109,9 +110,9 @@ def test_neighbours_keep_their_own_voices_and_bad_requests_harm_none(base):
 def test_a_preempted_clone_goes_on(base, frames):
     loop = build("ar_mtp", TINY_BASE, "scheduler.max_batch=1", "scheduler.max_step_tokens=9", mode="kernels").loop
     request = ask(ref_audio=recording(1, 1.5), ref_text="One.", max_tokens=9)
-    tracker, chunks = submit(loop, request)
+    state, chunks = submit(loop, request)
     loop.step()
-    while tracker.frames < frames:
+    while state.num_output_tokens < frames:
         loop.step()
     submit(loop, ask(ref_audio=recording(2), ref_text="Two.", priority=-1))
     while loop.has_work:

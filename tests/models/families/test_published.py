@@ -11,11 +11,11 @@ import transformers
 
 from omnirun import ConfigError, Request
 from omnirun.compose import compose
+from omnirun.models.codecs.qwen3.spec import CodecSpec
 from omnirun.models.families.qwen3_speech.prompt import TalkerPrompter
 from omnirun.models.families.qwen3_speech.spec import (
     BaseCodecSpec,
     BaseSpec,
-    CodecSpec,
     GenerationSpec,
     Limits,
     TTSSpec,
@@ -78,7 +78,7 @@ def test_every_tensor_is_used_or_known_to_be_spare(name, tmp_path, monkeypatch):
     folder, talker, codec = rebuild(name, tmp_path)
     taken, take = set(), FileWeights.take
     monkeypatch.setattr(FileWeights, "take", lambda self, key, shape: taken.add(key) or take(self, key, shape))
-    load_model(ModelConfig(path=str(folder)), SHAPES_ONLY, speaks=True)
+    load_model(ModelConfig(path=str(folder)), SHAPES_ONLY, has_mtp_head=True)
 
     # A Base checkpoint encodes with 16 of its 32 codebooks, and never decodes with them.
     spare = r"encoder\.quantizer\..*(output_proj|initialized|layers\.(1[5-9]|[23]\d)\.).*"
@@ -94,7 +94,7 @@ def test_a_tensor_that_nothing_reads_is_refused(tmp_path, file, stray):
     folder, talker, codec = rebuild("0.6B-CustomVoice", tmp_path)
     write_hollow(folder / file / "model.safetensors", {**(codec if file else talker), stray: ("BF16", [2])})
     with pytest.raises(ConfigError, match=stray):
-        load_model(ModelConfig(path=str(folder)), SHAPES_ONLY, speaks=True)
+        load_model(ModelConfig(path=str(folder)), SHAPES_ONLY, has_mtp_head=True)
 
 
 @pytest.mark.parametrize("name", ["0.6B-CustomVoice", "1.7B-CustomVoice", "1.7B-VoiceDesign"])

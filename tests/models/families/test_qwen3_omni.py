@@ -100,7 +100,7 @@ def test_preemption_overlap_and_an_encoder_cache_that_keeps_nothing(tiny_omni, c
     for result, answer in zip(assembly.engine.generate(requests), answers, strict=True):
         assert_matches(result, answer)
     assert assembly.counts()["preemptions"] > 0
-    assert not any(stage.loop.runner.encoded for stage in assembly.stages)
+    assert not any(stage.loop.runner.encoder_cache.outputs for stage in assembly.stages)
 
 
 def test_a_stream_and_the_ways_to_give_audio(tiny_omni, case, engine, tmp_path):
@@ -277,7 +277,7 @@ def test_the_preset_takes_the_tensors_that_transformers_has_at_its_dimensions(mo
 
     monkeypatch.setattr(Checkpoint, "weights", lambda self: Listed())
     for speaks in False, True:
-        load_model(config, Backend(device=torch.device("meta"), dtype=torch.bfloat16), speaks=speaks)
+        load_model(config, Backend(device=torch.device("meta"), dtype=torch.bfloat16), has_mtp_head=speaks)
     dims = config.dims["config"]
     dims["talker_config"] |= {"spatial_merge_size": 2}
     dims["talker_config"]["code_predictor_config"] |= {"num_code_groups": 16}

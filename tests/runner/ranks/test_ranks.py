@@ -91,12 +91,12 @@ def test_a_rank_holds_only_its_own_part():
         model = load_model(
             config,
             Backend(device=meta.device, dtype=meta.dtype, shard=LayerShard(lambda _, own=own: own, cpu)),
-            speaks=True,
+            has_mtp_head=True,
         )
         [layer] = model.backbone.stack.layers
-        others = model.head.weight, model.speech.predictor.heads[0].weight, model.speech.codec._entry.vectors
+        others = model.head.weight, model.speech.mtp.heads[0].weight, model.speech.codec._entry.vectors
         assert (layer.qkv.weight.is_cpu, model.embed.tables[0].is_cpu) == (True, embeds)
-        assert ({x.is_meta for x in others}, model.speech.cloner) == ({True}, None)
+        assert ({x.is_meta for x in others}, model.speech.conditioner) == ({True}, None)
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
