@@ -20,7 +20,7 @@ def step(scheduler):
     """Plans a step, and reports a token for each request that has fed all its rows."""
     plan = scheduler.schedule()
     for key in plan.num_scheduled_tokens:
-        if (sequence := scheduler.sequences[key]).num_computed == sequence.num_known:
+        if (sequence := scheduler.sequences[key]).num_computed == sequence.num_tokens:
             scheduler.record(key, [[1000 + key]])
     return plan
 

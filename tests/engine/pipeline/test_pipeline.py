@@ -119,14 +119,14 @@ def test_a_talker_that_lags_holds_its_thinker_back_and_an_abort_ends_both(dictat
         while min(state.num_output_tokens for state in talker.requests.values() if state.request.id != "late") < 150:
             step()
         [writing] = thinker.requests.values()
-        assert 20 < writing.frames < 25
+        assert 20 < writing.num_output_tokens < 25
         busy.abort()
-        while writing.frames < 60:
+        while writing.num_output_tokens < 60:
             step()
         engine.abort("late")
         step()
         result = joined(list(late))
-    assert (result.finish_reason, len(result.text), len(result.audio) > 0) == ("abort", writing.frames, True)
+    assert (result.finish_reason, len(result.text), len(result.audio) > 0) == ("abort", writing.num_output_tokens, True)
     assert joined(list(busy)).finish_reason == "abort"
     step()
     assert_idle(thinker)

@@ -143,7 +143,7 @@ class StepLoop:
         masks, late = self._masks.collect(self.requests[key] for key in keys)
         for key in late:
             self.scheduler.rewind(key, plan)
-        output = self.runner.sample_tokens(masks, skipped=late.union(stopped.stops))
+        output = self.runner.sample_tokens(masks, late.union(stopped.stops))
         self._in_flight = _InFlight([key for key in keys if key not in late], output, failures)
         # With overlap, the host waits for the last audio of those that stopped while the device samples.
         self._end_turns(stopped)
