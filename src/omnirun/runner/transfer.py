@@ -12,50 +12,60 @@ from torch import Tensor
 
 
 def upload(values: object, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """A tensor on `device` that holds `values`: a list, an array or a host tensor. On a CPU it may share memory."""
     return _staged(values, device, dtype).to(device, non_blocking=True)
 
 
 def write(destination: Tensor, values: object) -> None:
+    """Copy `values` from the host into an existing tensor."""
     destination.copy_(_staged(values, destination.device, destination.dtype), non_blocking=True)
 
 
 def _staged(values: object, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """PyTorch does not reuse pinned memory until the copies from it have run."""
+    """`values` as a host tensor, pinned if it is bound for a GPU.
+
+    The caller need not keep it: PyTorch does not reuse pinned memory until the copies from it have run.
+    """
     host = torch.as_tensor(values, dtype=dtype, device="cpu")
     return host.pin_memory() if device.type == "cuda" else host
 
 
 class Download:
-    """Snapshots tensors now, and copies them on a side stream, with one transfer for each dtype."""
+    """Snapshots GPU tensors now, and copies them to the host on a side stream, with one transfer for each dtype.
+
+    On a CPU it does nothing.
+    """
 
     def __init__(self, tensors: Iterable[Tensor], device: torch.device) -> None:
-        self._groups: defaultdict[torch.dtype, list[Tensor]] = defaultdict(list)
+        self._by_dtype: defaultdict[torch.dtype, list[Tensor]] = defaultdict(list)
         self._done: torch.cuda.Event | None = None
-        for x in tensors if device.type == "cuda" else ():
-            self._groups[x.dtype].append(x)
-        if self._groups:
-            # Held until the copy is done, since the allocator knows only of the stream that made them.
-            self._snapshots = [torch.cat([x.flatten() for x in group]) for group in self._groups.values()]
-            (side := _side_stream(device)).wait_stream(torch.cuda.current_stream(device))
-            with torch.cuda.stream(side):
+        if device.type == "cuda":
+            for x in tensors:
+                self._by_dtype[x.dtype].append(x)
+        if self._by_dtype:
+            # Keep the snapshots until the copy is done: the allocator does not know that the side stream reads them.
+            self._snapshots = [torch.cat([x.flatten() for x in group]) for group in self._by_dtype.values()]
+            side_stream = _side_stream(device)
+            side_stream.wait_stream(torch.cuda.current_stream(device))
+            with torch.cuda.stream(side_stream):
                 self._pinned = [x.to("cpu", non_blocking=True) for x in self._snapshots]
-            self._done = side.record_event()
+            self._done = side_stream.record_event()
 
     @property
     def ready(self) -> bool:
         return self._done is None or self._done.query()
 
     def wait(self) -> Callable[[Tensor], Tensor]:
-        """A function from each of the tensors to its value on the host."""
+        """Wait for the copy. Returns a function that maps each of the given tensors to its value on the host."""
         if self._done is None:
             return lambda x: x
         self._done.synchronize()
-        pieces = {
-            id(x): piece
-            for group, pinned in zip(self._groups.values(), self._pinned, strict=True)
-            for x, piece in zip(group, pinned.split([x.numel() for x in group]), strict=True)
-        }
-        return lambda x: pieces[id(x)].view(x.shape).clone()  # a result must not keep memory pinned
+        on_host = {}  # by the id of the device tensor
+        for group, pinned in zip(self._by_dtype.values(), self._pinned, strict=True):
+            pieces = pinned.split([x.numel() for x in group])
+            for x, piece in zip(group, pieces, strict=True):
+                on_host[id(x)] = piece
+        return lambda x: on_host[id(x)].view(x.shape).clone()  # cloned, so that a result does not keep memory pinned
 
 
 @functools.cache

@@ -16,41 +16,72 @@ from omnirun.runner.parts.protocols import CaptureCounts, RunnerContext, Unit
 
 Run = Callable[[], tuple[Tensor, ...]]
 
+# 1, 2, 4, 8, 16, 24, 32, 48, 64, 96 and so on
 _GRAPH_BUCKETS = sorted([1, 2, 4, 8, *(rows << power for rows in (16, 24) for power in range(12))])
-_DRIVER_BYTES = 8 << 20  # an allowance for what the driver keeps of each graph
+_DRIVER_BYTES = 8 << 20  # an allowance for the memory that the driver keeps for each graph
 
 
 class BucketCapture:
+    """The default `CaptureManager`: pads each batch up to a bucket, and replays one CUDA graph per bucket.
+
+    A unit is one of the step's tensor functions: the forward pass, sampling, or the codec. It is called as
+    `unit(size, *inputs)`, where each input is [rows, ...] and `size` is its other variable dimension, such as the
+    context length. A graph is recorded for every pair of bucket and size. Without CUDA graphs, the unit is called
+    directly on the same buffers.
+
+    `counts` holds the number of graph replays, of calls that found no graph, and of padding rows.
+    """
+
     @attrs.frozen(kw_only=True, field_transformer=checked)
     class Config:
-        # Batch sizes to pad to. None: 1, 2, 4, 8, 16, 24, 32, 48... with CUDA graphs; without them padding is waste.
+        """The settings under `runner.capture`.
+
+        buckets: The batch sizes, in rows, to pad up to. A unit's largest batch is always a bucket too. None means
+            1, 2, 4, 8, 16, 24, 32, 48... with CUDA graphs, and no padding without them, where it would be waste.
+        """
+
         buckets: list[Positive] | None = None
 
     def __init__(self, config: Config, context: RunnerContext) -> None:
         self.counts = CaptureCounts()
-        self._graphs, self._device = context.cuda_graphs, context.device
-        self._buckets = _GRAPH_BUCKETS if config.buckets is None and self._graphs else config.buckets
+        self._use_graphs = context.cuda_graphs
+        self._device = context.device
+        self._buckets = config.buckets
+        if config.buckets is None and self._use_graphs:
+            self._buckets = _GRAPH_BUCKETS
         self._units: list[_BucketedUnit] = []
 
     def wrap(self, unit: Unit, padding: Sequence[Tensor], sizes: Sequence[int], max_rows: int) -> Unit:
-        buckets = [rows for rows in self._buckets or range(1, max_rows) if rows < max_rows]
-        self._units.append(_BucketedUnit(unit, padding, sorted(sizes), sorted({*buckets, max_rows}), self.counts))
-        return self._units[-1]
+        candidates = self._buckets or range(1, max_rows)
+        buckets = {rows for rows in candidates if rows < max_rows}
+        buckets.add(max_rows)
+        wrapped = _BucketedUnit(unit, padding, sorted(sizes), sorted(buckets), self.counts)
+        self._units.append(wrapped)
+        return wrapped
 
     def warm_up(self) -> int:
-        """One build serves every shape. A CPU runs the quickest; a GPU runs the largest, to learn what it needs."""
-        end, pool = -1 if self._device.type == "cuda" else 0, 0
+        """Run each unit once. Returns the bytes of GPU memory that the units and their graphs need.
+
+        One compiled build serves every shape, so one run is enough. A CPU runs the smallest shape, which is the
+        quickest. A GPU runs the largest, to measure its peak memory.
+        """
+        index = -1 if self._device.type == "cuda" else 0
+        peak_bytes = 0
         for unit in self._units:
-            run = unit.bind(unit.buckets[end], (unit.sizes or [1])[end])
-            pool = max(pool, machine.working_bytes(self._device, run))
-        graphs = sum(len(unit.buckets) * len(unit.sizes) for unit in self._units)
-        return pool + (pool + graphs * _DRIVER_BYTES) * self._graphs
+            size = unit.sizes[index] if unit.sizes else 1
+            run = unit.bind(unit.buckets[index], size)
+            peak_bytes = max(peak_bytes, machine.working_bytes(self._device, run))
+        if not self._use_graphs:
+            return peak_bytes
+        num_graphs = sum(len(unit.buckets) * len(unit.sizes) for unit in self._units)
+        graph_bytes = peak_bytes + num_graphs * _DRIVER_BYTES  # the graphs have a memory pool of their own
+        return peak_bytes + graph_bytes
 
     def capture(self) -> None:
-        if not self._graphs:
+        if not self._use_graphs:
             return
         record = functools.partial(_record, torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device))
-        collecting = gc.isenabled()
+        gc_was_enabled = gc.isenabled()
         gc.disable()  # freeing another engine's graph would break the recording
         try:
             for unit in self._units:
@@ -62,38 +93,50 @@ class BucketCapture:
                 "or copy from the host. compile.cuda_graphs=false runs without graphs."
             ) from error
         finally:
-            if collecting:
+            if gc_was_enabled:
                 gc.enable()
 
 
 class _BucketedUnit:
+    """One unit, with its fixed input buffers and its graphs."""
+
     def __init__(
         self, unit: Unit, padding: Sequence[Tensor], sizes: list[int], buckets: list[int], counts: CaptureCounts
     ) -> None:
-        self.sizes, self.buckets = sizes, buckets
-        self._unit, self._padding, self._counts = unit, padding, counts
+        self.sizes = sizes
+        self.buckets = buckets
+        self._unit = unit
+        self._padding = padding
+        self._counts = counts
         self._buffers = [row.new_empty(buckets[-1], *row.shape).copy_(row) for row in padding]
-        self._used = 0  # the rows from here on hold padding
+        self._used_rows = 0  # the buffers hold padding from this row on
+        # (bucket, size) -> the graph's replay function, and the tensors that it writes its outputs to
         self._graphs: dict[tuple[int, int], tuple[Callable[[], None], list[Tensor]]] = {}
 
     def bind(self, rows: int, size: int) -> Run:
-        return functools.partial(self._unit, size, *(buffer[:rows] for buffer in self._buffers))
+        """A function that runs the unit on the first `rows` rows of the buffers."""
+        inputs = [buffer[:rows] for buffer in self._buffers]
+        return functools.partial(self._unit, size, *inputs)
 
     def capture(self, record: Callable[[Callable[[], None]], Callable[[], None]]) -> None:
-        """Largest first, so that the smaller graphs fit in memory that the pool already has.
+        """Record the largest graph first, so that the smaller ones fit in memory that the pool already has.
 
-        Each graph ends by copying its results out of the pool. None leaves anything there, so they replay in any order.
+        Each graph ends by copying its results out of the pool. Since none leaves anything there, the graphs can be
+        replayed in any order.
         """
-        self._fill([buffer[:0] for buffer in self._buffers])
+        self._fill([buffer[:0] for buffer in self._buffers])  # resets every row to padding
         for size in reversed(self.sizes):
-            shared = [x.new_empty(x.shape) for x in self.bind(self.buckets[-1], size)()]
+            run_largest = self.bind(self.buckets[-1], size)
+            output_buffers = [x.new_empty(x.shape) for x in run_largest()]
             for rows in reversed(self.buckets):
-                outputs = [x[:rows] for x in shared]
-                self._graphs[rows, size] = record(functools.partial(_run_into, outputs, self.bind(rows, size))), outputs
+                outputs = [x[:rows] for x in output_buffers]
+                replay = record(functools.partial(_run_into, outputs, self.bind(rows, size)))
+                self._graphs[rows, size] = (replay, outputs)
 
     def __call__(self, size: int, *inputs: Tensor) -> tuple[Tensor, ...]:
         rows = len(inputs[0])
         bucket = self.buckets[bisect.bisect_left(self.buckets, rows)]
+        # Round up to a captured size. A size beyond them all stays as it is, and runs without a graph.
         size = next((captured for captured in self.sizes if captured >= size), size)
         self._fill(inputs)
         self._counts.padded_rows += bucket - rows
@@ -103,18 +146,24 @@ class _BucketedUnit:
             replay()
             self._counts.graph_replays += 1
         else:
-            outputs = self.bind(bucket, size)()
-            self._counts.graph_fallbacks += bool(self._graphs)
-        return tuple(outputs if rows == bucket else (x[:rows] for x in outputs))
+            run = self.bind(bucket, size)
+            outputs = run()
+            if self._graphs:
+                self._counts.graph_fallbacks += 1
+        if rows == bucket:
+            return tuple(outputs)
+        return tuple(x[:rows] for x in outputs)
 
     def _fill(self, inputs: Sequence[Tensor]) -> None:
+        """Copy the inputs into the buffers, and restore the padding that an earlier, larger batch overwrote."""
         rows = len(inputs[0])
-        used = self._used = max(self._used, rows)  # first, in case Ctrl-C comes in the middle
+        dirty_rows = max(self._used_rows, rows)
+        self._used_rows = dirty_rows  # set before the copies, in case Ctrl-C interrupts them
         for buffer, padding, values in zip(self._buffers, self._padding, inputs, strict=True):
             buffer[:rows] = values
-            if used > rows:
-                buffer[rows:used] = padding
-        self._used = rows
+            if dirty_rows > rows:
+                buffer[rows:dirty_rows] = padding
+        self._used_rows = rows
 
 
 def _run_into(outputs: list[Tensor], run: Run) -> None:
@@ -122,8 +171,9 @@ def _run_into(outputs: list[Tensor], run: Run) -> None:
 
 
 def _record(pool: "torch.cuda._POOL_HANDLE", stream: torch.cuda.Stream, run: Callable[[], None]) -> Callable[[], None]:
-    # Libraries load kernels for a new shape, which a graph cannot do. Not on `stream`: cuBLAS would take its workspace
-    # from outside the graphs' pool, where other code can free it.
+    """Record `run` as a CUDA graph, and return the function that replays it."""
+    # Run once first, because libraries load kernels for a new shape, which they cannot do during a recording. This run
+    # is not on `stream`: cuBLAS would take its workspace from outside the graphs' pool, where other code can free it.
     run()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):

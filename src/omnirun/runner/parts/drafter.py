@@ -11,26 +11,47 @@ _LONGEST_DRAFT = 4096  # a step has no use for more, and a larger setting would 
 
 
 class NGramDrafter:
-    """Proposes what followed the latest earlier occurrence of the sequence's last few tokens."""
+    """The default `Drafter`: speculative decoding by n-gram lookup, which needs no draft model.
+
+    It looks for the sequence's last few tokens earlier in the prompt and output, and proposes the tokens that followed
+    them there. The longest match wins, and among equally long ones the latest. The next step verifies the draft, so
+    drafting changes only the speed, never the output.
+    """
 
     @attrs.frozen(kw_only=True, field_transformer=checked)
     class Config:
-        max_tokens: Count = 0  # in a draft; 0 turns drafting off
+        """The settings under `runner.drafter`.
+
+        max_tokens: The number of tokens in a draft. 0 turns drafting off.
+        min_match: The fewest tokens that must match for a draft to be proposed.
+        max_match: The longest match to look for.
+        """
+
+        max_tokens: Count = 0
         min_match: Positive = 2
         max_match: Positive = 4
 
     def __init__(self, config: Config, context: RunnerContext) -> None:
-        self._config, self.max_tokens = config, min(config.max_tokens, _LONGEST_DRAFT)
+        self._config = config
+        self.max_tokens = min(config.max_tokens, _LONGEST_DRAFT)
 
     def __call__(self, token_ids: npt.NDArray[np.int32]) -> list[int]:
-        ends = np.flatnonzero(token_ids[:-1] == token_ids[-1])  # where matches of length `matched` end
-        matched = 1
-        while matched < max(self._config.min_match, self._config.max_match):
-            earlier = ends[ends >= matched]
-            if not len(earlier) or not len(longer := earlier[token_ids[earlier - matched] == token_ids[-1 - matched]]):
+        """The prompt and output so far, [positions] -> a draft of `max_tokens` ids, or [] if nothing matches."""
+        longest = max(self._config.min_match, self._config.max_match)
+        # Start from the matches of the last token, and extend them backwards one token at a time.
+        match_length = 1
+        match_ends = np.flatnonzero(token_ids[:-1] == token_ids[-1])
+        while match_length < longest:
+            extendable = match_ends[match_ends >= match_length]
+            if len(extendable) == 0:
                 break
-            ends, matched = longer, matched + 1
-        if not len(ends) or matched < self._config.min_match:
+            extended = extendable[token_ids[extendable - match_length] == token_ids[-1 - match_length]]
+            if len(extended) == 0:
+                break
+            match_ends = extended
+            match_length += 1
+        if len(match_ends) == 0 or match_length < self._config.min_match:
             return []
-        following = token_ids[ends[-1] + 1 :][: self.max_tokens]
-        return list(np.resize(following, self.max_tokens).tolist())  # a match near the end is a loop: continue it
+        following = token_ids[match_ends[-1] + 1 :][: self.max_tokens]
+        # A match near the end means that the text is looping, so repeat the loop to fill the draft.
+        return list(np.resize(following, self.max_tokens).tolist())

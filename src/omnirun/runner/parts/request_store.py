@@ -1,4 +1,4 @@
-"""Which request holds which slot, and every input row that it has or will have."""
+"""Gives each running request a slot, and keeps its input rows on the device."""
 
 import attrs
 import torch
@@ -10,11 +10,16 @@ from omnirun.runner.transfer import upload
 
 
 class SlotRequestStore:
-    """Sampled tokens are appended on the device, so a decode step is a prefill of one stored row."""
+    """The default `RequestStore`: gives each running request a slot, and keeps its prompt and output on the device.
+
+    `rows` is [slots, max_len + 1, channels], in int32. `rows[slot, position]` holds the ids that the model embeds at
+    that position, and channel 0 is the token that the sampler draws. Whatever is not known yet holds the model's
+    `blank_row`. Sampled tokens are appended on the device, so a decode step is a prefill of one stored row.
+    """
 
     @attrs.frozen(kw_only=True)
     class Config:
-        """Its sizes follow scheduler.max_batch and model.max_len."""
+        """The store has no settings. Its size follows from `scheduler.max_batch` and `model.max_len`."""
 
     def __init__(self, config: Config, context: RunnerContext) -> None:
         device = context.device
@@ -22,11 +27,14 @@ class SlotRequestStore:
         self.rows = self._blank.new_empty(context.num_slots, context.max_len + 1, len(self._blank))
         self.rows[context.scratch_slot] = self._blank
         self._free = list(reversed(range(context.max_batch)))
-        self._held: dict[int, tuple[PreparedRequest, int]] = {}
+        self._held: dict[int, tuple[PreparedRequest, int]] = {}  # request key -> the request and its slot
 
     def admit(self, request: PreparedRequest) -> int:
-        slot = self._held[request.key][1] if request.key in self._held else self._free.pop()
-        self._held[request.key] = request, slot
+        if request.key in self._held:
+            _, slot = self._held[request.key]
+        else:
+            slot = self._free.pop()
+        self._held[request.key] = (request, slot)
         known = upload(request.prompt.rows, self.rows.device, self.rows.dtype)
         self.rows[slot, : len(known)] = known.where(known != ABSENT, self._blank)
         self.rows[slot, len(known) : request.max_positions + 1] = self._blank
@@ -39,5 +47,6 @@ class SlotRequestStore:
         self.rows[slots, positions + 1, : tokens.shape[1]] = tokens.int()
 
     def release(self, key: int) -> None:
-        if held := self._held.pop(key, None):
-            self._free.append(held[1])
+        if key in self._held:
+            _, slot = self._held.pop(key)
+            self._free.append(slot)

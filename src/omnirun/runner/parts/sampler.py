@@ -25,24 +25,35 @@ from omnirun.runner.parts.protocols import RunnerContext
 from omnirun.runner.transfer import write
 
 DRAWS_PER_POSITION = 256  # room in the noise counter for a frame's codebooks
-_ANY, _NONE, _NEVER = -1, -2, -3  # in place of a token id: matches all; before the output began; matches nothing
+
+# These stand in for a token id when bad phrases are matched against the end of the output.
+_ANY = -1  # in a phrase: matches every token
+_NONE = -2  # in the output: a position before the output began
+_NEVER = -3  # in a phrase: matches no token, and so marks an unused phrase
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class DrawConfig:
-    greedy_below: Annotated[float, Meta(ge=1e-30)] = 1e-5  # a lower temperature takes the best token
+    """The settings under `runner.sampler` or `runner.mtp_head`. Temperature, top-k and the like come with a request.
+
+    greedy_below: A request whose temperature is below this always takes the most likely token.
+    """
+
+    greedy_below: Annotated[float, Meta(ge=1e-30)] = 1e-5
 
 
 class DrawState(NamedTuple):
     """Each slot's arguments to the `draw` kernel. An unused slot is greedy."""
 
-    knobs: PerSlot  # [slots, 3]
-    seeds: PerSlot
+    knobs: PerSlot  # [slots, 3]: temperature, top-k and top-p
+    seeds: PerSlot  # [slots]
 
     @classmethod
     def new(cls, context: RunnerContext) -> "DrawState":
-        knobs = torch.tensor([0.0, 1.0, 1.0], dtype=torch.float32, device=context.device)
-        return cls(knobs.repeat(context.num_slots, 1), knobs.new_zeros(context.num_slots, dtype=torch.int64))
+        greedy = torch.tensor([0.0, 1.0, 1.0], dtype=torch.float32, device=context.device)
+        return cls(
+            knobs=greedy.repeat(context.num_slots, 1), seeds=greedy.new_zeros(context.num_slots, dtype=torch.int64)
+        )
 
     def set(self, slot: int, settings: DrawSettings, seed: int, vocab: int, config: DrawConfig) -> None:
         temperature = settings.temperature if settings.temperature >= config.greedy_below else 0.0
@@ -52,23 +63,31 @@ class DrawState(NamedTuple):
 
 
 class SamplingMetadata(NamedTuple):
+    """Each slot's sampling settings, and what the penalties and bans need to know of its tokens so far."""
+
     draw: DrawState
     scalars: PerSlot  # [slots, 4]: the repetition, frequency and presence penalties; min-p as a gap below the top score
     bias: PerSlot  # [slots, vocab]; -inf for a token that is never allowed
-    counts: PerSlot  # [slots, vocab]: twice the times in the output, plus one if in a prompt that is penalized
-    stops: PerSlot  # [slots, vocab]: the tokens that are forbidden before `first_stop`
+    counts: PerSlot  # [slots, vocab]: twice a token's count in the output, plus 1 if it is in a penalized prompt
+    stops: PerSlot  # [slots, vocab]: true for the stop tokens, which are forbidden before `first_stop`
     first_stop: PerSlot  # [slots]: the first position whose sample may end the request
     phrases: PerSlot  # [slots, phrases, tokens]: bad words, padded on the left with _ANY
     recent: PerSlot  # [slots, tokens - 1]: the end of the output, padded on the left with _NONE
 
 
 class GumbelSampler:
-    """In float32: bans and biases, penalties, temperature, min-p, top-k, top-p, then a seeded draw."""
+    """The default `Sampler`: draws one token for each row of logits, under its request's own sampling settings.
+
+    It works in float32, in this order: bans and biases, penalties, temperature, min-p, top-k, top-p, then a draw by the
+    Gumbel-max trick. The noise depends only on the request's seed, the position and the token id, so a seed gives the
+    same draws in any batch. All of its state is in tensors indexed by slot, so that a CUDA graph can hold the call.
+    """
 
     Config = DrawConfig
 
     def __init__(self, config: DrawConfig, context: RunnerContext) -> None:
-        self._config, self._vocab = config, context.vocab_size
+        self._config = config
+        self._vocab = context.vocab_size
         self._penalizes_prompt = context.model.speech is None  # a talker's prompt is text, not codes
 
         def per_slot(dtype: torch.dtype, *shape: int) -> Tensor:
@@ -91,34 +110,44 @@ class GumbelSampler:
     def admit(self, slot: int, request: PreparedRequest) -> None:
         if not request.max_tokens:
             return
-        metadata, sampling, length = self._metadata, request.sampling, request.prompt.length
-        prompt, output = np.split(request.prompt.rows[: length + request.num_output, 0], [length])
+        metadata = self._metadata
+        sampling = request.sampling
+        prompt_length = request.prompt.length
+        token_ids = request.prompt.rows[: prompt_length + request.num_output, 0]
+        prompt, output = np.split(token_ids, [prompt_length])
         metadata.draw.set(slot, sampling.draw, sampling.seed, self._vocab, self._config)
-        metadata.first_stop[slot].fill_(length - 1 + sampling.min_tokens)
+        metadata.first_stop[slot].fill_(prompt_length - 1 + sampling.min_tokens)
 
-        gap = -sampling.draw.temperature * math.log(sampling.min_p) if sampling.min_p else math.inf
-        scalars = [sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty, gap]
+        min_p_gap = -sampling.draw.temperature * math.log(sampling.min_p) if sampling.min_p else math.inf
+        scalars = [sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty, min_p_gap]
+
         counts = np.zeros(self._vocab, np.int32)
-        counts[prompt[prompt != ABSENT]] = self._penalizes_prompt
+        counts[prompt[prompt != ABSENT]] = 1 if self._penalizes_prompt else 0
         np.add.at(counts, output, 2)
+
         stops = np.zeros(self._vocab, np.bool_)
         stops[sampling.stop_ids] = True
+
         phrases = np.zeros(metadata.phrases.shape[1:], np.int32)
         phrases[:, 0] = _NEVER
         for row, phrase in zip(phrases, sampling.bad_phrases, strict=False):
             row[:] = [_ANY] * (MAX_PHRASE_TOKENS - len(phrase)) + phrase
-        recent = np.concatenate([np.full(MAX_PHRASE_TOKENS, _NONE), output])[1 - MAX_PHRASE_TOKENS :]
-        for tensor, values in (
-            (metadata.scalars, np.array(scalars)),
-            (metadata.bias, self._bias(sampling)),
-            (metadata.counts, counts),
-            (metadata.stops, stops),
-            (metadata.phrases, phrases),
-            (metadata.recent, recent),
-        ):
-            write(tensor[slot], values)
+        padded_output = np.concatenate([np.full(MAX_PHRASE_TOKENS, _NONE), output])
+        recent = padded_output[-(MAX_PHRASE_TOKENS - 1) :]
+        bias = self._bias(sampling)
+
+        write(metadata.scalars[slot], np.array(scalars))
+        write(metadata.bias[slot], bias)
+        write(metadata.counts[slot], counts)
+        write(metadata.stops[slot], stops)
+        write(metadata.phrases[slot], phrases)
+        write(metadata.recent[slot], recent)
 
     def __call__(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        """Logits [rows, vocab], with each row's slot and position [rows] -> token ids [rows].
+
+        A row whose best score is not finite, as when every token is banned, gets -1, which fails its request.
+        """
         return self._sample(logits, slots, positions, self._metadata, self._draw)[0]
 
     def _bias(self, sampling: SamplingParams) -> npt.NDArray[np.float32]:
@@ -132,17 +161,31 @@ class GumbelSampler:
 def _sample(
     logits: Rows, slots: Rows, positions: Rows, metadata: SamplingMetadata, draw: Callable[..., Tensor]
 ) -> tuple[Tensor]:
-    repetition, frequency, presence, gap = metadata.scalars[slots].split(1, 1)
-    counts, phrases, recent = metadata.counts[slots], metadata.phrases[slots], metadata.recent[slots]
+    """Draw a token for each row, and record it in the `counts` and `recent` of the row's slot."""
+    repetition, frequency, presence, min_p_gap = metadata.scalars[slots].split(1, 1)  # each [rows, 1]
+    counts = metadata.counts[slots]  # [rows, vocab]
+    phrases = metadata.phrases[slots]  # [rows, phrases, tokens]
+    recent = metadata.recent[slots]  # [rows, tokens - 1]
 
-    scores = logits.float() + metadata.bias[slots]
-    scores = torch.where(counts > 0, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
+    scores = logits.float() + metadata.bias[slots]  # [rows, vocab]
+
+    # The repetition penalty applies to the prompt and the output. The other two apply to the output alone, whose
+    # count is `counts >> 1`.
+    seen = counts > 0
+    penalized = torch.where(scores > 0, scores / repetition, scores * repetition)
+    scores = torch.where(seen, penalized, scores)
     scores = scores - frequency * (counts >> 1) - presence * (counts > 1)
-    scores = scores.masked_fill(metadata.stops[slots] & (positions < metadata.first_stop[slots])[:, None], -torch.inf)
-    begun = ((phrases[..., :-1] == recent[:, None]) | (phrases[..., :-1] == _ANY)).all(2)
-    scores = scores.scatter_add(1, phrases[..., -1].long(), torch.where(begun, -torch.inf, 0.0).float())
+
+    early_stops = metadata.stops[slots] & (positions < metadata.first_stop[slots])[:, None]
+    scores = scores.masked_fill(early_stops, -torch.inf)
+
+    # Ban a bad phrase's last token if the output ends with the rest of the phrase.
+    prefix_matches = ((phrases[..., :-1] == recent[:, None]) | (phrases[..., :-1] == _ANY)).all(2)  # [rows, phrases]
+    last_tokens = phrases[..., -1].long()
+    scores = scores.scatter_add(1, last_tokens, torch.where(prefix_matches, -torch.inf, 0.0).float())
+
     top = scores.amax(1, keepdim=True)
-    scores = scores.masked_fill(top - scores > gap, -torch.inf)
+    scores = scores.masked_fill(top - scores > min_p_gap, -torch.inf)
 
     tokens = draw(scores, metadata.draw.knobs[slots], metadata.draw.seeds[slots], positions * DRAWS_PER_POSITION)
     metadata.counts[slots, tokens] += 2

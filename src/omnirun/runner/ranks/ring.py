@@ -1,6 +1,6 @@
 """Messages between pipeline ranks. They go round: from rank 0 to 1, on to the highest, and back to 0.
 
-Indices travel by gloo. Activations do too, or by NCCL between GPUs. Nothing is pickled.
+Integers travel by gloo. Activations travel by gloo too, or by NCCL between GPUs. Nothing is pickled.
 """
 
 import atexit
@@ -21,95 +21,140 @@ from omnirun.errors import ConfigError, gist
 from omnirun.models.layers.decoder import AttentionMetadata
 
 _FOREVER = timedelta(days=3650)
-_HEADER, _FRAME = 10, 2048  # numbers. Most steps' fit in the first message, whose size both sides know
+# A step's integers start with a header that gives the sizes of everything else. The first message has a fixed length,
+# so that the receiver can wait for it, and is long enough for all the integers of most steps.
+_HEADER_LENGTH = 10
+_FIRST_MESSAGE_LENGTH = 2048
 
 
 class IntermediateTensors(NamedTuple):
-    """A step between two ranks."""
+    """What one rank sends to the next for a step."""
 
-    num_blocks: int  # that the KV cache has
+    num_blocks: int  # the size of the KV cache
     placement: AttentionMetadata  # on the host, with tables for this step's requests alone
-    new_token_ids: Tensor  # [rows, channels], on the host; only the rank that embeds gets any
-    given_rows: Tensor  # those whose embeddings are given instead
+    new_token_ids: Tensor  # [rows, channels], on the host; only the rank that embeds gets any channels
+    given_rows: Tensor  # the indices of the rows whose embeddings are given in `hidden`, instead of looked up
     wanted: list[int]  # the layers whose hidden states are exported
     hidden: Tensor  # [the wanted states so far + 1, rows, width]; for the rank that embeds, [1, given rows, width]
 
 
 @functools.cache
 def connect(size: int, device: torch.device) -> "Ring":
-    """Once every rank has called this, each notices when another has gone."""
+    """Join the ring of `size` ranks. Once every rank has called this, each notices when another has gone."""
     if os.environ.get("WORLD_SIZE") != str(size):
         raise ConfigError(f"ranks.count={size} needs processes. Run: torchrun --nproc-per-node {size} -m omnirun")
     if dist.is_initialized():
         raise ConfigError("pipeline ranks need torch.distributed to themselves. Do not start it.")
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    if device.type == "cpu":  # NCCL would wait for the other ranks, which wait for this one's end
+    if device.type == "cpu":  # NCCL's shutdown would wait for the other ranks, which wait for this one to exit
         atexit.register(dist.destroy_process_group)
     return Ring(size, device)
 
 
 class Ring:
+    """One rank's connection to its two neighbours. Its methods raise ConnectionError once the ring is broken."""
+
     def __init__(self, size: int, device: torch.device) -> None:
-        self.in_use = False
-        self.rank, self._size, self._device = dist.get_rank(), size, device
-        self.patience = _FOREVER
+        self.in_use = False  # whether an engine has taken this ring
+        self.rank = dist.get_rank()
+        self.patience = _FOREVER  # the timeout for one message
+        self._size = size
+        self._device = device
         self._failure: str | None = None
 
     def least(self, number: int) -> int:
-        """Of every rank's."""
+        """The minimum of `number` over all ranks. Every rank must call this."""
         tensor = torch.tensor(number, device="cpu")
-        with self._talking():
+        with self._communicating():
             dist.all_reduce(tensor, dist.ReduceOp.MIN)
         return int(tensor)
 
     def round_trip(self, step: IntermediateTensors) -> IntermediateTensors:
-        with self._talking():
+        """On rank 0: send a step to the next rank, and wait until it has passed through all the others."""
+        with self._communicating():
             self._send(step)
             return self._receive(step.hidden.shape[2], step.hidden.dtype)
 
     def pass_on(
         self, width: int, dtype: torch.dtype, run: Callable[[IntermediateTensors], IntermediateTensors]
     ) -> None:
-        with self._talking():
+        """On the other ranks: receive one step, `run` it, and send the result to the next rank."""
+        with self._communicating():
             step = self._receive(width, dtype)
         step = run(step)
-        with self._talking():
+        with self._communicating():
             self._send(step)
 
     def _send(self, step: IntermediateTensors) -> None:
+        """Send up to three messages: the first integers, the integers that did not fit, and the hidden states."""
         tables, slots, positions, groups = step.placement
-        header = [step.num_blocks, *tables.shape, len(slots), len(groups), step.new_token_ids.shape[1]]
-        header += [len(step.given_rows), len(step.wanted), *step.hidden.shape[:2]]
-        lists = tables, slots, positions, groups, step.new_token_ids, step.given_rows, torch.tensor(step.wanted)
-        numbers = torch.cat([torch.tensor(header), *(x.flatten().long() for x in lists)])
-        frame, rest = F.pad(numbers, (0, _FRAME - len(numbers))), numbers[_FRAME:]
-        parts = [x for x in (frame, rest, step.hidden.contiguous()) if x.numel()]
-        for work, tensor in [(dist.isend(x, (self.rank + 1) % self._size), x) for x in parts]:
-            self._wait(work, tensor)
+        header = [
+            step.num_blocks,
+            tables.shape[0],
+            tables.shape[1],
+            len(slots),
+            len(groups),
+            step.new_token_ids.shape[1],
+            len(step.given_rows),
+            len(step.wanted),
+            step.hidden.shape[0],
+            step.hidden.shape[1],
+        ]
+        fields = [tables, slots, positions, groups, step.new_token_ids, step.given_rows, torch.tensor(step.wanted)]
+        integers = torch.cat([torch.tensor(header)] + [field.flatten().long() for field in fields])
+        first = F.pad(integers, (0, _FIRST_MESSAGE_LENGTH - len(integers)))  # a negative padding truncates
+        overflow = integers[_FIRST_MESSAGE_LENGTH:]
+        messages = [message for message in (first, overflow, step.hidden.contiguous()) if message.numel()]
+
+        next_rank = (self.rank + 1) % self._size
+        sends = [dist.isend(message, next_rank) for message in messages]
+        for work, message in zip(sends, messages, strict=True):
+            self._wait(work, message)
 
     def _receive(self, width: int, dtype: torch.dtype) -> IntermediateTensors:
-        header, numbers = self._take([_FRAME]).split([_HEADER, _FRAME - _HEADER])
-        blocks, slots, pages, rows, groups, channels, given, wanted, *hidden = header.tolist()
-        shapes = [slots, pages], [rows], [rows], [groups, 3], [rows, channels], [given], [wanted]
-        total = sum(sizes := [math.prod(shape) for shape in shapes])
-        numbers = torch.cat([numbers[:total], self._take([max(total - len(numbers), 0)])])
-        lists = [x.view(shape) for x, shape in zip(numbers.split(sizes), shapes, strict=True)]
-        states = self._take([*hidden, width], dtype, self._device)
-        return IntermediateTensors(blocks, AttentionMetadata(*lists[:4]), lists[4], lists[5], lists[6].tolist(), states)
+        first = self._receive_tensor([_FIRST_MESSAGE_LENGTH])
+        header, integers = first.split([_HEADER_LENGTH, _FIRST_MESSAGE_LENGTH - _HEADER_LENGTH])
+        num_blocks, num_slots, pages, rows, num_groups, channels, num_given, num_wanted, num_states, hidden_rows = (
+            header.tolist()
+        )
+        # The shapes of the `fields` in `_send`.
+        shapes = [[num_slots, pages], [rows], [rows], [num_groups, 3], [rows, channels], [num_given], [num_wanted]]
+        sizes = [math.prod(shape) for shape in shapes]
+        total = sum(sizes)
+        overflow = self._receive_tensor([max(total - len(integers), 0)])
+        integers = torch.cat([integers[:total], overflow])
+        fields = [field.view(shape) for field, shape in zip(integers.split(sizes), shapes, strict=True)]
+        tables, slots, positions, groups, new_token_ids, given_rows, wanted = fields
 
-    def _take(self, shape: list[int], dtype: torch.dtype = torch.int64, device: torch.device | str = "cpu") -> Tensor:
+        hidden = self._receive_tensor([num_states, hidden_rows, width], dtype, self._device)
+        metadata = AttentionMetadata(tables, slots, positions, groups)
+        return IntermediateTensors(num_blocks, metadata, new_token_ids, given_rows, wanted.tolist(), hidden)
+
+    def _receive_tensor(
+        self, shape: list[int], dtype: torch.dtype = torch.int64, device: torch.device | str = "cpu"
+    ) -> Tensor:
+        """Receive one message from the previous rank. An empty tensor is never sent, so it is not waited for."""
         tensor = torch.empty(shape, dtype=dtype, device=device)
         if tensor.numel():
-            self._wait(dist.irecv(tensor, (self.rank - 1) % self._size), tensor)
+            previous_rank = (self.rank - 1) % self._size
+            self._wait(dist.irecv(tensor, previous_rank), tensor)
         return tensor
 
     def _wait(self, work: dist.Work | None, tensor: Tensor) -> None:
-        if work is not None:
-            work.wait(*([] if tensor.is_cuda else [self.patience]))  # NCCL only orders the stream
+        if work is None:
+            return
+        if tensor.is_cuda:
+            work.wait()  # with NCCL this only orders the CUDA stream, and does not block the host
+        else:
+            work.wait(self.patience)
 
     @contextlib.contextmanager
-    def _talking(self) -> Iterator[None]:
-        """Raises ConnectionError. After half a message, the ranks cannot find each other's place again."""
+    def _communicating(self) -> Iterator[None]:
+        """Turn a failure into ConnectionError, and refuse all later messages.
+
+        After half a message, the ranks cannot agree again on where the next one starts. `_failure` is therefore set
+        beforehand, and cleared only on success.
+        """
         if self._failure:
             raise ConnectionError(self._failure)
         self._failure = "a message between pipeline ranks was cut short. Start them again"

@@ -1,1 +1,1 @@
-"""Goes from a step's logits to its tokens, around the sampler and the MTP head."""
+"""Turns a step's logits into tokens: the code that runs before and after the sampler and the MTP head."""

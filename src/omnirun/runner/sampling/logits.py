@@ -1,4 +1,4 @@
-"""What happens to the logits of the few requests that ask for it, eagerly, between the captured units."""
+"""Grammar masks, logits processors and logprobs. Few requests need them, so they run eagerly, outside the graphs."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -18,29 +18,39 @@ class Logprobs(NamedTuple):
     """Column 0 is the sampled token, and the best tokens follow."""
 
     token_ids: Tensor  # [requests, 1 + n]
-    values: Tensor
-    ranks: Tensor  # how many tokens are at least as likely
+    values: Tensor  # [requests, 1 + n]
+    ranks: Tensor  # [requests, 1 + n]: how many tokens are at least as likely
 
 
 def apply_grammars(logits: Tensor, spans: Sequence[Span], masks: GrammarOutput) -> None:
-    if rows := [row for row, span in enumerate(spans) if span.request.key in masks]:
-        joined = bytearray().join(masks[spans[row].request.key] for row in rows)
-        packed = upload(torch.frombuffer(joined, dtype=torch.uint8), logits.device, torch.uint8).view(len(rows), -1, 1)
-        bits = (packed >> torch.arange(8, dtype=torch.uint8, device=logits.device)) & 1
-        index = upload(rows, logits.device)
-        logits[index] = logits[index].masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+    """Set the logits that a request's grammar forbids to -inf, in place. `logits` has one row for each span."""
+    rows = [row for row, span in enumerate(spans) if span.request.key in masks]
+    if not rows:
+        return
+    joined = bytearray().join(masks[spans[row].request.key] for row in rows)
+    packed = upload(torch.frombuffer(joined, dtype=torch.uint8), logits.device, torch.uint8)
+    packed = packed.view(len(rows), -1, 1)
+    bits = (packed >> torch.arange(8, dtype=torch.uint8, device=logits.device)) & 1  # [rows, bytes, 8]
+    forbidden = bits.flatten(1)[:, : logits.shape[1]] == 0  # [rows, vocab]
+    index = upload(rows, logits.device)
+    logits[index] = logits[index].masked_fill(forbidden, -torch.inf)
 
 
 def apply_processors(
     logits: Tensor, spans: Sequence[Span], depth: int, rows: Tensor, processors: Sequence[LogitsProcessor]
 ) -> dict[int, Failure]:
-    """`depth` counts the drafts accepted so far. Returns why some requests failed, by key."""
+    """Run the processors on each span's row of `logits`, in place.
+
+    `depth` is the number of draft tokens accepted so far in this step, and `rows` is the request store's tensor.
+    Returns a failure, by request key, for each request whose processor raised.
+    """
     errors = {}
-    for own, span in zip(logits, spans, strict=True):
-        token_ids = rows[span.slot, : span.start + span.length - len(span.drafts) + depth, 0].long()
+    for row_logits, span in zip(logits, spans, strict=True):
+        num_tokens = span.start + span.length - len(span.drafts) + depth
+        token_ids = rows[span.slot, :num_tokens, 0].long()
         for processor in processors:
             try:
-                own[:] = processor(own, token_ids, span.request).view_as(own)
+                row_logits[:] = processor(row_logits, token_ids, span.request).view_as(row_logits)
             except BaseException as error:
                 errors[span.request.key] = blame(f"the logits processor {type(processor).__name__}", error)
                 break
@@ -48,12 +58,17 @@ def apply_processors(
 
 
 def top_logprobs(logprobs: Tensor, sampled: Tensor, count: int) -> Logprobs:
-    """[requests, vocab] and [requests]"""
-    sampled = sampled.clamp(min=0)[:, None]
-    own, best = logprobs.gather(1, sampled), logprobs.topk(count)
+    """Pick each request's `sampled` token [requests] and its `count` best out of `logprobs` [requests, vocab]."""
+    sampled = sampled.clamp(min=0)[:, None]  # a failed draw is -1
+    sampled_logprobs = logprobs.gather(1, sampled)  # [requests, 1]
+    best = logprobs.topk(count)
     best_ranks = torch.searchsorted(-best.values, -best.values, right=True)
-    if count:  # tokens that tie with the last of the best lie beyond it
-        border = best.values[:, -1:]
-        best_ranks = torch.where(best.values == border, (logprobs >= border).sum(1, keepdim=True), best_ranks)
-    ranks = torch.cat([(logprobs >= own).sum(1, keepdim=True), best_ranks], 1)
-    return Logprobs(torch.cat([sampled, best.indices], 1), torch.cat([own, best.values], 1), ranks)
+    if count:  # The last of the best may tie with tokens that topk left out, so count those over the whole vocabulary.
+        lowest = best.values[:, -1:]
+        best_ranks = torch.where(best.values == lowest, (logprobs >= lowest).sum(1, keepdim=True), best_ranks)
+    sampled_ranks = (logprobs >= sampled_logprobs).sum(1, keepdim=True)
+    return Logprobs(
+        token_ids=torch.cat([sampled, best.indices], 1),
+        values=torch.cat([sampled_logprobs, best.values], 1),
+        ranks=torch.cat([sampled_ranks, best_ranks], 1),
+    )

@@ -1,4 +1,4 @@
-"""The second phase of a step up to its tokens: grammars, processors, the captured sample unit, and drafts."""
+"""Chooses a step's tokens: applies grammars and logits processors, runs the sampler, and verifies drafts."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,12 +14,12 @@ from omnirun.runner.transfer import upload
 
 
 class SampleInputs(NamedTuple):
-    """A row for each span that samples, and one more for each of its drafts."""
+    """There is one row for each span that samples, followed by one more for each of its draft tokens."""
 
-    logits: Tensor
-    hidden: Tensor
-    slots: Tensor
-    positions: Tensor
+    logits: Tensor  # [rows, vocab]
+    hidden: Tensor  # [rows, width]
+    slots: Tensor  # [rows]
+    positions: Tensor  # [rows]
 
     def select(self, rows: list[int]) -> "SampleInputs":
         if len(rows) == len(self.slots):
@@ -29,58 +29,89 @@ class SampleInputs(NamedTuple):
 
 
 class TokenChooser:
+    """Runs the sampler and the MTP head as one captured unit, and everything around them that cannot be captured."""
+
     def __init__(self, context: RunnerContext, parts: Parts) -> None:
-        self._parts, device = parts, context.device
+        self._parts = parts
+        device = context.device
+        scratch_slot, position = torch.tensor([context.scratch_slot, 0], device=device)
         padding = SampleInputs(
-            torch.zeros(context.vocab_size, dtype=torch.float32, device=device),
-            torch.zeros(context.hidden_size, dtype=context.dtype, device=device),
-            *torch.tensor([context.scratch_slot, 0], device=device),
+            logits=torch.zeros(context.vocab_size, dtype=torch.float32, device=device),
+            hidden=torch.zeros(context.hidden_size, dtype=context.dtype, device=device),
+            slots=scratch_slot,
+            positions=position,
         )
         self._sample = parts.capture.wrap(self._sample_unit, padding, [1], context.max_batch)
 
     def __call__(
         self, spans: Sequence[Span], inputs: SampleInputs, grammars: GrammarOutput, ended: set[int]
     ) -> list[Draw]:
-        """A draft is accepted when it is the token that would have been drawn without it.
+        """Draw a token for each span whose request has not `ended`, and one more for each accepted draft token.
 
-        Noise depends on the position alone, so drafting changes no token, greedy or sampled.
+        Draw `n` of the result holds the requests that accepted at least `n` draft tokens. A draft token is accepted
+        when it is the token that would have been drawn without it. Noise depends on the position alone, so drafting
+        changes no token, greedy or sampled.
         """
-        firsts = itertools.accumulate((1 + len(span.drafts) for span in spans), initial=0)
-        open_rows = {row: span for row, span in zip(firsts, spans, strict=False) if span.request.key not in ended}
+        first_rows = itertools.accumulate((1 + len(span.drafts) for span in spans), initial=0)
+        # The spans that are still drawing, each keyed by the row of `inputs` that it draws from next.
+        active = {row: span for row, span in zip(first_rows, spans, strict=False) if span.request.key not in ended}
         draws: list[Draw] = []
-        while open_rows:
+        while active:
             depth = len(draws)
-            draws.append(draw := self._draw(list(open_rows.values()), inputs.select([*open_rows]), grammars, depth))
-            if not any(depth < len(span.drafts) for span in open_rows.values()):
-                break
-            open_rows = {
-                row + 1: span
-                for (row, span), (token,) in zip(open_rows.items(), draw.tokens.tolist(), strict=True)
-                if token in span.drafts[depth : depth + 1]
-                and token not in span.request.sampling.stop_token_ids
-                and span.request.key not in draw.errors
-            }
+            draw = self._draw(list(active.values()), inputs.select(list(active)), grammars, depth)
+            draws.append(draw)
+            if not any(depth < len(span.drafts) for span in active.values()):
+                break  # with no draft to verify, the host need not wait for the tokens
+            active = _accept_drafts(active, draw, depth)
         return draws
 
     def _draw(self, spans: list[Span], inputs: SampleInputs, grammars: GrammarOutput, depth: int) -> Draw:
-        logits, errors, processors = inputs.logits, {}, self._parts.logits_processors
+        """Draw one token for each span. `inputs` has exactly one row for each."""
+        logits = inputs.logits
         if grammars:
             apply_grammars(logits, spans, grammars)
-        counts = {row: n for row, span in enumerate(spans) if (n := span.request.sampling.logprobs) is not None}
-        ranked = upload([*counts], logits.device) if counts else None
-        raw = None if ranked is None else logits[ranked].float().log_softmax(1)
-        if processors:
+
+        # Logprobs are taken after the grammar, but before the processors and the sampler's own rules.
+        logprob_counts: dict[int, int] = {}  # by row: how many of the best tokens its request asks for
+        for row, span in enumerate(spans):
+            if span.request.sampling.logprobs is not None:
+                logprob_counts[row] = span.request.sampling.logprobs
+        if logprob_counts:
+            logprob_rows = upload(list(logprob_counts), logits.device)
+            all_logprobs = logits[logprob_rows].float().log_softmax(1)
+
+        errors: dict[int, str] = {}
+        if processors := self._parts.logits_processors:
             logits = logits.float()
             errors = apply_processors(logits, spans, depth, self._parts.request_store.rows, processors)
-        tokens = self._sample(1, logits, *inputs[1:])[0].clone()
+
+        outputs = self._sample(1, logits, inputs.hidden, inputs.slots, inputs.positions)
+        tokens = outputs[0].clone()  # [rows, codebooks]; the unit's next call overwrites its outputs
+
+        logprobs = None
+        if logprob_counts:
+            logprobs = top_logprobs(all_logprobs, tokens[logprob_rows, 0], max(logprob_counts.values()))
         keys = [span.request.key for span in spans]
-        logprobs = None if raw is None else top_logprobs(raw, tokens[ranked, 0], max(counts.values()))
-        return Draw(keys, tokens, {keys[row]: count for row, count in counts.items()}, logprobs, errors)
+        counts_by_key = {keys[row]: count for row, count in logprob_counts.items()}
+        return Draw(keys, tokens, counts_by_key, logprobs, errors)
 
     def _sample_unit(self, _: int, logits: Tensor, hidden: Tensor, slots: Tensor, positions: Tensor) -> tuple[Tensor]:
-        first, mtp_head = self._parts.sampler(logits, slots, positions), self._parts.mtp_head
-        tokens = first[:, None]
-        if mtp_head is not None:
-            tokens = mtp_head(hidden, first.clamp(min=0), slots, positions).where(tokens >= 0, -1)
+        """The captured unit: draws tokens [rows, codebooks], and appends them to the request store."""
+        first_codes = self._parts.sampler(logits, slots, positions)  # [rows]; -1 where the draw failed
+        tokens = first_codes[:, None]
+        if self._parts.mtp_head is not None:
+            frames = self._parts.mtp_head(hidden, first_codes.clamp(min=0), slots, positions)
+            tokens = frames.where(tokens >= 0, -1)
         self._parts.request_store.append(slots, positions, tokens)
         return (tokens,)
+
+
+def _accept_drafts(active: dict[int, Span], draw: Draw, depth: int) -> dict[int, Span]:
+    """The spans that drew their draft token number `depth` and can go on, each keyed by its next row."""
+    accepted = {}
+    for (row, span), (token,) in zip(active.items(), draw.tokens.tolist(), strict=True):
+        matches = depth < len(span.drafts) and token == span.drafts[depth]
+        request = span.request
+        if matches and token not in request.sampling.stop_token_ids and request.key not in draw.errors:
+            accepted[row + 1] = span
+    return accepted
