@@ -10,13 +10,18 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def guarded_build(cache: Path) -> Iterator[None]:
-    """A build leaves a marker until it succeeds. Whatever is newer than a dead build's marker is deleted."""
-    (markers := cache / "building").mkdir(parents=True, exist_ok=True)
-    with _locked(cache, fcntl.LOCK_SH) as everyone:
+    """Wrap a build that writes to `cache`, after cleaning up behind any earlier build that died.
+
+    A build creates a marker file, locks it while it runs, and deletes it on success. An unlocked marker therefore
+    belongs to a dead build, and every file that is newer than it is deleted.
+    """
+    markers = cache / "building"
+    markers.mkdir(parents=True, exist_ok=True)
+    with _locked(cache, fcntl.LOCK_SH) as cache_lock:
         if any(map(_is_dead, markers.iterdir())):
-            fcntl.flock(everyone, fcntl.LOCK_EX)  # waits for the builds that are alive
+            fcntl.flock(cache_lock, fcntl.LOCK_EX)  # waits for the builds that are alive
             _discard(cache, list(markers.iterdir()))
-            fcntl.flock(everyone, fcntl.LOCK_SH)
+            fcntl.flock(cache_lock, fcntl.LOCK_SH)
         descriptor, marker = tempfile.mkstemp(dir=markers)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_SH)

@@ -26,7 +26,7 @@ from omnirun.runner.compile.aot import BuildJob, op_namespace, read_jobs
 from omnirun.runner.compile.signature import Signature
 
 _PRELUDE = Path(__file__).with_name("prelude.h")
-# Beside Inductor's own. Every build defines the same names, so none may be visible outside its library.
+# Added to Inductor's own flags. Every build defines the same symbols, so none may be visible outside its library.
 _FLAGS = ["-g0", "-w", "-fvisibility=hidden"]
 _REGISTRATION = """
 STABLE_TORCH_LIBRARY({namespace}, library) {{ library.def("run(Tensor[] inputs) -> ({outputs})"); }}
@@ -35,6 +35,8 @@ STABLE_TORCH_LIBRARY_IMPL({namespace}, CPU, library) {{ library.impl("run", &omn
 
 
 class _FlatFunction(torch.nn.Module):
+    """A signature's function as a module that takes only tensors, for torch.export."""
+
     def __init__(self, signature: Signature) -> None:
         super().__init__()
         self._signature = signature
@@ -60,7 +62,10 @@ def main(scratch: Path) -> None:
 
 
 def _claim(jobs: list[BuildJob], locks: Path) -> Iterator[BuildJob]:
-    """First the jobs that nobody is working on. Then it waits for the others, in case their builder dies."""
+    """Yield each job that is still to be built, and hold its lock while the caller builds it.
+
+    The first pass takes the jobs that nobody is working on. The second waits for the rest, in case their builder dies.
+    """
     for blocking in False, True:
         for job in jobs:
             lock = FileLock(locks / job.library.with_suffix(".lock").name, blocking=blocking)
@@ -82,7 +87,8 @@ def _export(signature: Signature) -> tuple["torch.export.ExportedProgram", list[
     specs = signature.tensors()
     names = {size for spec in specs for size in spec.shape if isinstance(size, str)}
     dims = {name: torch.export.Dim(name, min=1) for name in names}
-    inputs, dynamic = [], []
+    inputs = []
+    dynamic = []  # for each input: the index of a dynamic dimension -> its Dim
     for spec in specs:
         shape = [torch_private.SIZE_HINT if isinstance(size, str) else size for size in spec.shape]
         inputs.append(torch.empty(shape, dtype=spec.dtype))  # never touched, so it takes no memory

@@ -31,6 +31,8 @@ T = TypeVar("T")
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class CompileConfig:
+    """The settings under `compile`. If compiling fails, the mode "auto" runs uncompiled, and "inductor" raises."""
+
     mode: Literal["auto", "inductor", "eager"] = "auto"
     cpu_kernels: bool = True
     gpu_kernels: bool = True
@@ -39,21 +41,28 @@ class CompileConfig:
 
 
 class Compiler:
+    """Provides one engine's `Backend.kernels` and `Backend.compile`."""
+
     def __init__(self, config: CompileConfig, device: torch.device, *, wait: bool = True) -> None:
-        """If its caller would rather not `wait` for the C++ compiler, compile=auto uses only the builds that exist."""
+        """With `wait=False`, compile=auto on a CPU uses the builds that exist, and does not wait for new ones."""
         self.mode = "eager" if config.mode == "eager" else "inductor"  # "eager" if any function runs uncompiled
         self.fell_back = False  # whether a build failed, was not possible or was skipped
-        self.skipped_builds = False  # whether it did without one so as not to wait
+        self.skipped_builds = False  # whether a build was skipped to avoid waiting for it
         self.recompiles = 0  # signatures that were first seen after warm-up, and so run uncompiled
-        self._config, self._device = config, device
-        self._wait = wait or device.type != "cpu" or config.mode != "auto" or not config.background
+        self._config = config
+        self._device = device
+        may_skip_builds = device.type == "cpu" and config.mode == "auto" and config.background
+        self._wait = wait or not may_skip_builds
         self._compiles = config.mode != "eager"
         self._ahead_of_time = device.type == "cpu"
-        self._sealed = False
-        self._missing: dict[Path, aot.BuildJob] = {}
+        self._warmed_up = False
+        self._missing: dict[Path, aot.BuildJob] = {}  # by library: the builds that warm-up asked for and did not find
 
     def kernels(self, dtype: torch.dtype, *, quantized: bool = False) -> Kernels:
-        """Quantized products are so slow without the CPU kernels that a `quantized` model always waits for them."""
+        """The fastest kernels that work here.
+
+        A `quantized` model always waits for the CPU kernels to be built, because it is very slow without them.
+        """
         if self._device.type == "cuda":
             return self._gpu_kernels() if self._config.gpu_kernels else PYTORCH
         if not self._config.cpu_kernels or dtype not in native.DTYPES:
@@ -61,6 +70,7 @@ class Compiler:
         return self._cpu_kernels(wait=self._wait or quantized)
 
     def compile(self, function: Function, /) -> Function:
+        """Wrap `function` so that each call runs the build for its signature, or runs uncompiled if there is none."""
         if not self._compiles:
             return function
         binder = Binder(function)
@@ -73,10 +83,11 @@ class Compiler:
                 return run(tensors) if run else function(*args)
             signature = binder.signature(args)
             job = aot.find_job(signature) if self._ahead_of_time else None
-            if job and not job.library.exists() and self._compiles and not self._sealed:
+            if job and not job.library.exists() and self._compiles and not self._warmed_up:
                 self._missing[job.library] = job  # warm_up builds all of these at once, then calls again
                 return function(*args)
-            builds[key], result = self._first_call(signature, job, tensors)
+            run, result = self._first_call(signature, job, tensors)
+            builds[key] = run
             return result
 
         return cast(Function, compiled)
@@ -88,18 +99,22 @@ class Compiler:
             self._build_missing()
             if self._compiles:
                 result = call_everything()
-        self._sealed = True
+        self._warmed_up = True
         return result
 
     def _first_call(
         self, signature: Signature, job: aot.BuildJob | None, tensors: list[Tensor]
     ) -> tuple[aot.Run | None, tuple[Tensor, ...]]:
-        if self._sealed and self._compiles:
+        """Load or compile a new signature, and call it. Returns the build (None if uncompiled) and the result."""
+        if self._warmed_up and self._compiles:
             self.recompiles += 1
             logger.warning("%s runs uncompiled for shapes that warm-up did not see", signature.function.__name__)
-        elif job and job.library.exists() and (run := self._load(job)):
-            return run, run(tensors)
-        elif self._compiles and self._decide_to_build(wait=True):
+            return None, signature.function(*signature.fill(tensors))
+        if job and job.library.exists():
+            run = self._load(job)
+            if run is not None:
+                return run, run(tensors)
+        if self._compiles and self._decide_to_build(wait=True):
             logger.info("Compiling %s with torch.compile.", signature.function.__name__)
             try:
                 return jit.compile_and_call(signature, tensors, self._device)
@@ -168,6 +183,7 @@ class Compiler:
         return self._compiles
 
     def _obstacle(self) -> str | None:
+        """The reason why nothing can be built on this machine, if there is one."""
         if self._device.type == "cpu" and not shutil.which(native.compiler()):
             return f"the C++ compiler '{native.compiler()}' was not found (install it, or set CXX)"
         try:

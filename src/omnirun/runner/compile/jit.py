@@ -24,7 +24,7 @@ def _cache_folder() -> Path:
 def compile_and_call(
     signature: Signature, tensors: list[Tensor], device: torch.device
 ) -> tuple[Run, tuple[Tensor, ...]]:
-    """The compiled function, and its result for these tensors."""
+    """Compile a signature by calling it. Returns the compiled function, and its result for these tensors."""
     # Dynamo keeps builds on the code object. Each signature gets a copy of it, which then holds that one build.
     function = signature.function
     copy = types.FunctionType(
@@ -35,12 +35,17 @@ def compile_and_call(
         shapes = [spec.shape for spec in signature.tensors()]
         marked = list(map(torch_private.mark_dynamic, tensors, shapes))
         result = compiled(*signature.fill(marked))
-    return lambda tensors: compiled(*signature.fill(tensors)), result
+
+    def run(tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        outputs: tuple[Tensor, ...] = compiled(*signature.fill(tensors))
+        return outputs
+
+    return run, result
 
 
 @contextlib.contextmanager
 def own_cache() -> Iterator[None]:
-    """Inductor and Triton take their cache folders from the environment."""
+    """Point Inductor and Triton at omnirun's cache for a while. Both read their folders from the environment."""
     folders = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
     before = {name: os.environ.get(name) for name in folders}
     os.environ.update({name: str(_cache_folder() / folder) for name, folder in folders.items()})

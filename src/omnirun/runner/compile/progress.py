@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def build_progress(what: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Logs one line, and on a terminal shows a bar. Gives a function that takes the number of builds done."""
+    """Log one line, and on a terminal show a bar. Yields a function to call with the number of builds done."""
     logger.info("Compiling %s, which later starts will load from the cache.", what)
     if sys.stderr is None or not sys.stderr.isatty():
         yield lambda done: None

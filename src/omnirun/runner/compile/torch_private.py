@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-# Padding a product's shapes is chosen by timing, so two builds could round differently.
+# Inductor decides by timing whether to pad a matrix product, so with `shape_padding` two builds may round differently.
 OPTIONS: dict[str, Any] = {"size_asserts": False, "alignment_asserts": False, "shape_padding": False}
-SIZE_HINT = 16  # what Inductor assumes of a dynamic dimension when it tiles and parallelizes loops
+SIZE_HINT = 16  # the size that Inductor assumes for a dynamic dimension when it tiles and parallelizes loops
 
 _C_TYPES = {"Tensor": "AtenTensorHandle", "int": "int64_t", "bool": "int32_t"}
 
@@ -49,15 +49,16 @@ def generate_cpp(
     [saved] = [json.loads(path.read_text()) for path in folder.rglob("*_compile_flags.json")]
     flags = [f"-D{name.strip()}" for name in saved["definitions"]]
     flags += [f"-I{path}" for path in saved["include_dirs"]]
-    flags += " ".join([*(f"-{flag}" for flag in saved["cflags"]), *saved["passthrough_args"]]).split()
+    options_and_values = [f"-{flag}" for flag in saved["cflags"]] + saved["passthrough_args"]
+    flags += " ".join(options_and_values).split()  # one entry may hold several arguments
     return GeneratedCode(source, flags)
 
 
 def _without_runtime(generated: str) -> str:
-    """The loops that Inductor fused, and the function that calls them and omnirun's ops in order."""
+    """Cut AOTInductor's C++ down to its fused loops, and the function that calls them and omnirun's ops in order."""
     start = generated.index("void AOTInductorModel::run_impl(")
     end = generated.index("} // AOTInductorModel::run_impl", start) + 1
-    # The first line checks the inputs, as signature.py has done. The second looks up GPU kernels.
+    # Drop two lines: one checks the inputs, which signature.py has done already, and one looks up GPU kernels.
     function = re.sub(r".*(__check_inputs_outputs|this->kernels_).*", "", generated[start:end])
     if "aoti_torch_proxy_executor" in function or "constants_->" in function:
         raise RuntimeError("the graph holds a constant tensor, or an op without a C interface")
