@@ -16,26 +16,26 @@ Op = Callable[..., Tensor]
 
 
 class AttentionShape(NamedTuple):
-    """What is the same in every layer and step of one decoder."""
+    """The attention settings that are the same in every layer and step of one decoder. Kernels are chosen by them."""
 
     heads: int
     kv_heads: int
     dim: int
     dtype: torch.dtype
     qk_norm: bool = False
-    window: int = 0
-    one_block: int = 0  # the block size, if each sequence lies within one block
+    window: int = 0  # the sliding window, or 0 for none
+    one_block: int = 0  # the block size if each sequence lies within one block, otherwise 0
 
 
 class MixtureShape(NamedTuple):
-    width: int
-    inner: int
+    width: int  # the hidden size
+    inner: int  # an expert's intermediate size
     dtype: torch.dtype
 
 
 class Attention(NamedTuple):
-    run: Op  # as `store_and_attend`, less its first two arguments
-    live_lengths: bool = False  # a row costs what it attends to, whatever bound its group gives
+    run: Op  # called like `store_and_attend`, without its first two arguments
+    live_lengths: bool = False  # whether the cost follows each row's real context length, and not its group's bound
 
     @classmethod
     def of(cls, store: Op, attend: Op, *, live_lengths: bool = False) -> "Attention":
@@ -45,11 +45,13 @@ class Attention(NamedTuple):
 class Kernels(NamedTuple):
     """One engine's choice of implementations."""
 
-    pack: Callable[[Tensor, int], Tensor]  # a weight [outputs, taps * inputs] and its taps, to what `linear` reads
+    # Takes a weight [outputs, taps * inputs] and its taps, and lays the weight out as `linear` reads it.
+    pack: Callable[[Tensor, int], Tensor]
     attention: Callable[[AttentionShape], Attention]
-    draw: Callable[[int], Op]  # for a vocabulary of this size
+    draw: Callable[[int], Op]  # takes the vocabulary's size
     mix: Callable[[MixtureShape], Op] = lambda shape: mix
-    place: Callable[[Tensor], Tensor] = Tensor.clone  # copies a weight that is packed already to where it is read
+    # Copies a weight that is packed already into the memory where it will stay.
+    place: Callable[[Tensor], Tensor] = Tensor.clone
 
 
 PYTORCH = Kernels(

@@ -9,9 +9,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from omnirun.kernels.registry import define_op
 
-# Not cuDNN, which builds a plan for every new length.
+# cuDNN is left out, because it builds a plan for every new length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_MAX_GATHERED = 2**16  # positions whose keys and values are copied at once, unless one sequence has more
+_MAX_GATHERED = 2**16  # the most positions whose keys and values are copied at once, unless one sequence has more
 
 
 def _attend(
@@ -21,38 +21,48 @@ def _attend(
     tables: Tensor,  # [slots, pages]: each slot's blocks; positions past the last page wrap around
     slots: Tensor,  # [rows]
     positions: Tensor,  # [rows]
-    groups: Tensor,  # [groups, 3], on the host: sequences, rows of each, a bound on the positions each attends to
+    groups: Tensor,  # [groups, 3], on the host: the number of sequences, the rows of each, a bound on context length
     window: int,  # a row sees this many positions, its own included; 0 for all
 ) -> Tensor:  # [rows, heads * dim]
+    """Gather each group's keys and values into a dense batch, and run PyTorch's attention on it."""
     _, kv_heads, block_size, dim = keys.shape
-    head = torch.arange(kv_heads, device=keys.device)[:, None]
-    results, start = [], 0
-    for sequences, length, context in _bounded(groups):
+    head_index = torch.arange(kv_heads, device=keys.device)[:, None]
+    results = []
+    start = 0
+    for sequences, length, context in _split_groups(groups):
         rows = slice(start, start + sequences * length)
         start = rows.stop
-        own = positions[rows].view(sequences, length, 1)
-        seen = own[:, -1:] + torch.arange(1 - context, 1, device=keys.device)  # [sequences, 1, context]
-        visible = (seen >= 0) & (seen <= own)
+        query_positions = positions[rows].view(sequences, length, 1)
+        # [sequences, 1, context]: the `context` positions that end at each sequence's last row. Some may be negative.
+        key_positions = query_positions[:, -1:] + torch.arange(1 - context, 1, device=keys.device)
+        visible = (key_positions >= 0) & (key_positions <= query_positions)  # [sequences, length, context]
         if window:
-            visible &= seen > own - window
-        # Masked columns repeat position 0. Another request's stale NaN would pass through a zero weight.
-        seen = seen.clamp(min=0)
-        block = tables[slots[rows][::length, None, None], seen // block_size % tables.shape[1]]
-        where = block, head, seen % block_size
+            visible &= key_positions > query_positions - window
+
+        # Negative positions read position 0 of the same sequence. They must not read stale memory, because another
+        # request's NaN would pass through a zero weight.
+        key_positions = key_positions.clamp(min=0)
+        sequence_slots = slots[rows][::length, None, None]
+        blocks = tables[sequence_slots, key_positions // block_size % tables.shape[1]]
+        cache_index = (blocks, head_index, key_positions % block_size)  # gathers [sequences, kv_heads, context, dim]
+
         # The heads that share a key become extra query rows, which every attention back end accepts.
-        query = queries[rows].view(sequences, length, kv_heads, -1, dim).permute(0, 2, 3, 1, 4)
+        query = queries[rows].view(sequences, length, kv_heads, -1, dim)
+        query = query.permute(0, 2, 3, 1, 4)  # [sequences, kv_heads, heads / kv_heads, length, dim]
         mask = visible.repeat(1, query.shape[2], 1)[:, None]
         with sdpa_kernel(_BACKENDS):
-            mixed = F.scaled_dot_product_attention(query.flatten(2, 3), keys[where], values[where], mask)
-        results.append(mixed.unflatten(2, (-1, length)).permute(0, 3, 1, 2, 4).reshape(sequences * length, -1))
+            output = F.scaled_dot_product_attention(query.flatten(2, 3), keys[cache_index], values[cache_index], mask)
+        output = output.unflatten(2, (-1, length)).permute(0, 3, 1, 2, 4)  # [sequences, length, kv_heads, ..., dim]
+        results.append(output.reshape(sequences * length, -1))
     return torch.cat(results)
 
 
-def _bounded(groups: Tensor) -> Iterator[tuple[int, int, int]]:
+def _split_groups(groups: Tensor) -> Iterator[tuple[int, int, int]]:
+    """The groups, split between sequences so that each gathers at most `_MAX_GATHERED` positions."""
     for sequences, length, context in groups.tolist():
-        most = max(_MAX_GATHERED // context, 1)
-        for first in range(0, sequences, most):
-            yield min(most, sequences - first), length, context
+        max_sequences = max(_MAX_GATHERED // context, 1)
+        for first in range(0, sequences, max_sequences):
+            yield min(max_sequences, sequences - first), length, context
 
 
 def attend_shape(queries: Tensor, *_: object) -> Tensor:
@@ -77,6 +87,6 @@ def store_and_attend(
     groups: Tensor,
     window: int,
 ) -> Tensor:
-    """All of a layer's attention between its two projections."""
+    """A layer's attention between its two projections: `store` writes the KV cache, and `attend` reads it."""
     queries = store(qkv, norm, rope, eps, keys, values, tables, slots, positions)
     return attend(queries, keys, values, tables, slots, positions, groups, window)

@@ -10,30 +10,36 @@ def draw(
     seeds: Tensor,  # [rows]
     counters: Tensor,  # [rows]; a seed must not use one counter for two draws
 ) -> Tensor:  # [rows]
-    """Ties at the top-k or top-p border all stay in. A greedy tie goes to the lowest id."""
-    temperature, top_k, top_p = knobs[:, 0:1], knobs[:, 1:2], knobs[:, 2:3]
+    """Draw a token for each row. Ties at the top-k or top-p border all stay in. A greedy tie takes the lowest id."""
+    temperature = knobs[:, 0:1]
+    top_k = knobs[:, 1:2]
+    top_p = knobs[:, 2:3]
     greedy = temperature == 0
     temperature = temperature.masked_fill(greedy, 1)
 
-    ranked = scores.sort(descending=True).values
-    top, floor = ranked[:, :1], ranked.gather(1, top_k.long() - 1)
-    mass = (((ranked - top) / temperature).exp() * (ranked >= floor)).cumsum(1)
-    border = (mass < top_p * mass[:, -1:]).sum(1, keepdim=True)
-    floor = torch.where(top_p < 1, ranked.gather(1, border), floor)
+    # Top-k and then top-p set `floor` [rows, 1], the lowest score that may be drawn.
+    sorted_scores = scores.sort(descending=True).values
+    top = sorted_scores[:, :1]
+    floor = sorted_scores.gather(1, top_k.long() - 1)
+    cumulative = (((sorted_scores - top) / temperature).exp() * (sorted_scores >= floor)).cumsum(1)
+    top_p_index = (cumulative < top_p * cumulative[:, -1:]).sum(1, keepdim=True)
+    floor = torch.where(top_p < 1, sorted_scores.gather(1, top_p_index), floor)
 
     weights = ((scores - top) / temperature).exp() * (scores >= floor)
-    return torch.where(greedy, scores, weights / _waits(seeds, counters, scores.shape[1])).argmax(1)
+    noisy_weights = weights / _exponential_noise(seeds, counters, scores.shape[1])
+    return torch.where(greedy, scores, noisy_weights).argmax(1)
 
 
 def draw_shape(scores: Tensor, knobs: Tensor, seeds: Tensor, counters: Tensor) -> Tensor:
     return seeds.new_empty(scores.shape[0])
 
 
-def _waits(seeds: Tensor, counters: Tensor, vocab: int) -> Tensor:
+def _exponential_noise(seeds: Tensor, counters: Tensor, vocab: int) -> Tensor:
     """Exp(1) noise, [rows, vocab]. Dividing a weight by it equals adding Gumbel noise to its logarithm."""
-    words = _mix(_mix(_mix(seeds) + counters)[:, None] + torch.arange(vocab, device=seeds.device))
-    uniform = (_shift(words, 32).float() + 0.5) * 2.0**-32
-    return -torch.log1p(-uniform.clamp(max=1 - 2.0**-24))  # it can round up to 1, which would wait forever
+    row_keys = _mix(_mix(seeds) + counters)
+    random_bits = _mix(row_keys[:, None] + torch.arange(vocab, device=seeds.device))
+    uniform = (_shift(random_bits, 32).float() + 0.5) * 2.0**-32
+    return -torch.log1p(-uniform.clamp(max=1 - 2.0**-24))  # `uniform` can round up to 1, which would give infinity
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -44,4 +50,5 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def _shift(x: Tensor, bits: int) -> Tensor:
+    """Shift right as if the int64 were unsigned."""
     return (x >> bits) & ((1 << (64 - bits)) - 1)

@@ -10,27 +10,46 @@ from omnirun.kernels.quantized import quantized_linear
 
 
 class Linear(NamedTuple):
-    # [outputs, taps * inputs], oldest tap first; or bytes, if quantized. Four dimensions: packed for the CPU kernels.
+    """The weights of a linear layer, or of a 1-D convolution. Load one with a `Reader`, and apply it with `linear`.
+
+    weight: In the plain layout it is [outputs, taps * inputs], with the oldest tap first. A quantized weight is uint8,
+        and one that is packed for the CPU kernels has four dimensions. The engine chooses the layout, so leave reading
+        the weight to `linear`.
+    bias: [outputs], or None.
+    outputs: The number of output features. A packed or quantized weight may be padded beyond it.
+    taps: The convolution's kernel size, which is 1 for a linear layer.
+    dilation: The number of rows from one tap to the next.
+    """
+
     weight: Tensor
-    bias: Tensor | None  # [outputs]
+    bias: Tensor | None
     outputs: int
     taps: int = 1
     dilation: int = 1
 
 
 def linear(x: Tensor, layer: Linear) -> Tensor:
-    """[..., length, inputs] -> [..., length - (taps - 1) * dilation, outputs], in the dtype of `x`"""
-    weight, packed = layer.weight, layer.weight.dim() == 4
+    """Apply `layer` to `x`, with the kernel that fits the layout of its weight. Use it in place of `F.linear`.
+
+    `x` is [length, inputs] or [batch, length, inputs]. The result is [..., length - (taps - 1) * dilation, outputs], in
+    the dtype of `x`. A convolution adds no padding, so with one tap the length stays the same.
+    """
+    weight = layer.weight
+    is_packed = weight.dim() == 4
+    y: Tensor
     if weight.dtype == torch.uint8:
-        multiply = torch.ops.omnirun.quantized_linear_cpu.default if packed else quantized_linear
-        y: Tensor = multiply(x.flatten(0, -2).contiguous(), weight, layer.outputs).view(*x.shape[:-1], layer.outputs)
-    elif packed:
-        narrow = x.to(weight.dtype).contiguous()
-        y = torch.ops.omnirun.linear_cpu.default(narrow, weight, layer.outputs, layer.taps, layer.dilation).to(x.dtype)
+        multiply = torch.ops.omnirun.quantized_linear_cpu.default if is_packed else quantized_linear
+        y = multiply(x.flatten(0, -2).contiguous(), weight, layer.outputs)
+        y = y.view(*x.shape[:-1], layer.outputs)
+    elif is_packed:
+        inputs = x.to(weight.dtype).contiguous()
+        y = torch.ops.omnirun.linear_cpu.default(inputs, weight, layer.outputs, layer.taps, layer.dilation)
+        y = y.to(x.dtype)
     else:
-        if layer.taps > 1:
+        if layer.taps > 1:  # put each output's taps side by side: [..., length, taps * inputs]
             length = x.shape[-2] - (layer.taps - 1) * layer.dilation
             x = torch.cat([x.narrow(-2, tap * layer.dilation, length) for tap in range(layer.taps)], -1)
-        # Flattened here, or Inductor would make one small product for each request.
-        y = F.linear(x.flatten(0, -2).to(weight.dtype), weight).view(*x.shape[:-1], layer.outputs).to(x.dtype)
+        # Flatten the batch here, or Inductor would make one small product for each request.
+        y = F.linear(x.flatten(0, -2).to(weight.dtype), weight)
+        y = y.view(*x.shape[:-1], layer.outputs).to(x.dtype)
     return y if layer.bias is None else y + layer.bias

@@ -52,7 +52,7 @@ def compiler() -> str:
 
 
 def toolchain() -> tuple[object, ...]:
-    """What a build depends on beside its source."""
+    """Everything that a build depends on apart from its source, for use in a cache key."""
     return str(torch.__version__), machine.fingerprint(), compiler(), os.environ.get("ATEN_CPU_CAPABILITY")
 
 
@@ -76,7 +76,7 @@ def build(library: Path, report: Callable[[int], None]) -> None:
 
 
 def load(library: Path) -> Kernels:
-    """Raises OSError."""
+    """Register the built kernels with torch, and return them for one engine. Raises OSError."""
     global _loaded
     with _loading:
         if not _loaded:
@@ -86,18 +86,19 @@ def load(library: Path) -> Kernels:
                 discard(library)
                 raise
             _loaded = True
-    attention, packer = Attention.of(store, _attend), Packer()
-    return Kernels(packer.pack, lambda shape: attention, lambda vocab: _draw, place=packer.place)
+    attention = Attention.of(store, _attend)
+    packer = Packer()
+    return Kernels(pack=packer.pack, attention=lambda shape: attention, draw=lambda vocab: _draw, place=packer.place)
 
 
 def discard(library: Path) -> None:
-    """For one that cannot be loaded, so that the next start builds it again."""
+    """Delete a library that cannot be loaded, so that the next start builds it again."""
     with contextlib.suppress(OSError):
         library.unlink()
 
 
 def link(library: Path, arguments: Sequence[str | Path]) -> None:
-    """Make a shared library that uses torch. Whenever the process or the machine stops, it is whole or absent."""
+    """Link a shared library against torch. Even after a crash or a power cut, the file is either whole or absent."""
     library.parent.mkdir(parents=True, exist_ok=True)
     with files.replacing(library) as partial:
         run_compiler([*arguments, "-shared", f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10", "-o", partial])

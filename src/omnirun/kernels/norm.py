@@ -5,5 +5,6 @@ from torch import Tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+    x_float = x.float()
+    variance = x_float.square().mean(-1, keepdim=True)
+    return weight * (x_float * torch.rsqrt(variance + eps)).to(x.dtype)

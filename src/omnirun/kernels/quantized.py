@@ -1,10 +1,13 @@
 """8-bit and 4-bit weights, and the product with them, for which the inputs are rounded to 8 bits too.
 
-A weight is a signed byte times a scale, which a group of 64 inputs (32 at 4 bits) shares for each output. At 4 bits
-the byte is one of 16 levels. Inputs get a scale for each group as well, so an outlier coarsens only its neighbours.
+A weight is a signed byte times a scale. For each output, a group of 64 inputs (32 at 4 bits) shares one scale. At 4
+bits, the byte is one of 16 levels, and only its index is stored. The inputs get a scale for each group as well, so an
+outlier coarsens only its neighbours.
 
-The layout is [panels, groups, bytes]. A panel is 32 outputs. A group's bytes are its 32 scales in bfloat16, then for
-every four inputs each output's four bytes, plus 128. At 4 bits, the next four inputs lie in the bytes' high halves.
+The layout is [panels, groups, bytes], where a panel is 32 outputs. A group's bytes start with its 32 scales, in
+bfloat16. Then come the weights, in runs of four inputs: four bytes for the first output, four for the second, and so
+on. At 8 bits, each byte is the signed byte plus 128. At 4 bits, its low half holds the index for one of those four
+inputs, and its high half the index for one of the next four.
 """
 
 import torch
@@ -14,8 +17,9 @@ from torch import Tensor
 PANEL = 32
 # Fitted by Lloyd's method to groups of bell-shaped weights, each scaled so that its largest is near the first level.
 _LEVELS = (-127, -97, -75, -59, -45, -32, -21, -10, 0, 11, 22, 34, 47, 61, 79, 104)
-_LARGEST_AT = (-127, -118, -136, -145, -110, 120, 112, 104)  # the scalings that each group tries
-_SLICE = 2**18  # weights quantized at a time, which bounds the memory and stays in the cache
+# The scalings that each 4-bit group tries, each given as the value that the group's largest weight is mapped to.
+_LARGEST_AT = (-127, -118, -136, -145, -110, 120, 112, 104)
+_SLICE = 2**18  # how many weights are quantized at a time, which bounds the memory and stays in the CPU's cache
 
 
 def group_size(bits: int) -> int:
@@ -23,64 +27,84 @@ def group_size(bits: int) -> int:
 
 
 def quantize(weight: Tensor, bits: int) -> Tensor:
-    """[outputs, inputs], with whole groups of inputs"""
-    rows = max(_SLICE // weight.shape[1] // PANEL, 1) * PANEL
-    return torch.cat([_quantize_panels(some, bits) for some in weight.split(rows)])
+    """[outputs, inputs] -> [panels, groups, bytes] in uint8. `inputs` must be a multiple of the group size."""
+    rows_per_slice = max(_SLICE // weight.shape[1] // PANEL, 1) * PANEL
+    return torch.cat([_quantize_panels(rows, bits) for rows in weight.split(rows_per_slice)])
 
 
 def unpack(packed: Tensor) -> tuple[Tensor, Tensor]:
-    """The signed bytes [padded outputs, groups, group] and their scales [padded outputs, groups], in float32."""
-    scales = packed[..., : 2 * PANEL].contiguous().view(torch.bfloat16)
-    codes = packed[..., 2 * PANEL :].unflatten(2, (-1, PANEL, 4))
-    if codes.shape[2] == 4:
-        levels = torch.tensor(_LEVELS, device=packed.device)[torch.cat([codes & 15, codes >> 4], 4).int()].float()
+    """The signed bytes [padded outputs, groups, group size] and their scales [padded outputs, groups], in float32."""
+    scales = packed[..., : 2 * PANEL].contiguous().view(torch.bfloat16)  # [panels, groups, PANEL]
+    codes = packed[..., 2 * PANEL :].unflatten(2, (-1, PANEL, 4))  # [panels, groups, runs, PANEL, 4]
+    is_4_bit = codes.shape[2] == 4  # a group has 4 runs at 4 bits, and 16 at 8 bits
+    if is_4_bit:
+        table = torch.tensor(_LEVELS, device=packed.device)
+        indices = torch.cat([codes & 15, codes >> 4], 4).int()
+        levels = table[indices].float()
     else:
         levels = codes.float() - 128
-    return levels.permute(0, 3, 1, 2, 4).flatten(3).flatten(0, 1), scales.transpose(1, 2).flatten(0, 1).float()
+    levels = levels.permute(0, 3, 1, 2, 4).flatten(3).flatten(0, 1)
+    scales = scales.transpose(1, 2).flatten(0, 1).float()
+    return levels, scales
 
 
 def quantized_linear(x: Tensor, packed: Tensor, outputs: int) -> Tensor:
-    """[rows, inputs] -> [rows, outputs]"""
+    """[rows, inputs] -> [rows, outputs]. This is the plain definition, in float32, of what the CPU kernel computes."""
     levels, scales = unpack(packed)
-    groups = x.float().unflatten(1, levels.shape[1:])
-    steps = groups.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127
-    rounded = ((groups / steps).round() * steps).flatten(1)
-    return F.linear(rounded, (levels * scales[..., None]).flatten(1)[:outputs]).to(x.dtype)
+    groups = x.float().unflatten(1, levels.shape[1:])  # [rows, groups, group size]
+    input_scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127
+    rounded_inputs = ((groups / input_scales).round() * input_scales).flatten(1)
+    weight = (levels * scales[..., None]).flatten(1)[:outputs]
+    return F.linear(rounded_inputs, weight).to(x.dtype)
 
 
 def _quantize_panels(weight: Tensor, bits: int) -> Tensor:
-    groups = F.pad(weight.float(), (0, 0, 0, -len(weight) % PANEL)).unflatten(1, (-1, group_size(bits)))
-    codes, scales = (_round_to_bytes if bits == 8 else _round_to_levels)(groups)
-    codes = codes.to(torch.uint8).unflatten(2, (-1, 32 // bits))
+    padded = F.pad(weight.float(), (0, 0, 0, -len(weight) % PANEL))
+    groups = padded.unflatten(1, (-1, group_size(bits)))  # [padded outputs, groups, group size]
+    codes, scales = _round_to_bytes(groups) if bits == 8 else _round_to_levels(groups)
+    codes = codes.to(torch.uint8).unflatten(2, (-1, 32 // bits))  # [padded outputs, groups, runs, inputs per run]
     if bits == 4:
-        codes = codes[..., :4] | codes[..., 4:] << 4
-    codes = codes.unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1, 4).flatten(2)
-    scales = scales[..., 0].unflatten(0, (-1, PANEL)).transpose(1, 2).flatten().view(torch.uint8)
-    return torch.cat([scales.view(*codes.shape[:2], -1), codes], 2)
+        codes = codes[..., :4] | (codes[..., 4:] << 4)
+    codes = codes.unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1, 4).flatten(2)  # [panels, groups, bytes]
+    scales = scales[..., 0].unflatten(0, (-1, PANEL)).transpose(1, 2)  # [panels, groups, PANEL]
+    scale_bytes = scales.flatten().view(torch.uint8).view(*codes.shape[:2], -1)
+    return torch.cat([scale_bytes, codes], 2)
 
 
 def _round_to_bytes(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Round to 8 bits. Returns the codes, in the shape of `groups`, and the scales [outputs, groups, 1]."""
     scales = (groups.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127).bfloat16()
-    return (groups / scales).round().clamp(-127, 127) + 128, scales
+    codes = (groups / scales).round().clamp(-127, 127) + 128
+    return codes, scales
 
 
 def _round_to_levels(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """Each group takes the scaling that leaves the least squared error."""
+    """Like `_round_to_bytes`, but to 4 bits. Each group takes the scaling that leaves the least squared error."""
     levels = torch.tensor(_LEVELS, dtype=torch.float32)
-    # The borders between levels lie at multiples of a half, so a table over halves finds the nearest.
-    nearest = torch.bucketize((torch.arange(-320, 320).float() + 0.5) / 2, (levels[1:] + levels[:-1]) / 2)
+    # The borders between levels lie at multiples of a half. A table with one cell for each half from -160 to 160
+    # therefore gives the nearest level to any value.
+    cell_centers = (torch.arange(-320, 320).float() + 0.5) / 2
+    borders = (levels[1:] + levels[:-1]) / 2
+    nearest_code = torch.bucketize(cell_centers, borders)
+    nearest_level = levels[nearest_code]
+
     largest = groups.gather(2, groups.abs().argmax(2, keepdim=True))
-    unit = (groups / largest).nan_to_num()  # a weight that is not finite still spoils its group's scale
+    normalized = (groups / largest).nan_to_num()  # a weight that is not finite still spoils its group's scale
 
-    def places(target: Tensor | int) -> Tensor:
-        return (unit * (2 * target) + 320).int().flatten()
+    def cells(largest_at: Tensor | int) -> Tensor:
+        """Each weight's cell in the table, when its group's largest weight is mapped to `largest_at`."""
+        return (normalized * (2 * largest_at) + 320).int().flatten()
 
-    fits, scales, values = [], [], levels[nearest]
-    for target in _LARGEST_AT:
-        chosen = values.index_select(0, places(target)).view_as(groups)
-        overlap = (chosen * groups).sum(2, keepdim=True)
-        scales.append(overlap / chosen.square().sum(2, keepdim=True).clamp(min=1))
-        fits.append(overlap * scales[-1])
-    best = torch.cat(fits, 2).argmax(2, keepdim=True)
-    codes = nearest.index_select(0, places(torch.tensor(_LARGEST_AT)[best])).view_as(groups)
+    scales = []
+    error_reductions = []
+    for largest_at in _LARGEST_AT:
+        rounded = nearest_level.index_select(0, cells(largest_at)).view_as(groups)
+        # Fit the scale by least squares. The squared error that remains is sum(groups**2) - dot * scale.
+        dot = (rounded * groups).sum(2, keepdim=True)
+        scale = dot / rounded.square().sum(2, keepdim=True).clamp(min=1)
+        scales.append(scale)
+        error_reductions.append(dot * scale)
+    best = torch.cat(error_reductions, 2).argmax(2, keepdim=True)
+    best_largest_at = torch.tensor(_LARGEST_AT)[best]
+    codes = nearest_code.index_select(0, cells(best_largest_at)).view_as(groups)
     return codes, torch.cat(scales, 2).gather(2, best).bfloat16()

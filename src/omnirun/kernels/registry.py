@@ -9,11 +9,14 @@ from torch import Tensor
 Op = Callable[..., Tensor]
 
 _library = torch.library.Library("omnirun", "FRAGMENT")
-_lost = threading.local()
+_lost = threading.local()  # `error` is what this thread's latest Python op raised, if it raised
 
 
 def define_op(schema: str, shape: Op, implementation: Op | None = None) -> Op:
-    """`shape` gives an empty result for tracing. An op without an `implementation` gets one from C++.
+    """Register an op under `torch.ops.omnirun`, and return it.
+
+    `shape` returns an empty tensor like the op's result, for tracing. An op without an `implementation` gets one from
+    C++.
 
     torch.library.custom_op does the same, but the first call of its op imports Dynamo, which takes seconds.
     """
@@ -26,7 +29,10 @@ def define_op(schema: str, shape: Op, implementation: Op | None = None) -> Op:
 
 
 def raise_lost_error() -> None:
-    """Raise what a Python op raised. Compiled code calls it through C, which reduces even Ctrl-C to an error code."""
+    """Raise again what this thread's latest Python op raised, if anything.
+
+    Compiled code calls the ops through C, which reduces every exception, even Ctrl-C, to an error code.
+    """
     error = vars(_lost).pop("error", None)
     if error is not None:
         raise error from None

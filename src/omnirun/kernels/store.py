@@ -17,17 +17,23 @@ def store(
     slots: Tensor,
     positions: Tensor,
 ) -> Tensor:  # the queries, [rows, heads, dim]
+    """Norm and rotate the queries and keys, write the keys and values to the cache, and return the queries."""
     _, kv_heads, block_size, _ = keys.shape
-    blocks, offsets = tables[slots, positions // block_size % tables.shape[1]], positions % block_size
-    qk = qkv[:, :-kv_heads]
-    qk = _rotate(qk if norm is None else rms_norm(qk, norm, eps), rope[positions])
+    blocks = tables[slots, positions // block_size % tables.shape[1]]  # [rows]
+    offsets = positions % block_size
+    qk = qkv[:, :-kv_heads]  # [rows, heads + kv_heads, dim]
+    if norm is not None:
+        qk = rms_norm(qk, norm, eps)
+    qk = _rotate(qk, rope[positions])
     keys[blocks, :, offsets] = qk[:, -kv_heads:]
     values[blocks, :, offsets] = qkv[:, -kv_heads:]
     return qk[:, :-kv_heads].contiguous()
 
 
 def _rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """Turn the two halves of each head. x: [rows, heads, dim]; rope: [rows, 2, dim / 2]"""
-    halves: Tensor = x.unflatten(2, (2, -1)).float()
-    sign = torch.arange(-1, 2, 2, device=x.device)[:, None]
-    return (halves * rope[:, None, :1] + halves.flip(2) * sign * rope[:, None, 1:]).flatten(2).to(x.dtype)
+    """Apply the rotary embedding `rope` [rows, 2, dim / 2] to the two halves of each head of `x` [rows, heads, dim]."""
+    halves: Tensor = x.unflatten(2, (2, -1)).float()  # [rows, heads, 2, dim / 2]
+    sign = torch.arange(-1, 2, 2, device=x.device)[:, None]  # [[-1], [1]]
+    cos = rope[:, None, :1]
+    sin = rope[:, None, 1:]
+    return (halves * cos + halves.flip(2) * sign * sin).flatten(2).to(x.dtype)

@@ -1,12 +1,12 @@
-// Attention. It reads each live key and value where it lies.
+// Paged attention. It reads the keys and values of each row's context straight from the cache, without gathering them.
 
 #include "common.h"
 
 namespace {
 
-constexpr int CHUNK = 4 * LANES;  // a head of whole chunks is handled in vectors
+constexpr int CHUNK = 4 * LANES;  // the vectorized kernels need a head size that is a multiple of this
 
-// Adds the products of one vector of each.
+// Multiplies one vector of `a` by one vector of `b`, and adds the products to the lanes of `sum`.
 inline Floats add_products(Floats sum, const float* a, const float* b) { return sum + load_floats(a) * load_floats(b); }
 inline Floats add_products(Floats sum, const BFloat* a, const BFloat* b) {
   const Words x = load<Words>(a), y = load<Words>(b);
@@ -23,7 +23,7 @@ inline Floats add_neighbours(Floats a, Floats b, std::integer_sequence<int, I...
   return Floats{(2 * I < LANES ? a : b)[2 * I % LANES]...} + Floats{(2 * I < LANES ? a : b)[2 * I % LANES + 1]...};
 }
 
-// A query's products with COUNT keys, in LANES / COUNT neighbouring lanes each.
+// A query's dot products with COUNT keys. Each is spread as partial sums over LANES / COUNT neighbouring lanes.
 template <int COUNT, class T>
 [[gnu::always_inline]] inline Floats score(const T* query, const T* keys, const int64_t* offsets, int64_t dim) {
   if constexpr (COUNT == 1) {
@@ -39,7 +39,7 @@ template <int COUNT, class T>
   }
 }
 
-// In place. Scores from `count` up to `padded` become zero.
+// Softmax of the first `count` scores, in place. The scores from `count` up to `padded` become zero.
 inline void softmax(float* scores, int64_t count, int64_t padded, float scale) {
   std::fill(scores + count, scores + padded, -INFINITY);
   const float top = largest(scores, padded);
@@ -50,7 +50,8 @@ inline void softmax(float* scores, int64_t count, int64_t padded, float scale) {
   for (int64_t i = 0; i < padded; i++) scores[i] *= share;
 }
 
-// HEADS queries against the keys and values at `offsets`, whose last entry is repeated up to `padded`.
+// Attention for HEADS query heads that share the `count` keys and values at `offsets`. The last offset must be
+// repeated up to `padded`.
 template <class T, int HEADS, int DIM = 0>
 void attend_heads(const T* queries, const T* keys, const T* values, const int64_t* offsets, int64_t count,
                   int64_t padded, int64_t any_dim, float* scores, T* out) {
@@ -85,7 +86,7 @@ void attend_heads(const T* queries, const T* keys, const T* values, const int64_
   }
 }
 
-// One query, of any size.
+// Attention for one query head. This is the fallback for a head size that is not a multiple of CHUNK.
 template <class T>
 void attend_plainly(const T* query, const T* keys, const T* values, const int64_t* offsets, int64_t count,
                     int64_t padded, int64_t dim, float* scores, T* out) {
@@ -110,7 +111,7 @@ void attend_all(const Tensor& queries, const Tensor& keys, const Tensor& values,
   const T *q = data<T>(queries), *k = data<T>(keys), *v = data<T>(values);
   const int64_t *table = data<int64_t>(tables), *slot = data<int64_t>(slots), *position = data<int64_t>(positions);
   T* out = data<T>(output);
-  int64_t together = dim % CHUNK ? 1 : 4;  // heads that read a value once
+  int64_t together = dim % CHUNK ? 1 : 4;  // query heads in one job, which share each read of a value
   while (group % together) together--;
   constexpr std::array KERNELS = {attend_plainly<T>, attend_heads<T, 1>, attend_heads<T, 2>, attend_heads<T, 3>,
                                   attend_heads<T, 4>};

@@ -113,7 +113,8 @@ inline float largest(const float* values, int64_t count) {
   return best;
 }
 
-// Runs jobs 0 to count - 1. Each thread takes a range in order, then helps the next thread, since cores differ in speed.
+// Runs jobs 0 to count - 1 in parallel. Each thread works through its own range of jobs in order. It then takes jobs
+// from the next thread's range, since cores differ in speed.
 template <class Run>
 void share_out(int64_t count, Run run) {
   struct alignas(64) Range {

@@ -1,4 +1,4 @@
-// Drawing. Top-k and top-p are both thresholds, found by bisection instead of a sort.
+// Draws tokens. Top-k and top-p are both thresholds on the scores, found by bisection instead of a sort.
 
 #include "common.h"
 
@@ -10,7 +10,8 @@ inline uint64_t mix(uint64_t x) {
   return x ^ x >> 31;
 }
 
-// The highest score such that the scores at or above it weigh at least `target`.
+// The highest score such that the scores at or above it weigh at least `target`. The search goes bit by bit through
+// an unsigned integer that sorts in the same order as the floats.
 template <class Weight>
 float threshold(const float* scores, int64_t count, float target, Weight weight) {
   const auto score_at = [](uint32_t rank) { return bits<float>(rank >> 31 ? rank ^ 1u << 31 : ~rank); };
@@ -45,7 +46,7 @@ int64_t draw_one(const float* scores, int64_t count, float temperature, float to
   for (int64_t i = 0; i < count; i++) {
     if (scores[i] < floor) continue;
     const float uniform = std::min((float(uint32_t(mix(key + i) >> 32)) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
-    if (weights[i] <= best * uniform) continue;  // the wait below is never shorter than `uniform`
+    if (weights[i] <= best * uniform) continue;  // this token cannot win, since the noise below is at least `uniform`
     const float rate = weights[i] / -std::log1p(-uniform);
     if (rate > best) best = rate, winner = i;
   }

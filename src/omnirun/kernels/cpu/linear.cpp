@@ -1,18 +1,19 @@
-// Products with plain weights: [panels, depth, PANEL] words, each one float32 or two consecutive bfloat16 inputs.
+// Matrix products with unquantized weights. A weight is [panels, depth, PANEL] words. A word holds the weight for one
+// input in float32, or for two consecutive inputs in bfloat16.
 
 #include "panels.h"
 
 namespace {
 
-// Inputs in one running sum. Short runs keep the rounding error of a float32 product as low as a BLAS library's.
+// The number of inputs in one running sum. Short runs keep a float32 product's rounding error as low as in BLAS.
 template <class T>
 constexpr int64_t RUN = sizeof(T) == 4 ? 64 : 4096;
 
 struct Product {
-  int64_t inputs, outputs, taps, dilation, stride = inputs;  // from one row of inputs to the next
+  int64_t inputs, outputs, taps, dilation, stride = inputs;  // `stride` is the distance between rows of inputs
 };
 
-// Without bfloat16 products, inputs are widened once, and not for every panel.
+// On a processor without bfloat16 products, the inputs are converted to float32 once, instead of for every panel.
 #if defined(__AVX512BF16__)
 template <class T>
 using Input = T;

@@ -1,13 +1,14 @@
-// How a matrix product is cut up. A weight is stored as panels of PANEL outputs, each in the order that it is read.
+// Splits a matrix product into tiles of input rows and panels of outputs. A weight is stored as panels of PANEL
+// outputs, each in the order that it is read.
 
 #pragma once
 
 #include "common.h"
 
 constexpr int PANEL = 32, VECTORS = PANEL / LANES;
-constexpr int64_t BLOCK_TILES = 8;  // their inputs stay in the L2 cache while every panel passes by
+constexpr int64_t BLOCK_TILES = 8;  // tiles in a block; a block's inputs stay in the L2 cache for all the panels
 
-// Rows in tiles of nearly equal size, each of which fits in registers.
+// Divides the rows into tiles of nearly equal size. One tile's sums fit in registers.
 struct Tiles {
   int64_t rows, count = (rows + TILE_ROWS - 1) / TILE_ROWS;
   int64_t first(int64_t tile) const { return tile * rows / count; }

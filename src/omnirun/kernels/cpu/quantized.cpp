@@ -5,16 +5,18 @@
 namespace {
 
 template <int BITS>
-constexpr int GROUP = 8 * BITS;  // inputs that share a scale
+constexpr int GROUP = 8 * BITS;  // the number of inputs that share a scale
 
 #if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__))
 #define VNNI
 typedef int8_t Level;
 #else
-typedef int16_t Level;  // the older product of bytes saturates. Each four lie in the order 0, 2, 1, 3.
+// Without VNNI, the instruction that multiplies bytes saturates, so the inputs are kept in 16 bits. Each run of four
+// is stored in the order 0, 2, 1, 3.
+typedef int16_t Level;
 #endif
 
-// One row's share of a group.
+// One group of one row's inputs, rounded to 8 bits.
 template <int BITS>
 struct Inputs {
   Level levels[GROUP<BITS>];

@@ -1,4 +1,4 @@
-"""Paged attention in which each row reads only its live positions. Longer spans go to PyTorch's own attention."""
+"""Paged attention in which each row reads only its real context. Long prefills go to PyTorch's own attention."""
 
 import torch
 import triton
@@ -7,10 +7,12 @@ from torch import Tensor
 
 from omnirun.kernels import attention as definition
 
-_PROGRAMS = 512  # a few for each multiprocessor; with fewer rows than that needs, each row's positions are split
+# The number of programs to aim for: a few for each multiprocessor. If there are too few rows for that, each row's
+# context is split between several programs.
+_PROGRAMS = 512
 _MAX_SPLITS = 16
 _TILE_BYTES = 16384
-_LEAST_DOT = 16  # tl.dot takes no smaller side
+_MIN_DOT_SIZE = 16  # the smallest dimension that tl.dot accepts
 
 
 @triton.jit(do_not_specialize=["tables", "slots", "positions", "pages", "block_size"])
@@ -33,7 +35,7 @@ def _attend(
     padded_dim: tl.constexpr,
     tile: tl.constexpr,
 ):
-    """A program takes the query heads that share one KV head over one split of a row's positions."""
+    """Each program handles one row, one KV head with its `group` query heads, and one split of the row's context."""
     row, head, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     end = tl.load(positions + row).to(tl.int32) + 1
     begin = tl.maximum(end - window, 0) if window else 0
@@ -45,6 +47,7 @@ def _attend(
     member, d = tl.arange(0, padded_group), tl.arange(0, padded_dim)[None, :]
     heads, real = (row * kv_heads + head) * group + member, (member < group)[:, None] & (d < dim)
     query = tl.load(queries + heads[:, None] * dim + d, real, 0.0)
+    # Online softmax: `top` is the highest score so far, `total` the sum of weights, `mix` the weighted sum of values.
     top = tl.full([padded_group], -1e30, tl.float32)
     total = tl.zeros([padded_group], tl.float32)
     mix = tl.zeros([padded_group, padded_dim], tl.float32)
@@ -70,7 +73,7 @@ def _attend(
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(parts, log_sums, mixed, splits, dim: tl.constexpr, padded_splits: tl.constexpr, padded_dim: tl.constexpr):
-    """A program joins the splits of one row's query head."""
+    """Each program merges the splits of one query head of one row, weighting them by their log-sum-exp."""
     head, split, d = tl.program_id(0).to(tl.int64), tl.arange(0, padded_splits), tl.arange(0, padded_dim)
     own = head * splits + split
     log_sum = tl.load(log_sums + own, split < splits, -float("inf"))
@@ -91,15 +94,19 @@ def _launch(
     groups: Tensor,
     window: int,
 ) -> Tensor:
+    """The kernel takes the first group if it holds decodes or if there is a window. PyTorch takes the other rows."""
     sequences, length, context = groups.tolist()[0]
-    rows = sequences * length if length == 1 or window else 0
+    kernel_rows = sequences * length if length == 1 or window else 0
     results = []
-    if rows:
-        places = tables, slots.contiguous(), positions.contiguous()
-        results.append(_row_by_row(queries[:rows].contiguous(), keys, values, *places, context, window))
-    if rows < len(queries):
-        others = slots[rows:], positions[rows:], groups[1:] if rows else groups
-        results.append(definition.attend(queries[rows:], keys, values, tables, *others, window))
+    if kernel_rows:
+        results.append(_row_by_row(queries[:kernel_rows], keys, values, tables, slots, positions, context, window))
+    if kernel_rows < len(queries):
+        rest = slice(kernel_rows, None)
+        other_groups = groups[1:] if kernel_rows else groups
+        output = definition.attend(
+            queries[rest], keys, values, tables, slots[rest], positions[rest], other_groups, window
+        )
+        results.append(output)
     return torch.cat(results) if len(results) > 1 else results[0]
 
 
@@ -113,27 +120,48 @@ def _row_by_row(
     context: int,
     window: int,
 ) -> Tensor:
-    (rows, heads, dim), (_, kv_heads, block_size, _) = queries.shape, keys.shape
-    padded_dim = max(triton.next_power_of_2(dim), _LEAST_DOT)
-    tile = min(max(_TILE_BYTES // (padded_dim * keys.itemsize), _LEAST_DOT), 64)
-    splits = max(min(_PROGRAMS // (rows * kv_heads), (window or context) // (2 * tile), _MAX_SPLITS), 1)
-    mixed = parts = definition.attend_shape(queries)
-    log_sums = None
+    """Launch the kernel on queries [rows, heads, dim]. Returns [rows, heads * dim]."""
+    rows, heads, dim = queries.shape
+    _, kv_heads, block_size, _ = keys.shape
+    group = heads // kv_heads
+    padded_dim = max(triton.next_power_of_2(dim), _MIN_DOT_SIZE)
+    tile = _TILE_BYTES // (padded_dim * keys.itemsize)  # the positions that a program reads at a time
+    tile = min(max(tile, _MIN_DOT_SIZE), 64)
+    splits_to_fill_gpu = _PROGRAMS // (rows * kv_heads)
+    splits_of_two_tiles = (window or context) // (2 * tile)
+    splits = max(min(splits_to_fill_gpu, splits_of_two_tiles, _MAX_SPLITS), 1)
+
+    output = definition.attend_shape(queries)
     if splits > 1:
         parts = queries.new_empty(rows, heads, splits, dim, dtype=torch.float32)
         log_sums = parts.new_empty(rows, heads, splits)
+    else:
+        parts = output
+        log_sums = None
     _attend[rows, kv_heads, splits](
-        *(queries, keys, values, tables, slots, positions, parts, log_sums),
-        *(tables.shape[1], block_size, window, heads // kv_heads, kv_heads, dim),
-        padded_group=max(triton.next_power_of_2(heads // kv_heads), _LEAST_DOT),
+        queries.contiguous(),
+        keys,
+        values,
+        tables,
+        slots.contiguous(),
+        positions.contiguous(),
+        parts,
+        log_sums,
+        tables.shape[1],
+        block_size,
+        window,
+        group,
+        kv_heads,
+        dim,
+        padded_group=max(triton.next_power_of_2(group), _MIN_DOT_SIZE),
         padded_dim=padded_dim,
         tile=tile,
         num_warps=4,
         num_stages=3,
     )
     if splits > 1:
-        _merge[rows * heads,](parts, log_sums, mixed, splits, dim, _MAX_SPLITS, padded_dim, num_warps=2)
-    return mixed
+        _merge[rows * heads,](parts, log_sums, output, splits, dim, _MAX_SPLITS, padded_dim, num_warps=2)
+    return output
 
 
 _launch.register_fake(definition.attend_shape)

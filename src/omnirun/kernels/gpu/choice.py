@@ -22,7 +22,10 @@ logger = logging.getLogger(__name__)
 
 
 def load(device: torch.device, building: Callable[[], AbstractContextManager[object]]) -> Kernels:
-    """Triton compiles inside `building()`."""
+    """Kernels that check each Triton op when a model first asks for it, and fall back to PyTorch's if it fails.
+
+    The checks run inside `building()`, since that is when Triton compiles.
+    """
 
     def passes(name: str, check: Callable[..., None], op: Op, shape: object) -> bool:
         try:
@@ -34,21 +37,27 @@ def load(device: torch.device, building: Callable[[], AbstractContextManager[obj
             return False
         return True
 
-    def attention(shape: AttentionShape) -> Attention:
+    def choose_attention(shape: AttentionShape) -> Attention:
         def works(name: str, candidate: Attention) -> bool:
             return passes(name, check_attention, candidate.run, shape)
 
-        fits = 0 < shape.one_block <= MAX_POSITIONS and shape.heads <= MAX_GROUP * shape.kv_heads
-        if fits and works("short attention", short := Attention(store_and_attend)):
-            return short
-        own_store = store if works("KV write", Attention.of(store, plain_attend)) else plain_store
-        paged = Attention.of(own_store, attend, live_lengths=True)
-        return paged if works("attention", paged) else Attention.of(own_store, plain_attend)
+        if 0 < shape.one_block <= MAX_POSITIONS and shape.heads <= MAX_GROUP * shape.kv_heads:
+            short = Attention(store_and_attend)
+            if works("short attention", short):
+                return short
+        chosen_store = store if works("KV write", Attention.of(store, plain_attend)) else plain_store
+        paged = Attention.of(chosen_store, attend, live_lengths=True)
+        return paged if works("attention", paged) else Attention.of(chosen_store, plain_attend)
 
-    def drawing(vocab: int) -> Op:
+    def choose_draw(vocab: int) -> Op:
         return draw if passes("draw", check_draw, draw, vocab) else PYTORCH.draw(vocab)
 
-    def mixing(shape: MixtureShape) -> Op:
+    def choose_mix(shape: MixtureShape) -> Op:
         return mix if passes("experts", check_mix, mix, shape) else PYTORCH.mix(shape)
 
-    return Kernels(PYTORCH.pack, functools.cache(attention), functools.cache(drawing), functools.cache(mixing))
+    return Kernels(
+        pack=PYTORCH.pack,
+        attention=functools.cache(choose_attention),
+        draw=functools.cache(choose_draw),
+        mix=functools.cache(choose_mix),
+    )

@@ -1,4 +1,7 @@
-"""Top-k, top-p and the seeded draw in one launch, with the definition's noise. Thresholds take the place of a sort."""
+"""Top-k, top-p and the seeded draw in one launch, with the same noise as kernels/draw.py.
+
+Instead of sorting the scores, it searches for the thresholds of top-k and top-p by bisection.
+"""
 
 import torch
 import triton
@@ -13,6 +16,7 @@ _INF = tl.constexpr(float("inf"))
 
 @triton.jit
 def _mix(x):
+    """SplitMix64's output function."""
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB
     return x ^ (x >> 31)
@@ -20,6 +24,7 @@ def _mix(x):
 
 @triton.jit
 def _waits(key, ids):
+    """Exp(1) noise for these token ids."""
     word = (_mix(key + ids.to(tl.uint64)) >> 32).to(tl.uint32)
     uniform = tl.minimum((word.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     rest = 1 - uniform  # the quotient below undoes this rounding, as log1p would
@@ -28,7 +33,10 @@ def _waits(key, ids):
 
 @triton.jit
 def _weigh(scores, pivot, top, temperature, vocab: tl.constexpr, chunk: tl.constexpr):
-    """The weight at or above `pivot`, and the nearest score on each side. Without a temperature, each weighs 1."""
+    """Returns the total weight of the scores at or above `pivot`, and the nearest score on each side of `pivot`.
+
+    Without a temperature every score weighs 1, so the total is a count, as top-k needs.
+    """
     mass = tl.zeros([chunk], tl.float32)
     below, above = mass - _INF, mass + _INF
     for first in range(0, vocab, chunk):
@@ -44,7 +52,7 @@ def _weigh(scores, pivot, top, temperature, vocab: tl.constexpr, chunk: tl.const
 def _threshold(scores, target, low, top, temperature, vocab: tl.constexpr, chunk: tl.constexpr):
     """The highest score from `low` up such that the scores at or above it weigh at least `target`.
 
-    Each round moves an end of the range inward, onto a score, so a dozen rounds usually do.
+    Each round of bisection moves one end of the range inward onto an actual score, so a dozen rounds usually suffice.
     """
     high = top
     while low < high:
@@ -57,7 +65,7 @@ def _threshold(scores, target, low, top, temperature, vocab: tl.constexpr, chunk
 
 @triton.jit(do_not_specialize=["knobs", "seeds", "counters"])
 def _draw(scores, knobs, seeds, counters, tokens, vocab: tl.constexpr, chunk: tl.constexpr):
-    """A program has one row. Whatever the scores are, NaN included, it ends, with an id below `vocab`."""
+    """Each program draws for one row. For any scores, even NaN, it terminates and gives an id below `vocab`."""
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, chunk)
     scores += row * vocab
     temperature, top_k, top_p = tl.load(knobs + 3 * row), tl.load(knobs + 3 * row + 1), tl.load(knobs + 3 * row + 2)
@@ -86,10 +94,19 @@ def _draw(scores, knobs, seeds, counters, tokens, vocab: tl.constexpr, chunk: tl
 
 @torch.library.custom_op("omnirun::draw_triton", mutates_args=())
 def _launch(scores: Tensor, knobs: Tensor, seeds: Tensor, counters: Tensor) -> Tensor:
-    tokens, (rows, vocab) = draw_shape(scores, knobs, seeds, counters), scores.shape
+    rows, vocab = scores.shape
+    tokens = draw_shape(scores, knobs, seeds, counters)
     chunk = min(triton.next_power_of_2(vocab), _MAX_CHUNK)
-    inputs = (x.contiguous() for x in (scores, knobs, seeds, counters))
-    _draw[rows,](*inputs, tokens, vocab, chunk, num_warps=16 if chunk == _MAX_CHUNK else 8)
+    _draw[rows,](
+        scores.contiguous(),
+        knobs.contiguous(),
+        seeds.contiguous(),
+        counters.contiguous(),
+        tokens,
+        vocab,
+        chunk,
+        num_warps=16 if chunk == _MAX_CHUNK else 8,
+    )
     return tokens
 
 

@@ -1,4 +1,4 @@
-"""The products of all experts in one launch."""
+"""The matrix products of all experts in one launch."""
 
 import torch
 import triton
@@ -7,7 +7,9 @@ from torch import Tensor
 
 from omnirun.kernels.experts import mix_shape, mix_with
 
-_ROWS, _OUTPUTS, _INPUTS = 16, 64, 64  # of a tile
+_TILE_ROWS = 16
+_TILE_OUTPUTS = 64
+_TILE_INPUTS = 64
 
 
 @triton.jit(do_not_specialize=["starts"])
@@ -23,7 +25,7 @@ def _multiply(
     tile_outputs: tl.constexpr,
     tile_inputs: tl.constexpr,
 ):
-    """A program has some outputs of one expert, for all its rows. An expert without rows reads no weight."""
+    """Each program computes one tile of outputs for all rows of one expert. An expert without rows reads no weight."""
     expert = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * tile_outputs + tl.arange(0, tile_outputs)[None, :]
     end = tl.load(starts + expert + 1)
@@ -40,11 +42,12 @@ def _multiply(
 
 
 def _launch(x: Tensor, weights: Tensor, experts: Tensor, outputs: int) -> Tensor:
-    count, stored_outputs, inputs = weights.shape
-    starts = torch.searchsorted(experts, torch.arange(count + 1, device=x.device), out_int32=True)
+    num_experts, stored_outputs, inputs = weights.shape
+    # [experts + 1]: the rows of expert `e` run from `starts[e]` up to `starts[e + 1]`.
+    starts = torch.searchsorted(experts, torch.arange(num_experts + 1, device=x.device), out_int32=True)
     out = x.new_empty(len(x), outputs)
-    _multiply[count, triton.cdiv(outputs, _OUTPUTS)](
-        x.contiguous(), weights, starts, out, inputs, outputs, stored_outputs, _ROWS, _OUTPUTS, _INPUTS
+    _multiply[num_experts, triton.cdiv(outputs, _TILE_OUTPUTS)](
+        x.contiguous(), weights, starts, out, inputs, outputs, stored_outputs, _TILE_ROWS, _TILE_OUTPUTS, _TILE_INPUTS
     )
     return out
 

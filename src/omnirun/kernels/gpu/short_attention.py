@@ -1,4 +1,7 @@
-"""All of a layer's attention in one launch, for sequences that lie in one small block. A frame runs it 75 times."""
+"""All of a layer's attention in one launch, for sequences that lie in one small block.
+
+The MTP head's sequences do, and it runs this 75 times for each audio frame.
+"""
 
 import torch
 import triton
@@ -8,7 +11,7 @@ from torch import Tensor
 from omnirun.kernels.gpu.store import turned
 
 MAX_POSITIONS = 32  # a program holds the whole block in registers
-MAX_GROUP = 8  # query heads to a key; with more, Triton turns the weighted sum into a TF32 product
+MAX_GROUP = 8  # the most query heads for each KV head; with more, Triton turns the weighted sum into a TF32 product
 
 
 @triton.jit(do_not_specialize=["tables", "slots", "positions"])
@@ -32,7 +35,7 @@ def _store_and_attend(
     padded_group: tl.constexpr,
     padded_dim: tl.constexpr,
 ):
-    """A program takes one KV head of one sequence through its `length` new rows."""
+    """Each program handles one KV head of one sequence, and goes through the `length` new rows in order."""
     first_row, head = tl.program_id(0).to(tl.int64) * length, tl.program_id(1)
     start = tl.load(positions + first_row).to(tl.int32)
     block = tl.load(tables + tl.load(slots + first_row))
@@ -78,20 +81,38 @@ def _launch(
     groups: Tensor,
     window: int,
 ) -> Tensor:
-    """For one group, one page a slot, and no window."""
-    mixed, (_, kv_heads, block_size, dim) = _mixed(qkv, norm, rope, eps, keys), keys.shape
-    [(sequences, length, _)], group = groups.tolist(), qkv.shape[1] // kv_heads - 2
+    """Requires that `groups` has one entry, that each slot has one page, and that there is no window."""
+    _, kv_heads, block_size, dim = keys.shape
+    [(sequences, length, _)] = groups.tolist()
+    group = qkv.shape[1] // kv_heads - 2  # the query heads for each KV head
+    output = _empty_output(qkv, norm, rope, eps, keys)
     _store_and_attend[sequences, kv_heads](
-        *(qkv.contiguous(), norm, rope, eps, keys, values, tables, slots.contiguous(), positions.contiguous(), mixed),
-        *(length, block_size, group, kv_heads, dim, *map(triton.next_power_of_2, (block_size, group, dim))),
+        qkv.contiguous(),
+        norm,
+        rope,
+        eps,
+        keys,
+        values,
+        tables,
+        slots.contiguous(),
+        positions.contiguous(),
+        output,
+        length,
+        block_size,
+        group,
+        kv_heads,
+        dim,
+        padded_block=triton.next_power_of_2(block_size),
+        padded_group=triton.next_power_of_2(group),
+        padded_dim=triton.next_power_of_2(dim),
         num_warps=4,
     )
-    return mixed
+    return output
 
 
-def _mixed(qkv: Tensor, norm: Tensor | None, rope: Tensor, eps: float, keys: Tensor, *_: object) -> Tensor:
+def _empty_output(qkv: Tensor, norm: Tensor | None, rope: Tensor, eps: float, keys: Tensor, *_: object) -> Tensor:
     return qkv.new_empty(qkv.shape[0], (qkv.shape[1] - 2 * keys.shape[1]) * qkv.shape[2])
 
 
-_launch.register_fake(_mixed)
+_launch.register_fake(_empty_output)
 store_and_attend = torch.ops.omnirun.store_and_attend_triton.default

@@ -8,7 +8,7 @@ from torch import Tensor
 
 @triton.jit
 def turned(row, norm, angles, eps, heads, real, dim: tl.constexpr, padded_dim: tl.constexpr):
-    """Some heads of one row, normed and rotated: [heads, padded_dim] in float32, and zero wherever they are padding."""
+    """Norm and rotate the given `heads` of one row. Returns [heads, padded_dim] in float32, with zeros as padding."""
     d = tl.arange(0, padded_dim)[None, :]
     own, partner = heads[:, None] * dim + d, heads[:, None] * dim + (d + dim // 2) % dim
     mask = real[:, None] & (d < dim)
@@ -42,7 +42,7 @@ def _store(
     padded_heads: tl.constexpr,
     padded_dim: tl.constexpr,
 ):
-    """A program has one row's KV head, and the `group` query heads that read it."""
+    """Each program handles one KV head of one row, and the `group` query heads that read it."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     position = tl.load(positions + row).to(tl.int32)
     block = tl.load(tables + tl.load(slots + row) * pages + position // block_size % pages)
@@ -70,11 +70,25 @@ def _launch(
     slots: Tensor,
     positions: Tensor,
 ) -> Tensor:
-    queries, (_, kv_heads, block_size, dim) = _queries(qkv, norm, rope, eps, keys), keys.shape
-    group = queries.shape[1] // kv_heads
+    _, kv_heads, block_size, dim = keys.shape
+    queries = _empty_queries(qkv, norm, rope, eps, keys)
+    group = queries.shape[1] // kv_heads  # the query heads for each KV head
     _store[len(qkv), kv_heads](
-        *(qkv.contiguous(), norm, rope, eps, keys, values, tables, slots.contiguous(), positions.contiguous(), queries),
-        *(tables.shape[1], block_size, group, kv_heads, dim),
+        qkv.contiguous(),
+        norm,
+        rope,
+        eps,
+        keys,
+        values,
+        tables,
+        slots.contiguous(),
+        positions.contiguous(),
+        queries,
+        tables.shape[1],
+        block_size,
+        group,
+        kv_heads,
+        dim,
         padded_heads=triton.next_power_of_2(group + 1),
         padded_dim=triton.next_power_of_2(dim),
         num_warps=2,
@@ -82,9 +96,9 @@ def _launch(
     return queries
 
 
-def _queries(qkv: Tensor, norm: Tensor | None, rope: Tensor, eps: float, keys: Tensor, *_: object) -> Tensor:
+def _empty_queries(qkv: Tensor, norm: Tensor | None, rope: Tensor, eps: float, keys: Tensor, *_: object) -> Tensor:
     return qkv.new_empty(qkv.shape[0], qkv.shape[1] - 2 * keys.shape[1], qkv.shape[2])
 
 
-_launch.register_fake(_queries)
+_launch.register_fake(_empty_queries)
 store = torch.ops.omnirun.store_triton.default
