@@ -26,7 +26,12 @@ _MAX_COMPILED_LAYERS = 7
 
 @attrs.frozen(kw_only=True)
 class DecoderSpec(MixtureSpec):
-    """A decoder's keys in a config.json."""
+    """A decoder's dimensions and options, under the names that they have in a Hugging Face config.json.
+
+    `num_key_value_heads` defaults to `num_attention_heads`, and `head_dim` to `hidden_size // num_attention_heads`.
+    Read them through `kv_heads` and `head_size`, which apply those defaults. Likewise, `rope` gives whichever of
+    `rope_scaling` and `rope_parameters` is set. The fields of `MixtureSpec` count only with `DecoderFeatures.experts`.
+    """
 
     hidden_size: Positive
     intermediate_size: Positive
@@ -58,7 +63,14 @@ class DecoderSpec(MixtureSpec):
 
 @attrs.frozen(kw_only=True)
 class DecoderFeatures:
-    """What a model family adds to the plain decoder without saying so in its config."""
+    """What a model family adds to the plain Llama decoder without saying so in its config.json.
+
+    qk_norm: Each head's query and key pass through an RMS norm before the rotary embedding, as in Qwen3.
+    qkv_bias: The query, key and value projections have a bias, even without `attention_bias`, as in Qwen2.
+    layer_scale: The outputs of attention and of a dense MLP are multiplied by a learned scale for each channel.
+    experts: Every layer's MLP is a mixture of experts.
+    shared_expert: Each mixture has one more expert, with a gate of its own, which every row passes through.
+    """
 
     qk_norm: bool = False
     qkv_bias: bool = False
@@ -68,6 +80,8 @@ class DecoderFeatures:
 
 
 class Layer(NamedTuple):
+    """One layer's weights."""
+
     attention_norm: Tensor
     qkv: Linear
     qk_norm: Tensor | None  # [heads + kv_heads, dim]
@@ -81,14 +95,14 @@ class LayerCache(NamedTuple):
     values: Blocks
 
 
-Cache = tuple[tuple[LayerCache, ...], ...]  # by the pieces in which the layers run
+Cache = tuple[tuple[LayerCache, ...], ...]  # for each Stack that the decoder runs, the caches of its layers
 
 
 class Stack(NamedTuple):
-    """Consecutive layers, and all else that running them takes."""
+    """Consecutive layers, with everything else that `run_stack` needs to run them in one compiled call."""
 
     layers: tuple[Layer, ...]
-    rope: RopeTable
+    rope: RopeTable  # [positions, 2, dim / 2]
     final_norm: Tensor
     eps: float
     window: int
@@ -96,7 +110,19 @@ class Stack(NamedTuple):
 
 
 class AttentionMetadata(NamedTuple):
-    """Where each row of a step belongs. kernels/attention.py gives the shapes."""
+    """Tells attention which request and position each row of a step is, and where that request's KV cache lies.
+
+    tables: [slots, pages]. Each slot's block table. Position `p` lies in block `tables[slot, p // block_size]`.
+        Positions past the last page wrap around, so a sliding window can use its blocks as a ring.
+    slots: [rows]. The slot of each row's request.
+    positions: [rows]. Each row's position in its request.
+    groups: [groups, 3], on the host. A group is a run of consecutive rows that attend as one rectangular batch. Its
+        three numbers are the number of sequences, the rows of each sequence, and an upper bound on the context length.
+        The groups cover all rows, in order. Eight decodes with contexts of up to 500, followed by a prefill of
+        positions 0 to 99, are `[[8, 1, 500], [1, 100, 100]]`.
+
+    All four are int64, and all but `groups` are on the model's device.
+    """
 
     tables: Tensor
     slots: Tensor
@@ -105,6 +131,17 @@ class AttentionMetadata(NamedTuple):
 
 
 class Decoder:
+    """A Llama-style transformer over a paged KV cache: its layers and final norm, without embeddings or a head.
+
+    It holds the weights and no state. The caller makes a cache with `new_cache`, and passes it to every call.
+
+    spec: The decoder's dimensions.
+    dtype: The dtype of the hidden states and of the KV cache.
+    layers: The indices of the layers that this process holds.
+    stack: The weights of those layers, for a caller that runs them inside a compiled function of its own.
+    live_lengths: Whether attention's cost follows each row's real context length, and not its group's bound.
+    """
+
     def __init__(
         self,
         spec: DecoderSpec,
@@ -116,40 +153,70 @@ class Decoder:
         paged: bool = True,
         own: range | None = None,
     ) -> None:
-        """Unless it is `paged`, each sequence has one block of `max_len` positions."""
-        self.spec, self.dtype = spec, reader.backend.dtype
-        self._backend = backend = reader.backend
+        """Load the weights under `reader`, which are named `layers.N.*` and `norm.weight` as in transformers.
+
+        max_len: The most positions that a sequence can have.
+        window: The sliding window: a row sees this many positions, its own included. With 0 it sees them all.
+        paged: If false, each sequence must lie in one block of `max_len` positions, which allows a faster kernel.
+        own: The layers to load, for one rank of a pipeline. None loads them all.
+        """
+        backend = reader.backend
+        self.spec = spec
+        self.dtype = backend.dtype
+        self._backend = backend
         self.layers = range(spec.num_hidden_layers) if own is None else own
         layers = tuple(_load_layer(spec, family, reader / f"layers.{i}") for i in self.layers)
-        count = len(layers)
         rope = rope_table(spec.rope, spec.rope_theta, spec.head_size, spec.max_position_embeddings, max_len)
         norm = reader.tensor("norm.weight", spec.hidden_size)
-        sizes = spec.num_attention_heads, spec.kv_heads, spec.head_size
-        shape = AttentionShape(*sizes, self.dtype, family.qk_norm, window, one_block=0 if paged else max_len)
-        attention, self.live_lengths = backend.kernels.attention(shape)
-        self.stack = Stack(layers, rope.to(backend.device), norm, spec.rms_norm_eps, window, attention)
-        size = max(n for n in range(1, _MAX_COMPILED_LAYERS + 1) if count % n == 0)
-        self._pieces = [self.stack._replace(layers=layers[start : start + size]) for start in range(0, count, size)]
+        shape = AttentionShape(
+            heads=spec.num_attention_heads,
+            kv_heads=spec.kv_heads,
+            dim=spec.head_size,
+            dtype=self.dtype,
+            qk_norm=family.qk_norm,
+            window=window,
+            one_block=0 if paged else max_len,
+        )
+        attention = backend.kernels.attention(shape)
+        self.live_lengths = attention.live_lengths
+        self.stack = Stack(layers, rope.to(backend.device), norm, spec.rms_norm_eps, window, attention.run)
+
+        # The layers run in stacks of equal size, so that one compiled build serves them all.
+        stack_size = max(n for n in range(1, _MAX_COMPILED_LAYERS + 1) if len(layers) % n == 0)
+        starts = range(0, len(layers), stack_size)
+        self._stacks = [self.stack._replace(layers=layers[start : start + stack_size]) for start in starts]
         self._run_stack = backend.compile(run_stack)
 
     @property
     def bytes_per_position(self) -> int:
+        """The KV cache that one position takes in this process's layers. A decoder without layers counts as one."""
         return 2 * max(len(self.layers), 1) * self.spec.kv_heads * self.spec.head_size * self.dtype.itemsize
 
     def new_cache(self, blocks: int, block_size: int) -> Cache:
-        """Left uninitialized: attention reads only what was written, and the system commits pages as they are used."""
-        shape = blocks, self.spec.kv_heads, block_size, self.spec.head_size
+        """Allocate keys and values, each [blocks, kv_heads, block_size, head_size], for every layer.
+
+        They are left uninitialized: attention reads only what was written, and the operating system commits memory
+        only as it is used.
+        """
+        shape = (blocks, self.spec.kv_heads, block_size, self.spec.head_size)
 
         def one_layer() -> LayerCache:
-            return LayerCache(*(torch.empty(shape, dtype=self.dtype, device=self._backend.device) for _ in "kv"))
+            keys = torch.empty(shape, dtype=self.dtype, device=self._backend.device)
+            values = torch.empty(shape, dtype=self.dtype, device=self._backend.device)
+            return LayerCache(keys, values)
 
-        return tuple(tuple(one_layer() for _ in piece.layers) for piece in self._pieces)
+        return tuple(tuple(one_layer() for _ in stack.layers) for stack in self._stacks)
 
-    def __call__(self, x: Tensor, cache: Cache, placement: AttentionMetadata) -> list[Tensor]:
-        """Each layer's input, then the last one's output, normed if it ends the model: all [rows, width]."""
+    def __call__(self, x: Tensor, cache: Cache, metadata: AttentionMetadata) -> list[Tensor]:
+        """Run the layers on `x` [rows, width], and write the rows' keys and values to `cache`.
+
+        Returns each layer's input and then the last layer's output, all [rows, width]. That output has passed through
+        the final norm if this decoder holds the model's last layer.
+        """
+        tables, slots, positions, groups = metadata
         states = [x]
-        for piece, own in zip(self._pieces, cache, strict=True):
-            *outputs, normed = self._run_stack(states[-1], *placement, piece, own)
+        for stack, caches in zip(self._stacks, cache, strict=True):
+            *outputs, normed = self._run_stack(states[-1], tables, slots, positions, groups, stack, caches)
             states += outputs
         if self.layers.stop == self.spec.num_hidden_layers:
             states[-1] = normed
@@ -157,7 +224,13 @@ class Decoder:
 
 
 def load_backbone(spec: DecoderSpec, family: DecoderFeatures, reader: Reader, max_len: int) -> Decoder:
-    if (shard := reader.backend.shard) is None:
+    """Load a model's main decoder, the one that the runner steps. The arguments are those of `Decoder`.
+
+    Unlike `Decoder(...)`, this follows pipeline parallelism: it loads only this rank's layers, and skips the tensors
+    of the others.
+    """
+    shard = reader.backend.shard
+    if shard is None:
         return Decoder(spec, family, reader, max_len)
     own = shard.layers(spec.num_hidden_layers)
     for layer in range(spec.num_hidden_layers):
@@ -169,20 +242,24 @@ def load_backbone(spec: DecoderSpec, family: DecoderFeatures, reader: Reader, ma
 def run_stack(
     x: Rows, tables: Tables, slots: Rows, positions: Rows, groups: Groups, stack: Stack, caches: tuple[LayerCache, ...]
 ) -> tuple[Tensor, ...]:
-    """Each layer's output, then the last one's after the final norm."""
+    """Returns each layer's output, and then the last of those after the final norm. All are [rows, width]."""
     layers, rope, final_norm, eps, window, attention = stack
     outputs = []
-    for layer, cache in zip(layers, caches, strict=True):
-        qkv = linear(rms_norm(x, layer.attention_norm, eps), layer.qkv).unflatten(1, (-1, cache.keys.shape[3]))
-        mixed = attention(qkv, layer.qk_norm, rope, eps, *cache, tables, slots, positions, groups, window)
-        x = x + linear(mixed, layer.out)
+    for layer, (keys, values) in zip(layers, caches, strict=True):
+        qkv = linear(rms_norm(x, layer.attention_norm, eps), layer.qkv)
+        qkv = qkv.unflatten(1, (-1, keys.shape[3]))  # [rows, heads + 2 * kv_heads, dim]
+        attended = attention(qkv, layer.qk_norm, rope, eps, keys, values, tables, slots, positions, groups, window)
+        x = x + linear(attended, layer.out)
         x = x + run_mlp(rms_norm(x, layer.mlp_norm, eps), layer.mlp)
         outputs.append(x)
     return *outputs, rms_norm(x, final_norm, eps)
 
 
 def _load_layer(spec: DecoderSpec, family: DecoderFeatures, reader: Reader) -> Layer:
-    width, dim, heads, kv_heads = spec.hidden_size, spec.head_size, spec.num_attention_heads, spec.kv_heads
+    width = spec.hidden_size
+    dim = spec.head_size
+    heads = spec.num_attention_heads
+    kv_heads = spec.kv_heads
     attention = reader / "self_attn"
 
     def scale(name: str) -> Tensor | None:
@@ -190,16 +267,18 @@ def _load_layer(spec: DecoderSpec, family: DecoderFeatures, reader: Reader) -> L
 
     qk_norm = None
     if family.qk_norm:
-        query, key = (attention.tensor(f"{name}_norm.weight", dim) for name in "qk")
-        qk_norm = torch.cat([query.expand(heads, dim), key.expand(kv_heads, dim)])
-    qkv = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
-    return Layer(
-        attention_norm=reader.tensor("input_layernorm.weight", width),
-        qkv=attention.joined(qkv, width, bias=spec.attention_bias or family.qkv_bias),
-        qk_norm=qk_norm,
-        out=attention.joined({"o_proj": width}, heads * dim, bias=spec.attention_bias, scale=scale("self_attn")),
-        mlp_norm=reader.tensor("post_attention_layernorm.weight", width),
-        mlp=load_mixture(spec, reader / "mlp", width, shares=family.shared_expert)
-        if family.experts
-        else load_mlp(reader / "mlp", width, spec.intermediate_size, bias=spec.mlp_bias, scale=scale("mlp")),
-    )
+        query_norm = attention.tensor("q_norm.weight", dim)
+        key_norm = attention.tensor("k_norm.weight", dim)
+        qk_norm = torch.cat([query_norm.expand(heads, dim), key_norm.expand(kv_heads, dim)])
+    attention_norm = reader.tensor("input_layernorm.weight", width)
+    qkv_outputs = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
+    qkv = attention.joined(qkv_outputs, width, bias=spec.attention_bias or family.qkv_bias)
+    out = attention.joined({"o_proj": width}, heads * dim, bias=spec.attention_bias, scale=scale("self_attn"))
+
+    mlp_norm = reader.tensor("post_attention_layernorm.weight", width)
+    mlp: MLP | Mixture
+    if family.experts:
+        mlp = load_mixture(spec, reader / "mlp", width, shares=family.shared_expert)
+    else:
+        mlp = load_mlp(reader / "mlp", width, spec.intermediate_size, bias=spec.mlp_bias, scale=scale("mlp"))
+    return Layer(attention_norm, qkv, qk_norm, out, mlp_norm, mlp)

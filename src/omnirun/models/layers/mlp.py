@@ -17,7 +17,7 @@ from omnirun.models.loading.weights import Reader
 
 @attrs.frozen(kw_only=True)
 class MixtureSpec:
-    """A mixture's keys in a config.json."""
+    """The settings of a mixture of experts, under the names that they have in a Hugging Face config.json."""
 
     num_experts: Count | None = None
     num_local_experts: Count | None = None  # transformers 5 saves it under this name
@@ -36,21 +36,26 @@ class MLP(NamedTuple):
 
 class Mixture(NamedTuple):
     router: Linear
-    gate_up: Tensor  # kernels/experts.py describes these five
-    down: Tensor
-    inner: int
-    top_k: int
-    normalize: bool
-    mix: Op
+    gate_up: Tensor  # [experts, ...]: each expert's weight as `linear` reads it, with outputs padded to whole panels
+    down: Tensor  # [experts, ...], likewise
+    inner: int  # an expert's intermediate size
+    top_k: int  # the number of experts that each row uses
+    normalize: bool  # whether the routing weights of those experts are scaled to add up to one
+    mix: Op  # the kernel that routes the rows and runs the experts
     shared: tuple[MLP, Linear] | None  # an expert that every row uses, and its gate
 
 
 def run_mlp(x: Tensor, mlp: MLP | Mixture) -> Tensor:
+    """[rows, width] -> [rows, width]"""
     if isinstance(mlp, MLP):
         gate, up = linear(x, mlp.gate_up).chunk(2, 1)
         return linear(F.silu(gate) * up, mlp.down)
-    y = mlp.mix(x, linear(x, mlp.router), mlp.gate_up, mlp.down, mlp.inner, mlp.top_k, mlp.normalize)
-    return y if mlp.shared is None else y + linear(x, mlp.shared[1]).sigmoid() * run_mlp(x, mlp.shared[0])
+    router_logits = linear(x, mlp.router)  # [rows, experts]
+    routed = mlp.mix(x, router_logits, mlp.gate_up, mlp.down, mlp.inner, mlp.top_k, mlp.normalize)
+    if mlp.shared is None:
+        return routed
+    shared_expert, shared_gate = mlp.shared
+    return routed + linear(x, shared_gate).sigmoid() * run_mlp(x, shared_expert)
 
 
 def load_mlp(reader: Reader, width: int, inner: int, *, bias: bool = False, scale: Tensor | None = None) -> MLP:
@@ -61,39 +66,45 @@ def load_mlp(reader: Reader, width: int, inner: int, *, bias: bool = False, scal
 
 
 def load_mixture(spec: MixtureSpec, reader: Reader, width: int, *, shares: bool) -> Mixture:
-    count, top_k, inner = (
-        spec.num_experts or spec.num_local_experts,
-        spec.num_experts_per_tok,
-        spec.moe_intermediate_size,
-    )
-    if not (count and top_k and inner and top_k <= count) or spec.decoder_sparse_step != 1 or spec.mlp_only_layers:
+    """Load one layer's router and experts, and with `shares` its shared expert too."""
+    count = spec.num_experts or spec.num_local_experts
+    top_k = spec.num_experts_per_tok
+    inner = spec.moe_intermediate_size
+    has_dense_layers = spec.decoder_sparse_step != 1 or bool(spec.mlp_only_layers)
+    if not (count and top_k and inner and top_k <= count) or has_dense_layers:
         raise ConfigError(
             "config.json must give num_experts, num_experts_per_tok and moe_intermediate_size, for every layer. "
             "omnirun cannot run dense layers among the mixtures."
         )
 
     def stacked(fused: str, outputs: dict[str, int], inputs: int) -> Tensor:
+        """One matrix of all experts, [experts, ...]. It is stored as one `fused` tensor, or as each one's `outputs`."""
         rows = sum(outputs.values())
-        padding = -rows % PANEL
+        padding = -rows % PANEL  # so that no panel holds outputs of two experts
         if f"{reader.prefix}experts.{fused}" in reader.weights:  # as transformers holds them in memory
             pieces = [reader.stored(f"experts.{fused}", count, rows, inputs)]
         else:
-            names = [(f"experts.{i}.{name}.weight", size) for i in range(count) for name, size in outputs.items()]
-            pieces = [reader.stored(name, size, inputs) for name, size in names]
+            pieces = []
+            for expert in range(count):
+                for name, size in outputs.items():
+                    pieces.append(reader.stored(f"experts.{expert}.{name}.weight", size, inputs))
 
         def stack() -> Tensor:
-            return F.pad(torch.cat(pieces).view(count, rows, inputs), (0, 0, 0, padding)).flatten(0, 1)
+            weights = torch.cat(pieces).view(count, rows, inputs)
+            return F.pad(weights, (0, 0, 0, padding)).flatten(0, 1)
 
         layer = reader.layer(fused, (count * (rows + padding), inputs), stack, tolerant=True)
         return torch.unflatten(layer.weight, 0, (count, -1))
 
-    exact = attrs.evolve(reader, backend=attrs.evolve(reader.backend, quantizer=None))  # rounding would change routes
+    # The gates are never quantized, because rounding would change which experts are chosen.
+    unquantized = attrs.evolve(reader, backend=attrs.evolve(reader.backend, quantizer=None))
     shared = None
     if shares:
-        expert = load_mlp(reader / "shared_expert", width, spec.shared_expert_intermediate_size or 0)
-        shared = expert, (exact / "shared_expert_gate").linear(1, width)
+        shared_expert = load_mlp(reader / "shared_expert", width, spec.shared_expert_intermediate_size or 0)
+        shared_gate = (unquantized / "shared_expert_gate").linear(1, width)
+        shared = (shared_expert, shared_gate)
     return Mixture(
-        router=(exact / "gate").linear(count, width),
+        router=(unquantized / "gate").linear(count, width),
         gate_up=stacked("gate_up_proj", {"gate_proj": inner, "up_proj": inner}, width),
         down=stacked("down_proj", {"down_proj": width}, inner),
         inner=inner,

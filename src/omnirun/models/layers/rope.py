@@ -40,22 +40,27 @@ def rope_table(spec: RopeSpec, theta: float, dim: int, trained_len: int, length:
         raise ConfigError(f"config.json gives the odd head size {dim}, which rotary embeddings cannot have.")
     theta = spec.rope_theta or theta
     original = spec.original_max_position_embeddings or trained_len
-    speeds = 1.0 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+    inv_freq = 1.0 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)  # [dim / 2], radians per position
     gain = 1.0
-    # "dynamic" scales only past max_position_embeddings, which is as far as an engine goes.
+    # "dynamic" needs no branch: it scales only past max_position_embeddings, which is as far as an engine goes.
     if spec.kind == "linear":
-        speeds = speeds / spec.factor
+        inv_freq = inv_freq / spec.factor
     elif spec.kind == "llama3":
-        turns = original / (2 * math.pi / speeds)
-        kept = ((turns - spec.low_freq_factor) / (spec.high_freq_factor - spec.low_freq_factor)).clamp(0, 1)
-        speeds = (1 - kept) * speeds / spec.factor + kept * speeds
+        rotations = original / (2 * math.pi / inv_freq)  # within the original context length
+        unscaled = ((rotations - spec.low_freq_factor) / (spec.high_freq_factor - spec.low_freq_factor)).clamp(0, 1)
+        inv_freq = (1 - unscaled) * inv_freq / spec.factor + unscaled * inv_freq
     elif spec.kind == "yarn":
-        low, high = (dim / 2 * math.log(original / (2 * math.pi * n), theta) for n in (spec.beta_fast, spec.beta_slow))
+        # The indices of the frequencies that make beta_fast and beta_slow rotations within the original context length.
+        low = dim / 2 * math.log(original / (2 * math.pi * spec.beta_fast), theta)
+        high = dim / 2 * math.log(original / (2 * math.pi * spec.beta_slow), theta)
         if spec.truncate:
-            low, high = math.floor(low), math.ceil(high)
-        low, high = max(low, 0), min(high, dim - 1)
-        slowed = ((torch.arange(dim // 2, dtype=torch.float32) - low) / (high - low or 1e-3)).clamp(0, 1)
-        speeds = slowed * speeds / spec.factor + (1 - slowed) * speeds
-        gain = spec.attention_factor or 1 + 0.1 * math.log(max(spec.factor, 1))
-    angles = torch.arange(length, dtype=torch.float32)[:, None] * speeds
+            low = math.floor(low)
+            high = math.ceil(high)
+        low = max(low, 0)
+        high = min(high, dim - 1)
+        ramp_length = (high - low) or 1e-3
+        scaled = ((torch.arange(dim // 2, dtype=torch.float32) - low) / ramp_length).clamp(0, 1)
+        inv_freq = scaled * inv_freq / spec.factor + (1 - scaled) * inv_freq
+        gain = spec.attention_factor or (1 + 0.1 * math.log(max(spec.factor, 1)))
+    angles = torch.arange(length, dtype=torch.float32)[:, None] * inv_freq  # [length, dim / 2]
     return gain * torch.stack([angles.cos(), angles.sin()], 1)

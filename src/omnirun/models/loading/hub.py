@@ -7,10 +7,10 @@ from typing import Any
 
 from omnirun.errors import ConfigError
 
-_PATIENCE_S = 10
+_PROBE_TIMEOUT_S = 10
 
 WEIGHT_FILES = ["model*.safetensors", "speech_tokenizer/model*.safetensors"]
-# Each is named in full. Offline, a cache that lacks any file that was asked for counts as incomplete.
+# These are exact names, not patterns: offline, a cache that lacks any file that was asked for counts as incomplete.
 _SMALL_FILES = [
     "config.json",
     "adapter_config.json",
@@ -29,7 +29,10 @@ _INDEX_FILES = ["model.safetensors.index.json", "speech_tokenizer/model.safetens
 
 
 def download(repository: str, revision: str | None, *, with_weights: bool) -> Path:
-    """One start looks a checkpoint up several times, and the hub is not asked again within the same minute."""
+    """Return the local folder of a hub repository, after downloading what it lacks. Raises ConfigError.
+
+    One start looks a checkpoint up several times, so the answer is cached for the rest of the current minute.
+    """
     return _download(repository, revision, with_weights, int(time.monotonic() // 60))
 
 
@@ -39,38 +42,41 @@ def _download(repository: str, revision: str | None, with_weights: bool, _minute
     from huggingface_hub.utils.tqdm import tqdm
 
     class LateBar(tqdm):
-        """Stays hidden when the files are cached."""
+        """A progress bar that appears only after a second, and so stays hidden when the files are cached."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options, delay=1)  # type: ignore[no-untyped-call]
 
-    # One quick question shows whether the hub can be reached. A download would retry for half a minute.
+    # One quick request shows whether the hub can be reached, where a download would retry for half a minute.
     # The hub's client lets its HTTP library's errors through, and that library varies, so any Exception is caught.
-    refusal = None
+    probe_error = None
     try:
-        model_info(repository, revision=revision, timeout=_PATIENCE_S)
+        model_info(repository, revision=revision, timeout=_PROBE_TIMEOUT_S)
     except Exception as error:
-        refusal = error
+        probe_error = error
+    offline = probe_error is not None
 
     def fetch(patterns: list[str], revision: str | None) -> Path:
-        options: dict[str, Any] = {"revision": revision, "local_files_only": refusal is not None, "tqdm_class": LateBar}
+        options: dict[str, Any] = {"revision": revision, "local_files_only": offline, "tqdm_class": LateBar}
         try:
             return Path(str(snapshot_download(repository, allow_patterns=patterns, **options)))
         except Exception as error:
-            raise ConfigError(_explain(refusal or error, repository, revision)) from None
+            raise ConfigError(_explain(probe_error or error, repository, revision)) from None
 
     # Asking by the branch's name records its commit for offline use. The other files come from that very commit.
     folder = fetch(_SMALL_FILES, revision)
+    commit = folder.name
     if not (folder / "tokenizer.json").exists():
-        fetch(_OLDER_TOKENIZER_FILES, folder.name)
+        fetch(_OLDER_TOKENIZER_FILES, commit)
     if with_weights:
-        fetch([*_INDEX_FILES, *WEIGHT_FILES], folder.name)
+        fetch(_INDEX_FILES + WEIGHT_FILES, commit)
         if not any(folder.glob(WEIGHT_FILES[0])):
-            raise ConfigError(_explain(refusal, repository, revision))
+            raise ConfigError(_explain(probe_error, repository, revision))
     return folder
 
 
 def _explain(error: Exception | None, repository: str, revision: str | None) -> str:
+    """The message for a failed download. `error` is None if the hub answered, but had no safetensors to give."""
     from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 
     if error is None:

@@ -15,15 +15,18 @@ Recipe = Literal["int8", "int4"]
 @attrs.frozen
 class Quantizer:
     recipe: Recipe
-    _odd_widths: set[int] = attrs.field(init=False, factory=set, eq=False)
+    _warned_widths: set[int] = attrs.field(init=False, factory=set, eq=False)
 
     def bits(self, inputs: int, *, tolerant: bool) -> int | None:
-        """Under int4 only `tolerant` matrices get 4 bits. None for a matrix whose inputs are not whole groups."""
+        """The bits for a matrix with this many inputs, or None if they are not a multiple of the group size.
+
+        Under int4, only `tolerant` matrices get 4 bits, and the others get 8.
+        """
         bits = 4 if tolerant and self.recipe == "int4" else 8
         group = quantized.group_size(bits)
         if inputs % group == 0:
             return bits
-        if inputs not in self._odd_widths:
+        if inputs not in self._warned_widths:
             logger.warning("matrices with %d inputs stay unquantized, as that is no multiple of %d", inputs, group)
-        self._odd_widths.add(inputs)
+        self._warned_widths.add(inputs)
         return None

@@ -17,23 +17,30 @@ _SPARE_DISK_BYTES = 2 << 30  # left free, so that the cache never takes the room
 
 
 class WeightCache:
-    """One engine's view. Each set of checkpoint files is an entry of the disk cache, with a file for each matrix."""
+    """One engine's access to the cached matrices. Each checkpoint is a disk cache entry, with one file per matrix."""
 
     def __init__(self, settings: object, place: Callable[[Tensor], Tensor]) -> None:
-        """`settings` are those that change most matrices. `place` copies a matrix to the memory where it will stay."""
-        self._settings, self._place = settings, place
-        self._room = disk_cache.limit_bytes()
+        """`settings` are those that affect most matrices, and are part of the entry's key.
+
+        `place` copies a matrix that was read from disk to the memory where it will stay.
+        """
+        self._settings = settings
+        self._place = place
+        self._bytes_left = disk_cache.limit_bytes()
 
     def get(self, checkpoint: str, matrix: object, make: Callable[[], Tensor]) -> Tensor:
-        """What `make` gives. It must depend only on the version of the `checkpoint` and the description `matrix`."""
+        """Read a matrix from the cache, or else call `make` and save its result if there is room.
+
+        That result must depend only on `checkpoint`, which is the weights' version, and on the description `matrix`.
+        """
         entry = disk_cache.entry("weights", disk_cache.SOURCE, checkpoint, self._settings)
         path = entry / f"{disk_cache.key(matrix)}.safetensors"
         tensor = self._read(path)
         if tensor is None:
             tensor = make()
-            if tensor.nbytes <= self._room:
+            if tensor.nbytes <= self._bytes_left:
                 self._write(path, tensor)
-        self._room -= tensor.nbytes
+        self._bytes_left -= tensor.nbytes
         return tensor
 
     def _read(self, path: Path) -> Tensor | None:
@@ -54,7 +61,10 @@ class WeightCache:
 
 
 def _checksum(tensor: Tensor) -> str:
-    """The tensor's name in its file, which shows damage from a power cut. A plain sum runs at the speed of memory."""
+    """A checksum that detects damage from a power cut. It is saved as the tensor's name in its file.
+
+    It is a plain sum, because that runs at the speed of memory.
+    """
     data = tensor.flatten().view(torch.uint8).numpy()
     words, rest = np.split(data, [len(data) // 8 * 8])
     return f"{tensor.dtype} {list(tensor.shape)} {words.view(np.uint64).sum()} {rest.sum()}"

@@ -24,16 +24,27 @@ REPAIR = "Download or copy the checkpoint again."
 
 
 class Weights(Protocol):
-    version: str  # changes whenever a tensor, or the config that gives its meaning, does
+    """A source of tensors by name: a checkpoint's files, or random values. Read it through a `Reader`.
 
-    def __contains__(self, name: str) -> bool: ...
+    Each tensor can be taken once. A model's loader ends with `finish`, so that a checkpoint with more tensors than its
+    config calls for is an error instead of a silently wrong model.
 
-    def take(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+    version: A cache key that changes whenever a tensor does, or the config that gives the tensors their meaning.
+    """
 
-    def skip(self, prefix: str) -> None: ...
+    version: str
+
+    def __contains__(self, name: str) -> bool:
+        """Whether a tensor of this name is left to take. Use it for tensors that only some checkpoints have."""
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Return a tensor on the host, in its stored dtype. Raises ConfigError if it is missing or of another shape."""
+
+    def skip(self, prefix: str) -> None:
+        """Drop every tensor whose name starts with `prefix`, without reading it."""
 
     def finish(self, unused: Iterable[str]) -> None:
-        """Fail if a tensor is left whose name matches none of the glob patterns `unused`."""
+        """Raise ConfigError if a tensor is left whose name matches none of the glob patterns `unused`."""
 
 
 class FileWeights:
@@ -41,13 +52,13 @@ class FileWeights:
 
     def __init__(self, folder: Path, config: object = None) -> None:
         self._folder = folder
-        self._left: dict[str, Path] = {}
+        self._remaining: dict[str, Path] = {}  # the tensors that have not been taken, and the file of each
         versions = []
         for path in _shards(folder):
             try:
                 versions.append(disk_cache.file_version(path))
                 with safe_open(path, "pt") as file:
-                    self._left.update(dict.fromkeys(file.keys(), path))
+                    self._remaining.update(dict.fromkeys(file.keys(), path))
             except FileNotFoundError:
                 raise ConfigError(_why_missing(path)) from None
             except (SafetensorError, OSError) as error:
@@ -55,13 +66,13 @@ class FileWeights:
         self.version = disk_cache.key(versions, config)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._left
+        return name in self._remaining
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._left:
+        if name not in self._remaining:
             raise ConfigError(f"{self._folder} lacks the tensor {name}, which its config.json calls for. {REPAIR}")
-        # A mapping for each tensor lets its pages go as soon as the tensor has been converted.
-        with safe_open(self._left.pop(name), "pt") as file:
+        # The file is mapped anew for each tensor, so that its memory is freed as soon as the tensor is converted.
+        with safe_open(self._remaining.pop(name), "pt") as file:
             tensor: Tensor = file.get_tensor(name)
         if tensor.shape != shape:
             raise ConfigError(
@@ -71,10 +82,11 @@ class FileWeights:
         return tensor
 
     def skip(self, prefix: str) -> None:
-        self._left = {name: path for name, path in self._left.items() if not name.startswith(prefix)}
+        self._remaining = {name: path for name, path in self._remaining.items() if not name.startswith(prefix)}
 
     def finish(self, unused: Iterable[str]) -> None:
-        if strays := [name for name in self._left if not any(fnmatchcase(name, glob) for glob in unused)]:
+        strays = [name for name in self._remaining if not any(fnmatchcase(name, glob) for glob in unused)]
+        if strays:
             raise ConfigError(
                 f"{self._folder} holds {len(strays)} tensors that its config.json does not call for, such as "
                 f"{strays[0]}. Use the config that was saved with these weights."
@@ -93,6 +105,7 @@ def _why_missing(path: Path) -> str:
 
 
 def why_unreadable(path: Path, error: Exception) -> str:
+    """The message for a checkpoint file whose reading raised `error`: the likely cause, and what to do about it."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         if file.read(23) == b"version https://git-lfs":
             return f"{path} is only a Git LFS pointer. Run `git lfs pull` in the checkpoint's folder."
@@ -103,11 +116,13 @@ def why_unreadable(path: Path, error: Exception) -> str:
 
 
 def _shards(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    single = folder / "model.safetensors"
+    index = folder / "model.safetensors.index.json"
     if single.exists() or not index.exists():
         return [single]
     try:
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        weight_map = json.loads(index.read_bytes())["weight_map"]
+        return [folder / name for name in sorted(set(weight_map.values()))]
     except (ValueError, KeyError) as error:
         raise ConfigError(f"{index} is truncated or damaged ({error}). {REPAIR}") from None
 
@@ -120,17 +135,21 @@ class RandomWeights:
         self._pool = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
 
     def __contains__(self, name: str) -> bool:
-        return False  # nothing optional
+        return False  # so a loader leaves out every optional tensor
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         size = torch.Size(shape).numel()
         # Tiling a pool takes a fraction of the time of drawing a billion values.
-        pool = self._pool.roll(zlib.crc32(name.encode()) % len(self._pool))[:size]
+        shift = zlib.crc32(name.encode()) % len(self._pool)
+        values = self._pool.roll(shift)[:size]
         if len(shape) == 1:
-            pool = 0.02 * pool + (0 if name.endswith(("bias", "alpha", "beta")) else 1)
+            mean = 0 if name.endswith(("bias", "alpha", "beta")) else 1
+            values = 0.02 * values + mean
         else:
-            pool = pool * 0.5 * (size / shape[0]) ** -0.5
-        return pool.bfloat16().repeat(-(-size // len(pool)))[:size].view(shape)
+            fan_in = size / shape[0]
+            values = values * 0.5 * fan_in**-0.5
+        repeats = -(-size // len(values))
+        return values.bfloat16().repeat(repeats)[:size].view(shape)
 
     def skip(self, prefix: str) -> None:
         pass
@@ -141,46 +160,81 @@ class RandomWeights:
 
 @attrs.frozen
 class Reader:
-    """Takes the tensors under one name prefix onto a backend."""
+    """Loads the tensors under one name prefix, checks their shapes, and prepares them for a backend.
+
+    `reader / "name"` goes one level down, as with a path:
+
+        attention = reader / "layers.0.self_attn"
+        out = (attention / "o_proj").linear(width, width)  # reads layers.0.self_attn.o_proj.weight
+        norm = attention.tensor("q_norm.weight", head_size)
+
+    Load matrices with `linear`, `joined` or `layer`, which quantize, pack and cache them as the engine is set to. Load
+    everything else with `tensor`. A tensor that is missing or has another shape raises ConfigError.
+
+    weights: The source of the tensors.
+    backend: The device, dtype and kernels to load for.
+    prefix: What is put before every name. It is empty, or ends with a dot.
+    """
 
     weights: Weights
     backend: Backend
     prefix: str = ""
 
     def __truediv__(self, name: str) -> "Reader":
+        """A reader for the tensors under `name`."""
         return Reader(self.weights, self.backend, f"{self.prefix}{name}.")
 
     def for_embeddings(self, depth: int, *, also_here: bool = True) -> "Reader":
-        """They go with the first of a backbone's `depth` layers. A head may need them `also_here`."""
-        if (shard := self.backend.shard) and shard.layers(depth).start == 0:
+        """The reader for the input embeddings of a backbone with `depth` layers. Without a pipeline, it is this one.
+
+        With pipeline parallelism, the rank that has the first layer loads the embeddings. With `also_here`, so does the
+        rank that samples, whose head may need them. Any other rank gets tensors on the meta device.
+        """
+        shard = self.backend.shard
+        if shard is None:
+            return self
+        if shard.layers(depth).start == 0:
             return attrs.evolve(self, backend=shard.backend)
-        nowhere = Backend(device=torch.device("meta"), dtype=self.backend.dtype)
-        return attrs.evolve(self, backend=nowhere) if shard and not also_here else self
+        if also_here:
+            return self
+        return attrs.evolve(self, backend=Backend(device=torch.device("meta"), dtype=self.backend.dtype))
 
     def stored(self, name: str, *shape: int) -> Tensor:
-        """In the checkpoint's own dtype."""
+        """A tensor on the backend's device, in the checkpoint's own dtype. On a CPU it may still map the file."""
         return self.weights.take(self.prefix + name, shape).to(self.backend.device)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
+        """A copy of a tensor, on the backend's device and in its dtype."""
         return self.stored(name, *shape).to(self.backend.dtype, copy=True)
 
     def linear(self, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
+        """The `nn.Linear` at this prefix: `weight` [outputs, inputs], and with `bias` also `bias` [outputs]."""
         weight = self.stored("weight", outputs, inputs)
-        return self.layer("weight", (outputs, inputs), lambda: weight, self.tensor("bias", outputs) if bias else None)
+        bias_vector = self.tensor("bias", outputs) if bias else None
+        return self.layer("weight", (outputs, inputs), lambda: weight, bias_vector)
 
     def joined(
         self, outputs: dict[str, int], inputs: int, *, bias: bool, scale: Tensor | None = None, tolerant: bool = False
     ) -> Linear:
-        """Several layers that have the same input, as one. `scale` multiplies its outputs."""
+        """Several `nn.Linear`s that have the same input, such as q, k and v, merged into one.
+
+        `outputs` gives each one's name and number of outputs, in the order in which the results are concatenated.
+        `scale` [all outputs] multiplies the results, and is folded into the weight and bias. `tolerant` is passed on
+        to `layer`.
+        """
         weights = [self.stored(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        offset = torch.cat([self.tensor(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None
-        if offset is not None and scale is not None:
-            offset = offset * scale
+        bias_vector = None
+        if bias:
+            bias_vector = torch.cat([self.tensor(f"{name}.bias", size) for name, size in outputs.items()])
+            if scale is not None:
+                bias_vector = bias_vector * scale
 
         def join() -> Tensor:
-            return torch.cat(weights) if scale is None else torch.cat(weights) * scale[:, None]
+            weight = torch.cat(weights)
+            return weight if scale is None else weight * scale[:, None]
 
-        return self.layer("+".join(outputs), (sum(outputs.values()), inputs), join, offset, tolerant=tolerant)
+        shape = (sum(outputs.values()), inputs)
+        return self.layer("+".join(outputs), shape, join, bias_vector, tolerant=tolerant)
 
     def layer(
         self,
@@ -193,20 +247,29 @@ class Reader:
         *,
         tolerant: bool = False,
     ) -> Linear:
-        """Every matrix of every model passes through here. A `tolerant` one may be quantized to 4 bits.
+        """Make a `Linear` from any matrix: quantize it, pack it and cache it, as the backend is set to.
 
-        `matrix` gives the weight, [outputs, taps * inputs]. It is not called if the weight cache has the result, and a
-        stored tensor is read only when its values are used. `name` must be unique under this reader's prefix.
+        `linear` and `joined` end here. Call it directly for a weight that must be rearranged, such as a convolution's.
+
+        name: The matrix's key in the weight cache. It must be unique under this reader's prefix.
+        shape: The matrix's shape, (outputs, taps * inputs).
+        matrix: Computes the matrix. It is not called if the weight cache has the result. Take its tensors with `stored`
+            beforehand, so that they count as used; their values are read from disk only when they are needed.
+        bias, taps, dilation: As in `Linear`.
+        tolerant: Whether int4 may quantize the matrix to 4 bits. Otherwise it keeps at least 8.
         """
         backend = self.backend
+        outputs, columns = shape
         dtype = backend.matrix_dtype or backend.dtype
-        bits = backend.quantizer.bits(shape[1], tolerant=tolerant) if backend.quantizer else None
+        bits = backend.quantizer.bits(columns, tolerant=tolerant) if backend.quantizer else None
 
         def pack() -> Tensor:
             weight = quantized.quantize(matrix(), bits) if bits else matrix().to(backend.device, dtype)
             return backend.kernels.pack(weight, taps)
 
         if backend.weight_cache is None:
-            return Linear(pack(), bias, shape[0], taps, dilation)
-        description = self.prefix + name, shape, taps, bits, dtype
-        return Linear(backend.weight_cache.get(self.weights.version, description, pack), bias, shape[0], taps, dilation)
+            packed = pack()
+        else:
+            description = (self.prefix + name, shape, taps, bits, dtype)
+            packed = backend.weight_cache.get(self.weights.version, description, pack)
+        return Linear(packed, bias, outputs, taps, dilation)

@@ -17,12 +17,15 @@ class ChatTemplate:
     """Calling it gives the chat's text, up to where the assistant's answer begins. Raises RequestError."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._source, self._special_tokens = source, special_tokens
-        self._template: jinja2.Template | None = None  # compiled on first use, so that a broken one spares raw prompts
+        self._source = source
+        self._special_tokens = special_tokens
+        # Compiled on first use, so that a model with a broken template can still run raw prompts.
+        self._template: jinja2.Template | None = None
 
     def __call__(self, messages: list[dict[str, Any]]) -> str:
         try:
-            self._template = self._template or _environment().from_string(self._source)
+            if self._template is None:
+                self._template = _environment().from_string(self._source)
             return self._template.render(
                 messages=messages, add_generation_prompt=True, tools=None, documents=None, **self._special_tokens
             )
@@ -50,7 +53,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
+    """Replaces Jinja's own `tojson` filter, which would escape HTML and sort the keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -28,13 +28,15 @@ T = TypeVar("T")
 
 _MAX_CHARACTERS = 1_000_000
 _MAX_FORCED_BYTES = 20_000  # llguidance walks through all of a fixed text at once, and tokenizes it for every mask
-_MAX_MULTIPLE = 200_000  # it visits every remainder of a multipleOf, and none of its own limits counts them
-_MAX_BUILDS = 4  # at once, since each can take hundreds of megabytes
+_MAX_MULTIPLE = 200_000  # llguidance visits every remainder of a multipleOf, and none of its own limits counts them
+_MAX_BUILDS = 4  # the most grammars that are built at once, since each build can take hundreds of megabytes
 # Given a free choice of white space, small models fill their whole output with it.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_KEPT_GRAMMARS = 8  # built ones, so that requests with the same grammar share the work
-_SLOW_S = 0.03  # a usual mask takes under a millisecond, and a usual build a few
-_NICENESS = 10  # a tenth of a core that the steps want. At 19, a second's work takes a minute
+_KEPT_GRAMMARS = 8  # how many built grammars are cached, so that requests with the same grammar share the work
+_SLOW_S = 0.03  # a usual mask takes under a millisecond, and a usual build a few milliseconds
+# A slow job's thread gets this niceness, which gives it a tenth of a core that the steps also want. At 19, a second's
+# work would take a minute.
+_NICENESS = 10
 
 
 class _Worker:
@@ -42,25 +44,27 @@ class _Worker:
 
     def __init__(self) -> None:
         self._thread_ids: list[int] = []
-        self._executor = ThreadPoolExecutor(1, "omnirun-grammar", _note_thread, (self._thread_ids,))
-        self._submitted = 0.0
+        self._executor = ThreadPoolExecutor(
+            max_workers=1, thread_name_prefix="omnirun-grammar", initializer=_note_thread, initargs=(self._thread_ids,)
+        )
+        self._submitted_at = 0.0
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
-        self._submitted = time.monotonic()
+        self._submitted_at = time.monotonic()
         try:
             return self._executor.submit(side_work()(job))
         except RuntimeError:  # executors take no work once the main thread has ended, though other threads may go on
             return _finished(job())
 
     def demote_if_slow(self) -> None:
-        """Have a job that is taking long leave the cores to the steps. Only Linux gives a thread its own priority."""
-        if self._thread_ids and time.monotonic() - self._submitted >= _SLOW_S and sys.platform == "linux":
+        """Lower the thread's priority if its job is slow, to leave the cores to the steps. Only Linux can do that."""
+        if self._thread_ids and time.monotonic() - self._submitted_at >= _SLOW_S and sys.platform == "linux":
             with contextlib.suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, self._thread_ids.pop(), _NICENESS)
 
 
 class _Start(NamedTuple):
-    """A grammar before its first token. The matcher is only ever copied."""
+    """A built grammar before its first token, and its first mask. Requests share it, so each copies the matcher."""
 
     matcher: "LLMatcher"
     mask: bytes
@@ -70,12 +74,13 @@ class Matcher:
     """Follows one request's output through its grammar."""
 
     def __init__(self, start: Callable[[], _Start]) -> None:
-        self._start, self._worker = start, _Worker()
+        self._start = start
+        self._worker = _Worker()
         self._matcher: LLMatcher | None = None
         self._mask: Future[bytes] | None = None
 
     def mask(self) -> Future[bytes]:
-        """The tokens that may come next. The other methods may be called only while this is done."""
+        """A bitmask of the tokens that may come next. Call the other methods only once this future is done."""
         if self._mask is None:
             self._mask = self._worker.submit(self._begin)
         elif not self._mask.done():
@@ -120,12 +125,13 @@ class Grammars:
             start.result()
         except (ValueError, RecursionError) as error:
             lines = str(error).strip().splitlines()
-            gist = next((line for line in lines if line.startswith("error:")), lines[0]).removeprefix("error: ")
+            error_line = next((line for line in lines if line.startswith("error:")), lines[0])
+            gist = error_line.removeprefix("error: ")
             raise RequestError(f"{name} cannot be used as a grammar: {gist[:200]}") from None
         return grammar
 
     def matcher(self, grammar: str) -> Matcher:
-        """For a grammar that `compile` returned. It does no work until its first mask is asked for."""
+        """A new matcher for a grammar that `compile` returned. It does no work until its first mask is asked for."""
         return Matcher(functools.partial(self._start, grammar))
 
 
@@ -143,7 +149,11 @@ def _translate(json_schema: dict[str, Any] | str | None, regex: str | None) -> s
 
 
 def _check_multiples(schema: str) -> None:
-    """They count together if the schema can put several on one number. A power of ten costs nothing."""
+    """Raise ValueError if the schema's multipleOf values would take llguidance too long.
+
+    The cost of a value is its digits without the decimal point, except that a power of ten costs nothing. If the schema
+    can apply several values to one number, their least common multiple counts.
+    """
     multiples = [1]
     combines = False
 
@@ -151,11 +161,15 @@ def _check_multiples(schema: str) -> None:
         nonlocal combines
         value = fields.get("multipleOf")
         if isinstance(value, int | float) and 0 < value < math.inf:
-            decimals = max(-int(Decimal(str(value)).normalize().as_tuple().exponent), 0)
-            multiples.append(int(Decimal(str(value)).scaleb(decimals)))
-        # A subschema under one of these keys applies to the same value as the constraints beside it.
+            number = Decimal(str(value))
+            exponent = int(number.normalize().as_tuple().exponent)
+            decimal_places = max(-exponent, 0)
+            multiples.append(int(number.scaleb(decimal_places)))
         constraints = fields.keys() & {"multipleOf", "properties", "items", "$ref", "anyOf", "oneOf"}
-        combines |= "allOf" in fields or (len(constraints) > 1 and bool(constraints & {"$ref", "anyOf", "oneOf"}))
+        # A subschema under one of these keys applies to the same value as the constraints beside it.
+        subschemas = constraints & {"$ref", "anyOf", "oneOf"}
+        if "allOf" in fields or (subschemas and len(constraints) > 1):
+            combines = True
         return fields
 
     json.loads(schema, object_hook=note)
@@ -169,7 +183,7 @@ def _check_multiples(schema: str) -> None:
 
 
 def _build(tokenizer: "Callable[[], LLTokenizer] | None", builds: threading.Semaphore, grammar: str) -> _Start:
-    """Raises ValueError."""
+    """Build a grammar and its first mask. Raises ValueError if it is invalid or over a limit."""
     from llguidance import LLMatcher, LLParserLimits
 
     if tokenizer is None:
@@ -190,10 +204,11 @@ def _forced_bytes(tokenizer: "LLTokenizer", grammar: str) -> int:
     """The length of the text that the grammar must start with, counted only to somewhere past the limit."""
     from llguidance import LLMatcher, LLParserLimits
 
-    # Only fuel ends that walk, at up to four units a byte. With `precompute_large_lexemes` off, nothing does.
+    # Only the lexer's fuel can stop llguidance's walk through a fixed text, which uses up to four units a byte. With
+    # `precompute_large_lexemes` off, nothing would stop it.
     limits = LLParserLimits(initial_lexer_fuel=5 * _MAX_FORCED_BYTES, verbose_errors=False)
     trial = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-    trial.compute_bitmask()  # it does the walk without the GIL
+    trial.compute_bitmask()  # called first because it does the walk without holding the GIL
     return len(trial.compute_ff_bytes())
 
 

@@ -68,7 +68,8 @@ def read_tokenizer(checkpoint: Checkpoint, folder: Path) -> TokenizerFiles:
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    if not (path := folder / "tokenizer.json").exists():
+    path = folder / "tokenizer.json"
+    if not path.exists():
         return _convert(folder)
     try:
         return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
@@ -77,7 +78,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 
 
 def _convert(folder: Path) -> Tokenizer:
-    """From one of the older formats: SentencePiece's tokenizer.model, or vocab.json with merges.txt."""
+    """Have transformers convert an older format: SentencePiece's tokenizer.model, or vocab.json with merges.txt."""
     missing = [name for name in ("sentencepiece", "google.protobuf") if not _is_installed(name)]
     if missing and not (folder / "vocab.json").exists():
         raise ConfigError(
@@ -100,12 +101,12 @@ def _convert(folder: Path) -> Tokenizer:
 def _is_installed(module: str) -> bool:
     try:
         return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # the package above it
+    except ModuleNotFoundError:  # its parent package is missing
         return False
 
 
 def _special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
-    """Each is saved as its text, or as an object whose content is that."""
+    """The text of each special token, by role. A checkpoint saves it as a string, or as an object's "content"."""
     tokens = {}
     for stem in "special_tokens_map", "tokenizer_config":
         for role, token in checkpoint.read(stem, dict[str, Any], optional=True).items():
@@ -116,12 +117,13 @@ def _special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def _template_source(checkpoint: Checkpoint, folder: Path, config: _Config) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
+    path = folder / "chat_template.jinja"
+    if path.exists():
         try:
             return path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise ConfigError(why_unreadable(path, error)) from None
-    # A multimodal checkpoint keeps it in a JSON file of its own.
+    # A multimodal checkpoint keeps its template in chat_template.json.
     template = config.chat_template or checkpoint.read("chat_template", _Config, optional=True).chat_template
     if isinstance(template, list):
         return next((named.template for named in template if named.name == "default"), None)

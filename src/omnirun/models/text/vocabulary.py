@@ -17,25 +17,42 @@ if TYPE_CHECKING:
 
 @attrs.frozen(kw_only=True)
 class Vocabulary:
-    encode: Callable[[str], list[int]]  # a whole prompt, with whatever the tokenizer puts at its start
+    """Converts between a text model's tokens and text. `load_vocabulary` makes one from a checkpoint.
+
+    encode: Tokenizes a whole prompt, and adds the special tokens that the tokenizer adds, such as BOS.
+    encode_plain: Tokenizes text and adds nothing. It is for rendered chats and for parts of a prompt.
+    decode: Turns token ids into text, leaving out special tokens.
+    eos_token_ids: The tokens that end an answer: those that the configs name, and the tokenizer's own.
+    render_chat: Applies the chat template to messages, up to where the assistant's answer begins. None if the model
+        has no template.
+    grammar_tokenizer: Returns the tokenizer in llguidance's form, and is called only when that is needed. If it is
+        None, requests with a JSON schema or a regex are refused.
+    """
+
+    encode: Callable[[str], list[int]]
     encode_plain: Callable[[str], list[int]]
     decode: Callable[[list[int]], str]
-    eos_token_ids: frozenset[int]  # those of the configs, and the tokenizer's own
-    render_chat: Callable[[list[dict[str, Any]]], str] | None  # ends where the assistant's answer begins
+    eos_token_ids: frozenset[int]
+    render_chat: Callable[[list[dict[str, Any]]], str] | None
     grammar_tokenizer: "Callable[[], LLTokenizer] | None"
 
     @functools.cached_property
     def grammars(self) -> Grammars:
+        """Builds and caches the grammars over these tokens."""
         return Grammars(self.grammar_tokenizer)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """A token may be part of a character, which `decode` cannot show."""
+        """One token's UTF-8 bytes. They may be only part of a character, which `decode` cannot show."""
         if self.grammar_tokenizer is None:
             return self.decode([token_id]).encode()
         return self.grammar_tokenizer().decode_bytes([token_id])
 
 
 def load_vocabulary(checkpoint: Checkpoint, size: int, eos_token_ids: frozenset[int]) -> Vocabulary | None:
+    """Read the tokenizer of a model with `size` logits. Returns None if the checkpoint has no tokenizer files.
+
+    A preset with random weights has no folder, and gets a vocabulary of bytes.
+    """
     folder = checkpoint.folder
     if folder is None:
         return Vocabulary(
@@ -62,11 +79,11 @@ def load_vocabulary(checkpoint: Checkpoint, size: int, eos_token_ids: frozenset[
         n_vocab = max(size, tokenizer.get_vocab_size())
         return LLTokenizer(tokenizer.to_str(), n_vocab=n_vocab, eos_token=sorted(eos_token_ids))
 
-    # Unlike `encode`, `encode_batch` lets other threads run meanwhile.
+    # The tokenizer's `encode_batch` releases the GIL, and its `encode` does not.
     def encode(text: str) -> list[int]:
         [encoding] = tokenizer.encode_batch([text])
         token_ids: list[int] = encoding.ids
-        # A chat that was rendered already begins with the token that the tokenizer puts first.
+        # A chat that the caller has rendered may begin with BOS already. The tokenizer's second one is then dropped.
         is_doubled = len(token_ids) > 1 and token_ids[0] == token_ids[1] and encoding.sequence_ids[:2] == [None, 0]
         return token_ids[1:] if is_doubled else token_ids
 
