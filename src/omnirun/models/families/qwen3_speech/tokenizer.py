@@ -16,7 +16,8 @@ from omnirun.models.loading.weights import REPAIR
 from omnirun.models.text.byte_tokenizer import encode_bytes
 from omnirun.models.text.tokenizer_files import load_tokenizer
 
-TextFeed = Callable[[str, bool], list[int]]  # more text, and whether it is the last, to the tokens that are now certain
+# Takes more text, and whether it is the last. Returns the tokens that have become certain.
+TextFeed = Callable[[str, bool], list[int]]
 
 _QWEN2_PIECES = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -34,34 +35,41 @@ class _TokenizerSpec:
 
 
 class SpeechTokenizer:
+    """A talker's tokenizer. A preset with random weights has no files, and gets one token for each byte."""
+
     def __init__(self, checkpoint: Checkpoint, *, optional: bool = False) -> None:
-        """Without its files, an `optional` one refuses text."""
+        """With `optional`, a checkpoint may lack the tokenizer's files. Its requests then cannot give text."""
         self._bpe: Tokenizer | None = None
         self._controls = {"<|im_start|>": 256, "<|im_end|>": 257, "assistant": 258}
-        folder, self._missing = checkpoint.folder, False
-        if optional and folder and not any((folder / name).exists() for name in ("vocab.json", "tokenizer.json")):
+        self._missing = False
+        folder = checkpoint.folder
+        if folder is None:
+            return
+        if optional and not any((folder / name).exists() for name in ("vocab.json", "tokenizer.json")):
             self._missing = True
-        elif folder:
-            self._controls = {} if optional else _read_controls(checkpoint, folder)
-            self._bpe = Tokenizer(_read_merges(folder))
-            self._bpe.normalizer = normalizers.NFC()
-            self._bpe.pre_tokenizer = pre_tokenizers.Sequence(
-                [
-                    pre_tokenizers.Split(Regex(_QWEN2_PIECES), "isolated"),
-                    pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-                ]
-            )
+            return
+        self._controls = {} if optional else _read_controls(checkpoint, folder)
+        self._bpe = Tokenizer(_read_merges(folder))
+        self._bpe.normalizer = normalizers.NFC()
+        self._bpe.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Split(Regex(_QWEN2_PIECES), "isolated"),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
 
     def text(self, text: str) -> list[int]:
+        """Tokenize a user's text. Anything in it that looks like a control token stays plain text."""
         if self._missing:
             raise RequestError("this checkpoint has no tokenizer files. Add them, or give token_ids.")
         return encode_bytes(text) if self._bpe is None else self._bpe.encode(text).ids
 
     def stream(self) -> TextFeed:
-        """Gives, over all its calls, what `text` gives for the pieces joined."""
+        """A tokenizer for text that arrives in parts. Its results add up to what `text` gives for the whole."""
         if self._bpe is None:
             return lambda text, last: self.text(text)
-        return TokenStream(self._bpe, *self._sorted_vocabulary).feed
+        tokens, longest_token = self._sorted_vocabulary
+        return TokenStream(self._bpe, tokens, longest_token).feed
 
     @functools.cached_property
     def _sorted_vocabulary(self) -> tuple[list[str], int]:
@@ -69,15 +77,18 @@ class SpeechTokenizer:
         return tokens, max(map(len, tokens))
 
     def template(self, template: str) -> list[int]:
-        """For omnirun's own strings only: control tokens are recognized, the longest first."""
+        """Tokenize one of omnirun's own strings, recognizing control tokens. Never pass it a user's text."""
         if self._missing:
             return []
-        controls = "|".join(map(re.escape, sorted(self._controls, key=len, reverse=True))) or "(?!)"
-        return [
-            token_id
-            for piece in re.split(f"({controls})", template)
-            for token_id in ([self._controls[piece]] if piece in self._controls else self.text(piece))
-        ]
+        longest_first = sorted(self._controls, key=len, reverse=True)
+        pattern = "|".join(map(re.escape, longest_first)) or "(?!)"  # without control tokens, match nothing
+        token_ids = []
+        for piece in re.split(f"({pattern})", template):
+            if piece in self._controls:
+                token_ids.append(self._controls[piece])
+            else:
+                token_ids += self.text(piece)
+        return token_ids
 
 
 def _read_controls(checkpoint: Checkpoint, folder: Path) -> dict[str, int]:
