@@ -95,8 +95,9 @@ class TokenChooser:
         counts_by_key = {keys[row]: count for row, count in logprob_counts.items()}
         return Draw(keys, tokens, counts_by_key, logprobs, errors)
 
-    def _sample_unit(self, _: int, logits: Tensor, hidden: Tensor, slots: Tensor, positions: Tensor) -> tuple[Tensor]:
+    def _sample_unit(self, size: int, /, *inputs: Tensor) -> tuple[Tensor]:
         """The captured unit: draws tokens [rows, codebooks], and appends them to the request store."""
+        logits, hidden, slots, positions = inputs
         first_codes = self._parts.sampler(logits, slots, positions)  # [rows]; -1 where the draw failed
         tokens = first_codes[:, None]
         if self._parts.mtp_head is not None:
