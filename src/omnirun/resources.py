@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import resource
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +30,12 @@ def cores() -> int:
             case [quota, period] if quota.isdigit():  # A cgroup without a quota shows "max" or -1.
                 limits.append(int(quota) / int(period))
     return max(math.floor(min(limits)), 1)
+
+
+def peak_bytes() -> int:
+    """The most memory that this process has held."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def memory_bytes() -> int:

@@ -146,6 +146,17 @@ def test_a_bad_file_is_refused_with_its_cause(make, cause):
         read_reference(make())
 
 
+def test_a_file_that_may_not_be_read_is_refused_with_that_cause(tmp_path, monkeypatch):
+    (tmp_path / "me.wav").write_bytes(written(sweep(24_000)))
+
+    def refuse(path, mode):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    monkeypatch.setattr("pathlib.Path.open", refuse)
+    with pytest.raises(RequestError, match=r"ref_audio cannot be read: .*Permission denied"):
+        read_reference(tmp_path / "me.wav")
+
+
 def test_a_small_file_of_great_length_is_not_decoded_past_the_limit():
     content = written(np.zeros(3600 * 8000, np.int16), 8000, format="FLAC")
     read_reference(written(NOISE))  # so that no import is counted

@@ -98,6 +98,7 @@ def test_a_full_server_and_a_large_body_are_refused_at_once(tight):
         with tight.raw({}, length) as connection:
             assert connection.recv(12)[9:] == status
     assert tight.http.post("/v1/audio/speech", content=(b" " * 2**16 for _ in range(17))).status_code == 413
+    assert "a GET request takes no body" in tight.http.request("GET", "/v1/models", content=b" " * 2000).text
 
 
 def test_starved_and_unread_streams_stall_nobody_and_time_out(tight):

@@ -72,10 +72,13 @@ def _read(source: object, name: str, min_seconds: float, max_seconds: int) -> Re
     match source:
         case str() | os.PathLike():
             path = user_path(source)
-            if not path.is_file():
+            if not os.path.isfile(path):
                 raise RequestError(f"{name} {str(path)[:300]!r} is not a file. Give the path of a recording.")
-            with path.open("rb") as file:
-                samples, rate = _decode(file, name, max_seconds)
+            try:
+                with path.open("rb") as file:
+                    samples, rate = _decode(file, name, max_seconds)
+            except OSError as error:
+                raise RequestError(f"{name} cannot be read: {error}") from None
         case bytes():
             with tempfile.TemporaryFile() as copy:
                 copy.write(source)

@@ -129,6 +129,8 @@ class Gate:
                 raise ConnectionError
             body += message["body"]
             more = message.get("more_body", False)
+        if not megabytes:
+            raise ApiError(413, f"a {scope['method']} request takes no body. Remove it.")
         raise ApiError(413, f"the request's body is over the limit of {megabytes} MB.")
 
     async def _run_until_disconnect(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:

@@ -9,7 +9,6 @@ import fcntl
 import json
 import logging
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -40,8 +39,7 @@ def forget_failure() -> None:
 
 def has_room() -> bool:
     """Whether a second copy of this process and its compilers would fit in memory. If not, the build must wait."""
-    own_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return resources.memory_bytes() > 2 * own_bytes + _COMPILER_BYTES
+    return resources.memory_bytes() > 2 * resources.peak_bytes() + _COMPILER_BYTES
 
 
 def start(tree: dict[str, Any]) -> None:

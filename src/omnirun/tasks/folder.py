@@ -235,7 +235,7 @@ class ResultFolder:
             line = f" (line {item.line})" if item.line else ""
             raise ConfigError(
                 f"output '{self.path}' has a result for id {item.id!r}{line}, whose request, text file or reference "
-                f"audio has since changed. To redo that one alone, delete its file (or else its row). {OVERWRITE_HINT}"
+                f"audio has since changed. To redo that one alone, delete its file (or else its line). {OVERWRITE_HINT}"
             )
         self._finished[item.id] = item.index
         self.num_finished += 1

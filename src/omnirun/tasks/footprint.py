@@ -120,5 +120,5 @@ def read_ahead(piped: Iterable[Item]) -> Iterable[Item]:
     is_plain_text = isinstance(text, str) and len(text) == first.characters
     if is_plain_text:
         return items
-    logger.info("Reading all of standard input first, since its rows may name files that are in the output folder.")
+    logger.info("Reading all of standard input first, since its lines may name files that are in the output folder.")
     return SavedItems(items)

@@ -184,7 +184,7 @@ def _source(job: Job) -> Item | InputFile:
         raise ConfigError(f"{' and '.join(given)} each give a prompt. Keep one.")
     if job.files.input is not None:
         if job.request.id is not None:
-            raise ConfigError("request.id would give every row one id. Put an id in each row of a .jsonl file.")
+            raise ConfigError("request.id would give every request one id. Put an id in each line of a .jsonl file.")
         return InputFile(job.files.input)
     if not prompts:
         if job.files.text is not None:

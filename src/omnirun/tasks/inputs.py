@@ -102,7 +102,7 @@ class InputFile:
                 if not files.can_name_a_file(item_id):
                     raise RequestError(BAD_ID)
                 if first := first_lines.get(item_id):
-                    raise RequestError(f"line {first} has the same id. Give each row its own.")
+                    raise RequestError(f"line {first} has the same id. Give each line its own.")
                 first_lines[item_id] = line
                 fields = with_files(lifted(fields), lambda path: str(folder / files.user_path(path)))
                 request = Request(**fields)
@@ -166,7 +166,7 @@ def _json_fields(text: str, folder: Path) -> dict[str, Any]:
         reason = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         raise RequestError(f"not valid JSON ({reason}). Write one object on each line.") from None
     if not isinstance(fields, dict):
-        raise RequestError('a row must be a JSON object, such as {"text": "Hello."}')
+        raise RequestError('a line must be a JSON object, such as {"text": "Hello."}')
     return fields
 
 

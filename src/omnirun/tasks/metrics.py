@@ -4,8 +4,6 @@ import contextlib
 import importlib.metadata
 import os
 import platform
-import resource
-import sys
 import time
 from array import array
 from collections.abc import Iterable, Sequence
@@ -15,7 +13,7 @@ import numpy as np
 import soundfile
 import torch
 
-from omnirun import machine
+from omnirun import machine, resources
 from omnirun.engine.startup.assemble import Assembly
 from omnirun.request.result import Result
 from omnirun.tasks.locked_folder import LockedFolder
@@ -95,13 +93,11 @@ def engine_facts(assembly: Assembly) -> dict[str, Any]:
     backend = assembly.loop.runner.context.backend
     codec_dtype = assembly.stages[-1].codec_dtype
     cuda = backend.device.type == "cuda"
-    rss_unit_bytes = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * rss_unit_bytes
     return {
         "counts": assembly.counts(),
         "graph_bytes": assembly.graph_bytes,
         "peak_memory_bytes": {
-            "host": peak,
+            "host": resources.peak_bytes(),
             "device": torch.cuda.max_memory_allocated(backend.device) if cuda else None,
         },
         "compile": assembly.compiler.mode,

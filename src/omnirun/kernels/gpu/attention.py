@@ -36,7 +36,10 @@ def _attend(
     tile: tl.constexpr,
 ):
     """Each program handles one row, one KV head with its `group` query heads, and one split of the row's context."""
-    row, head, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
     end = tl.load(positions + row).to(tl.int32) + 1
     begin = tl.maximum(end - window, 0) if window else 0
     share = tl.cdiv(end - begin, splits * tile) * tile
@@ -44,8 +47,10 @@ def _attend(
     stop = tl.minimum(start + share, end)
     table = tables + tl.load(slots + row) * pages
 
-    member, d = tl.arange(0, padded_group), tl.arange(0, padded_dim)[None, :]
-    heads, real = (row * kv_heads + head) * group + member, (member < group)[:, None] & (d < dim)
+    member = tl.arange(0, padded_group)
+    d = tl.arange(0, padded_dim)[None, :]
+    heads = (row * kv_heads + head) * group + member
+    real = (member < group)[:, None] & (d < dim)
     query = tl.load(queries + heads[:, None] * dim + d, real, 0.0)
     # Online softmax: `top` is the highest score so far, `total` the sum of weights, `mix` the weighted sum of values.
     top = tl.full([padded_group], -1e30, tl.float32)
@@ -59,10 +64,12 @@ def _attend(
         scores = tl.dot(query, tl.trans(tl.load(keys + places, live, 0.0)), input_precision="ieee") * dim**-0.5
         scores = tl.where((seen < stop)[None, :], scores, -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
+        weights = tl.exp(scores - higher[:, None])
+        fade = tl.exp(top - higher)
         value = tl.load(values + places, live, 0.0)
         mix = mix * fade[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
-        top, total = higher, total * fade + tl.sum(weights, 1)
+        top = higher
+        total = total * fade + tl.sum(weights, 1)
 
     total = tl.where(total == 0, 1.0, total)  # a split with no positions gives zeros, at a weight of zero
     parts = heads * splits + split
@@ -74,7 +81,9 @@ def _attend(
 @triton.jit(do_not_specialize=["splits"])
 def _merge(parts, log_sums, mixed, splits, dim: tl.constexpr, padded_splits: tl.constexpr, padded_dim: tl.constexpr):
     """Each program merges the splits of one query head of one row, weighting them by their log-sum-exp."""
-    head, split, d = tl.program_id(0).to(tl.int64), tl.arange(0, padded_splits), tl.arange(0, padded_dim)
+    head = tl.program_id(0).to(tl.int64)
+    split = tl.arange(0, padded_splits)
+    d = tl.arange(0, padded_dim)
     own = head * splits + split
     log_sum = tl.load(log_sums + own, split < splits, -float("inf"))
     weights = tl.exp(log_sum - tl.max(log_sum, 0))

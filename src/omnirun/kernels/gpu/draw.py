@@ -38,13 +38,15 @@ def _weigh(scores, pivot, top, temperature, vocab: tl.constexpr, chunk: tl.const
     Without a temperature every score weighs 1, so the total is a count, as top-k needs.
     """
     mass = tl.zeros([chunk], tl.float32)
-    below, above = mass - _INF, mass + _INF
+    below = mass - _INF
+    above = mass + _INF
     for first in range(0, vocab, chunk):
         ids = first + tl.arange(0, chunk)
         x = tl.load(scores + ids, ids < vocab, -_INF)
         weight = 1.0 if temperature is None else tl.exp((x - top) / temperature)
         mass += tl.where(x >= pivot, weight, 0.0)
-        below, above = tl.where((x < pivot) & (x > below), x, below), tl.where((x >= pivot) & (x < above), x, above)
+        below = tl.where((x < pivot) & (x > below), x, below)
+        above = tl.where((x >= pivot) & (x < above), x, above)
     return tl.sum(mass, 0), tl.max(below, 0), tl.min(above, 0)
 
 
@@ -59,25 +61,32 @@ def _threshold(scores, target, low, top, temperature, vocab: tl.constexpr, chunk
         middle = 0.5 * low + 0.5 * high
         pivot = tl.where((middle > low) & (middle < high), middle, high)
         mass, below, above = _weigh(scores, pivot, top, temperature, vocab, chunk)
-        low, high = tl.where(mass >= target, above, low), tl.where(mass >= target, high, below)
+        low = tl.where(mass >= target, above, low)
+        high = tl.where(mass >= target, high, below)
     return low
 
 
 @triton.jit(do_not_specialize=["knobs", "seeds", "counters"])
 def _draw(scores, knobs, seeds, counters, tokens, vocab: tl.constexpr, chunk: tl.constexpr):
     """Each program draws for one row. For any scores, even NaN, it terminates and gives an id below `vocab`."""
-    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, chunk)
+    row = tl.program_id(0).to(tl.int64)
+    lanes = tl.arange(0, chunk)
     scores += row * vocab
-    temperature, top_k, top_p = tl.load(knobs + 3 * row), tl.load(knobs + 3 * row + 1), tl.load(knobs + 3 * row + 2)
-    best, least = tl.full([chunk], -_INF, tl.float32), tl.full([chunk], _INF, tl.float32)
+    temperature = tl.load(knobs + 3 * row)
+    top_k = tl.load(knobs + 3 * row + 1)
+    top_p = tl.load(knobs + 3 * row + 2)
+    best = tl.full([chunk], -_INF, tl.float32)
+    least = tl.full([chunk], _INF, tl.float32)
     winners = tl.zeros([chunk], tl.int32)
     for first in range(0, vocab, chunk):
         x = tl.load(scores + first + lanes, first + lanes < vocab, -_INF)
-        winners, best = tl.where(x > best, first + lanes, winners), tl.where(x > best, x, best)
+        winners = tl.where(x > best, first + lanes, winners)
+        best = tl.where(x > best, x, best)
         least = tl.where((x < least) & (x > -_INF), x, least)
 
     if temperature != 0:
-        top, floor = tl.max(best, 0), tl.min(least, 0)
+        top = tl.max(best, 0)
+        floor = tl.min(least, 0)
         if top_k < vocab:
             floor = _threshold(scores, top_k, floor, top, None, vocab, chunk)
         if top_p < 1:
@@ -88,7 +97,8 @@ def _draw(scores, knobs, seeds, counters, tokens, vocab: tl.constexpr, chunk: tl
         for first in range(0, vocab, chunk):
             x = tl.load(scores + first + lanes, first + lanes < vocab, -_INF)
             rate = tl.where(x >= floor, tl.exp((x - top) / temperature), 0.0) / _waits(key, first + lanes)
-            winners, best = tl.where(rate > best, first + lanes, winners), tl.where(rate > best, rate, best)
+            winners = tl.where(rate > best, first + lanes, winners)
+            best = tl.where(rate > best, rate, best)
     tl.store(tokens + row, tl.min(tl.where(best == tl.max(best, 0), winners, vocab - 1), 0).to(tl.int64))
 
 

@@ -36,19 +36,25 @@ def _store_and_attend(
     padded_dim: tl.constexpr,
 ):
     """Each program handles one KV head of one sequence, and goes through the `length` new rows in order."""
-    first_row, head = tl.program_id(0).to(tl.int64) * length, tl.program_id(1)
+    first_row = tl.program_id(0).to(tl.int64) * length
+    head = tl.program_id(1)
     start = tl.load(positions + first_row).to(tl.int32)
     block = tl.load(tables + tl.load(slots + first_row))
-    seen, d = tl.arange(0, padded_block), tl.arange(0, padded_dim)[None, :]
+    seen = tl.arange(0, padded_block)
+    d = tl.arange(0, padded_dim)[None, :]
     places = ((block * kv_heads + head) * block_size + seen[:, None]) * dim + d
     earlier = (seen[:, None] < start) & (d < dim)
-    key, value = tl.load(keys + places, earlier, 0.0), tl.load(values + places, earlier, 0.0)
+    key = tl.load(keys + places, earlier, 0.0)
+    value = tl.load(values + places, earlier, 0.0)
 
-    member, key_head = tl.arange(0, padded_group), group * kv_heads + head + tl.arange(0, 1)
+    member = tl.arange(0, padded_group)
+    key_head = group * kv_heads + head + tl.arange(0, 1)
     heads = head * group + member
     for step in tl.static_range(length):
-        row, position = first_row + step, start + step
-        source, angles = qkv + row * (group + 2) * kv_heads * dim, rope + position * dim
+        row = first_row + step
+        position = start + step
+        source = qkv + row * (group + 2) * kv_heads * dim
+        angles = rope + position * dim
         new_key = turned(source, norm, angles, eps, key_head, key_head >= 0, dim, padded_dim)
         new_value = tl.load(source + (key_head[:, None] + kv_heads) * dim + d, d < dim, 0.0)
         key = tl.where(seen[:, None] == position, new_key.to(key.dtype), key)

@@ -10,7 +10,8 @@ from torch import Tensor
 def turned(row, norm, angles, eps, heads, real, dim: tl.constexpr, padded_dim: tl.constexpr):
     """Norm and rotate the given `heads` of one row. Returns [heads, padded_dim] in float32, with zeros as padding."""
     d = tl.arange(0, padded_dim)[None, :]
-    own, partner = heads[:, None] * dim + d, heads[:, None] * dim + (d + dim // 2) % dim
+    own = heads[:, None] * dim + d
+    partner = heads[:, None] * dim + (d + dim // 2) % dim
     mask = real[:, None] & (d < dim)
     x = tl.load(row + own, mask, 0.0).to(tl.float32)
     y = tl.load(row + partner, mask, 0.0).to(tl.float32)
@@ -18,7 +19,8 @@ def turned(row, norm, angles, eps, heads, real, dim: tl.constexpr, padded_dim: t
         scale = tl.rsqrt(tl.sum(x * x, 1) / dim + eps)[:, None]
         x = tl.where(mask, x * scale * tl.load(norm + own, mask, 0.0).to(tl.float32), 0.0)
         y = tl.where(mask, y * scale * tl.load(norm + partner, mask, 0.0).to(tl.float32), 0.0)
-    cos, sin = tl.load(angles + d % (dim // 2)), tl.load(angles + dim // 2 + d % (dim // 2))
+    cos = tl.load(angles + d % (dim // 2))
+    sin = tl.load(angles + dim // 2 + d % (dim // 2))
     return x * cos + tl.where(d < dim // 2, -y, y) * sin
 
 
@@ -43,13 +45,16 @@ def _store(
     padded_dim: tl.constexpr,
 ):
     """Each program handles one KV head of one row, and the `group` query heads that read it."""
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
     position = tl.load(positions + row).to(tl.int32)
     block = tl.load(tables + tl.load(slots + row) * pages + position // block_size % pages)
     place = ((block * kv_heads + head) * block_size + position % block_size) * dim
     source = qkv + row * (group + 2) * kv_heads * dim
 
-    member, d = tl.arange(0, padded_heads), tl.arange(0, padded_dim)[None, :]  # the key follows its queries
+    # the key follows its queries
+    member = tl.arange(0, padded_heads)
+    d = tl.arange(0, padded_dim)[None, :]
     heads = tl.where(member < group, head * group + member, group * kv_heads + head)
     x = turned(source, norm, rope + position * dim, eps, heads, member <= group, dim, padded_dim)
     x = x.to(keys.dtype.element_ty)

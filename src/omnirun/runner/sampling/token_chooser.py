@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from omnirun.errors import Failure
 from omnirun.runner.output import Draw
 from omnirun.runner.parts.protocols import Parts, RunnerContext, Span
 from omnirun.runner.sampling.logits import GrammarOutput, apply_grammars, apply_processors, top_logprobs
@@ -80,7 +81,7 @@ class TokenChooser:
             logprob_rows = upload(list(logprob_counts), logits.device)
             all_logprobs = logits[logprob_rows].float().log_softmax(1)
 
-        errors: dict[int, str] = {}
+        errors: dict[int, Failure] = {}
         if processors := self._parts.logits_processors:
             logits = logits.float()
             errors = apply_processors(logits, spans, depth, self._parts.request_store.rows, processors)
