@@ -95,7 +95,9 @@ def planning(rounds: int) -> Iterator[str]:
     loop.scheduler.schedule = timed(loop.scheduler.schedule, spent)
     loop.runner.prepare = timed(loop.runner.prepare, spent)
     for length in range(16, 32):  # some request crosses a block's border in every step
-        prepared = (loop.input_processor.plan(request, "") for request in prompts(16, length, max_tokens=64 * rounds))
+        prepared = (
+            loop.input_processor.process(request, "") for request in prompts(16, length, max_tokens=64 * rounds)
+        )
         loop.add(Submission(request=request, deliver=bool) for request in prepared)
     for _ in range(32 + 16 * rounds):
         loop.step()

@@ -84,7 +84,7 @@ def build(runner, path, *extra, mode="pytorch"):
 def submit(loop, request):
     """Adds a request to a step loop that the test drives. Returns its state, and the list that its chunks join."""
     chunks = []
-    prepared = loop.input_processor.plan(request, request.id or "")
+    prepared = loop.input_processor.process(request, request.id or "")
     loop.add([Submission(request=prepared, deliver=chunks.append, streams=True)])
     return loop.requests[prepared.key], chunks
 
@@ -93,7 +93,7 @@ def stepped(loop):
     """An engine with no thread of its own, and a function that runs a step and says whether there was one to run."""
     engine = Engine(loop)
     engine._driver.wake = lambda: None
-    return engine, engine._driver._advance
+    return engine, engine._driver._step_once
 
 
 def joined(chunks):

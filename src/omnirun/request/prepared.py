@@ -149,7 +149,7 @@ class PreparedRequest:
     cache_salt: bytes = attrs.field(default=b"", repr=False)  # a digest of the additional information
     # For a request that comes back after a preemption or an update:
     num_output: int = 0  # the rows after the prompt that it has sampled
-    num_exported: int = 0  # the positions that it has fed before
+    num_fed_before: int = 0  # the positions that it has fed before
 
     @functools.cached_property
     def max_positions(self) -> int:
@@ -167,7 +167,7 @@ class PreparedRequest:
         if not self.export.by_position:
             return sys.maxsize
         wanted = {"output": self.prompt.length, "last": self.prompt.length - 1}.get(self.export.positions, 0)
-        return max(wanted, self.num_exported)
+        return max(wanted, self.num_fed_before)
 
     @functools.cached_property
     def first_captured(self) -> int:

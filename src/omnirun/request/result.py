@@ -67,6 +67,8 @@ class Result:
 def pack(result: Result) -> bytes:
     """The result as a safetensors file. The other fields are JSON in a tensor, since logprobs can outgrow a header."""
     fields = attrs.asdict(result, recurse=False)
+    if fields["error_kind"] is None:  # stored segments never have one, and their format has no such key
+        del fields["error_kind"]
     tensors = dict(fields.pop("tensors"))
     if (audio := fields.pop("audio")) is not None:
         tensors["audio"] = torch.from_numpy(audio)

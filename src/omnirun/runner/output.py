@@ -42,7 +42,7 @@ class PendingAudio(NamedTuple):
 class ModelRunnerOutput:
     """A step's results on the host. Each field is by request key, and has no entry for a request that got nothing."""
 
-    sampled: dict[int, list[list[int]]]  # each token's codes; no token where a prompt was only to be read
+    sampled: dict[int, list[list[int]]]  # each token's codes; no token for a request with max_tokens=0
     logprobs: dict[int, list[list[TokenLogprob]]]  # a list for each token
     pooler_output: dict[int, dict[str, Tensor]]  # a row for each position fed, or one if the export is reduced
     audio: dict[int, Samples]  # exactly the samples that follow those of earlier steps
@@ -58,13 +58,13 @@ class AsyncModelRunnerOutput:
         pooler_output: dict[int, dict[str, Tensor]],
         audio: dict[int, PendingAudio],
         draws: Sequence[Draw] = (),
-        prompts_read: Sequence[int] = (),
+        prefill_only_keys: Sequence[int] = (),
     ) -> None:
         self.audio_keys = list(audio)
         self._pooler_output = pooler_output
         self._audio = audio
         self._draws = draws
-        self._prompts_read = prompts_read
+        self._prefill_only_keys = prefill_only_keys
         drawn = (x for draw in draws for x in (draw.tokens, *(draw.logprobs or ())))
         exported = (x for tensors in pooler_output.values() for x in tensors.values())
         samples = (pending.samples for pending in audio.values())
@@ -76,7 +76,7 @@ class AsyncModelRunnerOutput:
 
     def get_output(self) -> ModelRunnerOutput:
         host = self._download.wait()
-        sampled: dict[int, list[list[int]]] = {key: [] for key in self._prompts_read}
+        sampled: dict[int, list[list[int]]] = {key: [] for key in self._prefill_only_keys}
         logprobs = defaultdict(list)
         errors = {}
         for draw in self._draws:

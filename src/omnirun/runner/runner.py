@@ -1,6 +1,8 @@
 """The step: `execute_model` runs the backbone, and `sample_tokens` turns its logits into output."""
 
 import functools
+import itertools
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -68,7 +70,8 @@ class Runner:
         """Apply the plan and run the backbone. Unless the plan schedules nothing, `sample_tokens` must follow."""
         if self._pending is not None:
             raise RuntimeError("execute_model was called twice without sample_tokens")
-        if (batch := self.prepare(plan)) is not None:
+        batch = self.prepare(plan)
+        if batch is not None:
             self._pending = self.run_backbone(batch)
 
     def sample_tokens(
@@ -83,7 +86,7 @@ class Runner:
         draws = self._choose_tokens(sampling, inputs, grammars or {}, set(skipped))
 
         # A request is in one more draw for each of its drafts that was accepted. The rejected ones' rows do not count.
-        num_tokens = {key: count for count, draw in enumerate(draws, start=1) for key in draw.keys}
+        num_tokens = Counter(itertools.chain.from_iterable(draw.keys for draw in draws))
         kept = {
             row: span._replace(length=num_tokens[span.request.key]) if span.drafts else span
             for row, span in batch.rows()
@@ -91,8 +94,8 @@ class Runner:
         }
         exports = self.parts.hidden_exporter.collect(kept, states, self._store.rows)
         audio = self._stream_audio(num_tokens)
-        prompts_read = [span.request.key for span in kept.values() if span.ends_a_read]
-        return AsyncModelRunnerOutput(self._device, exports, audio, draws, prompts_read)
+        prefill_only_keys = [span.request.key for span in kept.values() if span.ends_a_read]
+        return AsyncModelRunnerOutput(self._device, exports, audio, draws, prefill_only_keys)
 
     def flush(self, num_tokens: Mapping[int, int], *, ending: bool) -> AsyncModelRunnerOutput:
         """What these requests are still owed: the rest of their audio and, if they are `ending`, reduced exports.
@@ -151,7 +154,7 @@ class Runner:
         positions = attention.positions
         states: Sequence[Tensor]
         if batch.capturable and self._captured_forward is not None:
-            context_len = int(attention.groups[0, 2])
+            context_len = int(attention.groups[0, 2])  # such a batch is one group
             states = self._captured_forward(context_len, slots, positions)
         else:
             given = list(self.encoder_cache.embeddings(batch.rows()))

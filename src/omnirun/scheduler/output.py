@@ -11,7 +11,7 @@ class NewRequestData:
 
     request: PreparedRequest
     block_ids: list[int]
-    num_computed_tokens: int  # found in the prefix cache
+    num_computed_tokens: int  # found in the prefix cache, or supplied by the connector
 
 
 @attrs.frozen

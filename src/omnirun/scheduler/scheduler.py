@@ -80,7 +80,8 @@ class Scheduler:
 
     def add(self, request: PreparedRequest, *, has_prompt: bool = True) -> Sequence:
         """A request that has no prompt yet waits for `start`."""
-        sequence = self.sequences[request.key] = Sequence(request)
+        sequence = Sequence(request)
+        self.sequences[request.key] = sequence
         if has_prompt:
             self.start(request)
         return sequence
@@ -152,7 +153,10 @@ class Scheduler:
             if count := self._chunk_size(sequence, sequence.num_computed, budget, plan):
                 self._advance(sequence, count, plan)
                 budget -= count
-        while budget and (count := self._admit_next(budget, plan)):
+        while budget:
+            count = self._admit_next(budget, plan)
+            if not count:
+                break
             budget -= count
         for index, sequence in enumerate(decodes):
             if sequence.drafts:
@@ -162,7 +166,8 @@ class Scheduler:
     def _move(self, sequence: Sequence, event: Event) -> None:
         """The one place where a status changes. It also moves the sequence to the lists that go with the new one."""
         had_slot = sequence.status.has_slot
-        status = sequence.status = sequence.status.after(event)
+        status = sequence.status.after(event)
+        sequence.status = status
         if status.has_slot and not had_slot:
             bisect.insort(self._running, sequence, key=lambda other: other.order)
         elif had_slot and not status.has_slot:
@@ -218,7 +223,7 @@ class Scheduler:
         sequence.block_ids = hits + self.pool.take(self.pool.blocks_for(sequence.num_tokens) - len(hits))
         sequence.num_cached_blocks = len(hits)
         sequence.num_computed = computed
-        self.counts.prefix_hit_tokens += max(num_cached - sequence.num_exported, 0)
+        self.counts.prefix_hit_tokens += max(num_cached - sequence.num_fed_before, 0)
         plan.new_requests.append(NewRequestData(sequence.snapshot(), sequence.block_ids.copy(), computed))
         self._feed(sequence, count, plan)
         return count
@@ -253,7 +258,7 @@ class Scheduler:
         """The running request that must make way for the first waiting one, if any must."""
         if self._running and (waiting := self._next_waiting()):
             victim = self._next_victim()
-            yields = victim.status.is_paused or victim.order[0] > waiting.order[0]
+            yields = victim.status.is_paused or victim.request.priority > waiting.request.priority
             if yields and self._cached_blocks_if_fits(waiting) is None:
                 return victim
         return None
@@ -289,7 +294,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence, plan: SchedulerOutput) -> None:
         self.counts.preemptions += 1
         plan.preempted_keys.append(sequence.key)
-        sequence.num_exported = max(sequence.num_exported, sequence.num_computed)
+        sequence.num_fed_before = max(sequence.num_fed_before, sequence.num_computed)
         self._move(sequence, Event.PREEMPT)
 
     def _chunk_size(self, sequence: Sequence, computed: int, budget: int, plan: SchedulerOutput) -> int:

@@ -23,7 +23,7 @@ class Sequence:
         self.request = request
         self.num_tokens = request.prompt.length  # the prompt, and the sampled tokens that have reached the host
         self.num_computed = 0  # the positions scheduled so far; it reaches past `num_tokens` while a step is in flight
-        self.num_exported = 0  # the most positions that it had computed before a preemption
+        self.num_fed_before = 0  # the most positions that it had computed before a preemption
         self.block_ids: list[int] = []
         self.num_sent_blocks = 0  # those that the runner has been told of
         self.num_cached_blocks = 0  # those that the prefix cache has been told of
@@ -49,7 +49,7 @@ class Sequence:
     @property
     def num_reusable(self) -> int:
         """The first positions, from which nothing is sampled or exported, so that their KV may come from a cache."""
-        return min(self.num_tokens - 1, max(self.request.first_export, self.num_exported))
+        return min(self.num_tokens - 1, max(self.request.first_export, self.num_fed_before))
 
     def append(self, codes: list[int]) -> None:
         self.rows[self.num_tokens, : len(codes)] = codes
@@ -73,13 +73,13 @@ class Sequence:
     def snapshot(self) -> PreparedRequest:
         """The request with its output so far, as the runner takes it into a slot."""
         request = self.request
-        if self.num_tokens == request.prompt.length and not self.num_exported:
+        if self.num_tokens == request.prompt.length and not self.num_fed_before:
             return request
         return attrs.evolve(
             request,
             prompt=attrs.evolve(request.prompt, rows=self.rows.copy()),
             num_output=self.num_tokens - request.prompt.length,
-            num_exported=self.num_exported,
+            num_fed_before=self.num_fed_before,
         )
 
     def block_hashes(self, start: int, stop: int, block_size: int) -> Iterator[bytes]:

@@ -10,7 +10,7 @@ import attrs
 
 from omnirun.engine.frontend.call import Call
 from omnirun.engine.frontend.engine import new_call
-from omnirun.engine.inputs.resolved import Plan
+from omnirun.engine.inputs.resolved import ProcessedRequest
 from omnirun.engine.startup.assemble import Assembly
 from omnirun.errors import RequestError
 from omnirun.models.api import Speech
@@ -30,7 +30,7 @@ _SWITCH_INTERVAL_S = 5e-5
 class Running:
     """The requests of one HTTP call, once their first output has come."""
 
-    plans: list[Plan]
+    processed: list[ProcessedRequest]
     chunks: AsyncIterator[Result]  # it raises ApiError for a request that fails
 
 
@@ -75,18 +75,19 @@ class Service:
 
     async def start(self, requests: Sequence[Request], cleanup: contextlib.ExitStack, *, streams: bool) -> Running:
         """Returns at the first output, so that an early failure can still decide the response's status."""
-        call = new_call(self.engine, "live" if streams else "whole")
+        call = new_call(self.engine, "chunks" if streams else "whole")
 
-        def add(index: int, request: Request) -> Plan:
+        def add(index: int, request: Request) -> ProcessedRequest:
             is_last = index == len(requests) - 1
             with contextlib.nullcontext() if is_last else then_resting():
-                if isinstance(plan := call.add(index, request), RequestError):
-                    raise ApiError(400, str(plan))
-            return plan
+                added = call.add(index, request)
+                if isinstance(added, RequestError):
+                    raise ApiError(400, str(added))
+            return added
 
-        plans = await asyncio.to_thread(lambda: [add(*numbered) for numbered in enumerate(requests)])
+        processed = await asyncio.to_thread(lambda: [add(*numbered) for numbered in enumerate(requests)])
         cleanup.callback(call.abandon)
-        return Running(plans, self._chunks(call, await self._next(call), len(requests)))
+        return Running(processed, self._chunks(call, await self._next(call), len(requests)))
 
     async def _chunks(self, call: Call, chunk: Result, unfinished: int) -> AsyncIterator[Result]:
         yield chunk

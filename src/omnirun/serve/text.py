@@ -72,7 +72,7 @@ class _Reply:
         self._fields = fields
         self._chunks = running.chunks
         self._is_chat = isinstance(fields, ChatFields)
-        self._requests = [plan for plan in running.plans if isinstance(plan, PreparedRequest)]
+        self._requests = [request for request in running.processed if isinstance(request, PreparedRequest)]
         if self._is_chat:
             id_prefix = "chatcmpl"
             object_type = "chat.completion.chunk" if fields.stream else "chat.completion"

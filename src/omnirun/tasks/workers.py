@@ -148,7 +148,7 @@ class Workers:
                     break
                 index, task = numbered
             if task.deaths == _ATTEMPTS:
-                yield Result(id="", index=index, finish_reason="error", error=_GAVE_UP)
+                yield Result(id="", index=index, finish_reason="error", error=_GAVE_UP, error_kind="engine")
             else:
                 worker.tasks[index] = task
                 worker.unsent.append(index)

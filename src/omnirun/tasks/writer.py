@@ -96,6 +96,7 @@ class ResultWriter:
         # A record holds the names of the audio and tensor files in place of their data.
         fields = attrs.asdict(attrs.evolve(result, audio=None), recurse=False)
         fields["tensors"] = None
+        del fields["error_kind"]  # the folder's format has no such key
         fields.update(names)
         fields["request_sha256"] = item.sha256
         line = record_line({name: value for name, value in fields.items() if value is not None or name == "seed"})

@@ -237,7 +237,7 @@ def test_a_file_with_more_than_words_is_refused_by_its_format(speech_engine, tmp
 )
 def test_what_is_said_of_a_file(demo, tmp_path, name, content, said):
     (tmp_path / name).write_text(content, encoding="utf-8")
-    script = demo.loop.input_processor.plan(Request(text_file=tmp_path / name, split="sentence"), "")
+    script = demo.loop.input_processor.process(Request(text_file=tmp_path / name, split="sentence"), "")
     assert [segment.text for segment in script.segments] == said
 
 

@@ -56,7 +56,7 @@ def both(request, tiny_llama, tmp_path_factory):
 
 
 def plan(engine, **fields):
-    return engine._driver.loop.input_processor.plan(Request(**fields), "")
+    return engine._driver.loop.input_processor.process(Request(**fields), "")
 
 
 def prompt_ids(engine, **fields):

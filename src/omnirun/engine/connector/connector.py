@@ -49,7 +49,7 @@ class FolderConnector:
         """Fetch a new request's KV, if that saves work. A request that comes back after a preemption is recomputed."""
         missing = range(num_cached, sequence.num_reusable)
         nearly_cached = num_cached and len(missing) < self._runner.context.block_size
-        if self._role != "decode" or sequence.num_exported or not missing or nearly_cached:
+        if self._role != "decode" or sequence.num_fed_before or not missing or nearly_cached:
             return 0
         tensors = self._receive(_prompt_digest(sequence.request), expected=True)
         if tensors is None:

@@ -10,18 +10,18 @@ from omnirun import machine
 from omnirun.engine.frontend.channel import Channel
 from omnirun.engine.frontend.driver import Driver
 from omnirun.engine.frontend.narration import Narration, Progress
-from omnirun.engine.inputs.resolved import LongText, Plan
+from omnirun.engine.inputs.resolved import LongText, ProcessedRequest
 from omnirun.engine.step.protocols import ABORT, FirstAudioSink, Stop, Submission, abort
 from omnirun.errors import Failure, RequestError
 from omnirun.request.request import Request
 from omnirun.request.result import Result, join
 
 # "whole": one result for each request. "segments": the same, but a long text gives one for each segment.
-# "live": every chunk, as it comes.
-Delivery = Literal["whole", "segments", "live"]
+# "chunks": every chunk, as it comes.
+Delivery = Literal["whole", "segments", "chunks"]
 Narrations = weakref.WeakValueDictionary[int, Narration]
 
-_MAX_HELD_BATCHES = 64  # of finished results that wait for an earlier request
+_MAX_WAITING_BATCHES = 64  # of finished results that wait for an earlier request
 
 
 class Call:
@@ -39,37 +39,43 @@ class Call:
         self._unsubmitted: list[Submission] = []
         self._ready: deque[Result] = deque()
 
-    def add(self, index: int, request: Request, done: Progress | None = None) -> Plan | RequestError:
-        """`done` is what an earlier run has spoken of a long text. A request that cannot run gets an error result."""
+    def add(self, index: int, request: Request, progress: Progress | None = None) -> ProcessedRequest | RequestError:
+        """`progress` is how far an earlier run got in a long text. A request that cannot run gets an error result."""
         loop = self._driver.loop
-        done = done or Progress()
+        progress = progress or Progress()
         try:
             with self._driver.preparing():
-                plan = loop.input_processor.plan(checked(request), id_of(request, index), rules=done.rules)
+                processed = loop.input_processor.process(checked(request), id_of(request, index), rules=progress.rules)
         except RequestError as error:
             self._ready.append(refusal(request, index, error))
             return error
 
-        live = self._delivery == "live"
+        streams = self._delivery == "chunks"
         deliver = functools.partial(_put, self._channel)
-        if isinstance(plan, LongText):
+        if isinstance(processed, LongText):
             narration = Narration(
-                loop.input_processor, plan, index, deliver, max_batch=loop.max_batch, live=live, done=done
+                loop.input_processor,
+                processed,
+                index,
+                deliver,
+                max_batch=loop.max_batch,
+                streams=streams,
+                progress=progress,
             )
             self._narrations[narration] = []
             self._all_narrations[id(narration)] = narration
             self._advance(narration)
         else:
             submission = Submission(
-                request=plan,
+                request=processed,
                 deliver=functools.partial(deliver, None),
                 index=index,
-                streams=live,
+                streams=streams,
                 first_audio_sink=self._sink,
             )
-            self._keys[index] = plan.key
+            self._keys[index] = processed.key
             self._unsubmitted.append(submission)
-        return plan
+        return processed
 
     def get(self, *, in_background: bool = False) -> Result:
         """The next result or chunk. Unless `in_background`, this thread may run the steps."""
@@ -95,30 +101,31 @@ class Call:
         return self._ready.popleft()
 
     def run(
-        self, jobs: Iterable[tuple[Request, Progress]], window: int, *, ordered: bool
+        self, requests: Iterable[tuple[Request, Progress]], window: int, *, ordered: bool
     ) -> Generator[Result, None, None]:
         """Keeps `window` requests going, and takes the next only when there is room."""
-        source = enumerate(jobs)
+        source = enumerate(requests)
         num_running = 0
         num_yielded = 0
-        held: dict[int, Result] = {}  # by their place in the output
+        waiting: dict[int, Result] = {}  # results by their place in the output, until all before it are yielded
         try:
             while True:
-                while num_running < window and len(held) < _MAX_HELD_BATCHES * window:
-                    job = next(source, None)
-                    if job is None:
+                while num_running < window and len(waiting) < _MAX_WAITING_BATCHES * window:
+                    entry = next(source, None)
+                    if entry is None:
                         break
-                    index, (request, done) = job
-                    self.add(index, request, done)
+                    index, (request, progress) = entry
+                    self.add(index, request, progress)
                     num_running += 1
                 if not num_running:
                     return
                 result = self.get()
                 if result.finish_reason:
                     num_running -= 1
-                held[result.index if ordered else num_yielded] = result
-                while num_yielded in held:
-                    yield held.pop(num_yielded)
+                place = result.index if ordered else num_yielded
+                waiting[place] = result
+                while num_yielded in waiting:
+                    yield waiting.pop(num_yielded)
                     num_yielded += 1
         finally:
             self.abandon()
@@ -154,21 +161,21 @@ class Call:
 
     def _advance(self, narration: Narration) -> None:
         """Take the chunks that a narration has ready, and start the segments for which that makes room."""
-        held = self._narrations[narration]
-        held += narration.chunks()
+        unjoined = self._narrations[narration]
+        unjoined += narration.chunks()
         if not narration.finished:
             self._unsubmitted += narration.due()
-            held += narration.chunks()  # a segment that could not be prepared ends the narration
+            unjoined += narration.chunks()  # a segment that could not be prepared ends the narration
         if narration.finished:
             del self._narrations[narration]
             unwanted = narration.keys
             self._unsubmitted = [submission for submission in self._unsubmitted if submission.key not in unwanted]
             self._abort(unwanted)
         if self._delivery != "whole":
-            self._ready += held
-            held.clear()
+            self._ready += unjoined
+            unjoined.clear()
         elif narration.finished:
-            self._ready.append(join(held))
+            self._ready.append(join(unjoined))
 
     def _abort(self, keys: list[int]) -> None:
         if keys:

@@ -94,8 +94,9 @@ class Driver:
         if channel.empty:
             if self._step_lock.acquire(blocking=False):
                 try:
-                    while channel.empty and self._advance():
-                        pass
+                    while channel.empty:
+                        if not self._step_once():
+                            break
                 finally:
                     self._stop_stepping()
             else:
@@ -113,7 +114,7 @@ class Driver:
                 self._loop.step(self._commands())
             self._loop = None
 
-    def _advance(self) -> bool:
+    def _step_once(self) -> bool:
         """Run one step, if there is work. Returns whether there was."""
         if self._closing or self._loop is None or not (self._inbox or self._loop.has_work):
             return False
@@ -144,7 +145,7 @@ class Driver:
     def _run_in_background(self) -> None:
         try:
             self._needs_thread = False
-            while self._advance():
+            while self._step_once():
                 pass
         except BaseException:
             logger.exception("a step failed, and with it the requests that the engine held")

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import threading
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable
 from typing import Self
@@ -50,7 +51,7 @@ class Engine:
 
     def stream(self, request: Request) -> Generator[Result, None, None]:
         """Yield output as it comes. The last chunk has the `finish_reason`. Leaving early aborts the request."""
-        call = new_call(self, "live")
+        call = new_call(self, "chunks")
         try:
             call.add(0, request)
             while not (chunk := call.get(in_background=True)).finish_reason:
@@ -71,7 +72,7 @@ class Engine:
 
     async def astream(self, request: Request) -> AsyncGenerator[Result, None]:
         """Like `stream`."""
-        call = new_call(self, "live")
+        call = new_call(self, "chunks")
         await asyncio.to_thread(call.add, 0, request)
         try:
             while not (chunk := await call.aget()).finish_reason:
@@ -91,15 +92,22 @@ class Engine:
         except RequestError as error:
             channel.put(refusal(request, 0, error))
             return LiveRequest(channel, None)
+        finished = threading.Event()
+
+        def deliver(chunk: Result) -> None:
+            if chunk.finish_reason:
+                finished.set()
+            channel.put(chunk)
+
         submission = Submission(
             request=streaming_input.placeholder,
-            deliver=channel.put,
+            deliver=deliver,
             streams=True,
             is_open=True,
             first_audio_sink=self._first_audio,
         )
         self._driver.submit(lambda loop: loop.add([submission]))
-        live = LiveRequest(channel, Started(self._driver, submission.key, streaming_input))
+        live = LiveRequest(channel, Started(self._driver, streaming_input, finished))
         live.feed(request)
         return live
 
@@ -149,17 +157,17 @@ class Engine:
         self.close()
 
     def _run(self, requests: Iterable[Request], window: int, *, ordered: bool) -> Generator[Result, None, None]:
-        jobs = ((request, Progress()) for request in _iterable(requests))
-        return new_call(self, "whole").run(jobs, window, ordered=ordered)
+        from_the_start = ((request, Progress()) for request in _iterable(requests))
+        return new_call(self, "whole").run(from_the_start, window, ordered=ordered)
 
 
 def new_call(engine: Engine, delivery: Delivery) -> Call:
     return Call(engine._driver, engine._narrations, engine._first_audio, delivery)
 
 
-def generate_by_segment(engine: Engine, jobs: Iterable[tuple[Request, Progress]]) -> Generator[Result, None, None]:
+def generate_by_segment(engine: Engine, requests: Iterable[tuple[Request, Progress]]) -> Generator[Result, None, None]:
     """`generate_iter` in finishing order. A long text comes a segment at a time, from its Progress on."""
-    return new_call(engine, "segments").run(jobs, engine._max_batch, ordered=False)
+    return new_call(engine, "segments").run(requests, engine._max_batch, ordered=False)
 
 
 def _iterable(requests: Iterable[Request]) -> Iterable[Request]:

@@ -21,8 +21,12 @@ class Started:
     """An open request that the engine has accepted."""
 
     driver: Driver
-    key: int
     input: StreamingInput
+    finished: threading.Event  # set as soon as the last chunk is delivered, which may be long before it is read
+
+    @property
+    def key(self) -> int:
+        return self.input.placeholder.key
 
     def abort(self, loop: Loop) -> None:
         loop.finish(self.key, ABORT)
@@ -104,7 +108,7 @@ class LiveRequest:
                 raise RuntimeError("feed was called after end. Open another request.")
             ended_before = self._input_ended
             self._input_ended = last
-            if ended_before or not started:
+            if ended_before or not started or started.finished.is_set():
                 return
             try:
                 update = started.input(more, last=last)

@@ -51,7 +51,7 @@ class _Attempt:
 class Narration:
     """Each chunk that it gives is one segment, held back until it is known not to need another attempt.
 
-    The exception is the first segment of a `live` narration, which streams as it is made and so has one attempt.
+    If it `streams`, its first segment is the exception. That is given as it is made, and so has one attempt.
     """
 
     def __init__(
@@ -62,8 +62,8 @@ class Narration:
         deliver: Callable[["Narration", Result], None],
         *,
         max_batch: int,
-        live: bool,
-        done: Progress,
+        streams: bool,
+        progress: Progress,
     ) -> None:
         """`deliver` gets the segments' chunks in the step's thread, and must pass them to `receive` in the caller's."""
         self.id = text.id
@@ -73,10 +73,10 @@ class Narration:
         self._index = index
         self._deliver = functools.partial(deliver, self)
         self._window = _BATCHES_AHEAD * max_batch
-        self._live = live
-        self._current = done.segments  # the segment whose audio the reader gets next
+        self._streams = streams
+        self._current = progress.segments  # the segment whose audio the reader gets next
         self._current_start: int | None = None  # the sample at which its speech began
-        self._num_samples = done.samples
+        self._num_samples = progress.samples
         self._attempts: dict[int, _Attempt] = {}  # by segment
         self._unsubmitted: list[Submission] = []
         self._early_stop: Stop | None = None
@@ -132,9 +132,9 @@ class Narration:
 
     def _begin(self, segment: int, attempt: int) -> None:
         fields = self._text.request.fields
-        streams = self._live and segment == 0
+        streams = self._streams and segment == 0
         priority = fields.priority or 0
-        if self._live and not streams:  # the listener is waiting for the first segment, so the others yield to it
+        if self._streams and not streams:  # the listener is waiting for the first segment, so the others yield to it
             priority += 1
         seed = derived_seed(fields.seed or 0, segment, attempt)
         resolved = self._text.request.with_fields(text=self._text.segments[segment].text, seed=seed, priority=priority)

@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from omnirun.engine.inputs.conditioning import cloned_prompter
-from omnirun.engine.inputs.resolved import LongText, Plan, ResolvedRequest
+from omnirun.engine.inputs.resolved import LongText, ProcessedRequest, ResolvedRequest
 from omnirun.engine.inputs.settings import export_params, sampling_params
 from omnirun.errors import ConfigError, RequestError
 from omnirun.models.api import Model, Prompter
@@ -59,7 +59,10 @@ class InputSettings:
 
 
 class InputProcessor:
-    """Request -> `resolve` -> ResolvedRequest -> `prepare` -> PreparedRequest. Its methods raise RequestError."""
+    """`process` is the entry: Request -> `resolve` -> ResolvedRequest -> `prepare` -> PreparedRequest.
+
+    Its methods raise RequestError.
+    """
 
     def __init__(self, model: Model, settings: InputSettings) -> None:
         self.model = model
@@ -78,7 +81,7 @@ class InputProcessor:
         return self
 
     @refusing()
-    def plan(self, request: Request, request_id: str, *, quiet: bool = False, rules: int = 2) -> Plan:
+    def process(self, request: Request, request_id: str, *, quiet: bool = False, rules: int = 2) -> ProcessedRequest:
         """Resolve a request, and either prepare it or, if it is a long text to speak, cut it into segments.
 
         `quiet` logs no warnings. `rules` is the version of the rules that cut a long text.

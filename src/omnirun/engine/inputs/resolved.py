@@ -31,4 +31,4 @@ class LongText:
     sample_rate: int
 
 
-Plan = PreparedRequest | LongText
+ProcessedRequest = PreparedRequest | LongText

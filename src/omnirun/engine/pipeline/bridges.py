@@ -86,15 +86,17 @@ class StateBridge:
 
 
 def _conversation(link: ThinkerLink, prompt: Prompt, heard: dict[int, Tensor]) -> tuple[Conversation, list[int]]:
-    """The user's turns, and the tokens with which the prompt begins the answer, if it does."""
+    """The user's messages, and the tokens with which the prompt begins the answer, if it does."""
     ids = np.maximum(prompt.rows[: prompt.length, 0], 0)
-    turns = np.maximum.accumulate(np.where(ids == link.turn_id, np.arange(len(ids)), 0))  # where each id's turn began
+    turns = np.maximum.accumulate(
+        np.where(ids == link.turn_id, np.arange(len(ids)), 0)
+    )  # where each id's message began
     of_user = ids[np.minimum(turns + 1, len(ids) - 1)] == link.user_id
     answers = np.flatnonzero((ids[:-1] == link.turn_id) & (ids[1:] == link.assistant_id))
     answer = ids[answers[-1] :].tolist() if len(answers) else [link.turn_id, link.assistant_id]
-    places = np.cumsum(of_user) - 1  # each position's index once the other turns are left out
+    places = np.cumsum(of_user) - 1  # each position's index once the other messages are left out
     features = tuple(
         Feature.of(int(places[x.start]), x.length, heard[x.start]) for x in prompt.features if of_user[x.start]
     )
-    # The answer opens with three tokens: the turn's mark, the role and a line break.
+    # The answer opens with three tokens: the message's mark, the role and a line break.
     return Conversation(ids[of_user].tolist() + answer[:3], features), answer[3:]

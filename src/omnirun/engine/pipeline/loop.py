@@ -1,4 +1,4 @@
-"""Steps the two stages in turns, in one thread: two would fight for a CPU's cores, and a GPU has one queue."""
+"""Steps the two stages alternately, in one thread: two would fight for a CPU's cores, and a GPU has one queue."""
 
 import time
 from collections.abc import Iterable

@@ -81,7 +81,7 @@ def _checked_processor(processors: list[InputProcessor], probe: Request | None) 
     """The input processor of the whole engine, from those of its stages. It must accept the `probe`."""
     processor = ThinkerInputProcessor(*processors) if len(processors) > 1 else processors[0]
     try:
-        processor.plan(probe or PROBE, "", quiet=True)
+        processor.process(probe or PROBE, "", quiet=True)
     except RequestError as error:
         raise ConfigError(str(error)) from None
     return processor

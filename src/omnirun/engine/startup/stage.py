@@ -168,9 +168,9 @@ def _forward(loaded: LoadedStage) -> Forward:
     block_size = loaded.config.cache.block_size
     if loaded.ring is None:
         return LocalForward(loaded.model, block_size)
-    from omnirun.runner.ranks.forward import PipelineForward
+    from omnirun.runner.ranks.forward import DistributedForward
 
-    return PipelineForward(loaded.model, block_size, loaded.ring, loaded.config.ranks.timeout_s)
+    return DistributedForward(loaded.model, block_size, loaded.ring, loaded.config.ranks.timeout_s)
 
 
 def _backend(config: ModelConfig, device: torch.device, compiler: Compiler) -> Backend:

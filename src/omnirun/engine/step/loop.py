@@ -10,7 +10,7 @@ from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.engine.step import drafts
 from omnirun.engine.step.grammar_masks import GrammarMasks
 from omnirun.engine.step.protocols import Command, Connector, Stop, Submission
-from omnirun.engine.step.request_state import Input, RequestState
+from omnirun.engine.step.request_state import END_OF_INPUT, RequestState
 from omnirun.errors import Failure, RequestError
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.output import AsyncModelRunnerOutput
@@ -91,7 +91,7 @@ class StepLoop:
         elif request:
             state.queue_update(request)
         if last:
-            state.updates.append(Input.END)
+            state.updates.append(END_OF_INPUT)
         if state.status.is_paused:
             self._next_turn(state)
 
@@ -126,7 +126,7 @@ class StepLoop:
         return stop
 
     def _step(self, held: Set[int]) -> None:
-        """Without overlap, no step is in flight at the start, and only the last `_read_output` finds one."""
+        """Without overlap, each step is read at the end of this call, and the two earlier reads do nothing."""
         if self._in_flight and self.scheduler.may_preempt:  # a request must have all its tokens before it is preempted
             self._end_turns(self._read_output())
         plan = self.scheduler.schedule(held=self._masks.still_late(self.requests) | held)
@@ -212,8 +212,10 @@ class StepLoop:
         for key, stop in stopped.stops.items():
             state = self.requests[key]
             if self._ends_request(state, stop):
-                sink_error = state.take(last_output)[1] if last_output else None
-                self.finish(key, sink_error or stop)
+                if last_output:
+                    _, sink_error = state.take(last_output)  # this adds its last audio, which may also be its first
+                    stop = sink_error or stop
+                self.finish(key, stop)
             else:
                 self.scheduler.pause(key)
                 state.end_turn(stop.reason)
@@ -231,7 +233,7 @@ class StepLoop:
             self.scheduler.resume(request)
             state.begin_turn()
         else:
-            ending = Input.END in state.updates
+            ending = END_OF_INPUT in state.updates
             _, stop = state.take(self.runner.flush({state.key: state.num_output_tokens}, ending=ending).get_output())
             if ending and not stop:
                 stop = Stop(state.last_turn_reason)

@@ -1,6 +1,5 @@
 """One request inside the step loop: the input that waits for it, its output, and the rules that stop it."""
 
-import enum
 from collections import deque
 
 import attrs
@@ -22,8 +21,11 @@ from omnirun.scheduler.status import RequestStatus
 GRAMMAR_FAILED = Failure("request", "the grammar cannot be completed, or grew too complex to follow. Simplify it.")
 
 
-class Input(enum.Enum):
-    END = enum.auto()  # it follows an open request's last update
+class EndOfInput:
+    """In an open request's queue of updates, it follows the last one."""
+
+
+END_OF_INPUT = EndOfInput()
 
 
 class RequestState:
@@ -36,7 +38,7 @@ class RequestState:
         self.key = submission.key
         self.submission = submission
         self.sequence = sequence
-        self.updates: deque[PreparedRequest | Input] = deque()  # each waits until the turn before it has ended
+        self.updates: deque[PreparedRequest | EndOfInput] = deque()  # each waits until the turn before it has ended
         self.num_output_tokens = 0  # without a stop token; a text model counts only this turn's
         self.num_samples = 0
         self.last_turn_reason: FinishReason = "stop"
@@ -51,11 +53,6 @@ class RequestState:
         return self.sequence.status
 
     @property
-    def request(self) -> PreparedRequest:
-        """The prompt and the settings of the current turn."""
-        return self.sequence.request
-
-    @property
     def has_news(self) -> bool:
         """Whether a stream's reader would get anything from `deliver`."""
         return self._output.has_audio if self._model.speech else bool(self._output.token_ids)
@@ -65,7 +62,7 @@ class RequestState:
         """The rows of text that an open talker has been given, and could read without waiting, but has not."""
         if self.status.is_paused or self.status is RequestStatus.FINISHED:
             return 0
-        latest = next((x for x in reversed(self.updates) if x is not Input.END), self.request)
+        latest = next((x for x in reversed(self.updates) if isinstance(x, PreparedRequest)), self.request)
         return max(len(latest.prompt.rows) - latest.prompt.length - self.num_output_tokens, 0)
 
     def queue_update(self, request: PreparedRequest) -> None:
@@ -76,7 +73,8 @@ class RequestState:
 
     def begin_turn(self) -> None:
         """Call it once the scheduler has the turn's request."""
-        request = self.request
+        request = self.sequence.request
+        self.request: PreparedRequest = request  # the prompt and the settings of the current turn
         vocabulary = self._model.vocabulary
         if not self._model.speech:
             self.num_output_tokens = 0
@@ -94,18 +92,22 @@ class RequestState:
     def take(self, output: ModelRunnerOutput) -> tuple[list[list[int]], Stop | None]:
         """Take this request's share of a step. Returns the tokens that count, and why its turn ends, if it does."""
         sampled = output.sampled.get(self.key)  # None in the middle of a prefill
+        speech = self._model.speech
         tokens = []
         stop = None
         for codes in sampled or ():
             tokens.append(codes)
-            if stop := self._add_token(codes):
+            self._output.token_ids.append(codes[0])
+            stop = self._add_codes(codes, speech.layout.delay_steps) if speech else self._add_text_token(codes[0])
+            if stop:
                 break
         if tokens and self.key in output.logprobs:
             self._output.logprobs += output.logprobs[self.key][: len(tokens)]
-        if tokens and not self._model.speech:
+        if tokens and not speech:
             self._stopwatch.note_output()
-        for name, rows in output.pooler_output.get(self.key, {}).items():
-            self._output.tensors[name].append(rows)
+        if self.key in output.pooler_output:
+            for name, rows in output.pooler_output[self.key].items():
+                self._output.tensors[name].append(rows)
 
         sink_failure = self._add_audio(output.audio[self.key]) if self.key in output.audio else None
         if failure := output.errors.get(self.key) or sink_failure:
@@ -128,12 +130,6 @@ class RequestState:
         elif segment_end:
             result = attrs.evolve(result, segment_end=segment_end)
         self.submission.deliver(self._stopwatch.stamp(result))
-
-    def _add_token(self, codes: list[int]) -> Stop | None:
-        self._output.token_ids.append(codes[0])
-        if speech := self._model.speech:
-            return self._add_codes(codes, speech.layout.delay_steps)
-        return self._add_text_token(codes[0])
 
     def _add_codes(self, codes: list[int], delay_steps: int) -> Stop | None:
         """A talker whose codebooks are delayed goes on after its stop token, until its last frame is complete."""

@@ -54,6 +54,7 @@ class CodePredictorHead:
         self._state.set(slot, request.sampling.mtp, request.sampling.seed, vocab_size, self._config)
 
     def __call__(self, hidden: Tensor, first: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        """`first` is the sampler's code for each request."""
         weights = self._weights
         batch = len(slots)
         groups = _groups(batch, len(self._frame_positions))

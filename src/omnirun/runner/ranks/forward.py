@@ -48,7 +48,7 @@ def agree(ring: Ring, settings: object, num_blocks: int) -> int:
     return ring.least(num_blocks)
 
 
-class PipelineForward:
+class DistributedForward:
     """Rank 0's Forward. It sends a step round the other ranks, and runs the last layers on what comes back."""
 
     capturable = False  # a graph cannot wait for other ranks
