@@ -30,6 +30,8 @@ class _Stream:
     num_decoded: int = 0  # frames
     num_chunks: int = 0
     saved_state: list[Tensor] | None = None  # on the host, while the request has no slot
+    num_paused_steps: int | None = None  # its output steps, while it waits for more input
+    last_samples: Tensor | None = None  # what it is owed if it ends while it has no slot
 
 
 class ChunkedAudioStreamer:
@@ -67,6 +69,8 @@ class ChunkedAudioStreamer:
             self._streams[request.key] = self._start(slot, request.prompt)
             return
         stream.slot = slot
+        stream.num_paused_steps = None
+        stream.last_samples = None
         if stream.saved_state is not None:
             for tensor, saved in zip(self.state_of(slot), stream.saved_state, strict=True):
                 write(tensor, saved)
@@ -76,6 +80,11 @@ class ChunkedAudioStreamer:
         stream = self._streams[key]
         if stream.num_decoded:
             stream.saved_state = [tensor.to("cpu", copy=True) for tensor in self.state_of(stream.slot)]
+        if stream.num_paused_steps is not None:
+            # It may end without another step. The frames that wait for their lookahead need a slot, so decode them now.
+            num_decoded = stream.num_decoded
+            stream.last_samples = self.flush({key: stream.num_paused_steps}, ending=True).get(key)
+            stream.num_decoded = num_decoded
 
     def release(self, key: int) -> None:
         self._streams.pop(key, None)
@@ -105,12 +114,18 @@ class ChunkedAudioStreamer:
         return chunks
 
     def flush(self, num_steps: Mapping[int, int], ending: bool) -> dict[int, Tensor]:
-        ends = {
-            key: self._num_frames(self._streams[key].num_reference_steps + count)
-            for key, count in num_steps.items()
-            if key in self._streams
-        }
+        ends = {}
         pieces: defaultdict[int, list[Tensor]] = defaultdict(list)
+        for key, count in num_steps.items():
+            stream = self._streams.get(key)
+            if stream is None:
+                continue
+            if not ending:
+                stream.num_paused_steps = count
+            if ending and stream.last_samples is not None:
+                pieces[key].append(stream.last_samples)
+            else:
+                ends[key] = self._num_frames(stream.num_reference_steps + count)
         while True:
             sizes = {key: size for key in ends if (size := self._flush_size(self._streams[key], ends[key], ending))}
             if not sizes:
