@@ -68,8 +68,13 @@ def load_model(config: ModelConfig, backend: Backend, *, has_mtp_head: bool) -> 
     model = loader(load_context(config, find_checkpoint(config, with_weights=True), backend), **settings)
     if not isinstance(model, Model):
         raise ConfigError(f"model.loader returned {type(model).__name__}. It must return an omnirun.models.Model.")
-    needs_mtp_head = model.speech is not None and model.speech.layout.codes_per_step > 1
-    _check_runner(config, model.speech is not None, needs_mtp_head, has_mtp_head)
+    codes_per_step = model.speech.layout.codes_per_step if model.speech else 1
+    if len(model.blank_row) < codes_per_step:
+        raise ConfigError(
+            f"the model samples {codes_per_step} codes a step, and its blank_row has a length of "
+            f"{len(model.blank_row)}. Give blank_row a value for each channel of an input row."
+        )
+    _check_runner(config, model.speech is not None, codes_per_step > 1, has_mtp_head)
     return model
 
 
