@@ -22,6 +22,9 @@ class PromptFeed(Protocol):
 
         `started` says whether an earlier call has returned a prompt. A talker returns its whole prompt so far, whose
         `length` must not change between calls. A text model returns the new rows, marked with `continues`.
+
+        A piece may have no input: the `last` one often has none. Until then, a talker sets `num_ready_rows` to the rows
+        whose text is known, so that it waits there. With the last piece it returns a prompt without that limit.
         """
 
 
@@ -30,10 +33,16 @@ class Prompter(Protocol):
 
     @property
     def ignored_fields(self) -> frozenset[str]:
-        """The request fields that mean nothing to this model. Giving one logs a warning."""
+        """The request fields that mean nothing to this model. Giving one logs a warning.
+
+        A talker without a conditioner should list `ref_audio` and `speaker_embedding`, which nothing else reports.
+        """
 
     def __call__(self, request: Request, /) -> Prompt:
-        """The request has one of `text`, `messages` and `token_ids`. Raises RequestError for what cannot be read."""
+        """The request has one of `text`, `messages` and `token_ids`. Raises RequestError for what cannot be read.
+
+        That includes an id beyond the model's tables. Nothing else checks it, and it would fail the whole step.
+        """
 
     def default_max_tokens(self, length: int, /) -> int:
         """The output limit for `length` positions of `prompt_embeds`, if the request sets none."""
@@ -80,13 +89,16 @@ class StreamingCodec(Protocol):
     def prefill(self, batch: CodecBatch, state: Any, /) -> None:
         """Bring the state to where it is after a reference recording's frames, however many they are.
 
-        It is called only for prompts that have `num_reference_rows`.
+        It is called only for prompts that have `num_reference_rows`. As in `decode`, the batch ends with `lookahead`
+        frames that come again. A reference that is no longer than those goes to `decode` alone.
         """
 
     def decode(self, batch: CodecBatch, state: Any, /) -> Tensor:
         """Float32 samples [batch, frames * samples_per_frame]. The lookahead frames come again in the next call.
 
-        It runs inside a captured unit, so it may not read a tensor's values in Python.
+        It updates `state` in place. It runs inside a captured unit, so it may not read a tensor's values in Python.
+        Padding rows share a spare slot, and all their codes are ABSENT. Without lookahead, the last frame may hold a
+        stop token: its samples are dropped, but its id must not raise.
         """
 
 
@@ -105,6 +117,7 @@ class FrameLayout(Protocol):
         """How many steps the last codebook lags behind the first.
 
         So many steps, from the one that draws the stop token on, are still needed to complete the last frame.
+        An output that ends at its limit gets no more steps, and loses the frames that are not complete.
         """
 
     def gather(self, steps: Tensor, /) -> Tensor:
@@ -203,7 +216,8 @@ class Model:
     speech: Speech | None = None
     vocabulary: Vocabulary | None = None  # turns the output into text; None for a talker, or without a tokenizer
     encoder: Callable[[Tensor, int], Tensor] | None = None  # a Feature's data and length -> [length, width]
-    blank_row: tuple[int, ...] = (ABSENT,)  # what `embed` gets in each channel of a row that is ABSENT there
+    # What `embed` gets in each channel of a row that is ABSENT there. Its length is every row's number of channels.
+    blank_row: tuple[int, ...] = (ABSENT,)
     forbidden_token_ids: frozenset[int] = frozenset()  # the sampler never draws these
     defaults: Request = attrs.Factory(Request)  # for the fields that neither a request nor the engine's config sets
     notice: str | None = None  # a line to log when the engine starts
