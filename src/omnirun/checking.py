@@ -1,8 +1,9 @@
 """Checks of settings against their type annotations, shared by configs and requests."""
 
-import contextlib
 import difflib
+import inspect
 import pkgutil
+import types
 import typing
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
@@ -65,13 +66,16 @@ def structure(cls: type[T], values: object, key: str, *, check_types: bool = Fal
     prefix = f"{key}." if key else ""
     if not isinstance(values, Mapping):
         raise ConfigError(f"{key} is a group of keys, not a value. Set one of them, as in {key}.<key>=<value>.")
+    # The keys are the parameters of `__init__`, where the field `_size` is `size`.
+    fields = {field.alias: field for field in attrs.fields(cls) if field.init}  # type: ignore[arg-type]
     if check_types:
-        with contextlib.suppress(NameError):  # `from __future__ import annotations` leaves the types as strings
-            attrs.resolve_types(cls, include_extras=True)  # type: ignore[type-var]
-    fields = attrs.fields_dict(cls)  # type: ignore[arg-type]
+        fields = {name: field.evolve(type=_resolved_type(cls, field)) for name, field in fields.items()}
     for name in values:
         if name not in fields:
             raise ConfigError(unknown("key", name, fields, prefix))
+    for name, field in fields.items():
+        if name not in values and field.default is attrs.NOTHING:
+            raise ConfigError(f"{prefix}{name} has no default. Add +{prefix}{name}=<value>.")
     nested = {
         name: structure(field.type, values[name], prefix + name, check_types=check_types)
         for name, field in fields.items()
@@ -101,16 +105,33 @@ def resolve_target(key: str, values: object) -> tuple[str, Any, dict[str, Any]]:
         ) from None
 
 
+def _resolved_type(cls: type, field: "attrs.Attribute[Any]") -> Any:
+    """The field's type, which `from __future__ import annotations` leaves as a string. None if it cannot be found.
+
+    Each field is resolved by itself, so that a name imported only under `TYPE_CHECKING` leaves the others checked.
+    """
+    if field.type is None:
+        return None
+    owner = next((base for base in cls.__mro__ if field.name in inspect.get_annotations(base)), cls)
+    module = inspect.getmodule(owner)
+    names = {**vars(owner), **(vars(module) if module else {})}
+    alone = types.SimpleNamespace(__annotations__={field.name: field.type})
+    try:
+        return typing.get_type_hints(alone, names, include_extras=True)[field.name]
+    except (NameError, AttributeError, TypeError):
+        return None
+
+
 def _conform_field(field: "attrs.Attribute[Any]", value: object) -> object:
     """Checks a field of a user's config as `checked` does ours. A field that has a converter checks itself."""
     if field.converter is not None or value is field.default or not _is_plain(field.type):
         return value
-    return conform(field.name, value, field.type)
+    return conform(field.alias or field.name, value, field.type)
 
 
 def _is_plain(annotation: Any) -> bool:
     """Whether YAML can spell a value of this type. It cannot spell a tensor or a function, for example."""
-    if annotation is None or isinstance(annotation, str):
+    if annotation is None:
         return False
     try:
         msgspec.json.schema(annotation)
