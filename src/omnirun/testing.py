@@ -26,7 +26,11 @@ T = TypeVar("T")
 
 
 class StepInputs(NamedTuple):
-    """What the parts get in a decode step, with a row for each request. They stay valid until the next `start`."""
+    """What the parts get in a decode step, with a row for each request. They stay valid until the next `start`.
+
+    The step feeds each prompt's last position. The engine's parts have run on it once, so a sampler that counts tokens
+    for its penalties has counted these, and counts again with each call.
+    """
 
     spans: dict[int, Span]  # by row
     states: Sequence[Tensor]  # each layer's input, and then the final normed state: [batch, width]
@@ -69,28 +73,34 @@ class Harness:
     def start(self, batch: int, *, prompt_tokens: int = 32, **fields: Any) -> StepInputs:
         """Drop any earlier requests, and prefill `batch` new ones. `fields` are those of `omnirun.Request`.
 
-        The requests have different prompts and seeds, and do not stop at EOS. Raises ValueError.
+        Request `n` has the prompt `[n] * prompt_tokens` and the seed `n`, and does not stop at EOS. Raises ValueError.
         """
         loop = self._loop
         if not 1 <= batch <= loop.max_batch:
             raise ValueError(f"batch must be from 1 to {loop.max_batch}. For more, raise scheduler.max_batch.")
+        if prompt_tokens < 1:
+            raise ValueError("prompt_tokens must be at least 1.")
         abort(loop, loop.keys())
         self._ended.clear()
         processor = loop.input_processor
         max_tokens = max(processor.max_len - prompt_tokens - _ROOM_FOR_TEMPLATE, 2)
         submissions = []
         for index in range(batch):
-            usual = {"seed": index, "ignore_eos": True, "max_tokens": max_tokens}
+            usual: dict[str, Any] = {"seed": index, "ignore_eos": True, "max_tokens": max_tokens}
             request = Request(token_ids=[index] * prompt_tokens, **(usual | fields))
             prepared = processor.prepare(processor.resolve(request), str(index))
+            if prepared.max_tokens < 2:
+                raise ValueError("max_tokens must be at least 2, so that the requests outlast their first token.")
             submissions.append(Submission(request=prepared, deliver=self._ended.append))
         needed = sum(loop.scheduler.pool.blocks_for(x.request.prompt.length + 1) for x in submissions)
         if needed > loop.scheduler.pool.size:
             raise ValueError(f"these prompts need {needed} blocks of the KV cache together. Raise cache.num_blocks.")
         loop.add(submissions)
         # Requests that were prefilled early sit out, so that all of them are at their first decode together.
-        while len(started := {key for key, state in loop.requests.items() if state.num_output_tokens}) < batch:
-            loop.step(held=started)
+        # With overlap, a prompt has been fed one step before its first token is known.
+        while not all(state.num_output_tokens for state in loop.requests.values()):
+            prefilled = {key for key, x in loop.requests.items() if x.sequence.num_computed >= x.request.prompt.length}
+            loop.step(held=prefilled)
             self._check_running()
         return self.synchronized(self._inputs)()
 
