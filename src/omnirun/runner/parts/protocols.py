@@ -1,7 +1,8 @@
 """What the runner asks of its parts, and what it gives them.
 
 A part is built as `Part(config, context)`, where `config` is an instance of its attrs class `Part.Config`. It keeps
-its own tensors, with a row for each of `context.num_slots`, and never moves them.
+its own tensors, with a row for each of `context.num_slots`, and never moves them. The slots, positions and tokens
+that it is given are int64 tensors on `context.device`.
 """
 
 import itertools
@@ -84,7 +85,8 @@ class Batch(NamedTuple):
 
     spans: list[Span]  # in the order of their rows
     placement: AttentionMetadata  # each row's slot and position, and the block tables
-    sample_rows: Tensor | None  # the last row of each span that samples, and its drafts'; None when that is every row
+    # Int64, ascending and maybe empty: the last `1 + len(drafts)` rows of each span that samples. None is every row.
+    sample_rows: Tensor | None
     capturable: bool  # whether the captured forward can run it, which attends row by row and reads only the store
 
     def rows(self) -> Iterator[tuple[int, Span]]:
@@ -95,7 +97,7 @@ class Batch(NamedTuple):
 class AudioChunk(NamedTuple):
     """A request's next samples, decoded before the host knows the token that was just sampled."""
 
-    samples: Tensor  # [samples]
+    samples: Tensor  # float32 [samples], which may be none
     unconfirmed: int  # the last so many depend on that token, and the runner drops them if it is a stop token
 
 
@@ -122,7 +124,8 @@ class SlotOwner(Protocol):
     def admit(self, slot: int, request: PreparedRequest) -> None:
         """Take a request into a slot, replacing whatever was there.
 
-        It is called again after a preemption or an update, and then `request` holds the output so far.
+        It is called again after a preemption, maybe with another slot, or after an update. `request.prompt.rows` then
+        holds the `request.num_output` rows that were sampled so far, from `request.prompt.length` on.
         """
 
 
@@ -134,18 +137,27 @@ class RequestStore(Protocol):
     def rows(self) -> Tensor:
         """[slots, max_len + 1, channels]: each slot's input rows, the prompt's and the generated ones.
 
-        The model embeds them as they are. So a channel that is ABSENT in the prompt, every row after the prompt, and
-        every row of the scratch slot must start as in `context.model.blank_row`.
+        It is int32 or int64, with `len(context.model.blank_row)` channels, and always the same tensor: other parts keep
+        it, and the runner writes drafts to it.
+
+        The model embeds the rows as they are. So a channel that is ABSENT in the prompt, every row after the prompt,
+        and every row of the scratch slot must start as in `blank_row`.
         """
 
     def admit(self, request: PreparedRequest) -> int:
-        """Store `request.prompt.rows` and return their slot. A key that already has a slot keeps it."""
+        """Store all of `request.prompt.rows`, which may go on past `prompt.length`, and return their slot.
+
+        A key that already has a slot keeps it. Otherwise one below `context.max_batch` is always free.
+        """
 
     def find(self, key: int) -> tuple[PreparedRequest, int]:
         """The request that was last admitted with this key, and its slot."""
 
     def append(self, slots: Tensor, positions: Tensor, tokens: Tensor) -> None:
-        """Write tokens [batch, codes] to the first channels of the rows after `positions`. Runs in a captured unit."""
+        """Write tokens [batch, codes] to the first channels of the rows at `positions + 1`, and keep the others.
+
+        It runs inside a captured unit.
+        """
 
     def release(self, key: int) -> None:
         """Free the request's slot. An unknown key is ignored."""
@@ -156,7 +168,7 @@ class InputBatch(SlotOwner, Protocol):
     """Keeps the block tables, and lays a step's spans out for attention.
 
     Its `admit` is called only when a request takes a slot anew, and empties that slot's block table. The scratch slot's
-    table points to block 0, which no request holds.
+    table points to block 0, which no request holds. A table has room for `context.max_len` positions.
     """
 
     @property
@@ -171,7 +183,11 @@ class InputBatch(SlotOwner, Protocol):
         """Append blocks of the KV cache to the slot's table."""
 
     def prepare(self, spans: list[Span]) -> Batch:
-        """Lay out one step. The spans may be put in any order. `capturable=False` is always right, if slower."""
+        """Lay out one step, of at least one span. They may be put in any order, and each may be a group of its own.
+
+        `capturable=False` is always right, if slower. True needs a single group with one row for each sequence, at most
+        `max_captured_rows` rows, and no span that starts before its `request.first_captured`.
+        """
 
     def place(self, slots: Tensor, positions: Tensor, group: tuple[int, int, int]) -> AttentionMetadata:
         """The metadata of a batch that is one group, as AttentionMetadata defines it. Runs inside a captured unit."""
@@ -179,23 +195,35 @@ class InputBatch(SlotOwner, Protocol):
 
 @runtime_checkable
 class Sampler(SlotOwner, Protocol):
-    """Draws each request's next token, which for a talker is the first code of its step."""
+    """Draws each request's next token, which for a talker is the first code of its step.
+
+    The logits have passed through the grammar and the logits processors, and nothing else. Every other rule of
+    `request.sampling` is the sampler's to apply, and so is `context.model.forbidden_token_ids`: a talker's logits
+    include ids that its codec cannot decode. A talker's `ignore_eos` comes as a ban in `sampling.logit_bias`.
+    """
 
     def __call__(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """Float32 [batch, vocab] -> [batch], where -1 fails the request. Runs inside a captured unit.
 
-        `slots` and `positions` are [batch], and are those of the rows just fed.
+        `slots` and `positions` are [batch], and are those of the rows just fed. A request is in one call for each of
+        its tokens, in order, even with drafts. Only the scratch slot can be in a call more than once.
         """
 
 
 @runtime_checkable
 class MTPHead(SlotOwner, Protocol):
-    """Draws the other codes of a talker's step. A model that samples one code a step runs without it."""
+    """Draws the other codes of a talker's step. A model that samples one code a step runs without it.
+
+    The weights are `context.model.speech.mtp`. To their decoder, each step is a new sequence of `codes_per_step`
+    positions in one block of a cache that the head makes. Position 0 is the hidden state, and position `n + 1` is code
+    `n` through `embeddings[n]`. Both pass through `projection`, if there is one. `heads[n]` turns the output at
+    position `n + 1` into the logits of code `n + 1`.
+    """
 
     def __call__(self, hidden: Tensor, first: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """Hidden states [batch, width] and the sampler's codes [batch] -> all codes [batch, codes_per_step].
 
-        It runs inside a captured unit.
+        Column 0 is `first`. `slots` and `positions` are those that the sampler got. It runs inside a captured unit.
         """
 
 
@@ -203,7 +231,10 @@ class MTPHead(SlotOwner, Protocol):
 class HiddenExporter(Protocol):
     """Picks out the tensors that requests ask for in `export`.
 
-    To offer new names there, give the class an attribute such as `extra_exports = ("entropy",)`. A request that asks
+    It answers for the hidden states in `request.export.layers`, for `token_ids`, and for `request.export.positions`,
+    as docs/requests.md defines them. The engine adds `codes` and `waveform` itself.
+
+    To offer new names, give the class an attribute such as `extra_exports = ("entropy",)`. A request that asks
     for one has it in `request.export.extra`.
     """
 
@@ -213,6 +244,7 @@ class HiddenExporter(Protocol):
         `states` has each layer's input [rows, width] and then the final normed state. `spans` is keyed by each span's
         first row in them. `rows` is the request store's. Return copies, because the next step overwrites all of these.
         Skip a request's positions before its `first_export`: they are not wanted, or were exported before a preemption.
+        That may be all of a span. Rejected drafts are already left out of a span's `length`.
         """
 
     def finish(self, key: int) -> dict[str, Tensor]:
@@ -225,15 +257,25 @@ class AudioStreamer(SlotOwner, Protocol):
 
     It is built with a StreamerContext. A request's first sampled step is in the store's row `request.prompt.length`.
     `admit` comes again after a preemption or an update, and the audio must then go on where it was.
+
+    A step's codes are the first `layout.codes_per_step` channels of its row, and `context.model.speech` has the layout
+    and the codec. The `prompt.num_reference_rows` steps before the first sampled one are a recording, which the codec
+    must read first. Its samples are not returned, and neither are the first `codec.delay`.
     """
 
     def step(self, keys: Iterable[int]) -> dict[int, AudioChunk]:
-        """Each of these requests has sampled one more step. Returns the audio that is ready now, by request key."""
+        """Each of these requests has sampled one more step. Returns the audio that is ready now, by request key.
+
+        The step is in the store already, and may be a stop token. Any key may be left out: audio can wait until a later
+        step or the flush. Return tensors that no later call overwrites.
+        """
 
     def flush(self, num_steps: Mapping[int, int], ending: bool) -> dict[int, Tensor]:
         """The samples that these requests are still owed, given how many of their steps count. A stop token does not.
 
-        Unless they are `ending`, they are only waiting for more text. A key that was never admitted is skipped.
+        The counts are of all sampled steps, and not only of the new ones. Unless the requests are `ending`, they are
+        only waiting for more text. One that waits may be suspended, and then end without being admitted again. A key
+        that was never admitted is skipped, and one that is owed nothing may be left out.
         """
 
     def suspend(self, key: int) -> None:
@@ -254,14 +296,16 @@ class CaptureManager(Protocol):
     def wrap(self, unit: Unit, padding: Sequence[Tensor], sizes: Sequence[int], max_rows: int) -> Unit:
         """Return what the runner is to call in place of `unit`, with at most `max_rows` rows.
 
-        `padding` has a harmless row for each input. A size may be rounded up to one of `sizes`. A call's outputs need
-        last only until the same unit's next call.
+        `padding` has a harmless row for each input, without the dimension of rows, so `row[None]` is a batch of one.
+        The unit must get each input in the dtype of that row. A size may be rounded up to one of `sizes`, which may be
+        empty. A call's outputs need last only until the same unit's next call.
         """
 
     def warm_up(self) -> int:
         """Run every wrapped unit once on padding rows, which compiles it.
 
-        Returns the bytes of GPU memory that the units and their graphs need.
+        Any of its `sizes` will do, or 1 if it has none. It comes after the last `wrap`, and before `capture`.
+        Returns the bytes of GPU memory that the units and their graphs need, which is 0 on a CPU.
         """
 
     def capture(self) -> None:
