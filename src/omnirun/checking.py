@@ -100,7 +100,7 @@ def resolve_target(key: str, values: object) -> tuple[str, Any, dict[str, Any]]:
         return path, pkgutil.resolve_name(path), settings
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(
-            f"{key}._target_: cannot import '{path}' ({error}). Give a class by its dotted name, "
+            f"{key}._target_: cannot import '{path}' ({error}). Give a class or a function by its dotted name, "
             "in a module that is installed or on PYTHONPATH."
         ) from None
 

@@ -48,9 +48,9 @@ def test_a_late_mask_delays_only_its_request_and_changes_nothing(folder, engine,
         return future
 
     monkeypatch.setattr(grammar._Worker, "submit", postpone)
-    while not bound.finish_reason:
+    while bound.key in loop.requests:
         free, _ = submit(loop, attrs.evolve(FREE, max_tokens=4))
-        while not free.finish_reason:
+        while free.key in loop.requests:
             loop.step()
         while jobs:  # one mask for each whole request of the neighbour's
             future, job = jobs.pop()

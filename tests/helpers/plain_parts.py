@@ -222,11 +222,8 @@ class PlainCapture:
         self.warm_ups = []
 
     def wrap(self, unit, padding, sizes, max_rows):
-        def run(size, *inputs):
-            return unit(size, *(x.to(row.dtype) for x, row in zip(inputs, padding, strict=True)))
-
-        self.warm_ups.append(lambda: run(min(sizes, default=1), *(row[None] for row in padding)))
-        return run
+        self.warm_ups.append(lambda: unit(min(sizes, default=1), *(row[None] for row in padding)))
+        return unit
 
     def warm_up(self):
         for run in self.warm_ups:

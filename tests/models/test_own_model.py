@@ -279,7 +279,7 @@ def test_what_it_cannot_read_fails_alone(engine):
 @with_and_without_overlap
 @pytest.mark.parametrize("chunk_frames", [[1], [3], [1, 2, 4, 8], [8, 2]], ids=str)
 def test_chunks_add_up_to_the_whole_decode(toy, chunk_frames, overlap):
-    loop = build("ar", toy, TOY, f"+runner.audio_streamer.chunk_frames={chunk_frames}", overlap).loop
+    loop = build("ar", toy, TOY, f"runner.audio_streamer.chunk_frames={chunk_frames}", overlap).loop
     requests = every_ending(19)
     streams = streamed(loop, requests.values())
     for (reason, steps), chunks in zip(requests, streams, strict=True):
@@ -394,7 +394,6 @@ def test_a_talker_that_reads_all_its_text_first_can_be_opened(toy):
     assert_whole(toy, result)
 
 
-@pytest.mark.xfail(raises=IndexError, strict=True, reason="the sampler counts prompt ids that the head cannot draw")
 def test_a_prompt_may_hold_ids_that_the_head_cannot_draw(toy):
     [result] = load("ar", toy, f"model.loader._target_={__name__}.load_one_channel").generate([ending("stop", 9)])
     assert_whole(toy, result)

@@ -10,6 +10,10 @@ sampler:
 hidden_exporter:
   _target_: omnirun.parts.HiddenStateExporter
   dtype: float32
+audio_streamer:  # only a model that speaks uses it
+  _target_: omnirun.parts.ChunkedAudioStreamer
+  chunk_frames: [1, 2, 4, 8]  # the last size repeats
+  max_batch: null
 capture:
   _target_: omnirun.parts.BucketCapture
   buckets: null

@@ -24,7 +24,7 @@ def llama2_style():
     pieces = [*CONTROLS, *(f"<0x{n:02X}>" for n in range(256)), *"▁abpickln!=.", *map("".join, merges)]
     tokenizer = Tokenizer(models.BPE({x: n for n, x in enumerate(pieces)}, merges, byte_fallback=True))
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Compile(), decoders.Strip(" ", 1, 0)
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
     tokenizer.decoder = decoders.Sequence(list(steps))
     return tokenizer
 

@@ -89,7 +89,7 @@ class EngineConfig:
             cache = attrs.evolve(cache, prefix=False)
         not_defaults = dict.fromkeys((*PROMPT_FIELDS, "id"))
         return cls(
-            model=_model(tree["model"]),
+            model=structure(ModelConfig, tree["model"], "model"),
             device=str(tree["device"]),
             threads=_checked_value("threads", tree["threads"], Positive | None),
             compile=structure(CompileConfig, tree["compile"], "compile"),
@@ -167,11 +167,6 @@ def configured_request(tree: Mapping[str, Any]) -> Request:
         return validated(structure(Request, tree["request"], "request"))
     except RequestError as error:
         raise ConfigError(f"request.{error}") from None
-
-
-def _model(values: object) -> ModelConfig:
-    config = structure(ModelConfig, values, "model")
-    return attrs.evolve(config, loader=None) if config.loader == {"_target_": None} else config
 
 
 def _checked_value(key: str, value: object, annotation: Any) -> Any:

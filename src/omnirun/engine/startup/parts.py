@@ -57,7 +57,7 @@ def read_runner(values: Mapping[str, Any]) -> tuple[dict[str, PartConfig], list[
     processors = runner.pop("logits_processors", None) or {}
     if not isinstance(processors, Mapping):
         raise ConfigError("runner.logits_processors maps names of your choice to processors, each with a _target_.")
-    # Any runner may be given a model that speaks, so the audio streamer has a default even where the YAML has none.
+    # A config written for release 0.1 may have no audio streamer, or one without a class.
     streamer = runner.get("audio_streamer", {})
     if isinstance(streamer, Mapping):
         runner["audio_streamer"] = {"_target_": "omnirun.parts.ChunkedAudioStreamer", **streamer}

@@ -49,6 +49,10 @@ class ModelConfig:
     # their stems, which let random weights work offline. None of it applies to another path.
     dims: dict[str, Any] | None = None
 
+    def __attrs_post_init__(self) -> None:
+        if self.loader == {"_target_": None}:  # the YAML spells the key out, so that setting it needs no plus sign
+            object.__setattr__(self, "loader", None)
+
 
 @attrs.frozen(kw_only=True)
 class Checkpoint:

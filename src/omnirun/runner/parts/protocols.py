@@ -297,8 +297,8 @@ class CaptureManager(Protocol):
         """Return what the runner is to call in place of `unit`, with at most `max_rows` rows.
 
         `padding` has a harmless row for each input, without the dimension of rows, so `row[None]` is a batch of one.
-        The unit must get each input in the dtype of that row. A size may be rounded up to one of `sizes`, which may be
-        empty. A call's outputs need last only until the same unit's next call.
+        A size may be rounded up to one of `sizes`, which may be empty. A call's outputs need last only until the same
+        unit's next call.
         """
 
     def warm_up(self) -> int:

@@ -122,7 +122,8 @@ class GumbelSampler:
         scalars = [sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty, min_p_gap]
 
         counts = np.zeros(self._vocab, np.int32)
-        counts[prompt[prompt != ABSENT]] = 1 if self._penalizes_prompt else 0
+        if self._penalizes_prompt:
+            counts[prompt[prompt != ABSENT]] = 1
         np.add.at(counts, output, 2)
 
         stops = np.zeros(self._vocab, np.bool_)

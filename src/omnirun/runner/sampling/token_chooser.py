@@ -99,7 +99,7 @@ class TokenChooser:
     def _sample_unit(self, size: int, /, *inputs: Tensor) -> tuple[Tensor]:
         """The captured unit: draws tokens [rows, codebooks], and appends them to the request store."""
         logits, hidden, slots, positions = inputs
-        first_codes = self._parts.sampler(logits, slots, positions)  # [rows]; -1 where the draw failed
+        first_codes = self._parts.sampler(logits.float(), slots, positions)  # [rows]; -1 where the draw failed
         tokens = first_codes[:, None]
         if self._parts.mtp_head is not None:
             frames = self._parts.mtp_head(hidden, first_codes.clamp(min=0), slots, positions)
