@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,26 +18,10 @@ from omnirun.kernels import PYTORCH, attention
 from omnirun.kernels.linear import Linear, linear
 from omnirun.kernels.native import compiler
 from omnirun.kernels.quantized import group_size, quantize, unpack
-from omnirun.runner.compile.compiler import CompileConfig, Compiler
+from tests.kernels.conftest import noise
 
 dtypes = st.sampled_from([torch.float32, torch.bfloat16])
 TOLERANCE = {torch.float32: {"atol": 1e-5, "rtol": 1e-5}, torch.bfloat16: {"atol": 1e-2, "rtol": 1e-2}}
-
-
-@pytest.fixture(scope="module")
-def native():
-    kernels = Compiler(CompileConfig(mode="eager"), torch.device("cpu")).kernels(torch.float32)
-    assert kernels is not PYTORCH, "the C++ kernels did not build"
-    return kernels
-
-
-@pytest.fixture(scope="module", params=["pytorch", "native"])
-def kernels(request):
-    return PYTORCH if request.param == "pytorch" else request.getfixturevalue("native")
-
-
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 @given(
@@ -51,9 +36,28 @@ def noise(*shape, seed=0):
 def test_linear_is_a_convolution(kernels, dtype, batch, length, inputs, outputs, taps, dilation):
     x = noise(batch, length + (taps - 1) * dilation, inputs).to(dtype)
     weight = (noise(outputs, inputs, taps, seed=1) / (inputs * taps) ** 0.5).to(dtype)
-    layer = Linear(kernels.pack(weight.transpose(1, 2).flatten(1), taps), None, outputs, taps, dilation)
+    layer = Linear(kernels.pack(weight.transpose(1, 2).flatten(1)), None, outputs, taps, dilation)
     expected = F.conv1d(x.double().transpose(1, 2), weight.double(), dilation=dilation).transpose(1, 2)
     torch.testing.assert_close(linear(x, layer).double(), expected, **TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("rows", [1, 5, 40])
+def test_weights_from_bfloat16_take_half_the_bytes_and_give_the_same_bits(native, rows):
+    x, weight = noise(rows, 333), noise(50, 333, seed=1).bfloat16().float()
+    one_wider_value = torch.cat([weight, weight[:1] * (1 + 2**-20)])
+    halves, whole = native.pack(weight), native.pack(one_wider_value)
+    assert (halves.nbytes, whole.nbytes) == (64 * 334 * 2, 64 * 333 * 4)
+    assert torch.equal(linear(x, Linear(halves, None, 50)), linear(x, Linear(whole, None, 51))[:, :50])
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_largest_weights_and_inputs_do_not_saturate(native, bits):
+    packed = quantize(torch.ones(32, 64), bits)
+    packed[..., 64:] = 255
+    levels, scales = unpack(packed)
+    x = torch.tensor([[1.0], [-1.0]]).repeat(1, 64)
+    actual = linear(x, Linear(native.pack(packed), None, 32))
+    torch.testing.assert_close(actual, x @ (levels * scales[..., None]).flatten(1).T)
 
 
 @pytest.mark.parametrize(("bits", "error"), [(8, 0.007), (4, 0.08)])
@@ -83,7 +87,7 @@ def test_a_quantized_product_is_exact_arithmetic_on_rounded_inputs(kernels, dtyp
     for group, some in enumerate(x.float().split(size, 1)):
         step = some.abs().amax(1, keepdim=True) / 127
         expected += (some / step).nan_to_num().round().double() @ levels[:, group].T * step * scales[:, group]
-    actual = linear(x, Linear(kernels.pack(packed, 1), None, outputs))
+    actual = linear(x, Linear(kernels.pack(packed), None, outputs))
     torch.testing.assert_close(actual.double(), expected, **TOLERANCE[dtype])
 
 
@@ -91,7 +95,7 @@ def test_a_quantized_product_is_exact_arithmetic_on_rounded_inputs(kernels, dtyp
 def test_a_row_is_the_same_in_any_batch_and_a_nan_stays_in_its_own(native, bits):
     x, weight = noise(130, 256).bfloat16(), noise(50, 256, seed=1).bfloat16()
     x[5, 70] = torch.nan
-    layer = Linear(native.pack(quantize(weight, bits) if bits else weight, 1), None, 50)
+    layer = Linear(native.pack(quantize(weight, bits) if bits else weight), None, 50)
     together = linear(x, layer)
     assert together.isnan().all(1).nonzero().tolist() == [[5]]
     alone = torch.cat([linear(row, layer) for row in x.split(1)])
@@ -187,7 +191,16 @@ def test_the_build_for_an_older_processor(tmp_path, target, needs):
         pytest.skip(f"this processor lacks {needs}")
     (wrapper := tmp_path / "cxx").write_text(f'#!/bin/sh\nexec {compiler()} "$@" -march={target}\n')
     wrapper.chmod(0o755)
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not older and not pytorch"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        __file__,
+        str(Path(__file__).with_name("test_fused.py")),
+        "-k",
+        "not older and not pytorch",
+    ]
     environment = {**os.environ, "CXX": str(wrapper), "OMNIRUN_CACHE": str(tmp_path)}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-3000:]

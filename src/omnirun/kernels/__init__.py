@@ -45,17 +45,18 @@ class Attention(NamedTuple):
 class Kernels(NamedTuple):
     """One engine's choice of implementations."""
 
-    # Takes a weight [outputs, taps * inputs] and its taps, and lays the weight out as `linear` reads it.
-    pack: Callable[[Tensor, int], Tensor]
+    pack: Callable[[Tensor], Tensor]  # lays a weight [outputs, inputs] out as `linear` reads it
     attention: Callable[[AttentionShape], Attention]
     draw: Callable[[int], Op]  # takes the vocabulary's size
     mix: Callable[[MixtureShape], Op] = lambda shape: mix
     # Copies a weight that is packed already into the memory where it will stay.
     place: Callable[[Tensor], Tensor] = Tensor.clone
+    # Whether a whole dense decoder is one op, and so is a convolution with all that surrounds it.
+    fuses: bool = False
 
 
 PYTORCH = Kernels(
-    pack=lambda weight, taps: weight.contiguous(),
+    pack=Tensor.contiguous,
     attention=lambda shape: Attention.of(store, attend),
     draw=lambda vocab: draw,
 )

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnirun.kernels.packing import format_of, is_packed
 from omnirun.kernels.quantized import quantized_linear
 
 
@@ -35,21 +36,19 @@ def linear(x: Tensor, layer: Linear) -> Tensor:
     the dtype of `x`. A convolution adds no padding, so with one tap the length stays the same.
     """
     weight = layer.weight
-    is_packed = weight.dim() == 4
     y: Tensor
-    if weight.dtype == torch.uint8:
-        multiply = torch.ops.omnirun.quantized_linear_cpu.default if is_packed else quantized_linear
-        y = multiply(x.flatten(0, -2).contiguous(), weight, layer.outputs)
-        y = y.view(*x.shape[:-1], layer.outputs)
-    elif is_packed:
-        inputs = x.to(weight.dtype).contiguous()
-        y = torch.ops.omnirun.linear_cpu.default(inputs, weight, layer.outputs, layer.taps, layer.dilation)
-        y = y.to(x.dtype)
+    if is_packed(weight):
+        multiply = torch.ops.omnirun.linear_cpu.default
+        y = multiply(x.contiguous(), weight, format_of(weight), layer.outputs, layer.taps, layer.dilation)
     else:
         if layer.taps > 1:  # put each output's taps side by side: [..., length, taps * inputs]
             length = x.shape[-2] - (layer.taps - 1) * layer.dilation
             x = torch.cat([x.narrow(-2, tap * layer.dilation, length) for tap in range(layer.taps)], -1)
         # Flatten the batch here, or Inductor would make one small product for each request.
-        y = F.linear(x.flatten(0, -2).to(weight.dtype), weight)
+        rows = x.flatten(0, -2)
+        if weight.dtype == torch.uint8:
+            y = quantized_linear(rows, weight, layer.outputs)
+        else:
+            y = F.linear(rows.to(weight.dtype), weight)
         y = y.view(*x.shape[:-1], layer.outputs).to(x.dtype)
     return y if layer.bias is None else y + layer.bias

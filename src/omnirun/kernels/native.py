@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,19 +26,41 @@ DTYPES = (torch.float32, torch.bfloat16)
 
 _FOLDER = Path(__file__).with_name("cpu")
 _TORCH = Path(torch.__file__).parent
-_FLAGS = ("-O3", "-march=native", "-std=c++20", "-fopenmp", "-fno-trapping-math", "-fPIC")
+_FLAGS = ("-O3", "-march=native", "-std=c++20", "-fopenmp", "-fno-trapping-math", "-fno-math-errno", "-fPIC")
 SOURCES = sorted(_FOLDER.glob("*.cpp"))
 
 _loaded = False  # a process can register the kernels only once
 _loading = threading.Lock()
 
 
-def _linear_shape(x: Tensor, weight: Tensor, outputs: int, taps: int = 1, dilation: int = 1) -> Tensor:
+def _linear_shape(x: Tensor, weight: Tensor, format: int, outputs: int, taps: int, dilation: int) -> Tensor:
     return x.new_empty(*x.shape[:-2], x.shape[-2] - (taps - 1) * dilation, outputs)
 
 
-define_op("linear_cpu(Tensor x, Tensor weight, int outputs, int taps, int dilation) -> Tensor", _linear_shape)
-define_op("quantized_linear_cpu(Tensor x, Tensor weight, int outputs) -> Tensor", _linear_shape)
+def _decoder_shape(x: Tensor, addresses: Tensor, *_: object) -> Tensor:
+    return x.new_empty(len(addresses) + 1, *x.shape)
+
+
+def _conv_shape(x: Tensor, *arguments: Any) -> Tensor:
+    stride, bias = arguments[10:12]
+    return x.new_empty(x.shape[0], x.shape[1] * stride, len(bias))
+
+
+define_op(
+    "linear_cpu(Tensor x, Tensor weight, int format, int outputs, int taps, int dilation) -> Tensor", _linear_shape
+)
+define_op(
+    "decoder_cpu(Tensor x, Tensor addresses, Tensor final_norm, Tensor rope, Tensor(a!) keys, Tensor(b!) values,"
+    " Tensor tables, Tensor slots, Tensor positions, int heads, int kv_heads, int inner, int window, float eps)"
+    " -> Tensor",
+    _decoder_shape,
+)
+define_op(
+    "conv_cpu(Tensor x, Tensor? frequency, Tensor? gain, Tensor(a!)? tails, Tensor slots, Tensor continued,"
+    " int dropped, Tensor weight, int format, int taps, int dilation, int stride, Tensor bias, Tensor? residual,"
+    " Tensor? transforms, int frames) -> Tensor",
+    _conv_shape,
+)
 _attend = define_op(
     "attend_cpu(Tensor queries, Tensor keys, Tensor values, Tensor tables, Tensor slots, Tensor positions,"
     " Tensor groups, int window) -> Tensor",
@@ -88,7 +111,9 @@ def load(library: Path) -> Kernels:
             _loaded = True
     attention = Attention.of(store, _attend)
     packer = Packer()
-    return Kernels(pack=packer.pack, attention=lambda shape: attention, draw=lambda vocab: _draw, place=packer.place)
+    return Kernels(
+        pack=packer.pack, attention=lambda shape: attention, draw=lambda vocab: _draw, place=packer.place, fuses=True
+    )
 
 
 def discard(library: Path) -> None:

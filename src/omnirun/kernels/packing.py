@@ -1,6 +1,7 @@
 """Lays weights out in the order that the C++ kernels read them, on huge pages where the system has them."""
 
 import contextlib
+import enum
 import mmap
 import sys
 
@@ -9,9 +10,34 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnirun import machine
-from omnirun.kernels.quantized import PANEL
+from omnirun.kernels.quantized import PANEL, group_bytes
 
 _HUGE_PAGE = 2 << 20
+
+
+class Format(enum.IntEnum):
+    """How a packed weight is stored, in the order of FORMATS in cpu/formats.h."""
+
+    FLOAT32 = 0
+    # Float32 values whose lower 16 bits are all zero, as those from a bfloat16 checkpoint are. Only the upper halves
+    # are kept, as int16. That halves the bytes to read, and changes no bit of a result.
+    UPPER_HALVES = 1
+    BFLOAT16 = 2  # unlike the above, it lets the inputs be rounded to bfloat16 too
+    INT8 = 3
+    INT4 = 4
+
+
+_UNQUANTIZED = {torch.float32: Format.FLOAT32, torch.int16: Format.UPPER_HALVES, torch.bfloat16: Format.BFLOAT16}
+
+
+def is_packed(weight: Tensor) -> bool:
+    return weight.dim() == 4
+
+
+def format_of(packed: Tensor) -> int:
+    if packed.dtype != torch.uint8:
+        return int(_UNQUANTIZED[packed.dtype])
+    return int(Format.INT4 if packed.shape[2] * packed.shape[3] == group_bytes(4) else Format.INT8)
 
 
 class Packer:
@@ -20,20 +46,16 @@ class Packer:
     def __init__(self) -> None:
         self._free = memoryview(b"")  # the unused end of the current slab
 
-    def pack(self, weight: Tensor, taps: int) -> Tensor:
-        """[outputs, taps * inputs] -> [panels, words, PANEL, values per word], where a word is four bytes.
-
-        A weight whose inputs do not fill whole words stays in the plain layout.
-        """
+    def pack(self, weight: Tensor) -> Tensor:
+        """[outputs, inputs] -> [panels, words, PANEL, values per word], where a word is four bytes."""
         if weight.dtype == torch.uint8:  # A quantized weight is in order already. Four dimensions mark it as packed.
             return self.place(weight).view(*weight.shape[:2], -1, 64)
-        outputs, columns = weight.shape
-        inputs = columns // taps
+        if weight.dtype == torch.float32 and (weight == (upper_halves := weight.bfloat16())).all():
+            weight = upper_halves.view(torch.int16)
+        outputs, inputs = weight.shape
         values_per_word = 4 // weight.element_size()
-        if inputs % values_per_word:
-            return weight.contiguous()
-        if outputs % PANEL:
-            weight = F.pad(weight, (0, 0, 0, -outputs % PANEL))
+        if outputs % PANEL or inputs % values_per_word:
+            weight = F.pad(weight, (0, -inputs % values_per_word, 0, -outputs % PANEL))
         words = weight.contiguous().view(torch.int32)
         words = words.unflatten(0, (-1, PANEL)).transpose(1, 2)  # [panels, words, PANEL]
         return self.place(words).view(weight.dtype).view(*words.shape, values_per_word)

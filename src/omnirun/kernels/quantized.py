@@ -16,14 +16,20 @@ from torch import Tensor
 
 PANEL = 32
 # Fitted by Lloyd's method to groups of bell-shaped weights, each scaled so that its largest is near the first level.
-_LEVELS = (-127, -97, -75, -59, -45, -32, -21, -10, 0, 11, 22, 34, 47, 61, 79, 104)
+# They span only 64, which lets a processor without VNNI add up their products in 16 bits.
+_LEVELS = (-35, -27, -21, -16, -12, -9, -6, -3, 0, 3, 6, 9, 13, 17, 22, 29)
 # The scalings that each 4-bit group tries, each given as the value that the group's largest weight is mapped to.
-_LARGEST_AT = (-127, -118, -136, -145, -110, 120, 112, 104)
+_LARGEST_AT = (-35, -32.5, -37.5, -40, -30.5, 33, 31, 29)
 _SLICE = 2**18  # how many weights are quantized at a time, which bounds the memory and stays in the CPU's cache
 
 
 def group_size(bits: int) -> int:
     return 8 * bits
+
+
+def group_bytes(bits: int) -> int:
+    """The size of one group of a panel, with its scales."""
+    return PANEL * (2 + group_size(bits) * bits // 8)
 
 
 def quantize(weight: Tensor, bits: int) -> Tensor:
@@ -81,9 +87,9 @@ def _round_to_bytes(groups: Tensor) -> tuple[Tensor, Tensor]:
 def _round_to_levels(groups: Tensor) -> tuple[Tensor, Tensor]:
     """Like `_round_to_bytes`, but to 4 bits. Each group takes the scaling that leaves the least squared error."""
     levels = torch.tensor(_LEVELS, dtype=torch.float32)
-    # The borders between levels lie at multiples of a half. A table with one cell for each half from -160 to 160
+    # The borders between levels lie at multiples of a half. A table with one cell for each half from -48 to 48
     # therefore gives the nearest level to any value.
-    cell_centers = (torch.arange(-320, 320).float() + 0.5) / 2
+    cell_centers = (torch.arange(-96, 96).float() + 0.5) / 2
     borders = (levels[1:] + levels[:-1]) / 2
     nearest_code = torch.bucketize(cell_centers, borders)
     nearest_level = levels[nearest_code]
@@ -91,9 +97,9 @@ def _round_to_levels(groups: Tensor) -> tuple[Tensor, Tensor]:
     largest = groups.gather(2, groups.abs().argmax(2, keepdim=True))
     normalized = (groups / largest).nan_to_num()  # a weight that is not finite still spoils its group's scale
 
-    def cells(largest_at: Tensor | int) -> Tensor:
+    def cells(largest_at: Tensor | float) -> Tensor:
         """Each weight's cell in the table, when its group's largest weight is mapped to `largest_at`."""
-        return (normalized * (2 * largest_at) + 320).int().flatten()
+        return (normalized * (2 * largest_at) + 96).int().flatten()
 
     scales = []
     error_reductions = []
@@ -105,6 +111,6 @@ def _round_to_levels(groups: Tensor) -> tuple[Tensor, Tensor]:
         scales.append(scale)
         error_reductions.append(dot * scale)
     best = torch.cat(error_reductions, 2).argmax(2, keepdim=True)
-    best_largest_at = torch.tensor(_LARGEST_AT)[best]
+    best_largest_at = torch.tensor(_LARGEST_AT, dtype=torch.float32)[best]
     codes = nearest_code.index_select(0, cells(best_largest_at)).view_as(groups)
     return codes, torch.cat(scales, 2).gather(2, best).bfloat16()

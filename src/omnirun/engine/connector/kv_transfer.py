@@ -1,7 +1,5 @@
 """Copies a prompt's KV out of the paged cache, and back into another engine's."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -42,9 +40,9 @@ class KVTransfer:
         if self._streamer and codec_state:
             self._streamer.cache_reference(request.prompt, [upload(x, self._device, x.dtype) for x in codec_state])
 
-    def _caches(self) -> Iterator[Tensor]:
+    def _caches(self) -> list[Tensor]:
         """Each layer's keys and then its values, [blocks, kv_heads, block_size, dim]."""
-        return (cache for piece in self._runner.forward.cache for layer in piece for cache in layer)
+        return self._runner.context.model.backbone.cache_views(self._runner.forward.cache)
 
     def _locate(self, block_ids: list[int], positions: range) -> tuple[Tensor, Tensor]:
         """Each position's block, and its offset in that block."""

@@ -1,6 +1,8 @@
 // Paged attention. It reads the keys and values of each row's context straight from the cache, without gathering them.
 
-#include "common.h"
+#include "attention.h"
+
+#include <utility>
 
 namespace {
 
@@ -103,50 +105,57 @@ void attend_plainly(const T* query, const T* keys, const T* values, const int64_
   for (int64_t d = 0; d < dim; d++) store(out + d, sums[d]);
 }
 
+}  // namespace
+
 template <class T>
-void attend_all(const Tensor& queries, const Tensor& keys, const Tensor& values, const Tensor& tables,
-                const Tensor& slots, const Tensor& positions, int64_t window, const Tensor& output) {
-  const int64_t rows = queries.size(0), heads = queries.size(1), dim = queries.size(2);
-  const int64_t kv_heads = keys.size(1), block_size = keys.size(2), group = heads / kv_heads, width = tables.size(1);
-  const T *q = data<T>(queries), *k = data<T>(keys), *v = data<T>(values);
-  const int64_t *table = data<int64_t>(tables), *slot = data<int64_t>(slots), *position = data<int64_t>(positions);
-  T* out = data<T>(output);
+void attend(Worker& worker, const PagedCache<T>& cache, const T* queries, int64_t rows, int64_t heads, int64_t window,
+            T* out) {
+  const int64_t dim = cache.dim, block_size = cache.block_size, group = heads / cache.kv_heads;
   int64_t together = dim % CHUNK ? 1 : 4;  // query heads in one job, which share each read of a value
   while (group % together) together--;
   constexpr std::array KERNELS = {attend_plainly<T>, attend_heads<T, 1>, attend_heads<T, 2>, attend_heads<T, 3>,
                                   attend_heads<T, 4>};
   const auto kernel = KERNELS[dim % CHUNK ? 0 : together];
-  share_out(heads / together * rows, [=](int64_t job) {
+  worker.share(heads / together * rows, [&](int64_t job) {
     thread_local std::vector<int64_t> offset_storage;
     thread_local std::vector<float> scores;
     const int64_t row = job % rows, head = job / rows * together;
-    const int64_t end = position[row] + 1, first = window ? std::max<int64_t>(0, end - window) : 0;
-    const int64_t count = end - first, padded = (count + LANES - 1) / LANES * LANES;
+    const int64_t end = cache.positions[row] + 1, first = window ? std::max<int64_t>(0, end - window) : 0;
+    const int64_t count = end - first, padded = divide_up(count, LANES) * LANES;
     offset_storage.resize(padded);
     scores.resize(together * padded);
     int64_t* offsets = offset_storage.data();
     for (int64_t at = first, page = first / block_size; at < end; page++) {
-      const int64_t block = table[slot[row] * width + page % width];
-      const int64_t origin = (block * kv_heads + head / group - page) * block_size;
+      const int64_t origin = cache.page_offset(row, page, head / group) - page * block_size * dim;
       for (const int64_t stop = std::min(end, (page + 1) * block_size); at < stop; at++)
-        offsets[at - first] = (origin + at) * dim;
+        offsets[at - first] = origin + at * dim;
     }
     std::fill(offsets + count, offsets + padded, offsets[count - 1]);
     const int64_t own = (row * heads + head) * dim;
-    kernel(q + own, k, v, offsets, count, padded, dim, scores.data(), out + own);
+    kernel(queries + own, cache.keys, cache.values, offsets, count, padded, dim, scores.data(), out + own);
   });
 }
 
-Tensor attend(Tensor queries, Tensor keys, Tensor values, Tensor tables, Tensor slots, Tensor positions, Tensor,
-              int64_t window) {
+template void attend(Worker&, const PagedCache<float>&, const float*, int64_t, int64_t, int64_t, float*);
+template void attend(Worker&, const PagedCache<BFloat>&, const BFloat*, int64_t, int64_t, int64_t, BFloat*);
+
+namespace {
+
+Tensor attend_op(Tensor queries, Tensor keys, Tensor values, Tensor tables, Tensor slots, Tensor positions, Tensor,
+                 int64_t window) {
   STD_TORCH_CHECK(queries.is_contiguous() && slots.is_contiguous() && positions.is_contiguous(),
                   "attend: the inputs must be contiguous");
-  Tensor out = empty({queries.size(0), queries.size(1) * queries.size(2)}, dtype_of(queries));
-  (is_bfloat(queries) ? attend_all<BFloat> : attend_all<float>)(queries, keys, values, tables, slots, positions,
-                                                                window, out);
+  const int64_t rows = queries.size(0), heads = queries.size(1), dim = queries.size(2);
+  Tensor out = empty({rows, heads * dim}, dtype_of(queries));
+  const auto run = [&]<class T>(T* result) {
+    const auto cache = paged_cache<T>(keys, values, tables, slots, positions);
+    const T* own = data<T>(queries);
+    run_team(0, [&](Worker& worker) { attend(worker, cache, own, rows, heads, window, result); });
+  };
+  is_bfloat(queries) ? run(data<BFloat>(out)) : run(data<float>(out));
   return out;
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) { library.impl("attend_cpu", TORCH_BOX(&attend)); }
+STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) { library.impl("attend_cpu", TORCH_BOX(&attend_op)); }

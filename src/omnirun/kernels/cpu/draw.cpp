@@ -1,6 +1,6 @@
 // Draws tokens. Top-k and top-p are both thresholds on the scores, found by bisection instead of a sort.
 
-#include "common.h"
+#include "ops.h"
 
 namespace {
 

@@ -1,165 +1,191 @@
 // Products with 8-bit and 4-bit weights, in integer arithmetic. quantized.py gives the layout.
 
-#include "panels.h"
+#include "formats.h"
 
 namespace {
 
-template <int BITS>
-constexpr int GROUP = 8 * BITS;  // the number of inputs that share a scale
-
-#if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__))
-#define VNNI
-typedef int8_t Level;
-#else
-// Without VNNI, the instruction that multiplies bytes saturates, so the inputs are kept in 16 bits. Each run of four
-// is stored in the order 0, 2, 1, 3.
-typedef int16_t Level;
+// Whether one instruction adds four products of bytes to a lane, without saturating.
+#if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__)) || defined(__ARM_FEATURE_DOTPROD)
+#define BYTE_DOT_PRODUCT
 #endif
 
-// One group of one row's inputs, rounded to 8 bits.
-template <int BITS>
-struct Inputs {
-  Level levels[GROUP<BITS>];
-  float scale;
-  int32_t start;  // cancels the 128 that is added to every weight
-};
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
 
-template <int BITS, class T>
-inline void round_inputs(const T* x, Inputs<BITS>& to) {
-  float values[GROUP<BITS>];
-  int32_t largest = 0, sum = 0;  // compared as bits, so that a NaN wins and reaches the output
-  for (int i = 0; i < GROUP<BITS>; i++) largest = std::max(largest, bits<int32_t>(values[i] = widen(x[i])) & INT32_MAX);
-  to.scale = std::max(bits<float>(largest), 1e-30f) / 127;
-  for (int i = 0; i < GROUP<BITS>; i++) sum += to.levels[i] = int32_t(std::nearbyint(values[i] / to.scale));
-  if constexpr (sizeof(Level) == 2)
-    for (int i = 0; i < GROUP<BITS>; i += 4) std::swap(to.levels[i + 1], to.levels[i + 2]);
-  to.start = -128 * sum;
-}
-
-// Adds four products of an unsigned weight byte and a signed input byte to each lane.
-inline Ints dot(Ints sum, Words weights, const Level* x) {
-#if defined(VNNI) && defined(__AVX512F__)
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, _mm512_set1_epi32(load<int32_t>(x)));
-#elif defined(VNNI)
-  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, _mm256_set1_epi32(load<int32_t>(x)));
-#else
-  for (int half = 0; half < 2; half++, x += 2) {
-    const Words two = weights >> 8 * half & 0x00ff00ff;
+// One instruction, by its name for 256 bits or for 512.
 #if defined(__AVX512F__)
-    sum += (Ints)_mm512_madd_epi16((__m512i)two, _mm512_set1_epi32(load<int32_t>(x)));
+#define X86(name, a, b) _mm512_##name((__m512i)(a), (__m512i)(b))
 #elif defined(__AVX2__)
-    sum += (Ints)_mm256_madd_epi16((__m256i)two, _mm256_set1_epi32(load<int32_t>(x)));
-#else
-    sum += (Ints)(two & 255) * int32_t(x[0]) + (Ints)(two >> 16) * int32_t(x[1]);
+#define X86(name, a, b) _mm256_##name((__m256i)(a), (__m256i)(b))
 #endif
-  }
+
+// Four bytes of inputs, in every lane.
+inline Ints repeat(const void* inputs) { return Ints{} + load<int32_t>(inputs); }
+
+// Adds four products of a weight and a signed input byte to each lane. x86 reads the weights as unsigned bytes, and
+// ARM as signed ones.
+inline Ints dot_bytes(Ints sum, Words weights, const int8_t* inputs) {
+#if defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)repeat(inputs));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)repeat(inputs));
+#elif defined(BYTE_DOT_PRODUCT)
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, (__m256i)repeat(inputs));
+#else
+  for (int i = 0; i < 4; i++) sum += (Ints)(weights >> 8 * i & 255) * int32_t(inputs[i]);
   return sum;
 #endif
 }
 
-// The 8-bit weights that the low halves of these bytes stand for.
-inline Words look_up(Words codes) {
-  static constexpr uint8_t LEVELS[16] = {1, 31, 53, 69, 83, 96, 107, 118, 128, 139, 150, 162, 175, 189, 207, 232};
-  codes &= 0x0f0f0f0f;
-#if defined(__AVX512F__)
-  return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(LEVELS)), (__m512i)codes);
-#elif defined(__AVX2__)
-  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(LEVELS)), (__m256i)codes);
+// Each of the structs below reads one word of weights for each output. `unpack` turns it into PARTS vectors, and `add`
+// adds the products of those with STEP inputs. A stored weight is its value plus OFFSET, which makes it unsigned.
+
+#if defined(X86) && !defined(BYTE_DOT_PRODUCT)
+// The older instruction that multiplies bytes would saturate, so weights and inputs are multiplied in 16 bits.
+struct Int8 {
+  typedef int16_t Level;
+  static constexpr int GROUP = 64, STEP = 4, PARTS = 2, OFFSET = 128, TILE_ROWS = LANES == 16 ? 8 : 4;
+  // The first part has the weights for inputs 0 and 2, so the inputs are kept in the order 0, 2, 1, 3.
+  static void unpack(Words words, Words* parts) {
+    parts[0] = words & 0x00ff00ff;
+    parts[1] = (Words)((UnsignedShorts)words >> 8);
+  }
+  static Ints add(Ints sum, const Words* parts, const Level* inputs) {
+    return sum + (Ints)X86(madd_epi16, parts[0], repeat(inputs)) + (Ints)X86(madd_epi16, parts[1], repeat(inputs + 2));
+  }
+};
 #else
-  uint8_t each[sizeof codes];
-  std::memcpy(each, &codes, sizeof codes);
-  for (uint8_t& code : each) code = LEVELS[code];
-  return load<Words>(each);
+struct Int8 {
+  typedef int8_t Level;
+  static constexpr int GROUP = 64, STEP = 4, PARTS = 1, TILE_ROWS = LANES == 16 ? 12 : 6;
+#if defined(__ARM_FEATURE_DOTPROD)
+  static constexpr int OFFSET = 0;  // `unpack` takes it off
+#else
+  static constexpr int OFFSET = 128;
 #endif
+  static void unpack(Words words, Words* parts) { parts[0] = OFFSET ? words : words ^ 0x80808080u; }
+  static Ints add(Ints sum, const Words* parts, const Level* inputs) { return dot_bytes(sum, parts[0], inputs); }
+};
+#endif
+
+struct Int4 {
+  typedef int8_t Level;
+  static constexpr int GROUP = 32, STEP = 8, PARTS = 2, OFFSET = 35, TILE_ROWS = LANES == 16 ? 8 : 4;
+  // None is above 64, so that four products with an input of up to 127 still fit in 16 bits.
+  static constexpr uint8_t LEVELS[16] = {0, 8, 14, 19, 23, 26, 29, 32, 35, 38, 41, 44, 48, 52, 57, 64};
+
+  // The weights that the low halves of these bytes stand for.
+  static Words look_up(Words codes) {
+    codes &= 0x0f0f0f0f;
+#if defined(__AVX512F__)
+    return (Words)X86(shuffle_epi8, _mm512_broadcast_i32x4(load<__m128i>(LEVELS)), codes);
+#elif defined(__AVX2__)
+    return (Words)X86(shuffle_epi8, _mm256_broadcastsi128_si256(load<__m128i>(LEVELS)), codes);
+#elif defined(__aarch64__)
+    return (Words)vqtbl1q_u8(vld1q_u8(LEVELS), (uint8x16_t)codes);
+#else
+    auto bytes = bits<std::array<uint8_t, sizeof codes>>(codes);
+    for (uint8_t& code : bytes) code = LEVELS[code];
+    return bits<Words>(bytes);
+#endif
+  }
+  static void unpack(Words words, Words* parts) {
+    parts[0] = look_up(words);
+    parts[1] = look_up(words >> 4);
+  }
+  static Ints add(Ints sum, const Words* parts, const Level* inputs) {
+#if defined(X86) && !defined(BYTE_DOT_PRODUCT)
+    const Shorts first = (Shorts)X86(maddubs_epi16, parts[0], repeat(inputs));
+    const Shorts second = (Shorts)X86(maddubs_epi16, parts[1], repeat(inputs + 4));
+    return sum + (Ints)X86(madd_epi16, first + second, Shorts{} + 1);
+#else
+    return dot_bytes(dot_bytes(sum, parts[0], inputs), parts[1], inputs + 4);
+#endif
+  }
+};
+
+// One group of one row's inputs, rounded to 8 bits.
+template <class Kind>
+struct Rounded {
+  typename Kind::Level levels[Kind::GROUP];
+  float scale;
+  int32_t start;  // what a sum starts from, to cancel the weights' OFFSET
+};
+
+template <class Kind>
+void round_inputs(const float* __restrict row, int64_t groups, char* __restrict prepared) {
+  auto* to = reinterpret_cast<Rounded<Kind>*>(prepared);
+  for (int64_t group = 0; group < groups; group++, row += Kind::GROUP, to++) {
+    int32_t largest = 0;  // compared as bits, so that a NaN wins and reaches the output
+    for (int i = 0; i < Kind::GROUP; i++) largest = std::max(largest, bits<int32_t>(row[i]) & INT32_MAX);
+    const float scale = std::max(bits<float>(largest), 1e-30f) / 127;
+    int32_t levels[Kind::GROUP], sum = 0;
+    for (int i = 0; i < Kind::GROUP; i++) sum += levels[i] = int32_t(std::nearbyint(row[i] / scale));
+    constexpr int SWAPS = sizeof(typename Kind::Level) == 2;
+    for (int i = 0; i < Kind::GROUP; i += 4) {
+      to->levels[i] = levels[i];
+      to->levels[i + 1] = levels[i + 1 + SWAPS];
+      to->levels[i + 2] = levels[i + 2 - SWAPS];
+      to->levels[i + 3] = levels[i + 3];
+    }
+    to->scale = scale;
+    to->start = -Kind::OFFSET * sum;
+  }
 }
 
-template <int BITS, int ROWS>
-void multiply_quantized_tile(const Inputs<BITS>* x, const uint32_t* weights, int64_t groups, int64_t rows,
-                             Prefetcher prefetcher, Floats (*__restrict totals)[VECTORS]) {
+template <class Kind>
+constexpr int GROUP_BYTES = PANEL * (sizeof(BFloat) + 4 * Kind::GROUP / Kind::STEP);
+
+template <class Kind, int ROWS = Kind::TILE_ROWS>
+void multiply_tile(const Tile& tile) {
   if constexpr (ROWS > 1) {
-    if (rows < ROWS) return multiply_quantized_tile<BITS, ROWS - 1>(x, weights, groups, rows, prefetcher, totals);
+    if (tile.rows < ROWS) return multiply_tile<Kind, ROWS - 1>(tile);
   }
-  for (int64_t group = 0; group < groups; group++, x += ROWS) {
-    const BFloat* scales = reinterpret_cast<const BFloat*>(weights);
-    weights += PANEL / 2;
-    if (group % 2) prefetcher.next();
-    Ints sums[ROWS][VECTORS];
-#pragma GCC unroll 16
-    for (int r = 0; r < ROWS; r++)
-#pragma GCC unroll 8
-      for (int v = 0; v < VECTORS; v++) sums[r][v] = Ints{} + x[r].start;
+  constexpr int WIDTH = tile_width(ROWS + Kind::PARTS - 1, 2 * Kind::PARTS);
+  Prefetcher prefetcher = tile.prefetcher;
+  for (int64_t group = 0; group < tile.groups; group++) {
+    const auto inputs = [group, first = tile.inputs, stride = tile.stride](int row) -> const Rounded<Kind>& {
+      return reinterpret_cast<const Rounded<Kind>*>(first + row * stride)[group];
+    };
+    const BFloat* scales = reinterpret_cast<const BFloat*>(tile.weights + group * GROUP_BYTES<Kind>);
+    prefetcher.after_reading<PANEL * sizeof(BFloat)>();
 #pragma GCC unroll 1
-    for (int k = 0; k < GROUP<BITS>; k += 32 / BITS, weights += PANEL) {
-      prefetcher.next();
-#pragma GCC unroll 2
-      for (int half = 0; half < 8 / BITS; half++) {
-        Words own[VECTORS];
+    for (int column = 0; column < PANEL; column += WIDTH * LANES) {
+      const uint32_t* words = reinterpret_cast<const uint32_t*>(scales + PANEL) + column;
+      Ints sums[ROWS][WIDTH];
+#pragma GCC unroll 12
+      for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 8
-        for (int v = 0; v < VECTORS; v++) {
-          own[v] = load<Words>(weights + v * LANES);
-          if (BITS == 4) own[v] = look_up(own[v] >> 4 * half);
-        }
-#pragma GCC unroll 16
+        for (int v = 0; v < WIDTH; v++) sums[r][v] = Ints{} + inputs(r).start;
+#pragma GCC unroll 1
+      for (int k = 0; k < Kind::GROUP; k += Kind::STEP, words += PANEL) {
+        prefetcher.after_reading<WIDTH * sizeof(Words)>();
+        Words parts[WIDTH][Kind::PARTS];
+#pragma GCC unroll 8
+        for (int v = 0; v < WIDTH; v++) Kind::unpack(load<Words>(words + v * LANES), parts[v]);
+#pragma GCC unroll 12
         for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 8
-          for (int v = 0; v < VECTORS; v++)
-            sums[r][v] = dot(sums[r][v], own[v], x[r].levels + k + 4 * half);
+          for (int v = 0; v < WIDTH; v++) sums[r][v] = Kind::add(sums[r][v], parts[v], inputs(r).levels + k);
+      }
+#pragma GCC unroll 8
+      for (int v = 0; v < WIDTH; v++) {
+        const Floats weight_scales = load_floats(scales + column + v * LANES);
+#pragma GCC unroll 12
+        for (int r = 0; r < ROWS; r++) {
+          float* total = tile.totals[r] + column + v * LANES;
+          const Floats scaled = __builtin_convertvector(sums[r][v], Floats) * weight_scales;
+          store_floats(total, load_floats(total) + scaled * inputs(r).scale);
+        }
       }
     }
-#pragma GCC unroll 16
-    for (int r = 0; r < ROWS; r++)
-#pragma GCC unroll 8
-      for (int v = 0; v < VECTORS; v++)
-        totals[r][v] += __builtin_convertvector(sums[r][v], Floats) * load_floats(scales + v * LANES) * x[r].scale;
   }
 }
 
-template <class T, int BITS>
-void multiply_quantized(const Tensor& input, const Tensor& weight, const Tensor& output) {
-  const int64_t groups = weight.size(1), outputs = output.size(1), panel_words = weight.stride(0) / 4;
-  const Tiles tiles{input.size(0)};
-  const T* x = data<T>(input);
-  const uint32_t* words = data<uint32_t>(weight);
-  T* out = data<T>(output);
-
-  const std::unique_ptr<Inputs<BITS>[]> storage(new Inputs<BITS>[tiles.rows * groups]);  // [tiles, groups, rows]
-  Inputs<BITS>* rounded = storage.get();
-  const auto round_tile = [=](int64_t tile) {
-    const int64_t first = tiles.first(tile), size = tiles.size(tile);
-    for (int64_t r = 0; r < size; r++)
-      for (int64_t group = 0; group < groups; group++)
-        round_inputs(x + ((first + r) * groups + group) * GROUP<BITS>, rounded[first * groups + group * size + r]);
-  };
-  if (tiles.count == 1) {
-    round_tile(0);
-  } else {
-#pragma omp parallel for schedule(static)
-    for (int64_t tile = 0; tile < tiles.count; tile++) round_tile(tile);
-  }
-
-  for_each_tile(1, tiles, weight, [=](int64_t, int64_t tile, int64_t panel, Prefetcher prefetcher) {
-    const int64_t first = tiles.first(tile), size = tiles.size(tile);
-    Floats totals[TILE_ROWS][VECTORS];
-    std::memset(totals, 0, size * sizeof totals[0]);
-    multiply_quantized_tile<BITS, TILE_ROWS>(rounded + first * groups, words + panel * panel_words, groups, size,
-                                             prefetcher, totals);
-    store_tile(out + first * outputs, outputs, panel, totals, size);
-  });
-}
-
-Tensor quantized_linear(Tensor x, Tensor weight, int64_t outputs) {
-  const bool four = weight.size(2) * weight.size(3) == PANEL * (2 + GROUP<4> / 2);
-  STD_TORCH_CHECK(x.dim() == 2 && x.is_contiguous() && (outputs + PANEL - 1) / PANEL == weight.size(0) &&
-                      x.size(1) == weight.size(1) * (four ? GROUP<4> : GROUP<8>),
-                  "quantized_linear: the input does not fit the weight");
-  Tensor out = empty({x.size(0), outputs}, dtype_of(x));
-  if (is_bfloat(x))
-    (four ? multiply_quantized<BFloat, 4> : multiply_quantized<BFloat, 8>)(x, weight, out);
-  else
-    (four ? multiply_quantized<float, 4> : multiply_quantized<float, 8>)(x, weight, out);
-  return out;
-}
+template <class Kind>
+constexpr Format FORMAT = {Kind::GROUP,     GROUP_BYTES<Kind>,  sizeof(Rounded<Kind>),
+                           Kind::TILE_ROWS, round_inputs<Kind>, multiply_tile<Kind>};
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) { library.impl("quantized_linear_cpu", TORCH_BOX(&quantized_linear)); }
+const Format INT8 = FORMAT<Int8>, INT4 = FORMAT<Int4>;

@@ -1,5 +1,7 @@
 """The one transformer decoder: every text model, a talker, its MTP head and the codec's transformer."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Annotated, Literal, NamedTuple
 
 import attrs
@@ -10,13 +12,13 @@ from omnirun.checking import Positive
 from omnirun.kernels import AttentionShape, Op
 from omnirun.kernels.linear import Linear, linear
 from omnirun.kernels.norm import rms_norm
+from omnirun.models.layers.fused import DenseLayer, FusedStack, RopeTable, WeightTable, run_fused
 from omnirun.models.layers.mlp import MLP, Mixture, MixtureSpec, load_mixture, load_mlp, run_mlp
 from omnirun.models.layers.rope import RopeSpec, rope_table
 from omnirun.models.loading.backend import Rows
 from omnirun.models.loading.weights import Reader
 
 Blocks = Annotated[Tensor, "blocks"]
-RopeTable = Annotated[Tensor, "positions"]
 Tables = Annotated[Tensor, "slots", "pages"]
 Groups = Annotated[Tensor, "groups"]
 
@@ -138,7 +140,8 @@ class Decoder:
     spec: The decoder's dimensions.
     dtype: The dtype of the hidden states and of the KV cache.
     layers: The indices of the layers that this process holds.
-    stack: The weights of those layers, for a caller that runs them inside a compiled function of its own.
+    weights: The weights of those layers.
+    stack: The same as `run_stack` takes them, for a caller that runs them inside a compiled function of its own.
     live_lengths: Whether attention's cost follows each row's real context length, and not its group's bound.
     """
 
@@ -179,13 +182,19 @@ class Decoder:
         )
         attention = backend.kernels.attention(shape)
         self.live_lengths = attention.live_lengths
-        self.stack = Stack(layers, rope.to(backend.device), norm, spec.rms_norm_eps, window, attention.run)
-
-        # The layers run in stacks of equal size, so that one compiled build serves them all.
-        stack_size = max(n for n in range(1, _MAX_COMPILED_LAYERS + 1) if len(layers) % n == 0)
-        starts = range(0, len(layers), stack_size)
-        self._stacks = [self.stack._replace(layers=layers[start : start + stack_size]) for start in starts]
-        self._run_stack = backend.compile(run_stack)
+        self.weights = layers
+        self.stack: Stack | FusedStack
+        self._stacks: Sequence[Stack | FusedStack]
+        if backend.kernels.fuses and layers and not family.experts:
+            self._table = WeightTable([_as_dense(layer) for layer in layers])
+            sizes = spec.num_attention_heads, spec.kv_heads, spec.intermediate_size
+            self.stack = FusedStack(self._table.addresses, norm.float(), rope, *sizes, window, spec.rms_norm_eps)
+            self._stacks = [self.stack]
+            self._run_stack = run_stack  # it is one op, so there is nothing to compile
+        else:
+            self.stack = Stack(layers, rope.to(backend.device), norm, spec.rms_norm_eps, window, attention.run)
+            self._stacks = _split_evenly(self.stack)
+            self._run_stack = backend.compile(run_stack)
 
     @property
     def bytes_per_position(self) -> int:
@@ -195,17 +204,29 @@ class Decoder:
     def new_cache(self, blocks: int, block_size: int) -> Cache:
         """Allocate keys and values, each [blocks, kv_heads, block_size, head_size], for every layer.
 
+        A FusedStack gets one such pair for all its layers, whose heads follow each other.
         They are left uninitialized: attention reads only what was written, and the operating system commits memory
         only as it is used.
         """
-        shape = (blocks, self.spec.kv_heads, block_size, self.spec.head_size)
 
-        def one_layer() -> LayerCache:
+        def allocate(layers: int) -> LayerCache:
+            shape = (blocks, layers * self.spec.kv_heads, block_size, self.spec.head_size)
             keys = torch.empty(shape, dtype=self.dtype, device=self._backend.device)
             values = torch.empty(shape, dtype=self.dtype, device=self._backend.device)
             return LayerCache(keys, values)
 
-        return tuple(tuple(one_layer() for _ in stack.layers) for stack in self._stacks)
+        return tuple(
+            (allocate(len(self.layers)),) if isinstance(stack, FusedStack) else tuple(allocate(1) for _ in stack.layers)
+            for stack in self._stacks
+        )
+
+    def cache_views(self, cache: Cache) -> list[Tensor]:
+        """Each layer's keys and then its values, [blocks, kv_heads, block_size, head_size], however they are kept."""
+        views: list[Tensor] = []
+        for keys, values in itertools.chain(*cache):
+            for layer in zip(keys.split(self.spec.kv_heads, 1), values.split(self.spec.kv_heads, 1), strict=True):
+                views += layer
+        return views
 
     def __call__(self, x: Tensor, cache: Cache, metadata: AttentionMetadata) -> list[Tensor]:
         """Run the layers on `x` [rows, width], and write the rows' keys and values to `cache`.
@@ -240,9 +261,17 @@ def load_backbone(spec: DecoderSpec, family: DecoderFeatures, reader: Reader, ma
 
 
 def run_stack(
-    x: Rows, tables: Tables, slots: Rows, positions: Rows, groups: Groups, stack: Stack, caches: tuple[LayerCache, ...]
+    x: Rows,
+    tables: Tables,
+    slots: Rows,
+    positions: Rows,
+    groups: Groups,
+    stack: Stack | FusedStack,
+    caches: tuple[LayerCache, ...],
 ) -> tuple[Tensor, ...]:
     """Returns each layer's output, and then the last of those after the final norm. All are [rows, width]."""
+    if isinstance(stack, FusedStack):
+        return run_fused(x, tables, slots, positions, stack, *caches[0]).unbind()
     layers, rope, final_norm, eps, window, attention = stack
     outputs = []
     for layer, (keys, values) in zip(layers, caches, strict=True):
@@ -253,6 +282,18 @@ def run_stack(
         x = x + run_mlp(rms_norm(x, layer.mlp_norm, eps), layer.mlp)
         outputs.append(x)
     return *outputs, rms_norm(x, final_norm, eps)
+
+
+def _split_evenly(stack: Stack) -> list[Stack]:
+    """Cut a stack into pieces of equal size, so that one compiled build serves them all."""
+    depth = len(stack.layers)
+    size = max(n for n in range(1, _MAX_COMPILED_LAYERS + 1) if depth % n == 0)
+    return [stack._replace(layers=stack.layers[start : start + size]) for start in range(0, depth, size)]
+
+
+def _as_dense(layer: Layer) -> DenseLayer:
+    assert isinstance(layer.mlp, MLP)
+    return DenseLayer((layer.attention_norm, layer.qk_norm, layer.mlp_norm), (layer.qkv, layer.out, *layer.mlp))
 
 
 def _load_layer(spec: DecoderSpec, family: DecoderFeatures, reader: Reader) -> Layer:

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 import attrs
 import msgspec
+import torch
 
 from omnirun import disk_cache
 from omnirun.checking import Positive, checked
@@ -78,12 +79,15 @@ class Checkpoint:
         except (ValueError, OSError) as error:
             raise ConfigError(why_unreadable(path, error)) from None
 
-    def weights(self, subfolder: str = "") -> Weights:
-        """The safetensors beside a config.json, or random stand-ins under `model.weights=random`."""
+    def weights(self, subfolder: str = "", *, published_dtype: torch.dtype = torch.bfloat16) -> Weights:
+        """The safetensors beside a config.json, or random stand-ins under `model.weights=random`.
+
+        The stand-ins have `published_dtype`, because the precision of the weights decides how many bytes are read.
+        """
         if self.folder is None:
-            return RandomWeights(self.dims)
+            return RandomWeights(self.dims, published_dtype)
         config = (self.folder / subfolder / "config.json").read_bytes()
-        return RandomWeights(config) if self.random else FileWeights(self.folder / subfolder, config)
+        return RandomWeights(config, published_dtype) if self.random else FileWeights(self.folder / subfolder, config)
 
 
 def find_checkpoint(config: ModelConfig, *, with_weights: bool) -> Checkpoint:

@@ -130,8 +130,9 @@ def _shards(folder: Path) -> list[Path]:
 class RandomWeights:
     """Seeded values for measuring speed, scaled to keep activations in range."""
 
-    def __init__(self, config: object = None) -> None:
-        self.version = disk_cache.key("random", str(torch.__version__), config)
+    def __init__(self, config: object = None, dtype: torch.dtype = torch.bfloat16) -> None:
+        self.version = disk_cache.key("random", str(torch.__version__), config, dtype)
+        self._dtype = dtype
         self._pool = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
 
     def __contains__(self, name: str) -> bool:
@@ -149,7 +150,7 @@ class RandomWeights:
             fan_in = size / shape[0]
             values = values * 0.5 * fan_in**-0.5
         repeats = -(-size // len(values))
-        return values.bfloat16().repeat(repeats)[:size].view(shape)
+        return values.to(self._dtype).repeat(repeats)[:size].view(shape)
 
     def skip(self, prefix: str) -> None:
         pass
@@ -265,11 +266,11 @@ class Reader:
 
         def pack() -> Tensor:
             weight = quantized.quantize(matrix(), bits) if bits else matrix().to(backend.device, dtype)
-            return backend.kernels.pack(weight, taps)
+            return backend.kernels.pack(weight)
 
         if backend.weight_cache is None:
             packed = pack()
         else:
-            description = (self.prefix + name, shape, taps, bits, dtype)
+            description = (self.prefix + name, shape, bits, dtype)
             packed = backend.weight_cache.get(self.weights.version, description, pack)
         return Linear(packed, bias, outputs, taps, dilation)

@@ -32,6 +32,7 @@ inline StableIValue box(AtenTensorHandle tensor) {
   return torch::stable::detail::from(own);
 }
 inline StableIValue box(int64_t value) { return torch::stable::detail::from(value); }
+inline StableIValue box(double value) { return torch::stable::detail::from(value); }
 inline StableIValue box(bool value) { return torch::stable::detail::from(value); }
 
 // Calls one of omnirun's ops, whether it is written in C++ or in Python.

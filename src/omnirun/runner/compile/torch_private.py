@@ -16,7 +16,7 @@ from torch import Tensor
 OPTIONS: dict[str, Any] = {"size_asserts": False, "alignment_asserts": False, "shape_padding": False}
 SIZE_HINT = 16  # the size that Inductor assumes for a dynamic dimension when it tiles and parallelizes loops
 
-_C_TYPES = {"Tensor": "AtenTensorHandle", "int": "int64_t", "bool": "int32_t"}
+_C_TYPES = {"Tensor": "AtenTensorHandle", "int": "int64_t", "float": "double", "bool": "int32_t"}
 
 
 class GeneratedCode(NamedTuple):

@@ -11,6 +11,7 @@ from torch import Tensor
 from omnirun.errors import ConfigError
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.layers.decoder import Groups, LayerCache, Stack, Tables, run_stack
+from omnirun.models.layers.fused import FusedStack
 from omnirun.models.loading.backend import Rows
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.parts.protocols import RunnerContext
@@ -100,13 +101,13 @@ def _run_pass(
     head: Linear,
     embeddings: Tensor,
     projection: Linear | None,
-    stack: Stack,
+    stack: Stack | FusedStack,
     cache: tuple[LayerCache, ...],
     state: DrawState,
     draw: Callable[..., Tensor],
 ) -> tuple[Tensor, Tensor]:
     """One codebook's codes [requests], and their embeddings [requests, width]."""
-    x = x.to(stack.final_norm.dtype)
+    x = x.to(cache[0].keys.dtype)
     if projection is not None:
         x = linear(x, projection)
     x = run_stack(x, tables, slots, frame_positions, groups, stack, cache)[-1]

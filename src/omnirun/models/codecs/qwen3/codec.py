@@ -9,16 +9,8 @@ from torch import Tensor
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.api import CodecBatch
 from omnirun.models.codecs.qwen3.spec import CodecDecoderSpec, CodecSpec, VocoderSpec
-from omnirun.models.codecs.qwen3.vocoder import (
-    History,
-    Vocoder,
-    load_conv,
-    load_vocoder,
-    new_tails,
-    reach,
-    run_conv,
-    run_vocoder,
-)
+from omnirun.models.codecs.qwen3.vocoder import Vocoder, load_vocoder, new_tails, reach, run_vocoder
+from omnirun.models.layers.conv import History, load_conv, run_conv
 from omnirun.models.layers.decoder import AttentionMetadata, Cache, Decoder, DecoderFeatures
 from omnirun.models.loading.weights import Reader
 
@@ -28,12 +20,13 @@ class CodecState(NamedTuple):
 
     pre_conv_tail: Tensor  # [slots, 2, channels]
     cache: Cache  # a ring of one block for each slot
+    cache_views: list[Tensor]
     tables: Tensor  # [slots, 1]
     tails: tuple[Tensor, ...]  # [slots, rows, channels] for each convolution of the vocoder
     max_chunk: int  # the most frames in one call that the ring has room for
 
     def per_slot(self) -> list[Tensor]:
-        return [self.pre_conv_tail, *(half for piece in self.cache for layer in piece for half in layer), *self.tails]
+        return [self.pre_conv_tail, *self.cache_views, *self.tails]
 
 
 class Entry(Protocol):
@@ -92,14 +85,17 @@ class Codec:
         self._device = reader.backend.device
         self._entry = entry
         self._vocoder = vocoder
-        self._run_vocoder = reader.backend.compile(run_vocoder)
+        # Kernels that fuse each convolution leave the compiler too little to be worth its time.
+        self._run_vocoder = run_vocoder if reader.backend.kernels.fuses else reader.backend.compile(run_vocoder)
         features = DecoderFeatures(layer_scale=True)
         self._transformer = Decoder(spec, features, reader / "pre_transformer", max_frames, spec.sliding_window)
 
     def new_state(self, slots: int, max_chunk: int) -> CodecState:
+        cache = self._transformer.new_cache(slots, self._spec.sliding_window - 1 + max_chunk)
         return CodecState(
             pre_conv_tail=torch.zeros(slots, 2, self._entry.tail_channels, dtype=torch.float32, device=self._device),
-            cache=self._transformer.new_cache(slots, self._spec.sliding_window - 1 + max_chunk),
+            cache=cache,
+            cache_views=self._transformer.cache_views(cache),
             tables=torch.arange(slots, device=self._device)[:, None],
             tails=new_tails(self._vocoder, slots),
             max_chunk=max_chunk,
@@ -125,7 +121,7 @@ class Codec:
         size, frames, _ = batch.codes.shape
         codebooks = torch.arange(spec.num_quantizers, device=self._device)
         vectors = entry.vectors[codebooks, batch.codes.clamp(0, spec.codebook_size - 1)]
-        x = entry(vectors, History(iter([state.pre_conv_tail]), batch.slots, batch.starts > 0))
+        x = entry(vectors, History(iter([state.pre_conv_tail]), batch.slots, batch.starts > 0, frames))
 
         positions = batch.starts[:, None] + torch.arange(frames, device=self._device)  # [batch, frames]
         positions = positions.clamp(max=self._max_frames - 1)

@@ -7,7 +7,7 @@ from omnirun.errors import ConfigError
 from omnirun.models.api import FlatLayout, Model, Speech, ThinkerLink
 from omnirun.models.codecs.qwen3.codec import Codec
 from omnirun.models.codecs.qwen3.spec import VocoderSpec
-from omnirun.models.codecs.qwen3.vocoder import History, load_vocoder
+from omnirun.models.codecs.qwen3.vocoder import load_vocoder
 from omnirun.models.families.qwen3_speech.omni.spec import OmniSpec, SpeakingSpec, TalkerGenerationSpec
 from omnirun.models.families.qwen3_speech.prompt import TalkerPrompter
 from omnirun.models.families.qwen3_speech.spec import GenerationSpec, Limits, TalkerSpec, TTSSpec
@@ -19,6 +19,7 @@ from omnirun.models.families.qwen3_speech.talker import (
     talker_model,
 )
 from omnirun.models.families.qwen3_speech.tokenizer import SpeechTokenizer
+from omnirun.models.layers.conv import History
 from omnirun.models.layers.decoder import DecoderFeatures, load_backbone
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext

@@ -53,7 +53,7 @@ def load(context: LoadContext) -> Model:
     max_len = context.max_len(talker)
 
     weights = checkpoint.weights()
-    codec_weights = checkpoint.weights("speech_tokenizer")
+    codec_weights = checkpoint.weights("speech_tokenizer", published_dtype=torch.float32)
     reader = Reader(weights, backend) / "talker"
     embed = _load_embedding(talker, reader.for_embeddings(talker.num_hidden_layers))
     backbone = load_backbone(talker, QWEN3, reader / "model", max_len)

@@ -1,43 +1,33 @@
-// What the ops share: vectors as wide as the processor's, bfloat16, and tensors.
-//
-// Each .cpp file here is the CPU version of an op whose PyTorch definition lies in the folder above. Each output row
-// is summed in an order that ignores the other rows and the number of threads, so a batch never changes a result.
+// Vectors as wide as the processor's, bfloat16, and a few functions on them.
 
 #pragma once
 
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/tensor.h>
-
-#include <omp.h>
-
 #include <algorithm>
-#include <array>
-#include <atomic>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <memory>
-#include <utility>
-#include <vector>
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
-using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
-
 #if defined(__AVX512F__)
-constexpr int LANES = 16, TILE_ROWS = 12;
+constexpr int LANES = 16, REGISTERS = 32;
 #elif defined(__AVX2__)
-constexpr int LANES = 8, TILE_ROWS = 3;
+constexpr int LANES = 8, REGISTERS = 16;
+#elif defined(__aarch64__)
+constexpr int LANES = 4, REGISTERS = 32;
 #else
-constexpr int LANES = 4, TILE_ROWS = 2;
+constexpr int LANES = 4, REGISTERS = 16;
 #endif
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 typedef uint16_t BFloat;
+
+constexpr int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 template <class To>
 inline To load(const void* from) {
@@ -75,26 +65,6 @@ inline void store_floats(BFloat* to, Floats x) {
   std::memcpy(to, &halves, sizeof halves);
 }
 
-template <class T>
-T* data(const Tensor& tensor) {
-  return static_cast<T*>(tensor.data_ptr());
-}
-
-inline bool is_bfloat(const Tensor& tensor) { return tensor.scalar_type() == ScalarType::BFloat16; }
-
-inline Tensor empty(std::vector<int64_t> sizes, int32_t dtype) {
-  std::vector<int64_t> strides(sizes.size(), 1);
-  for (size_t i = sizes.size() - 1; i > 0; i--) strides[i - 1] = strides[i] * sizes[i];
-  AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype,
-                                                  aoti_torch_device_type_cpu(), 0, &handle));
-  return Tensor(handle);
-}
-
-inline int32_t dtype_of(const Tensor& tensor) {
-  return is_bfloat(tensor) ? aoti_torch_dtype_bfloat16() : aoti_torch_dtype_float32();
-}
-
 // exp(x) for x <= 0, to about one unit in the last place, in a form that compilers vectorize.
 inline float decay(float x) {
   const float clamped = x > -87.f ? x : -87.f;
@@ -111,23 +81,4 @@ inline float largest(const float* values, int64_t count) {
 #pragma omp simd reduction(max : best)
   for (int64_t i = 0; i < count; i++) best = values[i] > best ? values[i] : best;
   return best;
-}
-
-// Runs jobs 0 to count - 1 in parallel. Each thread works through its own range of jobs in order. It then takes jobs
-// from the next thread's range, since cores differ in speed.
-template <class Run>
-void share_out(int64_t count, Run run) {
-  struct alignas(64) Range {
-    std::atomic<int64_t> next;
-    int64_t end;
-  };
-  const int64_t threads = std::clamp<int64_t>(count, 1, omp_get_max_threads());
-  std::vector<Range> ranges(threads);
-  for (int64_t i = 0; i < threads; i++) ranges[i].next = i * count / threads, ranges[i].end = (i + 1) * count / threads;
-#pragma omp parallel
-  {
-    const int64_t team = omp_get_num_threads(), own = omp_get_thread_num();
-    for (int64_t i = own; i < own + (team < threads ? threads : 2); i++)
-      for (int64_t job; (job = ranges[i % threads].next++) < ranges[i % threads].end;) run(job);
-  }
 }

@@ -1,0 +1,195 @@
+// A streaming causal convolution, with its activation, bias and residual. It computes what `run_conv` in
+// models/layers/conv.py does. winograd.py explains the faster way for seven taps.
+
+#include "ops.h"
+
+namespace {
+
+constexpr int TAPS = 7, STEPS = 4, POINTS = TAPS + STEPS - 1;  // of Winograd's F(4, 7)
+static_assert(POINTS <= MAX_SLICES);
+
+// sin(x)^2, to about 2e-7, in a form that compilers vectorize.
+inline float sine_squared(float x) {
+  const float turns = std::nearbyint(x * 0.318309886f);
+  // Pi comes off in three pieces, so that the first products are exact.
+  const float r = x - turns * 3.140625f - turns * 9.67502594e-4f - turns * 1.50995799e-7f;
+  const float s = r * r;
+  const float series = 1.f / 120 - s * (1.f / 5040 - s * (1.f / 362880 - s * (1.f / 39916800)));
+  const float sine = r - r * s * (1.f / 6 - s * series);
+  return sine * sine > 1 ? 1.f : sine * sine;  // the reduction of a huge x is not exact
+}
+
+// The input as the convolution sees it: after the activation, and with each sequence's tail before its step 0.
+struct Signal {
+  const float* x;  // [batch, time, channels]
+  int64_t batch, time, channels;
+  const float *frequency, *gain;  // of Snake, or null
+  float* tails;                   // [slots, tail_length, channels]
+  int64_t tail_length;
+  const int64_t* slots;
+  const bool* continued;
+  int64_t dropped;
+
+  float* tail(int64_t sequence) const { return tails + slots[sequence] * tail_length * channels; }
+
+  void read(int64_t sequence, int64_t step, float* to) const {
+    if (step < dropped && !continued[sequence]) {
+      std::fill_n(to, channels, 0.f);
+    } else if (step < 0) {
+      std::copy_n(tail(sequence) + (tail_length + step) * channels, channels, to);
+    } else if (const float* from = x + (sequence * time + step) * channels; !frequency) {
+      std::copy_n(from, channels, to);
+    } else {
+#pragma omp simd
+      for (int64_t i = 0; i < channels; i++) to[i] = from[i] + gain[i] * sine_squared(from[i] * frequency[i]);
+    }
+  }
+
+  // Makes the last steps the new tail. A row of the old tail is always read before it is overwritten.
+  void save_tail(int64_t sequence) const {
+    for (int64_t i = 0; i < tail_length; i++) read(sequence, time - tail_length + i, tail(sequence) + i * channels);
+  }
+};
+
+struct Output {
+  float* y;  // [batch * time, width]
+  int64_t width;
+  const float* bias;      // [width]
+  const float* residual;  // like y, or null
+
+  void write(int64_t row, const Sums& sums, const float* values) const {
+    const int64_t at = row * width + sums.first_output;
+#pragma omp simd
+    for (int64_t i = 0; i < sums.count; i++) {
+      const float value = values[i] + bias[sums.first_output + i];
+      y[at + i] = residual ? residual[at + i] + value : value;
+    }
+  }
+};
+
+// One row of the product for each time step: its taps, side by side.
+void convolve_directly(Worker& worker, const Signal& signal, const Matrix& matrix, int64_t dilation,
+                       const Output& output) {
+  const auto make_row = [&](int64_t row, float* to) {
+    const int64_t sequence = row / signal.time, last = row % signal.time;
+    for (int64_t step = last - signal.tail_length; step <= last; step += dilation, to += signal.channels)
+      signal.read(sequence, step, to);
+  };
+  const auto finish = [&](int64_t row, Sums sums) { output.write(row, sums, sums.values); };
+  multiply(worker, matrix, signal.batch * signal.time, make_row, finish);
+}
+
+// Replaces the first ROWS of POINTS rows with `transform` [ROWS, POINTS] times all of them.
+template <int ROWS>
+void transform_rows(const float* transform, float* rows, int64_t stride, int64_t count) {
+  const auto columns = [=]<class Vector>(float* at, Vector zero) {
+    Vector results[ROWS];
+    std::fill_n(results, ROWS, zero);
+#pragma GCC unroll 10
+    for (int j = 0; j < POINTS; j++) {
+      const Vector value = load<Vector>(at + j * stride);
+#pragma GCC unroll 10
+      for (int i = 0; i < ROWS; i++) results[i] += transform[i * POINTS + j] * value;
+    }
+#pragma GCC unroll 10
+    for (int i = 0; i < ROWS; i++) std::memcpy(at + i * stride, results + i, sizeof zero);
+  };
+  int64_t column = 0;
+  for (; column + LANES <= count; column += LANES) columns(rows + column, Floats{});
+  for (; column < count; column++) columns(rows + column, 0.f);
+}
+
+// One row of the product for each tile: STEPS time steps that lie `dilation` apart.
+//
+// No tile crosses the end of a frame. Rounding therefore cannot depend on later frames, or on where chunks are cut.
+struct Winograd {
+  const float *input_transform, *output_transform;  // [POINTS, POINTS] and [STEPS, POINTS]
+  int64_t dilation, frame_length;
+  int64_t frame_tiles = divide_up(frame_length, STEPS * dilation) * dilation;
+
+  // A tile's first time step, and the end of its frame. Both count through the whole batch.
+  std::pair<int64_t, int64_t> locate(int64_t tile) const {
+    const int64_t frame_start = tile / frame_tiles * frame_length, within = tile % frame_tiles;
+    return {frame_start + within / dilation * STEPS * dilation + within % dilation, frame_start + frame_length};
+  }
+
+  void convolve(Worker& worker, const Signal& signal, const Matrix& matrix, const Output& output) const {
+    const int64_t channels = signal.channels;
+    const auto make_row = [&](int64_t tile, float* to) {
+      const auto [first, end] = locate(tile);
+      const int64_t sequence = (end - 1) / signal.time;
+      for (int64_t point = 0, row = first - signal.tail_length; point < POINTS; point++, row += dilation) {
+        if (row < end)
+          signal.read(sequence, row - sequence * signal.time, to + point * channels);
+        else
+          std::fill_n(to + point * channels, channels, 0.f);
+      }
+      transform_rows<POINTS>(input_transform, to, channels, channels);
+    };
+    const auto finish = [&](int64_t tile, Sums sums) {
+      const auto [first, end] = locate(tile);
+      transform_rows<STEPS>(output_transform, sums.values, sums.slice_stride, PANEL);
+      for (int64_t step = 0, row = first; step < STEPS && row < end; step++, row += dilation)
+        output.write(row, sums, sums.values + step * sums.slice_stride);
+    };
+    multiply(worker, matrix, signal.batch * signal.time / frame_length * frame_tiles, make_row, finish);
+  }
+};
+
+float* floats_or_null(const std::optional<Tensor>& tensor, int64_t count) {
+  STD_TORCH_CHECK(!tensor || (is_array(*tensor, ScalarType::Float) && tensor->numel() == count),
+                  "conv: a tensor has the wrong size, or is not contiguous float32");
+  return tensor ? data<float>(*tensor) : nullptr;
+}
+
+Tensor conv(Tensor x, std::optional<Tensor> frequency, std::optional<Tensor> gain, std::optional<Tensor> tails,
+            Tensor slots, Tensor continued, int64_t dropped, Tensor weight, int64_t format, int64_t taps,
+            int64_t dilation, int64_t stride, Tensor bias, std::optional<Tensor> residual,
+            std::optional<Tensor> transforms, int64_t frames) {
+  const int64_t batch = x.size(0), time = x.size(1), channels = x.size(2), outputs = bias.numel();
+  const int64_t tail_length = (taps - 1) * dilation, num_slots = tails ? tails->size(0) : 0;
+  STD_TORCH_CHECK(is_array(slots, ScalarType::Long) && slots.numel() == batch &&
+                      is_array(continued, ScalarType::Bool) && continued.numel() == batch,
+                  "conv: each sequence needs an int64 slot, and a bool that says whether it is continued");
+  const Signal signal = {.x = floats_or_null(x, batch * time * channels),
+                         .batch = batch,
+                         .time = time,
+                         .channels = channels,
+                         .frequency = floats_or_null(frequency, channels),
+                         .gain = floats_or_null(gain, channels),
+                         .tails = floats_or_null(tails, num_slots * tail_length * channels),
+                         .tail_length = tail_length,
+                         .slots = data<int64_t>(slots),
+                         .continued = data<bool>(continued),
+                         .dropped = dropped};
+  for (int64_t i = 0; i < batch && tail_length; i++)
+    STD_TORCH_CHECK(0 <= signal.slots[i] && signal.slots[i] < num_slots, "conv: a slot is out of range");
+
+  // A transposed convolution gives `stride` time steps side by side, and each gets the bias.
+  std::vector<float> biases(stride * outputs);
+  for (int64_t i = 0; i < stride; i++) std::copy_n(floats_or_null(bias, outputs), outputs, &biases[i * outputs]);
+  Tensor y = empty({batch, time * stride, outputs}, aoti_torch_dtype_float32());
+  const Output output = {data<float>(y), stride * outputs, biases.data(), floats_or_null(residual, y.numel())};
+
+  Matrix matrix = matrix_of(weight, format, output.width, (transforms ? POINTS : taps) * channels);
+  std::optional<Winograd> winograd;
+  if (const float* both = floats_or_null(transforms, (POINTS + STEPS) * POINTS)) {
+    STD_TORCH_CHECK(taps == TAPS && frames > 0 && time % frames == 0 && channels % matrix.format->group == 0,
+                    "conv: Winograd's method needs seven taps, whole frames and whole groups of channels");
+    winograd = Winograd{both, both + POINTS * POINTS, dilation, time / frames};
+    matrix.slices = POINTS;
+  }
+  const int64_t rows = batch * (winograd ? frames * winograd->frame_tiles : time);
+  run_team(matrix.scratch_bytes(rows), [&](Worker& worker) {
+    if (winograd)
+      winograd->convolve(worker, signal, matrix, output);
+    else
+      convolve_directly(worker, signal, matrix, dilation, output);
+    if (tail_length) worker.share(batch, [&](int64_t sequence) { signal.save_tail(sequence); });
+  });
+  return y;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) { library.impl("conv_cpu", TORCH_BOX(&conv)); }

@@ -1,0 +1,194 @@
+// All the layers of a dense decoder, in one op. It computes what `run_stack` in models/layers/decoder.py does.
+
+#include "attention.h"
+
+namespace {
+
+// These two structs are a row of the table that models/layers/fused.py makes. A vector that a layer lacks is null.
+struct Projection {
+  const char* weights;
+  int64_t format;
+  const float* bias;
+};
+
+struct Layer {
+  const float *attention_norm, *qk_norm, *mlp_norm;
+  Projection qkv, out, gate_up, down;
+};
+
+template <class T>
+float inverse_rms(const T* x, int64_t count, float eps) {
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int64_t i = 0; i < count; i++) sum += widen(x[i]) * widen(x[i]);
+  return 1 / std::sqrt(sum / count + eps);
+}
+
+template <class From, class To>
+void rms_norm(const From* x, const float* weight, int64_t count, float eps, To* to) {
+  const float scale = inverse_rms(x, count, eps);
+#pragma omp simd
+  for (int64_t i = 0; i < count; i++) store(to + i, weight[i] * (widen(x[i]) * scale));
+}
+
+inline float silu(float x) {
+  const float small = decay(-std::abs(x));
+  return x * (x < 0 ? small : 1.f) / (1 + small);
+}
+
+// One call of the op. The hidden states and the KV cache are in T, and what lies between products is mostly float32.
+template <class T>
+struct Forward {
+  int64_t rows, width, heads, inner, window;
+  float eps;
+  const float* rope;     // [positions, 2, dim / 2]
+  PagedCache<T> cache;   // of the first layer. In each block, a layer's heads follow those of the layer before.
+  float* projected;      // [rows, outputs]: the result of `qkv`, and later of `gate_up`
+  T *queries, *attended;  // [rows, heads, dim]
+
+  int64_t attention_width() const { return heads * cache.dim; }
+  int64_t qkv_width() const { return (heads + 2 * cache.kv_heads) * cache.dim; }
+
+  static Matrix matrix(const Projection& projection, int64_t outputs, int64_t inputs) {
+    return {projection.weights, FORMATS[projection.format], outputs, inputs};
+  }
+  Matrix qkv(const Layer& layer) const { return matrix(layer.qkv, qkv_width(), width); }
+  Matrix out(const Layer& layer) const { return matrix(layer.out, width, attention_width()); }
+  Matrix gate_up(const Layer& layer) const { return matrix(layer.gate_up, 2 * inner, width); }
+  Matrix down(const Layer& layer) const { return matrix(layer.down, width, inner); }
+
+  static void add_bias(const float* bias, Sums sums) {
+    if (!bias) return;
+    for (int64_t i = 0; i < sums.count; i++) sums.values[i] += bias[sums.first_output + i];
+  }
+
+  // projected = matrix * rms_norm(x) + bias
+  void project(Worker& worker, const T* x, const float* norm, const Matrix& matrix, const float* bias) const {
+    const auto make_row = [&](int64_t row, float* to) { rms_norm(x + row * width, norm, width, eps, to); };
+    multiply(worker, matrix, rows, make_row, [&](int64_t row, Sums sums) {
+      add_bias(bias, sums);
+      std::copy_n(sums.values, sums.count, projected + row * matrix.outputs + sums.first_output);
+    });
+  }
+
+  // y = x + matrix * inputs + bias
+  template <class MakeRow>
+  void add_product(Worker& worker, const T* x, const Matrix& matrix, const float* bias, MakeRow inputs, T* y) const {
+    multiply(worker, matrix, rows, inputs, [&](int64_t row, Sums sums) {
+      add_bias(bias, sums);
+      const int64_t at = row * width + sums.first_output;
+#pragma omp simd
+      for (int64_t i = 0; i < sums.count; i++) store(y + at + i, widen(x[at + i]) + sums.values[i]);
+    });
+  }
+
+  void rotate(const float* head, int64_t position, T* to) const {
+    const int64_t half = cache.dim / 2;
+    const float *cos = rope + position * cache.dim, *sin = cos + half;
+#pragma omp simd
+    for (int64_t i = 0; i < half; i++) {
+      store(to + i, head[i] * cos[i] - head[half + i] * sin[i]);
+      store(to + half + i, head[half + i] * cos[i] + head[i] * sin[i]);
+    }
+  }
+
+  // For one KV head of one row: norms and rotates the key and its queries, and writes the key and the value.
+  void store_head(const PagedCache<T>& own, const float* qk_norm, int64_t row, int64_t kv_head) const {
+    const int64_t dim = own.dim, position = own.positions[row], group = heads / own.kv_heads;
+    float* qkv = projected + row * qkv_width();
+    const auto norm_and_rotate = [&](int64_t head, T* to) {
+      if (qk_norm) rms_norm(qkv + head * dim, qk_norm + head * dim, dim, eps, qkv + head * dim);
+      rotate(qkv + head * dim, position, to);
+    };
+    for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++)
+      norm_and_rotate(head, queries + (row * heads + head) * dim);
+    const int64_t offset = own.page_offset(row, position / own.block_size, kv_head) + position % own.block_size * dim;
+    norm_and_rotate(heads + kv_head, own.keys + offset);
+    const float* value = qkv + (heads + own.kv_heads + kv_head) * dim;
+    for (int64_t i = 0; i < dim; i++) store(own.values + offset + i, value[i]);
+  }
+
+  // x and y are [rows, width].
+  void run_layer(Worker& worker, const Layer& layer, int64_t number, const T* x, T* y) const {
+    PagedCache<T> own = cache;
+    own.keys += number * own.kv_heads * own.block_size * own.dim;
+    own.values += number * own.kv_heads * own.block_size * own.dim;
+
+    project(worker, x, layer.attention_norm, qkv(layer), layer.qkv.bias);
+    expect(worker, out(layer));
+    worker.share(own.kv_heads * rows, [&](int64_t job) { store_head(own, layer.qk_norm, job % rows, job / rows); });
+    attend(worker, own, queries, rows, heads, window, attended);
+    const auto attended_row = [&, count = attention_width()](int64_t row, float* to) {
+      for (int64_t i = 0; i < count; i++) to[i] = widen(attended[row * count + i]);
+    };
+    add_product(worker, x, out(layer), layer.out.bias, attended_row, y);
+
+    project(worker, y, layer.mlp_norm, gate_up(layer), layer.gate_up.bias);
+    const auto gated_row = [&](int64_t row, float* to) {
+      const float *gate = projected + row * 2 * inner, *up = gate + inner;
+#pragma omp simd
+      for (int64_t i = 0; i < inner; i++) to[i] = silu(gate[i]) * up[i];
+    };
+    add_product(worker, y, down(layer), layer.down.bias, gated_row, y);
+  }
+
+  // `states` is [layers + 1, rows, width].
+  void run(const Layer* layers, int64_t count, const float* final_norm, const T* input, T* states) const {
+    int64_t scratch_bytes = 0;
+    for (const Layer* layer = layers; layer < layers + count; layer++)
+      for (const Matrix& own : {qkv(*layer), out(*layer), gate_up(*layer), down(*layer)})
+        scratch_bytes = std::max(scratch_bytes, own.scratch_bytes(rows));
+    run_team(scratch_bytes, [&](Worker& worker) {
+      const T* x = input;
+      T* y = states;
+      for (int64_t number = 0; number < count; number++, x = y, y += rows * width)
+        run_layer(worker, layers[number], number, x, y);
+      worker.share(rows, [&](int64_t row) { rms_norm(x + row * width, final_norm, width, eps, y + row * width); });
+    });
+  }
+};
+
+template <class T>
+void check_rows(const PagedCache<T>& cache, int64_t rows, int64_t slots, int64_t positions, int64_t blocks) {
+  for (int64_t row = 0; row < rows; row++) {
+    const int64_t slot = cache.slots[row], position = cache.positions[row];
+    STD_TORCH_CHECK(0 <= slot && slot < slots && 0 <= position && position < positions,
+                    "decoder: a row's slot or position is out of range");
+    const int64_t offset = cache.page_offset(row, position / cache.block_size, 0);
+    STD_TORCH_CHECK(0 <= offset && offset < blocks * cache.block_stride, "decoder: a row's block is out of range");
+  }
+}
+
+Tensor decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, Tensor keys, Tensor values, Tensor tables,
+               Tensor slots, Tensor positions, int64_t heads, int64_t kv_heads, int64_t inner, int64_t window,
+               double eps) {
+  const int64_t rows = x.size(0), width = final_norm.numel(), layers = table.size(0), dim = 2 * rope.size(2);
+  STD_TORCH_CHECK(table.size(1) * 8 == sizeof(Layer) && is_array(final_norm, ScalarType::Float),
+                  "decoder: the weights are not as fused.py lays them out");
+  STD_TORCH_CHECK(is_real_array(x) && x.numel() == rows * width, "decoder: the input does not fit the model");
+  for (const Tensor& half : {keys, values})
+    STD_TORCH_CHECK(is_array(half, x.scalar_type()) && half.numel() == keys.numel() &&
+                        half.size(1) == layers * kv_heads && half.size(3) == dim,
+                    "decoder: the KV cache does not fit the model or the input");
+  STD_TORCH_CHECK(is_array(tables, ScalarType::Long) && is_array(slots, ScalarType::Long) &&
+                      is_array(positions, ScalarType::Long) && slots.numel() == rows && positions.numel() == rows,
+                  "decoder: the tables, slots and positions must be int64, with a slot and a position for each row");
+
+  const Tensor projected = empty({rows, std::max((heads + 2 * kv_heads) * dim, 2 * inner)}, aoti_torch_dtype_float32());
+  const Tensor queries = empty({rows, heads, dim}, dtype_of(x)), attended = empty({rows, heads, dim}, dtype_of(x));
+  Tensor states = empty({layers + 1, rows, width}, dtype_of(x));
+  const auto run = [&]<class T>(T* result) {
+    PagedCache<T> cache = paged_cache<T>(keys, values, tables, slots, positions);
+    cache.kv_heads = kv_heads;
+    check_rows(cache, rows, tables.size(0), rope.size(0), keys.size(0));
+    const Forward<T> forward = {rows,  width, heads, inner, window, float(eps), data<float>(rope),
+                                cache, data<float>(projected), data<T>(queries), data<T>(attended)};
+    forward.run(data<Layer>(table), layers, data<float>(final_norm), data<T>(x), result);
+  };
+  is_bfloat(x) ? run(data<BFloat>(states)) : run(data<float>(states));
+  return states;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) { library.impl("decoder_cpu", TORCH_BOX(&decoder)); }

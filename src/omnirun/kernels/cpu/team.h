@@ -1,0 +1,110 @@
+// Runs an op on all threads, in one parallel region however many phases the op has.
+//
+// Starting and ending an OpenMP region, or passing its barrier, costs system calls. A small model's step has hundreds
+// of phases of a few microseconds each, so the threads here wait for each other by spinning.
+
+#pragma once
+
+#include <omp.h>
+
+#include <atomic>
+#include <thread>
+#include <vector>
+
+#include "vectors.h"
+
+// Piece `index` of `count` nearly equal pieces of the numbers from 0 to `total` - 1.
+struct Piece {
+  int64_t first, size;
+  Piece(int64_t total, int64_t count, int64_t index)
+      : first(total * index / count), size(total * (index + 1) / count - first) {}
+};
+
+// What the threads of one op share.
+struct Team {
+  struct alignas(64) Counter {
+    std::atomic<int64_t> value;
+  };
+  Counter arrivals;            // how many times a thread has finished a phase
+  std::vector<Counter> taken;  // for each thread, the jobs taken from its piece in an even phase and in an odd one
+  char* scratch;
+};
+
+// One thread of a team. All of them run the same code, and so make the same calls of `share`.
+class Worker {
+ public:
+  const int64_t index = omp_get_thread_num(), threads = omp_get_num_threads();
+  char* const scratch;         // the whole team's
+  std::vector<float> own_row;  // this thread's
+
+  explicit Worker(Team& team) : scratch(team.scratch), team(team) {}
+
+  // One phase: waits until every job of the last phase is done, then takes part in running jobs 0 to `count` - 1.
+  // A thread works through its own piece of the jobs in order. It then helps the next one, as cores differ in speed.
+  template <class Run>
+  void share(int64_t count, Run run) {
+    if (phase) {
+      taken(index) = 0;
+      wait_for_all();
+    }
+    for (const int64_t owner : {index, (index + 1) % threads}) {
+      const Piece piece(count, threads, owner);
+      std::atomic<int64_t>& next = taken(owner);
+      for (int64_t job; next < piece.size && (job = next++) < piece.size;) run(piece.first + job);
+    }
+    phase++;
+  }
+
+  // Names the memory that this thread will read next. It fetches the start of that whenever it has to wait.
+  void expect(const char* bytes) {
+    if (bytes == expected) return;
+    expected = bytes;
+    fetched = 0;
+  }
+
+ private:
+  static constexpr int64_t MOST_FETCHED = 128 << 10;  // well within the L2 cache
+  static constexpr int64_t SPINS = 4096;              // after these, a waiting thread offers its core to others
+
+  Team& team;
+  int64_t phase = 0, fetched = 0;
+  const char* expected = nullptr;
+
+  std::atomic<int64_t>& taken(int64_t owner) { return team.taken[2 * owner + phase % 2].value; }
+
+  void wait_for_all() {
+    team.arrivals.value++;
+    for (int64_t spins = 0; team.arrivals.value < phase * threads; spins++) {
+      if (expected && fetched < MOST_FETCHED) {
+        for (int line = 0; line < 4; line++, fetched += 64) __builtin_prefetch(expected + fetched, 0, 2);
+      } else if (spins < SPINS) {
+#if defined(__x86_64__)
+        __builtin_ia32_pause();
+#endif
+      } else {
+        std::this_thread::yield();
+      }
+    }
+  }
+};
+
+// Memory that lasts from one op to the next, because the first touch of a fresh page is slow. It starts a cache line.
+inline char* reusable_memory(int64_t bytes) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  thread_local std::vector<Line> lines;
+  if (int64_t(lines.size()) * 64 < bytes) lines = std::vector<Line>(divide_up(bytes, 64));
+  return reinterpret_cast<char*>(lines.data());
+}
+
+// Calls `work(worker)` on every thread. It must not throw.
+template <class Work>
+void run_team(int64_t scratch_bytes, Work work) {
+  Team team = {{}, std::vector<Team::Counter>(2 * omp_get_max_threads()), reusable_memory(scratch_bytes)};
+#pragma omp parallel
+  {
+    Worker worker(team);
+    work(worker);
+  }
+}

@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+from omnirun.kernels import PYTORCH
+from omnirun.runner.compile.compiler import CompileConfig, Compiler
+
+
+@pytest.fixture(scope="module")
+def native():
+    kernels = Compiler(CompileConfig(mode="eager"), torch.device("cpu")).kernels(torch.float32)
+    assert kernels is not PYTORCH, "the C++ kernels did not build"
+    return kernels
+
+
+@pytest.fixture(scope="module", params=["pytorch", "native"])
+def kernels(request):
+    return PYTORCH if request.param == "pytorch" else request.getfixturevalue("native")
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
