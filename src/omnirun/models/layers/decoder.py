@@ -168,7 +168,7 @@ class Decoder:
         self.dtype = backend.dtype
         self._backend = backend
         self.layers = range(spec.num_hidden_layers) if own is None else own
-        layers = tuple(_load_layer(spec, family, reader / f"layers.{i}") for i in self.layers)
+        layers = tuple(_load_layer(spec, family, _layer_reader(spec, reader, i)) for i in self.layers)
         rope = rope_table(spec.rope, spec.rope_theta, spec.head_size, spec.max_position_embeddings, max_len)
         norm = reader.tensor("norm.weight", spec.hidden_size)
         shape = AttentionShape(
@@ -294,6 +294,13 @@ def _split_evenly(stack: Stack) -> list[Stack]:
 def _as_dense(layer: Layer) -> DenseLayer:
     assert isinstance(layer.mlp, MLP)
     return DenseLayer((layer.attention_norm, layer.qk_norm, layer.mlp_norm), (layer.qkv, layer.out, *layer.mlp))
+
+
+def _layer_reader(spec: DecoderSpec, reader: Reader, index: int) -> Reader:
+    # Under int4 the last layer keeps 8 bits. In SmolLM2-135M, it alone would add a quarter to the loss in quality.
+    if index == spec.num_hidden_layers - 1 and reader.tolerant is None:
+        reader = attrs.evolve(reader, tolerant=False)
+    return reader / f"layers.{index}"
 
 
 def _load_layer(spec: DecoderSpec, family: DecoderFeatures, reader: Reader) -> Layer:

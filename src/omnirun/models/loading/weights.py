@@ -175,15 +175,17 @@ class Reader:
     weights: The source of the tensors.
     backend: The device, dtype and kernels to load for.
     prefix: What is put before every name. It is empty, or ends with a dot.
+    tolerant: If it is not None, it overrides `tolerant` for every matrix that this reader loads. See `layer`.
     """
 
     weights: Weights
     backend: Backend
     prefix: str = ""
+    tolerant: bool | None = None
 
     def __truediv__(self, name: str) -> "Reader":
         """A reader for the tensors under `name`."""
-        return Reader(self.weights, self.backend, f"{self.prefix}{name}.")
+        return Reader(self.weights, self.backend, f"{self.prefix}{name}.", self.tolerant)
 
     def for_embeddings(self, depth: int, *, also_here: bool = True) -> "Reader":
         """The reader for the input embeddings of a backbone with `depth` layers. Without a pipeline, it is this one.
@@ -262,6 +264,8 @@ class Reader:
         backend = self.backend
         outputs, columns = shape
         dtype = backend.matrix_dtype or backend.dtype
+        if self.tolerant is not None:
+            tolerant = self.tolerant
         bits = backend.quantizer.bits(columns, tolerant=tolerant) if backend.quantizer else None
 
         def pack() -> Tensor:

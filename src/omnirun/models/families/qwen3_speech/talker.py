@@ -96,6 +96,8 @@ def load_predictor(talker: TalkerSpec, reader: Reader, embeddings: tuple[Tensor,
     codebooks = talker.num_code_groups
     if reader.backend.dtype == torch.float16:  # the published head's activations overflow it
         reader = attrs.evolve(reader, backend=attrs.evolve(reader.backend, dtype=torch.float32))
+    # The head is read once for each codebook, and its codes only refine the first. Under int4, all of it takes 4 bits.
+    reader = attrs.evolve(reader, tolerant=True)
     projection = None
     if spec.hidden_size != talker.hidden_size:
         projection = (reader / "small_to_mtp_projection").linear(spec.hidden_size, talker.hidden_size, bias=True)
