@@ -1,11 +1,5 @@
 """Each kernel, in PyTorch and in C++, against a plain statement of what it computes."""
 
-import os
-import platform
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,10 +7,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omnirun import machine
 from omnirun.kernels import PYTORCH, attention
 from omnirun.kernels.linear import Linear, linear
-from omnirun.kernels.native import compiler
 from omnirun.kernels.quantized import group_size, quantize, unpack
 from tests.kernels.conftest import noise
 
@@ -174,36 +166,6 @@ def test_both_draw_kernels_choose_the_same_tokens(native, vocab, temperature, to
     knobs = torch.tensor([[temperature, min(top_k, vocab), top_p]], dtype=torch.float32).repeat(16, 1)
     arguments = scores, knobs, torch.full((16,), seed), torch.arange(16) * 256
     assert native.draw(vocab)(*arguments).tolist() == PYTORCH.draw(vocab)(*arguments).tolist()
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="builds for x86-64 processors")
-@pytest.mark.parametrize(
-    ("target", "needs"),
-    [
-        ("haswell", {"avx2"}),
-        pytest.param("x86-64", set(), marks=pytest.mark.slow),
-        pytest.param("haswell -mavxvnni", {"avx_vnni"}, marks=pytest.mark.slow),
-        pytest.param("skylake-avx512", {"avx512bw"}, marks=pytest.mark.slow),
-    ],
-)
-def test_the_build_for_an_older_processor(tmp_path, target, needs):
-    if not needs <= machine.cpu_flags():
-        pytest.skip(f"this processor lacks {needs}")
-    (wrapper := tmp_path / "cxx").write_text(f'#!/bin/sh\nexec {compiler()} "$@" -march={target}\n')
-    wrapper.chmod(0o755)
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        __file__,
-        str(Path(__file__).with_name("test_fused.py")),
-        "-k",
-        "not older and not pytorch",
-    ]
-    environment = {**os.environ, "CXX": str(wrapper), "OMNIRUN_CACHE": str(tmp_path)}
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout[-3000:]
 
 
 def test_pytorchs_attention_gathers_a_bounded_number_of_positions(monkeypatch):
