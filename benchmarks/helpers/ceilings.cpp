@@ -39,14 +39,15 @@ double bytes_per_s(const char* data, int64_t size, int streams, int64_t ahead) {
   const double started = omp_get_wtime();
 #pragma omp parallel
   {
-    const int64_t part = size / omp_get_num_threads() / streams / 4096 * 4096;
+    const int64_t part = size / omp_get_num_threads() / streams / 4096 * 4096 - 1024;  // so that the streams differ in their cache sets
     const char* own = data + omp_get_thread_num() * streams * part;
     Ints sum = {};
-    for (int64_t at = 0; at < part; at += 64)
-      for (int stream = 0; stream < streams; stream++) {
-        if (ahead) __builtin_prefetch(own + stream * part + at + ahead, 0, 2);
-        sum ^= *reinterpret_cast<const Ints*>(own + stream * part + at);
-      }
+    for (int64_t at = 0; at < part; at += 128)
+      for (const char* step = own + at; step < own + streams * part; step += part)
+        for (int line = 0; line < 128; line += 64) {
+          if (ahead) __builtin_prefetch(step + line + ahead);
+          sum ^= *reinterpret_cast<const Ints*>(step + line);
+        }
     asm volatile("" : : "v"(sum));
   }
   return size / (omp_get_wtime() - started);

@@ -39,7 +39,7 @@ class Probes:
         memory = mmap.mmap(-1, size := 2**29, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         memory.madvise(mmap.MADV_HUGEPAGE)
         ctypes.memset(data := (ctypes.c_char * size).from_buffer(memory), 1, size)
-        ways = [(data, ctypes.c_int64(size), streams, ctypes.c_int64(x)) for streams in (1, 2, 4) for x in (0, 4096)]
+        ways = [(data, ctypes.c_int64(size), streams, ctypes.c_int64(x)) for streams in (1, 4, 8) for x in (0, 512)]
         self._fastest = max(ways, key=lambda way: statistics.median(self._run("bytes", *way) for _ in range(9)))
 
     def measure(self) -> Ceilings:

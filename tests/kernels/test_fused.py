@@ -162,7 +162,7 @@ def test_chunks_add_up_to_a_causal_convolution(
     snake = Snake(noise(inputs, seed=1).exp(), noise(inputs, seed=2))
     if taps == 7:
         conv = load_long_conv(own, outputs, inputs, dilation, snake)
-        assert conv.winograd == (kernels.fuses and inputs % 2 == 0)
+        assert conv.winograd == kernels.fuses
     else:
         conv = load_conv(own, outputs, inputs, taps, dilation, snake)
     x = noise(batch, sum(chunks) * frame_length, inputs)

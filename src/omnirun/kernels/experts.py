@@ -45,6 +45,8 @@ def _multiply_in_turn(x: Tensor, weights: Tensor, experts: Tensor, outputs: int)
     used_experts, counts = experts.unique_consecutive(return_counts=True)
     if weights.dim() == 3 and weights.is_floating_point():  # neither packed nor quantized: cut off the padding
         weights = weights[:, :outputs]
+    if weights.dim() == 5:  # packed: [stripes, experts, ...]
+        weights = weights.transpose(0, 1)
     pieces = zip(x.split(counts.tolist()), used_experts.tolist(), strict=True)
     return torch.cat([linear(rows, Linear(weights[expert], None, outputs)) for rows, expert in pieces])
 

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnirun import machine
-from omnirun.kernels.quantized import PANEL, group_bytes
+from omnirun.kernels.quantized import PANEL, bits_of
 
+STRIPES = 4
 _HUGE_PAGE = 2 << 20
 
 
@@ -20,14 +21,21 @@ class Format(enum.IntEnum):
 
     FLOAT32 = 0
     # Float32 values whose lower 16 bits are all zero, as those from a bfloat16 checkpoint are. Only the upper halves
-    # are kept, as int16. That halves the bytes to read, and changes no bit of a result.
+    # are kept. That halves the bytes to read, and changes no bit of a result.
     UPPER_HALVES = 1
     BFLOAT16 = 2  # unlike the above, it lets the inputs be rounded to bfloat16 too
     INT8 = 3
     INT4 = 4
 
 
-_UNQUANTIZED = {torch.float32: Format.FLOAT32, torch.int16: Format.UPPER_HALVES, torch.bfloat16: Format.BFLOAT16}
+# A packed weight is only bytes to PyTorch, so its dtype is free to tell its format.
+_FORMATS = {
+    torch.float32: Format.FLOAT32,
+    torch.int16: Format.UPPER_HALVES,
+    torch.bfloat16: Format.BFLOAT16,
+    torch.int8: Format.INT8,
+    torch.uint8: Format.INT4,
+}
 
 
 def is_packed(weight: Tensor) -> bool:
@@ -35,9 +43,16 @@ def is_packed(weight: Tensor) -> bool:
 
 
 def format_of(packed: Tensor) -> int:
-    if packed.dtype != torch.uint8:
-        return int(_UNQUANTIZED[packed.dtype])
-    return int(Format.INT4 if packed.shape[2] * packed.shape[3] == group_bytes(4) else Format.INT8)
+    return int(_FORMATS[packed.dtype])
+
+
+def _stripe_quantized(weight: Tensor) -> Tensor:
+    """[panels, groups, bytes] -> [STRIPES, panels, lines, 64]. In each stripe, a panel starts with its scales."""
+    panels, groups, _ = weight.shape
+    scales = F.pad(weight[..., : 2 * PANEL], (0, 0, 0, -groups % STRIPES)).view(panels, -1, STRIPES, 2 * PANEL)
+    steps = weight[..., 2 * PANEL :].reshape(panels, -1, STRIPES, 4 * PANEL)
+    striped = torch.cat([piece.permute(2, 0, 1, 3).flatten(2) for piece in (scales, steps)], 2)
+    return striped.unflatten(2, (-1, 64)).view(torch.int8 if bits_of(weight) == 8 else torch.uint8)
 
 
 class Packer:
@@ -47,18 +62,18 @@ class Packer:
         self._free = memoryview(b"")  # the unused end of the current slab
 
     def pack(self, weight: Tensor) -> Tensor:
-        """[outputs, inputs] -> [panels, words, PANEL, values per word], where a word is four bytes."""
-        if weight.dtype == torch.uint8:  # A quantized weight is in order already. Four dimensions mark it as packed.
-            return self.place(weight).view(*weight.shape[:2], -1, 64)
+        """A weight [outputs, inputs], or a quantized one -> [STRIPES, panels, ...]. cpu/formats.h describes that."""
+        if weight.dtype == torch.uint8:
+            return self.place(_stripe_quantized(weight))
         if weight.dtype == torch.float32 and (weight == (upper_halves := weight.bfloat16())).all():
             weight = upper_halves.view(torch.int16)
         outputs, inputs = weight.shape
-        values_per_word = 4 // weight.element_size()
-        if outputs % PANEL or inputs % values_per_word:
-            weight = F.pad(weight, (0, -inputs % values_per_word, 0, -outputs % PANEL))
+        group = STRIPES * 4 // weight.element_size()  # the inputs in one word from each stripe
+        if outputs % PANEL or inputs % group:
+            weight = F.pad(weight, (0, -inputs % group, 0, -outputs % PANEL))
         words = weight.contiguous().view(torch.int32)
-        words = words.unflatten(0, (-1, PANEL)).transpose(1, 2)  # [panels, words, PANEL]
-        return self.place(words).view(weight.dtype).view(*words.shape, values_per_word)
+        words = words.unflatten(0, (-1, PANEL)).unflatten(2, (-1, STRIPES))  # [panels, PANEL, groups, STRIPES]
+        return self.place(words.permute(3, 0, 2, 1)).view(weight.dtype)
 
     def place(self, tensor: Tensor) -> Tensor:
         """Make a contiguous copy of `tensor`, next to the weights that came before."""

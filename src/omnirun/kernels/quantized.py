@@ -27,9 +27,8 @@ def group_size(bits: int) -> int:
     return 8 * bits
 
 
-def group_bytes(bits: int) -> int:
-    """The size of one group of a panel, with its scales."""
-    return PANEL * (2 + group_size(bits) * bits // 8)
+def bits_of(packed: Tensor) -> int:
+    return 4 if packed.shape[2] == PANEL * (2 + group_size(4) // 2) else 8
 
 
 def quantize(weight: Tensor, bits: int) -> Tensor:
@@ -42,8 +41,7 @@ def unpack(packed: Tensor) -> tuple[Tensor, Tensor]:
     """The signed bytes [padded outputs, groups, group size] and their scales [padded outputs, groups], in float32."""
     scales = packed[..., : 2 * PANEL].contiguous().view(torch.bfloat16)  # [panels, groups, PANEL]
     codes = packed[..., 2 * PANEL :].unflatten(2, (-1, PANEL, 4))  # [panels, groups, runs, PANEL, 4]
-    is_4_bit = codes.shape[2] == 4  # a group has 4 runs at 4 bits, and 16 at 8 bits
-    if is_4_bit:
+    if bits_of(packed) == 4:
         table = torch.tensor(_LEVELS, device=packed.device)
         indices = torch.cat([codes & 15, codes >> 4], 4).int()
         levels = table[indices].float()

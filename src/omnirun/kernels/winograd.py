@@ -13,6 +13,7 @@ import functools
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 TAPS = 7
@@ -36,11 +37,17 @@ def transforms() -> Tensor:
 
 
 def transform_weight(weight: Tensor) -> Tensor:
-    """[outputs, inputs, TAPS] -> [outputs, POINTS * inputs], in float32."""
+    """[outputs, inputs, TAPS] -> [outputs, POINTS * padded(inputs)], in float32."""
     divisors = [np.prod(point - _other_points(row)) for row, point in enumerate(_FINITE_POINTS)]
     weight_transform = torch.from_numpy(_evaluation(TAPS) / np.array([*divisors, 1])[:, None])
     transformed = weight.double() @ weight_transform.T  # [outputs, inputs, POINTS]
-    return transformed.float().transpose(1, 2).flatten(1)
+    inputs = weight.shape[1]
+    return F.pad(transformed.float().transpose(1, 2), (0, padded(inputs) - inputs)).flatten(1)
+
+
+def padded(inputs: int) -> int:
+    """The kernel reads each point's inputs in groups of eight."""
+    return -(-inputs // 8) * 8
 
 
 def _other_points(row: int) -> np.ndarray:

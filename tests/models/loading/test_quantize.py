@@ -95,4 +95,4 @@ def test_a_bfloat16_codec_changes_only_the_low_bits_of_the_audio(speech_engine, 
 def test_the_codec_is_never_quantized():
     model = build("ar_mtp", "bundled:demo_voice", "model.quantize=int8", mode="kernels").loop.input_processor.model
     matrices = model.backbone.weights[0].qkv, model.speech.mtp.heads[0], model.speech.codec._entry._merge
-    assert [matrix.weight.dtype for matrix in matrices] == [torch.uint8, torch.uint8, torch.float32]
+    assert [matrix.weight.dtype for matrix in matrices] == [torch.int8, torch.int8, torch.float32]

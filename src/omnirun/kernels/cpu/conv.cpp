@@ -8,6 +8,9 @@ namespace {
 constexpr int TAPS = 7, STEPS = 4, POINTS = TAPS + STEPS - 1;  // of Winograd's F(4, 7)
 static_assert(POINTS <= MAX_SLICES);
 
+// The channels of each point are padded to whole groups of any unquantized format.
+constexpr int64_t padded(int64_t channels) { return divide_up(channels, 8) * 8; }
+
 // sin(x)^2, to about 2e-7, in a form that compilers vectorize.
 inline float sine_squared(float x) {
   const float turns = std::nearbyint(x * 0.318309886f);
@@ -114,15 +117,14 @@ struct Winograd {
   }
 
   void convolve(Worker& worker, const Signal& signal, const Matrix& matrix, const Output& output) const {
-    const int64_t channels = signal.channels;
+    const int64_t channels = padded(signal.channels);
     const auto make_row = [&](int64_t tile, float* to) {
       const auto [first, end] = locate(tile);
       const int64_t sequence = (end - 1) / signal.time;
       for (int64_t point = 0, row = first - signal.tail_length; point < POINTS; point++, row += dilation) {
-        if (row < end)
-          signal.read(sequence, row - sequence * signal.time, to + point * channels);
-        else
-          std::fill_n(to + point * channels, channels, 0.f);
+        float* own = to + point * channels;
+        if (row < end) signal.read(sequence, row - sequence * signal.time, own);
+        std::fill(own + (row < end ? signal.channels : 0), own + channels, 0.f);
       }
       transform_rows<POINTS>(input_transform, to, channels, channels);
     };
@@ -171,11 +173,11 @@ Tensor conv(Tensor x, std::optional<Tensor> frequency, std::optional<Tensor> gai
   Tensor y = empty({batch, time * stride, outputs}, aoti_torch_dtype_float32());
   const Output output = {data<float>(y), stride * outputs, biases.data(), floats_or_null(residual, y.numel())};
 
-  Matrix matrix = matrix_of(weight, format, output.width, (transforms ? POINTS : taps) * channels);
+  Matrix matrix = matrix_of(weight, format, output.width, transforms ? POINTS * padded(channels) : taps * channels);
   std::optional<Winograd> winograd;
   if (const float* both = floats_or_null(transforms, (POINTS + STEPS) * POINTS)) {
-    STD_TORCH_CHECK(taps == TAPS && frames > 0 && time % frames == 0 && channels % matrix.format->group == 0,
-                    "conv: Winograd's method needs seven taps, whole frames and whole groups of channels");
+    STD_TORCH_CHECK(taps == TAPS && frames > 0 && time % frames == 0 && !matrix.format->scale_bytes,
+                    "conv: Winograd's method needs seven taps, whole frames and unquantized weights");
     winograd = Winograd{both, both + POINTS * POINTS, dilation, time / frames};
     matrix.slices = POINTS;
   }

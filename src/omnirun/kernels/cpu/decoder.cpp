@@ -67,7 +67,9 @@ struct Forward {
     const auto make_row = [&](int64_t row, float* to) { rms_norm(x + row * width, norm, width, eps, to); };
     multiply(worker, matrix, rows, make_row, [&](int64_t row, Sums sums) {
       add_bias(bias, sums);
-      std::copy_n(sums.values, sums.count, projected + row * matrix.outputs + sums.first_output);
+      float* to = projected + row * matrix.outputs + sums.first_output;
+#pragma omp simd
+      for (int64_t i = 0; i < sums.count; i++) to[i] = sums.values[i];
     });
   }
 

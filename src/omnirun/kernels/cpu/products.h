@@ -13,11 +13,14 @@ struct Matrix {
   const char* weights;
   const Format* format;
   int64_t outputs, inputs;
+  int64_t stripe_stride = panels() * panel_bytes();
   int64_t slices = 1;  // The inputs are cut into this many equal slices, and each slice gets sums of its own.
 
   int64_t panels() const { return divide_up(outputs, PANEL); }
   int64_t groups() const { return divide_up(inputs, format->group); }
-  int64_t panel_bytes() const { return groups() * format->weight_bytes; }
+  int64_t panel_bytes() const {  // in one stripe
+    return groups() * format->weight_bytes + divide_up(groups(), STRIPES) * format->scale_bytes;
+  }
   // Prepared rows lie an odd number of cache lines apart, so that they do not push each other out of the L1 cache.
   int64_t row_stride() const { return (divide_up(groups() * format->input_bytes, 64) | 1) * 64; }
   // What `multiply` needs of the team's scratch memory.
@@ -35,27 +38,26 @@ struct Sums {
 inline void multiply_block(const Matrix& matrix, const char* inputs, int64_t rows, int64_t panel,
                            float (*totals)[PANEL]) {
   const Format& format = *matrix.format;
-  const int64_t groups = matrix.groups() / matrix.slices, slice_bytes = groups * format.weight_bytes;
+  const int64_t groups = matrix.groups() / matrix.slices;
   const int64_t tiles = divide_up(rows, format.tile_rows), stride = matrix.row_stride();
   const char* weights = matrix.weights + panel * matrix.panel_bytes();
   std::memset(totals, 0, matrix.slices * rows * sizeof *totals);
   for (int64_t slice = 0; slice < matrix.slices; slice++) {
     for (int64_t tile = 0; tile < tiles; tile++) {
-      // Several tiles share the fetching of the next slice, so that memory is busy during all their arithmetic.
-      const char* ahead = weights + (tiles == 1 ? 4096 : slice_bytes + tile * slice_bytes / tiles);
       const Piece own(rows, tiles, tile);
-      format.multiply({inputs + own.first * stride, stride, own.size, weights, groups, totals + own.first,
-                       Prefetcher{ahead, divide_up(32, tiles)}});
+      format.multiply(
+          {inputs + own.first * stride, stride, own.size, weights, matrix.stripe_stride, groups, totals + own.first});
     }
     inputs += groups * format.input_bytes;
-    weights += slice_bytes;
+    weights += groups * format.weight_bytes;
     totals += rows;
   }
 }
 
 // Lets a thread fetch its first panel of a product with few rows, while it waits in the phases before that product.
 inline void expect(Worker& worker, const Matrix& matrix) {
-  worker.expect(matrix.weights + Piece(matrix.panels(), worker.threads, worker.index).first * matrix.panel_bytes());
+  const int64_t panel = Piece(matrix.panels(), worker.threads, worker.index).first;
+  worker.expect(matrix.weights + panel * matrix.panel_bytes(), matrix.stripe_stride);
 }
 
 template <class MakeRow>

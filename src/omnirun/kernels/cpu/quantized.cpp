@@ -1,4 +1,4 @@
-// Products with 8-bit and 4-bit weights, in integer arithmetic. quantized.py gives the layout.
+// Products with 8-bit and 4-bit weights, in integer arithmetic. quantized.py describes the rounding.
 
 #include "formats.h"
 
@@ -133,44 +133,55 @@ void round_inputs(const float* __restrict row, int64_t groups, char* __restrict 
   }
 }
 
+constexpr int SCALE_BYTES = PANEL * sizeof(BFloat);
 template <class Kind>
-constexpr int GROUP_BYTES = PANEL * (sizeof(BFloat) + 4 * Kind::GROUP / Kind::STEP);
+constexpr int WEIGHT_BYTES = Kind::GROUP / Kind::STEP / STRIPES * STEP_BYTES;
 
 template <class Kind, int ROWS = Kind::TILE_ROWS>
-void multiply_tile(const Tile& tile) {
+void multiply_tile(const Tile& given) {
   if constexpr (ROWS > 1) {
-    if (tile.rows < ROWS) return multiply_tile<Kind, ROWS - 1>(tile);
+    if (given.rows < ROWS) return multiply_tile<Kind, ROWS - 1>(given);
   }
+  const Tile tile = given;  // a copy can stay in registers
   constexpr int WIDTH = tile_width(ROWS + Kind::PARTS - 1, 2 * Kind::PARTS);
-  Prefetcher prefetcher = tile.prefetcher;
-  for (int64_t group = 0; group < tile.groups; group++) {
-    const auto inputs = [group, first = tile.inputs, stride = tile.stride](int row) -> const Rounded<Kind>& {
-      return reinterpret_cast<const Rounded<Kind>*>(first + row * stride)[group];
+  const char* steps = tile.weights + divide_up(tile.groups, STRIPES) * SCALE_BYTES;
+  for (int64_t group = 0; group < tile.groups; group++, steps += WEIGHT_BYTES<Kind>) {
+    const auto inputs = [&](int row) -> const Rounded<Kind>& {
+      return reinterpret_cast<const Rounded<Kind>*>(tile.inputs + row * tile.stride)[group];
     };
-    const BFloat* scales = reinterpret_cast<const BFloat*>(tile.weights + group * GROUP_BYTES<Kind>);
-    prefetcher.after_reading<PANEL * sizeof(BFloat)>();
+    const char* scales = tile.weights + group % STRIPES * tile.stripe_stride + group / STRIPES * SCALE_BYTES;
 #pragma GCC unroll 1
     for (int column = 0; column < PANEL; column += WIDTH * LANES) {
-      const uint32_t* words = reinterpret_cast<const uint32_t*>(scales + PANEL) + column;
       Ints sums[ROWS][WIDTH];
 #pragma GCC unroll 12
       for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 8
         for (int v = 0; v < WIDTH; v++) sums[r][v] = Ints{} + inputs(r).start;
-#pragma GCC unroll 1
-      for (int k = 0; k < Kind::GROUP; k += Kind::STEP, words += PANEL) {
-        prefetcher.after_reading<WIDTH * sizeof(Words)>();
+      const auto add_step = [&](int turn, int stripe) __attribute__((always_inline)) {
+        const char* words = steps + stripe * tile.stripe_stride + turn * STEP_BYTES + 4 * column;
+        const int k = (turn * STRIPES + stripe) * Kind::STEP;
+        fetch_ahead<WIDTH * sizeof(Words)>(words);
         Words parts[WIDTH][Kind::PARTS];
 #pragma GCC unroll 8
-        for (int v = 0; v < WIDTH; v++) Kind::unpack(load<Words>(words + v * LANES), parts[v]);
+        for (int v = 0; v < WIDTH; v++) Kind::unpack(load<Words>(words + v * sizeof(Words)), parts[v]);
 #pragma GCC unroll 12
         for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 8
           for (int v = 0; v < WIDTH; v++) sums[r][v] = Kind::add(sums[r][v], parts[v], inputs(r).levels + k);
+      };
+#pragma GCC unroll 1
+      for (int turn = 0; turn < WEIGHT_BYTES<Kind> / STEP_BYTES; turn++) {
+        if constexpr (ROWS == 1) {
+#pragma GCC unroll 4
+          for (int stripe = 0; stripe < STRIPES; stripe++) add_step(turn, stripe);
+        } else {  // unrolled, this would need more registers than there are
+#pragma GCC unroll 1
+          for (int stripe = 0; stripe < STRIPES; stripe++) add_step(turn, stripe);
+        }
       }
 #pragma GCC unroll 8
       for (int v = 0; v < WIDTH; v++) {
-        const Floats weight_scales = load_floats(scales + column + v * LANES);
+        const Floats weight_scales = load_floats(reinterpret_cast<const BFloat*>(scales) + column + v * LANES);
 #pragma GCC unroll 12
         for (int r = 0; r < ROWS; r++) {
           float* total = tile.totals[r] + column + v * LANES;
@@ -183,7 +194,7 @@ void multiply_tile(const Tile& tile) {
 }
 
 template <class Kind>
-constexpr Format FORMAT = {Kind::GROUP,     GROUP_BYTES<Kind>,  sizeof(Rounded<Kind>),
+constexpr Format FORMAT = {Kind::GROUP,     WEIGHT_BYTES<Kind>, SCALE_BYTES,        sizeof(Rounded<Kind>),
                            Kind::TILE_ROWS, round_inputs<Kind>, multiply_tile<Kind>};
 
 }  // namespace

@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-#include "vectors.h"
+#include "formats.h"
 
 // Piece `index` of `count` nearly equal pieces of the numbers from 0 to `total` - 1.
 struct Piece {
@@ -55,19 +55,20 @@ class Worker {
     phase++;
   }
 
-  // Names the memory that this thread will read next. It fetches the start of that whenever it has to wait.
-  void expect(const char* bytes) {
-    if (bytes == expected) return;
-    expected = bytes;
+  // Names the weights that this thread will read next. It fetches the start of those whenever it has to wait.
+  void expect(const char* weights, int64_t stride) {
+    if (weights == expected) return;
+    expected = weights;
+    stripe_stride = stride;
     fetched = 0;
   }
 
  private:
-  static constexpr int64_t MOST_FETCHED = 128 << 10;  // well within the L2 cache
-  static constexpr int64_t SPINS = 4096;              // after these, a waiting thread offers its core to others
+  static constexpr int64_t MOST_FETCHED = 32 << 10;  // of each stripe: well within the L2 cache
+  static constexpr int64_t SPINS = 4096;             // after these, a waiting thread offers its core to others
 
   Team& team;
-  int64_t phase = 0, fetched = 0;
+  int64_t phase = 0, fetched = 0, stripe_stride = 0;
   const char* expected = nullptr;
 
   std::atomic<int64_t>& taken(int64_t owner) { return team.taken[2 * owner + phase % 2].value; }
@@ -76,7 +77,9 @@ class Worker {
     team.arrivals.value++;
     for (int64_t spins = 0; team.arrivals.value < phase * threads; spins++) {
       if (expected && fetched < MOST_FETCHED) {
-        for (int line = 0; line < 4; line++, fetched += 64) __builtin_prefetch(expected + fetched, 0, 2);
+        for (int stripe = 0; stripe < STRIPES; stripe++)
+          __builtin_prefetch(expected + stripe * stripe_stride + fetched, 0, 2);
+        fetched += 64;
       } else if (spins < SPINS) {
 #if defined(__x86_64__)
         __builtin_ia32_pause();

@@ -111,12 +111,12 @@ def load_long_conv(reader: Reader, outputs: int, inputs: int, dilation: int, sna
 
     Arithmetic then costs more than reading the weights, so the CPU kernel trades larger weights for fewer products.
     """
-    if not reader.backend.kernels.fuses or inputs % 2:  # the kernel may read two inputs at a time
+    if not reader.backend.kernels.fuses:
         return load_conv(reader, outputs, inputs, winograd.TAPS, dilation, snake)
     stored = reader.stored("conv.weight", outputs, inputs, winograd.TAPS)
     # The transforms magnify rounding errors tenfold, which only float32 can afford.
     exact = attrs.evolve(reader, backend=attrs.evolve(reader.backend, matrix_dtype=None, quantizer=None))
-    shape = outputs, winograd.POINTS * inputs
+    shape = outputs, winograd.POINTS * winograd.padded(inputs)
     product = exact.layer("conv", shape, lambda: winograd.transform_weight(stored), None, winograd.TAPS, dilation)
     return Conv(snake, product, reader.tensor("conv.bias", outputs), inputs, winograd=True)
 

@@ -11,6 +11,7 @@ from omnirun.checking import Count, Positive
 from omnirun.errors import ConfigError
 from omnirun.kernels import MixtureShape, Op
 from omnirun.kernels.linear import Linear, linear
+from omnirun.kernels.packing import is_packed
 from omnirun.kernels.quantized import PANEL
 from omnirun.models.loading.weights import Reader
 
@@ -36,8 +37,8 @@ class MLP(NamedTuple):
 
 class Mixture(NamedTuple):
     router: Linear
-    gate_up: Tensor  # [experts, ...]: each expert's weight as `linear` reads it, with outputs padded to whole panels
-    down: Tensor  # [experts, ...], likewise
+    gate_up: Tensor  # the weights of all experts, as `mix` in kernels/experts.py takes them
+    down: Tensor
     inner: int  # an expert's intermediate size
     top_k: int  # the number of experts that each row uses
     normalize: bool  # whether the routing weights of those experts are scaled to add up to one
@@ -78,7 +79,7 @@ def load_mixture(spec: MixtureSpec, reader: Reader, width: int, *, shares: bool)
         )
 
     def stacked(fused: str, outputs: dict[str, int], inputs: int) -> Tensor:
-        """One matrix of all experts, [experts, ...]. It is stored as one `fused` tensor, or as each one's `outputs`."""
+        """One matrix of all experts. It is stored as one `fused` tensor, or as each one's `outputs`."""
         rows = sum(outputs.values())
         padding = -rows % PANEL  # so that no panel holds outputs of two experts
         if f"{reader.prefix}experts.{fused}" in reader.weights:  # as transformers holds them in memory
@@ -94,7 +95,7 @@ def load_mixture(spec: MixtureSpec, reader: Reader, width: int, *, shares: bool)
             return F.pad(weights, (0, 0, 0, padding)).flatten(0, 1)
 
         layer = reader.layer(fused, (count * (rows + padding), inputs), stack, tolerant=True)
-        return torch.unflatten(layer.weight, 0, (count, -1))
+        return torch.unflatten(layer.weight, 1 if is_packed(layer.weight) else 0, (count, -1))
 
     # The gates are never quantized, because rounding would change which experts are chosen.
     unquantized = attrs.evolve(reader, backend=attrs.evolve(reader.backend, quantizer=None))

@@ -109,14 +109,14 @@ class _BucketedUnit:
         self._padding = padding
         self._counts = counts
         self._buffers = [row.new_empty(buckets[-1], *row.shape).copy_(row) for row in padding]
+        self._views: dict[int, list[Tensor]] = {}
         self._used_rows = 0  # the buffers hold padding from this row on
         # (bucket, size) -> the graph's replay function, and the tensors that it writes its outputs to
         self._graphs: dict[tuple[int, int], tuple[Callable[[], None], list[Tensor]]] = {}
 
     def bind(self, rows: int, size: int) -> Run:
         """A function that runs the unit on the first `rows` rows of the buffers."""
-        inputs = [buffer[:rows] for buffer in self._buffers]
-        return functools.partial(self._unit, size, *inputs)
+        return functools.partial(self._unit, size, *self._first_rows(rows))
 
     def capture(self, record: Callable[[Callable[[], None]], Callable[[], None]]) -> None:
         """Record the largest graph first, so that the smaller ones fit in memory that the pool already has.
@@ -159,11 +159,17 @@ class _BucketedUnit:
         rows = len(inputs[0])
         dirty_rows = max(self._used_rows, rows)
         self._used_rows = dirty_rows  # set before the copies, in case Ctrl-C interrupts them
-        for buffer, padding, values in zip(self._buffers, self._padding, inputs, strict=True):
-            buffer[:rows] = values
-            if dirty_rows > rows:
+        torch._foreach_copy_(self._first_rows(rows), list(inputs))
+        if dirty_rows > rows:
+            for buffer, padding in zip(self._buffers, self._padding, strict=True):
                 buffer[rows:dirty_rows] = padding
         self._used_rows = rows
+
+    def _first_rows(self, rows: int) -> list[Tensor]:
+        """Views of the buffers. They are kept, because making them anew would be a visible part of a small step."""
+        if rows not in self._views:
+            self._views[rows] = [buffer[:rows] for buffer in self._buffers]
+        return self._views[rows]
 
 
 def _run_into(outputs: list[Tensor], run: Run) -> None:
