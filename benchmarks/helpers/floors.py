@@ -12,7 +12,10 @@ TALKERS = {
     "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice": (28 * 2048 * (4096 + 2048), 28 * 3 * 2048 * 6144, 3072 * 2048),
 }
 MTP_PASS = 5 * 1024 * (4096 + 2048), 5 * 3 * 1024 * 3072, 2048 * 1024
-CODEC_WEIGHTS, CODEC_PRODUCTS = 114e6, 2.5e9  # the second for each frame
+# The codec's weights, and its products for each frame. On a CPU, Winograd's method does most of its seven-tap
+# convolutions in float32, with 10 weights for every 7 and 10 products for every 28.
+CODEC_WEIGHTS, CODEC_PRODUCTS = 114e6, 2.5e9
+SEVEN_TAP_WEIGHTS, SEVEN_TAP_PRODUCTS = 16.4e6, 1.76e9
 TALKER_PROMPT_ROWS = 10  # beside the text
 
 

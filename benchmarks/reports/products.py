@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.helpers import ceilings
+from omnirun.kernels.packing import format_of
 from omnirun.kernels.quantized import quantize
 from omnirun.runner.compile.compiler import CompileConfig, Compiler
 
@@ -20,11 +21,10 @@ pack = Compiler(CompileConfig(mode="eager"), torch.device("cpu")).kernels(torch.
 
 
 def ours(weight: Tensor, stored: Tensor) -> Product:
-    packed, outputs, ops = pack(stored, 1), len(weight), torch.ops.omnirun
-    op, rest = (
-        (ops.quantized_linear_cpu.default, ()) if stored.dtype == torch.uint8 else (ops.linear_cpu.default, (1, 1))
-    )
-    return lambda x: op(x, packed, outputs, *rest)
+    packed = pack(stored)
+    arguments = packed, format_of(packed), len(weight), 1, 1
+    op = torch.ops.omnirun.linear_cpu.default
+    return lambda x: op(x, *arguments)
 
 
 def onednn_bfloat16(weight: Tensor) -> Product:
@@ -55,7 +55,8 @@ def pytorch_int4(weight: Tensor) -> Product:
 
 
 KERNELS: dict[tuple[str, str], Callable[[Tensor], Product]] = {
-    ("float32", "omnirun"): lambda weight: ours(weight, weight.float()),
+    # Dividing fills the lower bits, which the kernel would otherwise not have to read.
+    ("float32", "omnirun"): lambda weight: ours(weight, weight.float() / 3),
     ("bfloat16", "omnirun"): lambda weight: ours(weight, weight),
     ("int8", "omnirun"): lambda weight: ours(weight, quantize(weight, 8)),
     ("int4", "omnirun"): lambda weight: ours(weight, quantize(weight, 4)),

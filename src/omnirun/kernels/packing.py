@@ -47,11 +47,17 @@ def format_of(packed: Tensor) -> int:
 
 
 def _stripe_quantized(weight: Tensor) -> Tensor:
-    """[panels, groups, bytes] -> [STRIPES, panels, lines, 64]. In each stripe, a panel starts with its scales."""
-    panels, groups, _ = weight.shape
-    scales = F.pad(weight[..., : 2 * PANEL], (0, 0, 0, -groups % STRIPES)).view(panels, -1, STRIPES, 2 * PANEL)
-    steps = weight[..., 2 * PANEL :].reshape(panels, -1, STRIPES, 4 * PANEL)
-    striped = torch.cat([piece.permute(2, 0, 1, 3).flatten(2) for piece in (scales, steps)], 2)
+    """[panels, groups, bytes] -> [STRIPES, panels, lines, 64].
+
+    The groups are taken STRIPES at a time. Each stripe gets the scales of one of them, and then its steps of all.
+    """
+    missing_groups = -weight.shape[1] % STRIPES
+    rounds = F.pad(weight, (0, 0, 0, missing_groups)).unflatten(1, (-1, STRIPES))  # [panels, rounds, groups, bytes]
+    scales = rounds[..., : 2 * PANEL].permute(2, 0, 1, 3)  # [STRIPES, panels, rounds, bytes]
+    steps = rounds[..., 2 * PANEL :].unflatten(3, (-1, STRIPES, 4 * PANEL))
+    steps = steps.permute(4, 0, 1, 2, 3, 5).flatten(4)  # [STRIPES, panels, rounds, groups, bytes]
+    striped = torch.cat([scales, steps.flatten(3)], 3).flatten(2)
+    striped = striped[..., : striped.shape[2] - missing_groups * steps.shape[4]]
     return striped.unflatten(2, (-1, 64)).view(torch.int8 if bits_of(weight) == 8 else torch.uint8)
 
 

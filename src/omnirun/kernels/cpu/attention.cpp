@@ -52,37 +52,50 @@ inline void softmax(float* scores, int64_t count, int64_t padded, float scale) {
   for (int64_t i = 0; i < padded; i++) scores[i] *= share;
 }
 
-// Attention for HEADS query heads that share the `count` keys and values at `offsets`. The last offset must be
-// repeated up to `padded`.
+template <class T>
+inline void prefetch(const T* values, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(values + i, 0, 2);
+}
+
+// The keys and values that some query heads of one row attend to.
+template <class T>
+struct Context {
+  const T *keys, *values;
+  const int64_t* offsets;  // of `count` positions. The last is repeated up to `padded`, a multiple of LANES.
+  int64_t count, padded, dim;
+  const T* next_keys;  // those of the next KV head, at the same offsets
+};
+
+// Attention for HEADS query heads that share a context.
+//
+// Memory stays busy throughout: the values are fetched while the keys are scored, and the next head's keys after that.
 template <class T, int HEADS, int DIM = 0>
-void attend_heads(const T* queries, const T* keys, const T* values, const int64_t* offsets, int64_t count,
-                  int64_t padded, int64_t any_dim, float* scores, T* out) {
+void attend_heads(const T* queries, const Context<T>& context, float* scores, T* out) {
+  const auto [keys, values, offsets, count, padded, any_dim, next_keys] = context;
   if constexpr (!DIM) {  // the usual sizes are unrolled
     if (any_dim == 64 || any_dim == 128)
-      return (any_dim == 64 ? attend_heads<T, HEADS, 64> : attend_heads<T, HEADS, 128>)(
-          queries, keys, values, offsets, count, padded, any_dim, scores, out);
+      return (any_dim == 64 ? attend_heads<T, HEADS, 64> : attend_heads<T, HEADS, 128>)(queries, context, scores, out);
   }
   const int64_t dim = DIM ? DIM : any_dim;
-  for (int64_t i = 0; i < padded; i += LANES) {
-    for (int64_t ahead = i; ahead < i + LANES; ahead++)
-      for (int64_t d = 0; d < dim; d += 64 / sizeof(T)) {
-        __builtin_prefetch(keys + offsets[std::min(ahead + LANES, padded - 1)] + d, 0, 2);
-        __builtin_prefetch(values + offsets[ahead] + d, 0, 2);
-      }
+  for (int64_t i = 0; i < padded; i += LANES)
 #pragma GCC unroll 1
-    for (int head = 0; head < HEADS; head++)
+    for (int head = 0; head < HEADS; head++) {
+      for (int64_t own = i + head * LANES / HEADS; own < i + (head + 1) * LANES / HEADS; own++)
+        prefetch(values + offsets[own], dim);
       store_floats(scores + head * padded + i, score<LANES>(queries + head * dim, keys, offsets + i, dim));
-  }
+    }
   for (int head = 0; head < HEADS; head++) softmax(scores + head * padded, count, padded, 1 / std::sqrt(float(dim)));
   for (int64_t d = 0; d < dim; d += CHUNK) {
     Floats sums[HEADS][CHUNK / LANES] = {};
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < count; i++) {
+      prefetch(next_keys + offsets[i] + d, CHUNK);
 #pragma GCC unroll 4
       for (int v = 0; v < CHUNK / LANES; v++) {
         const Floats value = load_floats(values + offsets[i] + d + v * LANES);
 #pragma GCC unroll 4
         for (int head = 0; head < HEADS; head++) sums[head][v] += scores[head * padded + i] * value;
       }
+    }
     for (int head = 0; head < HEADS; head++)
       for (int v = 0; v < CHUNK / LANES; v++) store_floats(out + head * dim + d + v * LANES, sums[head][v]);
   }
@@ -90,8 +103,9 @@ void attend_heads(const T* queries, const T* keys, const T* values, const int64_
 
 // Attention for one query head. This is the fallback for a head size that is not a multiple of CHUNK.
 template <class T>
-void attend_plainly(const T* query, const T* keys, const T* values, const int64_t* offsets, int64_t count,
-                    int64_t padded, int64_t dim, float* scores, T* out) {
+void attend_plainly(const T* query, const Context<T>& context, float* scores, T* out) {
+  const T *keys = context.keys, *values = context.values;
+  const int64_t *offsets = context.offsets, count = context.count, padded = context.padded, dim = context.dim;
   for (int64_t i = 0; i < count; i++) {
     float sum = 0;
 #pragma omp simd reduction(+ : sum)
@@ -116,10 +130,15 @@ void attend(Worker& worker, const PagedCache<T>& cache, const T* queries, int64_
   constexpr std::array KERNELS = {attend_plainly<T>, attend_heads<T, 1>, attend_heads<T, 2>, attend_heads<T, 3>,
                                   attend_heads<T, 4>};
   const auto kernel = KERNELS[dim % CHUNK ? 0 : together];
-  worker.share(heads / together * rows, [&](int64_t job) {
+  // The rows of a prompt read the same keys, so they take each head in turn. Decodes take each row in turn, whose
+  // heads lie next to each other. Prompts come last in a batch.
+  const bool has_prompt = rows > 1 && cache.slots[rows - 1] == cache.slots[rows - 2];
+  const int64_t row_jobs = heads / together;
+  worker.share(row_jobs * rows, [&](int64_t job) {
     thread_local std::vector<int64_t> offset_storage;
     thread_local std::vector<float> scores;
-    const int64_t row = job % rows, head = job / rows * together;
+    const int64_t row = has_prompt ? job % rows : job / row_jobs;
+    const int64_t head = (has_prompt ? job / rows : job % row_jobs) * together;
     const int64_t end = cache.positions[row] + 1, first = window ? std::max<int64_t>(0, end - window) : 0;
     const int64_t count = end - first, padded = divide_up(count, LANES) * LANES;
     offset_storage.resize(padded);
@@ -132,7 +151,8 @@ void attend(Worker& worker, const PagedCache<T>& cache, const T* queries, int64_
     }
     std::fill(offsets + count, offsets + padded, offsets[count - 1]);
     const int64_t own = (row * heads + head) * dim;
-    kernel(queries + own, cache.keys, cache.values, offsets, count, padded, dim, scores.data(), out + own);
+    const Context<T> context = {cache.keys, cache.values, offsets, count, padded, dim, cache.keys + block_size * dim};
+    kernel(queries + own, context, scores.data(), out + own);
   });
 }
 

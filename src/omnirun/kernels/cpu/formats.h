@@ -39,7 +39,7 @@ constexpr int tile_width(int rows, int other_registers) {
 struct Format {
   int64_t group;         // the inputs in a group. A row is padded with zeros to whole groups.
   int64_t weight_bytes;  // of one group of a panel, in one stripe
-  int64_t scale_bytes;   // of one group of a panel. They too are dealt out to the stripes, and come before the steps.
+  int64_t scale_bytes;   // of one group of a panel. They are dealt out too, and come before every fourth group.
   int64_t input_bytes;   // of one group of a prepared row
   int64_t tile_rows;     // the most rows in a tile
   // Converts a row of inputs to what `multiply` reads. It is null if that is float32.

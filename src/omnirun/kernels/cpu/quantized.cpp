@@ -144,12 +144,16 @@ void multiply_tile(const Tile& given) {
   }
   const Tile tile = given;  // a copy can stay in registers
   constexpr int WIDTH = tile_width(ROWS + Kind::PARTS - 1, 2 * Kind::PARTS);
-  const char* steps = tile.weights + divide_up(tile.groups, STRIPES) * SCALE_BYTES;
-  for (int64_t group = 0; group < tile.groups; group++, steps += WEIGHT_BYTES<Kind>) {
+  const char *steps = tile.weights, *scales = nullptr;
+  for (int64_t group = 0; group < tile.groups; group++, steps += WEIGHT_BYTES<Kind>, scales += tile.stripe_stride) {
     const auto inputs = [&](int row) -> const Rounded<Kind>& {
       return reinterpret_cast<const Rounded<Kind>*>(tile.inputs + row * tile.stride)[group];
     };
-    const char* scales = tile.weights + group % STRIPES * tile.stripe_stride + group / STRIPES * SCALE_BYTES;
+    if (group % STRIPES == 0) {  // here each stripe has the scales of one of the next groups
+      scales = steps;
+      steps += SCALE_BYTES;
+      for (int stripe = 0; stripe < STRIPES; stripe++) fetch_ahead<SCALE_BYTES>(scales + stripe * tile.stripe_stride);
+    }
 #pragma GCC unroll 1
     for (int column = 0; column < PANEL; column += WIDTH * LANES) {
       Ints sums[ROWS][WIDTH];

@@ -37,7 +37,9 @@ class LoadContext:
 
 
 def codec_matrix_dtype(config: ModelConfig, backend: Backend) -> torch.dtype:
-    narrow = config.codec_dtype == "bfloat16" or (config.codec_dtype == "auto" and backend.dtype == torch.bfloat16)
+    # The CPU kernels read bfloat16 quickly on any processor, so there a quantized model's codec takes it too.
+    suits = backend.dtype == torch.bfloat16 or (backend.quantizer is not None and backend.kernels.fuses)
+    narrow = config.codec_dtype == "bfloat16" or (config.codec_dtype == "auto" and suits)
     return torch.bfloat16 if narrow else torch.float32
 
 

@@ -1,9 +1,8 @@
 """Completes a frame: from codebook zero and the talker's hidden state, one short pass for each other codebook."""
 
-import functools
 import itertools
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +19,27 @@ from omnirun.runner.parts.sampler import DRAWS_PER_POSITION, DrawConfig, DrawSta
 PerRequest = Annotated[Tensor, "requests"]
 
 
+class _Pass(NamedTuple):
+    """What the pass that draws one codebook needs for any batch. A compiled call checks such a tuple only once."""
+
+    projection: Linear | None
+    stack: Stack | FusedStack
+    cache: tuple[LayerCache, ...]
+    tables: Tables
+    head: Linear
+    state: DrawState
+    draw: Callable[..., Tensor]
+    embeddings: Tensor
+
+
+class _Layout(NamedTuple):
+    """The rows of one pass, for one batch size."""
+
+    positions: Rows  # within the frame
+    last_rows: PerRequest
+    groups: Groups
+
+
 class CodePredictorHead:
     """The default MTPHead, which runs the model's MTPWeights.
 
@@ -33,85 +53,63 @@ class CodePredictorHead:
         speech = context.model.speech
         if speech is None or speech.mtp is None:
             raise ConfigError("this model has no weights for an MTP head. Give your own in runner.mtp_head._target_.")
+        weights = speech.mtp
         self._config = config
-        self._weights = speech.mtp
+        self._decoder = weights.decoder  # a FusedStack holds only the addresses of its weights
+        self._first_embeddings = weights.embeddings[0]
         self._state = DrawState.new(context)
-        self._draw = context.backend.kernels.draw(speech.mtp.heads[0].outputs)
         self._run_pass = context.backend.compile(_run_pass)
 
         # Each slot has one block of KV, which the next frame overwrites.
-        codebooks = len(speech.mtp.embeddings)
-        self._cache = tuple(itertools.chain(*speech.mtp.decoder.new_cache(context.num_slots, codebooks)))
-        self._tables = torch.arange(context.num_slots, device=context.device)[:, None]
+        codebooks = len(weights.embeddings)
+        cache = tuple(itertools.chain(*weights.decoder.new_cache(context.num_slots, codebooks)))
+        tables = torch.arange(context.num_slots, device=context.device)[:, None]
+        draw = context.backend.kernels.draw(weights.heads[0].outputs)
+        self._passes = [
+            _Pass(weights.projection, weights.decoder.stack, cache, tables, head, self._state, draw, embeddings)
+            for head, embeddings in zip(weights.heads, weights.embeddings[1:], strict=True)
+        ]
 
         # The indices of every pass, for the largest batch. They are made once, and sliced.
         self._rows = torch.arange(context.max_batch, device=context.device)
         self._second_rows = 2 * self._rows + 1
-        self._frame_positions = [torch.full_like(self._rows, book) for book in range(codebooks)]
-        self._frame_positions[1] = torch.arange(2 * context.max_batch, device=context.device) % 2
+        self._positions = [torch.full_like(self._rows, book) for book in range(codebooks)]
+        self._positions[1] = torch.arange(2 * context.max_batch, device=context.device) % 2
+        self._layouts: dict[int, list[_Layout]] = {}  # by batch size
 
     def admit(self, slot: int, request: PreparedRequest) -> None:
-        vocab_size = self._weights.heads[0].outputs
+        vocab_size = self._passes[0].head.outputs
         self._state.set(slot, request.sampling.mtp, request.sampling.seed, vocab_size, self._config)
 
     def __call__(self, hidden: Tensor, first: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """`first` is the sampler's code for each request."""
-        weights = self._weights
         batch = len(slots)
-        groups = _groups(batch, len(self._frame_positions))
-        rows = self._rows[:batch]
-        x = torch.stack([hidden, weights.embeddings[0][first]], 1).flatten(0, 1)  # [2 * batch, width]
+        if batch not in self._layouts:
+            self._layouts[batch] = [self._layout(batch, book) for book in range(1, len(self._positions))]
+        x = torch.stack([hidden, self._first_embeddings[first]], 1).flatten(0, 1)  # [2 * batch, width]
+        row_slots = slots.repeat_interleave(2)
         codes = [first]
-        for book, head in enumerate(weights.heads, start=1):
-            code, x = self._run_pass(
-                x,
-                slots.repeat_interleave(2) if book == 1 else slots,
-                self._frame_positions[book][: x.shape[0]],
-                self._second_rows[:batch] if book == 1 else rows,
-                positions,
-                self._tables,
-                groups[book],
-                head,
-                weights.embeddings[book],
-                weights.projection,
-                weights.decoder.stack,
-                self._cache,
-                self._state,
-                self._draw,
-            )
+        for layout, weights in zip(self._layouts[batch], self._passes, strict=True):
+            code, x = self._run_pass(x, row_slots, positions, layout, weights)
+            row_slots = slots
             codes.append(code)
         return torch.stack(codes, 1)
 
-
-@functools.cache
-def _groups(batch: int, codebooks: int) -> tuple[Tensor, ...]:
-    """The attention groups of the pass that draws each codebook."""
-    groups = [[[batch, 2 if book == 1 else 1, book + 1]] for book in range(codebooks)]
-    return torch.tensor(groups, device="cpu").unbind()
+    def _layout(self, batch: int, book: int) -> _Layout:
+        length, last_rows = (2, self._second_rows) if book == 1 else (1, self._rows)
+        groups = torch.tensor([[batch, length, book + 1]], device="cpu")
+        return _Layout(self._positions[book][: batch * length], last_rows[:batch], groups)
 
 
-def _run_pass(
-    x: Rows,
-    slots: Rows,
-    frame_positions: Rows,
-    last_rows: PerRequest,
-    talker_positions: PerRequest,
-    tables: Tables,
-    groups: Groups,
-    head: Linear,
-    embeddings: Tensor,
-    projection: Linear | None,
-    stack: Stack | FusedStack,
-    cache: tuple[LayerCache, ...],
-    state: DrawState,
-    draw: Callable[..., Tensor],
-) -> tuple[Tensor, Tensor]:
+def _run_pass(x: Rows, slots: Rows, talker_positions: PerRequest, layout: _Layout, own: _Pass) -> tuple[Tensor, Tensor]:
     """One codebook's codes [requests], and their embeddings [requests, width]."""
-    x = x.to(cache[0].keys.dtype)
-    if projection is not None:
-        x = linear(x, projection)
-    x = run_stack(x, tables, slots, frame_positions, groups, stack, cache)[-1]
+    positions, last_rows, groups = layout
+    x = x.to(own.cache[0].keys.dtype)
+    if own.projection is not None:
+        x = linear(x, own.projection)
+    x = run_stack(x, own.tables, slots, positions, groups, own.stack, own.cache)[-1]
+    logits = linear(x[last_rows], own.head).float()
     slots = slots[last_rows]
-    counters = talker_positions * DRAWS_PER_POSITION + frame_positions[last_rows]  # they seed the noise
-    code = draw(linear(x[last_rows], head).float(), state.knobs[slots], state.seeds[slots], counters)
-    return code, embeddings[code]
+    counters = talker_positions * DRAWS_PER_POSITION + positions[last_rows]  # they seed the noise
+    code = own.draw(logits, own.state.knobs[slots], own.state.seeds[slots], counters)
+    return code, own.embeddings[code]
