@@ -17,11 +17,13 @@ from omnirun.kernels.native import compiler
 class Ceilings:
     bytes_per_s: float
     products_per_s: dict[str, float]  # multiply-adds, by format
+    of_cpu: bool = True
 
     def floor_s(self, kind: str, weights: float, rows: float) -> float:
         """The least time for a product: its bytes or its arithmetic, whichever binds."""
-        bits = {"float32": 32, "bfloat16": 16, "int8": 8.25, "int4": 4.5}[kind]
-        return max(weights * bits / 8 / self.bytes_per_s, weights * rows / self.products_per_s[kind])
+        bits = {"float32": 32, "bfloat16 as float32": 16, "bfloat16": 16, "int8": 8.25, "int4": 4.5}[kind]
+        arithmetic = kind.rpartition(" as ")[2]
+        return max(weights * bits / 8 / self.bytes_per_s, weights * rows / self.products_per_s[arithmetic])
 
     def __str__(self) -> str:
         peaks = ", ".join(

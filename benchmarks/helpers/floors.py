@@ -20,15 +20,27 @@ TALKER_PROMPT_ROWS = 10  # beside the text
 
 
 def seconds(job: str, work: Work, kind: str, dtype: str, limits: Ceilings, talker: Weights = TALKER) -> float:
-    batch, steps, others = work.requests, work.output_tokens, "int8" if kind == "int4" else kind
+    """The floor for a model whose matrices are in `kind`, and whose other arithmetic is in `dtype`."""
+    batch, steps = work.requests, work.output_tokens
+    # Both checkpoints are stored in bfloat16, which the CPU kernels keep even when they compute in float32.
+    stored = "bfloat16 as float32" if kind == "float32" and limits.of_cpu else kind
+    sensitive = "int8" if kind == "int4" else stored
 
-    def one_pass(weights: Weights, length: int = 1) -> float:
+    def one_pass(weights: Weights, length: int = 1, others: str = sensitive) -> float:
         attention, mlp, head = weights
-        layers = limits.floor_s(others, attention, batch * length) + limits.floor_s(kind, mlp, batch * length)
+        layers = limits.floor_s(others, attention, batch * length) + limits.floor_s(stored, mlp, batch * length)
         return layers + limits.floor_s(others, head, batch)
 
     if job == "text":
         return one_pass(SMOLLM2, work.input_tokens) + (steps - 1) * one_pass(SMOLLM2)
     backbone = one_pass(talker, work.input_tokens + TALKER_PROMPT_ROWS) + (steps - 1) * one_pass(talker)
-    codec = limits.floor_s(dtype, CODEC_WEIGHTS, batch * steps * CODEC_PRODUCTS / CODEC_WEIGHTS)
-    return backbone + 15 * steps * one_pass(MTP_PASS) + codec
+    return backbone + 15 * steps * one_pass(MTP_PASS, others=stored) + _codec(batch * steps, dtype, limits)
+
+
+def _codec(frames: int, dtype: str, limits: Ceilings) -> float:
+    if not limits.of_cpu:
+        return limits.floor_s(dtype, CODEC_WEIGHTS, frames * CODEC_PRODUCTS / CODEC_WEIGHTS)
+    direct = CODEC_WEIGHTS - SEVEN_TAP_WEIGHTS
+    transformed = SEVEN_TAP_WEIGHTS * 10 / 7
+    direct_s = limits.floor_s(dtype, direct, frames * (CODEC_PRODUCTS - SEVEN_TAP_PRODUCTS) / direct)
+    return direct_s + limits.floor_s("float32", transformed, frames * SEVEN_TAP_PRODUCTS * 10 / 28 / transformed)

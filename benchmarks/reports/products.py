@@ -57,6 +57,7 @@ def pytorch_int4(weight: Tensor) -> Product:
 KERNELS: dict[tuple[str, str], Callable[[Tensor], Product]] = {
     # Dividing fills the lower bits, which the kernel would otherwise not have to read.
     ("float32", "omnirun"): lambda weight: ours(weight, weight.float() / 3),
+    ("bfloat16 as float32", "omnirun"): lambda weight: ours(weight, weight.float()),
     ("bfloat16", "omnirun"): lambda weight: ours(weight, weight),
     ("int8", "omnirun"): lambda weight: ours(weight, quantize(weight, 8)),
     ("int4", "omnirun"): lambda weight: ours(weight, quantize(weight, 4)),
@@ -81,19 +82,19 @@ def main() -> None:
     parser.add_argument("--only", help="a format or a maker, such as int8 or omnirun")
     args = parser.parse_args()
     probes, measured = ceilings.Probes(), []
-    print(f"{'time over floor; rows:':22}", *(f"{rows:6}" for rows in args.rows))
+    print(f"{'time over floor; rows:':32}", *(f"{rows:6}" for rows in args.rows))
     weights = [torch.randn(shape).bfloat16() for shape in SHAPES]
     count = LAYERS * sum(weight.numel() for weight in weights)
     for (kind, maker), make in KERNELS.items():
         if args.only in (None, kind, maker):
             products, ratios = [make(weight.clone()) for weight in weights * LAYERS], []
             for rows in args.rows:
-                dtype = torch.float32 if kind == "float32" else torch.bfloat16
+                dtype = torch.float32 if kind.endswith("float32") else torch.bfloat16
                 inputs = [torch.randn(rows, width).to(dtype) for _, width in SHAPES]
                 pairs = [(probes.measure(), seconds(products, inputs)) for _ in range(15 if maker == "omnirun" else 5)]
                 ratios.append(statistics.median(took / now.floor_s(kind, count, rows) for now, took in pairs))
                 measured += [now for now, _ in pairs]
-            print(f"{kind:9} {maker:12}", *(f"{ratio:6.2f}" for ratio in ratios), flush=True)
+            print(f"{kind:19} {maker:12}", *(f"{ratio:6.2f}" for ratio in ratios), flush=True)
     print(ceilings.median(measured))
 
 

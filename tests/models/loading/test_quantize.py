@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from omnirun import Request
 from omnirun.kernels import quantized
 from omnirun.kernels.linear import Linear, linear
+from omnirun.kernels.packing import Format, format_of
 from tests.helpers.support import TINY_TTS, build, copy_checkpoint, load
 
 READ = Request(token_ids=list(range(3, 43)), max_tokens=0, export=["hidden"])
@@ -92,7 +93,25 @@ def test_a_bfloat16_codec_changes_only_the_low_bits_of_the_audio(speech_engine, 
     assert 25 < 20 * np.log10(np.linalg.norm(exact.audio) / np.linalg.norm(narrow.audio - exact.audio)) < 80
 
 
-def test_the_codec_is_never_quantized():
-    model = build("ar_mtp", "bundled:demo_voice", "model.quantize=int8", mode="kernels").loop.input_processor.model
-    matrices = model.backbone.weights[0].qkv, model.speech.mtp.heads[0], model.speech.codec._entry._merge
-    assert [matrix.weight.dtype for matrix in matrices] == [torch.int8, torch.int8, torch.float32]
+@pytest.mark.parametrize(("recipe", "narrowest"), [("int8", Format.INT8), ("int4", Format.INT4)])
+def test_each_matrix_gets_the_bits_that_the_manual_gives(recipe, narrowest):
+    model = build("ar_mtp", "bundled:demo_voice", f"model.quantize={recipe}", mode="kernels").loop.input_processor.model
+    first, *_, last = model.backbone.weights
+    mtp = model.speech.mtp
+
+    def formats(*matrices):
+        return {format_of(matrix.weight) for matrix in matrices}
+
+    assert formats(first.qkv, first.out, *last.mlp, model.head) == {Format.INT8}
+    assert formats(*first.mlp, mtp.decoder.weights[0].qkv, *mtp.decoder.weights[-1].mlp, *mtp.heads) == {narrowest}
+    assert formats(model.speech.codec._entry._merge) == {Format.BFLOAT16}
+
+
+def test_a_quantized_models_codec_stays_above_35_db():
+    request = Request(text="Hello there.", seed=0)
+    [exact], [narrow] = (
+        load("ar_mtp", "bundled:demo_voice", "model.quantize=int8", codec, mode="kernels").generate([request])
+        for codec in ("model.codec_dtype=float32", "model.codec_dtype=auto")
+    )
+    assert narrow.token_ids == exact.token_ids
+    assert 35 < 20 * np.log10(np.linalg.norm(exact.audio) / np.linalg.norm(narrow.audio - exact.audio)) < 80

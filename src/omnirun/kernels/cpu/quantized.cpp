@@ -10,7 +10,7 @@ namespace {
 #endif
 
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
-typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
+typedef int8_t Bytes __attribute__((vector_size(4 * LANES)));
 
 // One instruction, by its name for 256 bits or for 512.
 #if defined(__AVX512F__)
@@ -38,38 +38,42 @@ inline Ints dot_bytes(Ints sum, Words weights, const int8_t* inputs) {
 }
 
 // Each of the structs below reads one word of weights for each output. `unpack` turns it into PARTS vectors, and `add`
-// adds the products of those with STEP inputs. A stored weight is its value plus OFFSET, which makes it unsigned.
+// adds the products of those with STEP inputs. An unpacked weight is its value plus OFFSET.
 
 #if defined(X86) && !defined(BYTE_DOT_PRODUCT)
-// The older instruction that multiplies bytes would saturate, so weights and inputs are multiplied in 16 bits.
+// The older instruction that multiplies bytes adds pairs of products in 16 bits. Those fit only if the unsigned byte
+// is the weight's magnitude, so the weight's sign moves to the input.
 struct Int8 {
-  typedef int16_t Level;
-  static constexpr int GROUP = 64, STEP = 4, PARTS = 2, OFFSET = 128, TILE_ROWS = LANES == 16 ? 8 : 4;
-  // The first part has the weights for inputs 0 and 2, so the inputs are kept in the order 0, 2, 1, 3.
+  static constexpr int GROUP = 64, STEP = 4, PARTS = 2, OFFSET = 0, TILE_ROWS = LANES == 16 ? 8 : 4;
   static void unpack(Words words, Words* parts) {
-    parts[0] = words & 0x00ff00ff;
-    parts[1] = (Words)((UnsignedShorts)words >> 8);
+    const Bytes weights = (Bytes)(words ^ 0x80808080u);
+    parts[0] = (Words)weights;
+    parts[1] = (Words)(weights < 0 ? -weights : weights);
   }
-  static Ints add(Ints sum, const Words* parts, const Level* inputs) {
-    return sum + (Ints)X86(madd_epi16, parts[0], repeat(inputs)) + (Ints)X86(madd_epi16, parts[1], repeat(inputs + 2));
+  static Ints add(Ints sum, const Words* parts, const int8_t* inputs) {
+    const Bytes own = (Bytes)repeat(inputs);
+#if defined(__AVX512F__)
+    const Bytes with_signs = (Bytes)parts[0] < 0 ? -own : own;
+#else
+    const Bytes with_signs = (Bytes)X86(sign_epi8, own, parts[0]);
+#endif
+    return sum + (Ints)X86(madd_epi16, X86(maddubs_epi16, parts[1], with_signs), Shorts{} + 1);
   }
 };
 #else
 struct Int8 {
-  typedef int8_t Level;
   static constexpr int GROUP = 64, STEP = 4, PARTS = 1, TILE_ROWS = LANES == 16 ? 12 : 6;
 #if defined(__ARM_FEATURE_DOTPROD)
-  static constexpr int OFFSET = 0;  // `unpack` takes it off
+  static constexpr int OFFSET = 0;
 #else
   static constexpr int OFFSET = 128;
 #endif
   static void unpack(Words words, Words* parts) { parts[0] = OFFSET ? words : words ^ 0x80808080u; }
-  static Ints add(Ints sum, const Words* parts, const Level* inputs) { return dot_bytes(sum, parts[0], inputs); }
+  static Ints add(Ints sum, const Words* parts, const int8_t* inputs) { return dot_bytes(sum, parts[0], inputs); }
 };
 #endif
 
 struct Int4 {
-  typedef int8_t Level;
   static constexpr int GROUP = 32, STEP = 8, PARTS = 2, OFFSET = 35, TILE_ROWS = LANES == 16 ? 8 : 4;
   // None is above 64, so that four products with an input of up to 127 still fit in 16 bits.
   static constexpr uint8_t LEVELS[16] = {0, 8, 14, 19, 23, 26, 29, 32, 35, 38, 41, 44, 48, 52, 57, 64};
@@ -93,7 +97,7 @@ struct Int4 {
     parts[0] = look_up(words);
     parts[1] = look_up(words >> 4);
   }
-  static Ints add(Ints sum, const Words* parts, const Level* inputs) {
+  static Ints add(Ints sum, const Words* parts, const int8_t* inputs) {
 #if defined(X86) && !defined(BYTE_DOT_PRODUCT)
     const Shorts first = (Shorts)X86(maddubs_epi16, parts[0], repeat(inputs));
     const Shorts second = (Shorts)X86(maddubs_epi16, parts[1], repeat(inputs + 4));
@@ -107,7 +111,7 @@ struct Int4 {
 // One group of one row's inputs, rounded to 8 bits.
 template <class Kind>
 struct Rounded {
-  typename Kind::Level levels[Kind::GROUP];
+  int8_t levels[Kind::GROUP];
   float scale;
   int32_t start;  // what a sum starts from, to cancel the weights' OFFSET
 };
@@ -119,15 +123,8 @@ void round_inputs(const float* __restrict row, int64_t groups, char* __restrict 
     int32_t largest = 0;  // compared as bits, so that a NaN wins and reaches the output
     for (int i = 0; i < Kind::GROUP; i++) largest = std::max(largest, bits<int32_t>(row[i]) & INT32_MAX);
     const float scale = std::max(bits<float>(largest), 1e-30f) / 127;
-    int32_t levels[Kind::GROUP], sum = 0;
-    for (int i = 0; i < Kind::GROUP; i++) sum += levels[i] = int32_t(std::nearbyint(row[i] / scale));
-    constexpr int SWAPS = sizeof(typename Kind::Level) == 2;
-    for (int i = 0; i < Kind::GROUP; i += 4) {
-      to->levels[i] = levels[i];
-      to->levels[i + 1] = levels[i + 1 + SWAPS];
-      to->levels[i + 2] = levels[i + 2 - SWAPS];
-      to->levels[i + 3] = levels[i + 3];
-    }
+    int32_t sum = 0;
+    for (int i = 0; i < Kind::GROUP; i++) sum += to->levels[i] = int32_t(std::nearbyint(row[i] / scale));
     to->scale = scale;
     to->start = -Kind::OFFSET * sum;
   }
@@ -160,7 +157,7 @@ void multiply_tile(const Tile& given) {
 #pragma GCC unroll 12
       for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 8
-        for (int v = 0; v < WIDTH; v++) sums[r][v] = Ints{} + inputs(r).start;
+        for (int v = 0; v < WIDTH; v++) sums[r][v] = Ints{} + (Kind::OFFSET ? inputs(r).start : 0);
       const auto add_step = [&](int turn, int stripe) __attribute__((always_inline)) {
         const char* words = steps + stripe * tile.stripe_stride + turn * STEP_BYTES + 4 * column;
         const int k = (turn * STRIPES + stripe) * Kind::STEP;
