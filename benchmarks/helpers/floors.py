@@ -19,8 +19,11 @@ SEVEN_TAP_WEIGHTS, SEVEN_TAP_PRODUCTS = 16.4e6, 1.76e9
 TALKER_PROMPT_ROWS = 10  # beside the text
 
 
-def seconds(job: str, work: Work, kind: str, dtype: str, limits: Ceilings, talker: Weights = TALKER) -> float:
-    """The floor for a model whose matrices are in `kind`, and whose other arithmetic is in `dtype`."""
+def seconds(job: str, work: Work, kind: str, codec: str, limits: Ceilings, talker: Weights = TALKER) -> float:
+    """The floor for a model whose matrices are in `kind`, and whose codec's are in `codec`.
+
+    Under int4 it counts every MLP at 4 bits. One layer's has 8, so that floor is a percent too low.
+    """
     batch, steps = work.requests, work.output_tokens
     # Both checkpoints are stored in bfloat16, which the CPU kernels keep even when they compute in float32.
     stored = "bfloat16 as float32" if kind == "float32" and limits.of_cpu else kind
@@ -34,7 +37,7 @@ def seconds(job: str, work: Work, kind: str, dtype: str, limits: Ceilings, talke
     if job == "text":
         return one_pass(SMOLLM2, work.input_tokens) + (steps - 1) * one_pass(SMOLLM2)
     backbone = one_pass(talker, work.input_tokens + TALKER_PROMPT_ROWS) + (steps - 1) * one_pass(talker)
-    return backbone + 15 * steps * one_pass(MTP_PASS, others=stored) + _codec(batch * steps, dtype, limits)
+    return backbone + 15 * steps * one_pass(MTP_PASS, others=stored) + _codec(batch * steps, codec, limits)
 
 
 def _codec(frames: int, dtype: str, limits: Ceilings) -> float:

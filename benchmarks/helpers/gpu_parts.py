@@ -104,7 +104,7 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     data, side = torch.ones(2**29, device=device), 8192 if device.type == "cuda" else 1024
     halves, square = data.chunk(2), torch.randn(side, side, device=device).to(dtype)
     quickest = min(best_s(data.sum), best_s(lambda: halves[0].copy_(halves[1])))
-    return Ceilings(data.nbytes / quickest, {kind(dtype): side**3 / best_s(lambda: square @ square)})
+    return Ceilings(data.nbytes / quickest, {kind(dtype): side**3 / best_s(lambda: square @ square)}, of_cpu=False)
 
 
 def kind(dtype: torch.dtype) -> str:

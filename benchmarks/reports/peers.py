@@ -73,7 +73,8 @@ def measure(job: str, rounds: int, samples: list[ceilings.Ceilings]) -> Iterator
             rows = []
             for name, seconds in medians.items():
                 maker, kind = name.split()
-                floor = figure(job, work, floors.seconds(job, work, kind, DTYPE, limits)) if maker == "omnirun" else ""
+                codec = "float32" if kind == "float32" else "bfloat16"
+                floor = figure(job, work, floors.seconds(job, work, kind, codec, limits)) if maker == "omnirun" else ""
                 rows.append(Row(name, figure(job, work, seconds), floor, ratio(times[best], times[name])))
             print(f"{job}, {title}: {limits}", *rows, sep="\n  ", file=sys.stderr)
             yield f"{job}, {title}", rows

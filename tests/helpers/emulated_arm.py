@@ -10,14 +10,12 @@ import mmap
 import os
 import struct
 import subprocess
-import weakref
 from pathlib import Path
 
 import pytest
 import torch
 
 from omnirun.kernels import native
-from omnirun.models.layers.fused import WeightTable
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 MEMORY_BYTES = 1 << 30
@@ -107,7 +105,6 @@ class Emulator:
     """The program under QEMU."""
 
     def __init__(self):
-        self.weights = weakref.WeakValueDictionary()  # the tensors that a WeightTable points to, by their addresses
         self._library = torch.library.Library("omnirun", "IMPL")
         self._process = None
 
@@ -145,7 +142,8 @@ class Emulator:
 
     def _relocated(self, table, call):
         """Copy the weights that a table points to, and return a table of the copies. Its other numbers stay."""
-        return table.clone().apply_(lambda word: call.put_data(self.weights[word]) if word in self.weights else word)
+        weights = {weight.data_ptr(): weight for weight in table.weights}
+        return table.clone().apply_(lambda word: call.put_data(weights[word]) if word in weights else word)
 
     def _read_line(self):
         line = self._process.stdout.readline()
@@ -155,14 +153,8 @@ class Emulator:
 
 @pytest.fixture(scope="session", autouse=True)
 def emulated_kernels():
-    emulator, make_table = Emulator(), WeightTable.__init__
-
-    def make_known_table(table, *arguments):
-        make_table(table, *arguments)
-        emulator.weights.update({weight.data_ptr(): weight for weight in table._held})
-
+    emulator = Emulator()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.ops, "load_library", emulator.start)
-        patch.setattr(WeightTable, "__init__", make_known_table)
         yield
     emulator.stop()

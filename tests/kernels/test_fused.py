@@ -1,6 +1,8 @@
 """The CPU ops that fuse many steps: a whole decoder, and a streaming convolution."""
 
 import contextlib
+import gc
+import weakref
 
 import pytest
 import torch
@@ -9,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omnirun.kernels import PYTORCH
+from omnirun.kernels.linear import linear
 from omnirun.models.layers.conv import History, Snake, load_conv, load_long_conv, load_transposed, run_conv
-from omnirun.models.layers.decoder import AttentionMetadata, Decoder, DecoderFeatures, DecoderSpec
+from omnirun.models.layers.decoder import AttentionMetadata, Decoder, DecoderFeatures, DecoderSpec, run_stack
 from omnirun.models.layers.fused import FusedStack
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.quantizer import Quantizer
@@ -123,6 +126,28 @@ def test_a_fused_decoder_refuses_what_lies_outside_its_memory(native, block, slo
     metadata = AttentionMetadata(*map(torch.tensor, ([[block]], [slot], [position], [[1, 1, 1]])))
     with pytest.raises(RuntimeError, match=message):
         decoder(torch.ones(1, width, dtype=dtype), decoder.new_cache(2, 16), metadata)
+
+
+def test_a_stack_outlives_its_decoder(native):
+    decoder = Decoder(SPEC, DecoderFeatures(), reader(native, torch.bfloat16), 16)
+    stack, [cache] = decoder.stack, decoder.new_cache(1, 16)
+    inputs = noise(1, 128).bfloat16(), *map(torch.tensor, ([[0]], [0], [0], [[1, 1, 1]]))
+    expected = run_stack(*inputs, stack, cache)
+    weight = weakref.ref(decoder.weights[0].qkv.weight)
+    del decoder
+    gc.collect()
+    assert weight() is not None
+    torch.testing.assert_close(run_stack(*inputs, stack, cache), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("recipe", [None, "int8"])
+def test_a_loaded_layer_takes_any_batch_and_dtype_but_only_its_own_width(kernels, recipe):
+    layer = reader(kernels, quantizer=recipe and Quantizer(recipe)).linear(40, 128)
+    x = noise(2, 3, 4, 128)
+    torch.testing.assert_close(linear(x.double(), layer), linear(x.view(24, 128), layer).view(2, 3, 4, 40).double())
+    assert linear(x[0, 0, :0], layer).shape == (0, 40)
+    with pytest.raises(ValueError, match="takes 128 inputs, and got 125"):
+        linear(x[..., :125], layer)
 
 
 def stream(conv, x, chunks, frame_length, residual=None):

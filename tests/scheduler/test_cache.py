@@ -78,7 +78,7 @@ def test_preempted_speech_goes_on_in_another_slot(speech_engine, frame, overlap)
     request = Request(text="On and on. " * 8, seed=4, max_tokens=frame + 9, ignore_eos=True, export=["codes", "hidden"])
     request = attrs.evolve(request, text_layout="incremental")
     head, calls = loop.runner.parts.mtp_head, []
-    head._run_pass = lambda *inputs, run=head._run_pass: calls.extend(inputs[4].tolist()) or run(*inputs)
+    head._run_pass = lambda *inputs, run=head._run_pass: calls.extend(inputs[2].tolist()) or run(*inputs)
 
     state, chunks = submit(loop, request)
     submit(loop, Request(text="Me first.", priority=-1, max_tokens=frame + 8, ignore_eos=True))

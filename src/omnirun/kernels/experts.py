@@ -64,7 +64,9 @@ def _multiply_gathered(x: Tensor, weights: Tensor, experts: Tensor, outputs: int
 def _mix(
     x: Tensor,  # [rows, width]
     scores: Tensor,  # [rows, experts]: the router's logits
-    gate_up: Tensor,  # [experts, ...]: each one's weight as `linear` reads it, with its outputs padded to whole panels
+    # Each expert's weight as `linear` reads it, with its outputs padded to whole panels: [experts, ...], or if it is
+    # packed for the CPU kernels, [stripes, experts, ...].
+    gate_up: Tensor,
     down: Tensor,
     inner: int,  # an expert's intermediate size
     top_k: int,

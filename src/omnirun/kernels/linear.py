@@ -13,13 +13,14 @@ from omnirun.kernels.quantized import quantized_linear
 class Linear(NamedTuple):
     """The weights of a linear layer, or of a 1-D convolution. Load one with a `Reader`, and apply it with `linear`.
 
-    weight: In the plain layout it is [outputs, taps * inputs], with the oldest tap first. A quantized weight is uint8,
-        and one that is packed for the CPU kernels has four dimensions. The engine chooses the layout, so leave reading
-        the weight to `linear`.
+    weight: In the plain layout it is [outputs, taps * inputs], with the oldest tap first. A weight that is quantized,
+        or packed for the CPU kernels, has another shape and dtype. The engine chooses the layout, so leave reading the
+        weight to `linear`.
     bias: [outputs], or None.
     outputs: The number of output features. A packed or quantized weight may be padded beyond it.
     taps: The convolution's kernel size, which is 1 for a linear layer.
     dilation: The number of rows from one tap to the next.
+    inputs: The number of input features, against which `linear` checks its input. None leaves that to the kernel.
     """
 
     weight: Tensor
@@ -27,6 +28,7 @@ class Linear(NamedTuple):
     outputs: int
     taps: int = 1
     dilation: int = 1
+    inputs: int | None = None
 
 
 def linear(x: Tensor, layer: Linear) -> Tensor:
@@ -35,11 +37,15 @@ def linear(x: Tensor, layer: Linear) -> Tensor:
     `x` is [length, inputs] or [batch, length, inputs]. The result is [..., length - (taps - 1) * dilation, outputs], in
     the dtype of `x`. A convolution adds no padding, so with one tap the length stays the same.
     """
+    if layer.inputs not in (None, x.shape[-1]):  # a packed weight is padded, so it would accept some other widths
+        raise ValueError(f"this layer takes {layer.inputs} inputs, and got {x.shape[-1]}")
     weight = layer.weight
     y: Tensor
     if is_packed(weight):
         multiply = torch.ops.omnirun.linear_cpu.default
-        y = multiply(x.contiguous(), weight, format_of(weight), layer.outputs, layer.taps, layer.dilation)
+        rows = x if x.dtype == torch.bfloat16 else x.float()
+        y = multiply(rows.contiguous(), weight, format_of(weight), layer.outputs, layer.taps, layer.dilation)
+        y = y.to(x.dtype)
     else:
         if layer.taps > 1:  # put each output's taps side by side: [..., length, taps * inputs]
             length = x.shape[-2] - (layer.taps - 1) * layer.dilation

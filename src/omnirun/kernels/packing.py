@@ -58,7 +58,7 @@ def _stripe_quantized(weight: Tensor) -> Tensor:
     steps = steps.permute(4, 0, 1, 2, 3, 5).flatten(4)  # [STRIPES, panels, rounds, groups, bytes]
     striped = torch.cat([scales, steps.flatten(3)], 3).flatten(2)
     striped = striped[..., : striped.shape[2] - missing_groups * steps.shape[4]]
-    return striped.unflatten(2, (-1, 64)).view(torch.int8 if bits_of(weight) == 8 else torch.uint8)
+    return torch.unflatten(striped, 2, (-1, 64)).view(torch.int8 if bits_of(weight) == 8 else torch.uint8)
 
 
 class Packer:

@@ -7,7 +7,7 @@ outlier coarsens only its neighbours.
 The layout is [panels, groups, bytes], where a panel is 32 outputs. A group's bytes start with its 32 scales, in
 bfloat16. Then come the weights, in runs of four inputs: four bytes for the first output, four for the second, and so
 on. At 8 bits, each byte is the signed byte plus 128. At 4 bits, its low half holds the index for one of those four
-inputs, and its high half the index for one of the next four.
+inputs, and its high half the index for one of the next four. packing.py rearranges these bytes for the CPU.
 """
 
 import torch
@@ -27,8 +27,8 @@ def group_size(bits: int) -> int:
     return 8 * bits
 
 
-def bits_of(packed: Tensor) -> int:
-    return 4 if packed.shape[2] == PANEL * (2 + group_size(4) // 2) else 8
+def bits_of(quantized: Tensor) -> int:
+    return 4 if quantized.shape[2] == PANEL * (2 + group_size(4) // 2) else 8
 
 
 def quantize(weight: Tensor, bits: int) -> Tensor:
@@ -37,12 +37,12 @@ def quantize(weight: Tensor, bits: int) -> Tensor:
     return torch.cat([_quantize_panels(rows, bits) for rows in weight.split(rows_per_slice)])
 
 
-def unpack(packed: Tensor) -> tuple[Tensor, Tensor]:
+def unpack(quantized: Tensor) -> tuple[Tensor, Tensor]:
     """The signed bytes [padded outputs, groups, group size] and their scales [padded outputs, groups], in float32."""
-    scales = packed[..., : 2 * PANEL].contiguous().view(torch.bfloat16)  # [panels, groups, PANEL]
-    codes = packed[..., 2 * PANEL :].unflatten(2, (-1, PANEL, 4))  # [panels, groups, runs, PANEL, 4]
-    if bits_of(packed) == 4:
-        table = torch.tensor(_LEVELS, device=packed.device)
+    scales = quantized[..., : 2 * PANEL].contiguous().view(torch.bfloat16)  # [panels, groups, PANEL]
+    codes = quantized[..., 2 * PANEL :].unflatten(2, (-1, PANEL, 4))  # [panels, groups, runs, PANEL, 4]
+    if bits_of(quantized) == 4:
+        table = torch.tensor(_LEVELS, device=quantized.device)
         indices = torch.cat([codes & 15, codes >> 4], 4).int()
         levels = table[indices].float()
     else:
@@ -52,9 +52,9 @@ def unpack(packed: Tensor) -> tuple[Tensor, Tensor]:
     return levels, scales
 
 
-def quantized_linear(x: Tensor, packed: Tensor, outputs: int) -> Tensor:
+def quantized_linear(x: Tensor, quantized: Tensor, outputs: int) -> Tensor:
     """[rows, inputs] -> [rows, outputs]. This is the plain definition, in float32, of what the CPU kernel computes."""
-    levels, scales = unpack(packed)
+    levels, scales = unpack(quantized)
     groups = x.float().unflatten(1, levels.shape[1:])  # [rows, groups, group size]
     input_scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127
     rounded_inputs = ((groups / input_scales).round() * input_scales).flatten(1)

@@ -51,7 +51,7 @@ def padded(inputs: int) -> int:
 
 
 def _other_points(row: int) -> np.ndarray:
-    return _FINITE_POINTS[np.arange(POINTS - 1) != row]
+    return np.compress(np.arange(POINTS - 1) != row, _FINITE_POINTS)
 
 
 def _evaluation(length: int) -> np.ndarray:

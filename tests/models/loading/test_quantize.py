@@ -44,9 +44,10 @@ def test_the_cache_is_used_survives_damage_and_follows_the_checkpoint(wide, tmp_
         return hidden(folder, "model.quantize=int4", mode="pytorch"), len(calls)
 
     cold, count = run()
-    assert count == len(list(cache.glob("*/*"))) == 9
+    assert (count, len(list(cache.glob("*/*")))) == (8, 9)  # the last layer has 8 bits, so one matrix is unquantized
     torch.testing.assert_close(run(), (cold, 0), atol=0, rtol=0)
-    (damaged := next(cache.glob("*/*"))).write_bytes(damaged.read_bytes()[:-9])
+    damaged = next(path for path in cache.glob("*/*") if b"uint8" in path.read_bytes())
+    damaged.write_bytes(damaged.read_bytes()[:-9])
     torch.testing.assert_close(run(), (cold, 1), atol=0, rtol=0)
     damaged.write_bytes(damaged.read_bytes()[:-99] + bytes(99))
     torch.testing.assert_close(run(), (cold, 1), atol=0, rtol=0)
@@ -55,11 +56,11 @@ def test_the_cache_is_used_survives_damage_and_follows_the_checkpoint(wide, tmp_
     tensors["model.layers.1.mlp.up_proj.weight"] *= 2
     save_file(tensors, folder / "model.safetensors")
     changed, count = run()
-    assert count == 9
+    assert count == 8
     assert not torch.equal(changed, cold)
 
     monkeypatch.setenv("OMNIRUN_CACHE", str(folder / "config.json"))  # nothing can be written under a file
-    torch.testing.assert_close(run(), (changed, 9), atol=0, rtol=0)
+    torch.testing.assert_close(run(), (changed, 8), atol=0, rtol=0)
 
 
 def test_quantizing_without_the_kernels_warns(wide, caplog):

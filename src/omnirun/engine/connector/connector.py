@@ -25,7 +25,7 @@ from omnirun.scheduler.sequence import Sequence
 
 logger = logging.getLogger(__name__)
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2  # it also changes with what `model.quantize` does to the weights
 
 
 class FolderConnector:

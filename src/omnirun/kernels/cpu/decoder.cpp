@@ -95,8 +95,8 @@ struct Forward {
   }
 
   // For one KV head of one row: norms and rotates the key and its queries, and writes the key and the value.
-  void store_head(const PagedCache<T>& own, const float* qk_norm, int64_t row, int64_t kv_head) const {
-    const int64_t dim = own.dim, position = own.positions[row], group = heads / own.kv_heads;
+  void store_head(const PagedCache<T>& kv, const float* qk_norm, int64_t row, int64_t kv_head) const {
+    const int64_t dim = kv.dim, position = kv.positions[row], group = heads / kv.kv_heads;
     float* qkv = projected + row * qkv_width();
     const auto norm_and_rotate = [&](int64_t head, T* to) {
       if (qk_norm) rms_norm(qkv + head * dim, qk_norm + head * dim, dim, eps, qkv + head * dim);
@@ -104,22 +104,22 @@ struct Forward {
     };
     for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++)
       norm_and_rotate(head, queries + (row * heads + head) * dim);
-    const int64_t offset = own.page_offset(row, position / own.block_size, kv_head) + position % own.block_size * dim;
-    norm_and_rotate(heads + kv_head, own.keys + offset);
-    const float* value = qkv + (heads + own.kv_heads + kv_head) * dim;
-    for (int64_t i = 0; i < dim; i++) store(own.values + offset + i, value[i]);
+    const int64_t offset = kv.page_offset(row, position / kv.block_size, kv_head) + position % kv.block_size * dim;
+    norm_and_rotate(heads + kv_head, kv.keys + offset);
+    const float* value = qkv + (heads + kv.kv_heads + kv_head) * dim;
+    for (int64_t i = 0; i < dim; i++) store(kv.values + offset + i, value[i]);
   }
 
   // x and y are [rows, width].
   void run_layer(Worker& worker, const Layer& layer, int64_t number, const T* x, T* y) const {
-    PagedCache<T> own = cache;
-    own.keys += number * own.kv_heads * own.block_size * own.dim;
-    own.values += number * own.kv_heads * own.block_size * own.dim;
+    PagedCache<T> kv = cache;
+    kv.keys += number * kv.kv_heads * kv.block_size * kv.dim;
+    kv.values += number * kv.kv_heads * kv.block_size * kv.dim;
 
     project(worker, x, layer.attention_norm, qkv(layer), layer.qkv.bias);
     expect(worker, out(layer));
-    worker.share(own.kv_heads * rows, [&](int64_t job) { store_head(own, layer.qk_norm, job % rows, job / rows); });
-    attend(worker, own, queries, rows, heads, window, attended);
+    worker.share(kv.kv_heads * rows, [&](int64_t job) { store_head(kv, layer.qk_norm, job % rows, job / rows); });
+    attend(worker, kv, queries, rows, heads, window, attended);
     const auto attended_row = [&, count = attention_width()](int64_t row, float* to) {
       for (int64_t i = 0; i < count; i++) to[i] = widen(attended[row * count + i]);
     };
@@ -138,8 +138,8 @@ struct Forward {
   void run(const Layer* layers, int64_t count, const float* final_norm, const T* input, T* states) const {
     int64_t scratch_bytes = 0;
     for (const Layer* layer = layers; layer < layers + count; layer++)
-      for (const Matrix& own : {qkv(*layer), out(*layer), gate_up(*layer), down(*layer)})
-        scratch_bytes = std::max(scratch_bytes, own.scratch_bytes(rows));
+      for (const Matrix& product : {qkv(*layer), out(*layer), gate_up(*layer), down(*layer)})
+        scratch_bytes = std::max(scratch_bytes, product.scratch_bytes(rows));
     run_team(scratch_bytes, [&](Worker& worker) {
       const T* x = input;
       T* y = states;

@@ -23,11 +23,12 @@ void multiply_rows(const Tensor& input, const Matrix& matrix, int64_t taps, int6
 }
 
 Tensor linear(Tensor x, Tensor weight, int64_t format, int64_t outputs, int64_t taps, int64_t dilation) {
-  STD_TORCH_CHECK(is_real_array(x) && (x.dim() == 2 || x.dim() == 3),
-                  "linear: the input must be contiguous, in float32 or bfloat16, and have two or three dimensions");
+  STD_TORCH_CHECK(is_real_array(x) && x.dim() >= 2, "linear: the input must be contiguous rows of float32 or bfloat16");
   const Matrix matrix = matrix_of(weight, format, outputs, taps * x.size(x.dim() - 1));
-  const int64_t rows = x.size(x.dim() - 2) - (taps - 1) * dilation;
-  Tensor out = x.dim() == 3 ? empty({x.size(0), rows, outputs}, dtype_of(x)) : empty({rows, outputs}, dtype_of(x));
+  std::vector<int64_t> sizes(x.dim(), outputs);
+  for (int64_t i = 0; i < x.dim() - 1; i++) sizes[i] = x.size(i);
+  sizes[x.dim() - 2] -= (taps - 1) * dilation;
+  Tensor out = empty(sizes, dtype_of(x));
   (is_bfloat(x) ? multiply_rows<BFloat> : multiply_rows<float>)(x, matrix, taps, dilation, out);
   return out;
 }

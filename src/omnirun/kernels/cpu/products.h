@@ -44,9 +44,9 @@ inline void multiply_block(const Matrix& matrix, const char* inputs, int64_t row
   std::memset(totals, 0, matrix.slices * rows * sizeof *totals);
   for (int64_t slice = 0; slice < matrix.slices; slice++) {
     for (int64_t tile = 0; tile < tiles; tile++) {
-      const Piece own(rows, tiles, tile);
-      format.multiply(
-          {inputs + own.first * stride, stride, own.size, weights, matrix.stripe_stride, groups, totals + own.first});
+      const Piece piece(rows, tiles, tile);
+      format.multiply({inputs + piece.first * stride, stride, piece.size, weights, matrix.stripe_stride, groups,
+                       totals + piece.first});
     }
     inputs += groups * format.input_bytes;
     weights += groups * format.weight_bytes;

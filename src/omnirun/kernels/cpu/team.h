@@ -44,7 +44,7 @@ class Worker {
   template <class Run>
   void share(int64_t count, Run run) {
     if (phase) {
-      taken(index) = 0;
+      taken(index) = 0;  // this counter was last used two phases ago, and every thread has left that phase
       wait_for_all();
     }
     for (const int64_t owner : {index, (index + 1) % threads}) {

@@ -35,6 +35,12 @@ class Conv(NamedTuple):
     def tail_length(self) -> int:
         return (self.product.taps - 1) * self.product.dilation
 
+    @property
+    def reach(self) -> int:
+        """How many time steps back an input can affect an output, if only through rounding or as a NaN."""
+        taps = winograd.POINTS if self.winograd else self.product.taps
+        return (taps - 1) * self.product.dilation
+
 
 class History(NamedTuple):
     """The streaming state for one call. Each convolution with more than one tap takes the next of the `tails`."""
@@ -118,7 +124,7 @@ def load_long_conv(reader: Reader, outputs: int, inputs: int, dilation: int, sna
     exact = attrs.evolve(reader, backend=attrs.evolve(reader.backend, matrix_dtype=None, quantizer=None))
     shape = outputs, winograd.POINTS * winograd.padded(inputs)
     product = exact.layer("conv", shape, lambda: winograd.transform_weight(stored), None, winograd.TAPS, dilation)
-    return Conv(snake, product, reader.tensor("conv.bias", outputs), inputs, winograd=True)
+    return Conv(snake, product._replace(inputs=inputs), reader.tensor("conv.bias", outputs), inputs, winograd=True)
 
 
 def load_transposed(reader: Reader, outputs: int, inputs: int, taps: int, stride: int, snake: Snake | None) -> Conv:

@@ -12,7 +12,7 @@ from omnirun.checking import Positive
 from omnirun.kernels import AttentionShape, Op
 from omnirun.kernels.linear import Linear, linear
 from omnirun.kernels.norm import rms_norm
-from omnirun.models.layers.fused import DenseLayer, FusedStack, RopeTable, WeightTable, run_fused
+from omnirun.models.layers.fused import DenseLayer, FusedStack, RopeTable, address_table, run_fused
 from omnirun.models.layers.mlp import MLP, Mixture, MixtureSpec, load_mixture, load_mlp, run_mlp
 from omnirun.models.layers.rope import RopeSpec, rope_table
 from omnirun.models.loading.backend import Rows
@@ -80,6 +80,11 @@ class DecoderFeatures:
     experts: bool = False
     shared_expert: bool = False
 
+    @property
+    def fusable(self) -> bool:
+        """Whether kernels/cpu/decoder.cpp has all these features. It lacks any that is not named here."""
+        return attrs.evolve(self, qk_norm=False, qkv_bias=False, layer_scale=False) == DecoderFeatures()
+
 
 class Layer(NamedTuple):
     """One layer's weights."""
@@ -93,7 +98,7 @@ class Layer(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    keys: Blocks  # [blocks, kv_heads, block_size, dim]
+    keys: Blocks  # [blocks, kv_heads, block_size, dim]; a FusedStack has the KV heads of all its layers in one
     values: Blocks
 
 
@@ -185,10 +190,10 @@ class Decoder:
         self.weights = layers
         self.stack: Stack | FusedStack
         self._stacks: Sequence[Stack | FusedStack]
-        if backend.kernels.fuses and layers and not family.experts:
-            self._table = WeightTable([_as_dense(layer) for layer in layers])
+        if backend.kernels.fuses and layers and family.fusable:
+            addresses = address_table([_as_dense(layer) for layer in layers])
             sizes = spec.num_attention_heads, spec.kv_heads, spec.intermediate_size
-            self.stack = FusedStack(self._table.addresses, norm.float(), rope, *sizes, window, spec.rms_norm_eps)
+            self.stack = FusedStack(addresses, norm.float(), rope, *sizes, window, spec.rms_norm_eps)
             self._stacks = [self.stack]
             self._run_stack = run_stack  # it is one op, so there is nothing to compile
         else:
@@ -285,7 +290,7 @@ def run_stack(
 
 
 def _split_evenly(stack: Stack) -> list[Stack]:
-    """Cut a stack into pieces of equal size, so that one compiled build serves them all."""
+    """Cut a stack into pieces of equal size, so that those with the same formats share one compiled build."""
     depth = len(stack.layers)
     size = max(n for n in range(1, _MAX_COMPILED_LAYERS + 1) if depth % n == 0)
     return [stack._replace(layers=stack.layers[start : start + size]) for start in range(0, depth, size)]

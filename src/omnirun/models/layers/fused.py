@@ -22,34 +22,35 @@ class DenseLayer(NamedTuple):
     matrices: tuple[Linear, Linear, Linear, Linear]  # qkv, out, gate_up and down
 
 
-class WeightTable:
-    """The addresses of a decoder's weights, which the op takes in the place of hundreds of tensors.
+def address_table(layers: Sequence[DenseLayer]) -> Tensor:
+    """The addresses of a decoder's weights, [layers, fields], which the op takes in the place of hundreds of tensors.
 
-    This object keeps those weights alive, so it must outlive every use of `addresses`.
+    The table keeps those weights alive, in its attribute `weights`.
     """
+    weights = []
 
-    def __init__(self, layers: Sequence[DenseLayer]) -> None:
-        self._held: list[Tensor] = []
-        rows = []
-        for layer in layers:
-            row = [self._vector_address(norm) for norm in layer.norms]
-            for matrix in layer.matrices:
-                self._held.append(matrix.weight)
-                row += [matrix.weight.data_ptr(), format_of(matrix.weight), self._vector_address(matrix.bias)]
-            rows.append(row)
-        self.addresses = torch.tensor(rows, dtype=torch.int64, device="cpu")  # [layers, fields]
+    def address(tensor: Tensor) -> int:
+        weights.append(tensor)
+        return tensor.data_ptr()
 
-    def _vector_address(self, vector: Tensor | None) -> int:
-        if vector is None:
-            return 0
-        self._held.append(vector.float().contiguous())
-        return self._held[-1].data_ptr()
+    def vector_address(vector: Tensor | None) -> int:
+        return 0 if vector is None else address(vector.float().contiguous())
+
+    rows = []
+    for layer in layers:
+        row = [vector_address(norm) for norm in layer.norms]
+        for matrix in layer.matrices:
+            row += [address(matrix.weight), format_of(matrix.weight), vector_address(matrix.bias)]
+        rows.append(row)
+    table = torch.tensor(rows, dtype=torch.int64, device="cpu")
+    vars(table)["weights"] = weights
+    return table
 
 
 class FusedStack(NamedTuple):
     """What `Stack` is to the plain decoder. Its KV cache looks like that of one layer with every layer's KV heads."""
 
-    addresses: Tensor  # of a WeightTable
+    addresses: Tensor  # from `address_table`
     final_norm: Tensor  # in float32
     rope: RopeTable
     heads: int

@@ -37,8 +37,8 @@ class LoadContext:
 
 
 def codec_matrix_dtype(config: ModelConfig, backend: Backend) -> torch.dtype:
-    # The CPU kernels read bfloat16 quickly on any processor, so there a quantized model's codec takes it too.
-    suits = backend.dtype == torch.bfloat16 or (backend.quantizer is not None and backend.kernels.fuses)
+    """The dtype of the codec's matrices. With the CPU kernels, `load_long_conv` keeps its own in float32 regardless."""
+    suits = backend.dtype == torch.bfloat16 or backend.quantizer is not None
     narrow = config.codec_dtype == "bfloat16" or (config.codec_dtype == "auto" and suits)
     return torch.bfloat16 if narrow else torch.float32
 

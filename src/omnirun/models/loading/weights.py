@@ -175,7 +175,8 @@ class Reader:
     weights: The source of the tensors.
     backend: The device, dtype and kernels to load for.
     prefix: What is put before every name. It is empty, or ends with a dot.
-    tolerant: If it is not None, it overrides `tolerant` for every matrix that this reader loads. See `layer`.
+    tolerant: Under int4, True gives 4 bits to every matrix that this reader loads, and False gives 8 to all.
+        None leaves the choice to each matrix.
     """
 
     weights: Weights
@@ -277,4 +278,4 @@ class Reader:
         else:
             description = (self.prefix + name, shape, bits, dtype)
             packed = backend.weight_cache.get(self.weights.version, description, pack)
-        return Linear(packed, bias, outputs, taps, dilation)
+        return Linear(packed, bias, outputs, taps, dilation, columns // taps)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 # The most arguments that a Binder caches, so that a caller that keeps making new ones cannot fill the memory.
-_MAX_CACHED_ARGUMENTS = 1024
+_MAX_CACHED_ARGUMENTS = 4096
 
 
 @attrs.frozen

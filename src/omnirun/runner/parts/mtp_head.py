@@ -55,7 +55,6 @@ class CodePredictorHead:
             raise ConfigError("this model has no weights for an MTP head. Give your own in runner.mtp_head._target_.")
         weights = speech.mtp
         self._config = config
-        self._decoder = weights.decoder  # a FusedStack holds only the addresses of its weights
         self._first_embeddings = weights.embeddings[0]
         self._state = DrawState.new(context)
         self._run_pass = context.backend.compile(_run_pass)
@@ -89,8 +88,8 @@ class CodePredictorHead:
         x = torch.stack([hidden, self._first_embeddings[first]], 1).flatten(0, 1)  # [2 * batch, width]
         row_slots = slots.repeat_interleave(2)
         codes = [first]
-        for layout, weights in zip(self._layouts[batch], self._passes, strict=True):
-            code, x = self._run_pass(x, row_slots, positions, layout, weights)
+        for layout, inputs in zip(self._layouts[batch], self._passes, strict=True):
+            code, x = self._run_pass(x, row_slots, positions, layout, inputs)
             row_slots = slots
             codes.append(code)
         return torch.stack(codes, 1)
@@ -101,15 +100,17 @@ class CodePredictorHead:
         return _Layout(self._positions[book][: batch * length], last_rows[:batch], groups)
 
 
-def _run_pass(x: Rows, slots: Rows, talker_positions: PerRequest, layout: _Layout, own: _Pass) -> tuple[Tensor, Tensor]:
+def _run_pass(
+    x: Rows, slots: Rows, talker_positions: PerRequest, layout: _Layout, inputs: _Pass
+) -> tuple[Tensor, Tensor]:
     """One codebook's codes [requests], and their embeddings [requests, width]."""
     positions, last_rows, groups = layout
-    x = x.to(own.cache[0].keys.dtype)
-    if own.projection is not None:
-        x = linear(x, own.projection)
-    x = run_stack(x, own.tables, slots, positions, groups, own.stack, own.cache)[-1]
-    logits = linear(x[last_rows], own.head).float()
+    x = x.to(inputs.cache[0].keys.dtype)
+    if inputs.projection is not None:
+        x = linear(x, inputs.projection)
+    x = run_stack(x, inputs.tables, slots, positions, groups, inputs.stack, inputs.cache)[-1]
+    logits = linear(x[last_rows], inputs.head).float()
     slots = slots[last_rows]
     counters = talker_positions * DRAWS_PER_POSITION + positions[last_rows]  # they seed the noise
-    code = own.draw(logits, own.state.knobs[slots], own.state.seeds[slots], counters)
-    return code, own.embeddings[code]
+    code = inputs.draw(logits, inputs.state.knobs[slots], inputs.state.seeds[slots], counters)
+    return code, inputs.embeddings[code]

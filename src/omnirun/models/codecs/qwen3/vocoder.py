@@ -89,7 +89,7 @@ def reach(vocoder: Vocoder) -> int:
         steps_per_frame *= stage.upsample.stride
         frames += (_TAPS - 1) / steps_per_frame
     for conv in _convs_with_tails(vocoder):
-        frames += conv.tail_length / steps_per_frame
+        frames += conv.reach / steps_per_frame
         steps_per_frame *= conv.stride
     return math.ceil(frames)
 
