@@ -1,5 +1,10 @@
 // Products with 8-bit and 4-bit weights, in integer arithmetic. quantized.py describes the rounding.
 
+// GCC would reorder the integer sums of an unrolled loop, and then run out of registers.
+#if !defined(__clang__)
+#pragma GCC optimize("no-tree-reassoc", "no-tree-ter")
+#endif
+
 #include "formats.h"
 
 namespace {
