@@ -32,25 +32,35 @@ double rate(int products_per_step, Step step) {
   return double(omp_get_max_threads()) * steps * CHAINS * products_per_step / (omp_get_wtime() - started);
 }
 
-extern "C" {
-
-// Each thread reads `streams` parts of its share at once, fetching `ahead` bytes before it reads them.
-double bytes_per_s(const char* data, int64_t size, int streams, int64_t ahead) {
+// Each thread reads STREAMS parts of its share at once, fetching `ahead` bytes before it reads them. Every stream has
+// load instructions of its own, since a processor's prefetcher follows each instruction's stride.
+template <int STREAMS>
+double read_rate(const char* data, int64_t size, int64_t ahead) {
+  const int64_t threads = omp_get_max_threads();
+  const int64_t part = size / threads / STREAMS / 4096 * 4096 - 1024;  // so that the streams differ in their cache sets
   const double started = omp_get_wtime();
 #pragma omp parallel
   {
-    const int64_t part = size / omp_get_num_threads() / streams / 4096 * 4096 - 1024;  // so that the streams differ in their cache sets
-    const char* own = data + omp_get_thread_num() * streams * part;
+    const char* own = data + omp_get_thread_num() * STREAMS * part;
     Ints sum = {};
     for (int64_t at = 0; at < part; at += 128)
-      for (const char* step = own + at; step < own + streams * part; step += part)
-        for (int line = 0; line < 128; line += 64) {
-          if (ahead) __builtin_prefetch(step + line + ahead);
-          sum ^= *reinterpret_cast<const Ints*>(step + line);
+#pragma GCC unroll 8
+      for (int stream = 0; stream < STREAMS; stream++)
+#pragma GCC unroll 4
+        for (int byte = 0; byte < 128; byte += sizeof sum) {
+          const char* address = own + stream * part + at + byte;
+          if (ahead && byte % 64 == 0) __builtin_prefetch(address + ahead);
+          sum ^= *reinterpret_cast<const Ints*>(address);
         }
     asm volatile("" : : "v"(sum));
   }
-  return size / (omp_get_wtime() - started);
+  return threads * STREAMS * part / (omp_get_wtime() - started);
+}
+
+extern "C" {
+
+double bytes_per_s(const char* data, int64_t size, int streams, int64_t ahead) {
+  return (streams == 1 ? read_rate<1> : streams == 4 ? read_rate<4> : read_rate<8>)(data, size, ahead);
 }
 
 double float32_per_s() {
