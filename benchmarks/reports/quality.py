@@ -26,6 +26,7 @@ VARIANTS = {
     "int4": ["model.quantize=int4"],
 }
 WINDOW, WINDOWS = 512, 40
+TAKES = 2  # of each sentence, with different seeds
 
 
 def perplexity(overrides: list[str], text: str) -> float:
@@ -65,6 +66,7 @@ def speech(overrides: list[str], file: Path | None) -> Iterator[str]:
     yield f"a bfloat16 codec's SNR: {20 * np.log10(np.linalg.norm(exact) / np.linalg.norm(narrow - exact)):.1f} dB"
     if "model.weights=random" not in overrides:
         listener = Listener()
+        lines *= TAKES
         for name, own in VARIANTS.items():
             rate, words = listener.word_error_rate(lines, speak([*overrides, *own], lines))
             yield f"{name:9} word error rate {rate:.1%} on {words} words"

@@ -103,8 +103,8 @@ def test_each_matrix_gets_the_bits_that_the_manual_gives(recipe, narrowest):
     def formats(*matrices):
         return {format_of(matrix.weight) for matrix in matrices}
 
-    assert formats(first.qkv, first.out, *last.mlp, model.head) == {Format.INT8}
-    assert formats(*first.mlp, mtp.decoder.weights[0].qkv, *mtp.decoder.weights[-1].mlp, *mtp.heads) == {narrowest}
+    assert formats(first.qkv, first.out, *last.mlp, model.head, *mtp.heads) == {Format.INT8}
+    assert formats(*first.mlp, mtp.decoder.weights[0].qkv, *mtp.decoder.weights[-1].mlp) == {narrowest}
     assert formats(model.speech.codec._entry._merge) == {Format.BFLOAT16}
 
 

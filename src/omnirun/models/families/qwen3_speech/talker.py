@@ -96,13 +96,13 @@ def load_predictor(talker: TalkerSpec, reader: Reader, embeddings: tuple[Tensor,
     codebooks = talker.num_code_groups
     if reader.backend.dtype == torch.float16:  # the published head's activations overflow it
         reader = attrs.evolve(reader, backend=attrs.evolve(reader.backend, dtype=torch.float32))
-    # The head is read once for each codebook, and its codes only refine the first. Under int4, all of it takes 4 bits.
-    reader = attrs.evolve(reader, tolerant=True)
+    # The decoder is read once for each codebook, and only refines the first code. Under int4, all of it takes 4 bits.
+    decoder_reader = attrs.evolve(reader / "model", tolerant=True)
     projection = None
     if spec.hidden_size != talker.hidden_size:
         projection = (reader / "small_to_mtp_projection").linear(spec.hidden_size, talker.hidden_size, bias=True)
     return CodePredictor(
-        decoder=Decoder(spec, QWEN3, reader / "model", max_len=codebooks, paged=False),
+        decoder=Decoder(spec, QWEN3, decoder_reader, max_len=codebooks, paged=False),
         projection=projection,
         embeddings=embeddings,
         heads=tuple((reader / f"lm_head.{i}").linear(spec.vocab_size, spec.hidden_size) for i in range(codebooks - 1)),
