@@ -64,7 +64,7 @@ def test_the_step_is_neither_subclassed_nor_aware_of_its_collaborators():
     assert [name for path in step for name in imports(path) if name.startswith(around)] == []
 
 
-@pytest.mark.parametrize("folder", ["examples", "benchmarks/suites"])
+@pytest.mark.parametrize("folder", ["examples", "benchmarks/suites", "src/omnirun/models/families/orpheus"])
 def test_the_templates_use_only_public_names(folder):
     public = {x.__name__ for x in PUBLIC} | {f"{x.__name__}.{name}" for x in PUBLIC for name in x.__all__}
     used = {name for path in (ROOT / folder).glob("*.py") for name in imports(path) if name.startswith("omnirun")}

@@ -62,6 +62,6 @@ def test_codec(benchmark, speech, batch, frames):
     slots = speech.start(batch, prompt_tokens=1).slots
     codec = speech.context.model.speech.codec
     state = codec.new_state(speech.context.num_slots, 8)
-    chunk = CodecBatch(codes=slots.new_ones(batch, frames, 16), slots=slots, starts=slots * 0)
+    chunk = CodecBatch(codes=slots.new_ones(batch, frames, 16), slots=slots, starts=slots * 0, seeds=slots)
     audio = benchmark.pedantic(speech.synchronized(codec.decode), (chunk, state), rounds=5, warmup_rounds=1)
     assert audio.shape == (batch, 1920 * frames)

@@ -167,7 +167,7 @@ class Utterance:
 class PlainStreamer:
     """Decodes each frame by itself, once a later step shows that it was no stop token.
 
-    It is for a causal codec, a frame a step, and prompts without a recording.
+    It is for a causal codec without noise, a frame a step, and prompts without a recording.
     """
 
     Config = NoSettings
@@ -206,7 +206,7 @@ class PlainStreamer:
         samples = [torch.zeros(0, device=self.rows.device)]
         while (frame := utterance.num_frames) < num_frames:
             steps = utterance.rows[None, frame : frame + 1, : self.layout.codes_per_step]
-            batch = CodecBatch(self.layout.gather(steps), slots, starts=slots + frame)
+            batch = CodecBatch(self.layout.gather(steps), slots, starts=slots + frame, seeds=slots)
             samples.append(self.codec.decode(batch, utterance.state)[0])
             utterance.num_frames += 1
         return torch.cat(samples)

@@ -202,15 +202,16 @@ def test_chunks_add_up_to_a_causal_convolution(
     assert error(actual, expected) < (4e-6 if conv.winograd else 1e-6)
 
 
-@given(**signals, taps=st.integers(1, 2), stride=st.integers(1, 5))
+@given(**signals, taps=st.integers(1, 2), stride=st.integers(1, 5), elu=st.booleans())
 def test_chunks_add_up_to_a_transposed_convolution(
-    kernels, stored, batch, chunks, frame_length, inputs, outputs, taps, stride
+    kernels, stored, batch, chunks, frame_length, inputs, outputs, taps, stride, elu
 ):
     own = reader(kernels, stored=stored)
-    conv = load_transposed(own, outputs, inputs, taps, stride, None)
+    conv = load_transposed(own, outputs, inputs, taps, stride, None)._replace(elu=elu)
     x = noise(batch, sum(chunks) * frame_length, inputs)
     weight = own.stored("conv.weight", inputs, outputs, taps * stride).double()
-    whole = F.conv_transpose1d(x.double().transpose(1, 2), weight, conv.bias.double(), stride).transpose(1, 2)
+    activated = F.elu(x.double()) if elu else x.double()
+    whole = F.conv_transpose1d(activated.transpose(1, 2), weight, conv.bias.double(), stride).transpose(1, 2)
     assert error(stream(conv, x, chunks, frame_length), whole[:, : x.shape[1] * stride]) < 1e-6
 
 

@@ -1,4 +1,5 @@
 revision: null
+codec_path: null
 dtype: auto
 quantize: null
 codec_dtype: auto

@@ -1,5 +1,7 @@
 """Token choice by the Gumbel-max trick, with noise that is a pure function of seed, counter and token id."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -32,6 +34,16 @@ def draw(
 
 def draw_shape(scores: Tensor, knobs: Tensor, seeds: Tensor, counters: Tensor) -> Tensor:
     return seeds.new_empty(scores.shape[0])
+
+
+def normal_noise(seeds: Tensor, counters: Tensor) -> Tensor:
+    """Standard normal noise [rows, length], for seeds [rows] and int64 counters [rows, length].
+
+    Each value depends on its seed and its counter alone, so it is the same in any batch and in any chunk.
+    """
+    random_bits = _mix(_mix(~seeds)[:, None] + counters)  # the complement keeps it apart from the sampler's noise
+    uniform = (_shift(random_bits, 41).float() + 0.5) * 2.0**-23  # 23 bits keep it strictly between 0 and 1
+    return math.sqrt(2) * torch.erfinv(2 * uniform - 1)
 
 
 def _exponential_noise(seeds: Tensor, counters: Tensor, vocab: int) -> Tensor:

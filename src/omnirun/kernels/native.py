@@ -42,7 +42,7 @@ def _decoder_shape(x: Tensor, addresses: Tensor, *_: object) -> Tensor:
 
 
 def _conv_shape(x: Tensor, *arguments: Any) -> Tensor:
-    stride, bias = arguments[10:12]
+    stride, bias = arguments[11:13]
     return x.new_empty(x.shape[0], x.shape[1] * stride, len(bias))
 
 
@@ -56,7 +56,7 @@ define_op(
     _decoder_shape,
 )
 define_op(
-    "conv_cpu(Tensor x, Tensor? frequency, Tensor? gain, Tensor(a!)? tails, Tensor slots, Tensor continued,"
+    "conv_cpu(Tensor x, Tensor? frequency, Tensor? gain, bool elu, Tensor(a!)? tails, Tensor slots, Tensor continued,"
     " int dropped, Tensor weight, int format, int taps, int dilation, int stride, Tensor bias, Tensor? residual,"
     " Tensor? transforms, int frames) -> Tensor",
     _conv_shape,

@@ -3,7 +3,8 @@
 The names here are public. The modules below this package are not.
 """
 
-from omnirun.errors import RequestError
+from omnirun.errors import ConfigError, RequestError
+from omnirun.kernels.draw import normal_noise
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.api import (
     CodecBatch,
@@ -16,6 +17,7 @@ from omnirun.models.api import (
     PromptFeed,
     Speech,
     StreamingCodec,
+    TokenRule,
     VoiceConditioner,
 )
 from omnirun.models.layers.decoder import Decoder, DecoderFeatures, DecoderSpec, load_backbone
@@ -24,8 +26,10 @@ from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
 from omnirun.models.loading.weights import Reader, Weights
 from omnirun.models.registry import Loader
+from omnirun.models.text.speech_text import PlainTokenizer, WholeTextFeed
 from omnirun.request.prepared import ABSENT, Prompt
 from omnirun.request.reference import Reference
+from omnirun.request.request import Request
 from omnirun.request.voices import Voice
 
 __all__ = [
@@ -34,6 +38,7 @@ __all__ = [
     "Checkpoint",
     "CodecBatch",
     "CodecState",
+    "ConfigError",
     "Decoder",
     "DecoderFeatures",
     "DecoderSpec",
@@ -44,17 +49,22 @@ __all__ = [
     "Loader",
     "MTPWeights",
     "Model",
+    "PlainTokenizer",
     "Prompt",
     "PromptFeed",
     "Prompter",
     "Reader",
     "Reference",
+    "Request",
     "RequestError",
     "Speech",
     "StreamingCodec",
+    "TokenRule",
     "Voice",
     "VoiceConditioner",
     "Weights",
+    "WholeTextFeed",
     "linear",
     "load_backbone",
+    "normal_noise",
 ]

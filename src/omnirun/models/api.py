@@ -57,6 +57,7 @@ class CodecBatch(NamedTuple):
     codes: Tensor  # [batch, frames + lookahead, codebooks]; a frame past the end of the audio is all ABSENT
     slots: Tensor  # [batch]: where the state of each request lies
     starts: Tensor  # [batch]: the index of each request's first frame here; at 0, its slot holds stale state
+    seeds: Tensor  # [batch]: each request's seed, for a codec that adds noise
 
 
 class CodecState(Protocol):
@@ -90,7 +91,8 @@ class StreamingCodec(Protocol):
         """Bring the state to where it is after a reference recording's frames, however many they are.
 
         It is called only for prompts that have `num_reference_rows`. As in `decode`, the batch ends with `lookahead`
-        frames that come again. A reference that is no longer than those goes to `decode` alone.
+        frames that come again. A reference that is no longer than those goes to `decode` alone. The state is shared by
+        requests with the same reference, so their seeds are all 0 here.
         """
 
     def decode(self, batch: CodecBatch, state: Any, /) -> Tensor:
@@ -168,6 +170,19 @@ class VoiceConditioner(Protocol):
         """
 
 
+class TokenRule(Protocol):
+    """For a model that can draw only certain tokens after certain others. Its head may then leave out the rest."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    def __call__(self, outputs: Tensor, fed: Tensor, /) -> Tensor:
+        """The head's outputs [rows, head.outputs] and the input rows that led to them -> logits [rows, vocab_size].
+
+        A token that cannot come next gets -inf. It must not read a tensor's values in Python.
+        """
+
+
 class Conversation(NamedTuple):
     """What a talker reads from its thinker's prompt: the user's turns, and the opening of the assistant's."""
 
@@ -198,6 +213,12 @@ class Speech:
     mtp: MTPWeights | None = None
     conditioner: VoiceConditioner | None = None  # None if it cannot clone
     voices: tuple[str, ...] = ()  # the names of the checkpoint's own
+    # With a conditioner, a `voice` is a saved one, unless this says that the prompter knows it.
+    is_own_voice: Callable[[str], bool] = lambda name: False
+    # For a prompt without `has_voice` and the codes [steps, codes_per_step] that it led to, this gives a prompter that
+    # goes on in the same voice. The first segment of a long text then sets the voice of the others.
+    keep_voice: Callable[[Prompt, Tensor], Prompter] | None = None
+    stop_codes: tuple[int, ...] = ()  # a step that begins with all of these ends the speech, as an EOS token does
     task_type: str = "CustomVoice"  # the value of the server's field `task_type` that it accepts
     link: ThinkerLink | None = None
 
@@ -214,6 +235,7 @@ class Model:
     max_len: int
     eos_token_ids: frozenset[int]
     speech: Speech | None = None
+    token_rule: TokenRule | None = None
     vocabulary: Vocabulary | None = None  # turns the output into text; None for a talker, or without a tokenizer
     encoder: Callable[[Tensor, int], Tensor] | None = None  # a Feature's data and length -> [length, width]
     # What `embed` gets in each channel of a row that is ABSENT there. Its length is every row's number of channels.
@@ -222,3 +244,8 @@ class Model:
     defaults: Request = attrs.Factory(Request)  # for the fields that neither a request nor the engine's config sets
     notice: str | None = None  # a line to log when the engine starts
     has_talker: bool = False  # it is a thinker that was trained with a talker
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of logits."""
+        return self.token_rule.vocab_size if self.token_rule else self.head.outputs

@@ -30,10 +30,19 @@ class Family:
     needs_mtp_head: bool = False  # its talker does; this lets a wrong runner be refused before a download
     architecture: str | None = None  # the only class in config.json's `architectures` that it can run
     has_talker: str | None = None  # for a family with both loaders: takes a Checkpoint, and says if it has both
+    # For a talker that is saved as a text model is: takes a Checkpoint, and says if it is the talker. Its codec is
+    # then published apart from it.
+    is_talker: str | None = None
 
 
 FAMILIES = {
-    "llama": Family(load_text="llama.model:load", architecture="LlamaForCausalLM"),
+    "csm": Family(load_talker="csm.model:load", needs_mtp_head=True),
+    "llama": Family(
+        load_text="llama.model:load",
+        load_talker="orpheus.model:load",
+        architecture="LlamaForCausalLM",
+        is_talker="orpheus.model:is_orpheus",
+    ),
     "qwen2": Family(load_text="llama.model:load", architecture="Qwen2ForCausalLM"),
     "qwen3": Family(load_text="llama.model:load", architecture="Qwen3ForCausalLM"),
     "qwen3_moe": Family(load_text="llama.model:load", architecture="Qwen3MoeForCausalLM"),
@@ -88,19 +97,25 @@ def has_own_talker(config: ModelConfig) -> bool:
 
 
 def _familys_loader(config: ModelConfig, has_mtp_head: bool) -> Loader:
-    identity = find_checkpoint(config, with_weights=False).read("config", _Identity)
+    checkpoint = find_checkpoint(config, with_weights=False)
+    identity = checkpoint.read("config", _Identity)
     family = FAMILIES.get(identity.model_type)
     architecture = identity.architectures[0] if identity.architectures else None
     if family is None or (architecture and family.architecture not in (None, architecture)):
         model_type = identity.model_type or None
         raise ConfigError(
             f"'{config.path}' has the unsupported architecture {architecture or model_type} (model_type {model_type}). "
-            "Use a Llama, Qwen2, Qwen3 or Qwen3-MoE causal language model, Qwen3-TTS 12Hz, or Qwen3-Omni, "
+            "Use a Llama, Qwen2, Qwen3 or Qwen3-MoE causal language model, Qwen3-TTS 12Hz, Qwen3-Omni, CSM or Orpheus, "
             "or name a loader of your own in model.loader._target_."
         )
     if identity.quantization_config or identity.quantization:
         raise ConfigError(f"'{config.path}' is stored quantized. Use the model's unquantized checkpoint.")
-    speaks = family.load_talker is not None and (has_mtp_head or family.load_text is None)
+    if family.is_talker:
+        speaks = config.codec_path is not None or (has_mtp_head and _import(family.is_talker)(checkpoint))
+    elif config.codec_path is not None:
+        raise ConfigError(f"'{config.path}' takes no codec from elsewhere. Set model.codec_path=null.")
+    else:
+        speaks = family.load_talker is not None and (has_mtp_head or family.load_text is None)
     _check_runner(config, speaks, speaks and family.needs_mtp_head, has_mtp_head)
     loader: Loader = _import(family.load_talker if speaks else family.load_text)
     return loader

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -101,6 +101,7 @@ class SamplingParams:
     min_tokens: int
     logprobs: int | None  # how many of the best tokens to report beside the sampled one
     stop_token_ids: frozenset[int] = attrs.field(repr=False)  # they end the output; forbidden before `min_tokens`
+    stop_codes: tuple[int, ...] = attrs.field(default=(), repr=False)  # see `ends_speech`
     stop: tuple[str, ...] = attrs.field(repr=False)
     logit_bias: Mapping[int, float] = attrs.field(repr=False)  # -inf bans a token
     allowed_token_ids: list[int] | None = attrs.field(repr=False)
@@ -117,6 +118,13 @@ class SamplingParams:
         object.__setattr__(self, "allowed_ids", np.fromiter(self.allowed_token_ids or (), np.int32))
         object.__setattr__(self, "biased_ids", np.fromiter(self.logit_bias, np.int32))
         object.__setattr__(self, "biases", np.fromiter(self.logit_bias.values(), np.float64))
+
+    def ends_speech(self, num_earlier_steps: int, codes: Sequence[int]) -> bool:
+        """Whether a talker's step is its stop token: by its first code, or by beginning with the `stop_codes`."""
+        if codes[0] in self.stop_token_ids:
+            return True
+        has_stop_codes = bool(self.stop_codes) and tuple(codes[: len(self.stop_codes)]) == self.stop_codes
+        return has_stop_codes and num_earlier_steps >= self.min_tokens
 
 
 @attrs.frozen(kw_only=True)

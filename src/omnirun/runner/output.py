@@ -31,11 +31,11 @@ class Draw(NamedTuple):
 
 
 class PendingAudio(NamedTuple):
-    """Samples on the device. The last `unconfirmed` are dropped if this step fails or draws one of the stop tokens."""
+    """Samples on the device. The last `unconfirmed` are dropped if this step fails or draws a stop token."""
 
     samples: Tensor
     unconfirmed: int = 0
-    stop_token_ids: frozenset[int] = frozenset()
+    is_stop: Callable[[list[int]], bool] = lambda codes: False
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -93,7 +93,7 @@ class AsyncModelRunnerOutput:
         audio = {}
         for key, pending in self._audio.items():
             samples = host(pending.samples).numpy()
-            if pending.unconfirmed and (key in errors or sampled[key][-1][0] in pending.stop_token_ids):
+            if pending.unconfirmed and (key in errors or pending.is_stop(sampled[key][-1])):
                 samples = samples[: -pending.unconfirmed]
             audio[key] = samples
         exports = {key: {name: host(x) for name, x in own.items()} for key, own in self._pooler_output.items()}

@@ -93,7 +93,7 @@ class Runner:
             if span.request.key not in skipped
         }
         exports = self.parts.hidden_exporter.collect(kept, states, self._store.rows)
-        audio = self._stream_audio(num_tokens)
+        audio = self._stream_audio(span for span in sampling if span.request.key in num_tokens)
         prefill_only_keys = [span.request.key for span in kept.values() if span.ends_a_read]
         return AsyncModelRunnerOutput(self._device, exports, audio, draws, prefill_only_keys)
 
@@ -167,20 +167,27 @@ class Runner:
             hidden = hidden[batch.sample_rows]
             slots = slots[batch.sample_rows]
             positions = positions[batch.sample_rows]
-        logits = linear(hidden, self.context.model.head)
+        model = self.context.model
+        logits = linear(hidden, model.head)
+        if model.token_rule:
+            logits = model.token_rule(logits, self._store.rows[slots, positions])
         return ExecuteModelState(batch, states, SampleInputs(logits, hidden, slots, positions))
 
-    def _stream_audio(self, keys: Iterable[int]) -> dict[int, PendingAudio]:
+    def _stream_audio(self, sampled: Iterable[Span]) -> dict[int, PendingAudio]:
         streamer = self.parts.audio_streamer
         speech = self.context.model.speech
         if streamer is None or speech is None:
             return {}
+        spans = {span.request.key: span for span in sampled}
         audio = {}
-        for key, chunk in streamer.step(keys).items():
-            request, _ = self._store.find(key)
+        for key, chunk in streamer.step(spans).items():
+            audio[key] = PendingAudio(chunk.samples, chunk.unconfirmed)
             # With delayed codebooks, the step that draws the stop token still holds codes of the audio.
-            stop_token_ids = frozenset() if speech.layout.delay_steps else request.sampling.stop_token_ids
-            audio[key] = PendingAudio(chunk.samples, chunk.unconfirmed, stop_token_ids)
+            if not speech.layout.delay_steps:
+                span = spans[key]
+                num_earlier_steps = span.start + span.length - span.request.prompt.length
+                is_stop = functools.partial(span.request.sampling.ends_speech, num_earlier_steps)
+                audio[key] = audio[key]._replace(is_stop=is_stop)
         return audio
 
     def _release(self, keys: Iterable[int]) -> None:

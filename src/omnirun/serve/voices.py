@@ -35,7 +35,7 @@ class _Form(msgspec.Struct, kw_only=True):
 def list_voices(http: fastapi.Request) -> dict[str, Any]:
     service: Service = http.app.state.service
     names = service.engine.voices()
-    return {"voices": names, "uploaded_voices": [{"name": name} for name in names if service.speech.conditioner]}
+    return {"voices": names, "uploaded_voices": [{"name": name} for name in names if name not in service.speech.voices]}
 
 
 @router.post("")
@@ -68,7 +68,7 @@ async def _read_form(http: fastapi.Request) -> dict[str, Any]:
 
 def _require_cloning(service: Service) -> VoiceConditioner:
     if not service.speech.conditioner:
-        raise ApiError(400, "this server's checkpoint cannot clone voices. Serve a Base one.")
+        raise ApiError(400, "this server's checkpoint cannot clone voices. Serve a Base one, or CSM.")
     return service.speech.conditioner
 
 

@@ -24,5 +24,5 @@ def run_save_voice(job: Job) -> int:
         path = folder.save(request.voice, voice, overwrite=job.files.overwrite)
     except RequestError as error:
         raise ConfigError(str(error)) from None
-    logger.info("Wrote %s. A Base checkpoint speaks with it as request.voice=%s", path, request.voice)
+    logger.info("Wrote %s. A model that clones speaks with it as request.voice=%s", path, request.voice)
     return 0

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import attrs
 from safetensors import SafetensorError
 
-from omnirun.engine.frontend.narration import Progress
+from omnirun.engine.frontend.narration import VOICE_CODES, Progress
 from omnirun.request.result import Result, Samples, pack, unpack
 from omnirun.tasks.inputs import Item
 from omnirun.tasks.journal import Entry, Journal
@@ -49,7 +49,9 @@ class SegmentStore:
 
     def chunks(self) -> Iterator[Result]:
         """The stored segments, without their audio."""
-        return (attrs.evolve(chunk, audio=None) for chunk in self._stored())
+        for chunk in self._stored():
+            exports = {name: x for name, x in chunk.tensors.items() if name != VOICE_CODES}
+            yield attrs.evolve(chunk, audio=None, tensors=exports)
 
     def audio(self) -> Iterator[Samples]:
         return (chunk.audio for chunk in self._stored() if chunk.audio is not None)
@@ -68,7 +70,7 @@ class SegmentStore:
 
     def _count(self, chunk: Result) -> None:
         self.progress = self.progress.after(chunk)
-        if chunk.tensors:
+        if chunk.tensors.keys() - {VOICE_CODES}:
             self.has_tensors = True
 
     def _file(self, number: int) -> str:

@@ -16,8 +16,9 @@ def codec(request):
 
 def decode(codec, codes, chunk, state=None):
     state = state or codec.new_state(slots=2, max_chunk=chunk)
+    one = torch.tensor([1])
     pieces = [
-        codec.decode(CodecBatch(codes[None, start : start + chunk], torch.tensor([1]), torch.tensor([start])), state)[0]
+        codec.decode(CodecBatch(codes[None, start : start + chunk], one, torch.tensor([start]), one), state)[0]
         for start in range(0, len(codes), chunk)
     ]
     return torch.cat(pieces)

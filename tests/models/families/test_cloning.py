@@ -83,7 +83,7 @@ def test_the_audio_continues_one_whole_decode_of_the_reference(base, cloner, fra
     cold, warm = (base.engine.generate([request])[0] for _ in range(2))
     codes = torch.cat([cloner._encode(cloner._codec_encoder, read_reference(reference)), cold.tensors["codes"]])
     zero = torch.zeros(1, dtype=torch.int64)
-    whole = codec.decode(CodecBatch(codes[None], zero, zero), codec.new_state(1, len(codes)))[0]
+    whole = codec.decode(CodecBatch(codes[None], zero, zero, zero), codec.new_state(1, len(codes)))[0]
     np.testing.assert_allclose(cold.audio, whole[1920 * frames :], atol=1e-5)
     assert_same(warm, cold)
 

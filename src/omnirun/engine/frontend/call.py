@@ -60,6 +60,7 @@ class Call:
                 deliver,
                 max_batch=loop.max_batch,
                 streams=streams,
+                is_stored=self._delivery == "segments",
                 progress=progress,
             )
             self._narrations[narration] = []

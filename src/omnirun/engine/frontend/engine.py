@@ -122,15 +122,16 @@ class Engine:
         self._driver.wake()
 
     def voices(self) -> list[str]:
-        """What `voice` can be: the checkpoint's own or, if it can clone, the saved ones."""
+        """What `voice` can be: the checkpoint's own and, if it can clone, the saved ones."""
         processor = self._driver.loop.input_processor.speaker
         speech = processor.model.speech
         if speech is None:
             return []
-        return processor.settings.voices.names() if speech.conditioner else list(speech.voices)
+        saved = processor.settings.voices.names() if speech.conditioner else []
+        return [*speech.voices, *(name for name in saved if not speech.is_own_voice(name))]
 
     def save_voice(self, name: str, ref_audio: object, ref_text: str | None = None, *, overwrite: bool = False) -> None:
-        """Keep a recording, for any Base checkpoint to clone as `voice=name`. Raises ValueError."""
+        """Keep a recording, for any model that clones to speak with as `voice=name`. Raises ValueError."""
         voice = Voice(read_reference(ref_audio), validated(Request(ref_text=ref_text)).ref_text)
         self._driver.loop.input_processor.settings.voices.save(name, voice, overwrite=overwrite)
 

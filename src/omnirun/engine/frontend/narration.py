@@ -12,9 +12,11 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 import torch
+from torch import Tensor
 
 from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.engine.inputs.resolved import LongText
+from omnirun.engine.inputs.voice_keeper import VoiceKeeper
 from omnirun.engine.step.protocols import ABORT, Stop, Submission
 from omnirun.engine.step.stopwatch import Stopwatch
 from omnirun.errors import Failure, RequestError
@@ -23,6 +25,7 @@ from omnirun.request.result import CappedSegment, FinishReason, Result
 logger = logging.getLogger(__name__)
 
 PARAGRAPH_PAUSE_S = 0.6
+VOICE_CODES = "talker.voice"  # in a stored first segment, the codes that set the voice of the others
 _MAX_ATTEMPTS = 3  # at a segment that reaches its length limit
 _BATCHES_AHEAD = 2  # of segments that may be started before the reader has taken the first of them
 
@@ -33,10 +36,12 @@ class Progress(NamedTuple):
     segments: int = 0
     samples: int = 0
     rules: int = 2  # the version of the rules that cut the text; see request/segments.py
+    voice_codes: Tensor | None = None
 
     def after(self, segment: Result) -> "Progress":
         length = 0 if segment.audio is None else len(segment.audio)
-        return self._replace(segments=self.segments + 1, samples=self.samples + length)
+        voice_codes = segment.tensors.get(VOICE_CODES, self.voice_codes)
+        return self._replace(segments=self.segments + 1, samples=self.samples + length, voice_codes=voice_codes)
 
 
 @attrs.define
@@ -52,6 +57,7 @@ class Narration:
     """Each chunk that it gives is one segment, held back until it is known not to need another attempt.
 
     If it `streams`, its first segment is the exception. That is given as it is made, and so has one attempt.
+    Where the first segment sets the voice, the others start only when it has ended.
     """
 
     def __init__(
@@ -63,9 +69,13 @@ class Narration:
         *,
         max_batch: int,
         streams: bool,
+        is_stored: bool,
         progress: Progress,
     ) -> None:
-        """`deliver` gets the segments' chunks in the step's thread, and must pass them to `receive` in the caller's."""
+        """`deliver` gets the segments' chunks in the step's thread, and must pass them to `receive` in the caller's.
+
+        If it `is_stored` by segment, its chunks also hold what a later run needs in order to go on from them.
+        """
         self.id = text.id
         self.finished = False
         self._processor = processor
@@ -74,6 +84,16 @@ class Narration:
         self._deliver = functools.partial(deliver, self)
         self._window = _BATCHES_AHEAD * max_batch
         self._streams = streams
+        self._is_stored = is_stored
+        self._request = text.request
+        self._voice_keeper: VoiceKeeper | None = None  # until the first segment has ended
+        if text.voice_prompt and (speech := processor.model.speech):
+            keeper = VoiceKeeper(speech, text.request, progress.voice_codes)
+            if progress.segments:
+                self._request = keeper.later_request(text.voice_prompt)
+            else:
+                self._request = keeper.first_request()
+                self._voice_keeper = keeper
         self._current = progress.segments  # the segment whose audio the reader gets next
         self._current_start: int | None = None  # the sample at which its speech began
         self._num_samples = progress.samples
@@ -95,7 +115,8 @@ class Narration:
 
     def due(self) -> list[Submission]:
         """The requests to submit now."""
-        end = min(self._current + self._window, len(self._text.segments))
+        window = 1 if self._voice_keeper else self._window
+        end = min(self._current + window, len(self._text.segments))
         for segment in range(self._current + len(self._attempts), end):
             if not self._early_stop:
                 self._begin(segment, 0)
@@ -137,7 +158,7 @@ class Narration:
         if self._streams and not streams:  # the listener is waiting for the first segment, so the others yield to it
             priority += 1
         seed = derived_seed(fields.seed or 0, segment, attempt)
-        resolved = self._text.request.with_fields(text=self._text.segments[segment].text, seed=seed, priority=priority)
+        resolved = self._request.with_fields(text=self._text.segments[segment].text, seed=seed, priority=priority)
         try:
             request = self._processor.prepare(resolved, self.id, quiet=True)
         except RequestError as error:
@@ -154,6 +175,7 @@ class Narration:
 
     def _release(self, chunk: Result) -> Result:
         """A chunk of the current segment, as a chunk of the whole text."""
+        chunk = self._keep_voice(chunk)
         segment = self._text.segments[self._current]
         rate = self._text.sample_rate
         pause = 0
@@ -186,6 +208,18 @@ class Narration:
         return self._stamp(
             attrs.evolve(chunk, audio=audio, tensors=tensors, capped_segments=capped, finish_reason=reason)
         )
+
+    def _keep_voice(self, chunk: Result) -> Result:
+        keeper = self._voice_keeper
+        prompt = self._text.voice_prompt
+        if keeper is None or prompt is None:
+            return chunk
+        chunk = keeper.take(chunk)
+        if not chunk.finish_reason:
+            return chunk
+        self._request = keeper.later_request(prompt)
+        self._voice_keeper = None
+        return attrs.evolve(chunk, tensors=chunk.tensors | {VOICE_CODES: keeper.codes}) if self._is_stored else chunk
 
     def _stamp(self, chunk: Result) -> Result:
         return self._stopwatch.stamp(attrs.evolve(chunk, index=self._index, seed=self._text.request.fields.seed))

@@ -1,15 +1,21 @@
 """Finds the voice that a request asks to have cloned."""
 
+import attrs
+
 from omnirun.errors import RequestError
-from omnirun.models.api import Prompter, VoiceConditioner
+from omnirun.models.api import Prompter, Speech
 from omnirun.request.payload import to_tensor
 from omnirun.request.reference import Reference, read_reference
 from omnirun.request.request import VOICE_FIELDS, Request, given_fields
 from omnirun.request.voices import Voice, VoiceFolder
 
 
-def cloned_prompter(request: Request, conditioner: VoiceConditioner, voices: VoiceFolder) -> Prompter | None:
-    """A prompter that speaks in the request's voice, or None if the request gives no voice."""
+def cloned_prompter(request: Request, speech: Speech, voices: VoiceFolder) -> Prompter | None:
+    """A prompter that speaks in the request's voice, or None if there is none to clone or the model cannot."""
+    if speech.conditioner is None:
+        return None
+    if request.voice is not None and speech.is_own_voice(request.voice):
+        request = attrs.evolve(request, voice=None)  # the prompter reads it
     given = [name for name in given_fields(request) if name in VOICE_FIELDS]
     if len(given) > 1:
         raise RequestError(f"{' and '.join(given)} each give a voice. Keep one.")
@@ -30,4 +36,4 @@ def cloned_prompter(request: Request, conditioner: VoiceConditioner, voices: Voi
     in_context = bool(text) and request.clone != "embedding"
     if in_context and not isinstance(voice.source, Reference):
         raise RequestError("cloning in context needs a recording, and this voice is an embedding. Remove ref_text.")
-    return conditioner(Voice(voice.source, text or None), in_context=in_context)
+    return speech.conditioner(Voice(voice.source, text or None), in_context=in_context)

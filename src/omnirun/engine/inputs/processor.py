@@ -28,7 +28,7 @@ _PIECE = 16_384  # characters. Tokenizing takes hundreds of bytes for each, so a
 _MAX_LOGPROBS = 4_000_000  # about a gigabyte of Python objects
 _VOICE_MAY_DRIFT = (
     "this text is read in segments, and the voice may change between them. To keep one voice, clone a sample of it "
-    "with a Base checkpoint."
+    "with a model that can, such as a Base checkpoint."
 )
 
 
@@ -101,9 +101,11 @@ class InputProcessor:
             return self.prepare(resolved, request_id, quiet=quiet)
         # Preparing the first segment checks the settings that all of them share.
         first = self.prepare(resolved.with_fields(text=segments[0].text), request_id, quiet=quiet)
-        if len(segments) > 1 and not first.prompt.has_voice and not quiet:
+        may_drift = len(segments) > 1 and not first.prompt.has_voice
+        if may_drift and not speech.keep_voice and not quiet:
             self._warn_once(_VOICE_MAY_DRIFT)
-        return LongText(request_id, resolved.with_fields(text=None), segments, speech.codec.sample_rate)
+        voice_prompt = first.prompt if may_drift and speech.keep_voice else None
+        return LongText(request_id, resolved.with_fields(text=None), segments, speech.codec.sample_rate, voice_prompt)
 
     def resolve(self, request: Request, prompter: Prompter | None = None) -> ResolvedRequest:
         """Check the fields, add the engine's defaults and a seed, and clone the voice, unless `prompter` has it."""
@@ -111,8 +113,8 @@ class InputProcessor:
         if fields.seed is None:
             fields = attrs.evolve(fields, seed=secrets.randbits(32))
         speech = self.model.speech
-        if prompter is None and speech and speech.conditioner:
-            prompter = cloned_prompter(fields, speech.conditioner, self.settings.voices)
+        if prompter is None and speech:
+            prompter = cloned_prompter(fields, speech, self.settings.voices)
         return ResolvedRequest(fields, prompter or self.model.prompter)
 
     @refusing()
@@ -219,7 +221,7 @@ class InputProcessor:
             self._warn_once(f"this model ignores the request field '{name}'{ignored[name]}")
         speech = self.model.speech
         if speech and speech.conditioner and request.text and resolved.prompter is self.model.prompter:
-            self._warn_once("without ref_audio or a saved voice, a Base checkpoint speaks in a voice of its choosing")
+            self._warn_once("without ref_audio or a saved voice, this model speaks in a voice of its choosing")
         if prepared.prompt.warning:
             logger.warning(prepared.prompt.warning)
 

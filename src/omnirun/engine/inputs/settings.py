@@ -13,7 +13,7 @@ from omnirun.request.request import Request, given_fields
 
 
 def sampling_params(request: Request, model: Model) -> SamplingParams:
-    vocab = model.head.outputs
+    vocab = model.vocab_size
     stop = () if model.speech else request.stop or ()
     words = _bad_words(request, model)
     for name, token_ids in {
@@ -45,6 +45,7 @@ def sampling_params(request: Request, model: Model) -> SamplingParams:
         min_tokens=request.min_tokens or 0,
         logprobs=vocab if request.logprobs == -1 else request.logprobs,
         stop_token_ids=stop_token_ids,
+        stop_codes=model.speech.stop_codes if model.speech and not request.ignore_eos else (),
         stop=(stop,) if isinstance(stop, str) else tuple(stop),
         logit_bias={**(request.logit_bias or {}), **dict.fromkeys(banned, -math.inf)},
         allowed_token_ids=request.allowed_token_ids,

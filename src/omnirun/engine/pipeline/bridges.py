@@ -45,7 +45,9 @@ class TextBridge:
         last_eos = np.flatnonzero(np.isin(ids, [ABSENT, *model.eos_token_ids])).max(initial=-1)
         begun = model.vocabulary.decode(ids[last_eos + 1 :].tolist()) if model.vocabulary else ""
         self._unmarked = Unmarked(in_reasoning=begun.rfind("<think>") > begun.rfind("</think>"))
-        limit = max(min(LONGEST_UNSPLIT, int(_USABLE * (processor.speaker.max_len - taken))), 4)
+        speech = processor.speaker.model.speech
+        frames = (processor.speaker.max_len - taken) // (speech.layout.steps_per_frame if speech else 1)
+        limit = max(min(LONGEST_UNSPLIT, int(_USABLE * frames)), 4)
         if talker.split == "none":
             limit = sys.maxsize // 2
         self._utterances = Utterances(limit, every_sentence=talker.split == "sentence", language=talker.language)

@@ -32,7 +32,7 @@ class ThinkerInputProcessor(InputProcessor):
             raise ConfigError("a thinker writes text, and this one's model speaks. Give it as stages.talker.model.")
         self.link = speech.link if speech and model.has_talker else None  # without one, the talker is given text
         if self.link and (
-            self.link.width != model.backbone.spec.hidden_size or self.link.vocab_size != model.head.outputs
+            self.link.width != model.backbone.spec.hidden_size or self.link.vocab_size != model.vocab_size
         ):
             raise ConfigError("this talker was trained with another thinker. Give both stages the same model.path.")
         if not (self.link or model.vocabulary):

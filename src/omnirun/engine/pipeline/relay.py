@@ -10,6 +10,7 @@ from torch import Tensor
 from omnirun.engine.frontend.narration import derived_seed
 from omnirun.engine.inputs.resolved import ResolvedRequest
 from omnirun.engine.inputs.streaming import StreamingInput
+from omnirun.engine.inputs.voice_keeper import VoiceKeeper
 from omnirun.engine.pipeline.bridges import Bridge, Payload, StateBridge, TextBridge
 from omnirun.engine.pipeline.processor import RELAYED, TALKER_EXPORTS, SpokenRequest, ThinkerInputProcessor
 from omnirun.engine.step.loop import StepLoop
@@ -64,6 +65,11 @@ class Relay:
         self._submission = submission
         self._wake = wake
         self._talker_request = request.talker if isinstance(request, SpokenRequest) else None
+        self._voice_keeper: VoiceKeeper | None = None  # until an utterance has set the voice of the later ones
+        speech = stages.input_processor.speaker.model.speech
+        if self._talker_request and speech and speech.keep_voice:
+            self._voice_keeper = VoiceKeeper(speech, self._talker_request)
+            self._talker_request = self._voice_keeper.first_request()
         self._stopwatch = Stopwatch()
 
         self._text_chunks: deque[tuple[Result, PreparedRequest]] = deque()  # each with the request of its turn
@@ -142,6 +148,9 @@ class Relay:
         stop = Stop.of(chunk)
         if stop is None:
             return
+        if self._voice_keeper and self._utterance:
+            self._talker_request = self._voice_keeper.later_request(self._utterance.state.request.prompt)
+            self._voice_keeper = None
         if stop.failure:
             self.finish(Stop.error(stop.failure.within("talker")))
         elif stop.reason == "abort":
@@ -227,6 +236,8 @@ class Relay:
             )
 
     def _deliver_speech(self, chunk: Result) -> None:
+        if self._voice_keeper:
+            chunk = self._voice_keeper.take(chunk)
         tensors = {name if name in TALKER_EXPORTS else f"talker.{name}": x for name, x in chunk.tensors.items()}
         if self._utterance and chunk.first_output_ms is not None:
             self._stopwatch.note_output(self._utterance.opened_ms + chunk.first_output_ms)

@@ -14,7 +14,7 @@ _ALLOCATOR_SAYS = "can't allocate memory", "Storage size calculation overflowed"
 
 def check_slots(config: EngineConfig, model: Model, device: torch.device) -> None:
     """Estimate before allocating, since the host grants more memory than it has and kills the process later."""
-    slot_bytes = _BYTES_PER_TOKEN * model.head.outputs + 4 * MAX_BAD_PHRASES * MAX_PHRASE_TOKENS
+    slot_bytes = _BYTES_PER_TOKEN * model.vocab_size + 4 * MAX_BAD_PHRASES * MAX_PHRASE_TOKENS
     keys = "scheduler.max_batch"
     if model.speech and config.max_chunk_frames:
         # The codec's state grows in step with the chunk, so two small ones tell the size of a large one.

@@ -133,7 +133,7 @@ class RequestState:
 
     def _add_codes(self, codes: list[int], delay_steps: int) -> Stop | None:
         """A talker whose codebooks are delayed goes on after its stop token, until its last frame is complete."""
-        if self._steps_after_stop is None and codes[0] in self.request.sampling.stop_token_ids:
+        if self._steps_after_stop is None and self.request.sampling.ends_speech(self.num_output_tokens, codes):
             self._steps_after_stop = delay_steps
         if self._steps_after_stop != 0:
             self.num_output_tokens += 1

@@ -27,6 +27,7 @@ struct Signal {
   const float* x;  // [batch, time, channels]
   int64_t batch, time, channels;
   const float *frequency, *gain;  // of Snake, or null
+  bool elu;                       // the activation is ELU instead
   float* tails;                   // [slots, tail_length, channels]
   int64_t tail_length;
   const int64_t* slots;
@@ -40,7 +41,10 @@ struct Signal {
       std::fill_n(to, channels, 0.f);
     } else if (step < 0) {
       std::copy_n(tail(sequence) + (tail_length + step) * channels, channels, to);
-    } else if (const float* from = x + (sequence * time + step) * channels; !frequency) {
+    } else if (const float* from = x + (sequence * time + step) * channels; elu) {
+#pragma omp simd
+      for (int64_t i = 0; i < channels; i++) to[i] = from[i] < 0 ? decay(from[i]) - 1 : from[i];
+    } else if (!frequency) {
       std::copy_n(from, channels, to);
     } else {
 #pragma omp simd
@@ -144,9 +148,9 @@ float* floats_or_null(const std::optional<Tensor>& tensor, int64_t count) {
   return tensor ? data<float>(*tensor) : nullptr;
 }
 
-Tensor conv(Tensor x, std::optional<Tensor> frequency, std::optional<Tensor> gain, std::optional<Tensor> tails,
-            Tensor slots, Tensor continued, int64_t dropped, Tensor weight, int64_t format, int64_t taps,
-            int64_t dilation, int64_t stride, Tensor bias, std::optional<Tensor> residual,
+Tensor conv(Tensor x, std::optional<Tensor> frequency, std::optional<Tensor> gain, bool elu,
+            std::optional<Tensor> tails, Tensor slots, Tensor continued, int64_t dropped, Tensor weight, int64_t format,
+            int64_t taps, int64_t dilation, int64_t stride, Tensor bias, std::optional<Tensor> residual,
             std::optional<Tensor> transforms, int64_t frames) {
   const int64_t batch = x.size(0), time = x.size(1), channels = x.size(2), outputs = bias.numel();
   const int64_t tail_length = (taps - 1) * dilation, num_slots = tails ? tails->size(0) : 0;
@@ -159,6 +163,7 @@ Tensor conv(Tensor x, std::optional<Tensor> frequency, std::optional<Tensor> gai
                          .channels = channels,
                          .frequency = floats_or_null(frequency, channels),
                          .gain = floats_or_null(gain, channels),
+                         .elu = elu,
                          .tails = floats_or_null(tails, num_slots * tail_length * channels),
                          .tail_length = tail_length,
                          .slots = data<int64_t>(slots),

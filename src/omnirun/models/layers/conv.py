@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import attrs
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from omnirun.kernels import winograd
@@ -29,6 +30,7 @@ class Conv(NamedTuple):
     inputs: int
     stride: int = 1
     dropped: int = 0  # at the start of an utterance, this many time steps of the input are replaced with zeros
+    elu: bool = False  # whether ELU is applied first, in the place of `snake`
     winograd: bool = False  # whether the product's weight is transformed, so that only the CPU kernel can read it
 
     @property
@@ -56,7 +58,9 @@ def run_conv(x: Tensor, conv: Conv, history: History, residual: Tensor | None = 
     if is_packed(conv.product.weight):
         return _run_fused(x, conv, history, residual)
     batch, time, _ = x.shape
-    if conv.snake is not None:
+    if conv.elu:
+        x = F.elu(x)
+    elif conv.snake is not None:
         x = x + conv.snake.gain * (x * conv.snake.frequency).sin().square()
     if conv.dropped:
         keep = history.continued[:, None] | (torch.arange(time, device=x.device) >= conv.dropped)  # [batch, time]
@@ -85,6 +89,7 @@ def _run_fused(x: Tensor, conv: Conv, history: History, residual: Tensor | None)
         x=x.contiguous(),
         frequency=frequency,
         gain=gain,
+        elu=conv.elu,
         tails=next(history.tails) if conv.tail_length else None,
         slots=history.slots.contiguous(),
         continued=history.continued,

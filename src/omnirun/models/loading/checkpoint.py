@@ -16,7 +16,7 @@ from omnirun.errors import ConfigError
 from omnirun.files import user_path, write_bytes
 from omnirun.models.loading import hub
 from omnirun.models.loading.quantizer import Recipe
-from omnirun.models.loading.weights import FileWeights, RandomWeights, Weights, why_unreadable
+from omnirun.models.loading.weights import FileWeights, PickledWeights, RandomWeights, Weights, why_unreadable
 
 T = TypeVar("T")
 
@@ -40,6 +40,7 @@ _MAX_HASHED_BYTES = 64 << 20
 class ModelConfig:
     path: str
     revision: str | None = None
+    codec_path: str | None = None  # for a talker whose codec is published apart from it
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     codec_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     quantize: Recipe | None = None
@@ -63,6 +64,7 @@ class Checkpoint:
     folder: Path | None  # None where `dims` stands in for the files
     dims: dict[str, Any]
     random: bool
+    may_be_pickled: bool = False  # whether a pytorch_model.bin is read, where there are no safetensors
 
     def read(self, stem: str, schema: type[T], *, optional: bool = False) -> T:
         """The file `stem`.json as `schema`, such as an attrs class or `dict`. An `optional` one may be missing."""
@@ -86,11 +88,15 @@ class Checkpoint:
         """
         if self.folder is None:
             return RandomWeights(self.dims, published_dtype)
-        config = (self.folder / subfolder / "config.json").read_bytes()
-        return RandomWeights(config, published_dtype) if self.random else FileWeights(self.folder / subfolder, config)
+        folder = self.folder / subfolder
+        config = (folder / "config.json").read_bytes()
+        if self.random:
+            return RandomWeights(config, published_dtype)
+        is_pickled = (folder / hub.PICKLED_WEIGHTS).exists() and not any(folder.glob("model*.safetensors"))
+        return PickledWeights(folder, config) if is_pickled and self.may_be_pickled else FileWeights(folder, config)
 
 
-def find_checkpoint(config: ModelConfig, *, with_weights: bool) -> Checkpoint:
+def find_checkpoint(config: ModelConfig, *, with_weights: bool, may_be_pickled: bool = False) -> Checkpoint:
     """A hub model's weights are fetched only `with_weights`, so that a wrong model is refused before that."""
     random = config.weights == "random"
     dims = config.dims or {}
@@ -104,20 +110,38 @@ def find_checkpoint(config: ModelConfig, *, with_weights: bool) -> Checkpoint:
                 "or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
             )
         revision = config.revision or (dims.get("revision") if dims.get("of") == config.path else None)
-        folder = hub.download(config.path, revision, with_weights=with_weights and not random)
+        with_weights = with_weights and not random
+        folder = hub.download(config.path, revision, with_weights=with_weights, may_be_pickled=may_be_pickled)
     if (folder / "adapter_config.json").exists():
         raise ConfigError(
             f"'{config.path}' holds a PEFT adapter (adapter_config.json), which omnirun does not apply. Merge it with "
             "peft's merge_and_unload and save the result, or remove the adapter's files to run the base model."
         )
-    return Checkpoint(name=config.path, folder=folder, dims={}, random=random)
+    return Checkpoint(name=config.path, folder=folder, dims={}, random=random, may_be_pickled=may_be_pickled)
+
+
+def find_codec(config: ModelConfig, path: str, *, with_weights: bool) -> Checkpoint:
+    """The checkpoint of a codec that is published apart from its talker. A preset describes it in `dims.codec`."""
+    own = ModelConfig(path=path, weights=config.weights, dims=(config.dims or {}).get("codec"))
+    try:
+        return find_checkpoint(own, with_weights=with_weights, may_be_pickled=True)
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("model.path", "model.codec_path")) from None
 
 
 def fingerprint(config: ModelConfig) -> str | None:
-    """Changes when the checkpoint does. A hub model is known by its commit, and a large file by its time."""
-    if (folder := find_checkpoint(config, with_weights=False).folder) is None:
+    """Changes when the checkpoint does, or the codec in `codec_path`."""
+    own = _fingerprint(find_checkpoint(config, with_weights=False))
+    if config.codec_path is None:
+        return own
+    return f"{own} {_fingerprint(find_codec(config, config.codec_path, with_weights=False))}"
+
+
+def _fingerprint(checkpoint: Checkpoint) -> str | None:
+    """A hub model is known by its commit, and a large file by its time."""
+    if (folder := checkpoint.folder) is None:
         return None
-    if config.path not in _BUNDLED and not user_path(config.path).is_dir():
+    if checkpoint.name not in _BUNDLED and not user_path(checkpoint.name).is_dir():
         return folder.name
 
     def version(file: Path) -> object:
@@ -125,7 +149,9 @@ def fingerprint(config: ModelConfig) -> str | None:
         large = stat.st_size > _MAX_HASHED_BYTES
         return (stat.st_size, stat.st_mtime_ns) if large else hashlib.sha256(file.read_bytes()).hexdigest()
 
-    patterns = [*_MODEL_FILES, *hub.WEIGHT_FILES]
+    patterns = [*_MODEL_FILES, *hub.weight_patterns(folder)]
+    if checkpoint.may_be_pickled:
+        patterns.append(hub.PICKLED_WEIGHTS)
     files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
     listing = [(str(file.relative_to(folder)), version(file)) for file in sorted(files)]
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
@@ -135,8 +161,8 @@ def content_digest(config: ModelConfig) -> str:
     """A hash that is the same for every copy of a checkpoint's weights and configs, on any machine."""
     folder = find_checkpoint(config, with_weights=True).folder
     patterns = ["config.json", "*/config.json"]
-    if config.weights != "random":
-        patterns += hub.WEIGHT_FILES
+    if folder and config.weights != "random":
+        patterns += hub.weight_patterns(folder)
     files = sorted(file for pattern in patterns for file in folder.glob(pattern)) if folder else []
     listing: list[object] = [config.weights, [*map(_file_digest, files)] if folder else config.dims]
     if config.loader:

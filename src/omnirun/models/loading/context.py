@@ -6,7 +6,7 @@ import torch
 from omnirun.errors import ConfigError
 from omnirun.models.layers.decoder import DecoderSpec
 from omnirun.models.loading.backend import Backend
-from omnirun.models.loading.checkpoint import Checkpoint, ModelConfig
+from omnirun.models.loading.checkpoint import Checkpoint, ModelConfig, find_codec
 
 
 @attrs.frozen(kw_only=True)
@@ -16,7 +16,11 @@ class LoadContext:
     checkpoint: Checkpoint
     backend: Backend
     codec_backend: Backend  # the same device, in the precision that `model.codec_dtype` asks for
-    _asked_len: int | None
+    _config: ModelConfig
+
+    def codec_checkpoint(self, default: str) -> Checkpoint:
+        """A codec that is published apart from its talker: `model.codec_path`, or else the hub id `default`."""
+        return find_codec(self._config, self._config.codec_path or default, with_weights=True)
 
     def max_len(self, spec: DecoderSpec) -> int:
         """The longest sequence to allow for this backbone: `model.max_len`, or else all that it can take."""
@@ -26,14 +30,13 @@ class LoadContext:
         most = stated
         if rope.kind in ("yarn", "linear"):
             most = max(stated, int(rope.factor * (rope.original_max_position_embeddings or stated)))
-        if self._asked_len is None:
+        asked = self._config.max_len
+        if asked is None:
             # With linear scaling, the config does not tell whether its length is the stretched one already.
             return stated if rope.kind == "linear" else most
-        if self._asked_len > most:
-            raise ConfigError(
-                f"model.max_len={self._asked_len} is more than the checkpoint's {most} positions. Lower it."
-            )
-        return self._asked_len
+        if asked > most:
+            raise ConfigError(f"model.max_len={asked} is more than the checkpoint's {most} positions. Lower it.")
+        return asked
 
 
 def codec_matrix_dtype(config: ModelConfig, backend: Backend) -> torch.dtype:
@@ -52,4 +55,4 @@ def load_context(config: ModelConfig, checkpoint: Checkpoint, backend: Backend) 
         matrix_dtype=None if matrix_dtype == torch.float32 else matrix_dtype,
         quantizer=None,
     )
-    return LoadContext(checkpoint=checkpoint, backend=backend, codec_backend=codec_backend, asked_len=config.max_len)
+    return LoadContext(checkpoint=checkpoint, backend=backend, codec_backend=codec_backend, config=config)

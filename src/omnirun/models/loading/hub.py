@@ -1,15 +1,18 @@
 """Fetches a checkpoint from the Hugging Face hub, or finds it in the hub's cache."""
 
 import functools
+import json
+import re
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from omnirun.errors import ConfigError
 
 _PROBE_TIMEOUT_S = 10
 
-WEIGHT_FILES = ["model*.safetensors", "speech_tokenizer/model*.safetensors"]
+_WEIGHT_FILES = ["model*.safetensors", "speech_tokenizer/model*.safetensors"]
+PICKLED_WEIGHTS = "pytorch_model.bin"
 # These are exact names, not patterns: offline, a cache that lacks any file that was asked for counts as incomplete.
 _SMALL_FILES = [
     "config.json",
@@ -28,16 +31,36 @@ _OLDER_TOKENIZER_FILES = ["vocab.json", "merges.txt", "tokenizer.model", "added_
 _INDEX_FILES = ["model.safetensors.index.json", "speech_tokenizer/model.safetensors.index.json"]
 
 
-def download(repository: str, revision: str | None, *, with_weights: bool) -> Path:
+def named_weights(folder: Path) -> str | None:
+    """The file or index that config.json names in `transformers_weights`, as CSM's does.
+
+    Such a repository also has a model.safetensors, which is in another library's layout.
+    """
+    try:
+        name = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
+    except (OSError, ValueError, AttributeError):  # whoever reads the config reports what is wrong with it
+        return None
+    if name is not None and not re.fullmatch(r"[\w.-]+\.safetensors(\.index\.json)?", str(name)):
+        raise ConfigError(f"transformers_weights in {folder / 'config.json'} must name a safetensors file beside it.")
+    return cast(str | None, name)
+
+
+def weight_patterns(folder: Path) -> list[str]:
+    """Glob patterns for the safetensors that are read."""
+    name = named_weights(folder)
+    return [f"{name.partition('.safetensors')[0]}*.safetensors"] if name else _WEIGHT_FILES
+
+
+def download(repository: str, revision: str | None, *, with_weights: bool, may_be_pickled: bool = False) -> Path:
     """Return the local folder of a hub repository, after downloading what it lacks. Raises ConfigError.
 
     One start looks a checkpoint up several times, so the answer is cached for the rest of the current minute.
     """
-    return _download(repository, revision, with_weights, int(time.monotonic() // 60))
+    return _download(repository, revision, with_weights, may_be_pickled, int(time.monotonic() // 60))
 
 
 @functools.lru_cache(16)
-def _download(repository: str, revision: str | None, with_weights: bool, _minute: int) -> Path:
+def _download(repository: str, revision: str | None, with_weights: bool, may_be_pickled: bool, _minute: int) -> Path:
     from huggingface_hub import model_info, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -69,8 +92,13 @@ def _download(repository: str, revision: str | None, with_weights: bool, _minute
     if not (folder / "tokenizer.json").exists():
         fetch(_OLDER_TOKENIZER_FILES, commit)
     if with_weights:
-        fetch(_INDEX_FILES + WEIGHT_FILES, commit)
-        if not any(folder.glob(WEIGHT_FILES[0])):
+        name = named_weights(folder)
+        patterns = weight_patterns(folder)
+        fetch(([name] if name else _INDEX_FILES) + patterns, commit)
+        if may_be_pickled and not any(folder.glob(patterns[0])):
+            patterns = [PICKLED_WEIGHTS]
+            fetch(patterns, commit)
+        if not any(folder.glob(patterns[0])):
             raise ConfigError(_explain(probe_error, repository, revision))
     return folder
 

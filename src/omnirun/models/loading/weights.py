@@ -19,6 +19,7 @@ from omnirun.errors import ConfigError
 from omnirun.kernels import quantized
 from omnirun.kernels.linear import Linear
 from omnirun.models.loading.backend import Backend
+from omnirun.models.loading.hub import PICKLED_WEIGHTS, named_weights
 
 REPAIR = "Download or copy the checkpoint again."
 
@@ -54,11 +55,10 @@ class FileWeights:
         self._folder = folder
         self._remaining: dict[str, Path] = {}  # the tensors that have not been taken, and the file of each
         versions = []
-        for path in _shards(folder):
+        for path in self._files():
             try:
                 versions.append(disk_cache.file_version(path))
-                with safe_open(path, "pt") as file:
-                    self._remaining.update(dict.fromkeys(file.keys(), path))
+                self._remaining.update(dict.fromkeys(self._names(path), path))
             except FileNotFoundError:
                 raise ConfigError(_why_missing(path)) from None
             except (SafetensorError, OSError) as error:
@@ -71,9 +71,7 @@ class FileWeights:
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._remaining:
             raise ConfigError(f"{self._folder} lacks the tensor {name}, which its config.json calls for. {REPAIR}")
-        # The file is mapped anew for each tensor, so that its memory is freed as soon as the tensor is converted.
-        with safe_open(self._remaining.pop(name), "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        tensor = self._read(self._remaining.pop(name), name)
         if tensor.shape != shape:
             raise ConfigError(
                 f"{name} in {self._folder} has shape {list(tensor.shape)}, but config.json implies {list(shape)}. "
@@ -91,6 +89,36 @@ class FileWeights:
                 f"{self._folder} holds {len(strays)} tensors that its config.json does not call for, such as "
                 f"{strays[0]}. Use the config that was saved with these weights."
             )
+
+    def _files(self) -> list[Path]:
+        return _shards(self._folder)
+
+    def _names(self, path: Path) -> Iterable[str]:
+        with safe_open(path, "pt") as file:
+            return list(file.keys())
+
+    def _read(self, path: Path, name: str) -> Tensor:
+        # The file is mapped anew for each tensor, so that its memory is freed as soon as the tensor is converted.
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+
+class PickledWeights(FileWeights):
+    """A folder's pytorch_model.bin, which is how SNAC is published. torch reads its tensors, and runs none of it."""
+
+    def _files(self) -> list[Path]:
+        return [self._folder / PICKLED_WEIGHTS]
+
+    def _names(self, path: Path) -> Iterable[str]:
+        try:
+            self._tensors: dict[str, Tensor] = dict(torch.load(path, map_location="cpu", weights_only=True))
+        except Exception as error:  # a damaged pickle can raise anything
+            raise ConfigError(why_unreadable(path, error)) from None
+        return self._tensors
+
+    def _read(self, path: Path, name: str) -> Tensor:
+        return self._tensors[name]
 
 
 def _why_missing(path: Path) -> str:
@@ -118,7 +146,11 @@ def why_unreadable(path: Path, error: Exception) -> str:
 def _shards(folder: Path) -> list[Path]:
     single = folder / "model.safetensors"
     index = folder / "model.safetensors.index.json"
-    if single.exists() or not index.exists():
+    if name := named_weights(folder):
+        index = folder / name
+        if not name.endswith(".json") or not index.exists():
+            return [index]
+    elif single.exists() or not index.exists():
         return [single]
     try:
         weight_map = json.loads(index.read_bytes())["weight_map"]

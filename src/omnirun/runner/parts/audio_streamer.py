@@ -23,6 +23,7 @@ class _Stream:
     """One request's audio. Its steps and frames are counted from the start of its reference, if it has one."""
 
     slot: int
+    seed: int
     first_row: int  # the store's row that holds step 0
     num_reference_steps: int
     num_steps: int  # that have been sampled, of which the last may be a stop token
@@ -60,13 +61,13 @@ class ChunkedAudioStreamer:
         self._reference_states: OrderedDict[bytes, list[Tensor]] = OrderedDict()  # by the reference's codes
         self._max_batch = min(config.max_batch or (64 if context.rows.is_cuda else 8), context.max_batch)
         self._sizes = sorted({1, *config.chunk_frames})
-        padding = torch.tensor([context.scratch_slot, 0, 0, 0], device=self._device).unbind()
+        padding = torch.tensor([context.scratch_slot, 0, 0, 0, 0], device=self._device).unbind()
         self._decode_unit = context.capture.wrap(self._codec_unit, padding, self._sizes, self._max_batch)
 
     def admit(self, slot: int, request: PreparedRequest) -> None:
         stream = self._streams.get(request.key)
         if stream is None:
-            self._streams[request.key] = self._start(slot, request.prompt)
+            self._streams[request.key] = self._start(slot, request.prompt, request.sampling.seed)
             return
         stream.slot = slot
         stream.num_paused_steps = None
@@ -147,11 +148,12 @@ class ChunkedAudioStreamer:
         """How many frames so many steps complete."""
         return max(num_steps - self._layout.delay_steps, 0) // self._layout.steps_per_frame
 
-    def _start(self, slot: int, prompt: Prompt) -> _Stream:
+    def _start(self, slot: int, prompt: Prompt, seed: int) -> _Stream:
         codec = self._codec
         steps = prompt.num_reference_rows
         stream = _Stream(
             slot=slot,
+            seed=seed,
             first_row=prompt.length - steps,
             num_reference_steps=steps,
             num_steps=steps,
@@ -168,7 +170,7 @@ class ChunkedAudioStreamer:
         cached = self._reference_states.pop(self._reference_key(prompt), None)
         if cached is None:
             end = self._num_frames(stream.num_reference_steps)
-            inputs = upload([[stream.slot], [stream.first_row], [0], [end]], self._device)
+            inputs = upload([[stream.slot], [stream.first_row], [0], [end], [0]], self._device)
             self._codec.prefill(self._gather(stream.num_decoded, *inputs), self._state)
             cached = [tensor.clone() for tensor in state]
         elif state:
@@ -194,7 +196,7 @@ class ChunkedAudioStreamer:
             keys = [key for key in sizes if sizes[key] == size]
             for first in range(0, len(keys), self._max_batch):
                 streams = {key: self._streams[key] for key in keys[first : first + self._max_batch]}
-                inputs = [(x.slot, x.first_row, x.num_decoded, ends[key]) for key, x in streams.items()]
+                inputs = [(x.slot, x.first_row, x.num_decoded, ends[key], x.seed) for key, x in streams.items()]
                 [decoded] = self._decode_unit(size, *upload(inputs, self._device).unbind(1))
                 for (key, stream), samples in zip(streams.items(), decoded.clone(), strict=True):
                     audio[key] = self._audible(stream, samples, ends[key])
@@ -209,8 +211,9 @@ class ChunkedAudioStreamer:
     def _codec_unit(self, frames: int, /, *inputs: Tensor) -> tuple[Tensor]:
         return (self._codec.decode(self._gather(frames, *inputs), self._state),)
 
-    def _gather(self, frames: int, slots: Tensor, first_rows: Tensor, starts: Tensor, ends: Tensor) -> CodecBatch:
-        """Read `frames` frames and their lookahead from the store. All four tensors are [batch]."""
+    def _gather(self, frames: int, *inputs: Tensor) -> CodecBatch:
+        """Read `frames` frames and their lookahead from the store."""
+        slots, first_rows, starts, ends, seeds = inputs  # each [batch]
         layout = self._layout
         frames += self._codec.lookahead
         offsets = torch.arange(frames * layout.steps_per_frame + layout.delay_steps, device=self._device)
@@ -218,4 +221,4 @@ class ChunkedAudioStreamer:
         positions = positions.clamp(max=self._rows.shape[1] - 1)
         codes = layout.gather(self._rows[slots[:, None], positions, : layout.codes_per_step])
         past_end = offsets[:frames] >= (ends - starts)[:, None]  # [batch, frames]
-        return CodecBatch(codes.masked_fill(past_end[..., None], ABSENT), slots, starts)
+        return CodecBatch(codes.masked_fill(past_end[..., None], ABSENT), slots, starts, seeds)

@@ -49,7 +49,7 @@ class RunnerContext:
     @property
     def vocab_size(self) -> int:
         """The width of the logits. A talker's are for the first code of each step."""
-        return self.model.head.outputs
+        return self.model.vocab_size
 
     @property
     def scratch_slot(self) -> int:
@@ -197,9 +197,10 @@ class InputBatch(SlotOwner, Protocol):
 class Sampler(SlotOwner, Protocol):
     """Draws each request's next token, which for a talker is the first code of its step.
 
-    The logits have passed through the grammar and the logits processors, and nothing else. Every other rule of
-    `request.sampling` is the sampler's to apply, and so is `context.model.forbidden_token_ids`: a talker's logits
-    include ids that its codec cannot decode. A talker's `ignore_eos` comes as a ban in `sampling.logit_bias`.
+    The logits have passed through the model's token rule, the grammar and the logits processors, and nothing else.
+    Every other rule of `request.sampling` is the sampler's to apply, and so is `context.model.forbidden_token_ids`: a
+    talker's logits include ids that its codec cannot decode. A talker's `ignore_eos` comes as a ban in
+    `sampling.logit_bias`.
     """
 
     def __call__(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
@@ -260,7 +261,8 @@ class AudioStreamer(SlotOwner, Protocol):
 
     A step's codes are the first `layout.codes_per_step` channels of its row, and `context.model.speech` has the layout
     and the codec. The `prompt.num_reference_rows` steps before the first sampled one are a recording, which the codec
-    must read first. Its samples are not returned, and neither are the first `codec.delay`.
+    must read first. Its samples are not returned, and neither are the first `codec.delay`. A step that has the
+    model's `stop_codes` is a stop token too.
     """
 
     def step(self, keys: Iterable[int]) -> dict[int, AudioChunk]:

@@ -1,4 +1,4 @@
-"""The codec's encoder, which is Mimi's. It turns a recording into frames of codes."""
+"""Mimi's encoder, with which Qwen3-TTS and CSM clone. It turns a recording into frames of codes."""
 
 from collections.abc import Callable
 
@@ -6,15 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirun.models.codecs.mimi.spec import CodecEncoderSpec
-from omnirun.models.layers.rope import RopeSpec, rope_table
+from omnirun.models.codecs.mimi.spec import MimiSpec
+from omnirun.models.layers.rope import rope_table
 from omnirun.models.loading.weights import Reader
 
 Layer = Callable[[Tensor], Tensor]
 
 
 class CodecEncoder:
-    def __init__(self, spec: CodecEncoderSpec, reader: Reader, codebooks: int) -> None:
+    def __init__(self, spec: MimiSpec, reader: Reader, codebooks: int) -> None:
         self.sample_rate = spec.sampling_rate
         self._spec = spec
         self._convs = _load_convs(spec, reader / "encoder.layers")
@@ -36,7 +36,7 @@ class CodecEncoder:
 
         x = x.T  # [time, width]
         positions = torch.arange(len(x), device=x.device)
-        rope = rope_table(RopeSpec(), spec.rope_theta, spec.head_dim, len(x), len(x)).to(x.device)
+        rope = rope_table(spec.rope_parameters, spec.rope_theta, spec.head_dim, len(x), len(x)).to(x.device)
         distances = positions[:, None] - positions
         visible = (distances >= 0) & (distances < spec.sliding_window)  # [time, time]
         for layer in self._layers:
@@ -47,7 +47,7 @@ class CodecEncoder:
 
 
 class _TransformerLayer:
-    def __init__(self, spec: CodecEncoderSpec, reader: Reader) -> None:
+    def __init__(self, spec: MimiSpec, reader: Reader) -> None:
         width = spec.hidden_size
         attention_width = spec.num_attention_heads * spec.head_dim
 
@@ -83,9 +83,9 @@ class _TransformerLayer:
 class _Quantizer:
     """A residual vector quantizer: each codebook gives the vector nearest to what the earlier ones left over."""
 
-    def __init__(self, spec: CodecEncoderSpec, reader: Reader, count: int) -> None:
+    def __init__(self, spec: MimiSpec, reader: Reader, count: int) -> None:
         self._input_proj = reader.tensor("input_proj.weight", spec.codebook_dim, spec.hidden_size, 1)[..., 0]
-        self._codebooks = [_load_codebook(spec, reader / f"layers.{i}.codebook") for i in range(count)]
+        self._codebooks = [load_codebook(spec, reader / f"layers.{i}.codebook") for i in range(count)]
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         """[frames, width] -> the codes [frames] of each codebook."""
@@ -98,13 +98,13 @@ class _Quantizer:
         return codes
 
 
-def _load_codebook(spec: CodecEncoderSpec, reader: Reader) -> Tensor:
+def load_codebook(spec: MimiSpec, reader: Reader) -> Tensor:
     sums = reader.tensor("embed_sum", spec.codebook_size, spec.codebook_dim)
     usage = reader.tensor("cluster_usage", spec.codebook_size).clamp(min=1e-5)
     return sums / usage[:, None]
 
 
-def _load_convs(spec: CodecEncoderSpec, reader: Reader) -> list[Layer]:
+def _load_convs(spec: MimiSpec, reader: Reader) -> list[Layer]:
     """The layers before the transformer, which work on [channels, time].
 
     The checkpoint names a layer by its index in this list, in which the activations count too.

@@ -1,14 +1,15 @@
-"""The encoder's keys in a config.json."""
+"""Mimi's keys in a config.json."""
 
 from typing import Literal
 
 import attrs
 
 from omnirun.checking import Positive
+from omnirun.models.layers.rope import RopeSpec
 
 
 @attrs.frozen(kw_only=True)
-class CodecEncoderSpec:
+class MimiSpec:
     sampling_rate: Positive
     num_filters: Positive
     upsampling_ratios: list[Positive]
@@ -27,7 +28,11 @@ class CodecEncoderSpec:
     num_semantic_quantizers: Positive = 1
     norm_eps: float = 1e-5
     rope_theta: float = 10_000
-    # Mimi has these options, and no Qwen3-TTS checkpoint uses another value.
+    rope_parameters: RopeSpec = attrs.Factory(RopeSpec)
+    # Mimi has these options, and no published checkpoint uses another value.
+    audio_channels: Literal[1] = 1
+    use_causal_conv: Literal[True] = True
+    use_conv_shortcut: Literal[False] = False
     num_residual_layers: Literal[1] = 1
     pad_mode: Literal["constant"] = "constant"
     hidden_act: Literal["gelu"] = "gelu"

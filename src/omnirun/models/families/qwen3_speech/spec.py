@@ -5,7 +5,7 @@ from typing import Literal
 import attrs
 
 from omnirun.checking import Positive
-from omnirun.models.codecs.mimi.spec import CodecEncoderSpec
+from omnirun.models.codecs.mimi.spec import MimiSpec
 from omnirun.models.layers.decoder import DecoderSpec
 from omnirun.request.request import TextLayout
 
@@ -82,7 +82,7 @@ class GenerationSpec:
 
 @attrs.frozen(kw_only=True)
 class BaseCodecSpec:
-    encoder_config: CodecEncoderSpec
+    encoder_config: MimiSpec
 
 
 @attrs.frozen(kw_only=True)

@@ -1,22 +1,16 @@
-"""Turns a recording into what a Base talker is prompted with, and remembers the result by the recording's content."""
+"""Turns a recording into what a Base talker is prompted with."""
 
 import functools
-import threading
-from collections import OrderedDict
 
-import soxr
-import torch
 from torch import Tensor
 
-from omnirun import machine
 from omnirun.errors import RequestError
 from omnirun.models.codecs.mimi.encoder import CodecEncoder
+from omnirun.models.codecs.recordings import EncodingCache
 from omnirun.models.families.qwen3_speech.prompt import ClonedVoice, TalkerPrompter
 from omnirun.models.families.qwen3_speech.tts.speaker_encoder import SpeakerEncoder
 from omnirun.request.reference import Reference
 from omnirun.request.voices import Voice
-
-_CACHED_ENCODINGS = 1024  # each takes at most 100 kB
 
 
 class Cloner:
@@ -30,9 +24,7 @@ class Cloner:
         self._speaker_encoder = speaker_encoder
         self._codec_encoder = codec_encoder
         self._blank = blank
-        self._cache: OrderedDict[tuple[object, bytes], Tensor] = OrderedDict()
-        self._cache_lock = threading.Lock()
-        self._encoder_lock = threading.Lock()  # one recording at a time, since a minute of audio takes 2 GB
+        self._encode = EncodingCache()
 
     def __call__(self, voice: Voice, /, *, in_context: bool) -> TalkerPrompter:
         source = voice.source
@@ -57,27 +49,3 @@ class Cloner:
     @functools.cached_property
     def _host_blank(self) -> Tensor:
         return self._blank.cpu()
-
-    def _encode(self, encoder: SpeakerEncoder | CodecEncoder, reference: Reference) -> Tensor:
-        key = encoder, reference.digest
-        if (cached := self._cached(key)) is not None:
-            return cached
-        with self._encoder_lock, machine.own_modes(torch.device("cpu")):
-            if (cached := self._cached(key)) is not None:  # another thread encoded it while this one waited
-                return cached
-            samples = reference.samples
-            if reference.rate != encoder.sample_rate:
-                samples = soxr.resample(samples, reference.rate, encoder.sample_rate)
-            encoded = encoder(torch.from_numpy(samples))
-            machine.release_worker_threads()
-            with self._cache_lock:
-                self._cache[key] = encoded
-                if len(self._cache) > _CACHED_ENCODINGS:
-                    self._cache.popitem(last=False)
-            return encoded
-
-    def _cached(self, key: tuple[object, bytes]) -> Tensor | None:
-        with self._cache_lock:
-            if key in self._cache:
-                self._cache.move_to_end(key)
-            return self._cache.get(key)

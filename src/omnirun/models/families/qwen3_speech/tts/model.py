@@ -73,7 +73,7 @@ def load(context: LoadContext) -> Model:
         layout=FlatLayout(codes_per_step=talker.num_code_groups),
         tokenize=tokenizer.text,
         conditioner=cloner,
-        voices=tuple(name.lower() for name in talker.spk_id or ()),
+        voices=() if clones else tuple(name.lower() for name in talker.spk_id or ()),
         task_type=_TASK_TYPES[spec.tts_model_type],
     )
     model = talker_model(spec, reader, embed, backbone, speech, prompter, max_len)

@@ -1,0 +1,239 @@
+"""Mimi's decoder: frames of codes to samples, in chunks that add up to one whole decode.
+
+Each frame becomes two time steps. They pass through a transformer with a sliding window, and then through
+convolutions that upsample them. All of it is causal. Signals are [batch, time, channels].
+"""
+
+import math
+from typing import Annotated, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omnirun.kernels import AttentionShape, Op
+from omnirun.kernels.linear import Linear, linear
+from omnirun.models.api import CodecBatch
+from omnirun.models.codecs.mimi.encoder import load_codebook
+from omnirun.models.codecs.mimi.spec import MimiSpec
+from omnirun.models.layers.conv import Conv, History, load_conv, load_transposed, prepend_tail, run_conv
+from omnirun.models.layers.decoder import Groups, LayerCache, Tables
+from omnirun.models.layers.fused import RopeTable
+from omnirun.models.layers.rope import rope_table
+from omnirun.models.loading.backend import PerSlot, Rows
+from omnirun.models.loading.weights import Reader
+
+_STEPS_PER_FRAME = 2
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+
+
+class Layer(NamedTuple):
+    """Unlike the layers of `Decoder`, it has LayerNorm and an MLP without a gate."""
+
+    attention_norm: Norm
+    qkv: Linear
+    out: Linear  # the layer scales are folded into this and `contract`
+    mlp_norm: Norm
+    expand: Linear
+    contract: Linear
+
+
+class Transformer(NamedTuple):
+    layers: tuple[Layer, ...]
+    rope: RopeTable
+    eps: float
+    window: int
+    attention: Op
+
+
+class Block(NamedTuple):
+    """An upsampling, and then one residual unit."""
+
+    upsample: Conv
+    narrow: Conv
+    widen: Conv
+
+
+class Vocoder(NamedTuple):
+    first: Conv
+    blocks: tuple[Block, ...]
+    last: Conv
+
+
+class MimiState(NamedTuple):
+    """What each slot remembers. A slot needs no reset: decoding from frame 0 ignores what is there."""
+
+    last_frame: Tensor  # [slots, 1, width]
+    caches: tuple[LayerCache, ...]  # a ring of one block for each slot
+    tables: Tensor  # [slots, 1]
+    tails: tuple[Tensor, ...]  # [slots, time, channels] for each convolution that has more than one tap
+    max_chunk: int  # the most frames in one call that the ring has room for
+
+    def per_slot(self) -> list[Tensor]:
+        return [self.last_frame, *(tensor for cache in self.caches for tensor in cache), *self.tails]
+
+
+class MimiDecoder:
+    """A StreamingCodec, for frames that have the first `codebooks` of Mimi's codebooks."""
+
+    lookahead = 0
+    delay = 0
+
+    def __init__(self, spec: MimiSpec, reader: Reader, codebooks: int, max_frames: int) -> None:
+        backend = reader.backend
+        self.sample_rate = spec.sampling_rate
+        self.samples_per_frame = _STEPS_PER_FRAME * math.prod(spec.upsampling_ratios)
+        self._spec = spec
+        self._vectors, self._merge = _load_quantizer(spec, reader / "quantizer", codebooks)
+        upsample = reader.tensor("upsample.conv.weight", spec.hidden_size, 1, 2 * _STEPS_PER_FRAME)
+        self._upsample = upsample[:, 0].T.reshape(2, _STEPS_PER_FRAME, -1)  # for this frame, and for the one before
+        self._transformer = _load_transformer(spec, reader / "decoder_transformer", _STEPS_PER_FRAME * max_frames)
+        self._vocoder = _load_vocoder(spec, reader / "decoder.layers")
+        # Kernels that fuse leave the compiler too little to be worth its time.
+        self._run_transformer = run_transformer if backend.kernels.fuses else backend.compile(run_transformer)
+        self._run_vocoder = run_vocoder if backend.kernels.fuses else backend.compile(run_vocoder)
+
+    def new_state(self, slots: int, max_chunk: int) -> MimiState:
+        spec = self._spec
+        zeros = self._vectors.new_zeros
+        ring = slots, spec.num_attention_heads, spec.sliding_window - 1 + _STEPS_PER_FRAME * max_chunk, spec.head_dim
+        empty = self._vectors.new_empty
+        first, blocks, last = self._vocoder
+        convs = first, *(conv for block in blocks for conv in block), last
+        return MimiState(
+            last_frame=zeros(slots, 1, spec.hidden_size),
+            caches=tuple(LayerCache(empty(ring), empty(ring)) for _ in self._transformer.layers),
+            tables=torch.arange(slots, device=self._vectors.device)[:, None],
+            tails=tuple(zeros(slots, conv.tail_length, conv.inputs) for conv in convs if conv.tail_length),
+            max_chunk=max_chunk,
+        )
+
+    def prefill(self, batch: CodecBatch, state: MimiState) -> None:
+        for start in range(0, batch.codes.shape[1], state.max_chunk):
+            codes = batch.codes[:, start : start + state.max_chunk]
+            self.decode(batch._replace(codes=codes, starts=batch.starts + start), state)
+
+    def decode(self, batch: CodecBatch, state: MimiState) -> Tensor:
+        continued = batch.starts > 0
+        x = self._latents(batch.codes, History(iter([state.last_frame]), batch.slots, continued, batch.codes.shape[1]))
+
+        size, time, width = x.shape
+        transformer = self._transformer
+        positions = _STEPS_PER_FRAME * batch.starts[:, None] + torch.arange(time, device=x.device)  # [batch, time]
+        positions = positions.clamp(max=len(transformer.rope) - 1).flatten()  # a last chunk may run past the end
+        slots = batch.slots.repeat_interleave(time)
+        groups = torch.tensor([[size, time, transformer.window - 1 + time]], device="cpu")
+        [x] = self._run_transformer(x.flatten(0, 1), state.tables, slots, positions, groups, transformer, state.caches)
+        return self._run_vocoder(x.view(size, time, width), self._vocoder, state.tails, batch.slots, continued)[0]
+
+    def _latents(self, codes: Tensor, history: History) -> Tensor:
+        """[batch, frames, codebooks] -> [batch, time, width]. Codes past the audio's end are clamped."""
+        codebooks = torch.arange(codes.shape[2], device=codes.device)
+        vectors = self._vectors[codebooks, codes.clamp(0, self._spec.codebook_size - 1)]
+        semantic, acoustic = vectors.tensor_split([self._spec.num_semantic_quantizers], 2)
+        frames = linear(torch.cat([semantic.sum(2), acoustic.sum(2)], 2), self._merge)
+
+        # This is a depthwise transposed convolution, in which each time step mixes a frame with the one before.
+        frames = prepend_tail(frames, history)[:, :, None]  # [batch, 1 + frames, 1, width]
+        current, previous = self._upsample
+        return (frames[:, 1:] * current + frames[:, :-1] * previous).flatten(1, 2)
+
+
+def run_transformer(
+    x: Rows,
+    tables: Tables,
+    slots: Rows,
+    positions: Rows,
+    groups: Groups,
+    transformer: Transformer,
+    caches: tuple[LayerCache, ...],
+) -> tuple[Tensor]:
+    """[rows, width] -> [rows, width]. `AttentionMetadata` describes the four tensors after `x`."""
+    layers, rope, eps, window, attention = transformer
+    for layer, (keys, values) in zip(layers, caches, strict=True):
+        qkv = linear(F.layer_norm(x, x.shape[1:], *layer.attention_norm, eps), layer.qkv)
+        qkv = qkv.unflatten(1, (-1, keys.shape[3]))  # [rows, 3 * heads, dim]
+        attended = attention(qkv, None, rope, eps, keys, values, tables, slots, positions, groups, window)
+        x = x + linear(attended, layer.out)
+        expanded = linear(F.layer_norm(x, x.shape[1:], *layer.mlp_norm, eps), layer.expand)
+        x = x + linear(F.gelu(expanded), layer.contract)
+    return (x,)
+
+
+def run_vocoder(
+    x: Annotated[Tensor, "rows", "time"], vocoder: Vocoder, tails: tuple[PerSlot, ...], slots: Rows, continued: Rows
+) -> tuple[Tensor]:
+    """[batch, time, width] -> samples [batch, samples]. Updates the `tails` of the `slots`."""
+    history = History(iter(tails), slots, continued, frames=x.shape[1] // _STEPS_PER_FRAME)
+    x = run_conv(x, vocoder.first, history)
+    for block in vocoder.blocks:
+        x = run_conv(x, block.upsample, history)
+        x = run_conv(run_conv(x, block.narrow, history), block.widen, history, residual=x)
+    return (run_conv(x, vocoder.last, history)[..., 0],)
+
+
+def _load_quantizer(spec: MimiSpec, reader: Reader, codebooks: int) -> tuple[Tensor, Linear]:
+    """All code vectors [codebooks, codes, dim], and the projection of the semantic and the acoustic ones' sums."""
+    num_semantic = spec.num_semantic_quantizers
+    vectors = []
+    projections = []
+    for kind, count in ("semantic", num_semantic), ("acoustic", codebooks - num_semantic):
+        own = reader / f"{kind}_residual_vector_quantizer"
+        vectors += [load_codebook(spec, own / f"layers.{i}.codebook") for i in range(count)]
+        projections.append(own.stored("output_proj.weight", spec.hidden_size, spec.codebook_dim, 1)[..., 0])
+    merge = reader.layer("output_proj", (spec.hidden_size, 2 * spec.codebook_dim), lambda: torch.cat(projections, 1))
+    return torch.stack(vectors), merge
+
+
+def _load_transformer(spec: MimiSpec, reader: Reader, max_len: int) -> Transformer:
+    backend = reader.backend
+    heads = spec.num_attention_heads
+    rope = rope_table(spec.rope_parameters, spec.rope_theta, spec.head_dim, max_len, max_len)
+    shape = AttentionShape(heads, heads, spec.head_dim, backend.dtype, window=spec.sliding_window)
+    return Transformer(
+        layers=tuple(_load_layer(spec, reader / f"layers.{i}") for i in range(spec.num_hidden_layers)),
+        rope=rope.to(backend.device),
+        eps=spec.norm_eps,
+        window=spec.sliding_window,
+        attention=backend.kernels.attention(shape).run,
+    )
+
+
+def _load_layer(spec: MimiSpec, reader: Reader) -> Layer:
+    width = spec.hidden_size
+    attention_width = spec.num_attention_heads * spec.head_dim
+    attention = reader / "self_attn"
+    attention_scale = reader.tensor("self_attn_layer_scale.scale", width)
+    mlp_scale = reader.tensor("mlp_layer_scale.scale", width)
+
+    def norm(name: str) -> Norm:
+        return Norm(reader.tensor(f"{name}.weight", width), reader.tensor(f"{name}.bias", width))
+
+    return Layer(
+        attention_norm=norm("input_layernorm"),
+        qkv=attention.joined({f"{name}_proj": attention_width for name in "qkv"}, width, bias=False),
+        out=attention.joined({"o_proj": width}, attention_width, bias=False, scale=attention_scale),
+        mlp_norm=norm("post_attention_layernorm"),
+        expand=(reader / "mlp.fc1").linear(spec.intermediate_size, width),
+        contract=(reader / "mlp").joined({"fc2": width}, spec.intermediate_size, bias=False, scale=mlp_scale),
+    )
+
+
+def _load_vocoder(spec: MimiSpec, reader: Reader) -> Vocoder:
+    """The checkpoint numbers these layers in one list, in which each block's first activation counts too."""
+    width = spec.num_filters << len(spec.upsampling_ratios)
+    first = load_conv(reader / "0", width, spec.hidden_size, spec.kernel_size)
+    blocks = []
+    for i, ratio in enumerate(spec.upsampling_ratios):
+        upsample = load_transposed(reader / str(3 * i + 2), width // 2, width, taps=2, stride=ratio, snake=None)
+        width //= 2
+        unit = reader / f"{3 * i + 3}.block"
+        narrow = load_conv(unit / "1", width // spec.compress, width, spec.residual_kernel_size)
+        widen = load_conv(unit / "3", width, width // spec.compress, taps=1)
+        blocks.append(Block(*(conv._replace(elu=True) for conv in (upsample, narrow, widen))))
+    last = load_conv(reader / str(3 * len(blocks) + 2), 1, width, spec.last_kernel_size)
+    return Vocoder(first, tuple(blocks), last._replace(elu=True))

@@ -1,0 +1,67 @@
+"""What talkers share in reading the text that they are to speak."""
+
+from collections.abc import Callable
+
+import attrs
+
+from omnirun.errors import ConfigError, RequestError
+from omnirun.models.loading.checkpoint import Checkpoint
+from omnirun.models.text.byte_tokenizer import encode_bytes
+from omnirun.models.text.tokenizer_files import read_tokenizer
+from omnirun.request.prepared import Prompt
+from omnirun.request.request import Request
+
+
+class PlainTokenizer:
+    """A checkpoint's tokenizer, for users' text. It adds no special token, and the name of one stays plain text.
+
+    A preset with random weights has no files, and gets one token for each byte.
+
+    special_ids: The ids of the special tokens, by their roles in tokenizer_config.json, such as "bos_token".
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.special_ids: dict[str, int] = {}
+        self._tokenizer = None
+        folder = checkpoint.folder
+        if folder is None:
+            return
+        if not (folder / "tokenizer.json").exists():
+            raise ConfigError(f"{folder} has no tokenizer.json, so it cannot read text. Add the base model's.")
+        files = read_tokenizer(checkpoint, folder)
+        self._tokenizer = files.tokenizer
+        self._tokenizer.encode_special_tokens = True
+        for role, token in files.special_tokens.items():
+            if (token_id := self._tokenizer.token_to_id(token)) is not None:
+                self.special_ids[role] = token_id
+
+    def __call__(self, text: str) -> list[int]:
+        if self._tokenizer is None:
+            return encode_bytes(text)
+        [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=False)  # `encode` would hold the GIL
+        token_ids: list[int] = encoding.ids
+        return token_ids
+
+
+class WholeTextFeed:
+    """The PromptFeed of a talker that reads all its text before it speaks. It starts with the last piece."""
+
+    def __init__(self, prompter: Callable[[Request], Prompt]) -> None:
+        self._prompter = prompter
+        self._text = ""
+        self._token_ids: list[int] = []
+
+    def __call__(self, request: Request, /, *, started: bool, last: bool) -> Prompt | None:
+        if request.messages is not None:
+            raise RequestError("a speech model cannot read messages. Give text.")
+        text = self._text + (request.text or "")
+        token_ids = self._token_ids + (request.token_ids or [])
+        if text and token_ids:
+            raise RequestError("this model takes all the pieces of a request as text, or all as token_ids.")
+        prompt = None
+        if last and (text.strip() or token_ids):
+            prompt = self._prompter(attrs.evolve(request, text=text or None, token_ids=token_ids or None))
+        # A piece that was refused leaves no trace.
+        self._text = text
+        self._token_ids = token_ids
+        return prompt
