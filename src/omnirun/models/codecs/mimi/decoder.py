@@ -139,7 +139,7 @@ class MimiDecoder:
 
         # This is a depthwise transposed convolution, in which each time step mixes a frame with the one before.
         frames = prepend_tail(frames, history)[:, :, None]  # [batch, 1 + frames, 1, width]
-        current, previous = self._upsample
+        current, previous = self._upsample.unbind()
         return (frames[:, 1:] * current + frames[:, :-1] * previous).flatten(1, 2)
 
 
