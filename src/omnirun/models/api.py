@@ -215,8 +215,8 @@ class Speech:
     voices: tuple[str, ...] = ()  # the names of the checkpoint's own
     # With a conditioner, a `voice` is a saved one, unless this says that the prompter knows it.
     is_own_voice: Callable[[str], bool] = lambda name: False
-    # For a prompt without `has_voice` and the codes [steps, codes_per_step] that it led to, this gives a prompter that
-    # goes on in the same voice. The first segment of a long text then sets the voice of the others.
+    # For a prompt and the codes [steps, codes_per_step] that it led to, this gives a prompter that goes on in the same
+    # voice. The first segments of a long text then set the voice of the others, if the request gives none.
     keep_voice: Callable[[Prompt, Tensor], Prompter] | None = None
     stop_codes: tuple[int, ...] = ()  # a step that begins with all of these ends the speech, as an EOS token does
     task_type: str = "CustomVoice"  # the value of the server's field `task_type` that it accepts

@@ -101,6 +101,11 @@ def _familys_loader(config: ModelConfig, has_mtp_head: bool) -> Loader:
     identity = checkpoint.read("config", _Identity)
     family = FAMILIES.get(identity.model_type)
     architecture = identity.architectures[0] if identity.architectures else None
+    if not identity.model_type and not architecture:
+        raise ConfigError(
+            f"the config.json of '{config.path}' has no model_type, so it is not in transformers' layout. "
+            "Convert the checkpoint to that, or name a loader of your own in model.loader._target_."
+        )
     if family is None or (architecture and family.architecture not in (None, architecture)):
         model_type = identity.model_type or None
         raise ConfigError(

@@ -161,6 +161,8 @@ def _validated_field(name: str, value: Any) -> Any:
         # Try without `_plain`, which turns every key into a string. That takes most of the time for a large mapping.
         with contextlib.suppress(ValueError):
             return conform(name, value, _PLAIN_TYPES[name])
+    if name == "voice" and type(value) is int:  # a speaker's number
+        value = str(value)
     plain = _plain(name, value)
     _check_entries(name, plain)  # check again, because `_plain` may have turned an array into a list
     return conform(name, plain, _PLAIN_TYPES[name])

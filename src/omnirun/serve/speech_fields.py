@@ -40,7 +40,7 @@ class SpeechFields(_Sampling, kw_only=True):
     """The speech settings that the speech route, the speech socket and a chat's `audio` field share."""
 
     model: str | None = None
-    voice: str | _VoiceId | None = None
+    voice: str | int | _VoiceId | None = None
     speaker: str | None = None
     language: str | None = None
     instructions: str | None = None
@@ -160,12 +160,12 @@ def _voice(fields: SpeechFields, service: Service) -> str | None:
     One of OpenAI's stock names counts as unset, unless the server has a voice of that name and the request clones none.
     """
     voice = fields.voice.id if isinstance(fields.voice, _VoiceId) else fields.voice
-    requested = fields.speaker or voice or ""
+    requested = fields.speaker or ("" if voice is None else str(voice))  # a speaker may be given as a number
     name = requested.lower()
     if name not in _STOCK_VOICES:
         return requested
     cloning = fields.ref_audio or fields.references or fields.speaker_embedding
-    if name and not cloning and name in service.engine.voices():
+    if name and not cloning and name in map(str.lower, service.engine.voices()):
         return requested
     return None
 

@@ -9,6 +9,7 @@ import msgspec
 import torch
 from starlette.datastructures import UploadFile
 
+from omnirun.engine.inputs.conditioning import refuse_own_voice
 from omnirun.errors import RequestError
 from omnirun.models.api import VoiceConditioner
 from omnirun.request.reference import read_reference
@@ -80,6 +81,7 @@ def _save(form: _Form, service: Service) -> str:
     if len(folder.names()) >= _MAX_VOICES and not folder.find(form.name):
         raise ApiError(400, f"the server holds its limit of {_MAX_VOICES:,} voices. Delete one.")
     try:
+        refuse_own_voice(form.name, service.speech)
         if isinstance(form.audio_sample, bytes) and form.speaker_embedding is None:
             voice = Voice(read_reference(form.audio_sample), form.ref_text)
         elif form.speaker_embedding is not None and form.audio_sample is None:

@@ -255,7 +255,7 @@ def test_a_text_resumes_under_the_rules_that_it_began_with(demo, rules, rest):
     assert len(chunks) == len(rest)
     for chunk, expected in zip(chunks, alone, strict=True):
         np.testing.assert_allclose(chunk.audio, expected.audio, atol=1e-5)
-    assert Progress(1, 1920, rules).after(chunks[0]) == (2, 1920 + len(chunks[0].audio), rules)
+    assert Progress(1, 1920, rules).after(chunks[0]) == Progress(2, 1920 + len(chunks[0].audio), rules)
 
 
 def test_only_a_voice_that_may_change_gets_a_warning(speech_engine, caplog):

@@ -28,7 +28,9 @@ from tests.helpers.tiny_talkers import AUDIO, EOS, TinyCsm
 
 FRAME = 1920
 WORDS = "What was said before."
-LONG = "One comes first. Two is next. Three is last."
+SENTENCES = "One comes first.", "Two is next.", "Three follows.", "Four is last."
+LONG = " ".join(SENTENCES)
+END = 63  # the last id of the tiny codec
 
 
 @pytest.fixture(scope="module")
@@ -174,6 +176,8 @@ def test_a_saved_voice_is_the_context(engine, recording):
     finally:
         engine.delete_voice("ada")
     assert_same(saved, given)
+    with pytest.raises(ValueError, match="one of this model's own voices"):
+        engine.save_voice("7", (recording, 24_000), WORDS)
 
 
 def test_what_it_cannot_do_is_refused_with_the_reason(engine, recording):
@@ -182,7 +186,7 @@ def test_what_it_cannot_do_is_refused_with_the_reason(engine, recording):
         "Give ref_text": ask(ref_audio=reference),
         "leave clone unset": ask(ref_audio=reference, ref_text=WORDS, clone="embedding"),
         "no speaker embeddings": ask(speaker_embedding=[0.0] * 64),
-        "unknown voice 'ryan'": ask(voice="ryan"),
+        "unknown voice 'ryan'. The voices are: 0, 1": ask(voice="ryan"),
         "cannot read messages": Request(messages=[{"role": "user", "content": "Hi"}]),
         "Use ids below 260": Request(token_ids=[260]),
     }
@@ -191,20 +195,23 @@ def test_what_it_cannot_do_is_refused_with_the_reason(engine, recording):
     assert good.error is None
 
 
-def after_context(csm, context_text, context_codes, text, frames):
-    """transformers' greedy codes for a text, after a turn that is given as codes and not as a recording."""
+def after_turns(csm, turns, text, frames):
+    """transformers' greedy codes for a text, after turns that are given as a text and its codes. It never draws END."""
     model = csm.model
-    embed_text = lambda words: model.embed_text_tokens(  # noqa: E731
-        csm.processor.tokenizer(f"[0]{words}{EOS}", return_tensors="pt").input_ids
-    )
-    turn = torch.cat([context_codes, torch.zeros_like(context_codes[:1])])[None]
-    codes = turn[:, :0]
+    embed_frames = model.backbone_model.embed_tokens
+
+    def embed_text(words):
+        return model.embed_text_tokens(csm.processor.tokenizer(f"[0]{words}{EOS}", return_tensors="pt").input_ids)
+
+    codes = torch.zeros(1, 0, model.config.num_codebooks, dtype=torch.int64)
     with torch.no_grad():
-        prompt = torch.cat([embed_text(context_text), model.backbone_model.embed_tokens(turn), embed_text(text)], 1)
+        prompt = []
+        for words, spoken in turns:
+            prompt += embed_text(words), embed_frames(torch.cat([spoken, torch.zeros_like(spoken[:1])])[None])
         for _ in range(frames):
-            embeds = torch.cat([prompt, model.backbone_model.embed_tokens(codes)], 1)
+            embeds = torch.cat([*prompt, embed_text(text), embed_frames(codes)], 1)
             hidden = model.backbone_model(inputs_embeds=embeds).last_hidden_state[:, -1]
-            frame = torch.tensor([[0, model.lm_head(hidden).argmax()]])
+            frame = torch.tensor([[0, model.lm_head(hidden)[0, :END].argmax()]])
             while frame.shape[1] <= codes.shape[2]:
                 logits = model.depth_decoder(frame, backbone_last_hidden_state=hidden, use_cache=False).logits
                 frame = torch.cat([frame, logits[:, -1:].argmax(2)], 1)
@@ -212,49 +219,66 @@ def after_context(csm, context_text, context_codes, text, frames):
     return codes[0]
 
 
-def test_the_first_segment_of_a_long_text_is_the_context_of_the_others(tiny, engine):
-    request = ask(LONG, 5, split="sentence")
-    first, _ = tiny.generate("One comes first.", 5)
-    later = [after_context(tiny, "One comes first.", first, text, 5) for text in ("Two is next.", "Three is last.")]
-    [whole] = engine.generate([request])
-    assert whole.tensors["codes"].tolist() == torch.cat([first, *later]).tolist()
+def ending_after(frames):
+    """Fields that make every utterance stop by itself after so many frames, which random weights never do."""
+    return {"min_tokens": frames, "max_tokens": frames + 9, "stop_token_ids": [END], "logit_bias": {END: 100}}
 
-    streamed = joined(list(engine.stream(ask(LONG, 5, split="sentence", export=None))))
+
+@pytest.mark.parametrize(("frames", "num_kept"), [(50, 1), (26, 2)])
+def test_the_first_four_seconds_of_a_long_text_are_the_context_of_the_rest(tiny, engine, frames, num_kept):
+    turns = []
+    for text in SENTENCES:
+        turns.append((text, after_turns(tiny, turns[:num_kept], text, frames)))
+    [whole] = engine.generate([ask(LONG, split="sentence", **ending_after(frames))])
+    assert whole.tensors["codes"].tolist() == torch.cat([codes for _, codes in turns]).tolist()
+
+    streamed = joined(list(engine.stream(ask(LONG, split="sentence", export=None, **ending_after(frames)))))
     assert streamed.tensors == {}
     np.testing.assert_allclose(streamed.audio, whole.audio, atol=1e-6)
 
 
-def test_a_long_text_that_resumes_keeps_its_voice(tiny, engine, tmp_path, monkeypatch):
-    job = f"text={LONG}", f"output={tmp_path}", "request.split=sentence", "request.max_tokens=5", "request.voice=1"
+@pytest.mark.parametrize("fields", [{"max_tokens": 5}, ending_after(50)], ids=["never ends", "leaves no room"])
+def test_a_segment_that_would_spoil_the_others_is_not_their_context(tiny, fields, caplog):
+    engine = load("ar_mtp", tiny.folder, "model.max_len=100", mode="kernels")
+    whole, *alone = engine.generate(ask(text, split="sentence", **fields) for text in [LONG, *SENTENCES])
+    assert whole.tensors["codes"].tolist() == torch.cat([result.tensors["codes"] for result in alone]).tolist()
+    assert caplog.text.count("the voice may change") == 1
+
+
+@pytest.mark.parametrize("interrupted", [1, 3])
+def test_a_long_text_that_resumes_keeps_its_voice(tiny, engine, tmp_path, monkeypatch, interrupted):
+    fields = {"text": LONG, "split": "sentence", "voice": 1, **ending_after(26)}
+    (tmp_path / "book.jsonl").write_text(json.dumps(fields))
+    job = f"input={tmp_path / 'book.jsonl'}", f"output={tmp_path / 'out'}"
     command = ["+runner=ar_mtp", *arguments("ar_mtp", tiny.folder, *job, mode="kernels")]
     release = Narration._release
 
-    def interrupt_the_last_segment(narration, chunk):
-        if chunk.index == 2:
+    def interrupt(narration, chunk):
+        if chunk.index == interrupted:
             raise KeyboardInterrupt
         return release(narration, chunk)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Narration, "_release", interrupt_the_last_segment)
+        patch.setattr(Narration, "_release", interrupt)
         patch.setattr("omnirun.engine.frontend.narration._BATCHES_AHEAD", 1)
         assert main([*command, "scheduler.max_batch=1"]) != 0
     begun = []
     begin = Narration._begin
     monkeypatch.setattr(Narration, "_begin", lambda self, segment, n: (begun.append(segment), begin(self, segment, n)))
     assert main(command) == 0
-    assert begun == [2]
+    assert begun == list(range(interrupted, len(SENTENCES)))
 
-    [resumed] = omnirun.read_results(tmp_path)
-    [whole] = engine.generate([ask(LONG, 5, split="sentence", voice="1")])
+    [resumed] = omnirun.read_results(tmp_path / "out")
+    [whole] = engine.generate([Request(**fields | {"voice": "1"})])
     assert resumed.tensors == {}
     np.testing.assert_allclose(resumed.audio, whole.audio.clip(-1, 1), atol=2**-14, rtol=0)
 
 
 def test_it_speaks_a_thinkers_answer_in_one_voice(tiny, engine, tiny_omni):
     pipeline = load("omni", tiny_omni.folder, f"stages.talker.model.path={tiny.folder}")
-    request = Request(text="?", regex=r"Aa aa\. Bb bb\.", split="sentence", talker={"max_tokens": 5})
+    request = Request(text="?", regex=r"Aa aa\. Bb bb\. Cc cc\.", split="sentence", talker=ending_after(5))
     [answer] = pipeline.generate([request])
-    [alone] = engine.generate([ask("Aa aa. Bb bb.", 5, split="sentence")])
+    [alone] = engine.generate([ask("Aa aa. Bb bb. Cc cc.", split="sentence", **ending_after(5))])
     assert answer.tensors == {}
     np.testing.assert_allclose(answer.audio, alone.audio, atol=1e-4, rtol=0, strict=True)
 
@@ -262,7 +286,7 @@ def test_it_speaks_a_thinkers_answer_in_one_voice(tiny, engine, tiny_omni):
 def test_it_is_served(tiny, engine):
     [expected] = engine.generate([ask("Hello there.", 6, voice="1")])
     with serve("ar_mtp", tiny.folder) as server:
-        response = server.speak(input="Hello there.", voice="1", max_new_tokens=6)
+        response = server.speak(input="Hello there.", voice=1, max_new_tokens=6)
         assert response.status_code == 200, response.text
         assert server.http.get("/v1/audio/voices").json() == {"voices": ["0", "1"], "uploaded_voices": []}
         with server.socket() as socket:
@@ -290,12 +314,27 @@ def test_it_reads_the_weights_that_config_json_names(tiny, engine, tmp_path):
     shard.write_bytes(shard.read_bytes()[:-1] + b"\1")
     assert fingerprint(ModelConfig(path=str(folder))) != before
 
+    edit_json(folder / "config.json", transformers_weights="gone.safetensors")
+    with pytest.raises(ConfigError, match="names it in transformers_weights"):
+        load("ar_mtp", folder)
     edit_json(folder / "config.json", transformers_weights="../elsewhere.safetensors")
     with pytest.raises(ConfigError, match="must name a safetensors file beside it"):
         load("ar_mtp", folder)
 
 
-def test_a_wrong_runner_or_codec_is_explained(tiny):
+def test_a_null_in_its_generation_config_turns_that_setting_off(tiny, engine, tmp_path):
+    folder = copy_checkpoint(tiny.folder, tmp_path / "tuned")
+    names = "temperature", "top_k", "top_p"
+    nulls = dict.fromkeys(["repetition_penalty", *names, *(f"depth_decoder_{name}" for name in names)])
+    edit_json(folder / "generation_config.json", do_sample=True, depth_decoder_do_sample=True, **nulls)
+    off = {"temperature": 1.0, "top_k": 0}
+    assert_same(load("ar_mtp", folder).generate([ask(seed=0)])[0], engine.generate([ask(seed=0, **off, mtp=off)])[0])
+
+
+def test_a_wrong_runner_layout_or_codec_is_explained(tiny, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"backbone_flavor": "llama-1B"}))
+    with pytest.raises(ConfigError, match="not in transformers' layout"):
+        load("ar_mtp", tmp_path)
     with pytest.raises(ConfigError, match=r"Run it with \+runner=ar_mtp"):
         load("ar", tiny.folder)
     with pytest.raises(ConfigError, match="takes no codec from elsewhere"):

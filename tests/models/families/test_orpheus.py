@@ -1,5 +1,6 @@
 """Orpheus against transformers and the `snac` package, and in all the ways in which an engine runs a talker."""
 
+import copy
 import json
 import shutil
 
@@ -177,12 +178,34 @@ def test_the_names_of_control_tokens_stay_text(quiet):
 def test_a_fine_tune_has_its_own_voices_or_none(quiet, tmp_path, caplog):
     ids = lambda text: quiet.tokenizer(text, add_special_tokens=False).input_ids  # noqa: E731
     assert prompt_of(quiet, greedy("Hi", voice="Amelie")) == ids("Amelie: Hi")
-    assert "'Amelie' is not one that this checkpoint is known to have (tara, " in caplog.text
+    prompt_of(quiet, greedy("Again", voice="Amelie"))
+    assert caplog.text.count("'Amelie' is not one that this checkpoint is known to have (tara, ") == 1
 
     folder = copy_checkpoint(quiet.folder, tmp_path / "tuned")
     for voices, expected in (["Amelie"], "Amelie: Hi"), ([], "Hi"):
         (folder / "omnirun.json").write_text(json.dumps({"voices": voices}))
         assert prompt_of(quiet, greedy("Hi"), folder) == ids(expected)
+    (folder / "omnirun.json").write_text(json.dumps({"voice": ["Amelie"]}))
+    with pytest.raises(ConfigError, match="unknown field `voice`"):
+        prompt_of(quiet, greedy("Hi"), folder)
+
+
+def test_a_tag_that_a_fine_tune_has_added_is_one_token(quiet, tmp_path):
+    folder = copy_checkpoint(quiet.folder, tmp_path / "tuned")
+    tokenizer = copy.deepcopy(quiet.tokenizer)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<whisper>", "<|audio|>"]})
+    tokenizer.save_pretrained(folder)
+    expected = tokenizer("tara: <whisper>a", add_special_tokens=False).input_ids
+    assert prompt_of(quiet, greedy("<whisper>a"), folder) == expected
+    assert len(prompt_of(quiet, greedy(f"<|audio|>{EOS}"), folder)) == len(f"tara: <|audio|>{EOS}")
+
+
+def test_a_fine_tunes_voice_may_have_one_of_openais_names(quiet, tmp_path):
+    folder = copy_checkpoint(quiet.folder, tmp_path / "tuned")
+    (folder / "omnirun.json").write_text(json.dumps({"voices": ["Ada", "Nova"]}))
+    with serve("ar_mtp", folder, quiet.codec_key, SMALL) as server:
+        ada, nova, alloy = (server.speak(input="Hi.", voice=x, max_new_tokens=14) for x in ("Ada", "Nova", "alloy"))
+    assert alloy.content == ada.content != nova.content
 
 
 def test_what_it_cannot_do_is_refused_with_the_reason(engine):
@@ -267,6 +290,9 @@ def test_snacs_file_is_read_in_either_naming_and_never_run(quiet, engine, tmp_pa
         engine_of(quiet, key)
     with pytest.raises(ConfigError, match=r"model.codec_path '/no/such/place' is not a folder"):
         engine_of(quiet, "model.codec_path=/no/such/place")
+    (codec / "config.json").unlink()
+    with pytest.raises(ConfigError, match=r"Point model.codec_path at"):
+        engine_of(quiet, key)
 
 
 def test_a_copy_of_its_folder_works_from_outside_the_package(quiet, cases, tmp_path, monkeypatch):

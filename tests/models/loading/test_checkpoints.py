@@ -110,7 +110,7 @@ def test_mlx_quantized_weights(folder):
 def test_a_preset_pins_its_own_model_and_no_other(monkeypatch, tmp_path):
     def revision(*overrides):
         asked = []
-        monkeypatch.setattr(hub, "download", lambda name, revision, with_weights: asked.append(revision) or tmp_path)
+        monkeypatch.setattr(hub, "download", lambda name, revision, **_: asked.append(revision) or tmp_path)
         find_checkpoint(EngineConfig.from_tree(compose(["+runner=ar_mtp", *overrides]).tree).model, with_weights=False)
         return asked[0] and asked[0][:8]
 

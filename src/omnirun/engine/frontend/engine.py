@@ -12,6 +12,7 @@ from omnirun.engine.frontend.channel import Channel
 from omnirun.engine.frontend.driver import Driver
 from omnirun.engine.frontend.live import LiveRequest, Started
 from omnirun.engine.frontend.narration import Progress
+from omnirun.engine.inputs.conditioning import refuse_own_voice
 from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.engine.step.protocols import FirstAudioSink, Loop, Submission, abort
 from omnirun.errors import RequestError
@@ -133,7 +134,9 @@ class Engine:
     def save_voice(self, name: str, ref_audio: object, ref_text: str | None = None, *, overwrite: bool = False) -> None:
         """Keep a recording, for any model that clones to speak with as `voice=name`. Raises ValueError."""
         voice = Voice(read_reference(ref_audio), validated(Request(ref_text=ref_text)).ref_text)
-        self._driver.loop.input_processor.settings.voices.save(name, voice, overwrite=overwrite)
+        processor = self._driver.loop.input_processor
+        refuse_own_voice(name, processor.speaker.model.speech)
+        processor.settings.voices.save(name, voice, overwrite=overwrite)
 
     def delete_voice(self, name: str) -> None:
         """Raises ValueError if no saved voice has this name."""

@@ -25,7 +25,7 @@ from omnirun.request.result import CappedSegment, FinishReason, Result
 logger = logging.getLogger(__name__)
 
 PARAGRAPH_PAUSE_S = 0.6
-VOICE_CODES = "talker.voice"  # in a stored first segment, the codes that set the voice of the others
+VOICE_CODES = "talker.voice"  # in a stored segment that sets the voice of the later ones, its codes
 _MAX_ATTEMPTS = 3  # at a segment that reaches its length limit
 _BATCHES_AHEAD = 2  # of segments that may be started before the reader has taken the first of them
 
@@ -36,11 +36,13 @@ class Progress(NamedTuple):
     segments: int = 0
     samples: int = 0
     rules: int = 2  # the version of the rules that cut the text; see request/segments.py
-    voice_codes: Tensor | None = None
+    voice_codes: tuple[tuple[int, Tensor], ...] = ()  # the number and codes of each segment that set the voice
 
     def after(self, segment: Result) -> "Progress":
         length = 0 if segment.audio is None else len(segment.audio)
-        voice_codes = segment.tensors.get(VOICE_CODES, self.voice_codes)
+        voice_codes = self.voice_codes
+        if VOICE_CODES in segment.tensors:
+            voice_codes += ((self.segments, segment.tensors[VOICE_CODES]),)
         return self._replace(segments=self.segments + 1, samples=self.samples + length, voice_codes=voice_codes)
 
 
@@ -57,7 +59,7 @@ class Narration:
     """Each chunk that it gives is one segment, held back until it is known not to need another attempt.
 
     If it `streams`, its first segment is the exception. That is given as it is made, and so has one attempt.
-    Where the first segment sets the voice, the others start only when it has ended.
+    Where the first segments set the voice, they run one at a time, and the others start when they have ended.
     """
 
     def __init__(
@@ -85,15 +87,7 @@ class Narration:
         self._window = _BATCHES_AHEAD * max_batch
         self._streams = streams
         self._is_stored = is_stored
-        self._request = text.request
-        self._voice_keeper: VoiceKeeper | None = None  # until the first segment has ended
-        if text.voice_prompt and (speech := processor.model.speech):
-            keeper = VoiceKeeper(speech, text.request, progress.voice_codes)
-            if progress.segments:
-                self._request = keeper.later_request(text.voice_prompt)
-            else:
-                self._request = keeper.first_request()
-                self._voice_keeper = keeper
+        self._voice_keeper = _voice_keeper(processor, text, progress)
         self._current = progress.segments  # the segment whose audio the reader gets next
         self._current_start: int | None = None  # the sample at which its speech began
         self._num_samples = progress.samples
@@ -115,7 +109,7 @@ class Narration:
 
     def due(self) -> list[Submission]:
         """The requests to submit now."""
-        window = 1 if self._voice_keeper else self._window
+        window = 1 if self._voice_keeper and not self._voice_keeper.is_settled else self._window
         end = min(self._current + window, len(self._text.segments))
         for segment in range(self._current + len(self._attempts), end):
             if not self._early_stop:
@@ -158,7 +152,8 @@ class Narration:
         if self._streams and not streams:  # the listener is waiting for the first segment, so the others yield to it
             priority += 1
         seed = derived_seed(fields.seed or 0, segment, attempt)
-        resolved = self._request.with_fields(text=self._text.segments[segment].text, seed=seed, priority=priority)
+        resolved = self._voice_keeper.request if self._voice_keeper else self._text.request
+        resolved = resolved.with_fields(text=self._text.segments[segment].text, seed=seed, priority=priority)
         try:
             request = self._processor.prepare(resolved, self.id, quiet=True)
         except RequestError as error:
@@ -211,18 +206,30 @@ class Narration:
 
     def _keep_voice(self, chunk: Result) -> Result:
         keeper = self._voice_keeper
-        prompt = self._text.voice_prompt
-        if keeper is None or prompt is None:
+        if keeper is None:
             return chunk
         chunk = keeper.take(chunk)
         if not chunk.finish_reason:
             return chunk
-        self._request = keeper.later_request(prompt)
-        self._voice_keeper = None
-        return attrs.evolve(chunk, tensors=chunk.tensors | {VOICE_CODES: keeper.codes}) if self._is_stored else chunk
+        kept_codes = keeper.end(self._attempts[self._current].submission.request.prompt, chunk.finish_reason)
+        if kept_codes is None or not self._is_stored:
+            return chunk
+        return attrs.evolve(chunk, tensors=chunk.tensors | {VOICE_CODES: kept_codes})
 
     def _stamp(self, chunk: Result) -> Result:
         return self._stopwatch.stamp(attrs.evolve(chunk, index=self._index, seed=self._text.request.fields.seed))
+
+
+def _voice_keeper(processor: InputProcessor, text: LongText, progress: Progress) -> VoiceKeeper | None:
+    """The text's keeper, if it needs one, in the state in which an earlier run left it."""
+    speech = processor.model.speech
+    if speech is None or not text.keeps_voice:
+        return None
+    keeper = VoiceKeeper(speech, text.request, processor.max_len)
+    for segment, codes in progress.voice_codes:
+        request = keeper.request.with_fields(text=text.segments[segment].text)
+        keeper.keep(request.prompter(processor.with_model_defaults(request.fields)), codes)
+    return keeper
 
 
 def derived_seed(seed: int, segment: int, attempt: int) -> int:

@@ -10,6 +10,12 @@ from omnirun.request.request import VOICE_FIELDS, Request, given_fields
 from omnirun.request.voices import Voice, VoiceFolder
 
 
+def refuse_own_voice(name: str, speech: Speech | None) -> None:
+    """Raises RequestError for a name under which this model could never use a saved voice."""
+    if speech and isinstance(name, str) and speech.is_own_voice(name):
+        raise RequestError(f"{name!r} is one of this model's own voices. Save yours under another name.")
+
+
 def cloned_prompter(request: Request, speech: Speech, voices: VoiceFolder) -> Prompter | None:
     """A prompter that speaks in the request's voice, or None if there is none to clone or the model cannot."""
     if speech.conditioner is None:
@@ -20,6 +26,9 @@ def cloned_prompter(request: Request, speech: Speech, voices: VoiceFolder) -> Pr
     if len(given) > 1:
         raise RequestError(f"{' and '.join(given)} each give a voice. Keep one.")
     if request.voice is not None:
+        if speech.voices and not voices.find(request.voice):
+            known = ", ".join([*speech.voices, *voices.names()])
+            raise RequestError(f"unknown voice {request.voice!r}. The voices are: {known}.")
         voice = voices.load(request.voice)
     elif request.ref_audio is not None:
         voice = Voice(read_reference(request.ref_audio), None)

@@ -104,8 +104,8 @@ class InputProcessor:
         may_drift = len(segments) > 1 and not first.prompt.has_voice
         if may_drift and not speech.keep_voice and not quiet:
             self._warn_once(_VOICE_MAY_DRIFT)
-        voice_prompt = first.prompt if may_drift and speech.keep_voice else None
-        return LongText(request_id, resolved.with_fields(text=None), segments, speech.codec.sample_rate, voice_prompt)
+        keeps_voice = may_drift and speech.keep_voice is not None
+        return LongText(request_id, resolved.with_fields(text=None), segments, speech.codec.sample_rate, keeps_voice)
 
     def resolve(self, request: Request, prompter: Prompter | None = None) -> ResolvedRequest:
         """Check the fields, add the engine's defaults and a seed, and clone the voice, unless `prompter` has it."""

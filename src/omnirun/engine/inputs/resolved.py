@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 
 from omnirun.models.api import Prompter
-from omnirun.request.prepared import PreparedRequest, Prompt
+from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
 from omnirun.request.segments import Segment
 
@@ -29,7 +29,7 @@ class LongText:
     request: ResolvedRequest  # without the text
     segments: list[Segment]
     sample_rate: int
-    voice_prompt: Prompt | None  # that of the first segment, if its speech is to set the voice of the others
+    keeps_voice: bool  # whether the first segments are to set the voice of the others
 
 
 ProcessedRequest = PreparedRequest | LongText

@@ -65,11 +65,12 @@ class Relay:
         self._submission = submission
         self._wake = wake
         self._talker_request = request.talker if isinstance(request, SpokenRequest) else None
-        self._voice_keeper: VoiceKeeper | None = None  # until an utterance has set the voice of the later ones
-        speech = stages.input_processor.speaker.model.speech
+        self._voice_keeper: VoiceKeeper | None = None
+        speaker = stages.input_processor.speaker
+        speech = speaker.model.speech
         if self._talker_request and speech and speech.keep_voice:
-            self._voice_keeper = VoiceKeeper(speech, self._talker_request)
-            self._talker_request = self._voice_keeper.first_request()
+            self._voice_keeper = VoiceKeeper(speech, self._talker_request, speaker.max_len)
+            self._talker_request = self._voice_keeper.request
         self._stopwatch = Stopwatch()
 
         self._text_chunks: deque[tuple[Result, PreparedRequest]] = deque()  # each with the request of its turn
@@ -149,8 +150,8 @@ class Relay:
         if stop is None:
             return
         if self._voice_keeper and self._utterance:
-            self._talker_request = self._voice_keeper.later_request(self._utterance.state.request.prompt)
-            self._voice_keeper = None
+            self._voice_keeper.end(self._utterance.state.request.prompt, stop.reason)
+            self._talker_request = self._voice_keeper.request
         if stop.failure:
             self.finish(Stop.error(stop.failure.within("talker")))
         elif stop.reason == "abort":
@@ -189,7 +190,11 @@ class Relay:
         if processor.link:
             return StateBridge(processor.link, request, self._feature_states)
         no_text = attrs.evolve(processor.speaker.with_model_defaults(talker.fields), token_ids=[0])
-        return TextBridge(processor, request, talker.fields, talker.prompter(no_text).length)
+        prompt = talker.prompter(no_text)
+        taken = prompt.length
+        if self._voice_keeper:  # the context may yet grow
+            taken = max(taken, self._voice_keeper.max_context)
+        return TextBridge(processor, request, talker.fields, taken)
 
     def _open_utterance(self, first: Payload) -> _Utterance:
         processor = self._stages.input_processor

@@ -64,7 +64,7 @@ class Checkpoint:
     folder: Path | None  # None where `dims` stands in for the files
     dims: dict[str, Any]
     random: bool
-    may_be_pickled: bool = False  # whether a pytorch_model.bin is read, where there are no safetensors
+    is_codec: bool = False  # one that is published apart from its talker, and may have only a pytorch_model.bin
 
     def read(self, stem: str, schema: type[T], *, optional: bool = False) -> T:
         """The file `stem`.json as `schema`, such as an attrs class or `dict`. An `optional` one may be missing."""
@@ -75,7 +75,8 @@ class Checkpoint:
             text = "{}" if optional and not path.exists() else path.read_text(encoding="utf-8-sig")
             return msgspec.json.decode(text, type=schema)
         except FileNotFoundError:
-            raise ConfigError(f"{path} is missing. Point model.path at the folder of a whole checkpoint.") from None
+            key = "model.codec_path" if self.is_codec else "model.path"
+            raise ConfigError(f"{path} is missing. Point {key} at the folder of a whole checkpoint.") from None
         except msgspec.ValidationError as error:
             raise ConfigError(f"{path} describes a model that omnirun cannot run: {error}.") from None
         except (ValueError, OSError) as error:
@@ -92,11 +93,12 @@ class Checkpoint:
         config = (folder / "config.json").read_bytes()
         if self.random:
             return RandomWeights(config, published_dtype)
-        is_pickled = (folder / hub.PICKLED_WEIGHTS).exists() and not any(folder.glob("model*.safetensors"))
-        return PickledWeights(folder, config) if is_pickled and self.may_be_pickled else FileWeights(folder, config)
+        if self.is_codec and not any(folder.glob("model*.safetensors")):
+            return PickledWeights(folder, config)
+        return FileWeights(folder, config)
 
 
-def find_checkpoint(config: ModelConfig, *, with_weights: bool, may_be_pickled: bool = False) -> Checkpoint:
+def find_checkpoint(config: ModelConfig, *, with_weights: bool, is_codec: bool = False) -> Checkpoint:
     """A hub model's weights are fetched only `with_weights`, so that a wrong model is refused before that."""
     random = config.weights == "random"
     dims = config.dims or {}
@@ -105,26 +107,27 @@ def find_checkpoint(config: ModelConfig, *, with_weights: bool, may_be_pickled: 
     folder = _BUNDLED.get(config.path) or user_path(config.path)
     if not config.path or not folder.is_dir():
         if folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", config.path, re.ASCII):
+            example = "" if is_codec else " such as HuggingFaceTB/SmolLM2-135M-Instruct"
             raise ConfigError(
                 f"model.path '{config.path}' is not a folder. Give the folder that holds config.json, "
-                "or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
+                f"or a hub id{example}."
             )
         revision = config.revision or (dims.get("revision") if dims.get("of") == config.path else None)
         with_weights = with_weights and not random
-        folder = hub.download(config.path, revision, with_weights=with_weights, may_be_pickled=may_be_pickled)
+        folder = hub.download(config.path, revision, with_weights=with_weights, may_be_pickled=is_codec)
     if (folder / "adapter_config.json").exists():
         raise ConfigError(
             f"'{config.path}' holds a PEFT adapter (adapter_config.json), which omnirun does not apply. Merge it with "
             "peft's merge_and_unload and save the result, or remove the adapter's files to run the base model."
         )
-    return Checkpoint(name=config.path, folder=folder, dims={}, random=random, may_be_pickled=may_be_pickled)
+    return Checkpoint(name=config.path, folder=folder, dims={}, random=random, is_codec=is_codec)
 
 
 def find_codec(config: ModelConfig, path: str, *, with_weights: bool) -> Checkpoint:
     """The checkpoint of a codec that is published apart from its talker. A preset describes it in `dims.codec`."""
     own = ModelConfig(path=path, weights=config.weights, dims=(config.dims or {}).get("codec"))
     try:
-        return find_checkpoint(own, with_weights=with_weights, may_be_pickled=True)
+        return find_checkpoint(own, with_weights=with_weights, is_codec=True)
     except ConfigError as error:
         raise ConfigError(str(error).replace("model.path", "model.codec_path")) from None
 
@@ -150,7 +153,7 @@ def _fingerprint(checkpoint: Checkpoint) -> str | None:
         return (stat.st_size, stat.st_mtime_ns) if large else hashlib.sha256(file.read_bytes()).hexdigest()
 
     patterns = [*_MODEL_FILES, *hub.weight_patterns(folder)]
-    if checkpoint.may_be_pickled:
+    if checkpoint.is_codec:
         patterns.append(hub.PICKLED_WEIGHTS)
     files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
     listing = [(str(file.relative_to(folder)), version(file)) for file in sorted(files)]

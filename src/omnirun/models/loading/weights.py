@@ -148,7 +148,9 @@ def _shards(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
     if name := named_weights(folder):
         index = folder / name
-        if not name.endswith(".json") or not index.exists():
+        if not index.exists():
+            raise ConfigError(f"{index} is missing, and config.json names it in transformers_weights. {REPAIR}")
+        if not name.endswith(".json"):
             return [index]
     elif single.exists() or not index.exists():
         return [single]

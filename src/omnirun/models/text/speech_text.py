@@ -1,8 +1,10 @@
 """What talkers share in reading the text that they are to speak."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Collection
 
 import attrs
+from tokenizers import Tokenizer
 
 from omnirun.errors import ConfigError, RequestError
 from omnirun.models.loading.checkpoint import Checkpoint
@@ -15,12 +17,15 @@ from omnirun.request.request import Request
 class PlainTokenizer:
     """A checkpoint's tokenizer, for users' text. It adds no special token, and the name of one stays plain text.
 
+    With `reads_tags`, the special tokens that a fine-tune has added for its users, such as <whisper>, are read as
+    tokens. Those that have a role or are written <|like this|> still stay text.
+
     A preset with random weights has no files, and gets one token for each byte.
 
     special_ids: The ids of the special tokens, by their roles in tokenizer_config.json, such as "bos_token".
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, *, reads_tags: bool = False) -> None:
         self.special_ids: dict[str, int] = {}
         self._tokenizer = None
         folder = checkpoint.folder
@@ -30,6 +35,8 @@ class PlainTokenizer:
             raise ConfigError(f"{folder} has no tokenizer.json, so it cannot read text. Add the base model's.")
         files = read_tokenizer(checkpoint, folder)
         self._tokenizer = files.tokenizer
+        if reads_tags:
+            self._tokenizer = _with_ordinary_tags(files.tokenizer, files.special_tokens.values())
         self._tokenizer.encode_special_tokens = True
         for role, token in files.special_tokens.items():
             if (token_id := self._tokenizer.token_to_id(token)) is not None:
@@ -41,6 +48,19 @@ class PlainTokenizer:
         [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=False)  # `encode` would hold the GIL
         token_ids: list[int] = encoding.ids
         return token_ids
+
+
+def _with_ordinary_tags(tokenizer: Tokenizer, with_a_role: Collection[str]) -> Tokenizer:
+    special = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
+    tags = {name for name in special if name not in with_a_role and not name.startswith("<|")}
+    if not tags:
+        return tokenizer
+    # The library has no call that makes a special token ordinary again.
+    saved = json.loads(tokenizer.to_str())
+    for token in saved["added_tokens"]:
+        if token["content"] in tags:
+            token["special"] = False
+    return Tokenizer.from_str(json.dumps(saved))
 
 
 class WholeTextFeed:

@@ -101,7 +101,7 @@ def load(context: LoadContext) -> Model:
 
 
 def _load_prompter(checkpoint: Checkpoint, spec: CsmSpec) -> CsmPrompter:
-    tokenizer = PlainTokenizer(checkpoint)
+    tokenizer = PlainTokenizer(checkpoint, reads_tags=True)
     ids = _LLAMA_3_IDS | tokenizer.special_ids
     if max(ids["bos_token"], ids["eos_token"]) >= spec.text_vocab_size:
         raise ConfigError(f"'{checkpoint.name}' must name a bos_token and an eos_token in tokenizer_config.json.")
@@ -146,14 +146,15 @@ def _load_encoder(checkpoint: Checkpoint, spec: CsmSpec) -> CodecEncoder:
 
 
 def _defaults(generation: GenerationSpec) -> Request:
+    depth_temperature = generation.depth_decoder_temperature or 1.0
     return Request(
-        temperature=generation.temperature if generation.do_sample else 0.0,
-        top_k=generation.top_k,
+        temperature=(generation.temperature or 1.0) if generation.do_sample else 0.0,
+        top_k=generation.top_k or 0,
         top_p=generation.top_p,
         repetition_penalty=generation.repetition_penalty,
         mtp={
-            "temperature": generation.depth_decoder_temperature if generation.depth_decoder_do_sample else 0.0,
-            "top_k": generation.depth_decoder_top_k,
-            "top_p": generation.depth_decoder_top_p,
+            "temperature": depth_temperature if generation.depth_decoder_do_sample else 0.0,
+            "top_k": generation.depth_decoder_top_k or 0,
+            "top_p": generation.depth_decoder_top_p or 1.0,
         },
     )

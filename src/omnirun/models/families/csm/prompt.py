@@ -31,13 +31,13 @@ def is_speaker(name: str) -> bool:
 
 @attrs.frozen(kw_only=True, eq=False)
 class CsmPrompter:
-    """The Prompter. Its context is one earlier turn at most: a recording, or a turn that the model has spoken."""
+    """The Prompter. Its context is a recording, or the turns that the model has spoken so far."""
 
     spec: CsmSpec
     tokenizer: PlainTokenizer
     bos_id: int
     eos_id: int
-    context_text: str | InputRows | None = None  # a recording's words, or the rows of a turn's text
+    context_text: str | InputRows | None = None  # a recording's words, or the whole prompt of the turn before
     context_codes: Tensor | None = None  # [frames, codebooks]
 
     ignored_fields = frozenset({"raw", "stop", "json_schema", "regex", "talker", "instructions", "text_layout"})
@@ -95,7 +95,8 @@ class Cloner:
             raise RequestError("CSM has no speaker embeddings. Give a recording as ref_audio, with ref_text.")
         if not in_context:
             raise RequestError(
-                "CSM clones only in context, from a recording and its words. Give ref_text, and leave clone unset."
+                "CSM clones only in context, from a recording and its words, which a saved voice may lack. "
+                "Give ref_text, and leave clone unset."
             )
         codes = self._encode(self._encoder, voice.source)
         return attrs.evolve(self._prompter, context_text=voice.text, context_codes=codes)

@@ -30,14 +30,14 @@ class CsmSpec(LlamaSpec):
 
 @attrs.frozen(kw_only=True)
 class GenerationSpec:
-    """generation_config.json"""
+    """generation_config.json. A null there turns its setting off."""
 
     do_sample: bool = False
-    temperature: float = 1.0
-    top_k: int = 50
-    top_p: float = 1.0
-    repetition_penalty: float = 1.0
+    temperature: float | None = 1.0
+    top_k: int | None = 50
+    top_p: float | None = 1.0
+    repetition_penalty: float | None = 1.0
     depth_decoder_do_sample: bool = False
-    depth_decoder_temperature: float = 1.0
-    depth_decoder_top_k: int = 50
-    depth_decoder_top_p: float = 1.0
+    depth_decoder_temperature: float | None = 1.0
+    depth_decoder_top_k: int | None = 50
+    depth_decoder_top_p: float | None = 1.0

@@ -1,6 +1,7 @@
 """Loads Orpheus: a checkpoint that is saved as any Llama is, and SNAC from a checkpoint of its own."""
 
 import attrs
+import msgspec
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from .snac import Snac
 from .snac_weights import SnacSpec, load_snac
 
 _SNAC = "hubertsiuzdak/snac_24khz"
-_SPARE_TOKENS = 2  # that published checkpoints have after the codes
+_MAX_ADDED_TOKENS = 1024  # after the codes: the published checkpoints have two, and a fine-tune may add more
 _MAKERS_SAMPLING = models.Request(temperature=0.6, top_p=0.8, repetition_penalty=1.3)
 
 
@@ -27,8 +28,7 @@ class _Spec(models.DecoderSpec):
     tie_word_embeddings: bool = False
 
 
-@attrs.frozen(kw_only=True)
-class _Voices:
+class _Voices(msgspec.Struct, forbid_unknown_fields=True):
     """omnirun.json, in which a fine-tune can list its voices. These are the English checkpoint's."""
 
     voices: tuple[str, ...] = ("tara", "leah", "jess", "leo", "dan", "mia", "zac", "zoe")
@@ -36,7 +36,7 @@ class _Voices:
 
 def is_orpheus(checkpoint: models.Checkpoint) -> bool:
     """Only the size of its vocabulary tells it from other Llamas."""
-    return 0 <= checkpoint.read("config", _Vocabulary).vocab_size - tokens.END_OF_CODES <= _SPARE_TOKENS
+    return 0 <= checkpoint.read("config", _Vocabulary).vocab_size - tokens.END_OF_CODES <= _MAX_ADDED_TOKENS
 
 
 def load(context: models.LoadContext) -> models.Model:
@@ -50,7 +50,8 @@ def load(context: models.LoadContext) -> models.Model:
         )
     max_len = context.max_len(spec)
     voices = checkpoint.read("omnirun", _Voices, optional=True).voices
-    prompter = OrpheusPrompter(tokenizer=models.PlainTokenizer(checkpoint), voices=voices, vocab_size=spec.vocab_size)
+    tokenizer = models.PlainTokenizer(checkpoint, reads_tags=True)
+    prompter = OrpheusPrompter(tokenizer=tokenizer, voices=voices, vocab_size=spec.vocab_size)
     codec = _load_codec(context)
 
     weights = checkpoint.weights()

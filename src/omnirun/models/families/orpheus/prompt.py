@@ -1,5 +1,7 @@
 """Turns a request into Orpheus's prompt: a user's turn that holds `voice: text`, and the start of the answer."""
 
+import functools
+import logging
 import re
 
 import attrs
@@ -8,6 +10,8 @@ import numpy as np
 from omnirun.models import PlainTokenizer, Prompt, Request, RequestError, WholeTextFeed
 
 from . import tokens
+
+logger = logging.getLogger(__name__)
 
 # A talker sometimes never ends. These cap its frames far above any real speaking rate.
 _MIN_FRAME_CAP = 192
@@ -34,7 +38,7 @@ class OrpheusPrompter:
                 "Orpheus cannot clone a voice here, since only SNAC's decoder is loaded. "
                 "Give one of its own as voice, or use CSM or a Qwen3-TTS Base checkpoint."
             )
-        voice, warning = self._voice(request.voice)
+        voice = self._voice(request.voice)
         text = request.text or ""
         if voice:
             text = f"{voice}: {text}" if text else f"{voice}:"
@@ -48,7 +52,6 @@ class OrpheusPrompter:
             length=len(ids),
             max_tokens=self.default_max_tokens(len(body)),
             has_voice=True,
-            warning=warning,
         )
 
     def default_max_tokens(self, length: int, /) -> int:
@@ -60,12 +63,19 @@ class OrpheusPrompter:
     def tokenize(self, text: str) -> list[int]:
         return [token_id for piece in _WITHIN_A_CODES_NAME.split(text) for token_id in self.tokenizer(piece)]
 
-    def _voice(self, asked: str | None) -> tuple[str | None, str | None]:
-        """The name to put in the prompt, and a warning. Any name is taken, since a fine-tune does not list its own."""
+    def _voice(self, asked: str | None) -> str | None:
+        """The name to put in the prompt. Any name is taken, since a fine-tune does not list its own."""
         if not asked:
-            return next(iter(self.voices), None), None
+            return next(iter(self.voices), None)
         for voice in self.voices:
             if voice.lower() == asked.lower():
-                return voice, None
-        known = ", ".join(self.voices) or "none"
-        return asked, f"the voice {asked!r} is not one that this checkpoint is known to have ({known})."
+                return voice
+        _warn_once(asked, self.voices)
+        return asked
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once(voice: str, known: tuple[str, ...]) -> None:
+    logger.warning(
+        "the voice %r is not one that this checkpoint is known to have (%s).", voice, ", ".join(known) or "none"
+    )

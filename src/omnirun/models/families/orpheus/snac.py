@@ -57,8 +57,10 @@ class Snac:
         codes = self._advance(batch, state)
         ends = batch.starts + (batch.codes[:, :, 0] != ABSENT).sum(1)
         latents = _latents(codes.clamp(min=0), self._decoder)
-        spare = self.lookahead * self._decoder.strides[0] - _margins(self._decoder)[0] - _REACH
-        return self._run(_crop(latents, spare), batch.starts, ends, batch.seeds, self._decoder)[0]
+        margin = _margins(self._decoder)[0] + _REACH
+        latents = _crop(latents, self.lookahead * self._decoder.strides[0] - margin)
+        before, own, after = latents.tensor_split([margin, -margin], 1)
+        return self._run(before, own, after, batch.starts, ends, batch.seeds, self._decoder)[0]
 
     def _advance(self, batch: CodecBatch, state: SnacState) -> Tensor:
         """The batch's codes with the frames before them. The last frames before the lookahead become the state."""
@@ -88,9 +90,19 @@ class _Chunk(NamedTuple):
 
 
 def run_snac(
-    x: Annotated[Tensor, "rows", "time"], starts: Rows, ends: Rows, seeds: Rows, decoder: SnacDecoder
+    before: Rows,
+    own: Annotated[Tensor, "rows", "time"],
+    after: Rows,
+    starts: Rows,
+    ends: Rows,
+    seeds: Rows,
+    decoder: SnacDecoder,
 ) -> tuple[Tensor]:
-    """Latents with their margin -> samples [batch, samples]. `starts` and `ends` count frames."""
+    """A chunk's own latents, and the margin on either side -> samples [batch, samples].
+
+    The margins come apart so that any `time` is valid, as the compiler assumes. `starts` and `ends` count frames.
+    """
+    x = torch.cat([before, own, after], 1)
     margins = _margins(decoder)
     chunk = _Chunk(starts, ends).upsampled(decoder.strides[0])
     x = _depthwise(chunk.padded(x, margins[0] + _REACH), decoder.first)
