@@ -181,13 +181,13 @@ class Runner:
         spans = {span.request.key: span for span in sampled}
         audio = {}
         for key, chunk in streamer.step(spans).items():
-            audio[key] = PendingAudio(chunk.samples, chunk.unconfirmed)
-            # With delayed codebooks, the step that draws the stop token still holds codes of the audio.
-            if not speech.layout.delay_steps:
+            if speech.layout.delay_steps:  # the step that draws the stop token still holds codes of the audio
+                audio[key] = PendingAudio(chunk.samples, chunk.unconfirmed)
+            else:
                 span = spans[key]
                 num_earlier_steps = span.start + span.length - span.request.prompt.length
                 is_stop = functools.partial(span.request.sampling.ends_speech, num_earlier_steps)
-                audio[key] = audio[key]._replace(is_stop=is_stop)
+                audio[key] = PendingAudio(chunk.samples, chunk.unconfirmed, is_stop)
         return audio
 
     def _release(self, keys: Iterable[int]) -> None:
