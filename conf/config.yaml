@@ -71,6 +71,10 @@ request:
   prompt_embeds: null
   audio: null
   raw: null
+  chat_template_kwargs: null
+  continue_final_message: null
+  tools: null
+  tool_choice: null
   max_tokens: null
   min_tokens: null
   stop: null
@@ -88,6 +92,7 @@ request:
   allowed_token_ids: null
   bad_words: null
   logprobs: null
+  prompt_logprobs: null
   json_schema: null
   regex: null
   mtp:
@@ -107,6 +112,7 @@ request:
     frequency_penalty: null
     presence_penalty: null
     voice: null
+    steer: null
     export: null
   voice: null
   language: null
@@ -118,6 +124,7 @@ request:
   ref_text: null
   clone: null
   speaker_embedding: null
+  steer: null
   export: null
   export_positions: null
   additional_information: null

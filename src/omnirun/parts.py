@@ -3,7 +3,7 @@
 Point a part's `_target_` at your own class to replace it. docs/parts.md has an example.
 """
 
-from omnirun.models.layers.decoder import AttentionMetadata
+from omnirun.models.layers.backbone import AttentionMetadata
 from omnirun.request.prepared import DrawSettings, Export, Feature, PreparedRequest, Prompt, SamplingParams
 from omnirun.runner.parts.audio_streamer import ChunkedAudioStreamer
 from omnirun.runner.parts.capture import BucketCapture

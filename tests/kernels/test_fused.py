@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from omnirun.kernels import PYTORCH
 from omnirun.kernels.linear import linear
+from omnirun.models.layers.backbone import AttentionMetadata
 from omnirun.models.layers.conv import History, Snake, load_conv, load_long_conv, load_transposed, run_conv
-from omnirun.models.layers.decoder import AttentionMetadata, Decoder, DecoderFeatures, DecoderSpec, run_stack
+from omnirun.models.layers.decoder import Decoder, DecoderFeatures, DecoderSpec, run_stack
 from omnirun.models.layers.fused import FusedStack
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.quantizer import Quantizer

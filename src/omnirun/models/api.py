@@ -6,12 +6,15 @@ from typing import Any, NamedTuple, Protocol
 import attrs
 from torch import Tensor
 
-from omnirun.kernels.linear import Linear
+from omnirun.kernels.linear import Linear, linear
+from omnirun.models.layers.backbone import Backbone
 from omnirun.models.layers.decoder import Decoder
 from omnirun.models.text.vocabulary import Vocabulary
 from omnirun.request.prepared import ABSENT, Feature, Prompt
 from omnirun.request.request import Request
 from omnirun.request.voices import Voice
+
+NO_HEAD = "this checkpoint has no language-model head, so it has no logits."
 
 
 class PromptFeed(Protocol):
@@ -230,11 +233,12 @@ class Model:
     prompter: Prompter
     # Input rows [rows, channels] and their positions [rows] -> [rows, width]. It runs inside a captured unit.
     embed: Callable[[Tensor, Tensor], Tensor]
-    backbone: Decoder
-    head: Linear
+    backbone: Backbone
+    head: Linear | None  # None for a base model, which can only export hidden states
     max_len: int
     eos_token_ids: frozenset[int]
     speech: Speech | None = None
+    transform_logits: Callable[[Tensor], Tensor] | None = None  # what follows the head, such as a soft cap
     token_rule: TokenRule | None = None
     vocabulary: Vocabulary | None = None  # turns the output into text; None for a talker, or without a tokenizer
     encoder: Callable[[Tensor, int], Tensor] | None = None  # a Feature's data and length -> [length, width]
@@ -248,4 +252,13 @@ class Model:
     @property
     def vocab_size(self) -> int:
         """The number of logits."""
-        return self.token_rule.vocab_size if self.token_rule else self.head.outputs
+        if self.token_rule:
+            return self.token_rule.vocab_size
+        return self.head.outputs if self.head else 1
+
+    def unembed(self, hidden: Tensor) -> Tensor:
+        """Hidden states after the final norm [rows, width] -> logits [rows, head.outputs], before any token rule."""
+        if self.head is None:  # nothing is ever sampled, so there are no rows
+            return hidden[:, :1]
+        logits = linear(hidden, self.head)
+        return self.transform_logits(logits) if self.transform_logits else logits

@@ -100,6 +100,7 @@ class SamplingParams:
     presence_penalty: float
     min_tokens: int
     logprobs: int | None  # how many of the best tokens to report beside the sampled one
+    prompt_logprobs: int | None = None  # the same for each token of the prompt
     stop_token_ids: frozenset[int] = attrs.field(repr=False)  # they end the output; forbidden before `min_tokens`
     stop_codes: tuple[int, ...] = attrs.field(default=(), repr=False)  # see `ends_speech`
     stop: tuple[str, ...] = attrs.field(repr=False)
@@ -143,6 +144,14 @@ class Export:
 
 
 @attrs.frozen(kw_only=True, eq=False)
+class SteeringVectors:
+    """A request's `steer` entries, added up."""
+
+    vectors: Tensor = attrs.field(repr=False)  # [2, the engine's steered layers, width]: for the prompt, and the output
+    key: bytes = attrs.field(repr=False)  # a digest of all that they do to the KV cache
+
+
+@attrs.frozen(kw_only=True, eq=False)
 class PreparedRequest:
     """A request as parts see it: tokenized, checked, and with every default filled in."""
 
@@ -153,6 +162,7 @@ class PreparedRequest:
     max_tokens: int
     sampling: SamplingParams
     export: Export
+    steering: SteeringVectors | None = None
     additional_information: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
     cache_salt: bytes = attrs.field(default=b"", repr=False)  # a digest of the additional information
     # For a request that comes back after a preemption or an update:
@@ -171,11 +181,20 @@ class PreparedRequest:
 
     @functools.cached_property
     def first_export(self) -> int:
-        """The first position whose row is still to be exported, and so cannot come from the prefix cache."""
+        """The first position whose row is still to be exported."""
         if not self.export.by_position:
             return sys.maxsize
         wanted = {"output": self.prompt.length, "last": self.prompt.length - 1}.get(self.export.positions, 0)
         return max(wanted, self.num_fed_before)
+
+    @functools.cached_property
+    def first_read(self) -> int:
+        """The first position whose hidden states are still needed, for an export or to score the prompt."""
+        return self.first_export if self.sampling.prompt_logprobs is None else self.num_fed_before
+
+    @property
+    def steering_key(self) -> bytes:
+        return self.steering.key if self.steering else b""
 
     @functools.cached_property
     def first_captured(self) -> int:

@@ -27,13 +27,16 @@ VOICE_FIELDS = ("voice", "ref_audio", "speaker_embedding")
 TALKER_FIELDS = ("mtp", "voice", "language", "instructions", "text_layout", "split", "audio_format", *CLONING_FIELDS)
 _FILE_FIELDS = ("text_file", "ref_audio", "audio")
 # These fields are checked by the code that reads them, and not against their annotations.
-_PAYLOAD_FIELDS = ("prompt_embeds", "audio", "talker", "additional_information", "ref_audio", "speaker_embedding")
+_PAYLOAD_FIELDS = (
+    *("prompt_embeds", "audio", "talker", "additional_information"),
+    *("ref_audio", "speaker_embedding", "steer"),
+)
 # These fields hold a user's content, so `repr` shows only their size.
 _PRIVATE_FIELDS = (
     *PROMPT_FIELDS,
     *("instructions", "stop", "stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words"),
     *("json_schema", "regex", "ref_audio", "ref_text", "speaker_embedding", "additional_information"),
-    *("audio", "talker"),
+    *("audio", "talker", "steer", "tools", "tool_choice", "chat_template_kwargs"),
 )
 _MAX_ENTRIES = {
     # This limit is larger than the vocabulary of any supported family.
@@ -41,6 +44,8 @@ _MAX_ENTRIES = {
     "messages": 50_000,
     "audio": 1000,
     "export": 1000,
+    "steer": 1000,
+    "tools": 1000,
 }
 _MTP_FIELDS = {"temperature": Temperature, "top_k": TopK, "top_p": Fraction}
 
@@ -64,6 +69,11 @@ class Request:
     audio: Any = None
     raw: bool | None = None
 
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
+
     max_tokens: Count | None = None
     min_tokens: Count | None = None
     stop: StopString | Annotated[list[StopString], Meta(max_length=256)] | None = None
@@ -82,6 +92,7 @@ class Request:
     allowed_token_ids: SomeTokens | None = None
     bad_words: list[Annotated[str, Meta(min_length=1, max_length=1000)] | SomeTokens] | None = None
     logprobs: Annotated[int, Meta(ge=-1)] | None = None
+    prompt_logprobs: Annotated[int, Meta(ge=-1)] | None = None
     json_schema: dict[str, Any] | str | None = None
     regex: str | None = None
     mtp: dict[str, Any] | None = None
@@ -99,6 +110,7 @@ class Request:
     clone: Literal["embedding", "in_context"] | None = None
     speaker_embedding: Any = None
 
+    steer: Any = None
     export: list[Name] | None = None
     export_positions: ExportPositions | None = None
     additional_information: Any = None
@@ -120,7 +132,6 @@ class Request:
 
 _FIELDS = attrs.fields_dict(Request)
 _PLAIN_TYPES = {name: field.type for name, field in _FIELDS.items()} | {"text_file": str}
-PROBE = Request(token_ids=[0], max_tokens=1)  # the smallest request that every model can run
 
 
 def given_fields(request: Request) -> dict[str, Any]:

@@ -43,6 +43,8 @@ class Result:
     text: str | None = None  # from a text model that has a tokenizer
     token_ids: list[int] = attrs.Factory(list)  # with the stop token, if one came; a talker's are codebook zero
     logprobs: list[list[TokenLogprob]] | None = None  # for each token: itself, then the most likely ones
+    # The same for each token of the prompt, and None for the first. A stream has them in its first chunk.
+    prompt_logprobs: list[list[TokenLogprob] | None] | None = None
     audio: Samples | None = None  # from a talker
     sample_rate: int | None = None
     tensors: dict[str, Tensor] = attrs.Factory(dict)
@@ -67,8 +69,9 @@ class Result:
 def pack(result: Result) -> bytes:
     """The result as a safetensors file. The other fields are JSON in a tensor, since logprobs can outgrow a header."""
     fields = attrs.asdict(result, recurse=False)
-    if fields["error_kind"] is None:  # stored segments never have one, and their format has no such key
-        del fields["error_kind"]
+    for name in "error_kind", "prompt_logprobs":  # stored segments never have these, and their format lacks the keys
+        if fields[name] is None:
+            del fields[name]
     tensors = dict(fields.pop("tensors"))
     if (audio := fields.pop("audio")) is not None:
         tensors["audio"] = torch.from_numpy(audio)
@@ -94,6 +97,7 @@ def join(chunks: Sequence[Result]) -> Result:
         text="".join(texts) if texts else None,
         token_ids=[token_id for chunk in chunks for token_id in chunk.token_ids],
         logprobs=[best for chunk in chunks for best in chunk.logprobs or ()] or None,
+        prompt_logprobs=[best for chunk in chunks for best in chunk.prompt_logprobs or ()] or None,
         audio=np.concatenate(audio) if audio else None,
         tensors={name: torch.cat([c.tensors[name] for c in chunks if name in c.tensors]) for name in names},
         capped_segments=capped or None,

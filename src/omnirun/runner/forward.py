@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from omnirun.models.api import Model
-from omnirun.models.layers.decoder import AttentionMetadata, Cache
+from omnirun.models.layers.backbone import AttentionMetadata, Cache
 from omnirun.request.prepared import Export
 
 

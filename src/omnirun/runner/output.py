@@ -44,6 +44,7 @@ class ModelRunnerOutput:
 
     sampled: dict[int, list[list[int]]]  # each token's codes; no token for a request with max_tokens=0
     logprobs: dict[int, list[list[TokenLogprob]]]  # a list for each token
+    prompt_logprobs: dict[int, list[list[TokenLogprob] | None]] = attrs.Factory(dict)  # for the next prompt tokens
     pooler_output: dict[int, dict[str, Tensor]]  # a row for each position fed, or one if the export is reduced
     audio: dict[int, Samples]  # exactly the samples that follow those of earlier steps
     errors: dict[int, Failure]

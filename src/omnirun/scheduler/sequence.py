@@ -48,8 +48,8 @@ class Sequence:
 
     @property
     def num_reusable(self) -> int:
-        """The first positions, from which nothing is sampled or exported, so that their KV may come from a cache."""
-        return min(self.num_tokens - 1, max(self.request.first_export, self.num_fed_before))
+        """The first positions, whose hidden states nobody needs, so that their KV may come from a cache."""
+        return min(self.num_tokens - 1, max(self.request.first_read, self.num_fed_before))
 
     def append(self, codes: list[int]) -> None:
         self.rows[self.num_tokens, : len(codes)] = codes
@@ -83,12 +83,12 @@ class Sequence:
         )
 
     def block_hashes(self, start: int, stop: int, block_size: int) -> Iterator[bytes]:
-        """A hash covers all that decides a block's KV: its rows and embeddings, the salt, and the blocks before it."""
+        """A hash covers all that decides a block's KV: its rows and embeddings, the salt, and what comes before it."""
         for index in range(start, stop):
             if index == len(self._hashes):
                 first = index * block_size
                 end = first + block_size
-                before = self._hashes[-1] if index else b""
+                before = self._hashes[-1] if index else self.request.steering_key
                 content = before + self.rows[first:end].tobytes() + self.request.prompt.embeds_bytes(first, end)
                 self._hashes.append(hashlib.blake2b(content, key=self.request.cache_salt, digest_size=32).digest())
             yield self._hashes[index]

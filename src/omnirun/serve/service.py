@@ -14,7 +14,7 @@ from omnirun.engine.inputs.resolved import ProcessedRequest
 from omnirun.engine.startup.assemble import Assembly
 from omnirun.errors import RequestError
 from omnirun.models.api import Speech
-from omnirun.request.request import PROBE, Request
+from omnirun.request.request import Request
 from omnirun.request.result import Result
 from omnirun.serve.config import ServerConfig
 from omnirun.serve.errors import ApiError
@@ -68,7 +68,7 @@ class Service:
         """Why it cannot serve, if so. After a failed step, a small request shows whether the engine has recovered."""
         if self._loop.failure:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.engine.agenerate([PROBE]), _PROBE_S)
+                await asyncio.wait_for(self.engine.agenerate([self.input_processor.probe]), _PROBE_S)
         if self._loop.failure:
             return f"the engine has failed with {self._loop.failure}. See the server's log, and restart it."
         return "the server is shutting down." if self.draining else None

@@ -126,7 +126,7 @@ class FolderConnector:
 def _prompt_digest(request: PreparedRequest) -> bytes:
     prompt = request.prompt
     content = prompt.rows[: prompt.length].tobytes() + (prompt.embeds_key or prompt.embeds_bytes(0, prompt.length))
-    return hashlib.blake2b(content, key=request.cache_salt, digest_size=32).digest()
+    return hashlib.blake2b(request.steering_key + content, key=request.cache_salt, digest_size=32).digest()
 
 
 def _open_exchange(config: EngineConfig, runner: Runner) -> Exchange:

@@ -10,10 +10,12 @@ import attrs
 import numpy as np
 
 from omnirun.engine.inputs.conditioning import cloned_prompter
+from omnirun.engine.inputs.exports import export_params
 from omnirun.engine.inputs.resolved import LongText, ProcessedRequest, ResolvedRequest
-from omnirun.engine.inputs.settings import export_params, sampling_params
+from omnirun.engine.inputs.settings import sampling_params
+from omnirun.engine.inputs.steering import steering_vectors
 from omnirun.errors import ConfigError, RequestError
-from omnirun.models.api import Model, Prompter
+from omnirun.models.api import NO_HEAD, Model, Prompter
 from omnirun.request.paragraphs import paragraphs
 from omnirun.request.payload import digest, flatten_information, to_tensor
 from omnirun.request.prepared import ABSENT, Export, InputRows, PreparedRequest, Prompt
@@ -55,6 +57,7 @@ class InputSettings:
     cache_positions: int  # that the KV cache holds in all
     voices: VoiceFolder
     extra_exports: tuple[str, ...] = ()  # the names that a user's exporter has declared
+    steered_layers: tuple[int, ...] = ()
     prefill_only: bool = False  # another engine will decode, so requests here sample and export nothing
 
 
@@ -79,6 +82,11 @@ class InputProcessor:
     def speaker(self) -> "InputProcessor":
         """The processor of the model that speaks, if any does. It is another one only in a pipeline."""
         return self
+
+    @property
+    def probe(self) -> Request:
+        """The smallest request that the model can run."""
+        return Request(token_ids=[0], max_tokens=0 if self.model.head is None else 1)
 
     @refusing()
     def process(self, request: Request, request_id: str, *, quiet: bool = False, rules: int = 2) -> ProcessedRequest:
@@ -177,12 +185,17 @@ class InputProcessor:
         sampling = sampling_params(request, self.model)
         if (sampling.logprobs or 0) * max_tokens > _MAX_LOGPROBS:
             raise RequestError(f"logprobs times max_tokens may be at most {_MAX_LOGPROBS:,}. Lower either.")
+        if (sampling.prompt_logprobs or 0) * prompt.length > _MAX_LOGPROBS:
+            raise RequestError(f"prompt_logprobs times the prompt's length may be at most {_MAX_LOGPROBS:,}. Lower it.")
         given = request.additional_information
         information = {} if given is None else flatten_information(given)
         export = export_params(request, self.model, self.settings.extra_exports)
         if self.settings.prefill_only:
             max_tokens = 0
             export = Export(names=(), layers={}, positions="all")
+            sampling = attrs.evolve(sampling, prompt_logprobs=None)
+        if self.model.head is None and (max_tokens or sampling.prompt_logprobs is not None):
+            raise RequestError(f"{NO_HEAD} Set max_tokens=0, and export hidden states.")
         return PreparedRequest(
             key=key,
             id=request_id,
@@ -191,6 +204,7 @@ class InputProcessor:
             max_tokens=max_tokens,
             sampling=sampling,
             export=export,
+            steering=steering_vectors(request, prompt, self.model, self.settings.steered_layers),
             additional_information=information,
             cache_salt=digest(information),
         )

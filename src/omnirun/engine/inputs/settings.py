@@ -1,14 +1,12 @@
-"""A request's sampling and export fields, checked against the model."""
+"""A request's sampling fields, checked against the model."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from omnirun.checking import unknown
 from omnirun.errors import RequestError
 from omnirun.models.api import Model
-from omnirun.request.prepared import MAX_BAD_PHRASES, MAX_PHRASE_TOKENS, DrawSettings, Export, SamplingParams
+from omnirun.request.prepared import MAX_BAD_PHRASES, MAX_PHRASE_TOKENS, DrawSettings, SamplingParams
 from omnirun.request.request import Request, given_fields
 
 
@@ -23,8 +21,11 @@ def sampling_params(request: Request, model: Model) -> SamplingParams:
         "bad_words": [token_id for word in words for token_id in word],
     }.items():
         _check_ids(name, token_ids or (), vocab)
-    if (request.logprobs or 0) > vocab:
-        raise RequestError(f"logprobs is more than the vocabulary holds. Ask for at most {vocab}.")
+    for name, count in {"logprobs": request.logprobs, "prompt_logprobs": request.prompt_logprobs}.items():
+        if (count or 0) > vocab:
+            raise RequestError(f"{name} is more than the vocabulary holds. Ask for at most {vocab}.")
+    if request.prompt_logprobs is not None and model.speech:
+        raise RequestError("prompt_logprobs needs a text model: a talker does not predict its prompt. Remove it.")
     if stop and model.vocabulary is None:
         raise RequestError("stop needs a tokenizer, and this checkpoint has none. Use stop_token_ids.")
 
@@ -44,6 +45,7 @@ def sampling_params(request: Request, model: Model) -> SamplingParams:
         presence_penalty=request.presence_penalty or 0.0,
         min_tokens=request.min_tokens or 0,
         logprobs=vocab if request.logprobs == -1 else request.logprobs,
+        prompt_logprobs=vocab if request.prompt_logprobs == -1 else request.prompt_logprobs,
         stop_token_ids=stop_token_ids,
         stop_codes=model.speech.stop_codes if model.speech and not request.ignore_eos else (),
         stop=(stop,) if isinstance(stop, str) else tuple(stop),
@@ -51,27 +53,6 @@ def sampling_params(request: Request, model: Model) -> SamplingParams:
         allowed_token_ids=request.allowed_token_ids,
         bad_phrases=[word for word in words if len(word) > 1],
         grammar=None if model.speech else _grammar(request, model),
-    )
-
-
-def export_params(request: Request, model: Model, extra: tuple[str, ...]) -> Export:
-    """`extra` are the names that a user's exporter offers."""
-    depth = model.backbone.spec.num_hidden_layers
-    offered = ["hidden", "hidden.N", "token_ids", *(["codes", "waveform"] if model.speech else []), *extra]
-    names = tuple(dict.fromkeys(request.export or ()))
-    layers = {}
-    for name in names:
-        if match := re.fullmatch(r"hidden(?:\.(\d{1,9}|N))?", name):
-            if match[1] == "N" or (layer := int(match[1] or depth)) > depth:
-                raise RequestError(f"this model has no {name}. Export hidden.0 to hidden.{depth}.")
-            layers[name] = -1 if layer == depth else layer
-        elif name not in offered:
-            raise RequestError(unknown("export", name, offered))
-    return Export(
-        names=names,
-        layers=layers,
-        positions=request.export_positions or "all",
-        extra=tuple(name for name in names if name in extra),
     )
 
 

@@ -1,6 +1,7 @@
 """Turns the pieces of an open request's input into updates for the step loop."""
 
 import attrs
+import torch
 
 from omnirun.engine.inputs.processor import InputProcessor, refusing
 from omnirun.engine.inputs.resolved import ResolvedRequest
@@ -11,7 +12,7 @@ from omnirun.request.prepared import PreparedRequest, Prompt
 from omnirun.request.request import PROMPT_FIELDS, TALKER_FIELDS, Request, given_fields, validated, with_defaults
 
 # Each of these is a set of fields, as the changes that clear them.
-_FIXED = dict.fromkeys({"id", "priority", "export", "export_positions", "talker", *TALKER_FIELDS})
+_FIXED = dict.fromkeys({"id", "priority", "export", "export_positions", "steer", "talker", *TALKER_FIELDS})
 _FIXED_IN_A_TALKER = {name: None for name in _FIXED if name != "mtp"}
 _PER_PIECE = dict.fromkeys((*PROMPT_FIELDS, "audio", "additional_information"))
 
@@ -36,6 +37,8 @@ class StreamingInput:
         if processor.settings.prefill_only:
             raise RequestError("an open request needs an engine with connector.role=decode.")
         resolved = processor.resolve(request, prompter).with_fields(**_PER_PIECE)
+        if resolved.fields.prompt_logprobs is not None:
+            raise RequestError("an open request has no one prompt to score. Remove prompt_logprobs, or use generate.")
         if processor.model.speech:
             if request.text_layout == "whole":
                 raise RequestError("text that arrives in pieces needs text_layout=incremental. Leave the field unset.")
@@ -48,6 +51,9 @@ class StreamingInput:
         self._opened_with = {"priority": 0, **given_fields(resolved.fields), **given_fields(validated(request))}
         # The placeholder stands for the request until there is a prompt. Preparing it checks the settings now.
         self.placeholder = processor.prepare(resolved.with_fields(token_ids=[0]), request_id)
+        steering = self.placeholder.steering
+        if steering and not processor.model.speech and not torch.equal(*steering.vectors):
+            raise RequestError("in an open text request, each answer becomes part of the prompt. Steer all positions.")
         self._latest = self.placeholder
         self._started = False
 

@@ -7,7 +7,6 @@ from omnirun import machine
 from omnirun.engine.pipeline.relay import Relay, Stages
 from omnirun.engine.step.protocols import Command, Stop, Submission
 from omnirun.request.prepared import PreparedRequest
-from omnirun.request.request import PROBE
 
 # While the talker has work too, the thinker takes several steps in a row, so that its weights stay in the CPU's cache.
 _MAX_BURST_STEPS = 8
@@ -71,7 +70,7 @@ class Pipeline:
         # Only a step that gives output clears the talker's failure, and these answers may have no speech.
         if self._talker.failure and not self._talker.has_work:
             processor = self._talker.input_processor
-            probe = processor.prepare(processor.resolve(PROBE), "", quiet=True)
+            probe = processor.prepare(processor.resolve(processor.probe), "", quiet=True)
             self._talker.add([Submission(request=probe, deliver=lambda result: None)])
 
     def update(self, key: int, request: PreparedRequest | None, *, last: bool) -> None:

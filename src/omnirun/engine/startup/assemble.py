@@ -15,7 +15,7 @@ from omnirun.engine.startup.stage import Stage, load_stage, warm_up_stage
 from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.protocols import Loop
 from omnirun.errors import ConfigError, RequestError
-from omnirun.request.request import PROBE, Request
+from omnirun.request.request import Request
 from omnirun.runner.compile.compiler import Compiler
 from omnirun.threads import limit_threads
 
@@ -81,7 +81,7 @@ def _checked_processor(processors: list[InputProcessor], probe: Request | None) 
     """The input processor of the whole engine, from those of its stages. It must accept the `probe`."""
     processor = ThinkerInputProcessor(*processors) if len(processors) > 1 else processors[0]
     try:
-        processor.process(probe or PROBE, "", quiet=True)
+        processor.process(probe or processor.probe, "", quiet=True)
     except RequestError as error:
         raise ConfigError(str(error)) from None
     return processor

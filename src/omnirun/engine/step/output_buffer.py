@@ -18,6 +18,7 @@ class OutputBuffer:
         self.token_ids: list[int] = []
         self.codes: list[list[int]] = []  # a talker's, for each step but that of its stop token
         self.logprobs: list[list[TokenLogprob]] = []
+        self.prompt_logprobs: list[list[TokenLogprob] | None] = []
         self.tensors: defaultdict[str, list[Tensor]] = defaultdict(list)
         self.audio: list[Samples] = []
         self.num_sunk_samples = 0  # the first-audio sink took these, so only the `waveform` export has them
@@ -44,6 +45,7 @@ class OutputBuffer:
             text=text,
             token_ids=self.token_ids,
             logprobs=self.logprobs if has_logprobs else None,
+            prompt_logprobs=self.prompt_logprobs or None,
             audio=audio,
             sample_rate=speech.codec.sample_rate if speech else None,
             tensors=tensors,

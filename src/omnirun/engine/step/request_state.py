@@ -103,6 +103,7 @@ class RequestState:
                 break
         if tokens and self.key in output.logprobs:
             self._output.logprobs += output.logprobs[self.key][: len(tokens)]
+        self._output.prompt_logprobs += output.prompt_logprobs.get(self.key, ())
         if tokens and not speech:
             self._stopwatch.note_output()
         if self.key in output.pooler_output:

@@ -12,13 +12,13 @@ from omnirun.checking import Positive
 from omnirun.kernels import AttentionShape, Op
 from omnirun.kernels.linear import Linear, linear
 from omnirun.kernels.norm import rms_norm
+from omnirun.models.layers.backbone import AttentionMetadata, Cache, LayerCache
 from omnirun.models.layers.fused import DenseLayer, FusedStack, RopeTable, address_table, run_fused
 from omnirun.models.layers.mlp import MLP, Mixture, MixtureSpec, load_mixture, load_mlp, run_mlp
 from omnirun.models.layers.rope import RopeSpec, rope_table
 from omnirun.models.loading.backend import Rows
 from omnirun.models.loading.weights import Reader
 
-Blocks = Annotated[Tensor, "blocks"]
 Tables = Annotated[Tensor, "slots", "pages"]
 Groups = Annotated[Tensor, "groups"]
 
@@ -97,14 +97,6 @@ class Layer(NamedTuple):
     mlp: MLP | Mixture
 
 
-class LayerCache(NamedTuple):
-    keys: Blocks  # [blocks, kv_heads, block_size, dim]; a FusedStack has the KV heads of all its layers in one
-    values: Blocks
-
-
-Cache = tuple[tuple[LayerCache, ...], ...]  # for each Stack that the decoder runs, the caches of its layers
-
-
 class Stack(NamedTuple):
     """Consecutive layers, with everything else that `run_stack` needs to run them in one compiled call."""
 
@@ -114,27 +106,6 @@ class Stack(NamedTuple):
     eps: float
     window: int
     attention: Op
-
-
-class AttentionMetadata(NamedTuple):
-    """Tells attention which request and position each row of a step is, and where that request's KV cache lies.
-
-    tables: [slots, pages]. Each slot's block table. Position `p` lies in block `tables[slot, p // block_size]`.
-        Positions past the last page wrap around, so a sliding window can use its blocks as a ring.
-    slots: [rows]. The slot of each row's request.
-    positions: [rows]. Each row's position in its request.
-    groups: [groups, 3], on the host. A group is a run of consecutive rows that attend as one rectangular batch. Its
-        three numbers are the number of sequences, the rows of each sequence, and an upper bound on the context length.
-        The groups cover all rows, in order. Eight decodes with contexts of up to 500, followed by a prefill of
-        positions 0 to 99, are `[[8, 1, 500], [1, 100, 100]]`.
-
-    All four are int64, and all but `groups` are on the model's device.
-    """
-
-    tables: Tensor
-    slots: Tensor
-    positions: Tensor
-    groups: Tensor
 
 
 class Decoder:

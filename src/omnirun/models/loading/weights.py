@@ -68,6 +68,10 @@ class FileWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._remaining
 
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The name and shape of every tensor that is left to take."""
+        return {name: tuple(self._read(path, name).shape) for name, path in self._remaining.items()}
+
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._remaining:
             raise ConfigError(f"{self._folder} lacks the tensor {name}, which its config.json calls for. {REPAIR}")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from omnirun.checking import Count, Positive, checked
-from omnirun.models.layers.decoder import AttentionMetadata
+from omnirun.models.layers.backbone import AttentionMetadata
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.parts.protocols import Batch, RunnerContext, Span
 from omnirun.runner.transfer import upload

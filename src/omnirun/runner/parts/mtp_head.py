@@ -9,7 +9,8 @@ from torch import Tensor
 
 from omnirun.errors import ConfigError
 from omnirun.kernels.linear import Linear, linear
-from omnirun.models.layers.decoder import Groups, LayerCache, Stack, Tables, run_stack
+from omnirun.models.layers.backbone import LayerCache
+from omnirun.models.layers.decoder import Groups, Stack, Tables, run_stack
 from omnirun.models.layers.fused import FusedStack
 from omnirun.models.loading.backend import Rows
 from omnirun.request.prepared import PreparedRequest

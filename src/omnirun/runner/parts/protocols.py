@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from omnirun.models.api import Model
-from omnirun.models.layers.decoder import AttentionMetadata
+from omnirun.models.layers.backbone import AttentionMetadata
 from omnirun.models.loading.backend import Backend
 from omnirun.request.prepared import PreparedRequest
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from omnirun.errors import ConfigError
 from omnirun.models.api import Model
-from omnirun.models.layers.decoder import AttentionMetadata
+from omnirun.models.layers.backbone import AttentionMetadata
 from omnirun.models.loading.backend import Backend, LayerShard
 from omnirun.request.prepared import Export
 from omnirun.runner.ranks.ring import IntermediateTensors, Ring, connect

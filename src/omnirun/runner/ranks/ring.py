@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnirun.errors import ConfigError, gist
-from omnirun.models.layers.decoder import AttentionMetadata
+from omnirun.models.layers.backbone import AttentionMetadata
 
 _FOREVER = timedelta(days=3650)
 # A step's integers start with a header that gives the sizes of everything else. The first message has a fixed length,

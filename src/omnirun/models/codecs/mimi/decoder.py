@@ -16,8 +16,9 @@ from omnirun.kernels.linear import Linear, linear
 from omnirun.models.api import CodecBatch
 from omnirun.models.codecs.mimi.encoder import load_codebook
 from omnirun.models.codecs.mimi.spec import MimiSpec
+from omnirun.models.layers.backbone import LayerCache
 from omnirun.models.layers.conv import Conv, History, load_conv, load_transposed, prepend_tail, run_conv
-from omnirun.models.layers.decoder import Groups, LayerCache, Tables
+from omnirun.models.layers.decoder import Groups, Tables
 from omnirun.models.layers.fused import RopeTable
 from omnirun.models.layers.rope import rope_table
 from omnirun.models.loading.backend import PerSlot, Rows

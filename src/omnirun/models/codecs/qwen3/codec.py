@@ -10,8 +10,9 @@ from omnirun.kernels.linear import Linear, linear
 from omnirun.models.api import CodecBatch
 from omnirun.models.codecs.qwen3.spec import CodecDecoderSpec, CodecSpec, VocoderSpec
 from omnirun.models.codecs.qwen3.vocoder import Vocoder, load_vocoder, new_tails, reach, run_vocoder
+from omnirun.models.layers.backbone import AttentionMetadata, Cache
 from omnirun.models.layers.conv import History, load_conv, run_conv
-from omnirun.models.layers.decoder import AttentionMetadata, Cache, Decoder, DecoderFeatures
+from omnirun.models.layers.decoder import Decoder, DecoderFeatures
 from omnirun.models.loading.weights import Reader
 
 
