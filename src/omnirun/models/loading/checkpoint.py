@@ -15,6 +15,7 @@ from omnirun.checking import Positive, checked
 from omnirun.errors import ConfigError
 from omnirun.files import user_path, write_bytes
 from omnirun.models.loading import hub
+from omnirun.models.loading.lora import Adapter
 from omnirun.models.loading.quantizer import Recipe
 from omnirun.models.loading.weights import FileWeights, PickledWeights, RandomWeights, Weights, why_unreadable
 
@@ -65,6 +66,7 @@ class Checkpoint:
     dims: dict[str, Any]
     random: bool
     is_codec: bool = False  # one that is published apart from its talker, and may have only a pytorch_model.bin
+    adapter: Adapter | None = None
 
     def read(self, stem: str, schema: type[T], *, optional: bool = False) -> T:
         """The file `stem`.json as `schema`, such as an attrs class or `dict`. An `optional` one may be missing."""
@@ -96,6 +98,11 @@ class Checkpoint:
         if self.is_codec and not any(folder.glob("model*.safetensors")):
             return PickledWeights(folder, config)
         return FileWeights(folder, config)
+
+    def base_weights(self) -> FileWeights:
+        """The checkpoint's own safetensors, without the adapter."""
+        assert self.folder is not None
+        return FileWeights(self.folder, (self.folder / "config.json").read_bytes())
 
 
 def find_checkpoint(config: ModelConfig, *, with_weights: bool, is_codec: bool = False) -> Checkpoint:
