@@ -17,4 +17,6 @@ audio_streamer:  # only a model that speaks uses it
 capture:
   _target_: omnirun.parts.BucketCapture
   buckets: null
+steering:
+  layers: []  # those whose inputs a request may steer
 logits_processors: {}

@@ -24,6 +24,7 @@ class AttentionShape(NamedTuple):
     dtype: torch.dtype
     qk_norm: bool = False
     window: int = 0  # the sliding window, or 0 for none
+    softcap: float = 0.0
     one_block: int = 0  # the block size if each sequence lies within one block, otherwise 0
 
 
@@ -36,10 +37,11 @@ class MixtureShape(NamedTuple):
 class Attention(NamedTuple):
     run: Op  # called like `store_and_attend`, without its first two arguments
     live_lengths: bool = False  # whether the cost follows each row's real context length, and not its group's bound
+    attend: Op = attend  # the second half of `run`, for a caller that writes the KV cache itself
 
     @classmethod
     def of(cls, store: Op, attend: Op, *, live_lengths: bool = False) -> "Attention":
-        return cls(functools.partial(store_and_attend, store, attend), live_lengths)
+        return cls(functools.partial(store_and_attend, store, attend), live_lengths, attend)
 
 
 class Kernels(NamedTuple):

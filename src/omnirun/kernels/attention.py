@@ -23,6 +23,7 @@ def _attend(
     positions: Tensor,  # [rows]
     groups: Tensor,  # [groups, 3], on the host: the number of sequences, the rows of each, a bound on context length
     window: int,  # a row sees this many positions, its own included; 0 for all
+    softcap: float = 0.0,  # unless it is 0, each score becomes softcap * tanh(score / softcap), as in Gemma 2
 ) -> Tensor:  # [rows, heads * dim]
     """Gather each group's keys and values into a dense batch, and run PyTorch's attention on it."""
     _, kv_heads, block_size, dim = keys.shape
@@ -50,11 +51,20 @@ def _attend(
         query = queries[rows].view(sequences, length, kv_heads, -1, dim)
         query = query.permute(0, 2, 3, 1, 4)  # [sequences, kv_heads, heads / kv_heads, length, dim]
         mask = visible.repeat(1, query.shape[2], 1)[:, None]
-        with sdpa_kernel(_BACKENDS):
-            output = F.scaled_dot_product_attention(query.flatten(2, 3), keys[cache_index], values[cache_index], mask)
+        output = _masked_attention(query.flatten(2, 3), keys[cache_index], values[cache_index], mask, softcap)
         output = output.unflatten(2, (-1, length)).permute(0, 3, 1, 2, 4)  # [sequences, length, kv_heads, ..., dim]
         results.append(output.reshape(sequences * length, -1))
     return torch.cat(results)
+
+
+def _masked_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, softcap: float) -> Tensor:
+    """All but the mask are [sequences, kv_heads, rows or context, dim]. PyTorch's attention has no soft cap."""
+    if not softcap:
+        with sdpa_kernel(_BACKENDS):
+            return F.scaled_dot_product_attention(queries, keys, values, mask)
+    scores = queries.float() @ keys.float().mT * queries.shape[3] ** -0.5
+    scores = softcap * torch.tanh(scores / softcap)
+    return scores.masked_fill(~mask, -torch.inf).softmax(3).to(values.dtype) @ values
 
 
 def _split_groups(groups: Tensor) -> Iterator[tuple[int, int, int]]:
@@ -86,7 +96,8 @@ def store_and_attend(
     positions: Tensor,
     groups: Tensor,
     window: int,
+    softcap: float = 0.0,
 ) -> Tensor:
     """A layer's attention between its two projections: `store` writes the KV cache, and `attend` reads it."""
     queries = store(qkv, norm, rope, eps, keys, values, tables, slots, positions)
-    return attend(queries, keys, values, tables, slots, positions, groups, window)
+    return attend(queries, keys, values, tables, slots, positions, groups, window, softcap)

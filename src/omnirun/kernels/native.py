@@ -49,12 +49,13 @@ def _conv_shape(x: Tensor, *arguments: Any) -> Tensor:
 define_op(
     "linear_cpu(Tensor x, Tensor weight, int format, int outputs, int taps, int dilation) -> Tensor", _linear_shape
 )
-define_op(
-    "decoder_cpu(Tensor x, Tensor addresses, Tensor final_norm, Tensor rope, Tensor(a!) keys, Tensor(b!) values,"
-    " Tensor tables, Tensor slots, Tensor positions, int heads, int kv_heads, int inner, int window, float eps)"
-    " -> Tensor",
-    _decoder_shape,
+_DECODER_ARGUMENTS = (
+    "Tensor x, Tensor addresses, Tensor final_norm, Tensor rope, Tensor(a!) keys, Tensor(b!) values, Tensor tables,"
+    " Tensor slots, Tensor positions, int heads, int kv_heads, int inner, int window, float eps"
 )
+# These are two ops because compiled code calls the first, and its C shims take no optional tensors.
+define_op(f"decoder_cpu({_DECODER_ARGUMENTS}) -> Tensor", _decoder_shape)
+define_op(f"steered_decoder_cpu({_DECODER_ARGUMENTS}, Tensor? offsets, Tensor? columns) -> Tensor", _decoder_shape)
 define_op(
     "conv_cpu(Tensor x, Tensor? frequency, Tensor? gain, bool elu, Tensor(a!)? tails, Tensor slots, Tensor continued,"
     " int dropped, Tensor weight, int format, int taps, int dilation, int stride, Tensor bias, Tensor? residual,"
@@ -63,7 +64,7 @@ define_op(
 )
 _attend = define_op(
     "attend_cpu(Tensor queries, Tensor keys, Tensor values, Tensor tables, Tensor slots, Tensor positions,"
-    " Tensor groups, int window) -> Tensor",
+    " Tensor groups, int window, float softcap=0.0) -> Tensor",
     attend_shape,
 )
 _draw = define_op("draw_cpu(Tensor scores, Tensor knobs, Tensor seeds, Tensor counters) -> Tensor", draw_shape)

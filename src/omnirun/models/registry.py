@@ -28,7 +28,8 @@ class Family:
     load_text: str | None = None
     load_talker: str | None = None
     needs_mtp_head: bool = False  # its talker does; this lets a wrong runner be refused before a download
-    architecture: str | None = None  # the only class in config.json's `architectures` that it can run
+    architecture: str | None = None  # it runs only the classes that are this plus "ForCausalLM" or "Model"
+    fits: str | None = None  # takes a Checkpoint, and says if the family's own code has all that it needs
     has_talker: str | None = None  # for a family with both loaders: takes a Checkpoint, and says if it has both
     # For a talker that is saved as a text model is: takes a Checkpoint, and says if it is the talker. Its codec is
     # then published apart from it.
@@ -40,12 +41,14 @@ FAMILIES = {
     "llama": Family(
         load_text="llama.model:load",
         load_talker="orpheus.model:load",
-        architecture="LlamaForCausalLM",
+        architecture="Llama",
+        fits="llama.model:fits",
         is_talker="orpheus.model:is_orpheus",
     ),
-    "qwen2": Family(load_text="llama.model:load", architecture="Qwen2ForCausalLM"),
-    "qwen3": Family(load_text="llama.model:load", architecture="Qwen3ForCausalLM"),
-    "qwen3_moe": Family(load_text="llama.model:load", architecture="Qwen3MoeForCausalLM"),
+    "mistral": Family(load_text="llama.model:load", architecture="Mistral", fits="llama.model:fits"),
+    "qwen2": Family(load_text="llama.model:load", architecture="Qwen2", fits="llama.model:fits"),
+    "qwen3": Family(load_text="llama.model:load", architecture="Qwen3", fits="llama.model:fits"),
+    "qwen3_moe": Family(load_text="llama.model:load", architecture="Qwen3Moe", fits="llama.model:fits"),
     "qwen3_tts": Family(load_talker="qwen3_speech.tts.model:load", needs_mtp_head=True),
     "qwen3_omni_moe": Family(
         load_text="qwen3_speech.omni.thinker:load",
@@ -54,6 +57,7 @@ FAMILIES = {
         has_talker="qwen3_speech.omni.talker:has_talker",
     ),
 }
+_GENERIC = Family(load_text="generic.model:load")  # for every other checkpoint
 
 
 @attrs.frozen(kw_only=True)
@@ -106,13 +110,9 @@ def _familys_loader(config: ModelConfig, has_mtp_head: bool) -> Loader:
             f"the config.json of '{config.path}' has no model_type, so it is not in transformers' layout. "
             "Convert the checkpoint to that, or name a loader of your own in model.loader._target_."
         )
-    if family is None or (architecture and family.architecture not in (None, architecture)):
-        model_type = identity.model_type or None
-        raise ConfigError(
-            f"'{config.path}' has the unsupported architecture {architecture or model_type} (model_type {model_type}). "
-            "Use a Llama, Qwen2, Qwen3 or Qwen3-MoE causal language model, Qwen3-TTS 12Hz, Qwen3-Omni, CSM or Orpheus, "
-            "or name a loader of your own in model.loader._target_."
-        )
+    if family is None or not _fits(family, architecture, checkpoint):
+        _import("generic.architecture:find_architecture")(checkpoint)  # it refuses a model before its download
+        family = _GENERIC
     if identity.quantization_config or identity.quantization:
         raise ConfigError(f"'{config.path}' is stored quantized. Use the model's unquantized checkpoint.")
     if family.is_talker:
@@ -124,6 +124,13 @@ def _familys_loader(config: ModelConfig, has_mtp_head: bool) -> Loader:
     _check_runner(config, speaks, speaks and family.needs_mtp_head, has_mtp_head)
     loader: Loader = _import(family.load_talker if speaks else family.load_text)
     return loader
+
+
+def _fits(family: Family, architecture: str | None, checkpoint: Checkpoint) -> bool:
+    stem = family.architecture
+    if stem and architecture not in (None, f"{stem}ForCausalLM", f"{stem}Model"):
+        return False
+    return family.fits is None or bool(_import(family.fits)(checkpoint))
 
 
 def _users_loader(config: ModelConfig) -> tuple[Loader, dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from omnirun.models.api import Model
-from omnirun.models.layers.backbone import AttentionMetadata, Cache
+from omnirun.models.layers.backbone import AttentionMetadata, Cache, Steering
 from omnirun.request.prepared import Export
 
 
@@ -27,6 +27,7 @@ class Forward(Protocol):
         attention: AttentionMetadata,
         given: Sequence[tuple[int, Tensor]] = (),
         exports: Iterable[Export] = (),
+        steering: Steering | None = None,
     ) -> list[Tensor]:
         """Input rows [rows, channels] -> each layer's input and then the final normed state, all [rows, width].
 
@@ -38,9 +39,8 @@ class Forward(Protocol):
 class LocalForward:
     """The Forward of a backbone that is all in this process."""
 
-    capturable = True
-
     def __init__(self, model: Model, block_size: int) -> None:
+        self.capturable = model.backbone.capturable
         self._model = model
         self._block_size = block_size
         self.allocate_cache(0)
@@ -54,8 +54,9 @@ class LocalForward:
         attention: AttentionMetadata,
         given: Sequence[tuple[int, Tensor]] = (),
         exports: Iterable[Export] = (),
+        steering: Steering | None = None,
     ) -> list[Tensor]:
         embeddings = self._model.embed(rows, attention.positions)
         for first_row, values in given:
             embeddings.narrow(0, first_row, len(values)).copy_(values)
-        return self._model.backbone(embeddings, self.cache, attention)
+        return self._model.backbone(embeddings, self.cache, attention, steering)

@@ -1,7 +1,7 @@
 """A step's results on their way to the host."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -11,6 +11,7 @@ from torch import Tensor
 from omnirun.errors import Failure
 from omnirun.request.result import Samples, TokenLogprob
 from omnirun.runner.sampling.logits import Logprobs
+from omnirun.runner.sampling.prompt_logprobs import PromptScores
 from omnirun.runner.transfer import Download
 
 NO_TOKEN = Failure(
@@ -60,16 +61,19 @@ class AsyncModelRunnerOutput:
         audio: dict[int, PendingAudio],
         draws: Sequence[Draw] = (),
         prefill_only_keys: Sequence[int] = (),
+        scores: Sequence[PromptScores] = (),
     ) -> None:
         self.audio_keys = list(audio)
         self._pooler_output = pooler_output
         self._audio = audio
         self._draws = draws
         self._prefill_only_keys = prefill_only_keys
+        self._scores = scores
         drawn = (x for draw in draws for x in (draw.tokens, *(draw.logprobs or ())))
+        scored = (x for piece in scores for x in piece.logprobs or ())
         exported = (x for tensors in pooler_output.values() for x in tensors.values())
         samples = (pending.samples for pending in audio.values())
-        self._download = Download((*drawn, *exported, *samples), device)
+        self._download = Download((*drawn, *scored, *exported, *samples), device)
 
     @property
     def ready(self) -> bool:
@@ -88,8 +92,13 @@ class AsyncModelRunnerOutput:
                 else:
                     tokens.append(codes)
             if draw.logprobs:
-                for key, entries in _logprob_entries(draw, host):
-                    logprobs[key].append(entries)
+                entries = _logprob_entries(draw.logprobs, draw.logprob_counts.values(), host)
+                for key, entry in zip(draw.logprob_counts, entries, strict=True):
+                    logprobs[key].append(entry)
+
+        prompt_logprobs: defaultdict[int, list[list[TokenLogprob] | None]] = defaultdict(list)
+        for piece in self._scores:
+            prompt_logprobs[piece.key] += _prompt_entries(piece, host)
 
         audio = {}
         for key, pending in self._audio.items():
@@ -98,12 +107,29 @@ class AsyncModelRunnerOutput:
                 samples = samples[: -pending.unconfirmed]
             audio[key] = samples
         exports = {key: {name: host(x) for name, x in own.items()} for key, own in self._pooler_output.items()}
-        return ModelRunnerOutput(sampled=sampled, logprobs=logprobs, pooler_output=exports, audio=audio, errors=errors)
+        return ModelRunnerOutput(
+            sampled=sampled,
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+            pooler_output=exports,
+            audio=audio,
+            errors=errors,
+        )
 
 
-def _logprob_entries(draw: Draw, host: Callable[[Tensor], Tensor]) -> Iterator[tuple[int, list[TokenLogprob]]]:
-    """For each key that wants them: the sampled token's logprob, then those of the best tokens that are possible."""
-    tensors = [host(x) for x in draw.logprobs or ()]
-    for row, (key, count) in enumerate(draw.logprob_counts.items()):
+def _logprob_entries(
+    logprobs: Logprobs, counts: Iterable[int], host: Callable[[Tensor], Tensor]
+) -> Iterator[list[TokenLogprob]]:
+    """For each row: its own token's logprob, then those of the `count` best tokens that are possible."""
+    tensors = [host(x) for x in logprobs]
+    for row, count in enumerate(counts):
         columns = zip(*(x[row, : 1 + count].tolist() for x in tensors), strict=True)
-        yield key, [TokenLogprob(token_id=i, logprob=x, rank=rank) for i, x, rank in columns if x > -torch.inf]
+        yield [TokenLogprob(token_id=i, logprob=x, rank=rank) for i, x, rank in columns if x > -torch.inf]
+
+
+def _prompt_entries(piece: PromptScores, host: Callable[[Tensor], Tensor]) -> list[list[TokenLogprob] | None]:
+    if piece.logprobs is None:
+        return [None]
+    num_rows, num_columns = piece.logprobs.values.shape
+    entries = _logprob_entries(piece.logprobs, [num_columns - 1] * num_rows, host)
+    return [entry if is_token else None for entry, is_token in zip(entries, piece.is_token, strict=True)]

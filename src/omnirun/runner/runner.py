@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 
 from omnirun import machine
-from omnirun.kernels.linear import linear
+from omnirun.models.layers.backbone import AttentionMetadata
+from omnirun.request.prepared import Export
 from omnirun.runner.encoder_cache import EncoderCache
 from omnirun.runner.forward import Forward
 from omnirun.runner.output import AsyncModelRunnerOutput, PendingAudio
 from omnirun.runner.parts.protocols import Batch, Parts, RunnerContext, SlotOwner, Span, Unit
 from omnirun.runner.sampling.logits import GrammarOutput
+from omnirun.runner.sampling.prompt_logprobs import score_prompts
 from omnirun.runner.sampling.token_chooser import SampleInputs, TokenChooser
+from omnirun.runner.steering import SteeringTable
 from omnirun.runner.transfer import write
 from omnirun.scheduler.output import SchedulerOutput
 
@@ -32,16 +35,20 @@ class ExecuteModelState(NamedTuple):
 class Runner:
     """Carries out the scheduler's plans with its parts. Its callers set torch's modes, with `machine.own_modes`."""
 
-    def __init__(self, context: RunnerContext, parts: Parts, forward: Forward) -> None:
+    def __init__(
+        self, context: RunnerContext, parts: Parts, forward: Forward, steered_layers: tuple[int, ...] = ()
+    ) -> None:
         self.context = context
         self.parts = parts
         self.forward = forward
         self.encoder_cache = EncoderCache(context)
         self._store = parts.request_store
         self._device = context.device
-        owners = parts.sampler, parts.mtp_head, parts.audio_streamer
+        self._steering = SteeringTable(context, steered_layers) if steered_layers else None
+        owners = parts.sampler, parts.mtp_head, parts.audio_streamer, self._steering
         self._slot_owners: list[SlotOwner] = [owner for owner in owners if owner is not None]
         self._keys: set[int] = set()  # of the requests that some part knows, preempted ones included
+        self._logits_keys: set[int] = set()  # of those among them that export logits
         self._pending: ExecuteModelState | None = None
         self._captured_forward = self._wrap_forward() if forward.capturable else None
         self._choose_tokens = TokenChooser(context, parts)
@@ -92,10 +99,11 @@ class Runner:
             for row, span in batch.rows()
             if span.request.key not in skipped
         }
-        exports = self.parts.hidden_exporter.collect(kept, states, self._store.rows)
+        exports = self._with_logits(self.parts.hidden_exporter.collect(kept, states, self._store.rows))
+        scores = list(score_prompts(self.context.model, kept, states[-1], self._store.rows))
         audio = self._stream_audio(span for span in sampling if span.request.key in num_tokens)
         prefill_only_keys = [span.request.key for span in kept.values() if span.ends_a_read]
-        return AsyncModelRunnerOutput(self._device, exports, audio, draws, prefill_only_keys)
+        return AsyncModelRunnerOutput(self._device, exports, audio, draws, prefill_only_keys, scores)
 
     def flush(self, num_tokens: Mapping[int, int], *, ending: bool) -> AsyncModelRunnerOutput:
         """What these requests are still owed: the rest of their audio and, if they are `ending`, reduced exports.
@@ -106,7 +114,7 @@ class Runner:
         audio = {}
         if (streamer := self.parts.audio_streamer) is not None:
             audio = {key: PendingAudio(samples) for key, samples in streamer.flush(num_tokens, ending).items()}
-        return AsyncModelRunnerOutput(self._device, exports, audio)
+        return AsyncModelRunnerOutput(self._device, self._with_logits(exports), audio)
 
     def reset(self) -> None:
         """Forget every request, and a step that an exception cut short."""
@@ -126,6 +134,8 @@ class Runner:
         self.encoder_cache.apply(plan)
         for request in (*plan.updated_requests, *(new.request for new in plan.new_requests)):
             self._keys.add(request.key)
+            if "logits" in request.export.layers:
+                self._logits_keys.add(request.key)
             slot = store.admit(request)
             for owner in self._slot_owners:
                 owner.admit(slot, request)
@@ -159,7 +169,7 @@ class Runner:
         else:
             given = list(self.encoder_cache.embeddings(batch.rows()))
             exports = (span.request.export for span in batch.spans)
-            states = self.forward(self._store.rows[slots, positions], attention, given, exports)
+            states = self._run_forward(attention, given, exports)
             if self.context.cuda_graphs:
                 self.parts.capture.counts.graph_fallbacks += 1
         hidden = states[-1]
@@ -168,10 +178,25 @@ class Runner:
             slots = slots[batch.sample_rows]
             positions = positions[batch.sample_rows]
         model = self.context.model
-        logits = linear(hidden, model.head)
+        logits = model.unembed(hidden)
         if model.token_rule:
             logits = model.token_rule(logits, self._store.rows[slots, positions])
         return ExecuteModelState(batch, states, SampleInputs(logits, hidden, slots, positions))
+
+    def _run_forward(
+        self, attention: AttentionMetadata, given: Sequence[tuple[int, Tensor]] = (), exports: Iterable[Export] = ()
+    ) -> list[Tensor]:
+        rows = self._store.rows[attention.slots, attention.positions]
+        steering = self._steering.gather(attention.slots, attention.positions) if self._steering else None
+        return self.forward(rows, attention, given, exports, steering)
+
+    def _with_logits(self, exports: dict[int, dict[str, Tensor]]) -> dict[int, dict[str, Tensor]]:
+        """Under the name "logits", an exporter gives final hidden states. Only those rows go through the head."""
+        for key in self._logits_keys:
+            tensors = exports.get(key, {})
+            if (hidden := tensors.get("logits")) is not None:
+                tensors["logits"] = self.context.model.unembed(hidden.to(self.context.dtype)).to(hidden.dtype)
+        return exports
 
     def _stream_audio(self, sampled: Iterable[Span]) -> dict[int, PendingAudio]:
         streamer = self.parts.audio_streamer
@@ -197,6 +222,7 @@ class Runner:
             if self.parts.audio_streamer is not None:
                 self.parts.audio_streamer.release(key)
             self._keys.discard(key)
+            self._logits_keys.discard(key)
 
     def _wrap_forward(self) -> Unit:
         input_batch = self.parts.input_batch
@@ -209,11 +235,11 @@ class Runner:
         """The forward that is captured. Each row attends by itself, as in a decode."""
         slots, positions = inputs
         attention = self.parts.input_batch.place(slots, positions, (len(slots), 1, context_len))
-        return tuple(self.forward(self._store.rows[slots, positions], attention))
+        return tuple(self._run_forward(attention))
 
     def _forward_padding(self, num_rows: int, context_len: int) -> list[Tensor]:
         """Run the last `num_rows` positions of a prompt in the scratch slot."""
         positions = torch.arange(context_len - num_rows, context_len, device=self._device)
         slots = torch.full_like(positions, self.context.scratch_slot)
         attention = self.parts.input_batch.place(slots, positions, (1, num_rows, context_len))
-        return self.forward(self._store.rows[slots, positions], attention)
+        return self._run_forward(attention)

@@ -100,6 +100,7 @@ def engine_facts(assembly: Assembly) -> dict[str, Any]:
             "host": resources.peak_bytes(),
             "device": torch.cuda.max_memory_allocated(backend.device) if cuda else None,
         },
+        "implementation": assembly.loop.runner.context.model.backbone.implementation,
         "compile": assembly.compiler.mode,
         "dtype": str(backend.dtype).removeprefix("torch."),
         "codec_dtype": codec_dtype and str(codec_dtype).removeprefix("torch."),

@@ -5,8 +5,11 @@ import sys
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable
-from typing import Self
+from typing import Any, Self
 
+from torch import Tensor
+
+from omnirun.engine.frontend import inspection
 from omnirun.engine.frontend.call import Call, Delivery, Narrations, checked, id_of, refusal
 from omnirun.engine.frontend.channel import Channel
 from omnirun.engine.frontend.driver import Driver
@@ -121,6 +124,28 @@ class Engine:
                 narration.interrupt()
         self._driver.post(lambda loop: abort(loop, loop.keys(request_id)))
         self._driver.wake()
+
+    def tokenize(self, prompt: str | Request) -> list[int]:
+        """A text's ids, as a raw prompt has them. For a Request, those of its whole prompt. Raises ValueError."""
+        with self._driver.preparing():
+            return inspection.tokenize(self._driver.loop.input_processor, prompt)
+
+    def detokenize(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        """The text of a text model's tokens. Raises ValueError."""
+        return inspection.detokenize(self._driver.loop.input_processor.model, token_ids, skip_special_tokens)
+
+    def unembed(self, hidden: Any, *, norm: bool = True) -> Tensor:
+        """A logit lens: hidden states [..., width] of any layer -> float32 logits [..., vocab]. Raises ValueError.
+
+        They pass through the final norm and the head. The export `hidden` is normed already, and needs `norm=False`.
+        """
+        loop = self._driver.loop
+        return inspection.unembed(loop.input_processor.model, loop.device, hidden, norm=norm)
+
+    def info(self) -> dict[str, Any]:
+        """The model's sizes, and how it is run. Under `+runner=omni`, they are the thinker's."""
+        loop = self._driver.loop
+        return inspection.info(loop.input_processor, loop.device)
 
     def voices(self) -> list[str]:
         """What `voice` can be: the checkpoint's own and, if it can clone, the saved ones."""

@@ -49,6 +49,11 @@ class RanksConfig:
     timeout_s: Annotated[float, Meta(gt=0, le=86_400)] = 300
 
 
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class SteeringConfig:
+    layers: list[Count] = attrs.Factory(list)
+
+
 @attrs.frozen(kw_only=True)
 class EngineConfig:
     """All that `assemble` needs. In a pipeline it is the thinker's, and holds the talker's."""
@@ -61,6 +66,7 @@ class EngineConfig:
     cache: CacheConfig
     parts: dict[str, PartConfig]
     logits_processors: list[LogitsProcessor]
+    steered_layers: tuple[int, ...]  # ascending
     voices_dir: str | None
     request: Request  # defaults for every request; never a prompt or an id
     connector: ConnectorConfig
@@ -84,6 +90,9 @@ class EngineConfig:
         ranks = structure(RanksConfig, tree["ranks"], "ranks")
         if connector.role and ranks.count > 1:
             raise ConfigError("a connector cannot reach the KV of other pipeline ranks. Use one of the two.")
+        steering = structure(SteeringConfig, tree["runner"].get("steering") or {}, "runner.steering")
+        if steering.layers and ranks.count > 1:
+            raise ConfigError("steering cannot reach the layers of other pipeline ranks. Use one of the two.")
         cache = structure(CacheConfig, tree["cache"], "cache")
         if connector.role == "encode":  # it sends the features that it feeds, so it must skip none
             cache = attrs.evolve(cache, prefix=False)
@@ -97,6 +106,7 @@ class EngineConfig:
             cache=cache,
             parts=parts,
             logits_processors=logits_processors,
+            steered_layers=tuple(sorted(set(steering.layers))),
             voices_dir=tree["voices_dir"],
             request=Request(**{**given_fields(configured_request(tree)), **not_defaults}),
             connector=connector,

@@ -53,7 +53,7 @@ class PartConfig:
 
 def read_runner(values: Mapping[str, Any]) -> tuple[dict[str, PartConfig], list[LogitsProcessor]]:
     """The parts by name, and the logits processors. No part is built yet."""
-    runner = dict(values)
+    runner = {name: keys for name, keys in values.items() if name != "steering"}
     processors = runner.pop("logits_processors", None) or {}
     if not isinstance(processors, Mapping):
         raise ConfigError("runner.logits_processors maps names of your choice to processors, each with a _target_.")
@@ -101,7 +101,7 @@ def build_parts(
 def _read_part(name: str, values: object) -> PartConfig:
     key = f"runner.{name}"
     if name not in _KINDS:
-        raise ConfigError(unknown("key", name, _KINDS, "runner."))
+        raise ConfigError(unknown("key", name, [*_KINDS, "steering"], "runner."))
     path, target, settings = resolve_target(key, values)
     try:
         fields = attrs.fields_dict(target.Config)

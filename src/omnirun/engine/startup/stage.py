@@ -61,6 +61,7 @@ class LoadedStage:
             cache_positions=num_blocks * config.cache.block_size,
             voices=VoiceFolder(config.voices_dir),
             extra_exports=extra_exports(config.parts),
+            steered_layers=config.steered_layers,
             prefill_only=config.connector.role in ("encode", "prefill"),
         )
         return InputProcessor(self.model, settings)
@@ -90,6 +91,9 @@ def load_stage(name: str | None, config: EngineConfig, wait_for_compiler: bool) 
         elif config.connector.role == "encode":  # it runs only the encoder, so it loads no layers
             weights_backend = attrs.evolve(backend, shard=LayerShard(lambda depth: range(0), backend))
         model = load_model(config.model, weights_backend, has_mtp_head="mtp_head" in config.parts)
+        depth = model.backbone.spec.num_hidden_layers
+        if max(config.steered_layers, default=0) >= depth:
+            raise ConfigError(f"runner.steering.layers: this model has the layers 0 to {depth - 1}. List only those.")
         machine.release_freed_memory()
         loaded = LoadedStage(name, config, model, backend, compiler, ring)
         return _among_ranks(loaded, ring) if ring else loaded
@@ -113,7 +117,8 @@ def warm_up_stage(loaded: LoadedStage) -> Stage:
         )
         if model.notice:
             logger.info(model.notice.replace("model=", "stages.talker.model=") if loaded.name else model.notice)
-        runner = Runner(context, build_parts(config.parts, config.logits_processors, context), _forward(loaded))
+        parts = build_parts(config.parts, config.logits_processors, context)
+        runner = Runner(context, parts, _forward(loaded), config.steered_layers)
         reserved = loaded.compiler.warm_up(runner.profile)
         num_blocks = min(loaded.count_blocks(reserved), most_blocks)
         graph_bytes = runner.capture_model(num_blocks)

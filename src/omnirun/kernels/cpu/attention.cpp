@@ -42,7 +42,11 @@ template <int COUNT, class T>
 }
 
 // Softmax of the first `count` scores, in place. The scores from `count` up to `padded` become zero.
-inline void softmax(float* scores, int64_t count, int64_t padded, float scale) {
+inline void softmax(float* scores, int64_t count, int64_t padded, float scale, float softcap) {
+  if (softcap) {
+    for (int64_t i = 0; i < count; i++) scores[i] = softcap * std::tanh(scores[i] * scale / softcap);
+    scale = 1;
+  }
   std::fill(scores + count, scores + padded, -INFINITY);
   const float top = largest(scores, padded);
   float total = 0;
@@ -64,6 +68,7 @@ struct Context {
   const int64_t* offsets;  // of `count` positions. The last is repeated up to `padded`, a multiple of LANES.
   int64_t count, padded, dim;
   const T* next_keys;  // those of the next KV head, at the same offsets
+  float softcap;
 };
 
 // Attention for HEADS query heads that share a context.
@@ -71,7 +76,7 @@ struct Context {
 // Memory stays busy throughout: the values are fetched while the keys are scored, and the next head's keys after that.
 template <class T, int HEADS, int DIM = 0>
 void attend_heads(const T* queries, const Context<T>& context, float* scores, T* out) {
-  const auto [keys, values, offsets, count, padded, any_dim, next_keys] = context;
+  const auto [keys, values, offsets, count, padded, any_dim, next_keys, softcap] = context;
   if constexpr (!DIM) {  // the usual sizes are unrolled
     if (any_dim == 64 || any_dim == 128)
       return (any_dim == 64 ? attend_heads<T, HEADS, 64> : attend_heads<T, HEADS, 128>)(queries, context, scores, out);
@@ -84,7 +89,8 @@ void attend_heads(const T* queries, const Context<T>& context, float* scores, T*
         prefetch(values + offsets[own], dim);
       store_floats(scores + head * padded + i, score<LANES>(queries + head * dim, keys, offsets + i, dim));
     }
-  for (int head = 0; head < HEADS; head++) softmax(scores + head * padded, count, padded, 1 / std::sqrt(float(dim)));
+  for (int head = 0; head < HEADS; head++)
+    softmax(scores + head * padded, count, padded, 1 / std::sqrt(float(dim)), softcap);
   for (int64_t d = 0; d < dim; d += CHUNK) {
     Floats sums[HEADS][CHUNK / LANES] = {};
     for (int64_t i = 0; i < count; i++) {
@@ -112,7 +118,7 @@ void attend_plainly(const T* query, const Context<T>& context, float* scores, T*
     for (int64_t d = 0; d < dim; d++) sum += widen(query[d]) * widen(keys[offsets[i] + d]);
     scores[i] = sum;
   }
-  softmax(scores, count, padded, 1 / std::sqrt(float(dim)));
+  softmax(scores, count, padded, 1 / std::sqrt(float(dim)), context.softcap);
   std::vector<float> sums(dim);
   for (int64_t i = 0; i < count; i++)
     for (int64_t d = 0; d < dim; d++) sums[d] += scores[i] * widen(values[offsets[i] + d]);
@@ -123,7 +129,7 @@ void attend_plainly(const T* query, const Context<T>& context, float* scores, T*
 
 template <class T>
 void attend(Worker& worker, const PagedCache<T>& cache, const T* queries, int64_t rows, int64_t heads, int64_t window,
-            T* out) {
+            float softcap, T* out) {
   const int64_t dim = cache.dim, block_size = cache.block_size, group = heads / cache.kv_heads;
   int64_t together = dim % CHUNK ? 1 : 4;  // query heads in one job, which share each read of a value
   while (group % together) together--;
@@ -151,18 +157,19 @@ void attend(Worker& worker, const PagedCache<T>& cache, const T* queries, int64_
     }
     std::fill(offsets + count, offsets + padded, offsets[count - 1]);
     const int64_t own = (row * heads + head) * dim;
-    const Context<T> context = {cache.keys, cache.values, offsets, count, padded, dim, cache.keys + block_size * dim};
+    const T* next_keys = cache.keys + block_size * dim;
+    const Context<T> context = {cache.keys, cache.values, offsets, count, padded, dim, next_keys, softcap};
     kernel(queries + own, context, scores.data(), out + own);
   });
 }
 
-template void attend(Worker&, const PagedCache<float>&, const float*, int64_t, int64_t, int64_t, float*);
-template void attend(Worker&, const PagedCache<BFloat>&, const BFloat*, int64_t, int64_t, int64_t, BFloat*);
+template void attend(Worker&, const PagedCache<float>&, const float*, int64_t, int64_t, int64_t, float, float*);
+template void attend(Worker&, const PagedCache<BFloat>&, const BFloat*, int64_t, int64_t, int64_t, float, BFloat*);
 
 namespace {
 
 Tensor attend_op(Tensor queries, Tensor keys, Tensor values, Tensor tables, Tensor slots, Tensor positions, Tensor,
-                 int64_t window) {
+                 int64_t window, double softcap) {
   STD_TORCH_CHECK(queries.is_contiguous() && slots.is_contiguous() && positions.is_contiguous(),
                   "attend: the inputs must be contiguous");
   const int64_t rows = queries.size(0), heads = queries.size(1), dim = queries.size(2);
@@ -170,7 +177,7 @@ Tensor attend_op(Tensor queries, Tensor keys, Tensor values, Tensor tables, Tens
   const auto run = [&]<class T>(T* result) {
     const auto cache = paged_cache<T>(keys, values, tables, slots, positions);
     const T* own = data<T>(queries);
-    run_team(0, [&](Worker& worker) { attend(worker, cache, own, rows, heads, window, result); });
+    run_team(0, [&](Worker& worker) { attend(worker, cache, own, rows, heads, window, softcap, result); });
   };
   is_bfloat(queries) ? run(data<BFloat>(out)) : run(data<float>(out));
   return out;

@@ -37,4 +37,4 @@ PagedCache<T> paged_cache(const Tensor& keys, const Tensor& values, const Tensor
 // `queries` and `out` are [rows, heads, dim]. T is float or BFloat.
 template <class T>
 void attend(Worker& worker, const PagedCache<T>& cache, const T* queries, int64_t rows, int64_t heads, int64_t window,
-            T* out);
+            float softcap, T* out);

@@ -45,6 +45,9 @@ struct Forward {
   PagedCache<T> cache;   // of the first layer. In each block, a layer's heads follow those of the layer before.
   float* projected;      // [rows, outputs]: the result of `qkv`, and later of `gate_up`
   T *queries, *attended;  // [rows, heads, dim]
+  const T* offsets;        // [rows, num_offsets, width]: what steering adds. It is null without steering.
+  int64_t num_offsets;
+  const int64_t* columns;  // [layers]: the offset that each layer's output gets, or -1
 
   int64_t attention_width() const { return heads * cache.dim; }
   int64_t qkv_width() const { return (heads + 2 * cache.kv_heads) * cache.dim; }
@@ -110,6 +113,14 @@ struct Forward {
     for (int64_t i = 0; i < dim; i++) store(kv.values + offset + i, value[i]);
   }
 
+  void steer(Worker& worker, int64_t column, T* y) const {
+    worker.share(rows, [&](int64_t row) {
+      const T* offset = offsets + (row * num_offsets + column) * width;
+      T* own = y + row * width;
+      for (int64_t i = 0; i < width; i++) store(own + i, widen(own[i]) + widen(offset[i]));
+    });
+  }
+
   // x and y are [rows, width].
   void run_layer(Worker& worker, const Layer& layer, int64_t number, const T* x, T* y) const {
     PagedCache<T> kv = cache;
@@ -119,7 +130,7 @@ struct Forward {
     project(worker, x, layer.attention_norm, qkv(layer), layer.qkv.bias);
     expect(worker, out(layer));
     worker.share(kv.kv_heads * rows, [&](int64_t job) { store_head(kv, layer.qk_norm, job % rows, job / rows); });
-    attend(worker, kv, queries, rows, heads, window, attended);
+    attend(worker, kv, queries, rows, heads, window, 0, attended);
     const auto attended_row = [&, count = attention_width()](int64_t row, float* to) {
       for (int64_t i = 0; i < count; i++) to[i] = widen(attended[row * count + i]);
     };
@@ -132,6 +143,7 @@ struct Forward {
       for (int64_t i = 0; i < inner; i++) to[i] = silu(gate[i]) * up[i];
     };
     add_product(worker, y, down(layer), layer.down.bias, gated_row, y);
+    if (offsets && columns[number] >= 0) steer(worker, columns[number], y);
   }
 
   // `states` is [layers + 1, rows, width].
@@ -161,9 +173,17 @@ void check_rows(const PagedCache<T>& cache, int64_t rows, int64_t slots, int64_t
   }
 }
 
-Tensor decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, Tensor keys, Tensor values, Tensor tables,
-               Tensor slots, Tensor positions, int64_t heads, int64_t kv_heads, int64_t inner, int64_t window,
-               double eps) {
+void check_steering(const Tensor& x, int64_t layers, const Tensor& offsets, const std::optional<Tensor>& columns) {
+  STD_TORCH_CHECK(is_array(offsets, x.scalar_type()) && offsets.numel() == x.numel() * offsets.size(1) && columns &&
+                      is_array(*columns, ScalarType::Long) && columns->numel() == layers,
+                  "decoder: the steering does not fit the model or the input");
+  for (int64_t layer = 0; layer < layers; layer++)
+    STD_TORCH_CHECK(data<int64_t>(*columns)[layer] < offsets.size(1), "decoder: a steering column is out of range");
+}
+
+Tensor steered_decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, Tensor keys, Tensor values,
+                       Tensor tables, Tensor slots, Tensor positions, int64_t heads, int64_t kv_heads, int64_t inner,
+                       int64_t window, double eps, std::optional<Tensor> offsets, std::optional<Tensor> columns) {
   const int64_t rows = x.size(0), width = final_norm.numel(), layers = table.size(0), dim = 2 * rope.size(2);
   STD_TORCH_CHECK(table.size(1) * 8 == sizeof(Layer) && is_array(final_norm, ScalarType::Float),
                   "decoder: the weights are not as fused.py lays them out");
@@ -175,6 +195,7 @@ Tensor decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, Tensor ke
   STD_TORCH_CHECK(is_array(tables, ScalarType::Long) && is_array(slots, ScalarType::Long) &&
                       is_array(positions, ScalarType::Long) && slots.numel() == rows && positions.numel() == rows,
                   "decoder: the tables, slots and positions must be int64, with a slot and a position for each row");
+  if (offsets) check_steering(x, layers, *offsets, columns);
 
   const Tensor projected = empty({rows, std::max((heads + 2 * kv_heads) * dim, 2 * inner)}, aoti_torch_dtype_float32());
   const Tensor queries = empty({rows, heads, dim}, dtype_of(x)), attended = empty({rows, heads, dim}, dtype_of(x));
@@ -183,14 +204,29 @@ Tensor decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, Tensor ke
     PagedCache<T> cache = paged_cache<T>(keys, values, tables, slots, positions);
     cache.kv_heads = kv_heads;
     check_rows(cache, rows, tables.size(0), rope.size(0), keys.size(0));
-    const Forward<T> forward = {rows,  width, heads, inner, window, float(eps), data<float>(rope),
-                                cache, data<float>(projected), data<T>(queries), data<T>(attended)};
+    Forward<T> forward = {rows,  width, heads, inner, window, float(eps), data<float>(rope),
+                          cache, data<float>(projected), data<T>(queries), data<T>(attended)};
+    if (offsets) {
+      forward.offsets = data<T>(*offsets);
+      forward.num_offsets = offsets->size(1);
+      forward.columns = data<int64_t>(*columns);
+    }
     forward.run(data<Layer>(table), layers, data<float>(final_norm), data<T>(x), result);
   };
   is_bfloat(x) ? run(data<BFloat>(states)) : run(data<float>(states));
   return states;
 }
 
+Tensor decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, Tensor keys, Tensor values, Tensor tables,
+               Tensor slots, Tensor positions, int64_t heads, int64_t kv_heads, int64_t inner, int64_t window,
+               double eps) {
+  return steered_decoder(x, table, final_norm, rope, keys, values, tables, slots, positions, heads, kv_heads, inner,
+                         window, eps, std::nullopt, std::nullopt);
+}
+
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) { library.impl("decoder_cpu", TORCH_BOX(&decoder)); }
+STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) {
+  library.impl("decoder_cpu", TORCH_BOX(&decoder));
+  library.impl("steered_decoder_cpu", TORCH_BOX(&steered_decoder));
+}

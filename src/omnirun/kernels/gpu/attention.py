@@ -34,6 +34,7 @@ def _attend(
     padded_group: tl.constexpr,
     padded_dim: tl.constexpr,
     tile: tl.constexpr,
+    softcap: tl.constexpr,
 ):
     """Each program handles one row, one KV head with its `group` query heads, and one split of the row's context."""
     row = tl.program_id(0).to(tl.int64)
@@ -62,6 +63,8 @@ def _attend(
         places = ((block * kv_heads + head) * block_size + seen % block_size)[:, None] * dim + d
         live = (seen < stop)[:, None] & (d < dim)
         scores = tl.dot(query, tl.trans(tl.load(keys + places, live, 0.0)), input_precision="ieee") * dim**-0.5
+        if softcap:
+            scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh, which triton.language lacks
         scores = tl.where((seen < stop)[None, :], scores, -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights = tl.exp(scores - higher[:, None])
@@ -102,18 +105,20 @@ def _launch(
     positions: Tensor,
     groups: Tensor,
     window: int,
+    softcap: float = 0.0,
 ) -> Tensor:
     """The kernel takes the first group if it holds decodes or if there is a window. PyTorch takes the other rows."""
     sequences, length, context = groups.tolist()[0]
     kernel_rows = sequences * length if length == 1 or window else 0
     results = []
     if kernel_rows:
-        results.append(_row_by_row(queries[:kernel_rows], keys, values, tables, slots, positions, context, window))
+        output = _row_by_row(queries[:kernel_rows], keys, values, tables, slots, positions, context, window, softcap)
+        results.append(output)
     if kernel_rows < len(queries):
         rest = slice(kernel_rows, None)
         other_groups = groups[1:] if kernel_rows else groups
         output = definition.attend(
-            queries[rest], keys, values, tables, slots[rest], positions[rest], other_groups, window
+            queries[rest], keys, values, tables, slots[rest], positions[rest], other_groups, window, softcap
         )
         results.append(output)
     return torch.cat(results) if len(results) > 1 else results[0]
@@ -128,6 +133,7 @@ def _row_by_row(
     positions: Tensor,
     context: int,
     window: int,
+    softcap: float,
 ) -> Tensor:
     """Launch the kernel on queries [rows, heads, dim]. Returns [rows, heads * dim]."""
     rows, heads, dim = queries.shape
@@ -165,6 +171,7 @@ def _row_by_row(
         padded_group=max(triton.next_power_of_2(group), _MIN_DOT_SIZE),
         padded_dim=padded_dim,
         tile=tile,
+        softcap=softcap,
         num_warps=4,
         num_stages=3,
     )

@@ -60,7 +60,8 @@ def compare_attention(run: Op, shape: AttentionShape, device: torch.device, step
     groups = torch.tensor([(lengths.count(length), length, context) for length in dict.fromkeys(lengths)])
 
     def output_and_cache(op: Op, arguments: list[Any]) -> tuple[Tensor, Tensor, Tensor]:
-        output = op(*arguments, groups, shape.window)
+        softcap = (shape.softcap,) if shape.softcap else ()  # the kernel for short sequences takes none
+        output = op(*arguments, groups, shape.window, *softcap)
         written_keys, written_values = arguments[4:6]
         return output, written_keys, written_values
 

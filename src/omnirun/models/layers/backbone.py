@@ -41,6 +41,7 @@ class Steering(NamedTuple):
     """What a step adds to the inputs of some layers."""
 
     layers: tuple[int, ...]  # ascending
+    columns: Tensor  # int64 [all layers + 1]: each layer's index in `layers`, or -1
     offsets: Tensor  # [rows, len(layers), width]
 
 

@@ -1,4 +1,4 @@
-"""The one transformer decoder: every text model, a talker, its MTP head and the codec's transformer."""
+"""The native transformer decoder: a Llama-style text model, a talker, its MTP head and the codec's transformer."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from omnirun.checking import Positive
 from omnirun.kernels import AttentionShape, Op
 from omnirun.kernels.linear import Linear, linear
 from omnirun.kernels.norm import rms_norm
-from omnirun.models.layers.backbone import AttentionMetadata, Cache, LayerCache
+from omnirun.models.layers.backbone import AttentionMetadata, Cache, LayerCache, Steering
 from omnirun.models.layers.fused import DenseLayer, FusedStack, RopeTable, address_table, run_fused
 from omnirun.models.layers.mlp import MLP, Mixture, MixtureSpec, load_mixture, load_mlp, run_mlp
 from omnirun.models.layers.rope import RopeSpec, rope_table
@@ -21,6 +21,7 @@ from omnirun.models.loading.weights import Reader
 
 Tables = Annotated[Tensor, "slots", "pages"]
 Groups = Annotated[Tensor, "groups"]
+OptionalRows = Annotated[Tensor | None, "rows"]
 
 # Each call of a compiled function has a fixed cost, and each layer inside it adds to the time to compile.
 _MAX_COMPILED_LAYERS = 7
@@ -111,7 +112,8 @@ class Stack(NamedTuple):
 class Decoder:
     """A Llama-style transformer over a paged KV cache: its layers and final norm, without embeddings or a head.
 
-    It holds the weights and no state. The caller makes a cache with `new_cache`, and passes it to every call.
+    It is a Backbone, so it holds the weights and no state.
+    The caller makes a cache with `new_cache`, and passes it to every call.
 
     spec: The decoder's dimensions.
     dtype: The dtype of the hidden states and of the KV cache.
@@ -120,6 +122,9 @@ class Decoder:
     stack: The same as `run_stack` takes them, for a caller that runs them inside a compiled function of its own.
     live_lengths: Whether attention's cost follows each row's real context length, and not its group's bound.
     """
+
+    implementation = "native"
+    capturable = True
 
     def __init__(
         self,
@@ -204,23 +209,33 @@ class Decoder:
                 views += layer
         return views
 
-    def __call__(self, x: Tensor, cache: Cache, metadata: AttentionMetadata) -> list[Tensor]:
+    def final_norm(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.stack.final_norm, self.stack.eps).to(x.dtype)
+
+    def __call__(
+        self, x: Tensor, cache: Cache, metadata: AttentionMetadata, steering: Steering | None = None
+    ) -> list[Tensor]:
         """Run the layers on `x` [rows, width], and write the rows' keys and values to `cache`.
 
         Returns each layer's input and then the last layer's output, all [rows, width]. That output has passed through
         the final norm if this decoder holds the model's last layer.
         """
         tables, slots, positions, groups = metadata
+        if steering and steering.layers[0] == 0:
+            x = x + steering.offsets[:, 0]
         states = [x]
         for stack, caches in zip(self._stacks, cache, strict=True):
-            *outputs, normed = self._run_stack(states[-1], tables, slots, positions, groups, stack, caches)
+            # A stack steers its layers' outputs, which are the inputs of the layers after them.
+            next_layers = slice(len(states), len(states) + len(self.layers) // len(self._stacks))
+            steered = (steering.offsets, steering.columns[next_layers]) if steering else ()
+            *outputs, normed = self._run_stack(states[-1], tables, slots, positions, groups, stack, caches, *steered)
             states += outputs
         if self.layers.stop == self.spec.num_hidden_layers:
             states[-1] = normed
         return states
 
 
-def load_backbone(spec: DecoderSpec, family: DecoderFeatures, reader: Reader, max_len: int) -> Decoder:
+def load_backbone(spec: DecoderSpec, family: DecoderFeatures, reader: Reader, max_len: int, window: int = 0) -> Decoder:
     """Load a model's main decoder, the one that the runner steps. The arguments are those of `Decoder`.
 
     Unlike `Decoder(...)`, this follows pipeline parallelism: it loads only this rank's layers, and skips the tensors
@@ -228,12 +243,12 @@ def load_backbone(spec: DecoderSpec, family: DecoderFeatures, reader: Reader, ma
     """
     shard = reader.backend.shard
     if shard is None:
-        return Decoder(spec, family, reader, max_len)
+        return Decoder(spec, family, reader, max_len, window)
     own = shard.layers(spec.num_hidden_layers)
     for layer in range(spec.num_hidden_layers):
         if layer not in own:
             reader.weights.skip(f"{reader.prefix}layers.{layer}.")
-    return Decoder(spec, family, attrs.evolve(reader, backend=shard.backend), max_len, own=own)
+    return Decoder(spec, family, attrs.evolve(reader, backend=shard.backend), max_len, window, own=own)
 
 
 def run_stack(
@@ -244,18 +259,26 @@ def run_stack(
     groups: Groups,
     stack: Stack | FusedStack,
     caches: tuple[LayerCache, ...],
+    offsets: OptionalRows = None,
+    columns: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """Returns each layer's output, and then the last of those after the final norm. All are [rows, width]."""
+    """Returns each layer's output, and then the last of those after the final norm. All are [rows, width].
+
+    Steering adds `offsets[:, columns[n]]` to the output of layer `n`, unless that column is -1.
+    """
     if isinstance(stack, FusedStack):
-        return run_fused(x, tables, slots, positions, stack, *caches[0]).unbind()
+        return run_fused(x, tables, slots, positions, stack, *caches[0], offsets, columns).unbind()
     layers, rope, final_norm, eps, window, attention = stack
     outputs = []
-    for layer, (keys, values) in zip(layers, caches, strict=True):
+    for number, (layer, (keys, values)) in enumerate(zip(layers, caches, strict=True)):
         qkv = linear(rms_norm(x, layer.attention_norm, eps), layer.qkv)
         qkv = qkv.unflatten(1, (-1, keys.shape[3]))  # [rows, heads + 2 * kv_heads, dim]
         attended = attention(qkv, layer.qk_norm, rope, eps, keys, values, tables, slots, positions, groups, window)
         x = x + linear(attended, layer.out)
         x = x + run_mlp(rms_norm(x, layer.mlp_norm, eps), layer.mlp)
+        if offsets is not None and columns is not None:
+            column = columns[number : number + 1]
+            x = x + offsets.index_select(1, column.clamp(min=0))[:, 0] * (column >= 0)
         outputs.append(x)
     return *outputs, rms_norm(x, final_norm, eps)
 

@@ -61,12 +61,23 @@ class FusedStack(NamedTuple):
 
 
 def run_fused(
-    x: Tensor, tables: Tensor, slots: Tensor, positions: Tensor, stack: FusedStack, keys: Tensor, values: Tensor
+    x: Tensor,
+    tables: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    stack: FusedStack,
+    keys: Tensor,
+    values: Tensor,
+    offsets: Tensor | None,
+    columns: Tensor | None,
 ) -> Tensor:
     """Returns [layers + 1, rows, width]: each layer's output, and then the last of those after the final norm."""
     addresses, final_norm, rope, *sizes = stack
     indices = tables.contiguous(), slots.contiguous(), positions.contiguous()
-    states: Tensor = torch.ops.omnirun.decoder_cpu.default(
-        x.contiguous(), addresses, final_norm, rope, keys, values, *indices, *sizes
-    )
+    arguments = x.contiguous(), addresses, final_norm, rope, keys, values, *indices, *sizes
+    states: Tensor
+    if offsets is None:
+        states = torch.ops.omnirun.decoder_cpu.default(*arguments)
+    else:
+        states = torch.ops.omnirun.steered_decoder_cpu.default(*arguments, offsets, columns)
     return states

@@ -30,10 +30,14 @@ class LoadContext:
         most = stated
         if rope.kind in ("yarn", "linear"):
             most = max(stated, int(rope.factor * (rope.original_max_position_embeddings or stated)))
+        # With linear scaling, the config does not tell whether its length is the stretched one already.
+        return self.chosen_len(default=stated if rope.kind == "linear" else most, most=most)
+
+    def chosen_len(self, *, default: int, most: int) -> int:
+        """`model.max_len`, or else `default`. Raises ConfigError if it is more than `most`."""
         asked = self._config.max_len
         if asked is None:
-            # With linear scaling, the config does not tell whether its length is the stretched one already.
-            return stated if rope.kind == "linear" else most
+            return default
         if asked > most:
             raise ConfigError(f"model.max_len={asked} is more than the checkpoint's {most} positions. Lower it.")
         return asked

@@ -1,15 +1,20 @@
 """Builds what every text model has around its backbone: embeddings, head, tokenizer and sampling defaults."""
 
+from collections.abc import Callable
+
 import attrs
 from torch import Tensor
 
+from omnirun.kernels.linear import Linear
 from omnirun.models.api import Model
-from omnirun.models.layers.decoder import Decoder
+from omnirun.models.layers.backbone import Backbone, Dimensions
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.weights import Reader
 from omnirun.models.text.prompt import TextPrompter
 from omnirun.models.text.vocabulary import load_vocabulary
 from omnirun.request.request import Request
+
+Embed = Callable[[Tensor, Tensor], Tensor]
 
 
 @attrs.frozen(kw_only=True)
@@ -26,27 +31,38 @@ class _Generation:
     eos_token_id: int | list[int] | None = None
 
 
+def load_embeddings(
+    reader: Reader, body: Reader, spec: Dimensions, vocab_size: int, *, tied: bool, needs_head: bool = True
+) -> tuple[Embed, Linear | None]:
+    """A Model's `embed` from `embed_tokens` under `body`, and its head from `lm_head` under `reader`.
+
+    If `tied`, the head is the embedding table, unless the checkpoint has one.
+    """
+    shape = vocab_size, spec.hidden_size
+    dtype = reader.backend.dtype
+    has_own_head = f"{reader.prefix}lm_head.weight" in reader.weights
+    tied = tied and not has_own_head
+    table = body.for_embeddings(spec.num_hidden_layers, also_here=tied).stored("embed_tokens.weight", *shape)
+
+    def embed(rows: Tensor, positions: Tensor) -> Tensor:
+        return table.index_select(0, rows[:, 0].clamp(min=0)).to(dtype)
+
+    if tied:
+        return embed, reader.layer("lm_head", shape, lambda: table)
+    return embed, (reader / "lm_head").linear(*shape) if has_own_head or needs_head else None
+
+
 def text_model(
     checkpoint: Checkpoint,
-    reader: Reader,
-    backbone: Decoder,
+    embed: Embed,
+    backbone: Backbone,
+    head: Linear | None,
     vocab_size: int,
     max_len: int,
     eos: int | list[int] | None,
-    *,
-    tied: bool,
 ) -> Model:
-    """`eos` is from config.json. If `tied`, the head is the embedding table, unless the checkpoint has one."""
+    """`eos` is from config.json."""
     generation = checkpoint.read("generation_config", _Generation, optional=True)
-    shape = vocab_size, backbone.spec.hidden_size
-    tied = tied and f"{reader.prefix}lm_head.weight" not in reader.weights
-    embeddings_reader = reader.for_embeddings(backbone.spec.num_hidden_layers, also_here=tied)
-    table = embeddings_reader.stored("model.embed_tokens.weight", *shape)
-    head = reader.layer("lm_head", shape, lambda: table) if tied else (reader / "lm_head").linear(*shape)
-
-    def embed(rows: Tensor, positions: Tensor) -> Tensor:
-        return table.index_select(0, rows[:, 0].clamp(min=0)).to(backbone.dtype)
-
     if generation.eos_token_id is not None:
         eos = generation.eos_token_id
     listed = [eos] if isinstance(eos, int) else eos or []
@@ -66,6 +82,6 @@ def text_model(
             top_p=generation.top_p,
             min_p=generation.min_p,
             repetition_penalty=generation.repetition_penalty,
-            max_tokens=generation.max_new_tokens,
+            max_tokens=generation.max_new_tokens if head else 0,
         ),
     )

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from omnirun.errors import ConfigError
 from omnirun.models.api import Model
-from omnirun.models.layers.backbone import AttentionMetadata
+from omnirun.models.layers.backbone import AttentionMetadata, Steering
 from omnirun.models.loading.backend import Backend, LayerShard
 from omnirun.request.prepared import Export
 from omnirun.runner.ranks.ring import IntermediateTensors, Ring, connect
@@ -74,7 +74,9 @@ class DistributedForward:
         attention: AttentionMetadata,
         given: Sequence[tuple[int, Tensor]] = (),
         exports: Iterable[Export] = (),
+        steering: Steering | None = None,
     ) -> list[Tensor]:
+        assert steering is None, "an engine with several ranks has no steered layers"
         backbone = self._backbone
         no_rows = torch.empty(0, backbone.spec.hidden_size, dtype=backbone.dtype, device=rows.device)
         step = IntermediateTensors(

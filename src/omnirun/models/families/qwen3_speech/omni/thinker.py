@@ -9,7 +9,7 @@ from omnirun.models.families.qwen3_speech.omni.spec import MelSpec, OmniSpec
 from omnirun.models.layers.decoder import DecoderFeatures, load_backbone
 from omnirun.models.loading.context import LoadContext
 from omnirun.models.loading.weights import Reader
-from omnirun.models.text.model import text_model
+from omnirun.models.text.model import load_embeddings, text_model
 
 
 def load(context: LoadContext) -> Model:
@@ -25,9 +25,8 @@ def load(context: LoadContext) -> Model:
     reader = Reader(weights, context.backend) / "thinker"
     encoder = AudioEncoder(thinker.audio_config, mel, reader / "audio_tower")
     backbone = load_backbone(text, DecoderFeatures(qk_norm=True, experts=True), reader / "model", max_len)
-    model = text_model(
-        checkpoint, reader, backbone, text.vocab_size, max_len, spec.im_end_token_id, tied=thinker.tie_word_embeddings
-    )
+    embed, head = load_embeddings(reader, reader / "model", text, text.vocab_size, tied=thinker.tie_word_embeddings)
+    model = text_model(checkpoint, embed, backbone, head, text.vocab_size, max_len, spec.im_end_token_id)
     weights.finish(unused=["thinker.visual.*", "talker.*", "code2wav.*"])
     prompter = ThinkerPrompter(model.vocabulary, text.vocab_size, thinker, encoder, max_len)
     return attrs.evolve(model, prompter=prompter, encoder=encoder, has_talker=spec.enable_audio_output)

@@ -1,0 +1,145 @@
+"""Loads a text model that runs on transformers' layers. Of a multimodal checkpoint, it loads the language model."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from omnirun import disk_cache
+from omnirun.errors import ConfigError, gist
+from omnirun.kernels.linear import linear
+from omnirun.models.api import Model
+from omnirun.models.families.generic.architecture import Architecture, find_architecture, refusal
+from omnirun.models.families.generic.backbone import TransformersBackbone
+from omnirun.models.families.generic.layers import watch_layers
+from omnirun.models.families.generic.modules import (
+    PackedLinear,
+    TensorSource,
+    empty_model,
+    freeze_rope,
+    load_module,
+    read_tensors,
+)
+from omnirun.models.families.generic.survey import UnsupportedError, survey
+from omnirun.models.loading.checkpoint import Checkpoint
+from omnirun.models.loading.context import LoadContext
+from omnirun.models.loading.weights import Reader, Weights
+from omnirun.models.text.model import text_model
+
+logger = logging.getLogger(__name__)
+
+
+def load(context: LoadContext) -> Model:
+    checkpoint = context.checkpoint
+    architecture = find_architecture(checkpoint)
+    if context.backend.shard:
+        raise ConfigError(
+            f"'{checkpoint.name}' runs on transformers' layers, which cannot be split. Set ranks.count=1."
+        )
+    try:
+        return _load(context, architecture)
+    except UnsupportedError as error:
+        raise refusal(checkpoint, architecture.cls.__name__, str(error)) from None
+    except (AttributeError, KeyError, IndexError, TypeError, ValueError, NotImplementedError, RuntimeError) as error:
+        if isinstance(error, ConfigError) or "memory" in str(error):
+            raise
+        logger.debug("transformers' layers failed", exc_info=True)
+        reason = f"its layers do not run on transformers' attention interface ({type(error).__name__}: {gist(error)})"
+        raise refusal(checkpoint, architecture.cls.__name__, reason) from None
+
+
+def _load(context: LoadContext, architecture: Architecture) -> Model:
+    backend = context.backend
+    model = empty_model(architecture.cls, architecture.config, backend.dtype)
+    decoder, layers = _find_decoder(model)
+    config = decoder.config
+    max_len = _max_len(context, config)
+
+    weights, source = _tensors(context.checkpoint, architecture)
+    reader = Reader(weights, backend)
+    prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
+    load_module(decoder, prefixes[decoder], source, reader)
+    head = None
+    if architecture.has_head:
+        empty_head: Any = model.get_output_embeddings()
+        packed = load_module(empty_head, prefixes[empty_head], source, reader)
+        if not isinstance(packed, PackedLinear):
+            raise UnsupportedError("its head is not a linear layer")
+        model.set_output_embeddings(packed)
+        head = packed.layer
+    transform_logits = _logit_transform(config)
+
+    def unembed(hidden: Tensor) -> Tensor:
+        return transform_logits(linear(hidden, head)) if head else hidden
+
+    freeze_rope(decoder, max_len, backend.device)
+    watch_layers(layers)
+    shapes, final_norm = survey(model, decoder, unembed, max_len, backend)
+    backbone = TransformersBackbone(decoder, config, shapes, final_norm, backend)
+    embeddings = decoder.get_input_embeddings()
+
+    def embed(rows: Tensor, positions: Tensor) -> Tensor:
+        embedded: Tensor = embeddings(rows[:, 0].clamp(min=0))
+        return embedded
+
+    eos = getattr(architecture.config, "eos_token_id", None) or getattr(config, "eos_token_id", None)
+    loaded = text_model(context.checkpoint, embed, backbone, head, config.vocab_size, max_len, eos)
+    return attrs.evolve(loaded, transform_logits=transform_logits)
+
+
+def _find_decoder(model: PreTrainedModel) -> tuple[PreTrainedModel, nn.ModuleList]:
+    """The module that holds the text embeddings and the layers, and those layers."""
+    embeddings = model.get_input_embeddings()
+    depth = model.config.get_text_config().num_hidden_layers
+    for module in model.modules():
+        children = list(module.children())
+        layers = [child for child in children if isinstance(child, nn.ModuleList) and len(child) == depth]
+        if isinstance(module, PreTrainedModel) and embeddings in children and len(layers) == 1:
+            return module, layers[0]
+    raise UnsupportedError("its layers are not one list beside its embeddings")
+
+
+def _tensors(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Weights, TensorSource]:
+    """The weights, whose version keys the cache of packed matrices, and the function that reads them."""
+    if checkpoint.random:
+        weights = checkpoint.weights()
+        return weights, weights.take
+    files = checkpoint.base_weights()
+    tensors = read_tensors(architecture.cls, architecture.config, files, checkpoint.name)
+    adapter = checkpoint.adapter
+    files.version = disk_cache.key(files.version, transformers.__version__, adapter and adapter.version)
+    if adapter is None:
+        return files, lambda name, shape: tensors.pop(name)
+    merge = adapter.merger({name: tuple(tensor.shape) for name, tensor in tensors.items()})
+    return files, lambda name, shape: merge(name, tensors.pop(name))
+
+
+def _max_len(context: LoadContext, config: Any) -> int:
+    stated = config.max_position_embeddings
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    kind = rope.get("rope_type") or rope.get("type")
+    original = rope.get("original_max_position_embeddings") or getattr(config, "original_max_position_embeddings", None)
+    if kind == "longrope":  # it has other frequencies for a longer sequence, and one engine has one set
+        return context.chosen_len(default=original or stated, most=stated)
+    if kind == "yarn":
+        stated = max(stated, int((rope.get("factor") or 1) * (original or stated)))
+    return context.chosen_len(default=stated, most=stated)
+
+
+def _logit_transform(config: Any) -> Callable[[Tensor], Tensor]:
+    """What a family does after its head. The survey refuses one that does anything else."""
+    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    softcap = getattr(config, "final_logit_softcapping", None)
+    return functools.partial(_scale_and_cap, scale=scale, softcap=softcap)
+
+
+def _scale_and_cap(logits: Tensor, *, scale: float, softcap: float | None) -> Tensor:
+    if scale != 1:
+        logits = logits * scale
+    return softcap * torch.tanh(logits / softcap) if softcap else logits

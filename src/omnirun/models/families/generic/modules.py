@@ -1,0 +1,150 @@
+"""Builds a transformers model whose matrices are omnirun's: quantized, packed and cached as the engine is set to."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable, Iterator
+
+import attrs
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import PretrainedConfig, PreTrainedModel
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import logging as transformers_logging
+
+from omnirun.errors import ConfigError
+from omnirun.kernels.linear import Linear, linear
+from omnirun.models.families.generic.layers import ATTENTION
+from omnirun.models.loading.weights import REPAIR, FileWeights, Reader
+
+# Takes a tensor's name in the model's state dict, and its shape. Returns it on the host, in any dtype.
+TensorSource = Callable[[str, tuple[int, ...]], Tensor]
+
+
+class PackedLinear(nn.Module):
+    """Takes the place of an `nn.Linear`."""
+
+    def __init__(self, layer: Linear, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.layer = layer
+        self.weight = layer.weight.new_empty(0, dtype=dtype)  # some models ask it for their dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dim() in (2, 3):
+            return linear(x, self.layer)
+        return linear(x.reshape(-1, x.shape[-1]), self.layer).view(*x.shape[:-1], -1)
+
+
+def empty_model(cls: type[PreTrainedModel], config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """A model whose parameters take no memory. Its buffers, such as the rotary frequencies, have their values."""
+    thread = threading.current_thread()
+
+    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if threading.current_thread() is not thread or parameter.is_meta:  # the hook is the whole process's
+            return None
+        return nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with register_module_parameter_registration_hook(on_meta), _quiet(), torch.random.fork_rng(devices=[]):
+        model: PreTrainedModel = cls._from_config(copy.deepcopy(config), dtype=dtype, attn_implementation=ATTENTION)
+    return model.eval()
+
+
+def read_tensors(
+    cls: type[PreTrainedModel], config: PretrainedConfig, files: FileWeights, name: str
+) -> dict[str, Tensor]:
+    """The checkpoint's tensors under the names that `cls` has for them. Most still map their files.
+
+    transformers does the renaming, since it knows each family's older layouts. It is asked for the stored dtype, so
+    that it need not copy anything.
+    """
+    stored = {key: files.take(key, shape) for key, shape in files.shapes().items()}
+    dtypes = [x.dtype for key, x in stored.items() if key.endswith("weight")]
+    with _quiet(), torch.random.fork_rng(devices=[]):
+        model, report = cls.from_pretrained(
+            None,
+            config=copy.deepcopy(config),
+            state_dict=stored,
+            dtype=functools.reduce(torch.promote_types, dtypes, torch.bool) if dtypes else torch.float32,
+            attn_implementation=ATTENTION,
+            ignore_mismatched_sizes=True,  # they are in the report
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise ConfigError(f"'{name}' lacks the tensor {missing[0]}, which its config.json calls for. {REPAIR}")
+    misfits = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
+    # Older checkpoints hold their causal masks, which transformers does not list as expected for every family.
+    misfits += [key for key in report["unexpected_keys"] if not key.endswith((".masked_bias", ".attn.bias"))]
+    if misfits:
+        raise ConfigError(
+            f"'{name}' holds {len(misfits)} tensors that its config.json does not call for in that shape, such as "
+            f"{min(misfits)}. Use the config that was saved with these weights."
+        )
+    return dict(model.state_dict())
+
+
+def load_module(module: nn.Module, prefix: str, source: TensorSource, reader: Reader) -> nn.Module:
+    """Give an empty module and all within it their weights. Returns the module that is to take its place."""
+    # A router stays as it is. Rounding would change which experts are chosen, and some models read its weight.
+    is_router = prefix.endswith(("gate.", "router."))
+    if type(module) in (nn.Linear, Conv1D) and not is_router:
+        return _packed(module, prefix, source, reader)
+    if isinstance(module, NewGELUActivation):  # the same function, as one op and not seven
+        return nn.GELU(approximate="tanh")
+    device = reader.backend.device
+    stored_names = module.state_dict(keep_vars=True).keys()
+    for name, empty in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+        tensor = source(prefix + name, tuple(empty.shape)) if name in stored_names else empty
+        tensor = tensor.to(device, empty.dtype)
+        setattr(module, name, nn.Parameter(tensor, requires_grad=False) if isinstance(empty, nn.Parameter) else tensor)
+    for name, child in module.named_children():
+        setattr(module, name, load_module(child, f"{prefix}{name}.", source, reader))
+    return module
+
+
+def freeze_rope(decoder: nn.Module, max_len: int, device: torch.device) -> None:
+    """Fix the rotary frequencies at those of a sequence of `max_len`.
+
+    With LongRoPE and dynamic scaling, transformers picks them anew for the longest sequence of each batch.
+    """
+    for module in decoder.modules():
+        rope_type = vars(module).get("rope_type")
+        if rope_type == "longrope":
+            module(torch.zeros(1, device=device), torch.tensor([[max_len - 1]], device=device))
+        if rope_type in ("longrope", "dynamic"):
+            module.forward = types.MethodType(inspect.unwrap(type(module).forward), module)
+
+
+def _packed(module: nn.Module, prefix: str, source: TensorSource, reader: Reader) -> PackedLinear:
+    backend = reader.backend
+    empty = dict(module.named_parameters())
+    weight = source(f"{prefix}weight", tuple(empty["weight"].shape))
+    if isinstance(module, Conv1D):  # GPT-2 stores [inputs, outputs]
+        weight = weight.T
+    outputs, inputs = weight.shape
+    bias = None
+    if "bias" in empty:
+        bias = source(f"{prefix}bias", (outputs,)).to(backend.device, backend.dtype, copy=True)
+    layer = attrs.evolve(reader, prefix=prefix).layer(
+        "weight", (outputs, inputs), weight.contiguous, bias, tolerant=".mlp." in prefix
+    )
+    return PackedLinear(layer, backend.dtype)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Turn off transformers' progress bars, and its report on the weights, which `read_tensors` makes an error."""
+    verbosity = transformers_logging.get_verbosity()
+    had_bars = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+        if had_bars:
+            transformers_logging.enable_progress_bar()

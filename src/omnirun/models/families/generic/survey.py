@@ -1,0 +1,139 @@
+"""Finds out what a transformers model's attention is like, and whether that is all that connects its tokens.
+
+A short prompt goes through the model twice: as transformers runs it, and as a step does, row by row. Attention is
+replaced both times by a stand-in that reads no other token. The logits then agree only if the model keeps no other
+state, takes its positions from `position_ids`, and has nothing around its embeddings and its head that we leave out.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from omnirun.kernels import AttentionShape
+from omnirun.models.families.generic.layers import ATTENTION, attention_forward, run_rows, visiting
+from omnirun.models.loading.backend import Backend
+
+_SURVEY = "omnirun_survey"  # the `attn_implementation` under which transformers says what its masks would be
+_PROMPT_LENGTH = 7
+
+
+class UnsupportedError(Exception):
+    """Its message completes the sentence "omnirun cannot run it, because ..."."""
+
+
+class Findings(NamedTuple):
+    shapes: list[AttentionShape]  # for each layer
+    final_norm: nn.Module
+
+
+class _Mask(NamedTuple):
+    """Takes the place of a mask. `rule(batch, head, query, key)` says whether a position sees another."""
+
+    rule: Callable[..., Tensor]
+
+
+AttentionInterface.register(_SURVEY, attention_forward)
+AttentionMaskInterface.register(_SURVEY, lambda *, mask_function, **_: _Mask(mask_function))
+
+
+class _StandIn:
+    """A Visitor that notes each layer's calls of attention, and answers each token from that token alone."""
+
+    def __init__(self) -> None:
+        self.calls: list[list[tuple[Tensor, Tensor, Any, dict[str, Any]]]] = []  # by layer
+
+    def enter_layer(self, hidden: Tensor) -> Tensor:
+        self.calls.append([])
+        return hidden
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+        self.calls[-1].append((query, key, mask, options))
+        group = query.shape[1] // key.shape[1]
+        # This is a sum because the rotary embeddings would cancel out of a product.
+        gate = (query + key.repeat_interleave(group, 1))[..., :1].tanh()
+        return (value.repeat_interleave(group, 1) * gate.to(value.dtype)).transpose(1, 2).contiguous()
+
+
+def survey(
+    model: PreTrainedModel,
+    decoder: PreTrainedModel,
+    unembed: Callable[[Tensor], Tensor],
+    max_len: int,
+    backend: Backend,
+) -> Findings:
+    """`unembed` turns the final states of `decoder` into what `model` returns. Raises UnsupportedError."""
+    embed = decoder.get_input_embeddings()
+    length = min(_PROMPT_LENGTH, max_len)
+    token_ids = torch.linspace(0, decoder.config.vocab_size // 2, length + 1, device=backend.device).long()[1:]
+
+    whole = _StandIn()
+    model.config._attn_implementation = _SURVEY
+    with visiting(whole):
+        prompt = token_ids[None]
+        expected = model(input_ids=prompt, attention_mask=torch.ones_like(prompt), use_cache=False)[0][0]
+    shapes = [_attention_shape(layer, calls, max_len, backend.dtype) for layer, calls in enumerate(whole.calls)]
+
+    # One more row stands for another request, at the last position. It must not change the others.
+    by_rows = _StandIn()
+    model.config._attn_implementation = ATTENTION
+    positions = torch.tensor([*range(length), max_len - 1], device=backend.device)
+    embeddings = embed(torch.cat([token_ids, token_ids[:1]]))
+    final_modules: list[nn.Module] = []
+
+    def note_if_final(module: nn.Module, args: object) -> None:
+        if len(by_rows.calls) == len(shapes):
+            final_modules.append(module)
+
+    hooks = [child.register_forward_pre_hook(note_if_final) for child in decoder.children()]
+    hidden = run_rows(decoder, embeddings, positions, by_rows)
+    for hook in hooks:
+        hook.remove()
+
+    if not embeddings.shape[1] == hidden.shape[1] == decoder.config.hidden_size:
+        raise UnsupportedError("its embeddings are not as wide as its layers")
+    if not _agree(unembed(hidden)[:length], expected):
+        raise UnsupportedError(
+            "its output changes when its tokens come one at a time. It has state beside the KV cache, or computes "
+            "its positions, embeddings or logits in a way of its own"
+        )
+    return Findings(shapes, nn.Sequential(*final_modules))
+
+
+def _attention_shape(layer: int, calls: list[Any], max_len: int, dtype: torch.dtype) -> AttentionShape:
+    if len(calls) != 1:
+        raise UnsupportedError(f"its layer {layer} does not make one call of transformers' attention interface")
+    [(query, key, mask, options)] = calls
+    for name, value in options.items():
+        if isinstance(value, Tensor) and value.is_floating_point():
+            raise UnsupportedError(f"its attention has learned sinks or biases ({name})")
+    if not isinstance(mask, _Mask):
+        raise UnsupportedError("it makes its attention mask in a way of its own")
+    return AttentionShape(
+        heads=query.shape[1],
+        kv_heads=key.shape[1],
+        dim=key.shape[3],
+        dtype=dtype,
+        window=_window(mask, max_len, query.device),
+        softcap=float(options.get("softcap") or 0),
+    )
+
+
+def _window(mask: _Mask, max_len: int, device: torch.device) -> int:
+    """The sliding window of a causal mask, or 0 if it has none within `max_len`."""
+    keys = torch.arange(max_len, device=device)
+    seen_by = functools.partial(mask.rule, keys[0], keys[0])
+    window = int(seen_by(keys[-1], keys).sum())
+    for query in keys[[0, max_len // 3, max(max_len - 2, 0), max_len - 1]]:
+        if not torch.equal(seen_by(query, keys), (keys <= query) & (keys > query - window)):
+            raise UnsupportedError("its attention is neither causal nor a sliding window")
+    return 0 if window == max_len else window
+
+
+def _agree(actual: Tensor, expected: Tensor) -> bool:
+    """Both are [length, outputs]. A kernel may round differently for another shape, and 16 bits show that more."""
+    tolerance = 1e-3 if actual.dtype == torch.float32 else 0.1
+    return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())
