@@ -10,7 +10,7 @@ from omnirun.checking import resolve_target
 from omnirun.errors import ConfigError
 from omnirun.models.api import Model
 from omnirun.models.loading.backend import Backend
-from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
+from omnirun.models.loading.checkpoint import Checkpoint, ModelConfig, find_checkpoint
 from omnirun.models.loading.context import LoadContext, load_context
 
 

@@ -41,9 +41,9 @@ def detokenize(model: Model, token_ids: Iterable[int], skip_special_tokens: bool
     if vocabulary is None:
         raise RequestError(_NO_TOKENIZER)
     ids = [operator.index(token_id) for token_id in token_ids]
-    if not all(0 <= token_id < vocabulary.size for token_id in ids):
-        raise RequestError(f"token_ids holds an id beyond the vocabulary. Use ids from 0 to {vocabulary.size - 1}.")
-    return vocabulary.decode(ids) if skip_special_tokens else vocabulary.decode_all(ids)
+    if not all(0 <= token_id < model.vocab_size for token_id in ids):
+        raise RequestError(f"token_ids holds an id beyond the vocabulary. Use ids from 0 to {model.vocab_size - 1}.")
+    return vocabulary.decode(ids) if skip_special_tokens else vocabulary.spell(ids)
 
 
 def unembed(model: Model, device: torch.device, hidden: object, *, norm: bool) -> Tensor:

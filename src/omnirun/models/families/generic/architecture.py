@@ -9,7 +9,7 @@ from transformers.models.auto import modeling_auto
 from omnirun.errors import ConfigError, gist
 from omnirun.models.loading.checkpoint import Checkpoint
 
-_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
 
 
 class Architecture(NamedTuple):
@@ -50,9 +50,7 @@ def find_architecture(checkpoint: Checkpoint) -> Architecture:
     cls: type[PreTrainedModel] = getattr(transformers, str(class_name))
     other_layers = set(getattr(text_config, "layer_types", None) or ()) - _LAYER_TYPES
     if other_layers:
-        raise refusal(checkpoint, name, f"omnirun does not keep the state of its {min(other_layers)} layers")
-    if cls._is_stateful:
-        raise refusal(checkpoint, name, "omnirun does not keep the state of its recurrent layers")
+        raise refusal(checkpoint, name, f"it has layers of the type {min(other_layers)}")
     if config.is_encoder_decoder:
         raise refusal(checkpoint, name, "it has an encoder")
     return Architecture(cls, config, has_head=class_name != base)
