@@ -28,7 +28,9 @@ from omnirun.presets import CONF, options
 
 # Hydra's grammar would reject, sweep or expand free text, so the values of "literal" keys never reach it.
 # With -m, the literal keys in this first set are still split at commas.
-_SWEPT_LITERAL_KEYS = frozenset({"model.path", "model.revision", "request.voice", "request.talker.voice"})
+_SWEPT_LITERAL_KEYS = frozenset(
+    {"model.path", "model.adapter", "model.revision", "request.voice", "request.talker.voice"}
+)
 _LITERAL_KEYS = _SWEPT_LITERAL_KEYS.union(
     ("text", "input", "output", "voices_dir", "connector.path", "ray.address"),
     (f"request.{name}" for name in ("id", "text", "text_file", "ref_audio", "ref_text", "instructions")),

@@ -1,4 +1,5 @@
 revision: null
+adapter: null  # a PEFT LoRA's folder or hub id, merged as the weights load; see docs/adapters.md
 codec_path: null
 dtype: auto
 quantize: null

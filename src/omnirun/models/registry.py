@@ -78,9 +78,12 @@ def load_model(config: ModelConfig, backend: Backend, *, has_mtp_head: bool) -> 
     else:
         loader = _familys_loader(config, has_mtp_head)
         settings = {}
-    model = loader(load_context(config, find_checkpoint(config, with_weights=True), backend), **settings)
+    checkpoint = find_checkpoint(config, with_weights=True)
+    model = loader(load_context(config, checkpoint, backend), **settings)
     if not isinstance(model, Model):
         raise ConfigError(f"model.loader returned {type(model).__name__}. It must return an omnirun.models.Model.")
+    if checkpoint.adapter and not checkpoint.random and not checkpoint.adapter.is_matched:
+        raise ConfigError("model.loader left the adapter out. Have it read its tensors from checkpoint.weights().")
     codes_per_step = model.speech.layout.codes_per_step if model.speech else 1
     if len(model.blank_row) < codes_per_step:
         raise ConfigError(

@@ -12,7 +12,10 @@ import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from omnirun.errors import ConfigError
 from omnirun.files import user_path
+from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
+from omnirun.models.loading.hub import ADAPTER_CONFIG
 from omnirun.request.request import Request, given_fields, with_files
 from omnirun.request.voices import VoiceFolder
 from omnirun.tasks.disk_map import DiskMap
@@ -40,9 +43,8 @@ class Footprint:
         elif job.files.input is not None:
             self._add_file(job.files.input)
         for stage in job.engine, job.engine.talker:
-            if stage is not None and stage.model.path:
-                for weights in user_path(stage.model.path).glob("*.safetensors"):
-                    self._add_file(weights)
+            if stage is not None:
+                self._add_weights(stage.model)
         self._add_request(job.request)
 
     def add(self, items: Iterable[Item]) -> None:
@@ -72,6 +74,15 @@ class Footprint:
         for request in item.request, self._defaults:
             if request.export or (isinstance(request.talker, dict) and request.talker.get("export")):
                 yield f"{item.id}.safetensors"
+
+    def _add_weights(self, model: ModelConfig) -> None:
+        names = [model.path, model.adapter]
+        if (user_path(model.path) / ADAPTER_CONFIG).exists():
+            with contextlib.suppress(ConfigError):  # The engine's start will say what is wrong with the adapter.
+                names.append(find_checkpoint(model, with_weights=False).name)
+        for name in filter(None, names):
+            for weights in user_path(name).glob("*.safetensors"):
+                self._add_file(weights)
 
     def _add_request(self, request: Request) -> None:
         with_files(given_fields(request), self._add_file)

@@ -30,15 +30,6 @@ def folder(tiny_llama, tmp_path):
     return copy_checkpoint(tiny_llama, tmp_path / "model")
 
 
-@pytest.mark.parametrize("with_base", [True, False])
-def test_a_peft_adapter_is_refused_by_name(folder, with_base):
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    if not with_base:
-        (folder / "config.json").unlink()
-    with pytest.raises(ConfigError, match=r"PEFT adapter.*merge_and_unload"):
-        load("ar", folder)
-
-
 def test_yarn_lengthens_a_model_whose_config_keeps_its_old_length(make_text_model):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
     model, folder = make_text_model("qwen2", max_position_embeddings=128, rope_scaling=yarn)

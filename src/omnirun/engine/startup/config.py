@@ -10,7 +10,7 @@ from msgspec import Meta
 from omnirun.checking import Count, Fraction, Positive, checked, conform, structure, unknown
 from omnirun.engine.startup.parts import PartConfig, read_runner
 from omnirun.errors import ConfigError, RequestError
-from omnirun.models.loading.checkpoint import ModelConfig
+from omnirun.models.loading.checkpoint import ModelConfig, find_adapter
 from omnirun.models.registry import has_own_talker
 from omnirun.parts import ChunkedAudioStreamer, LogitsProcessor
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated
@@ -161,14 +161,27 @@ def _check_stages(stages: object) -> None:
 
 
 def _talker_model(stages: Mapping[str, Any], thinker: ModelConfig) -> Any:
-    """Without a path, the talker is the one in the thinker's checkpoint, or else the bundled voice."""
+    """Without a path, the talker is the one in the thinker's checkpoint, or else the bundled voice.
+
+    The thinker's own talker has the thinker's adapter too, unless it is given another.
+    """
     model = stages["talker"]["model"]
     if model.get("path") is not None:
         return model
     if not has_own_talker(thinker):
         return model | {"path": "bundled:demo_voice"}
-    inherited = {key: stages["thinker"]["model"].get(key) for key in ("path", "revision", "weights", "dims")}
-    chosen = {key: model[key] for key in ("revision", "weights") if model.get(key) not in (None, "pretrained")}
+    if thinker.adapter and model.get("adapter") not in (None, thinker.adapter):
+        changed = find_adapter(thinker.adapter, with_weights=True).read_changes()
+        if any(name.endswith("embed_tokens.weight") for name in changed):
+            raise ConfigError(
+                "its adapter changes embed_tokens, which the talker reads too, so the talker cannot have another. "
+                "Merge the thinker's with peft's merge_and_unload, and give the result as its model.path."
+            )
+    given = stages["thinker"]["model"]
+    inherited = {key: given.get(key) for key in ("path", "revision", "adapter", "weights", "dims")}
+    chosen = {
+        key: model[key] for key in ("revision", "adapter", "weights") if model.get(key) not in (None, "pretrained")
+    }
     return model | inherited | chosen
 
 

@@ -1,4 +1,4 @@
-"""Finds a checkpoint and reads its JSON files."""
+"""Finds a checkpoint and its adapter, and reads their JSON files."""
 
 import contextlib
 import hashlib
@@ -16,6 +16,7 @@ from omnirun.errors import ConfigError
 from omnirun.files import user_path, write_bytes
 from omnirun.models.loading import hub
 from omnirun.models.loading.lora import Adapter
+from omnirun.models.loading.merged_weights import MergedWeights
 from omnirun.models.loading.quantizer import Recipe
 from omnirun.models.loading.weights import FileWeights, PickledWeights, RandomWeights, Weights, why_unreadable
 
@@ -35,12 +36,22 @@ _MODEL_FILES = [
     "*/config.json",
 ]
 _MAX_HASHED_BYTES = 64 << 20
+# The files that a fine-tuner may save beside an adapter. If one of a group is there, it hides all the base's.
+_TEMPLATE_FILES = "chat_template.jinja", "chat_template.json"
+_FINE_TUNED_FILES = [
+    ("tokenizer.json", "tokenizer.model", "vocab.json"),
+    ("tokenizer_config.json", "special_tokens_map.json"),
+    _TEMPLATE_FILES,
+    ("generation_config.json",),
+    ("omnirun.json",),
+]
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class ModelConfig:
     path: str
     revision: str | None = None
+    adapter: str | None = None  # a PEFT LoRA's folder or hub id
     codec_path: str | None = None  # for a talker whose codec is published apart from it
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     codec_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -61,16 +72,32 @@ class ModelConfig:
 class Checkpoint:
     """A model's folder, from which a loader reads JSON files and weights."""
 
-    name: str  # as the user gave it
+    name: str  # as the user gave it, or as the user's adapter names its base
     folder: Path | None  # None where `dims` stands in for the files
     dims: dict[str, Any]
     random: bool
     is_codec: bool = False  # one that is published apart from its talker, and may have only a pytorch_model.bin
     adapter: Adapter | None = None
 
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        """The adapter's folder if a tokenizer was saved there, and otherwise `folder`."""
+        return self.folder and self.file("tokenizer.json").parent
+
+    def file(self, name: str) -> Path:
+        """A file's path, which may not exist. A tokenizer's files and the like are the adapter's, if it has them."""
+        group = next((group for group in _FINE_TUNED_FILES if name in group), None)
+        if self.adapter and group:
+            is_saved = any((self.adapter.folder / member).exists() for member in group)
+            if group == _TEMPLATE_FILES and (self.adapter.folder / "tokenizer_config.json").exists():
+                is_saved |= bool(self.read("tokenizer_config", dict[str, Any]).get("chat_template"))
+            if is_saved:
+                return self.adapter.folder / name
+        return Path(self.folder or self.name) / name
+
     def read(self, stem: str, schema: type[T], *, optional: bool = False) -> T:
         """The file `stem`.json as `schema`, such as an attrs class or `dict`. An `optional` one may be missing."""
-        path = Path(self.folder or self.name) / f"{stem}.json"
+        path = self.file(f"{stem}.json")
         try:
             if self.folder is None:
                 return msgspec.convert(self.dims.get(stem, {}), schema)
@@ -87,6 +114,7 @@ class Checkpoint:
     def weights(self, subfolder: str = "", *, published_dtype: torch.dtype = torch.bfloat16) -> Weights:
         """The safetensors beside a config.json, or random stand-ins under `model.weights=random`.
 
+        The adapter is merged into them, unless they are a `subfolder`'s, which is where a codec is kept.
         The stand-ins have `published_dtype`, because the precision of the weights decides how many bytes are read.
         """
         if self.folder is None:
@@ -97,7 +125,10 @@ class Checkpoint:
             return RandomWeights(config, published_dtype)
         if self.is_codec and not any(folder.glob("model*.safetensors")):
             return PickledWeights(folder, config)
-        return FileWeights(folder, config)
+        weights = FileWeights(folder, config)
+        if self.adapter is None or subfolder:
+            return weights
+        return MergedWeights(weights, self.adapter, self.read("config", dict[str, Any]))
 
     def base_weights(self) -> FileWeights:
         """The checkpoint's own safetensors, without the adapter."""
@@ -111,23 +142,87 @@ def find_checkpoint(config: ModelConfig, *, with_weights: bool, is_codec: bool =
     dims = config.dims or {}
     if random and dims.get("of") == config.path:
         return Checkpoint(name=config.path, folder=None, dims=dims, random=True)
-    folder = _BUNDLED.get(config.path) or user_path(config.path)
-    if not config.path or not folder.is_dir():
-        if folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", config.path, re.ASCII):
-            example = "" if is_codec else " such as HuggingFaceTB/SmolLM2-135M-Instruct"
+    with_weights = with_weights and not random
+    adapter = None if config.adapter is None else find_adapter(config.adapter, with_weights=with_weights)
+    name = config.path
+    folder = _find_folder(name, config.revision, dims, with_weights=with_weights, is_codec=is_codec)
+    if (folder / hub.ADAPTER_CONFIG).exists():
+        if is_codec:
+            raise ConfigError(f"model.path '{name}' holds a PEFT adapter, and a codec takes none.")
+        if adapter:
             raise ConfigError(
-                f"model.path '{config.path}' is not a folder. Give the folder that holds config.json, "
-                f"or a hub id{example}."
+                f"model.path '{name}' holds a PEFT adapter, and model.adapter names one too. Only one can be merged: "
+                "give a model without an adapter as model.path."
             )
-        revision = config.revision or (dims.get("revision") if dims.get("of") == config.path else None)
-        with_weights = with_weights and not random
-        folder = hub.download(config.path, revision, with_weights=with_weights, may_be_pickled=is_codec)
-    if (folder / "adapter_config.json").exists():
+        adapter = Adapter(name, folder)
+        if not _holds_a_model(name):
+            name, folder = _find_base(adapter, dims, with_weights=with_weights)
+    return Checkpoint(name=name, folder=folder, dims={}, random=random, is_codec=is_codec, adapter=adapter)
+
+
+def find_adapter(name: str, *, with_weights: bool) -> Adapter:
+    """The adapter that `model.adapter` names."""
+    if not _is_folder(name) and not _is_hub_id(name):
         raise ConfigError(
-            f"'{config.path}' holds a PEFT adapter (adapter_config.json), which omnirun does not apply. Merge it with "
-            "peft's merge_and_unload and save the result, or remove the adapter's files to run the base model."
+            f"model.adapter '{name}' is not a folder. Give the folder that holds {hub.ADAPTER_CONFIG}, or a hub id."
         )
-    return Checkpoint(name=config.path, folder=folder, dims={}, random=random, is_codec=is_codec)
+    try:
+        folder = _find_folder(name, None, {}, with_weights=False)
+        if with_weights and (folder / hub.ADAPTER_CONFIG).exists():  # a whole model is not worth its download
+            folder = _find_folder(name, None, {}, with_weights=True)
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("model.path", "model.adapter")) from None
+    if not (folder / hub.ADAPTER_CONFIG).exists():
+        raise ConfigError(
+            f"model.adapter '{name}' has no {hub.ADAPTER_CONFIG}. Give the folder that PEFT saved the adapter in. "
+            "A whole model goes in model.path."
+        )
+    return Adapter(name, folder)
+
+
+def _find_base(adapter: Adapter, dims: dict[str, Any], *, with_weights: bool) -> tuple[str, Path]:
+    """The name and folder of the model that an adapter says it was trained on."""
+    name = adapter.config.base_model_name_or_path
+    advice = f"Give the base as model.path, with model.adapter={adapter.name}."
+    if not name:
+        raise ConfigError(f"the adapter '{adapter.name}' has no base_model_name_or_path. {advice}")
+    try:
+        folder = _find_folder(name, adapter.config.revision, dims, with_weights=with_weights)
+    except ConfigError as error:
+        cause = str(error).removeprefix("model.path ").partition(". ")[0]
+        raise ConfigError(f"the adapter '{adapter.name}' needs its base, but {cause}. {advice}") from None
+    if (folder / hub.ADAPTER_CONFIG).exists():
+        raise ConfigError(f"the base of the adapter '{adapter.name}', '{name}', holds an adapter too. {advice}")
+    return name, folder
+
+
+def _find_folder(
+    name: str, revision: str | None, dims: dict[str, Any], *, with_weights: bool, is_codec: bool = False
+) -> Path:
+    if _is_folder(name):
+        return _BUNDLED.get(name) or user_path(name)
+    if not _is_hub_id(name):
+        example = "" if is_codec else " such as HuggingFaceTB/SmolLM2-135M-Instruct"
+        raise ConfigError(
+            f"model.path '{name}' is not a folder. Give the folder that holds config.json, or a hub id{example}."
+        )
+    revision = revision or (dims.get("revision") if dims.get("of") == name else None)
+    return hub.download(name, revision, with_weights=with_weights, may_be_pickled=is_codec)
+
+
+def _is_folder(name: str) -> bool:
+    return name in _BUNDLED or (bool(name) and user_path(name).is_dir())
+
+
+def _is_hub_id(name: str) -> bool:
+    return not user_path(name).exists() and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII))
+
+
+def _holds_a_model(name: str) -> bool:
+    """Whether an adapter's local folder is its base too. A config.json is not enough: some trainers save a copy."""
+    folder = user_path(name)
+    patterns = [*hub.weight_patterns(folder), "pytorch_model*.bin"]
+    return (folder / "config.json").exists() and any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 def find_codec(config: ModelConfig, path: str, *, with_weights: bool) -> Checkpoint:
@@ -140,18 +235,22 @@ def find_codec(config: ModelConfig, path: str, *, with_weights: bool) -> Checkpo
 
 
 def fingerprint(config: ModelConfig) -> str | None:
-    """Changes when the checkpoint does, or the codec in `codec_path`."""
-    own = _fingerprint(find_checkpoint(config, with_weights=False))
+    """Changes when the checkpoint does, or its adapter, or the codec in `codec_path`."""
+    checkpoint = find_checkpoint(config, with_weights=False)
+    own = _fingerprint(checkpoint.name, checkpoint.folder)
+    if adapter := checkpoint.adapter:
+        own = f"{own} {_fingerprint(adapter.name, adapter.folder, hub.ADAPTER_WEIGHTS)}"
     if config.codec_path is None:
         return own
-    return f"{own} {_fingerprint(find_codec(config, config.codec_path, with_weights=False))}"
+    codec = find_codec(config, config.codec_path, with_weights=False)
+    return f"{own} {_fingerprint(codec.name, codec.folder, hub.PICKLED_WEIGHTS)}"
 
 
-def _fingerprint(checkpoint: Checkpoint) -> str | None:
+def _fingerprint(name: str, folder: Path | None, *other_weights: str) -> str | None:
     """A hub model is known by its commit, and a large file by its time."""
-    if (folder := checkpoint.folder) is None:
+    if folder is None:
         return None
-    if checkpoint.name not in _BUNDLED and not user_path(checkpoint.name).is_dir():
+    if not _is_folder(name):
         return folder.name
 
     def version(file: Path) -> object:
@@ -159,9 +258,7 @@ def _fingerprint(checkpoint: Checkpoint) -> str | None:
         large = stat.st_size > _MAX_HASHED_BYTES
         return (stat.st_size, stat.st_mtime_ns) if large else hashlib.sha256(file.read_bytes()).hexdigest()
 
-    patterns = [*_MODEL_FILES, *hub.weight_patterns(folder)]
-    if checkpoint.is_codec:
-        patterns.append(hub.PICKLED_WEIGHTS)
+    patterns = [*_MODEL_FILES, *hub.weight_patterns(folder), *other_weights]
     files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
     listing = [(str(file.relative_to(folder)), version(file)) for file in sorted(files)]
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
@@ -169,11 +266,14 @@ def _fingerprint(checkpoint: Checkpoint) -> str | None:
 
 def content_digest(config: ModelConfig) -> str:
     """A hash that is the same for every copy of a checkpoint's weights and configs, on any machine."""
-    folder = find_checkpoint(config, with_weights=True).folder
+    checkpoint = find_checkpoint(config, with_weights=True)
+    folder = checkpoint.folder
     patterns = ["config.json", "*/config.json"]
     if folder and config.weights != "random":
         patterns += hub.weight_patterns(folder)
     files = sorted(file for pattern in patterns for file in folder.glob(pattern)) if folder else []
+    if checkpoint.adapter and not checkpoint.random:
+        files += [checkpoint.adapter.folder / hub.ADAPTER_CONFIG, checkpoint.adapter.weights_file()]
     listing: list[object] = [config.weights, [*map(_file_digest, files)] if folder else config.dims]
     if config.loader:
         listing.append(sorted(config.loader.items()))

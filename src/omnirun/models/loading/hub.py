@@ -13,10 +13,12 @@ _PROBE_TIMEOUT_S = 10
 
 _WEIGHT_FILES = ["model*.safetensors", "speech_tokenizer/model*.safetensors"]
 PICKLED_WEIGHTS = "pytorch_model.bin"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # These are exact names, not patterns: offline, a cache that lacks any file that was asked for counts as incomplete.
 _SMALL_FILES = [
     "config.json",
-    "adapter_config.json",
+    ADAPTER_CONFIG,
     "generation_config.json",
     "preprocessor_config.json",
     "omnirun.json",
@@ -91,7 +93,9 @@ def _download(repository: str, revision: str | None, with_weights: bool, may_be_
     commit = folder.name
     if not (folder / "tokenizer.json").exists():
         fetch(_OLDER_TOKENIZER_FILES, commit)
-    if with_weights:
+    if with_weights and (folder / ADAPTER_CONFIG).exists():  # as in transformers, its base is the one that it names
+        fetch([ADAPTER_WEIGHTS], commit)
+    elif with_weights:
         name = named_weights(folder)
         patterns = weight_patterns(folder)
         fetch(([name] if name else _INDEX_FILES) + patterns, commit)

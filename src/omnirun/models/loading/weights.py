@@ -70,7 +70,14 @@ class FileWeights:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The name and shape of every tensor that is left to take."""
-        return {name: tuple(self._read(path, name).shape) for name, path in self._remaining.items()}
+        shapes: dict[str, tuple[int, ...]] = {}
+        for path in set(self._remaining.values()):
+            shapes |= self._shapes(path)
+        return {name: shapes[name] for name in self._remaining}
+
+    def peek(self, name: str) -> Tensor:
+        """A tensor that is left to take, without taking it."""
+        return self._read(self._remaining[name], name)
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._remaining:
@@ -101,6 +108,10 @@ class FileWeights:
         with safe_open(path, "pt") as file:
             return list(file.keys())
 
+    def _shapes(self, path: Path) -> dict[str, tuple[int, ...]]:
+        with safe_open(path, "pt") as file:
+            return {name: tuple(file.get_slice(name).get_shape()) for name in self._names(path)}
+
     def _read(self, path: Path, name: str) -> Tensor:
         # The file is mapped anew for each tensor, so that its memory is freed as soon as the tensor is converted.
         with safe_open(path, "pt") as file:
@@ -120,6 +131,9 @@ class PickledWeights(FileWeights):
         except Exception as error:  # a damaged pickle can raise anything
             raise ConfigError(why_unreadable(path, error)) from None
         return self._tensors
+
+    def _shapes(self, path: Path) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
 
     def _read(self, path: Path, name: str) -> Tensor:
         return self._tensors[name]

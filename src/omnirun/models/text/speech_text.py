@@ -28,7 +28,7 @@ class PlainTokenizer:
     def __init__(self, checkpoint: Checkpoint, *, reads_tags: bool = False) -> None:
         self.special_ids: dict[str, int] = {}
         self._tokenizer = None
-        folder = checkpoint.folder
+        folder = checkpoint.tokenizer_folder
         if folder is None:
             return
         if not (folder / "tokenizer.json").exists():

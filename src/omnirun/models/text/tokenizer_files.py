@@ -53,7 +53,7 @@ def read_tokenizer(checkpoint: Checkpoint, folder: Path) -> TokenizerFiles:
     config = checkpoint.read("tokenizer_config", _Config, optional=True)
     special_tokens = _special_tokens(checkpoint)
     tokenizer = load_tokenizer(folder)
-    template = _template_source(checkpoint, folder, config)
+    template = _template_source(checkpoint, config)
     tokenizer.no_truncation()  # a fine-tune's tokenizer is often saved with the settings of its training
     tokenizer.no_padding()
     # Some checkpoints list their newest tokens only in the config.
@@ -116,8 +116,8 @@ def _special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
     return tokens
 
 
-def _template_source(checkpoint: Checkpoint, folder: Path, config: _Config) -> str | None:
-    path = folder / "chat_template.jinja"
+def _template_source(checkpoint: Checkpoint, config: _Config) -> str | None:
+    path = checkpoint.file("chat_template.jinja")
     if path.exists():
         try:
             return path.read_text(encoding="utf-8-sig")

@@ -53,7 +53,7 @@ def load_vocabulary(checkpoint: Checkpoint, size: int, eos_token_ids: frozenset[
 
     A preset with random weights has no folder, and gets a vocabulary of bytes.
     """
-    folder = checkpoint.folder
+    folder = checkpoint.tokenizer_folder
     if folder is None:
         return Vocabulary(
             encode=encode_bytes,

@@ -42,7 +42,7 @@ class SpeechTokenizer:
         self._bpe: Tokenizer | None = None
         self._controls = {"<|im_start|>": 256, "<|im_end|>": 257, "assistant": 258}
         self._missing = False
-        folder = checkpoint.folder
+        folder = checkpoint.tokenizer_folder
         if folder is None:
             return
         if optional and not any((folder / name).exists() for name in ("vocab.json", "tokenizer.json")):
