@@ -23,6 +23,7 @@ class Work:
     requests: int
     input_tokens: int
     output_tokens: int
+    shortest_input: int | None = None  # with it, the lengths are spread evenly from this up to `input_tokens`
 
     def as_speech(self, seconds: float) -> str:
         """The usual figure for doing this work in `seconds`, if its outputs are frames."""

@@ -15,7 +15,9 @@ def main(module: str, settings: str) -> None:
     print("ready", file=replies)
     rng = random.Random(0)  # each round has new prompts, so that none is found in a prefix cache
     for work in map(json.loads, sys.stdin):
-        prompts = [rng.choices(range(256), k=work["input_tokens"]) for _ in range(work["requests"])]
+        longest = work["input_tokens"]
+        lengths = rng.choices(range(work["shortest_input"] or longest, longest + 1), k=work["requests"])
+        prompts = [rng.choices(range(256), k=length) for length in lengths]
         started = time.perf_counter()
         made = generate(prompts, work["output_tokens"])
         seconds = time.perf_counter() - started

@@ -14,7 +14,8 @@ def _fail(record: logging.LogRecord) -> bool:
     raise RuntimeError(record.getMessage())
 
 
-def load(runner: str, overrides: list[str], source: str | None = None) -> Generate:
+def load(runner: str, overrides: list[str], source: str | None = None, fields: dict | None = None) -> Generate:
+    """`fields` go into every request."""
     if source and not Path(omnirun.__file__).resolve().is_relative_to(Path(source).resolve()):
         raise RuntimeError(f"omnirun was imported from {omnirun.__file__}, not from {source}")
     engine = omnirun.load(runner, *overrides)
@@ -23,7 +24,7 @@ def load(runner: str, overrides: list[str], source: str | None = None) -> Genera
 
     def generate(prompts: list[list[int]], count: int) -> list[int]:
         results = engine.generate(
-            omnirun.Request(token_ids=prompt, max_tokens=count, ignore_eos=True, seed=seed)
+            omnirun.Request(token_ids=prompt, max_tokens=count, ignore_eos=True, seed=seed, **fields or {})
             for seed, prompt in enumerate(prompts)
         )
         return [len(r.token_ids) if r.audio is None else len(r.audio) // 1920 for r in results]

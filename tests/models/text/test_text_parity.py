@@ -8,6 +8,7 @@ import transformers
 
 from omnirun import Request
 from tests.helpers.support import HAS_GPU, SMOLLM2, build, download, in_mode, load
+from tests.helpers.text_reference import greedy_reference
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -46,14 +47,6 @@ MATRIX = [
 ]
 
 
-@torch.no_grad()
-def expected(model, prompt, count):
-    """Greedy tokens, and every layer's hidden states for the positions fed."""
-    ids = torch.tensor([prompt])
-    ids = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
-    return ids[0, len(prompt) :].tolist(), [x[0] for x in model(ids[:, :-1], output_hidden_states=True).hidden_states]
-
-
 @pytest.mark.parametrize(("variant", "mode"), MATRIX)
 def test_tiny_checkpoints(make_text_model, variant, mode):
     family, changes = VARIANTS[variant]
@@ -62,11 +55,11 @@ def test_tiny_checkpoints(make_text_model, variant, mode):
     assembly = build("ar", folder, "scheduler.max_step_tokens=29", "scheduler.max_batch=4", mode=mode)
     rng = random.Random(0)
     prompts = [rng.choices(range(3, 300), k=length) for length in (1, 2, 15, 16, 17, 70, 33)]
-    references = [expected(model, prompt, 20) for prompt in prompts]
+    references = [greedy_reference(model, prompt, 20) for prompt in prompts]
 
     layers = {"hidden.0": 0, "hidden.1": 1, "hidden": -1}
     requests = [Request(token_ids=prompt, max_tokens=20, export=list(layers)) for prompt in prompts]
-    for result, (tokens, states) in zip(assembly.engine.generate(requests), references, strict=True):
+    for result, (tokens, states, _) in zip(assembly.engine.generate(requests), references, strict=True):
         assert result.token_ids == tokens
         for name, layer in layers.items():
             torch.testing.assert_close(result.tensors[name], states[layer], atol=1e-4, rtol=0)
@@ -84,7 +77,7 @@ def smollm2():
         chat = tokenizer.apply_chat_template(
             [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
         )
-        tokens, states = expected(model, tokenizer.encode(chat, add_special_tokens=False), 24)
+        tokens, states, _ = greedy_reference(model, tokenizer.encode(chat, add_special_tokens=False), 24)
         cases.append((text, tokens, tokenizer.decode(tokens, skip_special_tokens=True), states[-1]))
     return folder, cases
 
