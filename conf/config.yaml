@@ -52,8 +52,10 @@ server:
   max_queue: 256
   max_body_mb: 16
   max_text: 4096
+  max_export_mb: 256
   idle_timeout_s: 30
   drain_timeout_s: 30
+  split_reasoning: false
 
 text: null
 input: null
@@ -75,6 +77,7 @@ request:
   continue_final_message: null
   tools: null
   tool_choice: null
+  parallel_tool_calls: null
   max_tokens: null
   min_tokens: null
   stop: null

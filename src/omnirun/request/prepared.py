@@ -12,6 +12,7 @@ from torch import Tensor
 
 from omnirun.request.payload import digest, raw_bytes
 from omnirun.request.request import ExportPositions
+from omnirun.request.tools import ToolUse
 
 ABSENT = -1  # in an input row, a channel that holds no id
 MAX_BAD_PHRASES = 512  # a phrase is a bad word of more than one token
@@ -52,6 +53,7 @@ class Prompt:
     rows: InputRows = attrs.field(repr=False)  # [at least length, channels]
     length: int
     max_tokens: int  # the output limit for a request that sets none
+    may_fill_room: bool = False  # such a request may go past that limit, as far as there is room
     # Embeddings [rows, width] that replace those of some rows, each with its first position.
     embeds: tuple[tuple[int, Tensor], ...] = attrs.field(default=(), repr=False)
     embeds_key: bytes = attrs.field(default=b"", repr=False)  # a cache key for them that float rounding cannot change
@@ -61,6 +63,7 @@ class Prompt:
     num_ready_rows: int = sys.maxsize  # a talker must wait for more text before it feeds any later row
     continues: bool = False  # these rows are to follow a text model's earlier ones
     is_chat: bool = False  # the output is an answer, and not more of the prompt's own text
+    opens_reasoning: bool = False  # it ends inside a <think> block
     warning: str | None = None  # logged when the request is accepted
 
     def embeds_within(self, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
@@ -108,6 +111,7 @@ class SamplingParams:
     allowed_token_ids: list[int] | None = attrs.field(repr=False)
     bad_phrases: list[list[int]] = attrs.field(repr=False)
     grammar: str | None = attrs.field(repr=False)  # in llguidance's form
+    tools: ToolUse | None = None
     # The same lists as arrays. They are made with the request, since a long list is too slow to convert within a step.
     stop_ids: TokenIds = attrs.field(init=False, repr=False, eq=False)
     allowed_ids: TokenIds = attrs.field(init=False, repr=False, eq=False)
@@ -191,6 +195,11 @@ class PreparedRequest:
     def first_read(self) -> int:
         """The first position whose hidden states are still needed, for an export or to score the prompt."""
         return self.first_export if self.sampling.prompt_logprobs is None else self.num_fed_before
+
+    @property
+    def starts_in_reasoning(self) -> bool:
+        """Whether the output is reasoning until its first </think>. A grammar leaves no room for any."""
+        return self.prompt.opens_reasoning and not self.sampling.grammar
 
     @property
     def steering_key(self) -> bytes:

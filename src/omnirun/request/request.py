@@ -25,6 +25,7 @@ PROMPT_FIELDS = ("text", "text_file", "messages", "token_ids", "prompt_embeds")
 CLONING_FIELDS = ("ref_audio", "ref_text", "clone", "speaker_embedding")
 VOICE_FIELDS = ("voice", "ref_audio", "speaker_embedding")
 TALKER_FIELDS = ("mtp", "voice", "language", "instructions", "text_layout", "split", "audio_format", *CLONING_FIELDS)
+CHAT_FIELDS = ("chat_template_kwargs", "continue_final_message", "tools", "tool_choice", "parallel_tool_calls")
 _FILE_FIELDS = ("text_file", "ref_audio", "audio")
 # These fields are checked by the code that reads them, and not against their annotations.
 _PAYLOAD_FIELDS = (
@@ -73,6 +74,7 @@ class Request:
     continue_final_message: bool | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
 
     max_tokens: Count | None = None
     min_tokens: Count | None = None
@@ -222,7 +224,7 @@ def with_files(fields: dict[str, Any], change: Callable[[str], str]) -> dict[str
 
 
 def with_defaults(request: Request, defaults: Request) -> Request:
-    """Fills the request's unset fields from `defaults`. The settings in `mtp` and `talker` are merged one by one."""
+    """Fills the request's unset fields from `defaults`. Those that hold settings are merged key by key."""
     mtp = {**(defaults.mtp or {}), **(request.mtp or {})}
     inherited = given_fields(defaults)
     given = given_fields(request)
@@ -234,6 +236,8 @@ def with_defaults(request: Request, defaults: Request) -> Request:
         inherited |= dict.fromkeys(VOICE_FIELDS)
         if defaults.ref_audio is not None:
             inherited["ref_text"] = None
+    if request.chat_template_kwargs and defaults.chat_template_kwargs:
+        given["chat_template_kwargs"] = defaults.chat_template_kwargs | request.chat_template_kwargs
     if request.talker and defaults.talker:
         talker = with_defaults(Request(**request.talker), Request(**defaults.talker))
         given["talker"] = given_fields(talker)

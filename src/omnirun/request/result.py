@@ -25,6 +25,19 @@ class TokenLogprob(TypedDict):
     rank: int  # how many tokens are at least as likely
 
 
+class FunctionCall(TypedDict):
+    name: str
+    arguments: str  # a JSON object
+
+
+class ToolCall(TypedDict):
+    """A call of one of the request's tools, in OpenAI's shape."""
+
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
 class CappedSegment(TypedDict):
     """A segment of a long text that reached its length limit without ending by itself."""
 
@@ -41,6 +54,7 @@ class Result:
     index: int = 0  # the request's position in its call or file
     seed: int | None = None  # the one used, drawn at random if the request gave none
     text: str | None = None  # from a text model that has a tokenizer
+    tool_calls: list[ToolCall] | None = None  # `text` leaves them out, and a stream has each whole in one chunk
     token_ids: list[int] = attrs.Factory(list)  # with the stop token, if one came; a talker's are codebook zero
     logprobs: list[list[TokenLogprob]] | None = None  # for each token: itself, then the most likely ones
     # The same for each token of the prompt, and None for the first. A stream has them in its first chunk.
@@ -69,7 +83,8 @@ class Result:
 def pack(result: Result) -> bytes:
     """The result as a safetensors file. The other fields are JSON in a tensor, since logprobs can outgrow a header."""
     fields = attrs.asdict(result, recurse=False)
-    for name in "error_kind", "prompt_logprobs":  # stored segments never have these, and their format lacks the keys
+    # Stored segments never have these fields, and their format lacks the keys.
+    for name in "error_kind", "prompt_logprobs", "tool_calls":
         if fields[name] is None:
             del fields[name]
     tensors = dict(fields.pop("tensors"))
@@ -95,6 +110,7 @@ def join(chunks: Sequence[Result]) -> Result:
     return attrs.evolve(
         chunks[-1],
         text="".join(texts) if texts else None,
+        tool_calls=[call for chunk in chunks for call in chunk.tool_calls or ()] or None,
         token_ids=[token_id for chunk in chunks for token_id in chunk.token_ids],
         logprobs=[best for chunk in chunks for best in chunk.logprobs or ()] or None,
         prompt_logprobs=[best for chunk in chunks for best in chunk.prompt_logprobs or ()] or None,

@@ -19,8 +19,10 @@ class ServerConfig:
     max_queue: Count = 256  # how many requests and sockets are admitted on top of scheduler.max_batch
     max_body_mb: Positive = 16
     max_text: Positive = 4096  # the most characters to speak in one request or utterance
+    max_export_mb: Positive = 256  # of one response's tensors
     idle_timeout_s: Seconds = 30.0
     drain_timeout_s: Seconds = 30.0
+    split_reasoning: bool = False  # send a chat's <think> text as reasoning_content
 
 
 def url_of(host: str, port: int) -> str:

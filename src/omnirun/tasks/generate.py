@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import heapq
+import json
 import logging
 import sys
 import time
@@ -255,6 +256,8 @@ def _by_priority(items: Iterable[Item], default: int, window: int) -> Iterator[I
 def _show(result: Result) -> None:
     if result.token_ids and (result.audio is None or result.text is not None):
         print(result.token_ids if result.text is None else result.text)
+        for call in result.tool_calls or ():
+            print(json.dumps(call, ensure_ascii=False))
         sys.stdout.flush()
     if result.finish_reason == "length" and result.token_ids:
         logger.info("The output stopped at its length limit: request.max_tokens, or model.max_len.")

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import secrets
+import sys
 from collections.abc import Iterator
 
 import attrs
@@ -18,8 +19,8 @@ from omnirun.errors import ConfigError, RequestError
 from omnirun.models.api import NO_HEAD, Model, Prompter
 from omnirun.request.paragraphs import paragraphs
 from omnirun.request.payload import digest, flatten_information, to_tensor
-from omnirun.request.prepared import ABSENT, Export, InputRows, PreparedRequest, Prompt
-from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated, with_defaults
+from omnirun.request.prepared import ABSENT, Export, InputRows, PreparedRequest, Prompt, SamplingParams
+from omnirun.request.request import CHAT_FIELDS, PROMPT_FIELDS, Request, given_fields, validated, with_defaults
 from omnirun.request.segments import LONGEST_UNSPLIT, Segment, split, spoken_length
 from omnirun.request.text_file import MAX_CHARACTERS, read_text_file, spoken_text
 from omnirun.request.voices import VoiceFolder
@@ -31,6 +32,10 @@ _MAX_LOGPROBS = 4_000_000  # about a gigabyte of Python objects
 _VOICE_MAY_DRIFT = (
     "this text is read in segments, and the voice may change between them. To keep one voice, clone a sample of it "
     "with a model that can, such as a Base checkpoint."
+)
+_NO_CALL_FORMAT = (
+    "this model's chat template has no tools, or none in Qwen's or Llama 3's format. It answers in text, unless "
+    "tool_choice requires a call."
 )
 
 
@@ -47,6 +52,14 @@ def refusing() -> Iterator[None]:
             f"the request holds a value that cannot be read ({type(error).__name__}: {reason}). "
             "Give plain lists, mappings and dense tensors."
         ) from error
+
+
+def default_limit(prompt: Prompt, sampling: SamplingParams) -> int:
+    """The output limit of a request that sets none, before it is cut to the room that there is."""
+    limit = max(prompt.max_tokens, sampling.min_tokens)
+    if not prompt.may_fill_room:
+        return limit
+    return max(limit, _MAX_LOGPROBS // sampling.logprobs) if sampling.logprobs else sys.maxsize
 
 
 @attrs.frozen(kw_only=True)
@@ -71,6 +84,7 @@ class InputProcessor:
         self.model = model
         self.settings = settings
         self.max_len = min(model.max_len, settings.cache_positions + 1)  # the last token needs no place in the cache
+        self._template = model.vocabulary.render_chat if model.vocabulary else None
         self._keys = itertools.count()
         self._warned: set[str] = set()
         try:
@@ -175,14 +189,14 @@ class InputProcessor:
 
     def build(self, request: Request, prompt: Prompt, key: int, request_id: str) -> PreparedRequest:
         """Join a prompt with the request's settings, and check that they fit the model and the cache."""
-        wanted = max(prompt.max_tokens, request.min_tokens or 0) if request.max_tokens is None else request.max_tokens
+        sampling = sampling_params(request, self.model)
+        wanted = default_limit(prompt, sampling) if request.max_tokens is None else request.max_tokens
         max_tokens = self._fit(prompt, wanted)
         if request.max_tokens is not None and max_tokens < min(wanted, self.model.max_len - prompt.length):
             raise RequestError(
                 f"the request could never fit the KV cache: it may need {prompt.length + wanted - 1} positions, and "
                 f"the cache has {self.settings.cache_positions}. Lower max_tokens, or raise cache.num_blocks."
             )
-        sampling = sampling_params(request, self.model)
         if (sampling.logprobs or 0) * max_tokens > _MAX_LOGPROBS:
             raise RequestError(f"logprobs times max_tokens may be at most {_MAX_LOGPROBS:,}. Lower either.")
         if (sampling.prompt_logprobs or 0) * prompt.length > _MAX_LOGPROBS:
@@ -229,6 +243,10 @@ class InputProcessor:
         """Log what the request asks for and will not get."""
         request = resolved.fields
         ignored = dict.fromkeys(self.model.prompter.ignored_fields, "")  # each with the end of its message
+        if self.model.speech:
+            ignored |= dict.fromkeys(CHAT_FIELDS, "")
+        elif request.tools and not (self._template and self._template.call_format):
+            self._warn_once(_NO_CALL_FORMAT)
         if request.temperature is None and prepared.sampling.draw.temperature == 0:
             ignored |= dict.fromkeys(("top_k", "top_p", "min_p"), " while it is greedy. Set a temperature.")
         for name in sorted(ignored.keys() & given_fields(request).keys()):
@@ -270,6 +288,10 @@ class InputProcessor:
     def _refuse_huge(self, request: Request) -> None:
         """Refuse a text that is far too long without tokenizing all of it. `_fit` makes the exact check later."""
         text = request.text or "\n".join(str(x) for message in request.messages or () for x in message.values())
+        if self._template and request.chat_template_kwargs:
+            text += str(request.chat_template_kwargs)
+        if self._template and self._template.reads_tools and request.tools and request.tool_choice != "none":
+            text += str(request.tools)
         if self.model.speech:
             tokenize = self.model.speech.tokenize
         elif self.model.vocabulary:

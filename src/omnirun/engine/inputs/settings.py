@@ -8,6 +8,7 @@ from omnirun.errors import RequestError
 from omnirun.models.api import Model
 from omnirun.request.prepared import MAX_BAD_PHRASES, MAX_PHRASE_TOKENS, DrawSettings, SamplingParams
 from omnirun.request.request import Request, given_fields
+from omnirun.request.tools import ToolUse, tool_use
 
 
 def sampling_params(request: Request, model: Model) -> SamplingParams:
@@ -29,6 +30,7 @@ def sampling_params(request: Request, model: Model) -> SamplingParams:
     if stop and model.vocabulary is None:
         raise RequestError("stop needs a tokenizer, and this checkpoint has none. Use stop_token_ids.")
 
+    tools = None if model.speech else _tools(request, model)
     banned = {word[0] for word in words if len(word) == 1}
     if request.ignore_eos and model.speech:  # a talker's EOS is not audio, so it cannot be passed over
         banned |= model.eos_token_ids
@@ -52,7 +54,8 @@ def sampling_params(request: Request, model: Model) -> SamplingParams:
         logit_bias={**(request.logit_bias or {}), **dict.fromkeys(banned, -math.inf)},
         allowed_token_ids=request.allowed_token_ids,
         bad_phrases=[word for word in words if len(word) > 1],
-        grammar=None if model.speech else _grammar(request, model),
+        grammar=None if model.speech else _grammar(request, model, tools),
+        tools=tools,
     )
 
 
@@ -87,11 +90,18 @@ def _bad_words(request: Request, model: Model) -> list[list[int]]:
     return words
 
 
-def _grammar(request: Request, model: Model) -> str | None:
-    if request.json_schema is None and request.regex is None:
+def _tools(request: Request, model: Model) -> ToolUse | None:
+    if request.tools is None and request.tool_choice is None:
+        return None
+    template = model.vocabulary.render_chat if model.vocabulary else None
+    return tool_use(request, template.call_format if template else None)
+
+
+def _grammar(request: Request, model: Model, tools: ToolUse | None) -> str | None:
+    if request.json_schema is None and request.regex is None and not (tools and tools.required):
         return None
     if request.json_schema is not None and request.regex is not None:
         raise RequestError("json_schema and regex each give a grammar. Keep one.")
     if model.vocabulary is None:
         raise RequestError("a grammar needs a tokenizer, and this checkpoint has none. Add its tokenizer files.")
-    return model.vocabulary.grammars.compile(request.json_schema, request.regex)
+    return model.vocabulary.grammars.compile(request.json_schema, request.regex, tools)

@@ -14,7 +14,7 @@ from omnirun.request.request import PROMPT_FIELDS, TALKER_FIELDS, Request, given
 # Each of these is a set of fields, as the changes that clear them.
 _FIXED = dict.fromkeys({"id", "priority", "export", "export_positions", "steer", "talker", *TALKER_FIELDS})
 _FIXED_IN_A_TALKER = {name: None for name in _FIXED if name != "mtp"}
-_PER_PIECE = dict.fromkeys((*PROMPT_FIELDS, "audio", "additional_information"))
+_PER_PIECE = dict.fromkeys((*PROMPT_FIELDS, "audio", "additional_information", "continue_final_message"))
 
 
 class StreamingInput:
@@ -83,6 +83,8 @@ class StreamingInput:
         fixed = _FIXED_IN_A_TALKER if self._processor.model.speech else _FIXED
         if piece.text_file is not None:
             raise RequestError("an open request cannot take text_file. Feed its text, or use stream.")
+        if self._started and piece.tools not in (None, self._settings.tools or []):
+            raise RequestError("tools cannot change after the first turn, whose prompt shows them. Set tool_choice.")
         for name, value in given_fields(piece).items():
             original = self._opened_with.get(name)
             if name in fixed and value is not original and value != original:

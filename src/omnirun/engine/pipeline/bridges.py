@@ -1,13 +1,16 @@
 """From a thinker's output to what its talker reads. A bridge serves one answer."""
 
+import re
 import sys
 from typing import NamedTuple, Protocol
 
+import attrs
 import numpy as np
 from torch import Tensor
 
 from omnirun.engine.pipeline.processor import RELAYED, ThinkerInputProcessor
 from omnirun.models.api import Conversation, ThinkerLink
+from omnirun.models.text.vocabulary import Vocabulary
 from omnirun.request.prepared import ABSENT, Feature, PreparedRequest, Prompt
 from omnirun.request.request import Request
 from omnirun.request.result import Result
@@ -17,6 +20,7 @@ from omnirun.request.speakable import Unmarked, Utterances
 # The share of a talker's positions that an utterance's limit may take. An utterance can run to one and a half times
 # its limit, and a byte of text takes about a frame.
 _USABLE = 0.6
+_BROKEN_CALL = re.compile(r'<tool_call>.*?(?:</tool_call>|\Z)|\{\s*"name"\s*:.*', re.DOTALL)
 
 
 class Payload(NamedTuple):
@@ -85,6 +89,34 @@ class StateBridge:
         self._unfed = self._unfed[-1:]
         self._started |= bool(fed)
         return [Payload("", fed, self._conversation, last)] if fed or (last and self._started) else []
+
+
+class WithoutCalls:
+    """Keeps an answer's tool calls from another bridge. A chunk's text lacks the whole ones, but its tokens do not."""
+
+    def __init__(self, bridge: Bridge, vocabulary: Vocabulary) -> None:
+        self._bridge = bridge
+        self._vocabulary = vocabulary
+        self._held: list[int] = []  # the tokens that may yet turn out to be part of a call
+        self._text = ""  # what has been seen of their text
+
+    def __call__(self, chunk: Result, *, last: bool) -> list[Payload]:
+        text = chunk.text or ""
+        if last:  # a call that could not be read comes as text, and always in the last chunk
+            text = _BROKEN_CALL.sub("", text)
+        self._held += chunk.token_ids
+        self._text += text
+        if (text or last) and self._vocabulary.decode(self._held) == self._text:
+            token_ids = self._held
+        elif chunk.tool_calls or last:
+            token_ids = self._vocabulary.encode_plain(self._text)
+            if last:  # it stands for the answer's last token, which is never read
+                token_ids.append(0)
+        else:
+            return self._bridge(attrs.evolve(chunk, text=text, token_ids=[]), last=False)
+        self._held = []
+        self._text = ""
+        return self._bridge(attrs.evolve(chunk, text=text, token_ids=token_ids), last=last)
 
 
 def _conversation(link: ThinkerLink, prompt: Prompt, heard: dict[int, Tensor]) -> tuple[Conversation, list[int]]:

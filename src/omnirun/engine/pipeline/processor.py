@@ -2,7 +2,7 @@
 
 import attrs
 
-from omnirun.engine.inputs.processor import InputProcessor, refusing
+from omnirun.engine.inputs.processor import InputProcessor, default_limit, refusing
 from omnirun.engine.inputs.resolved import ResolvedRequest
 from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.errors import ConfigError, RequestError
@@ -58,6 +58,10 @@ class ThinkerInputProcessor(InputProcessor):
         talker = self._talker.resolve(attrs.evolve(fields, export=exports))
         # Opening a request that is never submitted checks the talker's settings before the thinker starts.
         StreamingInput(self._talker, talker.fields, request_id, prompter=talker.prompter)
+        # A talker refuses an utterance that outgrows it, so an answer that cannot be cut keeps the usual limit.
+        if (self.link or talker.fields.split == "none") and self.with_model_defaults(request).max_tokens is None:
+            limit = default_limit(attrs.evolve(prepared.prompt, may_fill_room=False), prepared.sampling)
+            prepared = attrs.evolve(prepared, max_tokens=min(prepared.max_tokens, limit))
         return SpokenRequest(**attrs.asdict(prepared, recurse=False), talker=talker)
 
     def build(self, request: Request, prompt: Prompt, key: int, request_id: str) -> PreparedRequest:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import attrs
 import numpy as np
@@ -11,7 +12,7 @@ from omnirun.engine.frontend.narration import derived_seed
 from omnirun.engine.inputs.resolved import ResolvedRequest
 from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.engine.inputs.voice_keeper import VoiceKeeper
-from omnirun.engine.pipeline.bridges import Bridge, Payload, StateBridge, TextBridge
+from omnirun.engine.pipeline.bridges import Bridge, Payload, StateBridge, TextBridge, WithoutCalls
 from omnirun.engine.pipeline.processor import RELAYED, TALKER_EXPORTS, SpokenRequest, ThinkerInputProcessor
 from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.protocols import ABORT, Stop, Submission
@@ -22,6 +23,8 @@ from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
 from omnirun.request.result import Result, join
 from omnirun.scheduler.status import RequestStatus
+
+_ENDING_FIELDS = "segment_end", "finish_reason", "error", "error_kind", "first_output_ms", "total_ms"
 
 
 @attrs.frozen
@@ -167,7 +170,11 @@ class Relay:
             return
         last = bool(stop or chunk.segment_end)
         if self._talker_request:
-            self._bridge = self._bridge or self._new_bridge(request, self._talker_request)
+            if self._bridge is None:
+                self._bridge = self._new_bridge(request, self._talker_request)
+                vocabulary = self._stages.input_processor.model.vocabulary
+                if request.sampling.tools and vocabulary:
+                    self._bridge = WithoutCalls(self._bridge, vocabulary)
             payloads = self._bridge(chunk, last=last)
             self._payloads += payloads
             self._payloads_size += sum(len(payload.text) + len(payload.token_ids) for payload in payloads)
@@ -235,10 +242,10 @@ class Relay:
         tensors = {name: x for name, x in chunk.tensors.items() if name != RELAYED}
         if chunk.token_ids and not self._talker_request:
             self._stopwatch.note_output()
-        if chunk.token_ids or chunk.text or tensors:
-            self._deliver(
-                Result(id=self.id, text=chunk.text, token_ids=chunk.token_ids, logprobs=chunk.logprobs, tensors=tensors)
-            )
+        if chunk.token_ids or chunk.text or chunk.tool_calls or chunk.prompt_logprobs or tensors:
+            # How and when the turn ends is the relay's to say, once the answer has been spoken.
+            ending: dict[str, Any] = dict.fromkeys(_ENDING_FIELDS)
+            self._deliver(attrs.evolve(chunk, tensors=tensors, **ending))
 
     def _deliver_speech(self, chunk: Result) -> None:
         if self._voice_keeper:

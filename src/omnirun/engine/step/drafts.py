@@ -8,10 +8,11 @@ from omnirun.scheduler.sequence import Sequence
 
 
 def can_draft(request: PreparedRequest) -> bool:
-    # A grammar's mask is known for only one token at a time. And the host finds a stop string only after the step has
-    # exported the drafts' positions, which would then be too many.
+    # A grammar's mask is known for only one token at a time. And the host finds a stop string, or the end of an
+    # answer's only call, after the step has exported the drafts' positions, which would then be too many.
     sampling = request.sampling
-    return not sampling.grammar and not (sampling.stop and request.export.by_position)
+    stops_by_text = sampling.stop or (sampling.tools and not sampling.tools.parallel)
+    return not sampling.grammar and not (stops_by_text and request.export.by_position)
 
 
 def propose(drafter: Drafter, sequence: Sequence, vocab_size: int, limit: int) -> list[int]:

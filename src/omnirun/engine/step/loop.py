@@ -248,7 +248,7 @@ class StepLoop:
         while state.updates and isinstance(request := state.updates[0], PreparedRequest):
             state.updates.popleft()
             if request.prompt.continues:
-                request = self.input_processor.splice(state.request, sequence.rows[: sequence.num_kept], request)
+                request = self.input_processor.splice(state.request, state.kept_rows, request)
             if request.max_positions > sequence.num_kept:
                 return request
         return None

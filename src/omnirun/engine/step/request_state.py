@@ -4,6 +4,7 @@ from collections import deque
 
 import attrs
 
+from omnirun.engine.step.call_reader import CallReader
 from omnirun.engine.step.detokenizer import Detokenizer, prompt_context
 from omnirun.engine.step.output_buffer import OutputBuffer
 from omnirun.engine.step.protocols import Stop, Submission
@@ -11,7 +12,8 @@ from omnirun.engine.step.stopwatch import Stopwatch
 from omnirun.errors import Failure
 from omnirun.models.api import Model
 from omnirun.models.text.grammar import Matcher
-from omnirun.request.prepared import PreparedRequest
+from omnirun.models.text.vocabulary import Vocabulary
+from omnirun.request.prepared import InputRows, PreparedRequest
 from omnirun.request.result import FinishReason, Samples
 from omnirun.runner.output import ModelRunnerOutput
 from omnirun.runner.user_code import blame
@@ -65,6 +67,12 @@ class RequestState:
         latest = next((x for x in reversed(self.updates) if isinstance(x, PreparedRequest)), self.request)
         return max(len(latest.prompt.rows) - latest.prompt.length - self.num_output_tokens, 0)
 
+    @property
+    def kept_rows(self) -> InputRows:
+        """What a text model's next turn follows. An answer's last token is left out, unless it completes a call."""
+        sequence = self.sequence
+        return sequence.rows[: sequence.num_tokens if self._ends_with_call else sequence.num_kept]
+
     def queue_update(self, request: PreparedRequest) -> None:
         previous = self.updates[-1] if self.updates else None
         if isinstance(previous, PreparedRequest) and _only_extends(request, previous):
@@ -79,6 +87,8 @@ class RequestState:
         if not self._model.speech:
             self.num_output_tokens = 0
         self._detokenizer: Detokenizer | None = None  # made with the first token, so that adding many is quick
+        self._call_reader = CallReader(request, request.sampling.tools) if request.sampling.tools else None
+        self._ends_with_call = False
         self.matcher: Matcher | None = None
         if vocabulary and request.sampling.grammar and request.max_tokens:
             self.matcher = vocabulary.grammars.matcher(request.sampling.grammar)
@@ -122,10 +132,17 @@ class RequestState:
     def deliver(self, stop: Stop | None = None, *, segment_end: FinishReason | None = None) -> None:
         """Hand over all output since the last call. With a `stop`, it is the request's last chunk."""
         text = "" if self._model.vocabulary else None
+        calls = None
         if self._detokenizer:
-            text = self._detokenizer.take(last=bool(stop or segment_end))
+            last = bool(stop or segment_end)
+            text = self._detokenizer.take(last=last)
+            if self._call_reader:
+                self._call_reader.feed(text, last=last)
+                text, calls = self._call_reader.take()
         result = self._output.to_result(self.request, self._model.speech, self.submission.index, text)
         self._output = OutputBuffer()
+        if calls:
+            result = attrs.evolve(result, tool_calls=calls)
         if stop:
             result = stop.applied_to(result)
         elif segment_end:
@@ -149,18 +166,31 @@ class RequestState:
         # A matcher that has failed allows only EOS.
         if matcher and token_id in self._model.eos_token_ids and not matcher.has_matched():
             return Stop.error(GRAMMAR_FAILED)
+        self._ends_with_call = False
         if token_id in sampling.stop_token_ids:
             return Stop("stop")
         self.num_output_tokens += 1
         if vocabulary := self._model.vocabulary:
             if self._detokenizer is None:
-                context = prompt_context(self.request, vocabulary.decode)
-                self._detokenizer = Detokenizer(vocabulary.decode, sampling.stop, context)
+                self._detokenizer = self._new_detokenizer(vocabulary)
             if self._detokenizer.add(token_id, may_stop=self.num_output_tokens >= sampling.min_tokens):
                 return Stop("stop")
+            if reader := self._call_reader:
+                calls_before = reader.num_calls
+                reader.feed(self._detokenizer.take(last=False), last=False)
+                self._ends_with_call = reader.num_calls > calls_before
+                if reader.is_full:
+                    return Stop("stop")
         if matcher and not matcher.consume(token_id):
             return Stop("stop") if matcher.has_matched() else Stop.error(GRAMMAR_FAILED)
         return None
+
+    def _new_detokenizer(self, vocabulary: Vocabulary) -> Detokenizer:
+        sampling = self.request.sampling
+        decode = vocabulary.decode
+        if tools := sampling.tools:
+            decode = vocabulary.decoder_keeping([tools.format.opener, tools.format.closer])
+        return Detokenizer(decode, sampling.stop, prompt_context(self.request, decode))
 
     def _add_audio(self, samples: Samples) -> Failure | None:
         """Returns a failure if the first-audio sink raises."""

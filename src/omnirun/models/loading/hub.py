@@ -25,6 +25,7 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     "speech_tokenizer/config.json",
 ]
 _OLDER_TOKENIZER_FILES = ["vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json"]

@@ -1,4 +1,4 @@
-"""JSON schemas and regexes, as masks over a text model's tokens.
+"""JSON schemas, regexes and tool calls, as masks over a text model's tokens.
 
 A few characters of grammar can cost llguidance seconds, either to build or for one mask. It lets go of the GIL for
 both, so they run in a thread of the request's own, and a slow grammar delays only that request.
@@ -13,12 +13,14 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from omnirun.errors import RequestError
+from omnirun.models.text.call_grammar import call_grammar
+from omnirun.request.tools import ToolUse
 from omnirun.threads import side_work
 
 if TYPE_CHECKING:
@@ -109,15 +111,21 @@ class Matcher:
 class Grammars:
     """Builds the grammars of one vocabulary."""
 
-    def __init__(self, tokenizer: "Callable[[], LLTokenizer] | None") -> None:
+    def __init__(self, tokenizer: "Callable[[], LLTokenizer] | None", added_tokens: Mapping[str, int]) -> None:
+        self._added_tokens = added_tokens
         build = functools.partial(_build, tokenizer, threading.Semaphore(_MAX_BUILDS))
         self._start = functools.lru_cache(_KEPT_GRAMMARS)(build)
 
-    def compile(self, json_schema: dict[str, Any] | str | None, regex: str | None) -> str:
-        """Check whichever of the two is given, and return it in llguidance's form. Raises RequestError."""
+    def compile(self, json_schema: dict[str, Any] | str | None, regex: str | None, tools: ToolUse | None = None) -> str:
+        """Check the schema or the regex, and return it in llguidance's form. Raises RequestError.
+
+        With `tools`, the grammar allows their calls as well, or nothing else if a call is required.
+        """
         name = "json_schema" if regex is None else "regex"
+        if tools:
+            name = "the tools' parameters" if tools.required else f"{name} or the tools' parameters"
         try:
-            grammar = _translate(json_schema, regex)
+            grammar = self._with_calls(json_schema, regex, tools) if tools else _translate(json_schema, regex)
             worker = _Worker()
             start = worker.submit(functools.partial(self._start, grammar))
             while not concurrent.futures.wait([start], _SLOW_S).done:
@@ -134,14 +142,24 @@ class Grammars:
         """A new matcher for a grammar that `compile` returned. It does no work until its first mask is asked for."""
         return Matcher(functools.partial(self._start, grammar))
 
+    def _with_calls(self, json_schema: dict[str, Any] | str | None, regex: str | None, tools: ToolUse) -> str:
+        _check_size(json.dumps(tools.schemas))
+        arguments = {name: _translate(schema, None) for name, schema in tools.schemas.items()}
+        answer = None if tools.required else _translate(json_schema, regex)
+        return call_grammar(tools, arguments, answer, self._added_tokens)
+
+
+def _check_size(text: str) -> None:
+    if len(text) > _MAX_CHARACTERS:
+        raise ValueError(f"it has {len(text):,} characters, and the limit is {_MAX_CHARACTERS:,}.")
+
 
 def _translate(json_schema: dict[str, Any] | str | None, regex: str | None) -> str:
     from llguidance import LLMatcher
 
     source = json_schema if regex is None else regex
     text = source if isinstance(source, str) else json.dumps(source)
-    if len(text) > _MAX_CHARACTERS:
-        raise ValueError(f"it has {len(text):,} characters, and the limit is {_MAX_CHARACTERS:,}.")
+    _check_size(text)
     if regex is not None:
         return LLMatcher.grammar_from_regex(regex)
     _check_multiples(text)

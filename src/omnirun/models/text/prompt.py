@@ -1,14 +1,14 @@
 """Turns a request into a text model's prompt."""
 
-from collections.abc import Callable
-from typing import Any
-
 import attrs
 import numpy as np
 
 from omnirun.errors import RequestError
 from omnirun.models.api import PromptFeed
+from omnirun.models.text.chat_template import ChatTemplate
+from omnirun.models.text.messages import Message, for_template
 from omnirun.models.text.vocabulary import Vocabulary
+from omnirun.request.marks import THINK_END, THINK_START
 from omnirun.request.prepared import Prompt
 from omnirun.request.request import TALKER_FIELDS, Request
 
@@ -28,44 +28,59 @@ class TextPrompter:
 
     def __call__(self, request: Request, *, continues: bool = False) -> Prompt:
         """A prompt that `continues` is a later turn of an open request, and follows the model's answer."""
-        token_ids = request.token_ids or self._encode(request, continues)
-        if not token_ids:
-            raise RequestError("the text is empty once tokenized. Give some words.")
-        if max(token_ids) >= self.vocab_size:
-            raise RequestError(f"the prompt holds an id beyond the vocabulary. Use ids below {self.vocab_size}.")
-        rows = np.array(token_ids, dtype=np.int32)[:, None]
-        is_chat = not request.token_ids and not self._is_raw(request)
-        return Prompt(rows=rows, length=len(rows), max_tokens=DEFAULT_MAX_TOKENS, continues=continues, is_chat=is_chat)
+        if request.token_ids:
+            return self._prompt(request.token_ids, continues)
+        if (vocabulary := self.vocabulary) is None:
+            raise RequestError("this checkpoint has no tokenizer files. Add them, or give token_ids.")
+        template = vocabulary.render_chat
+        if request.text is not None and (request.raw or template is None):
+            encode = vocabulary.encode_plain if continues else vocabulary.encode
+            return self._prompt(encode(request.text), continues)
+        if template is None:
+            raise RequestError("this checkpoint has no chat template. Give text instead of messages.")
+
+        given = request.messages or [{"role": "user", "content": request.text}]
+        messages = [for_template(message) for message in given]
+        chat = _render(template, request, messages, continues)
+        if request.continue_final_message:
+            begun = messages[-1]["content"]
+            opens_reasoning = begun.rfind(THINK_START) > begun.rfind(THINK_END)
+        else:
+            opens_reasoning = chat.rstrip().endswith(THINK_START)
+        prompt = self._prompt(vocabulary.encode_plain(chat), continues)
+        is_chat = not request.continue_final_message
+        return attrs.evolve(prompt, may_fill_room=True, is_chat=is_chat, opens_reasoning=opens_reasoning)
 
     def default_max_tokens(self, length: int) -> int:
         return DEFAULT_MAX_TOKENS
 
     def open(self) -> PromptFeed:
         def feed(request: Request, *, started: bool, last: bool) -> Prompt | None:
-            given = request.text or request.messages or request.token_ids or request.audio is not None
-            return self(request, continues=started) if given else None
+            if not (request.text or request.messages or request.token_ids or request.audio is not None):
+                return None
+            # Only the first turn can show the tools, so it does even if it may not call them.
+            prompt = self(attrs.evolve(request, tool_choice=None), continues=started)
+            # An answer that filled the room would leave none for the turns after it.
+            return attrs.evolve(prompt, may_fill_room=False)
 
         return feed
 
-    def _is_raw(self, request: Request) -> bool:
-        has_template = self.vocabulary is not None and self.vocabulary.render_chat is not None
-        return request.text is not None and (bool(request.raw) or not has_template)
-
-    def _encode(self, request: Request, continues: bool) -> list[int]:
-        if (vocabulary := self.vocabulary) is None:
-            raise RequestError("this checkpoint has no tokenizer files. Add them, or give token_ids.")
-        render = vocabulary.render_chat
-        if request.text is not None and self._is_raw(request):
-            return (vocabulary.encode_plain if continues else vocabulary.encode)(request.text)
-        if render is None:
-            raise RequestError("this checkpoint has no chat template. Give text instead of messages.")
-        messages = request.messages or [{"role": "user", "content": request.text}]
-        if not all(isinstance(message.get(key), str) for message in messages for key in ("role", "content")):
-            raise RequestError("each of the messages needs a role and a content, both strings.")
-        return vocabulary.encode_plain(_after_an_answer(render, messages) if continues else render(messages))
+    def _prompt(self, token_ids: list[int], continues: bool) -> Prompt:
+        if not token_ids:
+            raise RequestError("the text is empty once tokenized. Give some words.")
+        if max(token_ids) >= self.vocab_size:
+            raise RequestError(f"the prompt holds an id beyond the vocabulary. Use ids below {self.vocab_size}.")
+        rows = np.array(token_ids, dtype=np.int32)[:, None]
+        return Prompt(rows=rows, length=len(rows), max_tokens=DEFAULT_MAX_TOKENS, continues=continues)
 
 
-def _after_an_answer(render: Callable[[list[dict[str, Any]]], str], messages: list[dict[str, Any]]) -> str:
-    """What the template writes from the end of the assistant's text on: the close of its turn, then `messages`."""
-    chat = render([{"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER}, *messages])
-    return chat.partition(_ANSWER)[2]
+def _render(template: ChatTemplate, request: Request, messages: list[Message], continues: bool) -> str:
+    """A prompt that `continues` is what follows the assistant's text: the close of its turn, then `messages`."""
+    earlier = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER}] if continues else []
+    chat = template(
+        [*earlier, *messages],
+        tools=None if request.tool_choice == "none" else request.tools or None,
+        variables=request.chat_template_kwargs,
+        continue_final_message=bool(request.continue_final_message),
+    )
+    return chat.partition(_ANSWER)[2] if continues else chat

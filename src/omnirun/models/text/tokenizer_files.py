@@ -19,6 +19,8 @@ from omnirun.models.text.chat_template import ChatTemplate
 
 logger = logging.getLogger(__name__)
 
+_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+
 
 @attrs.frozen(kw_only=True)
 class _Token:
@@ -53,7 +55,8 @@ def read_tokenizer(checkpoint: Checkpoint, folder: Path) -> TokenizerFiles:
     config = checkpoint.read("tokenizer_config", _Config, optional=True)
     special_tokens = _special_tokens(checkpoint)
     tokenizer = load_tokenizer(folder)
-    template = _template_source(checkpoint, folder, config)
+    templates = _template_sources(checkpoint, folder, config)
+    template = templates.get("default")
     tokenizer.no_truncation()  # a fine-tune's tokenizer is often saved with the settings of its training
     tokenizer.no_padding()
     # Some checkpoints list their newest tokens only in the config.
@@ -63,7 +66,7 @@ def read_tokenizer(checkpoint: Checkpoint, folder: Path) -> TokenizerFiles:
     return TokenizerFiles(
         tokenizer=tokenizer,
         special_tokens=special_tokens,
-        chat_template=ChatTemplate(template, special_tokens) if template else None,
+        chat_template=ChatTemplate(template, special_tokens, templates.get("tool_use")) if template else None,
     )
 
 
@@ -116,15 +119,20 @@ def _special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
     return tokens
 
 
-def _template_source(checkpoint: Checkpoint, folder: Path, config: _Config) -> str | None:
-    path = folder / "chat_template.jinja"
-    if path.exists():
-        try:
-            return path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise ConfigError(why_unreadable(path, error)) from None
+def _template_sources(checkpoint: Checkpoint, folder: Path, config: _Config) -> dict[str, str]:
+    """The chat templates by name. Those in files of their own come before those in a config."""
+    sources = {name: _read_text(folder / file) for name, file in _TEMPLATE_FILES.items() if (folder / file).exists()}
+    if "default" in sources:
+        return sources
     # A multimodal checkpoint keeps its template in chat_template.json.
     template = config.chat_template or checkpoint.read("chat_template", _Config, optional=True).chat_template
     if isinstance(template, list):
-        return next((named.template for named in template if named.name == "default"), None)
-    return template
+        return {named.name: named.template for named in template} | sources
+    return {"default": template or ""} | sources
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(why_unreadable(path, error)) from None

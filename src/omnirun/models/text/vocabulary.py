@@ -1,13 +1,14 @@
 """A text model's tokenizer, its chat template, and grammars over its tokens."""
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import attrs
 
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.text.byte_tokenizer import decode_bytes, encode_bytes
+from omnirun.models.text.chat_template import ChatTemplate
 from omnirun.models.text.grammar import Grammars
 from omnirun.models.text.tokenizer_files import read_tokenizer
 
@@ -22,6 +23,8 @@ class Vocabulary:
     encode: Tokenizes a whole prompt, and adds the special tokens that the tokenizer adds, such as BOS.
     encode_plain: Tokenizes text and adds nothing. It is for rendered chats and for parts of a prompt.
     decode: Turns token ids into text, leaving out special tokens.
+    spell: Does the same, but writes out special tokens too.
+    added_tokens: The ids of the tokens that the tokenizer never splits, by their text. The special ones are among them.
     eos_token_ids: The tokens that end an answer: those that the configs name, and the tokenizer's own.
     render_chat: Applies the chat template to messages, up to where the assistant's answer begins. None if the model
         has no template.
@@ -32,14 +35,25 @@ class Vocabulary:
     encode: Callable[[str], list[int]]
     encode_plain: Callable[[str], list[int]]
     decode: Callable[[list[int]], str]
+    spell: Callable[[list[int]], str]
+    added_tokens: Mapping[str, int]
     eos_token_ids: frozenset[int]
-    render_chat: Callable[[list[dict[str, Any]]], str] | None
+    render_chat: ChatTemplate | None
     grammar_tokenizer: "Callable[[], LLTokenizer] | None"
 
     @functools.cached_property
     def grammars(self) -> Grammars:
         """Builds and caches the grammars over these tokens."""
-        return Grammars(self.grammar_tokenizer)
+        return Grammars(self.grammar_tokenizer, self.added_tokens)
+
+    @functools.cached_property
+    def _special_ids(self) -> frozenset[int]:
+        return frozenset(token_id for token_id in self.added_tokens.values() if not self.decode([token_id]))
+
+    def decoder_keeping(self, marks: Iterable[str]) -> Callable[[list[int]], str]:
+        """A function like `decode`, which writes out these marks even where they are special tokens."""
+        skipped = self._special_ids - {self.added_tokens.get(mark) for mark in marks}
+        return lambda token_ids: self.spell([token_id for token_id in token_ids if token_id not in skipped])
 
     def token_bytes(self, token_id: int) -> bytes:
         """One token's UTF-8 bytes. They may be only part of a character, which `decode` cannot show."""
@@ -59,6 +73,8 @@ def load_vocabulary(checkpoint: Checkpoint, size: int, eos_token_ids: frozenset[
             encode=encode_bytes,
             encode_plain=encode_bytes,
             decode=decode_bytes,
+            spell=decode_bytes,
+            added_tokens={},
             eos_token_ids=eos_token_ids,
             render_chat=None,
             grammar_tokenizer=None,
@@ -92,6 +108,8 @@ def load_vocabulary(checkpoint: Checkpoint, size: int, eos_token_ids: frozenset[
         encode_plain=lambda text: tokenizer.encode_batch([text], add_special_tokens=False)[0].ids,
         eos_token_ids=eos_token_ids,
         decode=lambda token_ids: tokenizer.decode(token_ids, skip_special_tokens=True),
+        spell=lambda token_ids: tokenizer.decode(token_ids, skip_special_tokens=False),
+        added_tokens={token.content: token_id for token_id, token in tokenizer.get_added_tokens_decoder().items()},
         render_chat=files.chat_template,
         grammar_tokenizer=grammar_tokenizer if eos_token_ids else None,
     )
