@@ -147,7 +147,7 @@ def test_a_json_schema(client):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"tools": [{"type": "function"}]}, "tools is not supported"),
+        ({"tools": [{"type": "function"}]}, "missing required field `function`"),
         ({"messages": [{"role": "user", "content": "word " * 3_000_000}]}, "has 15000005 characters"),
         ({"messages": [{"role": "user", "content": ""}] * 50_000}, "has 299999 characters"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),

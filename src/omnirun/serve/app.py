@@ -9,7 +9,7 @@ import prometheus_client
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from omnirun.serve import speech, speech_socket, text, voices
+from omnirun.serve import embeddings, speech, speech_socket, text, voices
 from omnirun.serve.errors import ApiError
 from omnirun.serve.gate import Gate
 from omnirun.serve.service import Service
@@ -30,6 +30,7 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
         model_hint = "a speech model, at /v1/audio/speech"
     else:
         app.include_router(text.router)
+        app.include_router(embeddings.router)
         model_hint = "a text model, at /v1/chat/completions"
     if service.speaker.speech:
         app.include_router(voices.router)

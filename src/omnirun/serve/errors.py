@@ -8,6 +8,7 @@ import numpy as np
 from fastapi import Response
 
 from omnirun.checking import unknown
+from omnirun.serve.pacing import then_resting
 
 T = TypeVar("T", bound=msgspec.Struct)
 
@@ -34,6 +35,14 @@ class ApiError(Exception):
     def response(self) -> Response:
         headers = _ERROR_HEADERS.get(self.status)
         return Response(msgspec.json.encode(self.body()), self.status, headers, "application/json")
+
+
+def parse_body(content: bytes, schema: type[T]) -> T:
+    """Decodes a body that may be large. Call it in a worker thread."""
+    with then_resting():
+        fields = json_object(content)
+    with then_resting():
+        return parse(fields, schema)
 
 
 def json_object(content: bytes | str) -> dict[str, Any]:

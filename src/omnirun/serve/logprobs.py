@@ -9,6 +9,7 @@ from omnirun.engine.step.detokenizer import Detokenizer, prompt_context
 from omnirun.models.text.vocabulary import Vocabulary
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import Result, TokenLogprob
+from omnirun.serve.echo import Echo
 
 Json = dict[str, Any]
 
@@ -19,7 +20,7 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 class _Token:
     """A sampled token, and its place in the output text."""
 
-    logprobs: list[TokenLogprob]  # the sampled token's entry, then those of the most likely tokens
+    logprobs: list[TokenLogprob]  # the sampled token's entry, then those of the most likely; none for a prompt's first
     offset: int  # where its text starts, in characters
     text: str  # the characters that it completes: empty for a control token, or for the first bytes of a character
     token_bytes: bytes
@@ -40,12 +41,17 @@ class _Token:
 class LogprobsWriter:
     """Formats the logprobs of one choice, a chunk at a time.
 
-    A token is reported once its text has been sent. Text that a stop string cuts off is never reported.
+    A token is reported once its text has been sent. Text that a stop string cuts off is never reported. From the
+    first tool call on, every token is reported, since the text that is sent no longer holds all of theirs.
     """
 
-    def __init__(self, request: PreparedRequest, vocabulary: Vocabulary | None) -> None:
+    def __init__(self, request: PreparedRequest, vocabulary: Vocabulary | None, *, echoes: bool = False) -> None:
+        """A choice that `echoes` reports its stop token too, because scorers count its tokens from the end."""
         self._vocabulary = vocabulary
         self._stop_token_ids = request.sampling.stop_token_ids
+        self._echoes = echoes
+        self._echoed = 0  # how many characters of the prompt come before the output
+        self._has_calls = False
         self._detokenizer = None
         if vocabulary:
             self._detokenizer = Detokenizer(vocabulary.decode, (), prompt_context(request, vocabulary.decode))
@@ -60,14 +66,27 @@ class LogprobsWriter:
             content.append({**sampled, "top_logprobs": top})
         return {"content": content}
 
-    def for_completion(self, chunk: Result) -> Json:
-        tokens = self._take_ready(chunk)
+    def for_completion(self, chunk: Result, echo: Echo | None) -> Json:
+        """With an `echo`, the chunk is the first, and the prompt's tokens come before its own."""
+        tokens = self._prompt_tokens(chunk, echo) if echo else []
+        for token in self._take_ready(chunk):
+            token.offset += self._echoed
+            tokens.append(token)
         return {
             "tokens": [token.text for token in tokens],
-            "token_logprobs": [max(token.logprobs[0]["logprob"], _LEAST_LOGPROB) for token in tokens],
-            "top_logprobs": [self._logprobs_by_text(token) for token in tokens],
+            "token_logprobs": [_finite(token.logprobs[0]) if token.logprobs else None for token in tokens],
+            "top_logprobs": [self._logprobs_by_text(token) if token.logprobs else None for token in tokens],
             "text_offset": [token.offset for token in tokens],
         }
+
+    def _prompt_tokens(self, chunk: Result, echo: Echo) -> list[_Token]:
+        self._echoed = len(echo.text)
+        tokens = []
+        offset = 0
+        for logprobs, text in zip(chunk.prompt_logprobs or (), echo.pieces, strict=True):
+            tokens.append(_Token(logprobs or [], min(offset, self._echoed), text, b""))
+            offset += len(text)
+        return tokens
 
     def _logprobs_by_text(self, token: _Token) -> dict[str, float]:
         # Insert in ascending order, so that of several tokens with the same text the most likely one wins.
@@ -80,7 +99,10 @@ class LogprobsWriter:
         for logprobs in chunk.logprobs or ():
             if logprobs[0]["token_id"] not in self._stop_token_ids:
                 self._add(logprobs)
-        if chunk.text is None:  # the model has no tokenizer, so no text is held back
+            elif self._echoes:
+                self._waiting.append(_Token(logprobs, self._decoded, "", b""))
+        self._has_calls |= bool(chunk.tool_calls)
+        if chunk.text is None or self._has_calls:  # without a tokenizer there is no text to wait for
             self._sent = self._decoded
         else:
             self._sent += len(chunk.text)
@@ -138,9 +160,12 @@ class LogprobsWriter:
             else:
                 token_bytes = self._token_bytes(entry["token_id"])
                 text = token_bytes.decode(errors="backslashreplace")
-            logprob = max(entry["logprob"], _LEAST_LOGPROB)
-            entries.append({"token": text, "logprob": logprob, "bytes": list(token_bytes)})
+            entries.append({"token": text, "logprob": _finite(entry), "bytes": list(token_bytes)})
         return entries
 
     def _token_bytes(self, token_id: int) -> bytes:
         return self._vocabulary.token_bytes(token_id) if self._vocabulary else b"token_id:%d" % token_id
+
+
+def _finite(entry: TokenLogprob) -> float:
+    return max(entry["logprob"], _LEAST_LOGPROB)

@@ -14,8 +14,10 @@ from omnirun.engine.inputs.resolved import ProcessedRequest
 from omnirun.engine.startup.assemble import Assembly
 from omnirun.errors import RequestError
 from omnirun.models.api import Speech
+from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
 from omnirun.request.result import Result
+from omnirun.serve.budget import SMALL_CALL, ResponseBudget
 from omnirun.serve.config import ServerConfig
 from omnirun.serve.errors import ApiError
 from omnirun.serve.metrics import Metrics
@@ -45,6 +47,7 @@ class Service:
         self.model_name = model_name
         self.speaker = self.input_processor.speaker.model  # the model that speaks; another one only in a pipeline
         self.capacity = assembly.root.max_batch + config.max_queue
+        self.priority = self.input_processor.settings.defaults.priority or 0  # of a request that gives none
         self.admitted = 0  # requests and sockets
         self.busy = 0  # requests and utterances, which a drain waits for
         self.draining = False
@@ -76,6 +79,9 @@ class Service:
     async def start(self, requests: Sequence[Request], cleanup: contextlib.ExitStack, *, streams: bool) -> Running:
         """Returns at the first output, so that an early failure can still decide the response's status."""
         call = new_call(self.engine, "chunks" if streams else "whole")
+        budget = ResponseBudget(self.model, self.config.max_export_mb, len(requests))
+        if len(requests) > SMALL_CALL:
+            requests = self._admit_batch(requests, cleanup)
 
         def add(index: int, request: Request) -> ProcessedRequest:
             is_last = index == len(requests) - 1
@@ -83,11 +89,28 @@ class Service:
                 added = call.add(index, request)
                 if isinstance(added, RequestError):
                     raise ApiError(400, str(added))
+                if isinstance(added, PreparedRequest):
+                    budget.add(added)
             return added
 
         processed = await asyncio.to_thread(lambda: [add(*numbered) for numbered in enumerate(requests)])
         cleanup.callback(call.abandon)
         return Running(processed, self._chunks(call, await self._next(call), len(requests)))
+
+    def _admit_batch(self, requests: Sequence[Request], cleanup: contextlib.ExitStack) -> list[Request]:
+        """A batch takes a place in the queue for each small call that it amounts to, and yields to other clients."""
+        places = min((len(requests) - 1) // SMALL_CALL, self.capacity - 1)  # besides the one that the gate gave it
+        if self.admitted + places > self.capacity:
+            raise ApiError(429, "the server has no room for so many prompts now. Try again shortly.")
+
+        def count(change: int) -> None:
+            self.admitted += change
+
+        count(places)
+        cleanup.callback(count, -places)
+        asked = requests[0].priority
+        priority = self.priority if asked is None else asked
+        return [attrs.evolve(request, priority=priority + 1) for request in requests]
 
     async def _chunks(self, call: Call, chunk: Result, unfinished: int) -> AsyncIterator[Result]:
         yield chunk

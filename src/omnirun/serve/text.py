@@ -12,10 +12,11 @@ from torch import Tensor
 
 from omnirun.request.payload import raw_bytes
 from omnirun.request.prepared import PreparedRequest
+from omnirun.request.request import Request
 from omnirun.request.result import Result
-from omnirun.serve.errors import ApiError, json_object, parse
+from omnirun.serve.choices import ChatChoice, CompletionChoice
+from omnirun.serve.errors import ApiError, parse_body
 from omnirun.serve.events import event_stream
-from omnirun.serve.logprobs import LogprobsWriter
 from omnirun.serve.pacing import then_resting
 from omnirun.serve.service import Running, Service
 from omnirun.serve.speech_fields import ChunkEncoder
@@ -39,23 +40,16 @@ async def create_completion(http: fastapi.Request) -> fastapi.Response:
 async def _complete(http: fastapi.Request, schema: type[ChatFields] | type[CompletionFields]) -> fastapi.Response:
     service: Service = http.app.state.service
     content = await http.body()
-    fields: Any = await asyncio.to_thread(_parse_body, content, schema)
+    fields: Any = await asyncio.to_thread(lambda: parse_body(content, schema))
     requests = await asyncio.to_thread(fields.requests, service)
     encoders = [fields.audio_encoder(service) if isinstance(fields, ChatFields) else None for _ in requests]
     running = await service.start(requests, http.state.cleanup, streams=fields.stream)
-    reply = _Reply(service, fields, running, encoders)
+    reply = _Reply(service, fields, requests, running, encoders)
     if fields.stream:
         return event_stream(reply.events(), ApiError.body)
     results = [result async for result in running.chunks]
     results.sort(key=lambda result: result.index)
     return fastapi.Response(await reply.whole(results), media_type="application/json")
-
-
-def _parse_body(content: bytes, schema: type[ChatFields] | type[CompletionFields]) -> object:
-    with then_resting():
-        fields = json_object(content)
-    with then_resting():
-        return parse(fields, schema)
 
 
 class _Reply:
@@ -65,6 +59,7 @@ class _Reply:
         self,
         service: Service,
         fields: ChatFields | CompletionFields,
+        given: list[Request],
         running: Running,
         encoders: list[ChunkEncoder | None],
     ) -> None:
@@ -73,10 +68,16 @@ class _Reply:
         self._chunks = running.chunks
         self._is_chat = isinstance(fields, ChatFields)
         self._requests = [request for request in running.processed if isinstance(request, PreparedRequest)]
-        if self._is_chat:
+        self._choices: list[ChatChoice | CompletionChoice]
+        if isinstance(fields, ChatFields):
+            self._choices = [ChatChoice(request, service, streams=fields.stream) for request in self._requests]
             id_prefix = "chatcmpl"
             object_type = "chat.completion.chunk" if fields.stream else "chat.completion"
         else:
+            self._choices = [
+                CompletionChoice(request, original.text, service, echoes=fields.echo)
+                for request, original in zip(self._requests, given, strict=True)
+            ]
             id_prefix = "cmpl"
             object_type = "text_completion"
         self._head = {
@@ -86,7 +87,7 @@ class _Reply:
             "model": service.model_name,
         }
         self._completion_tokens = 0
-        self._logprobs_writers = [LogprobsWriter(request, service.model.vocabulary) for request in self._requests]
+        self._begun: set[int] = set()  # the indexes of the choices whose prompts have been sent
 
     async def whole(self, results: list[Result]) -> bytes:
         audio_fields = [await self._audio_fields(result) for result in results]
@@ -100,11 +101,19 @@ class _Reply:
                 opening = {"index": index, "finish_reason": None, "delta": delta, "logprobs": None}
                 yield {**self._head, "choices": [opening]}
         async for chunk in self._chunks:
-            audio_fields = await self._audio_fields(chunk)
-            yield {**self._head, "choices": [self._choice(chunk, audio_fields)]}
+            yield {**self._head, "choices": [await self._streamed_choice(chunk)]}
         if self._fields.stream_options.include_usage:
             yield {**self._head, "choices": [], "usage": self._usage()}
         yield "[DONE]"
+
+    async def _streamed_choice(self, chunk: Result) -> Json | msgspec.Raw:
+        """A first chunk may cover the whole prompt, which is too much work for the event loop."""
+        audio = await self._audio_fields(chunk)
+        echoes = isinstance(self._fields, CompletionFields) and self._fields.echo
+        if chunk.prompt_logprobs or (echoes and chunk.index not in self._begun):
+            self._begun.add(chunk.index)
+            return await asyncio.to_thread(self._encoded_choice, chunk, audio)
+        return self._choice(chunk, audio)
 
     def _usage(self) -> Json:
         one_per_prompt = self._requests[:: self._fields.n]  # a prompt counts once, however many choices it has
@@ -116,46 +125,32 @@ class _Reply:
         }
 
     async def _audio_fields(self, chunk: Result) -> Json:
-        """Returns the fields that carry the chunk's audio in a chat message, or none if the answer is not spoken."""
+        """Returns the fields of a chat message's `audio`, or none if the answer is not spoken."""
         encoder = self._encoders[chunk.index]
         if encoder is None:
             return {}
-        audio: Json = {
-            "id": f"audio-{self._head['id']}-{chunk.index}",
-            "data": await encoder(chunk),
-            "transcript": chunk.text or "",
-        }
+        audio: Json = {"id": f"audio-{self._head['id']}-{chunk.index}", "data": await encoder(chunk)}
         if chunk.finish_reason:
             audio["expires_at"] = self._head["created"]
-        return {"audio": audio}
+        return audio
 
-    def _encoded_choice(self, result: Result, audio_fields: Json) -> msgspec.Raw:
+    def _encoded_choice(self, chunk: Result, audio: Json) -> msgspec.Raw:
         """Encodes one choice as JSON. Choices are encoded one at a time, because msgspec holds the GIL throughout."""
         with then_resting():
-            return msgspec.Raw(msgspec.json.encode(self._choice(result, audio_fields)))
+            return msgspec.Raw(msgspec.json.encode(self._choice(chunk, audio)))
 
-    def _choice(self, chunk: Result, audio_fields: Json) -> Json:
+    def _choice(self, chunk: Result, audio: Json) -> Json:
         """Formats a chunk as a choice, and adds its tokens to the usage."""
         self._completion_tokens += len(chunk.token_ids)
-        choice: Json = {"index": chunk.index, "finish_reason": chunk.finish_reason, "logprobs": self._logprobs(chunk)}
-        text = chunk.text or ""
-        if not self._is_chat:
-            choice["text"] = text
-        elif self._fields.stream:
-            choice["delta"] = {"content": text, **audio_fields}
-        else:
-            choice["message"] = {"role": "assistant", "content": text, **audio_fields}
+        choice: Json = {"index": chunk.index, "finish_reason": chunk.finish_reason}
+        choice |= self._choices[chunk.index].fields(chunk, audio)
         if chunk.text is None:
             choice["token_ids"] = chunk.token_ids
+        if chunk.prompt_logprobs and self._fields.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = chunk.prompt_logprobs
         if chunk.tensors:
             choice["tensors"] = {name: _serialize(tensor) for name, tensor in chunk.tensors.items()}
         return choice
-
-    def _logprobs(self, chunk: Result) -> Json | None:
-        if chunk.logprobs is None:
-            return None
-        writer = self._logprobs_writers[chunk.index]
-        return writer.for_chat(chunk) if self._is_chat else writer.for_completion(chunk)
 
 
 def _serialize(tensor: Tensor) -> Json:

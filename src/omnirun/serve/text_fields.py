@@ -6,15 +6,17 @@ import msgspec
 from msgspec import Meta
 
 from omnirun.models.text.prompt import NO_PICTURES
-from omnirun.request.request import ExportPositions, Request, given_fields
+from omnirun.request.request import CHAT_FIELDS, ExportPositions, Request, given_fields
+from omnirun.serve.budget import SMALL_CALL
 from omnirun.serve.encoder import AudioFormat
 from omnirun.serve.errors import ApiError
 from omnirun.serve.service import Service
 from omnirun.serve.speech_fields import ChunkEncoder, SpeechFields, inline_audio, to_request
 
-_MAX_CHOICES = 16
+_MAX_BATCH = 2048  # prompts, times n
 _MAX_GRAMMAR_BYTES = 65_536
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
+RawPrompts = str | list[str | int | list[int]]
 
 
 class _PassedThrough(msgspec.Struct, kw_only=True):
@@ -28,13 +30,32 @@ class _PassedThrough(msgspec.Struct, kw_only=True):
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: Annotated[list[str | list[int]], Meta(max_length=1000)] | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
     regex: str | None = None
+    prompt_logprobs: TopLogprobs | None = None
+    steer: Annotated[list[dict[str, Any]], Meta(max_length=64)] | None = None
     export: Annotated[list[str], Meta(max_length=4)] | None = None
     export_positions: ExportPositions | None = None
+
+
+class _Ignored(_PassedThrough, kw_only=True):
+    """OpenAI's fields for billing, caching, speed and its own records. None of them can change an answer."""
+
+    model: str | None = None
+    user: str | None = None
+    metadata: dict[str, Any] | None = None
+    store: bool = False
+    service_tier: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    prompt_cache_options: dict[str, Any] | None = None
+    prediction: dict[str, Any] | None = None
 
 
 class _StreamOptions(msgspec.Struct):
@@ -50,12 +71,12 @@ class _Format(msgspec.Struct):
     json_schema: _Schema | None = None
 
 
-class TextFields(_PassedThrough, kw_only=True):
+class TextFields(_Ignored, kw_only=True):
     """The fields that chat completions and text completions share."""
 
-    model: str | None = None
-    user: str | None = None
     n: Annotated[int, Meta(ge=1)] = 1
+    priority: Annotated[int, Meta(ge=0, le=1_000_000)] = 0  # added to the server's, so a client can only yield
+    json_schema: dict[str, Any] | None = None
     seed: int | None = None
     max_tokens: int | None = None
     response_format: _Format = msgspec.field(default_factory=_Format)
@@ -66,14 +87,18 @@ class TextFields(_PassedThrough, kw_only=True):
         self, prompts: list[dict[str, Any]], service: Service, talker: dict[str, Any] | None, **fields: Any
     ) -> list[Request]:
         """Returns `n` consecutive requests for each prompt. In a pipeline, `talker=None` leaves the answer unspoken."""
-        if not 0 < len(prompts) * self.n <= _MAX_CHOICES:
-            raise ApiError(400, f"the number of prompts times n must be from 1 to {_MAX_CHOICES}.", "n")
+        count = len(prompts) * self.n
+        if self.n > SMALL_CALL or count > _MAX_BATCH:
+            raise ApiError(400, f"n must be from 1 to {SMALL_CALL}, and prompts times n at most {_MAX_BATCH:,}.", "n")
         schema = self._json_schema()
-        for name, grammar in ("response_format", schema), ("regex", self.regex):
-            if len(msgspec.json.encode(grammar)) > _MAX_GRAMMAR_BYTES:
-                raise ApiError(400, f"{name} is over the limit of {_MAX_GRAMMAR_BYTES:,} bytes. Simplify it.", name)
-        fields |= {name: getattr(self, name) for name in _PassedThrough.__struct_fields__}
+        _check_grammar("json_schema" if self.json_schema else "response_format", schema)
+        _check_grammar("regex", self.regex)
+        fields = {name: getattr(self, name) for name in _PassedThrough.__struct_fields__} | fields
         fields["json_schema"] = schema
+        fields["priority"] = service.priority + self.priority
+        # Each choice gets its own copy of the settings.
+        if count > SMALL_CALL and count * len(msgspec.json.encode(fields)) > service.config.max_body_mb << 20:
+            raise ApiError(400, "these settings are too large to repeat for so many prompts. Send fewer.", "prompt")
         if self.top_p == 0:  # in OpenAI's API, 0 keeps only the most likely token
             fields["top_p"] = 1e-9
         if service.speaker.speech:
@@ -82,15 +107,32 @@ class TextFields(_PassedThrough, kw_only=True):
         return [Request(**prompt, **fields, seed=seed) for prompt in prompts for seed in seeds]
 
     def _json_schema(self) -> dict[str, Any] | None:
-        """Returns the schema that `response_format` asks for, or None for free text."""
+        """Returns the schema that the request asks for, or None for free text."""
         response_format = self.response_format
         if response_format.type == "text":
-            return None
+            return self.json_schema
+        if self.json_schema is not None:
+            raise ApiError(400, "json_schema and response_format each give a grammar. Keep one.", "json_schema")
         if response_format.type == "json_object":
             return {"type": "object"}
         if response_format.json_schema is None:
             raise ApiError(400, "response_format lacks its json_schema.", "response_format")
         return response_format.json_schema.schema
+
+
+def _check_grammar(name: str, grammar: object) -> None:
+    if len(msgspec.json.encode(grammar)) > _MAX_GRAMMAR_BYTES:
+        raise ApiError(400, f"{name} is over the limit of {_MAX_GRAMMAR_BYTES:,} bytes. Simplify it.", name)
+
+
+def raw_prompts(given: RawPrompts, name: str) -> list[dict[str, Any]]:
+    """Returns the Request fields of each prompt in the field `name`: a text, a list of ids, or a list of either."""
+    is_one_prompt = isinstance(given, str) or all(isinstance(item, int) for item in given)
+    prompts = [given] if is_one_prompt else given
+    if len(prompts) > _MAX_BATCH:
+        raise ApiError(400, f"{name} has {len(prompts):,} entries, and the limit is {_MAX_BATCH:,}. Send fewer.", name)
+    no_chat = {"raw": True, "tool_choice": "none"}
+    return [{"text" if isinstance(prompt, str) else "token_ids": prompt, **no_chat} for prompt in prompts]
 
 
 class _Inline(msgspec.Struct):
@@ -106,21 +148,36 @@ class _Part(msgspec.Struct):
 
 
 class _Message(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Part] | None = None
-    tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
 
     def to_dict(self, recordings: list[bytes]) -> dict[str, Any]:
         """Returns the message in the form that `Request.messages` takes, and appends its audio to `recordings`."""
         role = "system" if self.role == "developer" else self.role
+        extras = {
+            "reasoning_content": self.reasoning_content,
+            "tool_calls": self.tool_calls,
+            "tool_call_id": self.tool_call_id,
+            "name": self.name if role == "tool" else None,
+        }
+        given = {name: value for name, value in extras.items() if value}
+        return {"role": role, "content": self._content(recordings), **given}
+
+    def _content(self, recordings: list[bytes]) -> str | list[dict[str, str]]:
         if self.content is None:
+            if self.tool_calls:
+                return ""
             raise ApiError(
                 400, "a message needs its content. For an earlier spoken answer, send its transcript.", "messages"
             )
         if isinstance(self.content, str):
-            return {"role": role, "content": self.content}
+            return self.content
         if all(part.type == "text" for part in self.content):
-            return {"role": role, "content": "\n".join(part.text for part in self.content)}
+            return "\n".join(part.text for part in self.content)
         parts = []
         for part in self.content:
             if part.type in ("image_url", "video_url"):
@@ -131,7 +188,7 @@ class _Message(msgspec.Struct):
                 audio = part.input_audio or part.audio_url or _Inline()
                 recordings.append(inline_audio(audio.data or audio.url, part.type))
                 parts.append({"type": "audio"})
-        return {"role": role, "content": parts}
+        return parts
 
 
 class _Audio(SpeechFields, kw_only=True):
@@ -147,20 +204,33 @@ class ChatFields(TextFields, kw_only=True):
     top_logprobs: TopLogprobs = 0
     modalities: list[Literal["text", "audio"]] | None = None
     audio: _Audio | None = None
-    tools: list[Any] = []
-    store: bool = False
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None  # this and the next are variables for the template
+    verbosity: str | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None  # vLLM's clients turn it off along with setting the field above
 
     def requests(self, service: Service) -> list[Request]:
-        for name, wanted in ("tools", self.tools), ("store", self.store):
-            if wanted:
-                raise ApiError(400, f"{name} is not supported. Remove it.", name)
+        if self.add_generation_prompt == bool(self.continue_final_message):
+            message = "add_generation_prompt is always the opposite of continue_final_message. Remove it."
+            raise ApiError(400, message, "add_generation_prompt")
+        has_grammar = self.regex is not None or self._json_schema() is not None
+        if self.tool_choice != "none" and (has_grammar or self.tool_choice not in (None, "auto")):
+            _check_grammar("tools", self.tools)
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs set to true.", "top_logprobs")
         if not service.speaker.speech and (self.audio or "audio" in (self.modalities or ())):
             raise ApiError(400, "this server answers in text alone. Start it with +runner=omni.", "modalities")
         recordings: list[bytes] = []
         messages = [message.to_dict(recordings) for message in self.messages]
-        prompt = {"messages": messages, "audio": recordings or None}
+        prompt: dict[str, Any] = {name: getattr(self, name) for name in CHAT_FIELDS}
+        prompt |= {"messages": messages, "audio": recordings or None}
+        hints = {"reasoning_effort": self.reasoning_effort, "verbosity": self.verbosity}
+        variables = {name: hint for name, hint in hints.items() if hint} | (self.chat_template_kwargs or {})
+        prompt["chat_template_kwargs"] = variables or None
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         logprobs = self.top_logprobs if self.logprobs else None
         talker = None
@@ -183,18 +253,19 @@ class ChatFields(TextFields, kw_only=True):
 class CompletionFields(TextFields, kw_only=True):
     """The body of POST /v1/completions."""
 
-    prompt: str | list[str | int | list[int]]
+    prompt: RawPrompts
     logprobs: TopLogprobs | None = None
     echo: bool = False
     best_of: Literal[1] = 1
 
     def requests(self, service: Service) -> list[Request]:
-        if self.echo:
-            raise ApiError(400, "echo is not supported. Remove it.", "echo")
-        is_one_prompt = isinstance(self.prompt, str) or all(isinstance(item, int) for item in self.prompt)
-        given = [self.prompt] if is_one_prompt else self.prompt
-        prompts = [{"text": prompt} if isinstance(prompt, str) else {"token_ids": prompt} for prompt in given]
+        prompts = raw_prompts(self.prompt, "prompt")
+        scored = self.prompt_logprobs
+        if self.echo and self.logprobs is not None:
+            if scored not in (None, self.logprobs):
+                raise ApiError(400, "with echo, logprobs covers the prompt too. Remove prompt_logprobs.", "echo")
+            scored = self.logprobs
         limit = self.max_tokens
         if limit is None and service.input_processor.settings.defaults.max_tokens is None:
             limit = 16  # OpenAI's default
-        return self._requests(prompts, service, None, max_tokens=limit, logprobs=self.logprobs, raw=True)
+        return self._requests(prompts, service, None, max_tokens=limit, logprobs=self.logprobs, prompt_logprobs=scored)

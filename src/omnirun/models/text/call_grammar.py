@@ -9,7 +9,7 @@ from omnirun.request.tools import ToolUse
 def call_grammar(
     tools: ToolUse, arguments: Mapping[str, str], answer: str | None, added_tokens: Mapping[str, int]
 ) -> str:
-    """Join the grammars of each tool's `arguments`. If there is one for an `answer`, that may come in place of calls."""
+    """Join the grammars of each tool's `arguments`. An `answer`, by its own grammar, may come in place of calls."""
     call_format = tools.format
 
     def mark(text: str) -> str:

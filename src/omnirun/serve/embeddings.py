@@ -1,0 +1,64 @@
+"""POST /v1/embeddings: a text's final hidden states, pooled and scaled to unit length."""
+
+import asyncio
+from typing import Annotated, Literal
+
+import fastapi
+import msgspec
+import torch
+from msgspec import Meta
+
+from omnirun.request.payload import raw_bytes
+from omnirun.request.prepared import PreparedRequest
+from omnirun.request.request import Request
+from omnirun.request.result import Result
+from omnirun.serve.errors import ApiError, parse_body
+from omnirun.serve.pacing import then_resting
+from omnirun.serve.service import Service
+from omnirun.serve.text_fields import RawPrompts, raw_prompts
+
+router = fastapi.APIRouter()
+
+
+class EmbeddingFields(msgspec.Struct, kw_only=True):
+    """The body of POST /v1/embeddings."""
+
+    input: RawPrompts
+    model: str | None = None
+    user: str | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+    pooling: Literal["last", "mean"] = "last"
+
+    def requests(self, service: Service) -> list[Request]:
+        width = service.model.backbone.spec.hidden_size
+        if (self.dimensions or 0) > width:
+            raise ApiError(400, f"dimensions may be at most {width}, the width of this model.", "dimensions")
+        talker = {"max_tokens": 0} if service.speaker.speech else None
+        return [
+            Request(**prompt, max_tokens=0, export=["hidden"], export_positions=self.pooling, talker=talker)
+            for prompt in raw_prompts(self.input, "input")
+        ]
+
+
+@router.post("/v1/embeddings")
+async def create_embeddings(http: fastapi.Request) -> fastapi.Response:
+    service: Service = http.app.state.service
+    fields = await asyncio.to_thread(parse_body, await http.body(), EmbeddingFields)
+    requests = await asyncio.to_thread(fields.requests, service)
+    running = await service.start(requests, http.state.cleanup, streams=False)
+    results = [result async for result in running.chunks]
+    results.sort(key=lambda result: result.index)
+    data = await asyncio.to_thread(lambda: [_encoded_embedding(result, fields) for result in results])
+    tokens = sum(request.prompt.length for request in running.processed if isinstance(request, PreparedRequest))
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    body = {"object": "list", "data": data, "model": service.model_name, "usage": usage}
+    return fastapi.Response(await asyncio.to_thread(msgspec.json.encode, body), media_type="application/json")
+
+
+def _encoded_embedding(result: Result, fields: EmbeddingFields) -> msgspec.Raw:
+    with then_resting():
+        pooled = result.tensors["hidden"][0, : fields.dimensions]
+        vector = torch.nn.functional.normalize(pooled.float(), dim=0)
+        embedding = raw_bytes(vector) if fields.encoding_format == "base64" else vector.tolist()
+        return msgspec.Raw(msgspec.json.encode({"object": "embedding", "index": result.index, "embedding": embedding}))
