@@ -107,6 +107,7 @@ def joined(chunks):
         text=None if last.text is None else "".join(chunk.text for chunk in chunks),
         token_ids=[token for chunk in chunks for token in chunk.token_ids],
         logprobs=[best for chunk in chunks for best in chunk.logprobs or ()] or None,
+        prompt_logprobs=chunks[0].prompt_logprobs,
         audio=None if last.audio is None else np.concatenate([chunk.audio for chunk in chunks]),
         tensors={name: torch.cat([c.tensors[name] for c in chunks if name in c.tensors]) for name in names},
     )
