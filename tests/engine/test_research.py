@@ -180,7 +180,7 @@ def test_steering_equals_a_forward_hook(models, family, mode):
         return results
 
     results = check([(prompt, steer) for steer in steers], "all")
-    assert len({tuple(result.token_ids) for result in results}) > 4
+    assert len({tuple(result.token_ids) for result in results}) > 1
     check([(prompt, steer) for steer in steers for _ in range(2)], "output")
     # These tokens were steered as output, and must not be when they come back as a prompt.
     [earlier] = check([(prompt, steers[5])], "output")

@@ -55,7 +55,7 @@ CRAMPED = "scheduler.max_step_tokens=13", "scheduler.max_batch=4", "cache.block_
 
 
 def check_in_traffic(assembly, model, prompts, count, **tolerance):
-    """Each prompt alone, then all twice in one batch: with every layer's states, and with only the output's."""
+    """One prompt alone, then all together. Only a request that exports just its output can have prefix hits."""
     references = [greedy_reference(model, prompt, count) for prompt in prompts]
 
     def check(chosen, positions):
@@ -70,7 +70,7 @@ def check_in_traffic(assembly, model, prompts, count, **tolerance):
 
     check([0], "all")
     check(range(len(prompts)), "all")
-    check([*range(len(prompts))] * 2, "output")
+    check([0, *range(len(prompts))], "output")
     counts = assembly.counts()
     assert counts["preemptions"]
     assert counts["prefix_hit_tokens"]
@@ -109,7 +109,7 @@ def test_published_checkpoints(name, implementation):
         "Once upon a time, in a cold land,",
     ]
     prompts = [tokenizer.encode(text) for text in texts]
-    assembly = build("ar", folder, *CRAMPED, "cache.num_blocks=16", mode="kernels")
+    assembly = build("ar", folder, *CRAMPED, f"cache.num_blocks={len(prompts[0]) // 4 + 5}", mode="kernels")
     engine = assembly.engine
     assert engine.info()["implementation"] == implementation
     assert [engine.tokenize(text) for text in texts] == prompts

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import re
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -102,7 +103,7 @@ class Checkpoint:
             if self.folder is None:
                 return msgspec.convert(self.dims.get(stem, {}), schema)
             text = "{}" if optional and not path.exists() else path.read_text(encoding="utf-8-sig")
-            return msgspec.json.decode(text, type=schema)
+            return msgspec.convert(json.loads(text, object_hook=_special_float), schema, str_keys=True)
         except FileNotFoundError:
             key = "model.codec_path" if self.is_codec else "model.path"
             raise ConfigError(f"{path} is missing. Point {key} at the folder of a whole checkpoint.") from None
@@ -134,6 +135,11 @@ class Checkpoint:
         """The checkpoint's own safetensors, without the adapter."""
         assert self.folder is not None
         return FileWeights(self.folder, (self.folder / "config.json").read_bytes())
+
+
+def _special_float(value: dict[str, Any]) -> object:
+    """transformers 4 saves an infinity as Python's json does, and transformers 5 as {"__float__": "Infinity"}."""
+    return float(str(value["__float__"])) if value.keys() == {"__float__"} else value
 
 
 def find_checkpoint(config: ModelConfig, *, with_weights: bool, is_codec: bool = False) -> Checkpoint:

@@ -1,6 +1,5 @@
 """Finds a checkpoint's class in transformers, and refuses what config.json alone shows that omnirun cannot run."""
 
-import json
 from typing import Any, NamedTuple
 
 import transformers
@@ -40,7 +39,7 @@ def find_architecture(checkpoint: Checkpoint) -> Architecture:
             checkpoint, f"{name} (model_type {model_type or None})", f"{known}, and no checkpoint's code is run"
         )
     try:
-        config = transformers.CONFIG_MAPPING[model_type].from_dict(_with_floats(values))
+        config = transformers.CONFIG_MAPPING[model_type].from_dict(values)
     except Exception as error:  # a config's validators raise errors of several libraries
         raise ConfigError(f"transformers refuses the config.json of '{checkpoint.name}' ({gist(error)}).") from None
 
@@ -55,8 +54,3 @@ def find_architecture(checkpoint: Checkpoint) -> Architecture:
     if config.is_encoder_decoder:
         raise refusal(checkpoint, name, "it has an encoder")
     return Architecture(cls, config, has_head=class_name != base)
-
-
-def _with_floats(values: dict[str, Any]) -> Any:
-    """transformers saves an infinity as {"__float__": "Infinity"}."""
-    return json.loads(json.dumps(values), object_hook=lambda x: float(x["__float__"]) if "__float__" in x else x)
