@@ -19,6 +19,7 @@ from omnirun.engine.startup.config import EngineConfig
 from omnirun.models.loading import hub
 from omnirun.models.loading.checkpoint import find_checkpoint
 from omnirun.models.text import tokenizer_files
+from tests.helpers.adapters import save_adapter
 from tests.helpers.support import SMOLLM2, TINY_TTS, build, copy_checkpoint, download, edit_json, load
 
 COMMIT = "1" * 40
@@ -135,15 +136,30 @@ def test_a_gated_repository(tmp_path):
     assert "is gated. Accept its licence at https://huggingface.co/makers/tiny" in run.stderr
 
 
-def test_offline_with_a_cache_that_holds_only_what_is_read(tiny_llama, tmp_path):
+def put_in_hub_cache(folder, repository, tmp_path):
+    """The repository lists more files than the cache has."""
     from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 
-    cache = tmp_path / "hub" / "models--makers--tiny"
-    shutil.copytree(tiny_llama, cache / "snapshots" / COMMIT)
+    cache = tmp_path / "hub" / f"models--{repository.replace('/', '--')}"
+    shutil.copytree(folder, cache / "snapshots" / COMMIT)
     (cache / "refs").mkdir()
     (cache / "refs" / "main").write_text(COMMIT)
-    listed = [*os.listdir(tiny_llama), "original/params.json", "original/tokenizer.model", "trainer_state.json"]
+    listed = [*os.listdir(folder), "original/params.json", "original/tokenizer.model", "trainer_state.json"]
     write_tree_cache(str(cache), COMMIT, {name: TreeCacheEntry(size=1, blob_id=COMMIT) for name in listed})
+
+
+def test_offline_with_a_cache_that_holds_only_what_is_read(tiny_llama, tmp_path):
+    put_in_hub_cache(tiny_llama, "makers/tiny", tmp_path)
+    run = run_from_hub(tmp_path, HF_HUB_OFFLINE="1")
+    assert run.returncode == 0, run.stderr
+
+
+def test_offline_with_an_adapter_and_its_base(make_text_model, tmp_path):
+    model, folder = make_text_model()
+    save_adapter(model, tmp_path / "adapter")
+    edit_json(tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path="makers/base")
+    put_in_hub_cache(tmp_path / "adapter", "makers/tiny", tmp_path)
+    put_in_hub_cache(folder, "makers/base", tmp_path)
     run = run_from_hub(tmp_path, HF_HUB_OFFLINE="1")
     assert run.returncode == 0, run.stderr
 
