@@ -130,6 +130,8 @@ def _set_literal(tree: dict[str, Any], key: str, value: str) -> None:
 
 def _is_literal(key: str, value: str) -> bool:
     """Whether the value is taken as it is written, bypassing Hydra's grammar."""
+    if key.endswith("model.adapter") and value == "null":  # so that a sweep can compare adapters with their base
+        return False
     if _STAGE_PREFIX.sub("", key) in _LITERAL_KEYS:
         return True
     # These two keys take either one string or a list, and only a list needs Hydra to parse it.

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from omnirun import ConfigError, Request
 from omnirun.cli import main
-from omnirun.compose import compose
+from omnirun.compose import compose, expand_sweep
 from omnirun.models.families.llama import model as llama
 from omnirun.models.loading import hub
 from omnirun.models.loading.backend import Backend, LayerShard
@@ -158,6 +158,11 @@ def test_hub_ids_and_their_revisions(base, adapter, reference, monkeypatch):
     preset = compose(["+runner=ar", "model=smollm2_135m", "model.adapter=me/lora"]).tree["model"]
     assert find_checkpoint(ModelConfig(**preset), with_weights=True).adapter.folder == adapter
     assert asked == {("me/lora", None), (SMOLLM2, preset["dims"]["revision"])}
+
+
+def test_a_sweep_takes_any_folders_name_and_null():
+    points = expand_sweep(["+runner=ar", "model.adapter=null,run (2)/step=5"])
+    assert [compose(point).tree["model"]["adapter"] for point in points] == [None, "run (2)/step=5"]
 
 
 def test_files_beside_the_adapter_win(base, adapter, reference, tmp_path):
