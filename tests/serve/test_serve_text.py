@@ -12,6 +12,7 @@ import transformers
 
 from tests.helpers.serving import serve
 from tests.helpers.support import SMOLLM2, download
+from tests.helpers.tiny_chat import WEATHER
 
 CHAT = [{"role": "user", "content": "Say hello in Chinese."}]
 
@@ -142,6 +143,17 @@ def test_a_json_schema(client):
     ]
     [choice] = client.chat.completions.create(model="m", messages=messages, response_format=wanted).choices
     assert (choice.finish_reason, json.loads(choice.message.content)) in [("stop", {"blue": x}) for x in (True, False)]
+
+
+def test_a_model_whose_template_has_no_tools_answers_in_text_unless_it_must_call(client, greedy):
+    fields = {"model": "m", "tools": [WEATHER], "temperature": 0}
+    [choice] = client.chat.completions.create(**fields, messages=CHAT, max_tokens=4).choices
+    assert (choice.message.content, choice.message.tool_calls) == (greedy(CHAT, 4)[1], None)
+    [choice] = client.chat.completions.create(**fields, messages=CHAT, tool_choice="required").choices
+    [call] = choice.message.tool_calls
+    assert (call.function.name, list(json.loads(call.function.arguments))) == ("weather", ["city"])
+    messages = [*CHAT, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Wet."}]
+    assert client.chat.completions.create(**fields, messages=messages, max_tokens=4).choices[0].message.content
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ from typing import NamedTuple
 from omnirun.engine.step.detokenizer import Detokenizer
 from omnirun.models.text.vocabulary import Vocabulary
 
+_MAX_PENDING = 64  # tokens. Each is decoded again with every later one, until one ends on a whole character
+
 
 class Echo(NamedTuple):
     text: str
@@ -22,6 +24,9 @@ def echo_of(token_ids: list[int], text: str | None, vocabulary: Vocabulary | Non
     detokenizer = Detokenizer(vocabulary.spell, ())
     for token_id in token_ids[len(pieces) :]:
         detokenizer.add(token_id, may_stop=False)
-        pieces.append(detokenizer.take(last=False))
+        gives_up = detokenizer.num_pending > _MAX_PENDING
+        pieces.append(detokenizer.take(last=gives_up))
+        if gives_up:
+            detokenizer = Detokenizer(vocabulary.spell, ())
     pieces[-1] += detokenizer.take(last=True)
     return Echo("".join(pieces) if text is None else text, pieces)

@@ -41,6 +41,11 @@ class Detokenizer:
         self._absorbed = 0  # how many characters of the new tokens are in the text already
         self._text = ""  # decoded and not yet taken
 
+    @property
+    def num_pending(self) -> int:
+        """The tokens that have been added since the text last ended on a whole character."""
+        return len(self._new)
+
     def add(self, token_id: int, *, may_stop: bool) -> bool:
         """Returns whether the token completes a stop string. The text then ends before that string."""
         self._new.append(token_id)
