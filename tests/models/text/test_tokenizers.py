@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from omnirun import Request, Result
 from omnirun.engine.step.detokenizer import Detokenizer, prompt_context
+from omnirun.serve.echo import echo_of
 from omnirun.serve.logprobs import LogprobsWriter
 from tests.helpers.support import copy_checkpoint, joined, load
 
@@ -70,6 +71,18 @@ def test_prompt_ids_are_the_files_own_with_one_bos(both):
     chat = tokenizer.encode(f"<s>{text}<|im_end|>", add_special_tokens=False).ids
     assert prompt_ids(engine, text=text) == prompt_ids(engine, text=f"<s>{text}<|im_end|>", raw=True) == chat
     assert prompt_ids(engine, text="<s><s>a", raw=True).count(1) == 2
+
+
+def test_an_echos_tokens_spell_the_prompt_without_an_added_bos(both):
+    engine, _ = both
+    vocabulary = engine._driver.loop.input_processor.model.vocabulary
+    for text in "a b 世界!", "a" + "\N{REPLACEMENT CHARACTER}" * 44:
+        token_ids = vocabulary.encode(text)
+        echo = echo_of(token_ids, text, vocabulary)
+        assert (echo.text, echo.pieces[0], len(echo.pieces)) == (text, "", len(token_ids))
+        assert "".join(echo.pieces).rstrip("\N{REPLACEMENT CHARACTER}") == text.rstrip("\N{REPLACEMENT CHARACTER}")
+    assert any(echo.pieces[3:-1])  # a run of broken characters is given up on, since it gets ever slower to decode
+    assert echo_of(token_ids, None, vocabulary).text.startswith("<s>")
 
 
 def test_a_continuation_keeps_its_first_space(both):
