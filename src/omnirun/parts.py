@@ -4,7 +4,16 @@ Point a part's `_target_` at your own class to replace it. docs/parts.md has an 
 """
 
 from omnirun.models.layers.backbone import AttentionMetadata
-from omnirun.request.prepared import DrawSettings, Export, Feature, PreparedRequest, Prompt, SamplingParams
+from omnirun.request.prepared import (
+    DrawSettings,
+    Export,
+    Feature,
+    PreparedRequest,
+    Prompt,
+    SamplingParams,
+    SteeringVectors,
+)
+from omnirun.request.tools import CallFormat, ToolUse
 from omnirun.runner.parts.audio_streamer import ChunkedAudioStreamer
 from omnirun.runner.parts.capture import BucketCapture
 from omnirun.runner.parts.drafter import NGramDrafter
@@ -40,6 +49,7 @@ __all__ = [
     "AudioStreamer",
     "Batch",
     "BucketCapture",
+    "CallFormat",
     "CaptureCounts",
     "CaptureManager",
     "ChunkedAudioStreamer",
@@ -66,6 +76,8 @@ __all__ = [
     "SlotOwner",
     "SlotRequestStore",
     "Span",
+    "SteeringVectors",
     "StreamerContext",
+    "ToolUse",
     "Unit",
 ]

@@ -66,7 +66,7 @@ class LogprobsWriter:
             content.append({**sampled, "top_logprobs": top})
         return {"content": content}
 
-    def for_completion(self, chunk: Result, echo: Echo | None) -> Json:
+    def for_completion(self, chunk: Result, echo: Echo | None = None) -> Json:
         """With an `echo`, the chunk is the first, and the prompt's tokens come before its own."""
         tokens = self._prompt_tokens(chunk, echo) if echo else []
         for token in self._take_ready(chunk):

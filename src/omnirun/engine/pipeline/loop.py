@@ -20,6 +20,7 @@ class Pipeline:
         """A thinker is held back while it is more than `max_lead` characters or tokens ahead of its talker."""
         self.input_processor = stages.input_processor
         self.max_batch = stages.thinker.max_batch
+        self.device = stages.thinker.device
         self._stages = stages
         self._thinker = stages.thinker
         self._talker = stages.talker

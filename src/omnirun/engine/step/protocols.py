@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 import attrs
+import torch
 
 from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.errors import Failure
@@ -68,6 +69,7 @@ class Loop(Protocol):
     """
 
     max_batch: int
+    device: torch.device  # that of the input processor's model
 
     @property
     def input_processor(self) -> InputProcessor: ...
