@@ -129,6 +129,16 @@ def test_attention_reads_only_its_own_past(kernels, dtype, spans, kv_heads, grou
     torch.testing.assert_close(actual.double(), torch.stack(expected), **TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 7, 700])
+def test_gelu(kernels, dtype, rows):
+    x = (4 * noise(rows, 1, 74)).to(dtype)[..., ::2]
+    x[0, 0, :4] = torch.tensor([0, 1e4, -1e4, torch.nan])
+    wide = x.double()
+    expected = wide / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (wide + 0.044715 * wide**3)))
+    torch.testing.assert_close(kernels.gelu(x), expected.to(dtype), equal_nan=True)
+
+
 @pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1, 12, 1), (0.6, 5, 1), (1.4, 12, 0.7), (0.9, 6, 0.8)])
 @pytest.mark.parametrize("varied", ["seeds", "counters"])
 def test_draws_follow_the_distribution_of_transformers(kernels, temperature, top_k, top_p, varied):

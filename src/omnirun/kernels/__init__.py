@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from omnirun.kernels.attention import attend, store_and_attend
@@ -51,6 +52,7 @@ class Kernels(NamedTuple):
     attention: Callable[[AttentionShape], Attention]
     draw: Callable[[int], Op]  # takes the vocabulary's size
     mix: Callable[[MixtureShape], Op] = lambda shape: mix
+    gelu: Op = functools.partial(F.gelu, approximate="tanh")
     # Copies a weight that is packed already into the memory where it will stay.
     place: Callable[[Tensor], Tensor] = Tensor.clone
     # Whether a whole dense decoder is one op, and so is a convolution with all that surrounds it.

@@ -67,6 +67,7 @@ _attend = define_op(
     " Tensor groups, int window, float softcap=0.0) -> Tensor",
     attend_shape,
 )
+_gelu = define_op("gelu_cpu(Tensor x) -> Tensor", torch.empty_like)
 _draw = define_op("draw_cpu(Tensor scores, Tensor knobs, Tensor seeds, Tensor counters) -> Tensor", draw_shape)
 
 
@@ -113,7 +114,12 @@ def load(library: Path) -> Kernels:
     attention = Attention.of(store, _attend)
     packer = Packer()
     return Kernels(
-        pack=packer.pack, attention=lambda shape: attention, draw=lambda vocab: _draw, place=packer.place, fuses=True
+        pack=packer.pack,
+        attention=lambda shape: attention,
+        draw=lambda vocab: _draw,
+        gelu=lambda x: _gelu(x.contiguous()),
+        place=packer.place,
+        fuses=True,
     )
 
 

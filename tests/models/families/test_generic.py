@@ -47,7 +47,7 @@ MATRIX = [
     *((name, "kernels") for name in VARIANTS),
     *((name, "pytorch") for name in ("gpt2", "gemma2", "gemma3", "mistral")),
     ("gpt2", "compiled"),
-    *(in_mode(name, "graphs") for name in ("gpt2", "gemma3", "phi3_longrope", "mixtral")),
+    *(in_mode(name, "graphs") for name in ("gpt2", "gemma3", "phi3_longrope")),
     in_mode("gemma2_small_heads", "triton"),
     in_mode("gemma2", "compiled_cuda"),
 ]
@@ -85,6 +85,7 @@ def test_tiny_checkpoints(make_text_model, variant, mode):
     model.set_attn_implementation("eager")  # SDPA leaves the soft cap out
     assembly = build("ar", folder, *CRAMPED, "cache.num_blocks=18", "model.max_len=128", mode=mode)
     assert engine_facts(assembly)["implementation"] == ("native" if variant == "mistral" else "transformers")
+    assert assembly.loop.runner.forward.capturable == (variant not in ("mixtral", "qwen3_dense_and_experts"))
     rng = random.Random(0)
     prompts = [rng.choices(range(3, 300), k=length) for length in (40, 1, 17, 23)]
     check_in_traffic(assembly, model, prompts, 4 if mode == "triton" else 12, atol=1e-4, rtol=0)
@@ -95,7 +96,6 @@ def test_tiny_checkpoints(make_text_model, variant, mode):
     [
         ("openai-community/gpt2", "transformers"),
         pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", "native", marks=pytest.mark.slow),
-        pytest.param("EleutherAI/pythia-70m", "transformers", marks=pytest.mark.slow),
     ],
 )
 def test_published_checkpoints(name, implementation):
@@ -113,7 +113,7 @@ def test_published_checkpoints(name, implementation):
     engine = assembly.engine
     assert engine.info()["implementation"] == implementation
     assert [engine.tokenize(text) for text in texts] == prompts
-    check_in_traffic(assembly, model, prompts, 12, atol=1e-3, rtol=1e-4)
+    check_in_traffic(assembly, model, prompts, 12, atol=1e-4, rtol=1e-4)
 
     for prompt, result in zip(
         prompts, engine.generate(Request(text=x, raw=True, max_tokens=0, prompt_logprobs=0) for x in texts), strict=True
@@ -122,6 +122,22 @@ def test_published_checkpoints(name, implementation):
             logprobs = model(torch.tensor([prompt])).logits[0].log_softmax(1)
         expected = logprobs[range(len(prompt) - 1), prompt[1:]].tolist()
         assert [own["logprob"] for (own,) in result.prompt_logprobs[1:]] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_pythia_is_no_further_from_float64_than_transformers_is():
+    """Its attention scores are so large that float32 itself is off by thousandths."""
+    folder = download("EleutherAI/pythia-70m")
+    engine = load("ar", folder, *CRAMPED, mode="kernels")
+    prompt = engine.tokenize("Name the colour: " + "red, green, " * 9)
+    models = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=x) for x in (torch.float64, torch.float32)
+    )
+    (tokens, exact, _), (_, theirs, _) = (greedy_reference(model, prompt, 12) for model in models)
+    [result] = engine.generate([Request(token_ids=prompt, max_tokens=12, export=["hidden"])])
+    assert result.token_ids == tokens
+    assert (result.tensors["hidden"] - exact[-1]).norm() < 2 * (theirs[-1] - exact[-1]).norm()
 
 
 def test_longrope_takes_the_long_frequencies_only_when_asked_for_a_long_context(make_text_model):

@@ -31,11 +31,6 @@ void rms_norm(const From* x, const float* weight, int64_t count, float eps, To* 
   for (int64_t i = 0; i < count; i++) store(to + i, weight[i] * (widen(x[i]) * scale));
 }
 
-inline float silu(float x) {
-  const float small = decay(-std::abs(x));
-  return x * (x < 0 ? small : 1.f) / (1 + small);
-}
-
 // One call of the op. The hidden states and the KV cache are in T, and what lies between products is mostly float32.
 template <class T>
 struct Forward {
@@ -140,7 +135,7 @@ struct Forward {
     const auto gated_row = [&](int64_t row, float* to) {
       const float *gate = projected + row * 2 * inner, *up = gate + inner;
 #pragma omp simd
-      for (int64_t i = 0; i < inner; i++) to[i] = silu(gate[i]) * up[i];
+      for (int64_t i = 0; i < inner; i++) to[i] = times_sigmoid(gate[i], gate[i]) * up[i];
     };
     add_product(worker, y, down(layer), layer.down.bias, gated_row, y);
     if (offsets && columns[number] >= 0) steer(worker, columns[number], y);

@@ -76,6 +76,12 @@ inline float decay(float x) {
   return x > -87.f ? series * bits<float>((bits<uint32_t>(shifted) + 127) << 23) : 0.f;
 }
 
+// x * sigmoid(gate), which is SiLU if the two are equal.
+inline float times_sigmoid(float x, float gate) {
+  const float small = decay(-std::abs(gate));
+  return x * (gate < 0 ? small : 1.f) / (1 + small);
+}
+
 inline float largest(const float* values, int64_t count) {
   float best = -INFINITY;
 #pragma omp simd reduction(max : best)

@@ -4,7 +4,7 @@ Between separate ops, the threads stop and memory falls idle. For a small model,
 """
 
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -75,9 +75,6 @@ def run_fused(
     addresses, final_norm, rope, *sizes = stack
     indices = tables.contiguous(), slots.contiguous(), positions.contiguous()
     arguments = x.contiguous(), addresses, final_norm, rope, keys, values, *indices, *sizes
-    states: Tensor
     if offsets is None:
-        states = torch.ops.omnirun.decoder_cpu.default(*arguments)
-    else:
-        states = torch.ops.omnirun.steered_decoder_cpu.default(*arguments, offsets, columns)
-    return states
+        return cast(Tensor, torch.ops.omnirun.decoder_cpu.default(*arguments))
+    return cast(Tensor, torch.ops.omnirun.steered_decoder_cpu.default(*arguments, offsets, columns))

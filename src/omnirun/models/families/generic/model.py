@@ -1,6 +1,7 @@
 """Loads a text model that runs on transformers' layers. Of a multimodal checkpoint, it loads the language model."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -116,7 +117,9 @@ def _tensors(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Weight
     files.version = disk_cache.key(files.version, transformers.__version__, adapter and adapter.version)
     if adapter is None:
         return files, lambda name, shape: tensors.pop(name)
-    merge = adapter.merger({name: tuple(tensor.shape) for name, tensor in tensors.items()})
+    addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+    ties = [(one, other) for one, other in itertools.combinations(tensors, 2) if addresses[one] == addresses[other]]
+    merge = adapter.merger({name: tuple(tensor.shape) for name, tensor in tensors.items()}, ties)
     return files, lambda name, shape: merge(name, tensors.pop(name))
 
 

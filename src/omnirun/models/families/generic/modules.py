@@ -7,23 +7,27 @@ import inspect
 import threading
 import types
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import attrs
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PretrainedConfig, PreTrainedModel
-from transformers.activations import NewGELUActivation
+from transformers.activations import ACT2CLS
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
 
 from omnirun.errors import ConfigError
+from omnirun.kernels import Op
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.families.generic.layers import ATTENTION
 from omnirun.models.loading.weights import REPAIR, FileWeights, Reader
 
 # Takes a tensor's name in the model's state dict, and its shape. Returns it on the host, in any dtype.
 TensorSource = Callable[[str, tuple[int, ...]], Tensor]
+
+_TANH_GELUS = ACT2CLS["gelu_new"], ACT2CLS["gelu_pytorch_tanh"]  # GPT-2's and Gemma's, which are one function
 
 
 class PackedLinear(nn.Module):
@@ -32,26 +36,36 @@ class PackedLinear(nn.Module):
     def __init__(self, layer: Linear, dtype: torch.dtype) -> None:
         super().__init__()
         self.layer = layer
+        self._without_bias = layer._replace(bias=None)
         self.weight = layer.weight.new_empty(0, dtype=dtype)  # some models ask it for their dtype
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.dim() in (2, 3):
-            return linear(x, self.layer)
-        return linear(x.reshape(-1, x.shape[-1]), self.layer).view(*x.shape[:-1], -1)
+        y = linear(x, self._without_bias)
+        return y if self.layer.bias is None else y.add_(self.layer.bias)
+
+
+class Activation(nn.Module):
+    def __init__(self, function: Op) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._function(x)
 
 
 def empty_model(cls: type[PreTrainedModel], config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """A model whose parameters take no memory. Its buffers, such as the rotary frequencies, have their values."""
     thread = threading.current_thread()
 
-    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if threading.current_thread() is not thread or parameter.is_meta:  # the hook is the whole process's
             return None
         return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
     with register_module_parameter_registration_hook(on_meta), _quiet(), torch.random.fork_rng(devices=[]):
         model: PreTrainedModel = cls._from_config(copy.deepcopy(config), dtype=dtype, attn_implementation=ATTENTION)
-    return model.eval()
+    model.eval()
+    return model
 
 
 def read_tensors(
@@ -65,7 +79,7 @@ def read_tensors(
     stored = {key: files.take(key, shape) for key, shape in files.shapes().items()}
     dtypes = [x.dtype for key, x in stored.items() if key.endswith("weight")]
     with _quiet(), torch.random.fork_rng(devices=[]):
-        model, report = cls.from_pretrained(
+        loaded: Any = cls.from_pretrained(
             None,
             config=copy.deepcopy(config),
             state_dict=stored,
@@ -74,6 +88,7 @@ def read_tensors(
             ignore_mismatched_sizes=True,  # they are in the report
             output_loading_info=True,
         )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ConfigError(f"'{name}' lacks the tensor {missing[0]}, which its config.json calls for. {REPAIR}")
     misfits = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
@@ -93,8 +108,8 @@ def load_module(module: nn.Module, prefix: str, source: TensorSource, reader: Re
     is_router = prefix.endswith(("gate.", "router."))
     if type(module) in (nn.Linear, Conv1D) and not is_router:
         return _packed(module, prefix, source, reader)
-    if isinstance(module, NewGELUActivation):  # the same function, as one op and not seven
-        return nn.GELU(approximate="tanh")
+    if type(module) in _TANH_GELUS:
+        return Activation(reader.backend.kernels.gelu)
     device = reader.backend.device
     stored_names = module.state_dict(keep_vars=True).keys()
     for name, empty in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
