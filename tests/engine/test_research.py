@@ -9,8 +9,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import omnirun
 from omnirun import ConfigError, Request
 from omnirun.runner.sampling import prompt_logprobs
+from tests.helpers.manual import import_example
 from tests.helpers.support import (
     SMOLLM2,
     TINY_TTS,
@@ -290,3 +292,11 @@ def test_tokenize_and_detokenize_are_the_tokenizers():
     assert engine.tokenize(Request(text="Hi")) == tokenizer.encode(chat)
     with pytest.raises(ValueError, match="beyond the vocabulary"):
         engine.detokenize([-1])
+
+
+def test_the_manuals_example(tmp_path, monkeypatch, capsys):
+    download("openai-community/gpt2")
+    monkeypatch.setattr("omnirun.load", lambda *given, load=omnirun.load: load(*given, "compile=eager"))
+    example = import_example("research.md", "unembed", tmp_path / "research.py", monkeypatch)
+    assert example.scores[0.5] > example.scores[-0.5] + 1
+    assert "hidden.11 ' Paris'" in capsys.readouterr().out

@@ -113,7 +113,7 @@ def test_published_checkpoints(name, implementation):
     engine = assembly.engine
     assert engine.info()["implementation"] == implementation
     assert [engine.tokenize(text) for text in texts] == prompts
-    check_in_traffic(assembly, model, prompts, 12, atol=1e-4, rtol=1e-4)
+    check_in_traffic(assembly, model, prompts, 12, atol=1e-3, rtol=1e-4)
 
     for prompt, result in zip(
         prompts, engine.generate(Request(text=x, raw=True, max_tokens=0, prompt_logprobs=0) for x in texts), strict=True

@@ -40,6 +40,9 @@ CASES = {
     "biases of its layers": (BIASED, {"bias": "lora_only"}),
     "lora_bias": (BIASED, {"lora_bias": True, "bias": "lora_only"}),
     "saved modules": ({}, {"modules_to_save": [*BOTH_TABLES, "norm", "mlp"]}),
+    "gpt2": ({"family": "gpt2"}, {"target_modules": ["c_attn", "c_proj", "wte"]}),
+    "gemma, tied": ({"family": "gemma3_text", "head_dim": 16}, {"target_modules": ["q_proj", "lm_head"]}),
+    "pythia": ({"family": "gpt_neox"}, {"target_modules": "all-linear", "use_dora": True}),
     "tied, untouched": (TIED, {}),
     "tied, lora on the embeddings": (TIED, {"target_modules": ["embed_tokens"]}),
     "tied, lora on the head": (TIED, {"target_modules": ["lm_head"]}),
@@ -98,11 +101,13 @@ def test_a_bfloat16_base_keeps_a_small_update(base, adapter, tmp_path):
     assert_matches(load("ar", adapter, mode="kernels"), reference)
 
 
-def test_a_table_that_was_edited_in_place_reaches_the_tied_head(base, adapter):
-    model = copy.deepcopy(base[0])
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+def test_a_table_that_was_edited_in_place_reaches_the_tied_head(make_text_model, adapter, family):
+    base = transformers.AutoModelForCausalLM.from_pretrained(make_text_model(family, **TIED)[1])
+    model = copy.deepcopy(base)
     model.model.embed_tokens.weight.data = model.model.embed_tokens.weight.data.flip(0)
     save_adapter(model, adapter, target_modules=["embed_tokens"])
-    assert_matches(load("ar", adapter), peft.PeftModel.from_pretrained(copy.deepcopy(base[0]), adapter))
+    assert_matches(load("ar", adapter), peft.PeftModel.from_pretrained(base, adapter))
 
 
 def test_an_adapter_of_the_headless_model(base, adapter):

@@ -30,6 +30,15 @@ class Findings(NamedTuple):
     final_norm: nn.Module
 
 
+class _Call(NamedTuple):
+    """What a layer gave its attention."""
+
+    query: Tensor
+    key: Tensor
+    mask: Any
+    options: dict[str, Any]
+
+
 class _Mask(NamedTuple):
     """Takes the place of a mask. `rule(batch, head, query, key)` says whether a position sees another."""
 
@@ -44,14 +53,14 @@ class _StandIn:
     """A Visitor that notes each layer's calls of attention, and answers each token from that token alone."""
 
     def __init__(self) -> None:
-        self.calls: list[list[tuple[Tensor, Tensor, Any, dict[str, Any]]]] = []  # by layer
+        self.calls: list[list[_Call]] = []  # by layer
 
     def enter_layer(self, hidden: Tensor) -> Tensor:
         self.calls.append([])
         return hidden
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
-        self.calls[-1].append((query, key, mask, options))
+        self.calls[-1].append(_Call(query, key, mask, options))
         group = query.shape[1] // key.shape[1]
         # This is a sum because the rotary embeddings would cancel out of a product.
         gate = (query + key.repeat_interleave(group, 1))[..., :1].tanh()
@@ -76,6 +85,12 @@ def survey(
         prompt = token_ids[None]
         expected = model(input_ids=prompt, attention_mask=torch.ones_like(prompt), use_cache=False)[0][0]
     shapes = [_attention_shape(layer, calls, max_len, backend.dtype) for layer, calls in enumerate(whole.calls)]
+
+    # Before version 5, transformers' GPT-2 applies these options only in its own eager attention.
+    config = vars(decoder.config)
+    scales_itself = config.get("scale_attn_by_inverse_layer_idx") or config.get("scale_attn_weights") is False
+    if scales_itself and "scaling" not in whole.calls[0][0].options:
+        raise UnsupportedError("this version of transformers does not pass on its attention's scale")
 
     # One more row stands for another request, at the last position. It must not change the others.
     by_rows = _StandIn()
@@ -103,7 +118,7 @@ def survey(
     return Findings(shapes, nn.Sequential(*final_modules))
 
 
-def _attention_shape(layer: int, calls: list[Any], max_len: int, dtype: torch.dtype) -> AttentionShape:
+def _attention_shape(layer: int, calls: list[_Call], max_len: int, dtype: torch.dtype) -> AttentionShape:
     if len(calls) != 1:
         raise UnsupportedError(f"its layer {layer} does not make one call of transformers' attention interface")
     [(query, key, mask, options)] = calls
