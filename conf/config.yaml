@@ -4,6 +4,21 @@ defaults:
   - task: generate
   - compile: auto
   - model: null  # each runner picks its own default
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+# omnirun chooses a job's folder and writes its config there, so by default Hydra writes nothing.
+hydra:
+  job:
+    name: omnirun
+  run:
+    dir: .
+  sweep:
+    dir: .
+  output_subdir: null
+  callbacks:
+    omnirun:
+      _target_: omnirun.app.SweepStart
 
 device: auto
 threads: null
@@ -45,6 +60,7 @@ bench:
   concurrency: 1
   warmup: 1
   repeats: 3
+  objective: wall_s
 
 server:
   host: 127.0.0.1

@@ -53,13 +53,13 @@ def test_the_default_job_speaks_offline_without_a_compiler(tmp_path):
 def test_free_text_and_paths_are_literal(text):
     keys = "text", "input", "output", "model.path", "request.instructions", "request.id", "request.regex"
     keys += ("request.json_schema",) if text.startswith("[") else ("request.json_schema", "request.stop")
-    tree = compose(["+runner=ar_mtp", *(f"{key}={text}" for key in keys)]).tree
+    tree = compose(["+runner=ar_mtp", *(f"{key}={text}" for key in keys)])
     assert [functools.reduce(dict.get, key.split("."), tree) for key in keys] == [text] * len(keys)
 
 
 @pytest.mark.parametrize("voice", ["007", "no", "1.50", "Dr. Who", "爱丽丝"])
 def test_a_voice_name_is_literal(voice):
-    assert compose(["+runner=ar_mtp", f"request.voice={voice}"]).tree["request"]["voice"] == voice
+    assert compose(["+runner=ar_mtp", f"request.voice={voice}"])["request"]["voice"] == voice
 
 
 def test_a_folder_reads_back_as_the_api_gives_it(tmp_path, speech_engine):
@@ -206,7 +206,7 @@ def test_every_example_in_the_help_composes(capsys):
         main(["--help"])
     examples = [shlex.split(line)[1:] for line in capsys.readouterr().out.splitlines() if line.startswith("  omnirun ")]
     points = [point for words in examples for point in expand_sweep([word for word in words if word != "-m"])]
-    assert {Job.from_composed(compose(point)).task.name for point in points} == {
+    assert {Job.from_tree(compose(point)).task.name for point in points} == {
         "generate",
         "bench",
         "serve",

@@ -15,8 +15,8 @@ ROOT = Path(__file__).parents[1]
 PUBLIC = omnirun, omnirun.parts, omnirun.models, omnirun.testing
 # Each may import only those after it.
 ORDER = (
-    "__main__ cli __init__ testing tasks serve engine parts runner scheduler models kernels request "
-    "compose presets threads machine resources disk_cache files checking errors version"
+    "__main__ cli app __init__ testing tasks serve engine parts runner scheduler models kernels request "
+    "compose overrides presets threads machine resources disk_cache files checking errors version"
 )
 
 

@@ -112,7 +112,7 @@ def kind(dtype: torch.dtype) -> str:
 
 
 def speed(args: argparse.Namespace, device: torch.device) -> bool:
-    model = compose(["+runner=ar_mtp", *args.overrides]).tree["model"]
+    model = compose(["+runner=ar_mtp", *args.overrides])["model"]
     limits = measure_ceilings(device, dtype := machine.choose_dtype(model["dtype"], device))
     torch.cuda.empty_cache()
     print(f"{dtype}: {limits.bytes_per_s / 1e9:,.0f} GB/s, {2e-9 * limits.products_per_s[kind(dtype)]:,.0f} GFLOP/s")
@@ -144,7 +144,7 @@ def main() -> int:
     parser.add_argument("--frames", type=int, required=True)
     args = parser.parse_intermixed_args()
     args.overrides = ["device=cuda", "model.weights=random", *args.overrides]
-    device = machine.choose_device(compose(["+runner=ar_mtp", *args.overrides]).tree["device"])
+    device = machine.choose_device(compose(["+runner=ar_mtp", *args.overrides])["device"])
     replaced: list[logging.LogRecord] = []  # kernels that failed their check
     logging.getLogger("omnirun.kernels.gpu.choice").addFilter(lambda record: replaced.append(record) or True)
     return int(not parts[args.part](args, device) or bool(replaced))

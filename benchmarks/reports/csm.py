@@ -17,7 +17,7 @@ WORK = {"csm": Work(1, 24, 12), "mimi": Work(1, 0, 376)}  # 376 frames are 30 se
 
 def csm_sides() -> tuple[dict[str, Side], dict[str, Side]]:
     """The peers' and ours. The checkpoint is published in float32; bfloat16 runs too where the processor has it."""
-    dims = compose(["+runner=ar_mtp", *TALKER]).tree["model"]["dims"]
+    dims = compose(["+runner=ar_mtp", *TALKER])["model"]["dims"]
     dtypes = dict.fromkeys(("float32", NATIVE_DTYPE))
     peers = {f"transformers {dtype}": Side("hf_csm", {"dims": dims, "dtype": dtype}) for dtype in dtypes}
     ours = {}

@@ -90,7 +90,7 @@ def streaming(rounds: int) -> Iterator[str]:
 
 
 def planning(rounds: int) -> Iterator[str]:
-    loop = assemble(EngineConfig.from_tree(compose(["+runner=ar", *TINY, "scheduler.max_batch=256"]).tree)).loop
+    loop = assemble(EngineConfig.from_tree(compose(["+runner=ar", *TINY, "scheduler.max_batch=256"]))).loop
     spent: list[float] = []
     loop.scheduler.schedule = timed(loop.scheduler.schedule, spent)
     loop.runner.prepare = timed(loop.runner.prepare, spent)

@@ -36,7 +36,7 @@ class Row:
 
 def sides(job: str) -> dict[str, Side]:
     if job == "speech":
-        runner, model, dims = "ar_mtp", TALKER, compose(["+runner=ar_mtp", *TALKER]).tree["model"]["dims"]
+        runner, model, dims = "ar_mtp", TALKER, compose(["+runner=ar_mtp", *TALKER])["model"]["dims"]
         found = {f"qwen-tts {DTYPE}": Side("makers_tts", {"dims": dims, "dtype": DTYPE}, environments.qwen_tts())}
     else:
         runner, model = "ar", [f"model.path={SMOLLM2}"]

@@ -30,7 +30,7 @@ TAKES = 2  # of each sentence, with different seeds
 
 
 def perplexity(overrides: list[str], text: str) -> float:
-    assembly = assemble(EngineConfig.from_tree(compose(["+runner=ar", *QUICK_START, *overrides]).tree))
+    assembly = assemble(EngineConfig.from_tree(compose(["+runner=ar", *QUICK_START, *overrides])))
     model, losses = assembly.loop.input_processor.model, []
     token_ids = torch.tensor(model.vocabulary.encode_plain(text))
     if len(token_ids) < WINDOW * WINDOWS:

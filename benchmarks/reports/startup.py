@@ -91,7 +91,7 @@ def cold_warm_up() -> float:
 
 def save_random_checkpoint(preset: str, folder: Path) -> None:
     """A talker's random weights as files, in the published dtypes, with the demo voice's tokenizer."""
-    config = EngineConfig.from_tree(compose(["+runner=ar_mtp", f"model={preset}", "model.weights=random"]).tree).model
+    config = EngineConfig.from_tree(compose(["+runner=ar_mtp", f"model={preset}", "model.weights=random"])).model
     taken: dict[RandomWeights, dict[str, torch.Tensor]] = {}
     take = RandomWeights.take
 

@@ -5,7 +5,9 @@ Every other module is private.
 """
 
 import importlib
-from typing import TYPE_CHECKING
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from omnirun.errors import ConfigError
 from omnirun.version import __version__
@@ -30,15 +32,22 @@ _MODULES = {
 _SUBMODULES = "models", "parts", "testing"
 
 
-def load(runner: str, *overrides: str) -> "Engine":
-    """Build a warmed-up engine from a runner's name and overrides as on the command line. Raises ConfigError."""
-    from omnirun.compose import compose
+def load(
+    runner: str | Mapping[Any, Any], *overrides: str, config_dir: str | os.PathLike[str] | None = None
+) -> "Engine":
+    """Build a warmed-up engine. Raises ConfigError.
+
+    `runner` is a runner's name, or a first override such as "+experiment=mine", or a config as a mapping or a
+    DictConfig. The `overrides` are as on the command line, and `config_dir` is a folder of your own config files.
+
+        omnirun.load("ar", "model.path=openai-community/gpt2")
+        omnirun.load({"runner": "ar", "model": {"path": "openai-community/gpt2"}})
+    """
+    from omnirun.compose import compose_for_engine
     from omnirun.engine.startup.assemble import assemble
     from omnirun.engine.startup.config import EngineConfig
 
-    if any(override.lstrip("+").startswith("ray") for override in overrides):
-        raise ConfigError("ray.* spreads a command's work, and load makes one engine. Call it in your own Ray actors.")
-    return assemble(EngineConfig.from_tree(compose([f"+runner={runner}", *overrides]).tree)).engine
+    return assemble(EngineConfig.from_tree(compose_for_engine(runner, overrides, config_dir))).engine
 
 
 def __getattr__(name: str) -> object:

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import gc
 import logging
-import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -32,12 +31,16 @@ examples:
   omnirun +runner=ar_mtp task=serve server.port=8000
   omnirun -m +runner=ar_mtp task=bench compile=eager,inductor bench.concurrency=1,8
 
+your own config files, and Hydra's plugins:
+  --config-dir conf +experiment=mine
+  -m +runner=ar task=bench hydra/launcher=joblib hydra/sweeper=optuna 'threads=range(1,9)'
+
 common keys (--cfg shows them all, with their values):
   text=...          one request; taken literally, commas and quotes included
   input=FILE        many requests: .txt (one a line), .jsonl, a Seed-TTS .lst, or - for standard input
   output=DIR        the result folder; the same command resumes it, overwrite=true starts afresh
   model=PRESET      {models}
-  model.path=...    any supported hub id or folder: Llama, Qwen2, Qwen3, Qwen3-MoE, Qwen3-TTS, Qwen3-Omni
+  model.path=...    any supported hub id or folder: most language models, a LoRA adapter, Qwen3-TTS, Qwen3-Omni, CSM
   model.dtype=...   auto, float32, bfloat16, float16
   model.quantize=.. int8 or int4: faster on a CPU, at some cost in quality
   device=...        auto, cpu, cuda, cuda:1
@@ -51,24 +54,37 @@ exit status: 0 done; 1 some requests failed; 2 bad config or checkpoint; 3 a wri
 """
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+_CFG_KINDS = "job", "hydra", "all"
+_INFO_KINDS = "all", "config", "defaults", "defaults-tree", "plugins", "searchpath"
+
+
+def _parser() -> argparse.ArgumentParser:
+    """Hydra has the same flags, apart from --rerun. They are read here first, so that --help need not import it."""
     parser = argparse.ArgumentParser(
         prog="omnirun",
         usage="%(prog)s [-m] +runner=NAME [key=value ...]",
-        description="Run a language model or a speech model. Arguments are Hydra overrides.",
+        description="Run a language model or a speech model. This is a Hydra app, and arguments are its overrides.",
         epilog=_GUIDE.format(models=("\n" + " " * 20).join(options("model"))),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)
-    parser.add_argument("-m", "--multirun", action="store_true", help="sweep comma-separated values, then compare")
-    parser.add_argument("-c", "--cfg", action="store_true", help="print the composed config instead of running")
-    parser.add_argument("--version", action="version", version=__version__)
-    args = parser.parse_intermixed_args(argv)
-    overrides = args.overrides
-    if args.cfg:
-        # Accept Hydra's own spelling, `--cfg job`.
-        overrides = [override for override in overrides if override != "job"]
+    add = parser.add_argument
+    add("overrides", nargs="*", help=argparse.SUPPRESS)
+    add("-m", "--multirun", action="store_true", help="sweep comma-separated values, then compare")
+    add("-cd", "--config-dir", "-cp", "--config-path", metavar="DIR", help="a folder of your own config files")
+    primary = parser.add_mutually_exclusive_group()
+    primary.add_argument("-cn", "--config-name", metavar="NAME", default="config", help="the file there to start from")
+    primary.add_argument("--rerun", metavar="FOLDER", help="start from the config that a result folder holds")
+    add("-c", "--cfg", action="store_true", help=f"print the config; with {', '.join(_CFG_KINDS)}, as Hydra does")
+    add("--resolve", action="store_true", help="with --cfg job: resolve interpolations")
+    add("-p", "--package", metavar="KEY", help="with --cfg: print only this part")
+    add("-i", "--info", action="store_true", help=f"print Hydra's account of {', '.join(_INFO_KINDS[1:])}")
+    add("--hydra-help", action="store_true", help="print Hydra's own help")
+    add("--version", action="version", version=__version__)
+    return parser
 
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_intermixed_args(argv)
     if "" not in sys.path:
         sys.path.append("")  # Let a `_target_` name a module in the working folder, as `python -m` does.
 
@@ -78,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        return _run(overrides, sweep=args.multirun, print_config=args.cfg)
+        return _run(args)
     except ConfigError as error:
         logger.error("%s", error)
         return 2
@@ -101,29 +117,43 @@ def _notes(error: BaseException) -> str:
     return "".join(f" {note}" for note in getattr(error, "__notes__", ()))
 
 
-def _run(overrides: list[str], *, sweep: bool, print_config: bool) -> int:
-    if sweep and not print_config:
-        from omnirun.tasks.sweep import run_sweep
+def _run(args: argparse.Namespace) -> int:
+    with contextlib.ExitStack() as importing:
+        importing.enter_context(_gc_paused_for_imports())
+        from omnirun.app import run_app
+        from omnirun.compose import ConfigSource, compose
+        from omnirun.files import user_path
+        from omnirun.tasks import saved_config
 
-        return run_sweep(overrides)
-
-    with _gc_paused_for_imports():
-        from omnirun.compose import compose
-
-        composed = compose(overrides)
-        if print_config:
+        source = ConfigSource(
+            directory=user_path(args.config_dir) if args.config_dir else None,
+            name=args.config_name,
+            values=saved_config.read(user_path(args.rerun)) if args.rerun else None,
+        )
+        overrides, flags = _hydra_flags(args)
+        if args.cfg and not any(flag.startswith("--cfg") for flag in flags):
             import yaml
 
-            print(yaml.safe_dump(composed.tree, sort_keys=False, allow_unicode=True), end="")
+            print(yaml.safe_dump(compose(overrides, source), sort_keys=False, allow_unicode=True), end="")
             return 0
+        return run_app(flags, overrides, source, imports_done=importing.close)
 
-        from omnirun.engine.startup.assemble import meet_ranks
-        from omnirun.tasks.job import Job
 
-    job = Job.from_composed(composed)
-    meet_ranks(job.engine)
-    run_task = pkgutil.resolve_name(f"omnirun.tasks.{job.task.name}:run_{job.task.name}")
-    return int(run_task(job))
+def _hydra_flags(args: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """The overrides, and the flags for Hydra. The word that may follow --cfg or --info comes among the overrides."""
+    kinds = _CFG_KINDS if args.cfg else _INFO_KINDS if args.info else ()
+    kind = next((word for word in args.overrides if word in kinds), None)
+    wanted = {
+        f"--cfg={kind or 'job'}": args.cfg and (kind or args.package),
+        f"--info={kind or 'all'}": args.info,
+        f"--package={args.package}": args.package,
+        "--resolve": args.resolve,
+        "--hydra-help": args.hydra_help,
+        "--multirun": args.multirun and not (args.cfg or args.info),
+    }
+    if (args.package or args.resolve) and not args.cfg:
+        raise ConfigError("--package and --resolve say how the config is printed. Add --cfg job.")
+    return [word for word in args.overrides if word != kind], [flag for flag, is_set in wanted.items() if is_set]
 
 
 @contextlib.contextmanager

@@ -98,3 +98,19 @@ def sync_descriptor(descriptor: int) -> None:
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot sync a folder.
             raise
+
+
+def new_folder(path: Path) -> Path:
+    """Make a folder. If its name is taken, as by another run in the same second, a number is added to it."""
+    make_folder(path.parent)
+    folder = path
+    number = 1
+    while True:
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            number += 1
+            folder = path.with_name(f"{path.name}-{number}")
+        else:
+            sync(folder.parent)
+            return folder

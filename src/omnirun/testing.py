@@ -49,7 +49,7 @@ class Harness:
     """
 
     def __init__(self, runner: str, *overrides: str) -> None:
-        config = EngineConfig.from_tree(compose([f"+runner={runner}", *overrides]).tree)
+        config = EngineConfig.from_tree(compose([f"+runner={runner}", *overrides]))
         if config.talker:
             raise ConfigError("a harness holds one model. Use +runner=ar or +runner=ar_mtp.")
         self._assembly = assemble(config)

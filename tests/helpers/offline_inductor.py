@@ -86,7 +86,7 @@ def main(overrides):
         "torch.cuda.graph_pool_handle": object,
         "torch.cuda.Stream.__new__": lambda *_: None,
     }
-    config = EngineConfig.from_tree(compose([*overrides, "model.weights=random", "compile=inductor"]).tree)
+    config = EngineConfig.from_tree(compose([*overrides, "model.weights=random", "compile=inductor"]))
     with contextlib.ExitStack() as stack:
         for target, stand_in in stand_ins.items():
             stack.enter_context(mock.patch(target, stand_in, create=True))

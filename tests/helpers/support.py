@@ -76,9 +76,7 @@ def load(runner, path, *extra, mode="pytorch"):
 
 def build(runner, path, *extra, mode="pytorch"):
     """Like `load`, but with the engine's insides."""
-    return assemble(
-        EngineConfig.from_tree(compose([f"+runner={runner}", *arguments(runner, path, *extra, mode=mode)]).tree)
-    )
+    return assemble(EngineConfig.from_tree(compose([f"+runner={runner}", *arguments(runner, path, *extra, mode=mode)])))
 
 
 def submit(loop, request):

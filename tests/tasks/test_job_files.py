@@ -44,7 +44,7 @@ def workplace(tmp_path, monkeypatch, assemblies):
     monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "in.jsonl", *({"id": name, "text": f"Row {name}."} for name in IDS))
     if not assemblies:
-        job = generate.Job.from_composed(compose(SPEECH))
+        job = generate.Job.from_tree(compose(SPEECH))
         assemblies.append(generate.assemble(job.engine))
     for task in generate, bench:
         monkeypatch.setattr(task, "assemble", lambda *_, **__: assemblies[0])

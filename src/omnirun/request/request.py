@@ -53,10 +53,69 @@ _MTP_FIELDS = {"temperature": Temperature, "top_k": TopK, "top_p": Fraction}
 
 @attrs.frozen(kw_only=True, repr=False)
 class Request:
-    """A prompt and its settings; docs/requests.md describes each field.
+    """A prompt and its settings. docs/requests.md has the details of each field.
 
     A field left at None takes the engine's `request.*` default, then the checkpoint's. Values are checked when the
     request is submitted, so that a bad one becomes an `error` result and its neighbours still run.
+
+    id: The request's name in its result. By default it is its position, from 0.
+    priority: A lower one runs first, and may preempt a higher one.
+
+    The prompt is one of these five:
+
+    text: What to speak; or for a text model, a user's turn.
+    text_file: The path of a UTF-8 file that holds the text.
+    messages: A chat, as [{"role": ..., "content": ...}].
+    token_ids: The prompt, tokenized already.
+    prompt_embeds: The backbone's whole input, [length, width].
+
+    audio: Recordings, for a model that listens.
+    raw: True takes `text` as it stands, without the chat template.
+    chat_template_kwargs: Variables for the chat template, such as {"enable_thinking": False}.
+    continue_final_message: True goes on from the last message, instead of answering it.
+    tools: The functions that the model may call, in OpenAI's shape.
+    tool_choice: "auto", "none", "required", or the one function to call.
+    parallel_tool_calls: False ends the answer at its first call.
+
+    max_tokens: The most tokens to make, or a talker's steps. 0 only reads the prompt.
+    min_tokens: No stop counts before there are this many.
+    stop: One or more strings. The text ends before the first that comes.
+    stop_token_ids: Tokens that end the output, beside the model's EOS.
+    ignore_eos: True goes on past the model's EOS.
+
+    temperature: 0 is greedy, and higher is more varied.
+    top_k: Only so many of the most likely tokens can be drawn. 0 or -1 keeps all.
+    top_p: Only the most likely tokens can be drawn, as many as it takes to reach this probability.
+    min_p: A token must be at least this share as likely as the best.
+    seed: Fixes the sampling noise, whatever else is in the batch.
+    repetition_penalty: Above 1, it weakens tokens that have occurred.
+    frequency_penalty: Subtracted from a token's logit for each time that it is in the output.
+    presence_penalty: Subtracted once from the logit of a token that is in the output.
+    logit_bias: {token id: amount to add to its logit}.
+    allowed_token_ids: Every other token is banned.
+    bad_words: Strings, or lists of ids, that the output must not hold.
+    logprobs: Reports each output token's logprob, and those of so many of the best. -1 is all.
+    prompt_logprobs: The same for each token of the prompt.
+    json_schema: The output must be JSON that matches it.
+    regex: The output must match it.
+    mtp: {temperature, top_k, top_p} for a talker's codebooks after the first.
+    talker: Under +runner=omni, the talker's own fields.
+
+    voice: One of `engine.voices()`.
+    language: The language to speak, or "auto".
+    instructions: A style, or the description of a voice, for a talker that takes one.
+    text_layout: Whether Qwen3-TTS reads its text "whole" before it speaks, or "incremental" as it speaks.
+    split: How a long text is cut into segments: "auto", "sentence" or "none".
+    audio_format: That of the file in a result folder: "wav", "flac", "mp3" or "opus".
+    ref_audio: A recording of the voice to clone: a path, a file's bytes, or (samples, sample rate).
+    ref_text: What that recording says.
+    clone: "embedding" takes only the recording's voice, and "in_context" continues the recording.
+    speaker_embedding: A voice to clone, as a vector.
+
+    steer: [{layer, vector, scale, positions}]. Each adds scale * vector to that layer's input.
+    export: The tensors to return: "hidden", "hidden.N", "hidden.*", "logits", "token_ids", "codes", "waveform".
+    export_positions: Their rows: "all", "prompt", "output", "last" or "mean".
+    additional_information: Tensors, lists and scalars for your own parts.
     """
 
     id: str | None = None

@@ -5,13 +5,9 @@ import json
 import logging
 import random
 import time
-from collections.abc import Mapping
 from typing import Any
 
 import attrs
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from omnirun.engine.frontend.engine import Engine
 from omnirun.engine.startup.assemble import assemble
@@ -20,10 +16,12 @@ from omnirun.errors import ConfigError
 from omnirun.files import user_path
 from omnirun.models.api import Model
 from omnirun.request.request import Request
-from omnirun.tasks.job import BenchConfig, Job, output_folder
+from omnirun.tasks import saved_config
+from omnirun.tasks.job import BenchConfig, Job, dated_folder
 from omnirun.tasks.locked_folder import LockedFolder
 from omnirun.tasks.metrics import Meter, engine_facts
 from omnirun.tasks.stored import METRICS, OVERWRITE_HINT, RESULTS
+from omnirun.tasks.sweep_report import Point, print_table
 
 logger = logging.getLogger(__name__)
 
@@ -41,10 +39,11 @@ def run_bench(job: Job) -> int:
             _refuse_others_files(folder, overwrite=job.files.overwrite)
         metrics = _benchmark(job)
         labels = {"model": job.engine.model.path, "concurrency": str(job.bench.concurrency)}
-        print_table([(labels, metrics)])
+        print_table([Point(labels, metrics)])
         if folder is None:
             # A dated folder is made only now, so that a refused job leaves nothing behind.
-            folder = stack.enter_context(LockedFolder(output_folder(None, job.run_dir)))
+            folder = stack.enter_context(LockedFolder(dated_folder()))
+        saved_config.save(folder, job.tree)
         folder.write_json(METRICS, metrics)
     logger.info("The median of %d repeats is in %s", job.bench.repeats, folder.path / METRICS)
     return 0
@@ -78,7 +77,11 @@ def _benchmark(job: Job) -> dict[str, Any]:
     runs = [_measure(assembly.engine, requests) for _ in range(bench.repeats)]
     median = sorted(runs, key=lambda run: run.wall_s)[len(runs) // 2]
     metrics = median.report(engine_facts(assembly), startup_s)
-    return metrics | {"bench": attrs.asdict(bench), "repeats_wall_s": [run.wall_s for run in runs]}
+    return metrics | {
+        "bench": attrs.asdict(bench),
+        "repeats": [run.timings() for run in runs],
+        "repeats_wall_s": [run.wall_s for run in runs],
+    }
 
 
 def _for_bench(config: EngineConfig, concurrency: int) -> EngineConfig:
@@ -122,32 +125,3 @@ def _measure(engine: Engine, requests: list[Request]) -> Meter:
             )
         meter.add(result)
     return meter
-
-
-def print_table(points: list[tuple[Mapping[str, str], Mapping[str, Any] | str]]) -> None:
-    """Print one line for each point of a sweep: its labels, then its metrics or the reason why it has none."""
-    lines = []
-    for labels, outcome in points:
-        cells = _cells(outcome) if isinstance(outcome, Mapping) else {"failure": outcome}
-        lines.append({**labels, **cells})
-    columns = list(dict.fromkeys(name for line in lines for name in line))
-    columns.sort(key=lambda name: name == "failure")  # "failure" goes last, and the rest keep their order.
-    table = Table(*columns, box=None)
-    for line in lines:
-        table.add_row(*(Text(line.get(name, "")) for name in columns))
-    Console(width=10_000).print(table)  # At this width, a long line may wrap in the terminal but is never cut.
-
-
-def _cells(metrics: Mapping[str, Any]) -> dict[str, str]:
-    figures = {
-        "tokens/s": (metrics["tokens_per_s"], ".1f"),
-        "rtf": (metrics["rtf"], ".3f"),
-        "first ms": (metrics["first_output_ms"]["p50"], ".0f"),
-        "wall s": (metrics["wall_s"], ".2f"),
-        "startup s": (metrics["startup_s"], ".1f"),
-        "recompiles": (metrics.get("recompiles"), "d"),
-        "errors": (metrics["errors"] or None, "d"),
-    }
-    cells = {name: format(value, spec) for name, (value, spec) in figures.items() if value is not None}
-    settings = [metrics[key] for key in ("compile", "dtype", "quantize") if metrics.get(key)]
-    return {"ran as": " ".join(settings), **cells}

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from omnirun.errors import ConfigError, RequestError
+from omnirun.tasks import saved_config
 from omnirun.tasks.audio_file import ENCODINGS
 from omnirun.tasks.disk_map import DiskMap
 from omnirun.tasks.footprint import Footprint
@@ -47,6 +48,7 @@ class ResultFolder:
         self.is_used = False  # Whether the folder held any file that a job might replace or delete.
         self.initial_versions = DiskMap()  # Name of each such file -> its version when the lock was taken.
         settings = json.loads(json.dumps(settings))  # The round trip makes them comparable with a stored job.json.
+        self._settings = settings
         self._job = {"format_version": FORMAT_VERSION, "settings": settings, "input_sha256": input_sha256}
         self._finished = DiskMap()  # Id of each item that an earlier run completed -> its index in this input.
         self._resumes = False
@@ -227,6 +229,10 @@ class ResultFolder:
         if stored_job is None:
             return False
         with_this_input = stored_job | {"input_sha256": self._job["input_sha256"]}
+        # A folder without a saved config is from version 0.1, which did not note the user's code either.
+        settings = stored_job.get("settings")
+        if isinstance(settings, dict) and "own_code" in self._settings and not self.locked.has(saved_config.NAME):
+            with_this_input["settings"] = {"own_code": self._settings["own_code"]} | settings
         return with_this_input == self._job
 
     def _mark_finished(self, item: Item, digest: str) -> None:

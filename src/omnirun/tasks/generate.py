@@ -23,13 +23,14 @@ from omnirun.engine.startup.assemble import assemble
 from omnirun.errors import ConfigError, RequestError
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields
 from omnirun.request.result import Result
-from omnirun.tasks import background
+from omnirun.tasks import background, saved_config
 from omnirun.tasks.folder import ResultFolder
 from omnirun.tasks.footprint import Footprint, SavedItems, read_ahead
-from omnirun.tasks.identity import ItemDigests, job_settings, sha256
+from omnirun.tasks.identity import ItemDigests, job_settings
 from omnirun.tasks.inputs import BAD_ID, InputFile, Item
-from omnirun.tasks.job import Job, output_folder
+from omnirun.tasks.job import Job, dated_folder
 from omnirun.tasks.metrics import Meter, engine_facts, recount
+from omnirun.tasks.own_code import sha256
 from omnirun.tasks.segment_store import SegmentStore
 from omnirun.tasks.stored import METRICS, SCRATCH
 from omnirun.tasks.writer import ResultWriter
@@ -90,11 +91,12 @@ def run_generate(job: Job) -> int:
 
         if folder is None:
             # A dated folder is made only now, so that a refused job leaves nothing behind.
-            folder = stack.enter_context(ResultFolder(output_folder(None, job.run_dir), settings, input_sha256))
+            folder = stack.enter_context(ResultFolder(dated_folder(), settings, input_sha256))
         unfinished = (item for item in items if not folder.is_finished(item))
         window = 0 if is_pipe else _PRIORITY_WINDOW  # A pipe's item starts at once, without waiting for later ones.
         ordered = map(with_digest, _by_priority(unfinished, job.request.priority or 0, window))
         with ResultWriter(folder, footprint) as writer:
+            saved_config.save(folder.locked, job.tree, SCRATCH)
             meter, written = _run_and_write(writer, run, ordered, folder.num_finished, total, single)
         for file in written:
             logger.info("Wrote %s", file)

@@ -5,7 +5,6 @@ Batch sizes and devices are left out, so a job can resume with other ones.
 
 import functools
 import hashlib
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from omnirun.request.request import VOICE_FIELDS, Request, given_fields, with_fi
 from omnirun.request.voices import VoiceFolder
 from omnirun.tasks.inputs import Item
 from omnirun.tasks.job import Job
+from omnirun.tasks.own_code import code_digests, sha256
 
 _DECISIVE_PARTS = ("sampler", "mtp_head", "hidden_exporter", "logits_processors")
 
@@ -32,12 +32,15 @@ def job_settings(job: Job) -> dict[str, Any]:
     # The records of such a job hold no output, so they must not pass for those of an ordinary job.
     if job.engine.connector.role in ("encode", "prefill"):
         request |= {"connector": [job.engine.connector.role, job.engine.connector.path]}
+    shared: dict[str, Any] = {"request": request}
+    if own_code := code_digests(job.tree):
+        shared["own_code"] = own_code
     if job.engine.talker is None:
-        return _stage_settings(job.engine, job.tree) | {"request": request}
+        return _stage_settings(job.engine, job.tree) | shared
     stages = job.tree["stages"]
     with naming_stage("talker"):
         talker = _stage_settings(job.engine.talker, stages["talker"])
-    return _stage_settings(job.engine, stages["thinker"]) | {"talker": talker, "request": request}
+    return _stage_settings(job.engine, stages["thinker"]) | {"talker": talker} | shared
 
 
 def _stage_settings(engine: EngineConfig, tree: dict[str, Any]) -> dict[str, Any]:
@@ -47,10 +50,6 @@ def _stage_settings(engine: EngineConfig, tree: dict[str, Any]) -> dict[str, Any
         "model": attrs.asdict(engine.model, filter=lambda key, value: key.name != "dims" and value != key.default),
         "checkpoint_files": fingerprint(engine.model),
     }
-
-
-def sha256(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 class ItemDigests:

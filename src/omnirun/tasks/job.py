@@ -1,5 +1,6 @@
 """The typed form of a whole command line."""
 
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -7,12 +8,16 @@ import attrs
 from msgspec import Meta
 
 from omnirun.checking import Count, Positive, checked, structure
-from omnirun.compose import Composed
 from omnirun.engine.startup.config import EngineConfig, configured_request
 from omnirun.errors import ConfigError
-from omnirun.files import make_folder, sync, user_path
+from omnirun.files import new_folder
 from omnirun.request.request import Request
 from omnirun.serve.config import ServerConfig
+
+Objective = Literal[
+    "wall_s", "tokens_per_s", "rtf", "startup_s", "first_output_ms.p50", "first_output_ms.p95", "first_output_ms.max",
+    "peak_memory_bytes.host", "peak_memory_bytes.device",
+]  # fmt: skip
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
@@ -30,6 +35,7 @@ class BenchConfig:
     concurrency: Positive = 1
     warmup: Count = 1
     repeats: Positive = 3
+    objective: Objective | list[Objective] = "wall_s"  # What a sweeper gets back from each point.
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
@@ -63,7 +69,6 @@ class Job:
     ray: RayConfig
     files: FilesConfig
     request: Request  # Every `request.*` key.
-    run_dir: Path  # The dated folder for a job that has no other output folder.
     tree: dict[str, Any]  # The whole config as plain values.
 
     def __attrs_post_init__(self) -> None:
@@ -73,8 +78,7 @@ class Job:
             raise ConfigError("ray.workers is for task=generate or task=serve, without ranks.count. Remove it.")
 
     @classmethod
-    def from_composed(cls, composed: Composed) -> "Job":
-        tree = composed.tree
+    def from_tree(cls, tree: dict[str, Any]) -> "Job":
         return cls(
             task=structure(TaskConfig, tree["task"], "task"),
             engine=EngineConfig.from_tree(tree),
@@ -83,27 +87,10 @@ class Job:
             ray=structure(RayConfig, tree["ray"], "ray"),
             files=structure(FilesConfig, {key: tree[key] for key in attrs.fields_dict(FilesConfig)}, ""),
             request=configured_request(tree),
-            run_dir=composed.run_dir,
             tree=tree,
         )
 
 
-def output_folder(output: str | None, default: Path) -> Path:
-    """Return `output` if it was given. Otherwise create the dated folder `default` and return it.
-
-    If another run in the same second has taken that name, a number is added to it.
-    """
-    if output:
-        return user_path(output)
-    make_folder(default.parent)
-    folder = default
-    number = 1
-    while True:
-        try:
-            folder.mkdir(parents=True)
-        except FileExistsError:
-            number += 1
-            folder = default.with_name(f"{default.name}-{number}")
-        else:
-            sync(folder.parent)
-            return folder
+def dated_folder() -> Path:
+    """Make the folder for a job that has no other."""
+    return new_folder(Path("outputs", f"{datetime.now():%Y-%m-%d/%H-%M-%S}"))

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import json
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from typing import BinaryIO, Literal, Self
 
 from omnirun import files
 from omnirun.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 
 class LockedFolder:
@@ -131,6 +134,17 @@ class LockedFolder:
             self.sync()
         finally:
             self.remove(partial)
+
+    def write_unless_foreign(self, name: str, content: bytes, mark: bytes, scratch: str = ".") -> None:
+        """Write a file that results can do without. One that is there already is omnirun's if it holds `mark`."""
+        is_foreign = self.has(name)
+        with contextlib.suppress(OSError), self.open(name, "rb") as file:
+            is_foreign = mark not in file.read(1 << 16)
+        if is_foreign:
+            logger.warning("not writing %s, since something else has that name", self.path / name)
+            return
+        with self.replacing(name, scratch) as file:
+            file.write(content)
 
     def write_json(self, name: str, value: object, scratch: str = ".") -> None:
         with self.replacing(name, scratch) as file:

@@ -57,18 +57,24 @@ class Meter:
                 if audible.any():
                     self._leading_silence_ms.append(1e3 * int(audible.argmax()) / result.sample_rate)
 
+    def timings(self) -> dict[str, Any]:
+        """The figures that differ between two runs of the same work."""
+        return {
+            "wall_s": self.wall_s,
+            "tokens_per_s": self.output_tokens / self.wall_s if self.wall_s else None,
+            "rtf": self.wall_s / self.audio_s if self.audio_s else None,
+            "first_output_ms": _percentiles(self._first_output_ms),
+        }
+
     def report(self, facts: dict[str, Any], startup_s: float) -> dict[str, Any]:
         """The contents of metrics.json. `facts` comes from `engine_facts`."""
         return {
             "requests": self.requests,
             "errors": self.errors,
-            "wall_s": self.wall_s,
             "startup_s": startup_s,
             "output_tokens": self.output_tokens,
-            "tokens_per_s": self.output_tokens / self.wall_s if self.wall_s else None,
             "audio_s": self.audio_s,
-            "rtf": self.wall_s / self.audio_s if self.audio_s else None,
-            "first_output_ms": _percentiles(self._first_output_ms),
+            **self.timings(),
             "leading_silence_ms": _percentiles(self._leading_silence_ms),
             **facts["counts"],
             **{name: value for name, value in facts.items() if name != "counts"},

@@ -1,88 +1,192 @@
-"""-m: runs each point of a sweep in a process of its own, then prints one table of their metrics."""
+"""A sweep's folder, and the running of its points. Hydra's sweeper chooses them, and its launcher calls `run_point`.
+
+A launcher may call it in another process, so each point leaves its outcome in a file, from which the table is made.
+"""
 
 import contextlib
+import itertools
 import json
 import logging
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+import tempfile
+from datetime import datetime
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
-from typing import Any
+from typing import Any, Self
 
-from omnirun.compose import compose, expand_sweep
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from omnirun import files
+from omnirun.compose import HYDRA_ERRORS, ConfigSource, Tree, explained, to_tree
 from omnirun.errors import ConfigError
-from omnirun.tasks.bench import print_table
-from omnirun.tasks.job import output_folder
+from omnirun.overrides import escaped, is_literal_key, quoted, split
+from omnirun.tasks import saved_config
 from omnirun.tasks.locked_folder import LockedFolder
-from omnirun.tasks.stored import METRICS
+from omnirun.tasks.own_code import code_digests, sha256
+from omnirun.tasks.sweep_report import TABLE, Point, figure, write_report
 
 logger = logging.getLogger(__name__)
 
-_TABLE = "sweep.json"
+UNCHOSEN_DIR = (
+    "."  # hydra.run.dir and hydra.sweep.dir in config.yaml. Hydra makes them, even for a job that is refused.
+)
+_OUTCOMES = ".omnirun-points"  # holds this run's outcomes, until the sweep has ended
+_EARLIER_OUTCOMES = ".omnirun-earlier-points"  # those of runs that were interrupted
 
 
-def run_sweep(overrides: Sequence[str]) -> int:
-    points = expand_sweep(overrides)
-    if any(override.lstrip("+") == "input=-" for override in overrides):
-        raise ConfigError("standard input can be read only once, and a sweep runs many times. Give input a file.")
-    # Every point has the same keys in the same order. These are the positions at which the values differ.
-    swept = [i for i, values in enumerate(zip(*points, strict=True)) if len(set(values)) > 1]
-    table: list[tuple[Mapping[str, str], Mapping[str, Any] | str]] = []
-    entries = []  # The contents of sweep.json.
-    with LockedFolder(_root(points)) as root:
-        _refuse_others_table(root)
-        for number, point in enumerate(points):
-            varied = [point[i] for i in swept]
-            logger.info("Point %d of %d: %s", number + 1, len(points), " ".join(varied))
-            labels = {"folder": str(number)}
-            for override in varied:
-                key, value = override.lstrip("+").split("=", 1)
-                labels[key] = value
-            outcome = _run_point(point, root, str(number))
-            table.append((labels, outcome))
-            entries.append({"point": labels, "failure" if isinstance(outcome, str) else "metrics": outcome})
-            root.check()
-        root.write_json(_TABLE, entries)
-    print_table(table)
-    logger.info("Results are in %s", root.path)
-    failed = any(isinstance(outcome, str) or outcome["errors"] for _, outcome in table)
-    return 1 if failed else 0
+class Sweep:
+    """Entering chooses the sweep's folder, locks it, and writes it into Hydra's `config`."""
+
+    def __init__(self, config: DictConfig) -> None:
+        self._config = config
+
+    def __enter__(self) -> Self:
+        config = self._config
+        if config.get("input") == "-":
+            raise ConfigError("standard input can be read only once, and a sweep runs many times. Give input a file.")
+        with contextlib.ExitStack() as stack:
+            root = self._root = stack.enter_context(LockedFolder(_choose_folder(config)))
+            _refuse_others_table(root)
+            root.make_folder(_OUTCOMES)
+            root.make_folder(_EARLIER_OUTCOMES)
+            for name in root.files_under(_OUTCOMES):
+                root.rename(name, name.replace(_OUTCOMES, _EARLIER_OUTCOMES, 1))
+            self._closing = stack.pop_all()
+        config.hydra.sweep.dir = escaped(str(root.path))
+        config.hydra.overrides.hydra.append(f"hydra.sweep.dir={quoted(str(root.path))}")  # the points are composed anew
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._closing:
+            self._root.remove_if_empty(_OUTCOMES)
+            self._root.remove_if_empty(_EARLIER_OUTCOMES)
+
+    def has_only_failures(self) -> bool:
+        outcomes = self._outcomes()
+        return bool(outcomes) and all("failure" in outcome for outcome in outcomes)
+
+    def finish(self) -> int:
+        """Write and print the report. Returns the exit status."""
+        self._root.check()
+        outcomes = self._outcomes()
+        if not outcomes:
+            raise ConfigError("the sweep has no points. Give each swept key at least one value.")
+        keys = dict.fromkeys(key for outcome in outcomes for key in outcome["overrides"])
+        swept = [key for key in keys if len({outcome["overrides"].get(key) for outcome in outcomes}) > 1]
+        points = []
+        for outcome in outcomes:
+            labels = {"folder": outcome["folder"]} | {key: outcome["overrides"].get(key, "") for key in swept}
+            points.append(Point(labels, outcome.get("metrics") or outcome["failure"]))
+        write_report(self._root, points)
+        self._root.remove_tree(_OUTCOMES)
+        self._root.remove_tree(_EARLIER_OUTCOMES)
+        logger.info("Results are in %s", self._root.path)
+        return 1 if any(isinstance(point.outcome, str) or point.outcome["errors"] for point in points) else 0
+
+    def _outcomes(self) -> list[dict[str, Any]]:
+        names = (name for name in self._root.files_under(_OUTCOMES) if name.endswith(".json"))
+        return sorted((json.loads(self._root.read(name)) for name in names), key=lambda outcome: outcome["number"])
 
 
-def _root(points: list[list[str]]) -> Path:
-    """The sweep's output folder, taken from the first point whose config composes. Raises ConfigError if none does."""
-    failure = ConfigError("the sweep has no points. Give each swept key at least one value.")
-    for point in points:
-        try:
-            composed = compose(point)
-        except ConfigError as error:
-            failure = error
-        else:
-            return output_folder(composed.tree["output"], composed.sweep_dir)
-    raise failure
+def run_point(config: DictConfig) -> object:
+    """Run the point that Hydra has composed. Returns its `bench.objective`, or None if it has failed."""
+    settings = HydraConfig.get()
+    root = Path(settings.sweep.dir)
+    number = int(settings.job.num)
+    folder = root / str(settings.sweep.subdir)
+    outcome: dict[str, Any] = {"number": number, "folder": str(settings.sweep.subdir), "overrides": {}}
+    try:
+        outcome["overrides"] = _labels(config, settings.overrides.task)
+        tree = to_tree(config) | {"output": str(folder)}
+        outcome["digest"] = sha256([ascii(tree), code_digests(tree)])
+    except HYDRA_ERRORS as error:
+        outcome["failure"] = f"error: {explained(error, (), ConfigSource())}"
+    else:
+        print(f"Point {number}, in {folder}", file=sys.stderr)
+        result = _earlier_benchmark(root, tree, outcome) or _run_process(tree, folder)
+        outcome["failure" if isinstance(result, str) else "metrics"] = result
+    with contextlib.suppress(FileNotFoundError):  # the folder has gone, which the sweep will report
+        files.write_bytes(root / _OUTCOMES / f"{number}.json", json.dumps(outcome).encode())
+    if "failure" in outcome or outcome["metrics"]["errors"]:
+        return None
+    objective = tree["bench"].get("objective", "wall_s")
+    if isinstance(objective, str):
+        return figure(outcome["metrics"], objective)
+    return [figure(outcome["metrics"], name) for name in objective]
+
+
+def _choose_folder(config: DictConfig) -> Path:
+    output = config.get("output")
+    if config.hydra.sweep.dir != UNCHOSEN_DIR:
+        if output is not None:
+            raise ConfigError("output and hydra.sweep.dir each give the sweep's folder. Keep one.")
+        return files.user_path(str(config.hydra.sweep.dir))
+    if output:
+        return files.user_path(str(output))
+    sweeper = OmegaConf.to_container(config.hydra.sweeper)
+    if not isinstance(sweeper, dict) or not str(sweeper.get("_target_")).endswith(".BasicSweeper"):
+        # Another sweeper may choose other points each time, so there is nothing to resume.
+        return files.new_folder(Path("multirun", f"{datetime.now():%Y-%m-%d/%H-%M-%S}"))
+
+    values: Any = OmegaConf.to_container(config)
+    job = {key: value for key, value in values.items() if key not in ("hydra", "overwrite")}
+    overrides = sorted(x for x in values["hydra"]["overrides"]["task"] if split(x)[0] != "overwrite")
+    name = sha256([ascii(job), overrides, ascii(sweeper.get("params")), code_digests(job)])[:10]
+    folders = (Path("multirun", name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
+    # The point of running finished benchmarks again is to measure again.
+    measures = OmegaConf.select(config, "task.name") == "bench"
+    return next(folder for folder in folders if not (measures and (folder / TABLE).exists()))
 
 
 def _refuse_others_table(root: LockedFolder) -> None:
     """Refuse a folder whose sweep.json was not written by an earlier sweep."""
-    if not root.has(_TABLE):
+    if not root.has(TABLE):
         return
     with contextlib.suppress(ValueError, OSError):
-        match json.loads(root.read(_TABLE)):
+        match json.loads(root.read(TABLE)):
             case [{"point": _}, *_]:
                 return
-    raise ConfigError(f"output '{root.path}' has a {_TABLE} that no sweep wrote. Move it, or choose another folder.")
+    raise ConfigError(f"output '{root.path}' has a {TABLE} that no sweep wrote. Move it, or choose another folder.")
 
 
-def _run_point(overrides: list[str], root: LockedFolder, name: str) -> dict[str, Any] | str:
-    """Run one point in a subprocess. Returns its metrics, or a message that says why it has none."""
-    # Points are compared by their speed, so none may run uncompiled for want of a build.
-    command = [sys.executable, "-m", "omnirun", "compile.background=false", *overrides, f"output={root.path / name}"]
+def _labels(config: DictConfig, overrides: Any) -> dict[str, str]:
+    """A point's overrides by key, as the user would write them."""
+    labels = {}
+    for override in OmegaConf.to_container(overrides) or ():
+        key, value = split(str(override))
+        if is_literal_key(key) and value != "null":
+            value = str(OmegaConf.select(config, key))
+        labels[key.removeprefix("model@")] = value
+    return labels
+
+
+def _earlier_benchmark(root: Path, tree: Tree, outcome: dict[str, Any]) -> dict[str, Any] | None:
+    """The metrics of this very point from a run of the sweep that was interrupted. A job resumes by itself."""
+    path = root / _EARLIER_OUTCOMES / f"{outcome['number']}.json"
+    if tree["task"] != {"name": "bench"} or tree["overwrite"] or not path.exists():
+        return None
+    earlier = json.loads(path.read_bytes())
+    metrics: dict[str, Any] | None = earlier.get("metrics") if earlier.get("digest") == outcome["digest"] else None
+    if metrics:
+        print("  Nothing to do: it was measured before the sweep was interrupted.", file=sys.stderr)
+    return metrics
+
+
+def _run_process(tree: Tree, folder: Path) -> dict[str, Any] | str:
+    """Run a point in a fresh process, so that no other's memory or threads count. Returns its metrics, or why not."""
     last_line = ""
-    with subprocess.Popen(command, stdin=DEVNULL, stdout=DEVNULL, stderr=PIPE, text=True, errors="replace") as run:
-        for line in run.stderr or ():
-            print(f"  {line}", end="", file=sys.stderr)
-            last_line = line.strip() or last_line
-    if run.returncode in (0, 1) and root.has(f"{name}/{METRICS}"):
-        return dict(json.loads(root.read(f"{name}/{METRICS}")))
-    return last_line if run.returncode > 0 else f"killed by signal {-run.returncode}"
+    with tempfile.NamedTemporaryFile(suffix=".yaml") as config:
+        config.write(saved_config.to_yaml(tree))
+        config.flush()
+        # Points are compared by their speed, so none may run uncompiled for want of a build.
+        command = [sys.executable, "-m", "omnirun", "--rerun", config.name, "compile.background=false"]
+        with subprocess.Popen(command, stdin=DEVNULL, stdout=DEVNULL, stderr=PIPE, text=True, errors="replace") as run:
+            for line in run.stderr or ():
+                print(f"  {line}", end="", file=sys.stderr)
+                last_line = line.strip() or last_line
+    metrics = folder / "metrics.json"
+    if run.returncode in (0, 1) and metrics.exists():
+        return dict(json.loads(metrics.read_bytes()))
+    return last_line if run.returncode >= 0 else f"killed by signal {-run.returncode}"

@@ -160,7 +160,7 @@ def test_either_stages_error_ends_its_request_alone(dictated, voice, monkeypatch
 
 def test_each_stage_has_its_own_keys():
     keys = "stages.talker.model=qwen3_tts_0_6b", "stages.thinker.model.path=a,${b}", "scheduler.max_batch=3"
-    thinker, talker = compose(["+runner=omni", *keys, "stages.talker.scheduler.max_batch=5"]).tree["stages"].values()
+    thinker, talker = compose(["+runner=omni", *keys, "stages.talker.scheduler.max_batch=5"])["stages"].values()
     assert (thinker["model"]["path"], talker["model"]["path"]) == ("a,${b}", "Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice")
     assert (thinker["scheduler"]["max_batch"], talker["scheduler"]["max_batch"]) == (3, 5)
 

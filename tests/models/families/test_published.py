@@ -126,7 +126,7 @@ def test_prompts_hold_the_ids_of_the_makers_tokenizer(name, tmp_path):
     ],
 )
 def test_random_weights_have_the_published_dimensions(preset, name):
-    tree = compose(["+runner=ar_mtp", f"model=qwen3_tts_{preset}", "model.weights=random"]).tree
+    tree = compose(["+runner=ar_mtp", f"model=qwen3_tts_{preset}", "model.weights=random"])
     assert tree["model"]["path"] == f"Qwen/Qwen3-TTS-12Hz-{name}"
     ours = find_checkpoint(ModelConfig(**tree["model"]), with_weights=False)
     theirs = find_checkpoint(ModelConfig(path=str(PUBLISHED / f"Qwen3-TTS-12Hz-{name}")), with_weights=False)

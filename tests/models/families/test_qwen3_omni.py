@@ -261,7 +261,7 @@ def test_a_job_finds_audio_beside_its_input_and_notices_a_change(tiny_omni, case
 
 
 def test_the_preset_takes_the_tensors_that_transformers_has_at_its_dimensions(monkeypatch):
-    config = ModelConfig(**compose(["+runner=ar", "model=qwen3_omni_30b", "model.weights=random"]).tree["model"])
+    config = ModelConfig(**compose(["+runner=ar", "model=qwen3_omni_30b", "model.weights=random"])["model"])
     taken = {}
 
     class Listed:

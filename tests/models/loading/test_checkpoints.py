@@ -103,7 +103,7 @@ def test_a_preset_pins_its_own_model_and_no_other(monkeypatch, tmp_path):
     def revision(*overrides):
         asked = []
         monkeypatch.setattr(hub, "download", lambda name, revision, **_: asked.append(revision) or tmp_path)
-        find_checkpoint(EngineConfig.from_tree(compose(["+runner=ar_mtp", *overrides]).tree).model, with_weights=False)
+        find_checkpoint(EngineConfig.from_tree(compose(["+runner=ar_mtp", *overrides])).model, with_weights=False)
         return asked[0] and asked[0][:8]
 
     presets = [f"model=qwen3_tts_{name}" for name in ("0_6b", "0_6b_base", "1_7b", "1_7b_base", "1_7b_design")]

@@ -160,14 +160,14 @@ def test_hub_ids_and_their_revisions(base, adapter, reference, monkeypatch):
     assert asked == {("me/lora", "v2"), ("makers/base", "v1")}
 
     asked.clear()
-    preset = compose(["+runner=ar", "model=smollm2_135m", "model.adapter=me/lora"]).tree["model"]
+    preset = compose(["+runner=ar", "model=smollm2_135m", "model.adapter=me/lora"])["model"]
     assert find_checkpoint(ModelConfig(**preset), with_weights=True).adapter.folder == adapter
     assert asked == {("me/lora", None), (SMOLLM2, preset["dims"]["revision"])}
 
 
 def test_a_sweep_takes_any_folders_name_and_null():
     points = expand_sweep(["+runner=ar", "model.adapter=null,run (2)/step=5"])
-    assert [compose(point).tree["model"]["adapter"] for point in points] == [None, "run (2)/step=5"]
+    assert [compose(point)["model"]["adapter"] for point in points] == [None, "run (2)/step=5"]
 
 
 def test_files_beside_the_adapter_win(base, adapter, reference, tmp_path):

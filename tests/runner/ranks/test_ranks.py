@@ -85,7 +85,7 @@ def test_ranks_end_with_a_job_that_has_nothing_to_do_and_refuse_to_differ(tiny_l
 
 
 def test_a_rank_holds_only_its_own_part():
-    config = ModelConfig(**compose(["+runner=ar_mtp", f"model.path={TINY_BASE}"]).tree["model"])
+    config = ModelConfig(**compose(["+runner=ar_mtp", f"model.path={TINY_BASE}"])["model"])
     cpu, meta = (Backend(device=torch.device(name), dtype=torch.float32) for name in ("cpu", "meta"))
     for own, embeds in (range(1), True), (range(1, 2), False):
         model = load_model(

@@ -39,7 +39,8 @@ class _FirstAudio:
 class Engine:
     """Made by `omnirun.load`. It may be used from any threads and coroutines, whose requests share batches."""
 
-    def __init__(self, loop: Loop, *, forkable: bool = True) -> None:
+    def __init__(self, loop: Loop, *, forkable: bool = True, description: str = "") -> None:
+        self._description = description
         self._driver = Driver(loop, forkable=forkable)
         self._max_batch = loop.max_batch
         self._narrations: Narrations = weakref.WeakValueDictionary()
@@ -178,6 +179,13 @@ class Engine:
     def close(self) -> None:
         """Abort what is running, and let go of the model."""
         self._driver.close()
+
+    def __repr__(self) -> str:
+        if self._driver.closed:
+            return "<omnirun.Engine: closed>"
+        info = self.info()
+        facts = [*filter(None, [self._description]), *(info[key] for key in ("implementation", "dtype", "device"))]
+        return f"<omnirun.Engine: {', '.join(facts)}, max_len={info['max_len']}, max_batch={self._max_batch}>"
 
     def __enter__(self) -> Self:
         return self

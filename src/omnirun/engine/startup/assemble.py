@@ -15,6 +15,7 @@ from omnirun.engine.startup.stage import Stage, load_stage, warm_up_stage
 from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.protocols import Loop
 from omnirun.errors import ConfigError, RequestError
+from omnirun.models.loading.checkpoint import ModelConfig
 from omnirun.request.request import Request
 from omnirun.runner.compile.compiler import Compiler
 from omnirun.threads import limit_threads
@@ -74,7 +75,20 @@ def assemble(config: EngineConfig, probe: Request | None = None, *, wait_for_com
         root = Pipeline(Stages(processor, *loops), config.talker.max_lead)
     machine.release_worker_threads()
     forkable = all(stage.backend.device.type == "cpu" and stage.ring is None for stage in loaded)
-    return Assembly(Engine(root, forkable=forkable), root, stages)
+    description = " spoken by ".join(_describe(stage.config.model) for stage in loaded)
+    return Assembly(Engine(root, forkable=forkable, description=description), root, stages)
+
+
+def _describe(model: ModelConfig) -> str:
+    """What an engine's repr calls a model."""
+    words = [model.path]
+    if model.adapter:
+        words.append(f"with {model.adapter}")
+    if model.weights == "random":
+        words.append("with random weights")
+    if model.quantize:
+        words.append(f"in {model.quantize}")
+    return " ".join(words)
 
 
 def _checked_processor(processors: list[InputProcessor], probe: Request | None) -> InputProcessor:

@@ -1,0 +1,158 @@
+"""The command line's Hydra app: Hydra composes the config, and calls the task for it once, or for a sweep's points."""
+
+import contextlib
+import logging
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import attrs
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from omnirun.compose import HYDRA_ERRORS, ConfigSource, explained, own_hydra, to_tree
+from omnirun.errors import ConfigError
+from omnirun.overrides import for_hydra, split
+from omnirun.presets import CONF
+from omnirun.tasks import sweep
+from omnirun.tasks.sweep import UNCHOSEN_DIR, Sweep
+
+logger = logging.getLogger("omnirun")
+
+# Overrides that Hydra takes, and that would then do nothing: always, in a single run, and in a sweep.
+_NEVER_USED = re.compile(r"hydra[./](help|runtime|overrides|job\.(id|num|config_name|override_dirname))\b")
+_UNUSED_IN_A_RUN = re.compile(r"hydra[./](launcher|sweeper|sweep)\b")
+_UNUSED_IN_A_SWEEP = re.compile(r"hydra\.run\b")
+
+
+@attrs.define(kw_only=True)
+class _Command:
+    """The command that is running. Hydra gives its task function and its callbacks no way to be told."""
+
+    imports_done: Callable[[], None]
+    cleanup: contextlib.ExitStack
+    status: int = 0
+    sweep: Sweep | None = None
+
+
+_command: ContextVar[_Command] = ContextVar("command")
+
+
+class _Escape(BaseException):
+    """Carries an error out through Hydra, which would turn an Exception into a warning or a message of its own."""
+
+    def __init__(self, error: Exception, *, from_job: bool) -> None:
+        self.error = error
+        self.from_job = from_job
+
+
+def run_app(flags: list[str], overrides: Sequence[str], source: ConfigSource, imports_done: Callable[[], None]) -> int:
+    """`flags` are Hydra's. Returns the exit status, or raises what the job raised."""
+    arguments = for_hydra(overrides, sweep="--multirun" in flags)
+    if source.directory:
+        flags = [*flags, f"--config-dir={source.directory}"]
+    _refuse_unused(overrides, _NEVER_USED, "would have no effect. Remove it.")
+    with contextlib.ExitStack() as cleanup:
+        command = _Command(imports_done=imports_done, cleanup=cleanup)
+        cleanup.callback(_command.reset, _command.set(command))
+        try:
+            with own_hydra(source, overrides) as name, _as_command_line([*flags, "--", *arguments]):
+                hydra.main(str(CONF), name, version_base="1.3")(_task_function)()
+        except _Escape as escape:
+            if escape.from_job or not isinstance(escape.error, HYDRA_ERRORS):
+                raise escape.error from escape.error.__cause__
+            raise explained(escape.error, overrides, source) from None
+        except HYDRA_ERRORS as error:
+            # If every point has failed, Optuna finds no best trial. The table then says more than its error does.
+            if not (command.sweep and command.sweep.has_only_failures()):
+                raise explained(error, overrides, source) from None
+        return command.sweep.finish() if command.sweep else command.status
+
+
+class SweepStart(Callback):
+    """The callback in config.yaml. It checks a sweep's settings, and chooses and locks its folder."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        command = _command.get()
+        command.imports_done()
+        try:
+            _check_settings(config.hydra)
+            _refuse_unused(
+                _hydra_overrides(config.hydra), _UNUSED_IN_A_SWEEP, "is for a single run. Set hydra.sweep.dir."
+            )
+            command.sweep = command.cleanup.enter_context(Sweep(config))
+        except Exception as error:
+            raise _Escape(error, from_job=False) from None
+
+
+def _task_function(config: DictConfig) -> object:
+    """Returns the figure that a sweeper optimizes. A launcher may call it in another process."""
+    settings = HydraConfig.get()
+    if settings.mode == RunMode.MULTIRUN:
+        return sweep.run_point(config)
+    command = _command.get()
+    from_job = False
+    try:
+        _check_single_run(settings)
+        tree = to_tree(config)
+        if tree["output"] is None and settings.run.dir != UNCHOSEN_DIR:
+            tree["output"] = settings.run.dir
+
+        from_job = True
+        from omnirun.engine.startup.assemble import meet_ranks
+        from omnirun.tasks.job import Job
+
+        command.imports_done()
+        job = Job.from_tree(tree)
+        meet_ranks(job.engine)
+        run_task = pkgutil.resolve_name(f"omnirun.tasks.{job.task.name}:run_{job.task.name}")
+        command.status = int(run_task(job))
+    except Exception as error:
+        raise _Escape(error, from_job=from_job) from None
+    return None
+
+
+def _check_single_run(settings: Any) -> None:
+    _check_settings(settings)
+    _refuse_unused(_hydra_overrides(settings), _UNUSED_IN_A_RUN, "is for a sweep. Add -m.")
+    if settings.sweeper.get("params"):
+        logger.warning("the config has hydra.sweeper.params, and this is a single run. Add -m to sweep them.")
+
+
+def _hydra_overrides(settings: Any) -> list[str]:
+    return [str(override) for override in OmegaConf.to_container(settings.overrides.hydra) or ()]
+
+
+def _check_settings(settings: Any) -> None:
+    if settings.job.chdir:
+        raise ConfigError("hydra.job.chdir would change what a job's relative paths mean. Remove it.")
+    if settings.verbose is True:
+        logger.setLevel(logging.DEBUG)
+
+
+def _refuse_unused(overrides: Iterable[str], keys: re.Pattern[str], reason: str) -> None:
+    for key, _ in map(split, overrides):
+        if keys.match(key):
+            raise ConfigError(f"{key} {reason}")
+
+
+@contextlib.contextmanager
+def _as_command_line(arguments: list[str]) -> Iterator[None]:
+    """Have Hydra read these arguments, and raise its errors instead of printing them."""
+    argv = sys.argv
+    had_full_errors = os.environ.get("HYDRA_FULL_ERROR") == "1"
+    sys.argv = ["omnirun", *arguments]
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    try:
+        yield
+    finally:
+        sys.argv = argv
+        if not had_full_errors:
+            os.environ.pop("HYDRA_FULL_ERROR", None)

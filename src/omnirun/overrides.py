@@ -1,0 +1,71 @@
+"""Rewrites omnirun's overrides in Hydra's grammar, which would otherwise reject, sweep or expand free text."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from omnirun.errors import ConfigError
+
+# The values of "literal" keys are taken as they are written. In a sweep, those in the first set are split at commas.
+_SWEPT_LITERAL_KEYS = frozenset(
+    {"model.path", "model.adapter", "model.revision", "request.voice", "request.talker.voice"}
+)
+_LITERAL_KEYS = _SWEPT_LITERAL_KEYS.union(
+    ("text", "input", "output", "voices_dir", "connector.path", "ray.address"),
+    (f"request.{name}" for name in ("id", "text", "text_file", "ref_audio", "ref_text", "instructions")),
+    ("request.regex", "request.json_schema"),
+)
+_STAGE_PREFIX = re.compile(r"stages\.(?:thinker|talker)\.(?=model\b)")
+
+
+def for_hydra(overrides: Sequence[str], *, sweep: bool = False) -> list[str]:
+    """Raises ConfigError for an argument that is no override."""
+    return [_rewritten(override, sweep) for override in overrides]
+
+
+def split(override: str) -> tuple[str, str]:
+    """The key, without its plus signs, and the value."""
+    key, equals, value = override.partition("=")
+    if not equals and not key.startswith("~"):
+        raise ConfigError(f"'{override}' is not key=value. Quote a value that has spaces, as in text=\"Hello there\".")
+    return key.lstrip("+"), value
+
+
+def is_literal_key(key: str) -> bool:
+    return _STAGE_PREFIX.sub("", key) in _LITERAL_KEYS or key.startswith("input_columns.")
+
+
+def escaped(value: Any) -> Any:
+    """The form of a plain value that OmegaConf resolves to that very value, whatever its strings hold."""
+    if isinstance(value, Mapping):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [escaped(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if value == "???":  # OmegaConf's mark of a missing value has no escape, so it is put together from pieces.
+        return '??${oc.decode:"?"}'
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+
+
+def quoted(text: str) -> str:
+    """An override's value that stands for this text."""
+    return QuotedString(escaped(text), Quote.single).with_quotes()
+
+
+def _rewritten(override: str, sweep: bool) -> str:
+    key, value = split(override)
+    if key != "model" and _STAGE_PREFIX.sub("", key) == "model":  # a stage's choice of preset
+        return f"model@{key}={value}"
+    # These two keys take either one string or a list, and only a list needs Hydra to parse it.
+    is_one_string = key in ("request.stop", "request.audio") and not value.startswith("[")
+    if not is_literal_key(key) and not is_one_string:
+        return override
+    is_swept = sweep and _STAGE_PREFIX.sub("", key) in _SWEPT_LITERAL_KEYS
+    choices = value.split(",") if is_swept else [value]
+    takes_null = key.endswith("model.adapter")  # so that a sweep can compare adapters with their base
+    values = [choice if takes_null and choice == "null" else quoted(choice) for choice in choices]
+    prefix = "++" if key.startswith("input_columns.") else ""
+    return f"{prefix}{key}={','.join(values)}"

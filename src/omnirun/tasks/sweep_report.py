@@ -1,0 +1,155 @@
+"""What a sweep ends in: a printed table, the same as JSON and as CSV, and a plot."""
+
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from omnirun.tasks.locked_folder import LockedFolder
+
+TABLE = "sweep.json"
+_FIGURES = "tokens_per_s", "rtf", "first_output_ms.p50", "wall_s"  # these have a spread over a benchmark's repeats
+_MAX_NAMED_LINES = 10  # in a plot's legend
+
+Metrics = Mapping[str, Any]
+
+
+class Point(NamedTuple):
+    labels: Mapping[str, str]  # its folder, then its value of each swept key
+    outcome: Metrics | str  # or the reason why it has none
+
+
+def figure(metrics: Metrics, name: str) -> Any:
+    """A value of metrics.json by its dotted name, or None."""
+    value: Any = metrics
+    for key in name.split("."):
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def write_report(root: LockedFolder, points: Sequence[Point]) -> None:
+    entries = [{"point": labels, "failure" if isinstance(x, str) else "metrics": x} for labels, x in points]
+    root.write_json(TABLE, entries)
+    print_table(points)
+    root.write_unless_foreign("sweep.csv", _csv(points), mark=b",ran_as,tokens_per_s,")
+    root.write_unless_foreign("sweep.png", _plot(points), mark=b"Software\0omnirun")
+
+
+def print_table(points: Sequence[Point]) -> None:
+    """Print one line for each point: its labels, then its metrics or the reason why it has none."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    lines = []
+    for labels, outcome in points:
+        cells = {"failure": outcome} if isinstance(outcome, str) else _cells(outcome)
+        lines.append({**labels, **cells})
+    columns = list(dict.fromkeys(name for line in lines for name in line))
+    columns.sort(key=lambda name: name == "failure")  # "failure" goes last, and the rest keep their order.
+    table = Table(*columns, box=None)
+    for line in lines:
+        table.add_row(*(Text(line.get(name, "")) for name in columns))
+    Console(width=10_000).print(table)  # At this width, a long line may wrap in the terminal but is never cut.
+
+
+def _cells(metrics: Metrics) -> dict[str, str]:
+    spread = _spread(metrics, "wall_s")
+    figures = {
+        "tokens/s": (metrics["tokens_per_s"], ".1f"),
+        "rtf": (metrics["rtf"], ".3f"),
+        "first ms": (metrics["first_output_ms"]["p50"], ".0f"),
+        "wall s": (metrics["wall_s"], ".2f"),
+        "spread": (spread and (spread[1] - spread[0]) / metrics["wall_s"], ".1%"),
+        "startup s": (metrics["startup_s"], ".1f"),
+        "recompiles": (metrics.get("recompiles"), "d"),
+        "errors": (metrics["errors"] or None, "d"),
+    }
+    cells = {name: format(value, spec) for name, (value, spec) in figures.items() if value is not None}
+    return {"ran as": _ran_as(metrics), **cells}
+
+
+def _ran_as(metrics: Metrics) -> str:
+    return " ".join(metrics[key] for key in ("compile", "dtype", "quantize") if metrics.get(key))
+
+
+def _spread(metrics: Metrics, name: str) -> tuple[float, float] | None:
+    """A figure's least and greatest value over a benchmark's repeats, if there were several."""
+    values = [figure(repeat, name) for repeat in metrics.get("repeats", ())]
+    return (min(values), max(values)) if len(values) > 1 and None not in values else None
+
+
+def _figure_names(points: Sequence[Point]) -> list[str]:
+    """The usual figures, and any other that a benchmark has as its objective."""
+    names = list(_FIGURES)
+    for _, outcome in points:
+        objective = () if isinstance(outcome, str) else figure(outcome, "bench.objective") or ()
+        names += [objective] if isinstance(objective, str) else objective
+    return list(dict.fromkeys(names))
+
+
+def _csv(points: Sequence[Point]) -> bytes:
+    names = _figure_names(points)
+    with_spreads = [f"{name}{suffix}" for name in names for suffix in ("", "_min", "_max")]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, [*points[0].labels, "ran_as", *with_spreads, "errors", "failure"])
+    writer.writeheader()
+    for labels, outcome in points:
+        row: dict[str, Any] = dict(labels)
+        if isinstance(outcome, str):
+            row["failure"] = outcome
+        else:
+            row |= {"ran_as": _ran_as(outcome), "errors": outcome["errors"]}
+            for name in names:
+                row[name] = figure(outcome, name)
+                row[f"{name}_min"], row[f"{name}_max"] = _spread(outcome, name) or (None, None)
+        writer.writerow(row)
+    return text.getvalue().encode(errors="replace")
+
+
+def _plot(points: Sequence[Point]) -> bytes:
+    """A PNG with a row of panels for each figure, and a column for each swept key."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    measured = [(labels, outcome) for labels, outcome in points if not isinstance(outcome, str)]
+    keys = list(points[0].labels)[1:] or ["folder"]
+    names = [name for name in _figure_names(points) if any(figure(x, name) is not None for _, x in measured)]
+    image = io.BytesIO()
+    with matplotlib.rc_context({"text.parse_math": False}):  # a label is the user's text, dollar signs included
+        sheet = Figure(figsize=(4.5 * len(keys), 2.5 * max(len(names), 1)), layout="constrained")
+        if names:
+            panels = sheet.subplots(len(names), len(keys), squeeze=False, sharex="col", sharey="row")
+            for column, key in enumerate(keys):
+                for row, name in enumerate(names):
+                    _draw_panel(panels[row, column], measured, key, name, has_legend=row == 0)
+                    panels[row, 0].set_ylabel(name)
+                panels[-1, column].set_xlabel(key)
+        sheet.savefig(image, format="png", dpi=120, metadata={"Software": "omnirun"})
+    return image.getvalue()
+
+
+def _draw_panel(
+    axes: Any, measured: Sequence[tuple[Mapping[str, str], Metrics]], key: str, name: str, *, has_legend: bool
+) -> None:
+    """One figure against one key. A line joins the points that agree in all other keys, and a bar spans the repeats."""
+    places: list[Any] = [labels[key] for labels, _ in measured]
+    try:
+        places = [float(place) for place in places]
+    except ValueError:
+        axes.tick_params("x", labelrotation=15)
+    lines = defaultdict(list)
+    for place, (labels, metrics) in zip(places, measured, strict=True):
+        if (value := figure(metrics, name)) is not None:
+            least, greatest = _spread(metrics, name) or (value, value)
+            others = ", ".join(f"{other}={x}" for other, x in labels.items() if other not in (key, "folder"))
+            lines[others].append((place, value, value - least, greatest - value))
+    for others, line in lines.items():
+        if isinstance(line[0][0], float):
+            line.sort()
+        x, y, below, above = zip(*line, strict=True)
+        axes.errorbar(x, y, [below, above], marker="o", capsize=3, label=others)
+    axes.update_datalim([(0, 0)], updatex=False)
+    if has_legend and 1 < len(lines) <= _MAX_NAMED_LINES:
+        axes.legend(fontsize="x-small")
