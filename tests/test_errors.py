@@ -86,7 +86,7 @@ def test_a_cache_folder_that_inductor_cannot_use(refused, tmp_path, monkeypatch)
 def test_an_unknown_architecture(refused, tmp_path, tiny_llama):
     folder = copy_checkpoint(tiny_llama, tmp_path / "model")
     edit_json(folder / "config.json", model_type="mamba", architectures=["MambaForCausalLM"])
-    refused(["+runner=ar", *overrides(folder)], "unsupported architecture MambaForCausalLM", "KV cache")
+    refused(["+runner=ar", *overrides(folder)], "unsupported architecture MambaForCausalLM", "model.loader._target_")
 
 
 @pytest.mark.parametrize("damage", ["missing", "truncated"])

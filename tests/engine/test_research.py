@@ -231,6 +231,15 @@ def test_bad_steering_fails_alone(steerable, steer, message):
     assert len(good.token_ids) == 2
 
 
+def test_a_prompt_whose_logits_overflow_fails_alone(steerable):
+    steer = [{"layer": layer, "vector": [3e38] * 48} for layer in (3, 4)]
+    bad, good = steerable.generate(
+        Request(token_ids=[5, 6], max_tokens=0, prompt_logprobs=0, steer=x) for x in (steer, None)
+    )
+    assert "not finite" in bad.error
+    assert good.prompt_logprobs[1][0]["token_id"] == 6
+
+
 def test_steered_layers_must_exist(models):
     with pytest.raises(ConfigError, match="layers 0 to 7"):
         load("ar", models["llama"][1], "runner.steering.layers=[8]")
@@ -291,7 +300,10 @@ def test_tokenize_and_detokenize_are_the_tokenizers():
     )
     assert engine.tokenize(Request(text="Hi")) == tokenizer.encode(chat)
     with pytest.raises(ValueError, match="beyond the vocabulary"):
-        engine.detokenize([-1])
+        engine.detokenize([10**6])
+    for wrong in 5, [-1], [[5]], [0.5]:
+        with pytest.raises(ValueError, match="token_ids"):
+            engine.detokenize(wrong)
 
 
 def test_the_manuals_example(tmp_path, monkeypatch, capsys):

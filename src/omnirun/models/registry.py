@@ -5,6 +5,7 @@ import pkgutil
 from typing import Any, Protocol
 
 import attrs
+import torch
 
 from omnirun.checking import resolve_target
 from omnirun.errors import ConfigError
@@ -66,6 +67,8 @@ class _Identity:
 
     model_type: str = ""
     architectures: list[str] | None = None
+    dtype: object = None
+    torch_dtype: object = None  # the older name
     quantization_config: dict[str, object] | None = None
     quantization: dict[str, object] | None = None  # as MLX writes it
 
@@ -101,6 +104,21 @@ def has_own_talker(config: ModelConfig) -> bool:
     checkpoint = find_checkpoint(config, with_weights=False)
     family = FAMILIES.get(checkpoint.read("config", _Identity).model_type)
     return bool(family and family.has_talker and _import(family.has_talker)(checkpoint))
+
+
+def default_dtype(config: ModelConfig, device: torch.device) -> str:
+    """`model.dtype`, where "auto" stays only if bfloat16 will do for this model.
+
+    Outside our own families, it does only for a model that was published in it. Pythia writes nonsense in bfloat16.
+    """
+    if config.dtype != "auto" or config.loader:
+        return config.dtype
+    checkpoint = find_checkpoint(config, with_weights=False)
+    identity = checkpoint.read("config", _Identity)
+    published = identity.dtype or identity.torch_dtype
+    if identity.model_type in FAMILIES or published == "bfloat16":
+        return "auto"
+    return "float16" if published == "float16" and device.type == "cuda" else "float32"
 
 
 def _familys_loader(config: ModelConfig, has_mtp_head: bool) -> Loader:

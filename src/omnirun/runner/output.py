@@ -19,6 +19,7 @@ NO_TOKEN = Failure(
     "no token could be sampled: every one was ruled out, or the logits were not finite. "
     "Check allowed_token_ids, bad_words, min_tokens and the grammar against each other, and any prompt_embeds.",
 )
+NO_SCORE = Failure("request", "the prompt's logits were not finite. Check steer, prompt_embeds and model.dtype.")
 
 
 class Draw(NamedTuple):
@@ -98,7 +99,10 @@ class AsyncModelRunnerOutput:
 
         prompt_logprobs: defaultdict[int, list[list[TokenLogprob] | None]] = defaultdict(list)
         for piece in self._scores:
-            prompt_logprobs[piece.key] += _prompt_entries(piece, host)
+            if piece.logprobs and host(piece.logprobs.values).isnan().any():
+                errors[piece.key] = NO_SCORE
+            else:
+                prompt_logprobs[piece.key] += _prompt_entries(piece, host)
 
         audio = {}
         for key, pending in self._audio.items():

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -31,12 +32,13 @@ VARIANTS = {
     "smollm3": ("smollm3", {"pad_token_id": 0, "no_rope_layer_interval": 2, "use_sliding_window": True, **WINDOW}),
     "olmo2": ("olmo2", {}),
     "qwen2_windows": ("qwen2", {"use_sliding_window": True, "max_window_layers": 1, **WINDOW}),
+    "ministral": ("ministral", {"head_dim": 12, "layer_types": ["full_attention", "sliding_attention"], **WINDOW}),
     "llama_gelu": ("llama", {"hidden_act": "gelu"}),
     "qwen3_dense_and_experts": ("qwen3_moe", {"num_experts": 4, "mlp_only_layers": [0], **EXPERTS}),
     "opt": ("opt", {"ffn_dim": 80, "word_embed_proj_dim": 48}),
     "phi_with_a_biased_head": ("phi", {}),
     "granite_multipliers": ("granite", {"embedding_multiplier": 3.0, "logits_scaling": 2.0}),
-    "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2, **WINDOW}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True, **WINDOW}),
     "latent_attention": (
         "minicpm3",
         {"num_key_value_heads": 4, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 12}
@@ -83,6 +85,8 @@ def test_tiny_checkpoints(make_text_model, variant, mode):
     family, changes = VARIANTS[variant]
     model, folder = make_text_model(family, **changes, eos_token_id=None)
     model.set_attn_implementation("eager")  # SDPA leaves the soft cap out
+    if variant == "ministral":  # as it is published
+        edit_json(folder / "config.json", model_type="mistral", architectures=["MistralForCausalLM"])
     assembly = build("ar", folder, *CRAMPED, "cache.num_blocks=18", "model.max_len=128", mode=mode)
     assert engine_facts(assembly)["implementation"] == ("native" if variant == "mistral" else "transformers")
     assert assembly.loop.runner.forward.capturable == (variant not in ("mixtral", "qwen3_dense_and_experts"))
@@ -213,6 +217,7 @@ def test_a_base_model_with_tied_embeddings_has_a_head(make_text_model, tmp_path,
         ("qwen3_next", {"num_experts": 2, **EXPERTS}, "Qwen3NextForCausalLM: it has layers of the type linear_att"),
         ("rwkv", {}, "RwkvForCausalLM"),
         ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "GptOssForCausalLM: .* sinks"),
+        ("llama", {"is_causal": False}, "LlamaForCausalLM: its attention is neither causal"),
         ("bloom", {}, "BloomForCausalLM"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "Gemma3ForCausalLM"),
     ],
@@ -230,8 +235,9 @@ def test_a_config_with_an_infinity_is_refused_by_name_too(tmp_path):
             load("ar", tmp_path)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("fault", ["shifts_tokens", "counts_positions", "scales_logits"])
-def test_a_model_that_no_config_gives_away_is_refused_too(make_text_model, monkeypatch, fault):
+def test_a_model_that_no_config_gives_away_is_refused_too(make_text_model, monkeypatch, fault, dtype):
     _, folder = make_text_model("olmo2")
     olmo2 = transformers.models.olmo2.modeling_olmo2
     mlp, rope, whole = olmo2.Olmo2MLP.forward, olmo2.Olmo2RotaryEmbedding.forward, olmo2.Olmo2ForCausalLM.forward
@@ -244,9 +250,13 @@ def test_a_model_that_no_config_gives_away_is_refused_too(make_text_model, monke
             lambda self, x, position_ids: rope(self, x, position_ids - position_ids[:, :1]),
         )
     else:
-        monkeypatch.setattr(olmo2.Olmo2ForCausalLM, "forward", lambda self, **given: (whole(self, **given)[0] * 1.1,))
-    with pytest.raises(ConfigError, match="Olmo2ForCausalLM: its output changes"):
-        load("ar", folder)
+        monkeypatch.setattr(
+            olmo2.Olmo2ForCausalLM,
+            "forward",
+            lambda self, **given: SimpleNamespace(logits=whole(self, **given).logits * 1.04),
+        )
+    with pytest.raises(ConfigError, match=r"Olmo2ForCausalLM: (its output changes|it changes its logits)"):
+        load("ar", folder, f"model.dtype={dtype}")
 
 
 def test_no_code_of_a_checkpoint_is_run(make_text_model, tmp_path):
@@ -276,6 +286,28 @@ def test_every_tensor_is_accounted_for(make_text_model, change, message):
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(ConfigError, match=message):
         load("ar", folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "published", "chosen"),
+    [
+        ("gpt_neox", "float16", "float32"),
+        ("gpt2", None, "float32"),
+        ("olmo2", "bfloat16", "bfloat16"),
+        ("llama", "float16", "bfloat16"),
+    ],
+)
+def test_auto_gives_bfloat16_only_to_models_that_stand_it(make_text_model, monkeypatch, family, published, chosen):
+    monkeypatch.setattr("omnirun.machine.has_bfloat16", lambda device: True)
+    _, folder = make_text_model(family)
+    edit_json(folder / "config.json", dtype=published, torch_dtype=None)
+    assert load("ar", folder, "model.dtype=auto").info()["dtype"] == chosen
+
+
+def test_a_base_model_may_have_kept_its_head(make_text_model):
+    _, folder = make_text_model("olmo2")
+    edit_json(folder / "config.json", architectures=["Olmo2Model"])
+    assert load("ar", folder).info()["hidden_size"] == 48
 
 
 def test_random_weights_need_only_the_config(make_text_model):

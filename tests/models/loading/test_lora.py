@@ -110,6 +110,16 @@ def test_a_table_that_was_edited_in_place_reaches_the_tied_head(make_text_model,
     assert_matches(load("ar", adapter), peft.PeftModel.from_pretrained(base, adapter))
 
 
+def test_an_adapter_may_have_the_names_that_the_base_is_stored_under(make_text_model, adapter):
+    """Pythia's head is stored as embed_out, and transformers 5 calls it lm_head."""
+    model, folder = make_text_model("gpt_neox")
+    [head] = (name for name, module in model.named_children() if module is model.get_output_embeddings())
+    reference = save_adapter(model, adapter, target_modules=[head])
+    for path in folder / "model.safetensors", adapter / "adapter_model.safetensors":
+        save_file({name.replace("lm_head", "embed_out"): x.clone() for name, x in load_file(path).items()}, path)
+    assert_matches(load("ar", folder, f"model.adapter={adapter}"), reference)
+
+
 def test_an_adapter_of_the_headless_model(base, adapter):
     model = copy.deepcopy(base[0])
     save_adapter(model.model, adapter, target_modules=["q_proj", "embed_tokens"], alpha_pattern={"^layers.0.*": 1})

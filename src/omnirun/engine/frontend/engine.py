@@ -4,7 +4,7 @@ import asyncio
 import sys
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterable
+from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from typing import Any, Self
 
 from torch import Tensor
@@ -130,14 +130,15 @@ class Engine:
         with self._driver.preparing():
             return inspection.tokenize(self._driver.loop.input_processor, prompt)
 
-    def detokenize(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+    def detokenize(self, token_ids: Sequence[int] | Tensor, *, skip_special_tokens: bool = False) -> str:
         """The text of a text model's tokens. Raises ValueError."""
         return inspection.detokenize(self._driver.loop.input_processor.model, token_ids, skip_special_tokens)
 
     def unembed(self, hidden: Any, *, norm: bool = True) -> Tensor:
         """A logit lens: hidden states [..., width] of any layer -> float32 logits [..., vocab]. Raises ValueError.
 
-        They pass through the final norm and the head. The export `hidden` is normed already, and needs `norm=False`.
+        They pass through the final norm and the head. The last state is normed already, and needs `norm=False`: that is
+        `hidden`, `hidden.-1`, and the last of `hidden.*`.
         """
         loop = self._driver.loop
         return inspection.unembed(loop.input_processor.model, loop.device, hidden, norm=norm)

@@ -1,7 +1,5 @@
 """The Engine's methods that look at the model without running a step. They run in the caller's thread."""
 
-import operator
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -28,7 +26,9 @@ def tokenize(processor: InputProcessor, prompt: str | Request) -> list[int]:
         assert isinstance(prepared, PreparedRequest), "only a talker's text is cut into segments"
         token_ids: list[int] = prepared.prompt.rows[:, 0].tolist()
         return token_ids
-    text = validated(Request(text=prompt)).text or ""
+    text = validated(Request(text=prompt)).text
+    if text is None:
+        raise RequestError("there is nothing to tokenize. Give a string or a Request.")
     if model.speech:
         return model.speech.tokenize(text)
     if model.vocabulary is None:
@@ -36,13 +36,13 @@ def tokenize(processor: InputProcessor, prompt: str | Request) -> list[int]:
     return model.vocabulary.encode(text)
 
 
-def detokenize(model: Model, token_ids: Iterable[int], skip_special_tokens: bool) -> str:
+def detokenize(model: Model, token_ids: Any, skip_special_tokens: bool) -> str:
     vocabulary = model.vocabulary
     if vocabulary is None:
         raise RequestError(_NO_TOKENIZER)
-    ids = [operator.index(token_id) for token_id in token_ids]
-    if not all(0 <= token_id < model.vocab_size for token_id in ids):
-        raise RequestError(f"token_ids holds an id beyond the vocabulary. Use ids from 0 to {model.vocab_size - 1}.")
+    ids = validated(Request(token_ids=token_ids)).token_ids or []
+    if model.head and max(ids, default=0) >= model.vocab_size:
+        raise RequestError(f"token_ids holds an id beyond the vocabulary. Use ids below {model.vocab_size}.")
     return vocabulary.decode(ids) if skip_special_tokens else vocabulary.spell(ids)
 
 

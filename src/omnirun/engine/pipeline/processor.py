@@ -50,7 +50,7 @@ class ThinkerInputProcessor(InputProcessor):
         fields = with_defaults(Request(**request.talker or {}), Request(**shared))
         if fields.max_tokens == 0:  # the answer is not to be spoken
             return prepared
-        if fields.logprobs is not None:
+        if fields.logprobs is not None or fields.prompt_logprobs is not None:
             raise RequestError("a result has only the thinker's logprobs. Remove the talker's.")
         if self.link and fields.split and not quiet:
             self._warn_once("this model ignores the request field 'split'")

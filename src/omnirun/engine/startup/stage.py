@@ -24,7 +24,7 @@ from omnirun.models.loading.checkpoint import ModelConfig, content_digest
 from omnirun.models.loading.context import codec_matrix_dtype
 from omnirun.models.loading.quantizer import Quantizer
 from omnirun.models.loading.weight_cache import WeightCache
-from omnirun.models.registry import load_model
+from omnirun.models.registry import default_dtype, load_model
 from omnirun.request.voices import VoiceFolder
 from omnirun.runner.compile.compiler import Compiler
 from omnirun.runner.forward import Forward, LocalForward
@@ -181,7 +181,7 @@ def _forward(loaded: LoadedStage) -> Forward:
 def _backend(config: ModelConfig, device: torch.device, compiler: Compiler) -> Backend:
     if device.type == "cuda" and "bfloat16" in (config.dtype, config.codec_dtype) and not machine.has_bfloat16(device):
         raise ConfigError(f"{device} has no bfloat16. Leave model.dtype and model.codec_dtype at auto.")
-    dtype = machine.choose_dtype(config.dtype, device)
+    dtype = machine.choose_dtype(default_dtype(config, device), device)
     kernels = compiler.kernels(dtype, quantized=config.quantize is not None)
     quantizer = _quantizer(config, device, kernels)
     cache = None

@@ -131,12 +131,14 @@ class Adapter:
         """A cache key that changes whenever the merged tensors would."""
         return disk_cache.key(self.config, disk_cache.file_version(self.weights_file()))
 
-    def merger(self, shapes: Shapes, ties: Ties = ()) -> Callable[[str, Tensor], Tensor]:
+    def merger(
+        self, shapes: Shapes, ties: Ties = (), rename: Callable[[str], str] = str
+    ) -> Callable[[str, Tensor], Tensor]:
         """A function from a tensor's name and base value to its merged value. The arguments are those of `match`.
 
         The function never writes to its argument, and returns that very object if the adapter leaves it alone.
         """
-        changes = self.match(shapes, ties)
+        changes = self.match(shapes, ties, rename)
         return lambda name, base: changes[name].apply(base) if name in changes else base
 
     def match(self, shapes: Shapes, ties: Ties = (), rename: Callable[[str], str] = str) -> dict[str, Change]:

@@ -21,7 +21,7 @@ class Architecture(NamedTuple):
 def refusal(checkpoint: Checkpoint, name: str, reason: str) -> ConfigError:
     return ConfigError(
         f"'{checkpoint.name}' has the unsupported architecture {name}: {reason}. "
-        "Use a decoder whose only state is its KV cache, or name a loader of your own in model.loader._target_."
+        "Use another model, or name a loader of your own in model.loader._target_."
     )
 
 
@@ -29,6 +29,9 @@ def find_architecture(checkpoint: Checkpoint) -> Architecture:
     """Raises ConfigError. `auto_map` in config.json is never followed, so no code of the checkpoint's is run."""
     values = checkpoint.read("config", dict[str, Any])
     model_type = values.get("model_type") or ""
+    if model_type == "mistral" and values.get("layer_types"):  # as AutoConfig has it: Mistral's code has one window
+        model_type = values["model_type"] = "ministral"
+        values["architectures"] = [name.replace("Mistral", "Ministral") for name in values.get("architectures") or ()]
     causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
     multimodal = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(model_type)
     base = modeling_auto.MODEL_MAPPING_NAMES.get(model_type)

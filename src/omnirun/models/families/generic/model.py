@@ -75,10 +75,7 @@ def _load(context: LoadContext, architecture: Architecture) -> Model:
         model.set_output_embeddings(packed)
         head = packed.layer
     transform_logits = _logit_transform(config)
-
-    def unembed(hidden: Tensor) -> Tensor:
-        return transform_logits(linear(hidden, head)) if head else hidden
-
+    unembed = (lambda hidden: transform_logits(linear(hidden, head))) if head else None
     freeze_rope(decoder, max_len, backend.device)
     watch_layers(layers)
     shapes, final_norm = survey(model, decoder, unembed, max_len, backend)
@@ -112,19 +109,23 @@ def _tensors(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Weight
         weights = checkpoint.weights()
         return weights, weights.take
     files = checkpoint.base_weights()
-    tensors = read_tensors(architecture.cls, architecture.config, files, checkpoint.name)
+    tensors, new_names = read_tensors(architecture.cls, architecture.config, files, checkpoint.name)
     adapter = checkpoint.adapter
     files.version = disk_cache.key(files.version, transformers.__version__, adapter and adapter.version)
     if adapter is None:
         return files, lambda name, shape: tensors.pop(name)
     addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
     ties = [(one, other) for one, other in itertools.combinations(tensors, 2) if addresses[one] == addresses[other]]
-    merge = adapter.merger({name: tuple(tensor.shape) for name, tensor in tensors.items()}, ties)
+    merge = adapter.merger(
+        {name: tuple(tensor.shape) for name, tensor in tensors.items()}, ties, lambda name: new_names.get(name, name)
+    )
     return files, lambda name, shape: merge(name, tensors.pop(name))
 
 
 def _max_len(context: LoadContext, config: Any) -> int:
-    stated = config.max_position_embeddings
+    stated = getattr(config, "max_position_embeddings", None)
+    if stated is None:
+        raise UnsupportedError("it has neither rotary nor learned positions")
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     kind = rope.get("rope_type") or rope.get("type")
     original = rope.get("original_max_position_embeddings") or getattr(config, "original_max_position_embeddings", None)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import re
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -27,6 +28,8 @@ from omnirun.models.loading.weights import REPAIR, FileWeights, Reader
 # Takes a tensor's name in the model's state dict, and its shape. Returns it on the host, in any dtype.
 TensorSource = Callable[[str, tuple[int, ...]], Tensor]
 
+# The causal masks of older checkpoints, a head beside a base model, and the value head of reinforcement learning.
+_UNUSED = re.compile(r"\.masked_bias$|\.attn\.bias$|^(lm_head|embed_out|v_head)\.")
 _TANH_GELUS = ACT2CLS["gelu_new"], ACT2CLS["gelu_pytorch_tanh"]  # GPT-2's and Gemma's, which are one function
 
 
@@ -70,19 +73,20 @@ def empty_model(cls: type[PreTrainedModel], config: PretrainedConfig, dtype: tor
 
 def read_tensors(
     cls: type[PreTrainedModel], config: PretrainedConfig, files: FileWeights, name: str
-) -> dict[str, Tensor]:
-    """The checkpoint's tensors under the names that `cls` has for them. Most still map their files.
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The checkpoint's tensors under the names that `cls` has for them, and those names by the stored ones.
 
     transformers does the renaming, since it knows each family's older layouts. It is asked for the stored dtype, so
-    that it need not copy anything.
+    that it need not copy anything, and the tensors still map their files.
     """
     stored = {key: files.take(key, shape) for key, shape in files.shapes().items()}
+    stored_names = {x.data_ptr(): key for key, x in stored.items()}
     dtypes = [x.dtype for key, x in stored.items() if key.endswith("weight")]
     with _quiet(), torch.random.fork_rng(devices=[]):
         loaded: Any = cls.from_pretrained(
             None,
             config=copy.deepcopy(config),
-            state_dict=stored,
+            state_dict=dict(stored),
             dtype=functools.reduce(torch.promote_types, dtypes, torch.bool) if dtypes else torch.float32,
             attn_implementation=ATTENTION,
             ignore_mismatched_sizes=True,  # they are in the report
@@ -92,14 +96,17 @@ def read_tensors(
     if missing := sorted(report["missing_keys"]):
         raise ConfigError(f"'{name}' lacks the tensor {missing[0]}, which its config.json calls for. {REPAIR}")
     misfits = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
-    # Older checkpoints hold their causal masks, which transformers does not list as expected for every family.
-    misfits += [key for key in report["unexpected_keys"] if not key.endswith((".masked_bias", ".attn.bias"))]
+    misfits += [key for key in report["unexpected_keys"] if not _UNUSED.search(key)]
     if misfits:
         raise ConfigError(
             f"'{name}' holds {len(misfits)} tensors that its config.json does not call for in that shape, such as "
             f"{min(misfits)}. Use the config that was saved with these weights."
         )
-    return dict(model.state_dict())
+    tensors = dict(model.state_dict())
+    new_names: dict[str, str] = {}
+    for key, tensor in tensors.items():
+        new_names.setdefault(stored_names.get(tensor.data_ptr(), key), key)
+    return tensors, new_names
 
 
 def load_module(module: nn.Module, prefix: str, source: TensorSource, reader: Reader) -> nn.Module:

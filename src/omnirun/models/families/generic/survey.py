@@ -1,7 +1,7 @@
 """Finds out what a transformers model's attention is like, and whether that is all that connects its tokens.
 
 A short prompt goes through the model twice: as transformers runs it, and as a step does, row by row. Attention is
-replaced both times by a stand-in that reads no other token. The logits then agree only if the model keeps no other
+replaced both times by a stand-in that reads no other token. The results then agree only if the model keeps no other
 state, takes its positions from `position_ids`, and has nothing around its embeddings and its head that we leave out.
 """
 
@@ -70,20 +70,23 @@ class _StandIn:
 def survey(
     model: PreTrainedModel,
     decoder: PreTrainedModel,
-    unembed: Callable[[Tensor], Tensor],
+    unembed: Callable[[Tensor], Tensor] | None,
     max_len: int,
     backend: Backend,
 ) -> Findings:
-    """`unembed` turns the final states of `decoder` into what `model` returns. Raises UnsupportedError."""
+    """`unembed` turns the output of `decoder` into the logits of `model`, if it has any. Raises UnsupportedError."""
     embed = decoder.get_input_embeddings()
     length = min(_PROMPT_LENGTH, max_len)
     token_ids = torch.linspace(0, decoder.config.vocab_size // 2, length + 1, device=backend.device).long()[1:]
 
     whole = _StandIn()
     model.config._attn_implementation = _SURVEY
-    with visiting(whole):
+    states: list[Tensor] = []  # the decoder's output, [length, width]
+    with visiting(whole), decoder.register_forward_hook(lambda _, args, output: states.append(output[0][0])):
         prompt = token_ids[None]
-        expected = model(input_ids=prompt, attention_mask=torch.ones_like(prompt), use_cache=False)[0][0]
+        output = model(input_ids=prompt, attention_mask=torch.ones_like(prompt), use_cache=False, return_dict=True)
+    if unembed and not _agree(unembed(states[0]), output.logits[0], narrow_tolerance=0.01):
+        raise UnsupportedError("it changes its logits in a way of its own")
     shapes = [_attention_shape(layer, calls, max_len, backend.dtype) for layer, calls in enumerate(whole.calls)]
 
     # Before version 5, transformers' GPT-2 applies these options only in its own eager attention.
@@ -110,10 +113,10 @@ def survey(
 
     if not embeddings.shape[1] == hidden.shape[1] == decoder.config.hidden_size:
         raise UnsupportedError("its embeddings are not as wide as its layers")
-    if not _agree(unembed(hidden)[:length], expected):
+    if not _agree(hidden[:length], states[0], narrow_tolerance=0.1):
         raise UnsupportedError(
             "its output changes when its tokens come one at a time. It has state beside the KV cache, or computes "
-            "its positions, embeddings or logits in a way of its own"
+            "its positions or embeddings in a way of its own"
         )
     return Findings(shapes, nn.Sequential(*final_modules))
 
@@ -148,7 +151,7 @@ def _window(mask: _Mask, max_len: int, device: torch.device) -> int:
     return 0 if window == max_len else window
 
 
-def _agree(actual: Tensor, expected: Tensor) -> bool:
+def _agree(actual: Tensor, expected: Tensor, *, narrow_tolerance: float) -> bool:
     """Both are [length, outputs]. A kernel may round differently for another shape, and 16 bits show that more."""
-    tolerance = 1e-3 if actual.dtype == torch.float32 else 0.1
+    tolerance = 1e-3 if actual.dtype == torch.float32 else narrow_tolerance
     return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())

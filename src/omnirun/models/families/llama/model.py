@@ -30,7 +30,11 @@ class _Spec(DecoderSpec):
     vocab_size: Positive
     tie_word_embeddings: bool = False
     eos_token_id: int | list[int] | None = None
-    sliding_window: int | None = 4096  # only Mistral's is in force
+
+
+@attrs.frozen(kw_only=True)
+class _MistralSpec:
+    sliding_window: Positive | None = 4096
 
 
 @attrs.frozen(kw_only=True)
@@ -38,6 +42,7 @@ class _Options:
     """The keys of config.json with which a checkpoint of these families can leave the native decoder."""
 
     hidden_act: str = "silu"
+    is_causal: bool = True
     use_sliding_window: bool = False
     layer_types: list[str] | None = None
     model_type: str
@@ -54,7 +59,8 @@ def fits(checkpoint: Checkpoint) -> bool:
     has_usual_rope = rope_type in typing.get_args(RopeType) and rope.get("mscale") is None
     windows_differ = options.use_sliding_window or (options.model_type == "mistral" and options.layer_types)
     has_dense_layers = options.decoder_sparse_step != 1 or options.mlp_only_layers
-    return options.hidden_act == "silu" and has_usual_rope and not windows_differ and not has_dense_layers
+    is_plain = options.is_causal and options.hidden_act == "silu"
+    return is_plain and has_usual_rope and not windows_differ and not has_dense_layers
 
 
 def load(context: LoadContext) -> Model:
@@ -64,8 +70,8 @@ def load(context: LoadContext) -> Model:
     weights = checkpoint.weights()
     reader = Reader(weights, context.backend)
     body = reader if "embed_tokens.weight" in weights else reader / "model"  # a base model's names have no prefix
-    window = (spec.sliding_window or 0) if spec.model_type == "mistral" else 0
-    backbone = load_backbone(spec, _FEATURES[spec.model_type], body, max_len, window)
+    window = checkpoint.read("config", _MistralSpec).sliding_window if spec.model_type == "mistral" else None
+    backbone = load_backbone(spec, _FEATURES[spec.model_type], body, max_len, window or 0)
     is_base = any(name.endswith("Model") for name in spec.architectures or ())
     embed, head = load_embeddings(
         reader, body, spec, spec.vocab_size, tied=spec.tie_word_embeddings, needs_head=not is_base
