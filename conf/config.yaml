@@ -61,6 +61,25 @@ text: null
 input: null
 output: null
 overwrite: false
+shard_mb: null
+input_quoted: null
+
+# The column of the input that gives each request field. null takes the column of the field's own name.
+input_columns:
+  id: null
+  text: null
+  text_file: null
+  messages: null
+  token_ids: null
+  audio: null
+  max_tokens: null
+  seed: null
+  voice: null
+  language: null
+  instructions: null
+  ref_audio: null
+  ref_text: null
+  metadata: null  # columns that are only carried along, whatever their names
 
 # Defaults for every request. null leaves the choice to the checkpoint.
 request:

@@ -2,7 +2,8 @@
 
     python examples/linear_probe.py
 
-moods.jsonl is model-written and model-labelled: each id begins with its label. Further arguments are overrides.
+moods.jsonl is model-written and model-labelled. Its `mood` column reaches each result as metadata.
+Further arguments are overrides.
 """
 
 import subprocess
@@ -32,9 +33,11 @@ def main(*overrides: str) -> dict[str, float]:
         [sys.executable, "-m", "omnirun", *job, *export, "request.raw=true", "request.max_tokens=0"], check=True
     )
 
-    results = omnirun.read_results("outputs/moods")
-    labels = torch.tensor([1.0 if result.id.startswith("glad") else -1.0 for result in results])
-    scores = {name: held_out_accuracy(torch.cat([x.tensors[name] for x in results]), labels) for name in LAYERS}
+    scores = {}
+    for name in LAYERS:
+        matrix = omnirun.read_matrix("outputs/moods", name)
+        labels = torch.tensor([1.0 if row["mood"] == "glad" else -1.0 for row in matrix.metadata])
+        scores[name] = held_out_accuracy(matrix.values, labels)
     for name, accuracy in scores.items():
         print(f"{name:10} {accuracy:.0%}")
     return scores

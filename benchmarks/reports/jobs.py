@@ -1,4 +1,4 @@
-"""Long jobs through the command line: a book in the demo voice, its sentences alone, and very many prompts."""
+"""Long jobs through the command line: a book in the demo voice, its sentences alone, very many prompts, and a table."""
 
 import argparse
 import json
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import attrs
 import numpy as np
+import pyarrow.parquet
 import transformers
 
 import omnirun
@@ -21,6 +22,16 @@ from omnirun.request.segments import split
 
 SENTENCES = SENTENCES_FILE.read_text().splitlines()
 SPEECH = "+runner=ar_mtp", "request.seed=0"
+
+# This runs in a process of its own, whose peak memory is therefore that of reading alone.
+READ_ALL = """
+import sys
+from omnirun.resources import peak_bytes
+from omnirun.tasks.inputs import InputFile
+print(sum(not isinstance(item.request, Exception) for item in InputFile(sys.argv[1])), peak_bytes() >> 20)
+"""
+# A child starts with its parent's peak on Linux, so a small process stands between this one and the reader.
+RELAY = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))"
 
 
 def run(folder: Path, *overrides: str) -> dict:
@@ -58,10 +69,14 @@ def sentences(folder: Path, overrides: list[str]) -> None:
     print("word error rate {:.1%} of {} words".format(*Listener().word_error_rate(said, clips)))
 
 
-def prompts(folder: Path, overrides: list[str]) -> None:
+def tiny_export_job(folder: Path) -> tuple[str, ...]:
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=300, **sizes)).save_pretrained(folder / "model")
-    job = "+runner=ar", f"model.path={folder / 'model'}", "request.export=[hidden]", "request.export_positions=last"
+    return "+runner=ar", f"model.path={folder / 'model'}", "request.export=[hidden]", "request.export_positions=last"
+
+
+def prompts(folder: Path, overrides: list[str]) -> None:
+    job = tiny_export_job(folder)
     rng, short = random.Random(0), [10_000] * 3  # a short run's time varies by a tenth
     for number, count in enumerate([32, *short, 100_000, *short]):  # the first compiles
         rows = (json.dumps({"token_ids": rng.choices(range(300), k=rng.randint(8, 56))}) for _ in range(count))
@@ -70,14 +85,41 @@ def prompts(folder: Path, overrides: list[str]) -> None:
         print(f"{count:,} prompts: {metrics['wall_s']:.1f} s, {megabytes(metrics)} MB", flush=True)
 
 
+def shards(folder: Path, overrides: list[str], count: int = 100_000) -> None:
+    """Exports a row for each prompt of a table, and reads them all back as one matrix."""
+    rng = np.random.default_rng(0)
+    table = pyarrow.table({"token_ids": rng.integers(300, size=(count, 8)).tolist(), "number": range(count)})
+    pyarrow.parquet.write_table(table, folder / "in.parquet")
+    job = *tiny_export_job(folder), "request.max_tokens=0", f"input={folder / 'in.parquet'}", "shard_mb=16"
+    metrics = run(folder / "out", *job, *overrides)
+    matrix = omnirun.read_matrix(folder / "out", "hidden")
+    assert matrix.metadata == [{"number": number} for number in range(count)]
+    print(f"{list(matrix.values.shape)} in {len(list((folder / 'out').iterdir()))} files, {megabytes(metrics)} MB")
+
+
+def parquet(folder: Path, overrides: list[str]) -> None:
+    """Reads every row as a request, without a model. The texts are random, so that they do not compress away."""
+    rng = random.Random(0)
+    for count, group in (10_000, 10_000), (100_000, 10_000), (1_000_000, 10_000), (1_000_000, 1_000_000):
+        texts = [rng.randbytes(100).hex() for _ in range(count)]
+        table = pyarrow.table({"id": range(count), "text": texts, "label": [text[0] for text in texts]})
+        path = folder / "in.parquet"
+        pyarrow.parquet.write_table(table, path, row_group_size=group)
+        command = sys.executable, "-c", RELAY, sys.executable, "-c", READ_ALL, path
+        read, peak = map(int, subprocess.check_output(command).split())
+        assert read == count
+        print(f"{count:,} rows in groups of {group:,}, a file of {path.stat().st_size >> 20} MB: {peak} MB", flush=True)
+
+
 def megabytes(metrics: dict) -> int:
     return metrics["peak_memory_bytes"]["host"] >> 20
 
 
 if __name__ == "__main__":
+    jobs = {job.__name__: job for job in (book, sentences, prompts, shards, parquet)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["book", "sentences", "prompts"])
+    parser.add_argument("job", choices=jobs)
     parser.add_argument("overrides", nargs="*")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        {"book": book, "sentences": sentences, "prompts": prompts}[args.job](Path(scratch), args.overrides)
+        jobs[args.job](Path(scratch), args.overrides)

@@ -15,16 +15,30 @@ if TYPE_CHECKING:
     from omnirun.engine.frontend.live import LiveRequest
     from omnirun.request.request import Request
     from omnirun.request.result import Result
+    from omnirun.tasks.matrix import Matrix, read_matrix
     from omnirun.tasks.stored import read_results
 
-__all__ = ["ConfigError", "Engine", "LiveRequest", "Request", "Result", "__version__", "load", "read_results"]
+__all__ = [
+    "ConfigError",
+    "Engine",
+    "LiveRequest",
+    "Matrix",
+    "Request",
+    "Result",
+    "__version__",
+    "load",
+    "read_matrix",
+    "read_results",
+]
 
 # These need torch, which `omnirun --help` should not wait for, so each is imported when it is first used.
 _MODULES = {
     "Engine": "omnirun.engine.frontend.engine",
     "LiveRequest": "omnirun.engine.frontend.live",
+    "Matrix": "omnirun.tasks.matrix",
     "Request": "omnirun.request.request",
     "Result": "omnirun.request.result",
+    "read_matrix": "omnirun.tasks.matrix",
     "read_results": "omnirun.tasks.stored",
 }
 _SUBMODULES = "models", "parts", "testing"

@@ -39,6 +39,7 @@ _LITERAL_KEYS = _SWEPT_LITERAL_KEYS.union(
 _ROOT_KEYS = frozenset(
     {"runner", "model", "compile", "task", "device", "scheduler", "cache", "bench", "server", "voices_dir"}
     | {"text", "input", "request", "output", "overwrite", "connector", "ranks", "ray", "threads"}
+    | {"input_columns", "input_quoted", "shard_mb"}
 )
 _STAGE_PREFIX = re.compile(r"stages\.(?:thinker|talker)\.(?=model\b)")
 _lock = threading.Lock()

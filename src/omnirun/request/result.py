@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 import attrs
 import numpy as np
@@ -69,6 +69,7 @@ class Result:
     error_kind: ErrorKind | None = None  # "request" if it would fail again as it is, otherwise "engine"
     first_output_ms: float | None = None  # from submission to the first token, or to a talker's first audio
     total_ms: float | None = None
+    metadata: dict[str, Any] = attrs.Factory(dict)  # from a job: the columns of its input that are not request fields
 
     def __repr__(self) -> str:
         """Shows the size of the output, never its content."""
@@ -87,6 +88,7 @@ def pack(result: Result) -> bytes:
     for name in "error_kind", "prompt_logprobs", "tool_calls":
         if fields[name] is None:
             del fields[name]
+    del fields["metadata"]  # only a job's records hold it
     tensors = dict(fields.pop("tensors"))
     if (audio := fields.pop("audio")) is not None:
         tensors["audio"] = torch.from_numpy(audio)

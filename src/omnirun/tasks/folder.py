@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import logging
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -23,12 +24,17 @@ from omnirun.tasks.stored import (
     OVERWRITE_HINT,
     RESULTS,
     SCRATCH,
+    SHARD_RANGE,
+    SHARDED_FORMAT_VERSION,
     Record,
     files_of,
+    is_shard,
     parse_job,
     parse_records,
     record_line,
 )
+
+logger = logging.getLogger(__name__)
 
 _OWN_FILES = JOB, RESULTS, METRICS
 _SUFFIXES = *(f".{name}" for name in ENCODINGS), ".safetensors"
@@ -49,7 +55,9 @@ class ResultFolder:
         settings = json.loads(json.dumps(settings))  # The round trip makes them comparable with a stored job.json.
         self._job = {"format_version": FORMAT_VERSION, "settings": settings, "input_sha256": input_sha256}
         self._finished = DiskMap()  # Id of each item that an earlier run completed -> its index in this input.
+        self._metadata = DiskMap()  # Id of each of those items -> its metadata in this input, if it has any.
         self._resumes = False
+        self._was_sharded = False
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -57,6 +65,8 @@ class ResultFolder:
             for name in self._replaceable():
                 self.initial_versions[name] = self.locked.version(name)
                 self.is_used = True
+            stored_job = parse_job(self.locked.read(JOB)) if self.locked.stat(JOB) else None
+            self._was_sharded = stored_job is not None and stored_job["format_version"] == SHARDED_FORMAT_VERSION
             self._closing = stack.pop_all()
         return self
 
@@ -149,7 +159,7 @@ class ResultFolder:
             with self.locked.open(RESULTS, "rb") as file:
                 yield from parse_records(file, self.path, strict=strict)
 
-    def begin(self) -> None:
+    def begin(self, *, sharded: bool = False) -> None:
         """Prepare for a run: write job.json, and drop all records and their files except those of finished items.
 
         If the process is killed at any point in here, the same command can still resume.
@@ -178,7 +188,9 @@ class ResultFolder:
                 old_lines = stack.enter_context(folder.open(RESULTS, "rb"))
             if folder.has(RESULTS) or self.num_finished:
                 self._rewrite_records()
-            folder.write_json(JOB, self._job, SCRATCH)
+            may_hold_shards = sharded or (self._was_sharded and self.num_finished)
+            version = SHARDED_FORMAT_VERSION if may_hold_shards else FORMAT_VERSION
+            folder.write_json(JOB, self._job | {"format_version": version}, SCRATCH)
             for name in self._dropped_files(parse_records(old_lines, self.path, strict=False)):
                 if folder.version(name) == self.initial_versions.get(name):
                     folder.remove(name)
@@ -195,32 +207,53 @@ class ResultFolder:
             self.locked.remove_tree(SCRATCH)
 
     def _rewrite_records(self) -> None:
-        """Rewrite results.jsonl with one record for each finished item, under the item's index in this input."""
+        """Rewrite results.jsonl with one record for each finished item, with its index and metadata in this input."""
         kept = DiskMap()
         num_kept = 0
+        num_corrected = 0
         with self.locked.replacing(RESULTS, SCRATCH) as file:
             for record in self.records(strict=False):
                 index = self._finished.get(record["id"])
                 if index is not None and self._is_complete(record) and not kept.get(record["id"]):
+                    metadata = self._metadata.get(record["id"])
+                    if record.get("metadata") != metadata:
+                        num_corrected += 1
+                    if metadata:
+                        record["metadata"] = metadata
+                    else:
+                        record.pop("metadata", None)
                     file.write(record_line(record | {"index": index}))
                     kept[record["id"]] = True
                     num_kept += 1
             if num_kept < self.num_finished:
                 raise ResultsChangedError(self.locked, f"{self.num_finished - num_kept} of its results")
+        if num_corrected:
+            logger.info("Updated the metadata of %d finished results from the input.", num_corrected)
 
     def _replaceable(self) -> Iterator[str]:
         """The names of the existing files that a job might replace or delete."""
-        yield from (name for name in self.locked.names() if name in _OWN_FILES or name.endswith(_SUFFIXES))
+        for name in self.locked.names():
+            if name in _OWN_FILES or name.endswith(_SUFFIXES) or is_shard(name):
+                yield name
         yield from self.locked.files_under(SCRATCH)
 
     def _dropped_files(self, records: Iterable[Record]) -> Iterator[str]:
-        """The names of the files that belong to records which `begin` drops."""
+        """The names of the files that belong to records which `begin` drops, and of shards that no other needs."""
+        needed_shards = set()
         for record in records:
             if self._finished.get(record["id"]) is None:
                 yield from (name for name in files_of(record) if name.endswith(_SUFFIXES))
+            elif SHARD_RANGE in record:
+                needed_shards.add(record["tensors"])
+        if self._was_sharded:
+            yield from [name for name in self.locked.names() if is_shard(name) and name not in needed_shards]
 
     def _stored_job(self) -> dict[str, Any] | None:
-        return parse_job(self.locked.read(JOB)) if self.locked.stat(JOB) else None
+        """Shards do not change any result, so a job with them compares as equal to the same job without."""
+        job = parse_job(self.locked.read(JOB)) if self.locked.stat(JOB) else None
+        if job and job["format_version"] == SHARDED_FORMAT_VERSION:
+            job["format_version"] = FORMAT_VERSION
+        return job
 
     def _has_same_settings(self, stored_job: dict[str, Any] | None) -> bool:
         """Whether the stored job.json matches this job in everything but its input."""
@@ -232,15 +265,23 @@ class ResultFolder:
     def _mark_finished(self, item: Item, digest: str) -> None:
         """`digest` comes from the item's record. Raises ConfigError if the item has changed since then."""
         if digest != item.sha256:
-            line = f" (line {item.line})" if item.line else ""
+            place = f" ({item.place})" if item.place else ""
+            remedy = f"its line in {RESULTS}" if self._was_sharded else "its file (or else its line)"
             raise ConfigError(
-                f"output '{self.path}' has a result for id {item.id!r}{line}, whose request, text file or reference "
-                f"audio has since changed. To redo that one alone, delete its file (or else its line). {OVERWRITE_HINT}"
+                f"output '{self.path}' has a result for id {item.id!r}{place}, whose request, text file or reference "
+                f"audio has since changed. To redo that one alone, delete {remedy}. {OVERWRITE_HINT}"
             )
         self._finished[item.id] = item.index
+        if item.metadata:
+            self._metadata[item.id] = item.metadata
         self.num_finished += 1
 
     def _is_complete(self, record: Record) -> bool:
+        if SHARD_RANGE in record:
+            _, end = record[SHARD_RANGE]
+            shard = self.locked.stat(record["tensors"])
+            if shard is None or shard.st_size < end:
+                return False
         return record["finish_reason"] in ("stop", "length") and all(map(self._has_content, files_of(record)))
 
     def _has_content(self, name: str) -> bool:

@@ -35,6 +35,7 @@ class Footprint:
 
     def __init__(self, job: Job) -> None:
         self._defaults = job.request
+        self._shards = job.files.shard_mb is not None
         self._speaks = job.engine.talker is not None or "mtp_head" in job.engine.parts
         self._find_voice = functools.lru_cache(VoiceFolder(job.engine.voices_dir).find)
         self._read = DiskMap()  # Identity of each file that the job reads -> its name for messages.
@@ -71,6 +72,8 @@ class Footprint:
             return
         if self._speaks:
             yield f"{item.id}.{self.audio_format(item)}"
+        if self._shards:  # A shard has a new name, so it replaces nothing.
+            return
         for request in item.request, self._defaults:
             if request.export or (isinstance(request.talker, dict) and request.talker.get("export")):
                 yield f"{item.id}.safetensors"

@@ -94,7 +94,7 @@ def run_generate(job: Job) -> int:
         unfinished = (item for item in items if not folder.is_finished(item))
         window = 0 if is_pipe else _PRIORITY_WINDOW  # A pipe's item starts at once, without waiting for later ones.
         ordered = map(with_digest, _by_priority(unfinished, job.request.priority or 0, window))
-        with ResultWriter(folder, footprint) as writer:
+        with ResultWriter(folder, footprint, job.files.shard_mb) as writer:
             meter, written = _run_and_write(writer, run, ordered, folder.num_finished, total, single)
         for file in written:
             logger.info("Wrote %s", file)
@@ -186,7 +186,9 @@ def _source(job: Job) -> Item | InputFile:
     if job.files.input is not None:
         if job.request.id is not None:
             raise ConfigError("request.id would give every request one id. Put an id in each line of a .jsonl file.")
-        return InputFile(job.files.input)
+        return InputFile(job.files.input, job.input_columns, job.files.input_quoted)
+    if job.input_columns.named:
+        raise ConfigError("input_columns names the columns of an input file. Add input=FILE, or remove it.")
     if not prompts:
         if job.files.text is not None:
             prompts = {"text": job.files.text}
@@ -227,8 +229,8 @@ def _run_items(run: Run, items: Iterable[Item], writer: ResultWriter) -> Iterato
         if result.finish_reason:
             del in_flight[result.index]
         error = str(item.request) if isinstance(item.request, RequestError) else result.error
-        if error and item.line:
-            error = f"line {item.line}: {error}"
+        if error:
+            error = item.explain(error)
         yield item, attrs.evolve(result, id=item.id, index=item.index, error=error), segments
 
 

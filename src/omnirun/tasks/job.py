@@ -13,6 +13,7 @@ from omnirun.errors import ConfigError
 from omnirun.files import make_folder, sync, user_path
 from omnirun.request.request import Request
 from omnirun.serve.config import ServerConfig
+from omnirun.tasks.columns import InputColumns
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
@@ -38,8 +39,10 @@ class FilesConfig:
 
     text: str | None
     input: str | None
+    input_quoted: bool | None
     output: str | None
     overwrite: bool
+    shard_mb: Positive | None
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
@@ -62,6 +65,7 @@ class Job:
     server: ServerConfig
     ray: RayConfig
     files: FilesConfig
+    input_columns: InputColumns
     request: Request  # Every `request.*` key.
     run_dir: Path  # The dated folder for a job that has no other output folder.
     tree: dict[str, Any]  # The whole config as plain values.
@@ -82,6 +86,7 @@ class Job:
             server=structure(ServerConfig, tree["server"], "server"),
             ray=structure(RayConfig, tree["ray"], "ray"),
             files=structure(FilesConfig, {key: tree[key] for key in attrs.fields_dict(FilesConfig)}, ""),
+            input_columns=InputColumns.from_config(tree["input_columns"]),
             request=configured_request(tree),
             run_dir=composed.run_dir,
             tree=tree,

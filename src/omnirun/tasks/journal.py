@@ -34,6 +34,7 @@ class Entry:
     renames: dict[str, str]  # Name of each fully written file in the scratch folder -> its final name.
     record: bytes = b""  # The line to append to results.jsonl. A segment has none.
     obsolete: str | None = None  # A folder to remove once the record is on the disk.
+    shard: str | None = None  # The shard to which the record's tensors have been appended.
 
 
 class Journal:
@@ -103,8 +104,9 @@ class Journal:
     def _commit(self, batch: list[Entry]) -> None:
         folder = self._folder
         renames = {partial: name for entry in batch for partial, name in entry.renames.items()}
-        for partial in renames:
-            folder.sync(partial)
+        shards = {entry.shard for entry in batch if entry.shard}
+        for name in *renames, *shards:
+            folder.sync(name)
         folder.check()
         if folder.version(RESULTS) != self._results_version:
             self.check_records()  # Compare the content: the file may only have been touched, or saved unchanged.
@@ -113,7 +115,7 @@ class Journal:
                 folder.rename(partial, name)
                 if entry.record:
                     self.versions[name] = folder.version(name)
-        parents = {parent for name in renames.values() for parent in PurePath(name).parents}
+        parents = {parent for name in (*renames.values(), *shards) for parent in PurePath(name).parents}
         for parent in parents:
             folder.sync(str(parent))
         records = b"".join(entry.record for entry in batch)

@@ -2,22 +2,28 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import soundfile
+from torch import Tensor
 
 from omnirun.errors import ConfigError
 from omnirun.request.result import Result
 
 FORMAT_VERSION = 1
+SHARDED_FORMAT_VERSION = 2  # Only a folder with shards has it, so that older releases still read all the others.
 JOB = "job.json"
 RESULTS = "results.jsonl"
 METRICS = "metrics.json"
 SCRATCH = ".omnirun-partial"  # The subfolder for uncommitted files, and for the segments of unfinished long texts.
 OVERWRITE_HINT = "Choose another folder, or add overwrite=true to start it afresh."
+# A shard is the safetensors files of many results, end to end. Each one's record has its offsets under this key.
+SHARD_RANGE = "tensors_range"
+_SHARD_NAME = re.compile(r"tensors-[0-9a-f]{16}\.shard")
 
 Record = dict[str, Any]  # One line of results.jsonl.
 
@@ -25,26 +31,55 @@ Record = dict[str, Any]  # One line of results.jsonl.
 def read_results(folder: str | os.PathLike[str]) -> list[Result]:
     """A job's results, in the order of its requests, with their audio and tensors."""
     folder = Path(folder)
+    results = []
+    for record in read_records(folder):
+        if "audio" in record:
+            audio_path = os.fsencode(folder / record["audio"])
+            record["audio"], record["sample_rate"] = soundfile.read(audio_path, dtype="float32")
+        record["tensors"] = read_tensors(folder, record)
+        record.pop("request_sha256", None)
+        record.pop(SHARD_RANGE, None)
+        results.append(Result(**record))
+    return results
+
+
+def read_records(folder: Path) -> list[Record]:
+    """A job's records, in the order of its requests."""
     job = parse_job((folder / JOB).read_bytes()) if (folder / JOB).exists() else None
     if job is None:
         raise ConfigError(f"{folder} is not a result folder: its job.json is missing or damaged.")
     version = job["format_version"]
-    if version > FORMAT_VERSION:
+    if version > SHARDED_FORMAT_VERSION:
         raise ConfigError(f"{folder} has format version {version}, from a newer omnirun. Upgrade to read it.")
     if not (folder / RESULTS).exists():
         return []
     with (folder / RESULTS).open("rb") as file:
-        records = list(parse_records(file, folder))
-    results = []
-    for record in sorted(records, key=lambda record: record["index"]):
-        record.pop("request_sha256", None)
-        if "audio" in record:
-            audio_path = os.fsencode(folder / record["audio"])
-            record["audio"], record["sample_rate"] = soundfile.read(audio_path, dtype="float32")
-        if "tensors" in record:
-            record["tensors"] = safetensors.torch.load((folder / record["tensors"]).read_bytes())
-        results.append(Result(**record))
-    return results
+        return sorted(parse_records(file, folder), key=lambda record: record["index"])
+
+
+def read_tensors(folder: Path, record: Record) -> dict[str, Tensor]:
+    if "tensors" not in record:
+        return {}
+    path = folder / record["tensors"]
+    with path.open("rb") as file:
+        if SHARD_RANGE in record:
+            start, end = record[SHARD_RANGE]
+            file.seek(start)
+            content = file.read(end - start)
+        else:
+            content = file.read()
+    try:
+        return safetensors.torch.load(content)
+    except safetensors.SafetensorError:
+        raise ConfigError(f"{path} is damaged at result {record['id']!r}. Delete it, and run the job again.") from None
+
+
+def new_shard_name() -> str:
+    return f"tensors-{os.urandom(8).hex()}.shard"
+
+
+def is_shard(name: str) -> bool:
+    return _SHARD_NAME.fullmatch(name) is not None
 
 
 def parse_job(content: bytes) -> dict[str, Any] | None:

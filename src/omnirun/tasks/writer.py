@@ -15,7 +15,8 @@ from omnirun.tasks.footprint import Footprint
 from omnirun.tasks.inputs import Item
 from omnirun.tasks.journal import Entry, Journal, ResultsChangedError
 from omnirun.tasks.segment_store import SegmentStore
-from omnirun.tasks.stored import JOB, METRICS, SCRATCH, files_of, record_line
+from omnirun.tasks.shards import ShardWriter
+from omnirun.tasks.stored import JOB, METRICS, SCRATCH, SHARD_RANGE, files_of, record_line
 
 
 class ResultWriter:
@@ -25,13 +26,14 @@ class ResultWriter:
     OSError if the folder is not as the job wrote it.
     """
 
-    def __init__(self, folder: ResultFolder, footprint: Footprint) -> None:
+    def __init__(self, folder: ResultFolder, footprint: Footprint, shard_mb: int | None) -> None:
         self._folder = folder
         self._locked = folder.locked
         self._footprint = footprint
+        self._shards = ShardWriter(self._locked, shard_mb * 2**20) if shard_mb else None
 
     def __enter__(self) -> Self:
-        self._folder.begin()
+        self._folder.begin(sharded=self._shards is not None)
         self._locked.remove(METRICS)  # Any metrics in the folder describe an earlier run.
         self._job_version = self._locked.version(JOB)
         self._journal = Journal(self._locked)
@@ -77,6 +79,7 @@ class ResultWriter:
         is_joined = segments.progress.segments and result.finish_reason in ("stop", "length")
         if is_joined:
             result = join([*segments.chunks(), attrs.evolve(result, audio=None)])
+        shard = None
         try:
             if names:
                 self._locked.check()
@@ -88,6 +91,9 @@ class ResultWriter:
             if "tensors" in names:
                 with self._locked.open(partials["tensors"], "xb") as file:
                     file.write(safetensors.torch.save(result.tensors))
+            elif self._shards and result.tensors and not _is_cut_short(result, segments):
+                self._locked.check()
+                shard, shard_range = self._shards.append(safetensors.torch.save(result.tensors))
         except BaseException:
             for partial in partials.values():
                 self._locked.remove(partial)
@@ -96,23 +102,27 @@ class ResultWriter:
         # A record holds the names of the audio and tensor files in place of their data.
         fields = attrs.asdict(attrs.evolve(result, audio=None), recurse=False)
         fields["tensors"] = None
+        fields["metadata"] = item.metadata or None
         del fields["error_kind"]  # the folder's format has no such key
         fields.update(names)
+        if shard:
+            fields["tensors"] = shard
+            fields[SHARD_RANGE] = shard_range
         fields["request_sha256"] = item.sha256
         line = record_line({name: value for name, value in fields.items() if value is not None or name == "seed"})
         renames = {partials[field]: name for field, name in names.items()}
-        self._journal.add(Entry(renames, line, obsolete=segments.name if is_joined else None))
-        return [self._folder.path / name for name in names.values()]
+        self._journal.add(Entry(renames, line, obsolete=segments.name if is_joined else None, shard=shard))
+        return [self._folder.path / name for name in (*names.values(), shard) if name]
 
     def _file_names(self, item: Item, result: Result, segments: SegmentStore) -> dict[str, str]:
-        """The names of the files to write for an item's final result, keyed by the record field that holds each."""
-        if segments.progress.segments and result.finish_reason not in ("stop", "length"):
+        """The names of the files that are one final result's alone, keyed by the record field that holds each."""
+        if _is_cut_short(result, segments):
             return {}
         names = {}
         has_audio = segments.progress.samples or (result.audio is not None and len(result.audio))
         if has_audio and result.sample_rate:
             names["audio"] = f"{item.id}.{self._footprint.audio_format(item)}"
-        if result.tensors or segments.has_tensors:
+        if not self._shards and (result.tensors or segments.has_tensors):
             names["tensors"] = f"{item.id}.safetensors"
         return names
 
@@ -122,7 +132,8 @@ class ResultWriter:
         self._journal.check_records()
         changed = (name for record in self._folder.records() for name in files_of(record) if not self._is_intact(name))
         if first := next(changed, None):
-            raise ResultsChangedError(self._locked, first, others=sum(1 for _ in changed)) from None
+            others = set(changed) - {first}  # Many records name the same shard.
+            raise ResultsChangedError(self._locked, first, others=len(others)) from None
         if self._locked.version(JOB) != self._job_version:
             raise ResultsChangedError(self._locked, JOB) from None
         if not self._locked.has(SCRATCH):
@@ -130,4 +141,11 @@ class ResultWriter:
 
     def _is_intact(self, name: str) -> bool:
         expected = self._journal.versions.get(name) or self._folder.initial_versions.get(name)
+        if self._shards:
+            expected = self._shards.versions.get(name, expected)
         return bool(self._locked.version(name) == expected)
+
+
+def _is_cut_short(result: Result, segments: SegmentStore) -> bool:
+    """Whether this is a long text that failed after some of its segments."""
+    return bool(segments.progress.segments) and result.finish_reason not in ("stop", "length")

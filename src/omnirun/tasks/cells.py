@@ -1,0 +1,105 @@
+"""Turns a table's cells into the values of request fields, and into metadata that JSON can hold."""
+
+import base64
+import datetime
+import decimal
+import functools
+import json
+import math
+import re
+from typing import Any
+
+import attrs
+from msgspec import inspect
+
+from omnirun.errors import RequestError
+from omnirun.request.request import Request
+
+_EXACT_TEXT = "id", "text", "ref_text", "instructions", "regex", "stop"
+# Each of these takes either a string, or JSON that starts with the given character.
+_TEXT_OR_JSON = {"stop": "[", "audio": "[", "tool_choice": "{", "json_schema": "{"}
+_BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+# A column of whole numbers that has gaps is often saved as 5.0. Three zeros are refused, since 5.000 may be 5000.
+_WHOLE_NUMBER = re.compile(r"([+-]?\d{1,30})(\.00?)?")
+
+
+def field_value(field: str, cell: Any) -> Any:
+    """The value that a cell gives to a field, or None if the cell is empty. Raises RequestError."""
+    if not isinstance(cell, str):
+        return _from_typed(field, cell)
+    text = cell if field in _EXACT_TEXT else cell.strip()
+    if not text:
+        return None
+    if field in _TEXT_OR_JSON:
+        return _from_json(field, text) if text.startswith(_TEXT_OR_JSON[field]) else text
+    kind = _kind(field)
+    if kind in (inspect.StrType, inspect.LiteralType):
+        return text
+    if kind is inspect.BoolType:
+        if text.lower() not in _BOOLEANS:
+            raise RequestError(f"{field} is {text[:100]!r}. Write true or false.")
+        return _BOOLEANS[text.lower()]
+    if kind is inspect.IntType:
+        match = _WHOLE_NUMBER.fullmatch(text)
+        if not match:
+            raise RequestError(f"{field} is {text[:100]!r}. Write a whole number in digits alone, such as 1000.")
+        return int(match[1])
+    if kind is inspect.FloatType:
+        try:
+            return float(text)
+        except ValueError:
+            raise RequestError(f"{field} is {text[:100]!r}. Write a number with a point, such as 0.7.") from None
+    return _from_json(field, text)
+
+
+def metadata_value(cell: Any) -> Any:
+    """The cell in the types that JSON has."""
+    match cell:
+        case str() | int() | None:
+            return cell
+        case float() if math.isnan(cell):
+            return None
+        case float():
+            return cell if math.isfinite(cell) else str(cell)
+        case dict():
+            return {str(metadata_value(key)): metadata_value(value) for key, value in cell.items()}
+        case list() | tuple():
+            return [metadata_value(value) for value in cell]
+        case bytes():
+            return base64.b64encode(cell).decode()
+        case datetime.date() | datetime.time():
+            return cell.isoformat()
+        case datetime.timedelta():
+            return cell.total_seconds()
+    return str(cell)
+
+
+def _from_json(field: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f'{field} is not valid JSON ({error}). Write it as in [1, 2] or ["a"].') from None
+
+
+def _from_typed(field: str, cell: Any) -> Any:
+    """Parquet's cells have types already, but whole numbers with gaps are often stored as floats, with NaN."""
+    if isinstance(cell, float | decimal.Decimal):
+        number = float(cell)
+        if math.isnan(number):
+            return None
+        is_whole = _kind(field) is inspect.IntType and number.is_integer() and abs(number) < 2**53
+        return int(number) if is_whole else number
+    try:
+        json.dumps(cell)
+    except TypeError:
+        raise RequestError(f"{field} holds bytes, a date or another value that no request field takes.") from None
+    return cell
+
+
+@functools.cache
+def _kind(field: str) -> type[inspect.Type]:
+    """The type of a field, as msgspec describes it."""
+    if field in ("text_file", "ref_audio"):
+        return inspect.StrType
+    info = inspect.type_info(attrs.fields_dict(Request)[field].type)
+    return type(info.types[0] if isinstance(info, inspect.UnionType) else info)

@@ -1,0 +1,103 @@
+"""Decides which columns of an input are request fields, and which are carried along as metadata."""
+
+import difflib
+import re
+from collections.abc import Collection, Mapping
+from typing import Self
+
+import attrs
+
+from omnirun.checking import unknown
+from omnirun.errors import ConfigError
+from omnirun.request.request import PROMPT_FIELDS, Request
+
+_FIELDS = tuple(attrs.fields_dict(Request))
+# These are close to a field's name, but are far more often a data set's own column than a slip.
+_EVERYDAY_NAMES = {"expert", "invoice", "logits", "min", "ntokens", "report", "speed", "tokens", "tool", "top"}
+
+
+@attrs.frozen
+class Layout:
+    """What each column of a table, or each key of a JSON object, is used for."""
+
+    fields: dict[str, str]  # Request field -> the column that gives it.
+    metadata: list[str]
+    near_miss: str | None  # The message for a column whose name seems to be a misspelled field.
+
+    @property
+    def has_prompt(self) -> bool:
+        return not self.fields.keys().isdisjoint((*PROMPT_FIELDS, "audio"))
+
+
+@attrs.frozen
+class InputColumns:
+    """The `input_columns` keys."""
+
+    fields: dict[str, str] = attrs.Factory(dict)  # Request field -> the column that gives it.
+    metadata: tuple[str, ...] = ()  # Columns that are carried along, whatever their names are.
+
+    @classmethod
+    def from_config(cls, config: object) -> Self:
+        if not isinstance(config, Mapping):
+            raise ConfigError("input_columns is a group of keys. Set one of them, as in input_columns.text=question.")
+        given = {key: value for key, value in config.items() if value is not None}
+        metadata = given.pop("metadata", [])
+        if not isinstance(metadata, list):  # The command line gives a list as literal text.
+            metadata = str(metadata).removeprefix("[").removesuffix("]").split(",")
+        for field, column in given.items():
+            if field not in _FIELDS:
+                raise ConfigError(unknown("key", field, (*_FIELDS, "metadata"), "input_columns."))
+            if type(column) not in (str, int):
+                raise ConfigError(f"input_columns.{field} must be the name of one column.")
+        fields = {field: str(column) for field, column in given.items()}
+        names = [str(name).strip() for name in metadata]
+        return cls(fields, tuple(filter(None, names)))
+
+    @property
+    def named(self) -> set[str]:
+        return {*self.fields.values(), *self.metadata}
+
+    def layout(self, columns: Collection[str], *, any_case: bool = False) -> Layout:
+        """With `any_case`, a heading such as "Max Tokens" is the field's name too."""
+        named = self.named
+        fields = {field: column for field, column in self.fields.items() if column in columns}
+        metadata = []
+        near_miss = None
+        for column in columns:
+            if column in named:
+                if column in self.metadata:
+                    metadata.append(column)
+                continue
+            respelled = column.lower().replace(" ", "_")
+            field = respelled if any_case and respelled not in columns else column
+            if field in _FIELDS and field not in self.fields and field not in fields:
+                fields[field] = column
+                continue
+            metadata.append(column)
+            meant = None if field in self.fields else _nearest_field(column)
+            if meant and meant not in self.fields:
+                near_miss = f"unknown request field {column!r}. Did you mean '{meant}'? {metadata_hint(column)}"
+        return Layout(fields, metadata, near_miss)
+
+
+def metadata_hint(column: str) -> str:
+    return f"If {column!r} is only data to carry along, add input_columns.metadata={column}."
+
+
+def _nearest_field(column: str) -> str | None:
+    """The field of which the column's name is probably a misspelling."""
+    name = re.sub(r"[\W_]", "", column[:100].lower())
+    if name in _EVERYDAY_NAMES:
+        return None
+    candidates = {}
+    for field in _FIELDS:
+        letters = field.replace("_", "")
+        is_shuffled = name[:1] == letters[0] and sorted(name) == sorted(letters)
+        if is_shuffled:
+            return field
+        # Names such as idx, text_en and text2 are columns in their own right.
+        is_derived = re.fullmatch(rf"{field}([_ ].+|\d+)", column, re.I)
+        if len(field) > 3 and not is_derived:
+            candidates[letters] = field
+    nearest = difflib.get_close_matches(name, candidates, n=1, cutoff=0.8)
+    return candidates[nearest[0]] if nearest else None
