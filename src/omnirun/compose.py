@@ -33,6 +33,7 @@ HYDRA_ERRORS = HydraException, OmegaConfBaseException, YAMLError, ValueError
 _SHARED_KEYS = frozenset(
     {"compile", "task", "device", "scheduler", "cache", "bench", "server", "voices_dir"}
     | {"text", "input", "request", "output", "overwrite", "connector", "ranks", "ray", "threads"}
+    | {"input_columns", "input_quoted", "shard_mb"}
 )
 _GROUPS = "runner", "model", "compile", "task"
 _GIVEN = "omnirun_given_config"  # the name under which a mapping is Hydra's primary config

@@ -13,6 +13,7 @@ from omnirun.errors import ConfigError
 from omnirun.files import new_folder
 from omnirun.request.request import Request
 from omnirun.serve.config import ServerConfig
+from omnirun.tasks.columns import InputColumns
 
 Objective = Literal[
     "wall_s", "tokens_per_s", "rtf", "startup_s", "first_output_ms.p50", "first_output_ms.p95", "first_output_ms.max",
@@ -44,8 +45,10 @@ class FilesConfig:
 
     text: str | None
     input: str | None
+    input_quoted: bool | None
     output: str | None
     overwrite: bool
+    shard_mb: Positive | None
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
@@ -68,6 +71,7 @@ class Job:
     server: ServerConfig
     ray: RayConfig
     files: FilesConfig
+    input_columns: InputColumns
     request: Request  # Every `request.*` key.
     tree: dict[str, Any]  # The whole config as plain values.
 
@@ -86,6 +90,7 @@ class Job:
             server=structure(ServerConfig, tree["server"], "server"),
             ray=structure(RayConfig, tree["ray"], "ray"),
             files=structure(FilesConfig, {key: tree[key] for key in attrs.fields_dict(FilesConfig)}, ""),
+            input_columns=InputColumns.from_config(tree["input_columns"]),
             request=configured_request(tree),
             tree=tree,
         )

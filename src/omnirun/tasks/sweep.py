@@ -29,9 +29,8 @@ from omnirun.tasks.sweep_report import TABLE, Point, figure, write_report
 
 logger = logging.getLogger(__name__)
 
-UNCHOSEN_DIR = (
-    "."  # hydra.run.dir and hydra.sweep.dir in config.yaml. Hydra makes them, even for a job that is refused.
-)
+# This is hydra.run.dir and hydra.sweep.dir in config.yaml, since Hydra makes them even for a job that is then refused.
+UNCHOSEN_DIR = "."
 _OUTCOMES = ".omnirun-points"  # holds this run's outcomes, until the sweep has ended
 _EARLIER_OUTCOMES = ".omnirun-earlier-points"  # those of runs that were interrupted
 
