@@ -4,6 +4,7 @@ defaults:
   - task: generate
   - compile: auto
   - model: null  # each runner picks its own default
+  - override hydra/sweeper: grid
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
 

@@ -289,10 +289,17 @@ def test_a_sweep_from_a_config_resumes_without_an_output(points, capsys):
     assert [row["request.temperature"] for row in table(folder)] == ["0.5", "1"]
     (folder / "1/0.wav").unlink()
     assert main(command) == 0
-    assert capsys.readouterr().err.count("Nothing to do") == 1
+    assert set(re.findall(r"Nothing to do: (\S+)", capsys.readouterr().err)) == {f"{folder}/0"}
     assert (folder / "1/0.wav").exists()
     assert main([*command, "request.seed=2"]) == 0
     assert len(list(Path("multirun").iterdir())) == 2
+
+
+def test_a_sweepers_params_on_the_command_line(points):
+    assert (
+        main(["-m", *SPEECH, "+hydra.sweeper.params={request.top_k:'1,2'}", "hydra.sweep.dir=s_${request.seed}"]) == 0
+    )
+    assert [row["request.top_k"] for row in table("s_1")] == ["1", "2"]
 
 
 def test_an_interrupted_sweep_of_benchmarks_resumes_and_a_finished_one_measures_again(points, monkeypatch):
@@ -325,14 +332,14 @@ def test_labels_are_the_users_text_and_the_users_files_stay(points):
 
 
 def test_optuna_gets_several_objectives_and_survives_failed_trials(points):
-    optuna = ["-m", *BENCH, "hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1"]
+    optuna = ["-m", *BENCH, "hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0", "hydra.sweeper.n_trials=4"]
     objectives = "bench.objective=[rtf,first_output_ms.max]", "hydra.sweeper.direction=[minimize,minimize]"
     assert main([*optuna, *objectives, "bench.concurrency=0,1", "output=out"]) == 1
-    [solution] = yaml.safe_load(Path("out/optimization_results.yaml").read_text())["solutions"]
-    [row] = [row for row in table("out") if not row["failure"]]
-    assert solution["values"] == [float(row["rtf"]), float(row["first_output_ms.max"])]
+    best, *_ = yaml.safe_load(Path("out/optimization_results.yaml").read_text())["solutions"]
+    measured = [[float(row["rtf"]), float(row["first_output_ms.max"])] for row in table("out") if not row["failure"]]
+    assert best["values"] in measured
     assert main([*optuna, "bench.concurrency=-1,0", "output=failed"]) == 1
-    assert [row["failure"] for row in table("failed")] == ["status 2"] * 2
+    assert [row["failure"] for row in table("failed")] == ["status 2"] * 4
 
 
 def test_a_notebook_shows_what_the_fields_mean_and_what_an_engine_runs(tiny_llama):

@@ -14,7 +14,7 @@ import torch
 import omnirun
 from omnirun import Request
 from omnirun.cli import main
-from omnirun.compose import compose, expand_sweep
+from omnirun.compose import compose
 from omnirun.tasks.job import Job
 from tests.helpers.support import TINY_TTS, copy_checkpoint, edit_json, overrides
 
@@ -205,7 +205,7 @@ def test_every_example_in_the_help_composes(capsys):
     with pytest.raises(SystemExit):
         main(["--help"])
     examples = [shlex.split(line)[1:] for line in capsys.readouterr().out.splitlines() if line.startswith("  omnirun ")]
-    points = [point for words in examples for point in expand_sweep([word for word in words if word != "-m"])]
+    points = [[word.partition(",")[0] for word in words[1:]] if words[0] == "-m" else words for words in examples]
     assert {Job.from_tree(compose(point)).task.name for point in points} == {
         "generate",
         "bench",

@@ -18,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from omnirun.compose import HYDRA_ERRORS, ConfigSource, explained, own_hydra, to_tree
-from omnirun.errors import ConfigError
+from omnirun.errors import ConfigError, gist
 from omnirun.overrides import for_hydra, split
 from omnirun.presets import CONF
 from omnirun.tasks import sweep
@@ -69,10 +69,13 @@ def run_app(flags: list[str], overrides: Sequence[str], source: ConfigSource, im
             if escape.from_job or not isinstance(escape.error, HYDRA_ERRORS):
                 raise escape.error from escape.error.__cause__
             raise explained(escape.error, overrides, source) from None
-        except HYDRA_ERRORS as error:
-            # If every point has failed, Optuna finds no best trial. The table then says more than its error does.
-            if not (command.sweep and command.sweep.has_only_failures()):
+        except Exception as error:
+            if command.sweep and command.sweep.has_failures():  # Optuna may then stop, and the table says why
+                logger.warning("the sweeper has stopped: %s", gist(error))
+            elif isinstance(error, HYDRA_ERRORS):
                 raise explained(error, overrides, source) from None
+            else:
+                raise
         return command.sweep.finish() if command.sweep else command.status
 
 

@@ -130,8 +130,11 @@ def to_tree(config: DictConfig) -> Tree:
         raise ConfigError("no model was chosen. Add one, such as model=smollm2_135m.")
     known = _SHARED_KEYS | {"runner", "model", "stages"}
     for key in tree.keys() - known:
-        is_near_miss = difflib.get_close_matches(str(key), known, cutoff=0.8)
-        if is_near_miss and f"${{{key}" not in OmegaConf.to_yaml(config):  # nothing refers to it
+        if f"${{{key}" in OmegaConf.to_yaml(config):  # something refers to it
+            continue
+        if key == "experiment" and isinstance(tree[key], str):  # Hydra found no such group, and so made it a key
+            raise ConfigError(f"there is no experiment/{tree[key]}.yaml. Give the folder above it as --config-dir.")
+        if difflib.get_close_matches(str(key), known, cutoff=0.8):
             raise ConfigError(unknown("key", str(key), known))
     return tree
 

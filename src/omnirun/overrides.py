@@ -1,5 +1,6 @@
 """Rewrites omnirun's overrides in Hydra's grammar, which would otherwise reject, sweep or expand free text."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -43,6 +44,8 @@ def escaped(value: Any) -> Any:
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [escaped(item) for item in value]
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if not isinstance(value, str):
         return value
     if value == "???":  # OmegaConf's mark of a missing value has no escape, so it is put together from pieces.

@@ -21,7 +21,7 @@ from omnirun.engine.frontend.call import Call
 from omnirun.errors import RequestError
 from omnirun.request.reference import read_reference
 from omnirun.request.voices import Voice, VoiceFolder
-from omnirun.tasks import bench, generate, journal, sweep
+from omnirun.tasks import bench, generate, journal, sweep, sweep_report
 from omnirun.tasks.locked_folder import LockedFolder
 from omnirun.tasks.writer import ResultWriter
 from tests.helpers.job_folders import SPEECH, assert_same_folder, write_rows
@@ -310,7 +310,7 @@ def test_the_next_run_writes_the_metrics_of_a_job_stopped_after_its_last_row(mea
     for name in "requests", "errors", "output_tokens", "audio_s":
         assert metrics[name] == pytest.approx(right[name])
     assert (metrics["wall_s"], ids(), (OUT / ".omnirun-partial").exists()) == (None, IDS, False)
-    bench.print_table([({}, metrics)])  # as a sweep does
+    sweep_report.print_table([({}, metrics)])  # as a sweep does
 
 
 class Disk:
@@ -403,21 +403,22 @@ BENCH = [*SPEECH, "task=bench", "bench.input_tokens=2", "bench.output_tokens=2",
 
 @pytest.mark.parametrize(("flags", "name"), [([], "metrics.json"), (["-m"], "sweep.json")])
 def test_a_benchmark_and_a_sweep_keep_to_their_own_folder_and_file(monkeypatch, capsys, flags, name):
-    monkeypatch.setattr(sweep, "_run_point", lambda *_: "failed")
+    monkeypatch.setattr(sweep, "_run_process", lambda *_: "failed")
     command, done = [*flags, *BENCH], len(flags)
     disk = Disk(monkeypatch)
     assert (main(command), main(command), disk.keeps(OUT / name)) == (done, done, True)
     with LockedFolder(OUT):
         assert main(command) == 2
     (OUT / name).write_text('{"accuracy": 0.9}')
-    assert (main(command), contents(OUT)) == (2, {name: b'{"accuracy": 0.9}'})
+    before = contents(OUT)
+    assert (main(command), contents(OUT)) == (2, before)
     (OUT / name).unlink()
 
     def replace_folder():
         shutil.rmtree(OUT)
         OUT.mkdir()
 
-    monkeypatch.setattr(sweep, "_run_point", lambda *_: replace_folder() or "failed")
+    monkeypatch.setattr(sweep, "_run_process", lambda *_: replace_folder() or "failed")
     monkeypatch.setattr(bench, "print_table", lambda _: replace_folder())
     assert (main(command), contents(OUT)) == (3, {})
     assert "is gone" in capsys.readouterr().err

@@ -96,7 +96,8 @@ class ResultFolder:
         num_complete = 0
         for record in self.records():
             if not self._resumes and record["finish_reason"] != "error":
-                raise ConfigError(f"output '{self.path}' holds the results of another job. {OVERWRITE_HINT}")
+                edit = self._edit(stored_job)
+                raise ConfigError(f"output '{self.path}' holds the results of another job{edit}. {OVERWRITE_HINT}")
             if self._is_complete(record):
                 if digests.get(record["id"]) is None:
                     num_complete += 1
@@ -267,6 +268,15 @@ class ResultFolder:
         if isinstance(settings, dict) and "own_code" in self._settings and not self.locked.has(saved_config.NAME):
             with_this_input["settings"] = {"own_code": self._settings["own_code"]} | settings
         return with_this_input == self._job
+
+    def _edit(self, stored_job: dict[str, Any] | None) -> str:
+        """Words for a message that name a module of the user's that has changed since that job, if one has."""
+        match stored_job:
+            case {"settings": {"own_code": dict(digests)}}:
+                for module, digest in self._settings.get("own_code", {}).items():
+                    if digests.get(module, digest) != digest:
+                        return f", from before {module} was edited"
+        return ""
 
     def _mark_finished(self, item: Item, digest: str) -> None:
         """`digest` comes from the item's record. Raises ConfigError if the item has changed since then."""

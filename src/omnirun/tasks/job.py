@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import attrs
 from msgspec import Meta
 
-from omnirun.checking import Count, Positive, checked, structure
+from omnirun.checking import Count, Positive, checked, conform, structure
 from omnirun.engine.startup.config import EngineConfig, configured_request
 from omnirun.errors import ConfigError
 from omnirun.files import new_folder
@@ -36,7 +36,11 @@ class BenchConfig:
     concurrency: Positive = 1
     warmup: Count = 1
     repeats: Positive = 3
-    objective: Objective | list[Objective] = "wall_s"  # What a sweeper gets back from each point.
+    objective: Any = "wall_s"  # An Objective, or a list of them: what a sweeper gets back from each point.
+
+    def __attrs_post_init__(self) -> None:
+        for name in self.objective if isinstance(self.objective, list) else [self.objective]:
+            conform("objective", name, Objective)
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)

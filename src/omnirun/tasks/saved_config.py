@@ -29,9 +29,7 @@ def read(path: Path) -> DictConfig:
     try:
         config = OmegaConf.load(file)
     except FileNotFoundError:
-        raise ConfigError(
-            f"'{file}' is missing. Give a job's result folder, or that of one point of a sweep."
-        ) from None
+        raise ConfigError(f"'{file}' is missing. Give the result folder of a job, or of a sweep's point.") from None
     except (*HYDRA_ERRORS, OSError) as error:
         raise ConfigError(f"'{file}' cannot be read as a config ({gist(error)}).") from None
     if not isinstance(config, DictConfig):

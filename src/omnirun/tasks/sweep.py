@@ -62,9 +62,8 @@ class Sweep:
             self._root.remove_if_empty(_OUTCOMES)
             self._root.remove_if_empty(_EARLIER_OUTCOMES)
 
-    def has_only_failures(self) -> bool:
-        outcomes = self._outcomes()
-        return bool(outcomes) and all("failure" in outcome for outcome in outcomes)
+    def has_failures(self) -> bool:
+        return any("failure" in outcome or outcome["metrics"]["errors"] for outcome in self._outcomes())
 
     def finish(self) -> int:
         """Write and print the report. Returns the exit status."""

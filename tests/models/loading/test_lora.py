@@ -13,13 +13,14 @@ from safetensors.torch import load_file, save_file
 
 from omnirun import ConfigError, Request
 from omnirun.cli import main
-from omnirun.compose import compose, expand_sweep
+from omnirun.compose import compose
 from omnirun.models.families.llama import model as llama
 from omnirun.models.loading import hub
 from omnirun.models.loading.backend import Backend, LayerShard
 from omnirun.models.loading.checkpoint import ModelConfig, content_digest, find_checkpoint, fingerprint
 from omnirun.models.loading.lora import Adapter
 from omnirun.models.registry import load_model
+from omnirun.tasks import sweep
 from tests.helpers.adapters import adapted_copy, save_adapter
 from tests.helpers.support import SMOLLM2, arguments, copy_checkpoint, edit_json, load
 from tests.helpers.tiny_talkers import byte_tokenizer, randomize
@@ -175,9 +176,11 @@ def test_hub_ids_and_their_revisions(base, adapter, reference, monkeypatch):
     assert asked == {("me/lora", None), (SMOLLM2, preset["dims"]["revision"])}
 
 
-def test_a_sweep_takes_any_folders_name_and_null():
-    points = expand_sweep(["+runner=ar", "model.adapter=null,run (2)/step=5"])
-    assert [compose(point)["model"]["adapter"] for point in points] == [None, "run (2)/step=5"]
+def test_a_sweep_takes_any_folders_name_and_null(monkeypatch, tmp_path):
+    trees = []
+    monkeypatch.setattr(sweep, "_run_process", lambda tree, folder: trees.append(tree) or "not run")
+    main(["-m", "+runner=ar", "model.adapter=null,run (2)/step=5", f"output={tmp_path}"])
+    assert [tree["model"]["adapter"] for tree in trees] == [None, "run (2)/step=5"]
 
 
 def test_files_beside_the_adapter_win(base, adapter, reference, tmp_path):
