@@ -108,7 +108,7 @@ def test_bad_rows_are_reported_by_line_and_the_rest_finish(tmp_path, capsys):
         "2: not valid JSON",
         "4: line 1 has the same id",
         "5: this id cannot",
-        "6: unknown request",
+        "6: a request needs",
         "7: unknown voice",
     )
     first, *failed, last = rows(tmp_path / "out")

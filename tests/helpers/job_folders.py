@@ -15,8 +15,9 @@ def write_rows(path, *rows):
     path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 
 
-def assert_same_folder(folder, expected):
-    assert sorted(os.listdir(folder)) == sorted(os.listdir(expected))
+def assert_same_folder(folder, expected, but=()):
+    """The folders may differ in files whose names end in one of `but`."""
+    assert all(name.endswith(but) for name in set(os.listdir(folder)) ^ set(os.listdir(expected)))
     for ours, right in zip(omnirun.read_results(folder), omnirun.read_results(expected), strict=True):
         names = "id", "index", "seed", "token_ids", "finish_reason", "capped_segments"
         assert [getattr(ours, name) for name in names] == [getattr(right, name) for name in names]

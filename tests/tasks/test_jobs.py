@@ -65,7 +65,8 @@ def made(folder):
     return json.loads((folder / "metrics.json").read_text())["requests"]
 
 
-def test_a_job_stopped_at_random_moments_ends_like_an_unbroken_one(tmp_path, launch):
+@pytest.mark.parametrize("shard_mb", ["null", 1])
+def test_a_job_stopped_at_random_moments_ends_like_an_unbroken_one(tmp_path, launch, shard_mb):
     (tmp_path / "book.txt").write_text("\n\n".join(f"Part {n}." for n in range(25)))
     write_rows(tmp_path / "in.jsonl", {"text_file": "book.txt"}, *({"text": f"Row {n}."} for n in range(40)))
     command = [*SPEECH, "input=in.jsonl", "request.export=[codes]", "request.temperature=0"]
@@ -85,9 +86,9 @@ def test_a_job_stopped_at_random_moments_ends_like_an_unbroken_one(tmp_path, lau
         os.kill(pid, rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
 
     while 0 not in statuses:
-        statuses.append(launch([*command, "output=out"], stop))
+        statuses.append(launch([*command, "output=out", f"shard_mb={shard_mb}"], stop))
     assert {-signal.SIGKILL, 130} <= set(statuses) <= {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, 130, 0}
-    assert_same_folder(out, tmp_path / "whole")
+    assert_same_folder(out, tmp_path / "whole", but=(".safetensors", ".shard") if shard_mb == 1 else ())
 
 
 def test_a_write_that_fails_leaves_no_row_and_the_same_command_goes_on(tmp_path, launch):

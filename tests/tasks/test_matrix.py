@@ -113,6 +113,14 @@ def test_a_data_sets_column_that_passes_for_a_field_says_how_to_carry_it(job):
     assert omnirun.read_results(OUT)[0].metadata == {"split": "train"}
 
 
+def test_a_line_whose_prompt_has_another_name_says_how_to_map_it(job):
+    Path("in.jsonl").write_text('{"prompt": [3]}\n{"question": [3]}\n')
+    assert job("input=in.jsonl") == 1
+    mapped, other = omnirun.read_results(OUT)
+    assert (mapped.error, other.metadata) == (None, {"question": [3]})
+    assert "input_columns.text=question" in other.error
+
+
 def test_shards_can_be_turned_on_and_off_between_runs(job, model):
     for count, more, version in (2, [], 1), (4, [SHARDED], 2), (6, [], 2):
         write_table(count)

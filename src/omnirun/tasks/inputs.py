@@ -19,7 +19,7 @@ import attrs
 from omnirun import files
 from omnirun.checking import unknown
 from omnirun.errors import ConfigError, RequestError
-from omnirun.request.request import Request, lifted, with_files
+from omnirun.request.request import PROMPT_FIELDS, Request, lifted, with_files
 from omnirun.request.text_file import markup_format
 from omnirun.tasks.cells import field_value, metadata_value
 from omnirun.tasks.columns import InputColumns, Layout, metadata_hint
@@ -57,11 +57,13 @@ class Item:
     columns: dict[str, str] = attrs.Factory(dict)  # Request field -> the column that gave it.
 
     def explain(self, error: str) -> str:
-        """Add the item's place to its error, and a way out if a data set's own column may have passed for a field."""
+        """Add the item's place to its error, and a way out if one of its columns may have been taken the wrong way."""
         for field, column in self.columns.items():
             is_everyday_word = field == column.lower() and field.isalpha() and field != "text"
             if is_everyday_word and re.search(rf"\b{field}\b", error) and "input_columns" not in error:
                 error = f"{error.removesuffix('.')}. {metadata_hint(column)}"
+        if self.metadata and self.columns.keys().isdisjoint((*PROMPT_FIELDS, "audio")) and "input_columns" not in error:
+            error = f"{error} If another key holds the prompt, name it, as in input_columns.text=question."
         return f"{self.place}: {error}" if self.place else error
 
 
