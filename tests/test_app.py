@@ -102,7 +102,7 @@ def test_the_manuals_experiment(tmp_path):
 @example(["1e3"])
 def test_text_stays_text_through_hydra_and_a_saved_config(pieces):
     text = "".join(pieces)
-    tree = compose(["+runner=ar", f"text={text}", "+copy=<${text}>"])
+    tree = compose(["+runner=ar", f"text={text}", "+copy='<${text}>'"])
     assert (tree["text"], tree["copy"]) == (text, f"<{text}>")
     assert compose([], ConfigSource(values=OmegaConf.create(saved_config.to_yaml(tree).decode()))) == tree
 

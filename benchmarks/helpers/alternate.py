@@ -78,14 +78,22 @@ def started(sides: Mapping[str, Side]) -> Iterator[dict[str, Worker]]:
 
 
 def alternate(
-    workers: Mapping[str, Worker], work: Work, rounds: int, before_each: Callable[[], object] = lambda: None
+    workers: Mapping[str, Worker],
+    work: Work,
+    rounds: int,
+    before_each: Callable[[], object] = lambda: None,
+    *,
+    warm_up: Work | None = None,
 ) -> dict[str, list[float]]:
-    """Each side's seconds in each round, after one round that is not counted. Every other round runs in reverse."""
+    """Each side's seconds in each round, after one round that is not counted. Every other round runs in reverse.
+
+    That first round may do less work, if `warm_up` says so.
+    """
     times: dict[str, list[float]] = {name: [] for name in workers}
     for number in range(rounds + 1):
         for name in reversed(times) if number % 2 else times:
             before_each()
-            times[name].append(workers[name].seconds(work))
+            times[name].append(workers[name].seconds(work if number else warm_up or work))
     return {name: seconds[1:] for name, seconds in times.items()}
 
 

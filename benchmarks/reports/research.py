@@ -1,6 +1,7 @@
 """Benchmarks what researchers do with a language model, against transformers on the CPU, in turns."""
 
 import argparse
+import dataclasses
 import statistics
 from collections.abc import Iterator
 
@@ -12,7 +13,7 @@ from omnirun import machine
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STREAM = Work(1, 32, 128)
-STATES = Work(2000, 96, 0, shortest_input=4)
+STATES = Work(2000, 48, 0, shortest_input=4)
 PEER_BATCH_SIZES = 8, 32
 
 
@@ -23,7 +24,7 @@ def ours(path: str, *overrides: str, **fields: object) -> Side:
 
 def compare(job: str, work: Work, peers: dict[str, Side], sides: dict[str, Side], rounds: int) -> Iterator[str]:
     with started(peers | sides) as workers:
-        times = alternate(workers, work, rounds)
+        times = alternate(workers, work, rounds, warm_up=dataclasses.replace(work, requests=min(work.requests, 64)))
     for name, seconds in times.items():
         rate = work.requests * max(work.output_tokens, 1) / statistics.median(seconds)
         line = f"{job:18} {name:28} {rate:7.1f} {'tokens' if work.output_tokens else 'prompts'}/s"

@@ -18,6 +18,7 @@ _LITERAL_KEYS = _SWEPT_LITERAL_KEYS.union(
     (f"request.{name}" for name in ("id", "text", "text_file", "ref_audio", "ref_text", "instructions")),
     ("request.regex", "request.json_schema"),
 )
+_STRING_OR_LIST_KEYS = frozenset({"request.stop", "request.audio", "input_columns.metadata"})
 _STAGE_PREFIX = re.compile(r"stages\.(?:thinker|talker)\.(?=model\b)")
 
 
@@ -62,9 +63,8 @@ def _rewritten(override: str, sweep: bool) -> str:
     key, value = split(override)
     if key != "model" and _STAGE_PREFIX.sub("", key) == "model":  # a stage's choice of preset
         return f"model@{key}={value}"
-    # These two keys take either one string or a list, and only a list needs Hydra to parse it.
-    is_one_string = key in ("request.stop", "request.audio") and not value.startswith("[")
-    if not is_literal_key(key) and not is_one_string:
+    is_literal = not value.startswith("[") if key in _STRING_OR_LIST_KEYS else is_literal_key(key)
+    if not is_literal:
         return override
     is_swept = sweep and _STAGE_PREFIX.sub("", key) in _SWEPT_LITERAL_KEYS
     choices = value.split(",") if is_swept else [value]
