@@ -80,7 +80,7 @@ def test_the_manuals_experiment(tmp_path):
         {"topic": "greeting"},
         {"topic": "travel"},
     ]
-    for row, sigmas in zip(table("speed"), ["0.5", "2"], strict=True):
+    for row, sigmas in zip(table("speed"), ["0.5", "4"], strict=True):
         times = json.loads(Path("speed", row["folder"], "metrics.json").read_text())["repeats_wall_s"]
         assert row["sigmas"] == sigmas
         assert [float(row[name]) for name in ("wall_s_min", "wall_s", "wall_s_max")] == sorted(times)

@@ -37,7 +37,7 @@ your own config files, and Hydra's plugins:
 
 common keys (--cfg shows them all, with their values):
   text=...          one request; taken literally, commas and quotes included
-  input=FILE        many requests: .txt (one a line), .jsonl, .csv, .tsv, .parquet, a Seed-TTS .lst, or - for standard input
+  input=FILE        many requests: .txt (one a line), .jsonl, .csv, .tsv, .parquet, Seed-TTS .lst, or - for a pipe
   output=DIR        the result folder; the same command resumes it, overwrite=true starts afresh
   model=PRESET      {models}
   model.path=...    any supported hub id or folder: most language models, a LoRA adapter, Qwen3-TTS, Qwen3-Omni, CSM
