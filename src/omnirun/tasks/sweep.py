@@ -97,7 +97,7 @@ def run_point(config: DictConfig) -> object:
     outcome: dict[str, Any] = {"number": number, "folder": str(settings.sweep.subdir), "overrides": {}}
     try:
         outcome["overrides"] = _labels(config, settings.overrides.task)
-        tree = to_tree(config) | {"output": str(folder)}
+        tree: Tree = to_tree(config) | {"output": str(folder)}
         outcome["digest"] = sha256([ascii(tree), code_digests(tree)])
     except HYDRA_ERRORS as error:
         outcome["failure"] = f"error: {explained(error, (), ConfigSource())}"
