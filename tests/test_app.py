@@ -100,6 +100,8 @@ def test_the_manuals_experiment(tmp_path):
 @example(["???"])
 @example(["\\???"])
 @example(["1e3"])
+@example(["NaN"])
+@example(["\x85"])
 def test_text_stays_text_through_hydra_and_a_saved_config(pieces):
     text = "".join(pieces)
     tree = compose(["+runner=ar", f"text={text}", "+copy='<${text}>'"])
@@ -146,8 +148,16 @@ def test_info_names_the_files_that_were_read():
         ({}, ["-m", "hydra.run.dir=x"], "is for a single run"),
         ({}, ["-m", "hydra.sweep.dir=x", "output=y"], "Keep one"),
         ({}, ["hydra.job.chdir=true"], "hydra.job.chdir"),
-        ({}, ["hydra.help.header=x"], "no effect"),
-        ({}, ["hydra.job.num=3"], "no effect"),
+        ({}, ["hydra.help.header=x"], "by Hydra itself"),
+        ({}, ["hydra.job.num=3"], "by Hydra itself"),
+        ({}, ["-m", "~hydra.callbacks.omnirun"], "set by omnirun"),
+        ({}, ["-m", "hydra.mode=RUN"], "Keep one"),
+        ({}, ["-m", "hydra.sweep.subdir=x"], "must differ"),
+        ({}, ["-m", "hydra/sweeper=optuna", "bench.objective=tokens_per_s"], "direction=maximize"),
+        ({}, ["-m", "+temperature=0,2"], "Did you mean 'request.temperature'"),
+        ({}, ["+dtype=float32"], "Did you mean 'model.dtype'"),
+        ({}, ["--cfg", "job", "-p", "nope"], "'nope' not found"),
+        ({"out/multirun.yaml": "mine: 1"}, ["-m", "output=out"], "multirun.yaml of yours"),
         ({}, ["hydra.run.folder=x"], "Hydra has no setting 'hydra.run.folder'"),
         ({}, ["-m", "hydra/launcher=jobib"], "joblib"),
         ({}, ["-m", "threads=1,2", "cache.num_block=3"], "cache.num_blocks"),
@@ -190,12 +200,19 @@ def test_hydras_folder_logging_and_environment(monkeypatch):
 
 
 def test_a_folders_config_runs_its_job_again():
-    fields = "text=It's ${x}, ???", "request.temperature=1", "request.logit_bias={5:1.5}", "+note=mine"
+    fields = (
+        "text=It's ${x}, ???",
+        "request.temperature=1",
+        "request.logit_bias={5:1.5}",
+        "+seed=1",
+        "request.seed=${seed}",
+    )
     assert main([*SPEECH, *fields, "output=first", "overwrite=true"]) == 0
     assert main(["--rerun", "first", "output=second"]) == 0
     for name in "0.wav", "job.json", "omnirun.yaml":
         assert Path("first", name).read_bytes() == Path("second", name).read_bytes()
     assert main(["--rerun", "first", "output=first", "request.seed=2"]) == 2
+    assert main(["--rerun", "first", "+runner=ar"]) == 2
     saved = OmegaConf.load("first/omnirun.yaml")
     assert compose(["compile=inductor"], ConfigSource(values=saved))["compile"]["mode"] == "inductor"
     [result] = omnirun.load(saved).generate([Request(text="It's ${x}, ???")])
@@ -226,6 +243,15 @@ def test_load_takes_a_mapping(tiny_llama):
     assert compose_for_engine({"runner": "ar_mtp", "model": "csm_1b"}, [])["model"]["path"] == "sesame/csm-1b"
     with pytest.raises(ConfigError, match=r"model\.max_len"):
         omnirun.load(config | {"model": {"maxlen": 4}})
+    for wrong, message in [
+        (config | {"model.path": "x"}, "nest its parts"),
+        (config | {"max_batch": 1}, "scheduler.max_batch"),
+        (config | {"defaults": []}, "config_dir"),
+        (OmegaConf.create({"runner": "ar", "device": "???"}), "at device"),
+        (Path("config.yaml"), "OmegaConf.load"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            omnirun.load(wrong)
     with pytest.raises(ConfigError, match="for the command line"):
         omnirun.load("ar", "hydra.run.dir=x")
 
@@ -293,6 +319,27 @@ def test_a_sweep_from_a_config_resumes_without_an_output(points, capsys):
     assert (folder / "1/0.wav").exists()
     assert main([*command, "request.seed=2"]) == 0
     assert len(list(Path("multirun").iterdir())) == 2
+
+
+def test_a_sweep_starts_afresh_once_its_input_or_a_swept_part_is_edited(points):
+    targets = "runner.hidden_exporter._target_=omnirun.parts.HiddenStateExporter,swept.Exporter"
+    for number, (text, scale) in enumerate([("One.", 1), ("Two.", 1), ("Two.", 2)], start=1):
+        write("in.txt", text)
+        write("swept.py", PART.replace("from mine.scale import SCALE", f"SCALE = {scale}"))
+        assert main(["-m", *SPEECH, "input=in.txt", targets]) == 0
+        assert len(list(Path("multirun").iterdir())) == number
+
+
+def test_a_sweep_that_gets_nowhere_leaves_the_folders_report(points, capsys, tiny_llama):
+    assert main(["-m", *SPEECH, "request.top_k=1,2", "output=out"]) == 0
+    assert main(["-m", *SPEECH, "request.top_k=3,4", "output=out"]) == 1
+    assert [row["request.top_k"] for row in table("out")] == ["1", "2"]
+
+    write("conf/main.yaml", "defaults: [config, _self_]\noutput: k_${request.top_k}")
+    assert main(["-m", "-cd", "conf", "-cn", "main", *SPEECH, "request.top_k=1,2"]) == 1
+    assert "cannot be swept" in capsys.readouterr().out
+    assert main(["-m", "+runner=ar", *BENCH[1:], *overrides(tiny_llama), "bench.objective=rtf"]) == 1
+    assert "has no rtf" in capsys.readouterr().out
 
 
 def test_a_sweepers_params_on_the_command_line(points):

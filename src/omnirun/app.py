@@ -17,7 +17,8 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from omnirun.compose import HYDRA_ERRORS, ConfigSource, explained, own_hydra, to_tree
+from omnirun.compose import HYDRA_ERRORS, ConfigSource, explained, own_hydra
+from omnirun.config_tree import check_variables, to_tree
 from omnirun.errors import ConfigError, gist
 from omnirun.overrides import for_hydra, split
 from omnirun.presets import CONF
@@ -27,7 +28,9 @@ from omnirun.tasks.sweep import UNCHOSEN_DIR, Sweep
 logger = logging.getLogger("omnirun")
 
 # Overrides that Hydra takes, and that would then do nothing: always, in a single run, and in a sweep.
-_NEVER_USED = re.compile(r"hydra[./](help|runtime|overrides|job\.(id|num|config_name|override_dirname))\b")
+_NEVER_USED = re.compile(
+    r"~?hydra[./](help|runtime|overrides|callbacks(\.omnirun|$)|job\.(id|num|config_name|override_dirname))\b"
+)
 _UNUSED_IN_A_RUN = re.compile(r"hydra[./](launcher|sweeper|sweep)\b")
 _UNUSED_IN_A_SWEEP = re.compile(r"hydra\.run\b")
 
@@ -36,6 +39,7 @@ _UNUSED_IN_A_SWEEP = re.compile(r"hydra\.run\b")
 class _Command:
     """The command that is running. Hydra gives its task function and its callbacks no way to be told."""
 
+    source: ConfigSource
     imports_done: Callable[[], None]
     cleanup: contextlib.ExitStack
     status: int = 0
@@ -55,12 +59,15 @@ class _Escape(BaseException):
 
 def run_app(flags: list[str], overrides: Sequence[str], source: ConfigSource, imports_done: Callable[[], None]) -> int:
     """`flags` are Hydra's. Returns the exit status, or raises what the job raised."""
-    arguments = for_hydra(overrides, sweep="--multirun" in flags)
+    mode = dict(map(split, overrides)).get("hydra.mode")
+    if "--multirun" in flags and mode == "RUN":
+        raise ConfigError("-m asks for a sweep, and hydra.mode=RUN for a single run. Keep one.")
+    arguments = for_hydra(overrides, sweep="--multirun" in flags or mode == "MULTIRUN")
     if source.directory:
         flags = [*flags, f"--config-dir={source.directory}"]
-    _refuse_unused(overrides, _NEVER_USED, "would have no effect. Remove it.")
+    _refuse_unused(overrides, _NEVER_USED, "is set by omnirun or by Hydra itself. Remove it.")
     with contextlib.ExitStack() as cleanup:
-        command = _Command(imports_done=imports_done, cleanup=cleanup)
+        command = _Command(source=source, imports_done=imports_done, cleanup=cleanup)
         cleanup.callback(_command.reset, _command.set(command))
         try:
             with own_hydra(source, overrides) as name, _as_command_line([*flags, "--", *arguments]):
@@ -69,8 +76,12 @@ def run_app(flags: list[str], overrides: Sequence[str], source: ConfigSource, im
             if escape.from_job or not isinstance(escape.error, HYDRA_ERRORS):
                 raise escape.error from escape.error.__cause__
             raise explained(escape.error, overrides, source) from None
+        except SystemExit as stop:  # Hydra exits with 1 after it has said that a package is not in the config.
+            if stop.code != 1 or not any(flag.startswith("--package") for flag in flags):
+                raise
+            return 2
         except Exception as error:
-            if command.sweep and command.sweep.has_failures():  # Optuna may then stop, and the table says why
+            if command.sweep and command.sweep.has_failures():  # Optuna may then stop, and the table says why.
                 logger.warning("the sweeper has stopped: %s", gist(error))
             elif isinstance(error, HYDRA_ERRORS):
                 raise explained(error, overrides, source) from None
@@ -87,6 +98,7 @@ class SweepStart(Callback):
         command.imports_done()
         try:
             _check_settings(config.hydra)
+            check_variables(config, config.hydra, command.source.values)
             _refuse_unused(
                 _hydra_overrides(config.hydra), _UNUSED_IN_A_SWEEP, "is for a single run. Set hydra.sweep.dir."
             )
@@ -104,6 +116,7 @@ def _task_function(config: DictConfig) -> object:
     from_job = False
     try:
         _check_single_run(settings)
+        check_variables(config, settings, command.source.values)
         tree = to_tree(config)
         if tree["output"] is None and settings.run.dir != UNCHOSEN_DIR:
             tree["output"] = settings.run.dir

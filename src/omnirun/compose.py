@@ -1,7 +1,6 @@
 """Composes a config with Hydra, as a tree of plain values. The command line does so as an app, in app.py."""
 
 import contextlib
-import difflib
 import os
 import re
 import threading
@@ -22,20 +21,13 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from omnirun.checking import unknown
+from omnirun.config_tree import GROUPS, Tree, check_variables, dotted_keys, is_whole, to_tree
 from omnirun.errors import ConfigError
 from omnirun.files import user_path
 from omnirun.overrides import escaped, for_hydra, quoted, split
-from omnirun.presets import CONF, options
-
-Tree = dict[str, Any]
+from omnirun.presets import CONF
 
 HYDRA_ERRORS = HydraException, OmegaConfBaseException, YAMLError, ValueError
-_SHARED_KEYS = frozenset(
-    {"compile", "task", "device", "scheduler", "cache", "bench", "server", "voices_dir"}
-    | {"text", "input", "request", "output", "overwrite", "connector", "ranks", "ray", "threads"}
-    | {"input_columns", "input_quoted", "shard_mb"}
-)
-_GROUPS = "runner", "model", "compile", "task"
 _GIVEN = "omnirun_given_config"  # the name under which a mapping is Hydra's primary config
 _lock = threading.Lock()
 
@@ -72,6 +64,7 @@ def compose(overrides: Sequence[str], source: ConfigSource | None = None) -> Tre
             hydra.initialize_config_dir(str(CONF), "omnirun", version_base="1.3")
             config = hydra.compose(name, arguments, return_hydra_config=True)
             HydraConfig.instance().set_config(config)  # for `${hydra:...}`
+            check_variables(config, config.hydra, source.values)
             return to_tree(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
     except HYDRA_ERRORS as error:
         raise explained(error, overrides, source) from None
@@ -81,6 +74,8 @@ def compose_for_engine(
     runner: str | Mapping[Any, Any], overrides: Sequence[str], config_dir: str | os.PathLike[str] | None = None
 ) -> Tree:
     """The config for the arguments of `omnirun.load`."""
+    if not isinstance(runner, str | Mapping):
+        raise ConfigError("load takes a runner's name or a mapping. Read a YAML file with OmegaConf.load first.")
     directory = None if config_dir is None else user_path(os.fspath(config_dir))
     source = ConfigSource(directory=directory, values=None if isinstance(runner, str) else runner)
     if isinstance(runner, str):
@@ -110,33 +105,6 @@ def own_hydra(source: ConfigSource, overrides: Sequence[str]) -> Iterator[str]:
     finally:
         global_hydra.hydra, job_config.cfg, version.version_base = before
         JobRuntime.instance().set("name", job_name)
-
-
-def to_tree(config: DictConfig) -> Tree:
-    """Resolve a job's config, and check its top-level keys. Those that omnirun does not know are the user's own."""
-    tree = cast(Tree, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
-    if isinstance(tree.get("experiment"), dict) and tree["experiment"].keys() & {*_SHARED_KEYS, *_GROUPS, "stages"}:
-        raise ConfigError("the experiment's keys would have no effect. Begin its file with `# @package _global_`.")
-    if missing := _SHARED_KEYS - tree.keys():
-        if len(missing) == 1:
-            raise ConfigError(f"the key '{min(missing)}' cannot be removed.")
-        raise ConfigError("the config lacks omnirun's keys. Begin its defaults list with `- config`.")
-    if "stages" in tree and tree.keys() & {"runner", "model"}:
-        raise ConfigError("only +runner=omni has stages, and it has no runner or model beside them. Remove either.")
-    if not tree.keys() & {"runner", "stages"}:
-        runners = ", ".join(f"+runner={name}" for name in options("runner"))
-        raise ConfigError(f"no runner was chosen. Add one of: {runners}.")
-    if "runner" in tree and "model" not in tree:
-        raise ConfigError("no model was chosen. Add one, such as model=smollm2_135m.")
-    known = _SHARED_KEYS | {"runner", "model", "stages"}
-    for key in tree.keys() - known:
-        if f"${{{key}" in OmegaConf.to_yaml(config):  # something refers to it
-            continue
-        if key == "experiment" and isinstance(tree[key], str):  # Hydra found no such group, and so made it a key
-            raise ConfigError(f"there is no experiment/{tree[key]}.yaml. Give the folder above it as --config-dir.")
-        if difflib.get_close_matches(str(key), known, cutoff=0.8):
-            raise ConfigError(unknown("key", str(key), known))
-    return tree
 
 
 def explained(error: Exception, overrides: Sequence[str], source: ConfigSource) -> ConfigError:
@@ -175,28 +143,33 @@ def _explain_key(key: str, overrides: Sequence[str], source: ConfigSource) -> st
     for override in overrides:
         name, _ = split(override)
         is_own_group = source.directory is not None and (source.directory / name).is_dir()
-        if name != key and (name in _GROUPS or name.endswith(".model") or is_own_group):
+        if name != key and (name in GROUPS or name.endswith(".model") or is_own_group):
             choices.append(override.partition(",")[0])
     tree = compose(choices, source) if len(choices) < len(overrides) else {}
     if "stages" in tree and key.partition(".")[0] in ("model", "runner"):
         return f"+runner=omni has two models. Write stages.thinker.{key} or stages.talker.{key}."
     if key.startswith(("request.chat_template_kwargs.", "request.additional_information.")):
         return f"'{key}' is not in the config yet. Add it with a plus sign, as in +{key}=VALUE."
-    return unknown("key", key, _keys(tree))
+    return unknown("key", key, dotted_keys(tree))
 
 
 def _primary_config(given: Mapping[Any, Any], overrides: Sequence[str]) -> Tree:
     """A mapping as a config that builds on the bundled one. A name in the place of a group chooses that preset."""
-    values = cast(Tree, OmegaConf.to_container(given, resolve=True)) if isinstance(given, DictConfig) else dict(given)
-    values.pop("hydra", None)
+    if isinstance(given, DictConfig):
+        given = cast(Tree, OmegaConf.to_container(given, resolve=True, throw_on_missing=True))
+    values = {key: value for key, value in given.items() if key != "hydra"}
+    if "defaults" in values:
+        raise ConfigError("a mapping cannot have a defaults list. Give its file's folder as config_dir instead.")
     runner = values.get("runner")
-    chosen = {group: values.pop(group) for group in _GROUPS if isinstance(values.get(group), str)}
+    chosen = {group: values.pop(group) for group in GROUPS if isinstance(values.get(group), str)}
     if "stages" in values:
         chosen.setdefault("runner", "omni")
     elif isinstance(runner, Mapping):
         chosen["runner"] = "ar_mtp" if runner.get("mtp_head") else "ar"
-    for key, _ in map(split, overrides):
-        if key in _GROUPS and key != "runner":  # that preset takes the place of the mapping's values
+    for key, name in map(split, overrides):
+        if key == "runner" and is_whole(values) and name != chosen.get(key):
+            raise ConfigError("a whole config, such as a result folder's, has its runner already. Remove +runner.")
+        if key in GROUPS and key != "runner":  # that preset takes the place of the mapping's values
             values.pop(key, None)
         elif key == "runner":
             chosen.pop(key, None)
@@ -205,10 +178,3 @@ def _primary_config(given: Mapping[Any, Any], overrides: Sequence[str]) -> Tree:
         defaults.append({"runner": chosen.pop("runner")})
     defaults += ["_self_", *({f"override {group}": name} for group, name in chosen.items())]
     return {**escaped(values), "defaults": defaults}
-
-
-def _keys(tree: Tree, prefix: str = "") -> Iterator[str]:
-    for key, value in tree.items():
-        yield f"{prefix}{key}"
-        if isinstance(value, dict) and key != "dims":
-            yield from _keys(value, f"{prefix}{key}.")

@@ -56,6 +56,8 @@ def escaped(value: Any) -> Any:
 
 def quoted(text: str) -> str:
     """An override's value that stands for this text."""
+    if re.fullmatch(r"(?!(?i:null|true|false|nan|inf)\Z)[A-Za-z/][\w./-]*", text, re.ASCII):
+        return text  # Hydra names folders after overrides, so it gets no quotes that it does not need.
     return QuotedString(escaped(text), Quote.single).with_quotes()
 
 

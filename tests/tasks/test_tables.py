@@ -87,6 +87,14 @@ def test_a_bad_row_fails_alone_under_its_own_line(read):
         assert error.startswith(f"line {cause}")
 
 
+def test_a_gap_in_an_only_column_keeps_its_place(read):
+    assert [fields for fields, _ in read("a.csv", 'text\na\n""\n\nb\n')] == [{"text": "a"}, {}, {"text": "b"}]
+
+
+def test_whole_ids_that_parquet_holds_as_floats(read):
+    assert read("a.parquet", pyarrow.table({"id": [7.0], "text": ["a"]})) == [({"id": "7", "text": "a"}, {})]
+
+
 def test_the_quotes_of_a_tsv_are_never_guessed(read):
     def texts(*cells, quoted=None):
         content = "text\tlabel\n" + "".join(f"{cell}\t0\n" for cell in cells)

@@ -87,7 +87,7 @@ def _from_typed(field: str, cell: Any) -> Any:
         number = float(cell)
         if math.isnan(number):
             return None
-        is_whole = _kind(field) is inspect.IntType and number.is_integer() and abs(number) < 2**53
+        is_whole = (field == "id" or _kind(field) is inspect.IntType) and number.is_integer() and abs(number) < 2**53
         return int(number) if is_whole else number
     try:
         json.dumps(cell)

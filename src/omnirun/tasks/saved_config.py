@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import yaml
 from omegaconf import DictConfig, OmegaConf
 
-from omnirun.compose import HYDRA_ERRORS, Tree
+from omnirun.compose import HYDRA_ERRORS
+from omnirun.config_tree import Tree
 from omnirun.errors import ConfigError, gist
 from omnirun.overrides import escaped
 from omnirun.tasks.locked_folder import LockedFolder
@@ -15,7 +17,10 @@ _HEADER = b"# The config of this folder's job. `omnirun --rerun FOLDER` runs it 
 
 def to_yaml(tree: Tree) -> bytes:
     """Its values are resolved already, and stay as they are when it is read."""
-    return _HEADER + OmegaConf.to_yaml(escaped(tree)).encode()
+    text = OmegaConf.to_yaml(escaped(tree))
+    if "\x85" in text:  # YAML reads this character as a line break, unless it is escaped.
+        text = yaml.safe_dump(escaped(tree), default_style='"', sort_keys=False)
+    return _HEADER + text.encode()
 
 
 def save(folder: LockedFolder, tree: Tree, scratch: str = ".") -> None:

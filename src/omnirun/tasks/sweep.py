@@ -4,9 +4,11 @@ A launcher may call it in another process, so each point leaves its outcome in a
 """
 
 import contextlib
+import hashlib
 import itertools
 import json
 import logging
+import re
 import subprocess
 import sys
 import tempfile
@@ -19,13 +21,14 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from omnirun import files
-from omnirun.compose import HYDRA_ERRORS, ConfigSource, Tree, explained, to_tree
+from omnirun.compose import HYDRA_ERRORS, ConfigSource, explained
+from omnirun.config_tree import Tree, to_tree
 from omnirun.errors import ConfigError
 from omnirun.overrides import escaped, is_literal_key, quoted, split
 from omnirun.tasks import saved_config
 from omnirun.tasks.locked_folder import LockedFolder
 from omnirun.tasks.own_code import code_digests, sha256
-from omnirun.tasks.sweep_report import TABLE, Point, figure, write_report
+from omnirun.tasks.sweep_report import TABLE, Point, figure, objectives, print_table, write_report
 
 logger = logging.getLogger(__name__)
 
@@ -43,11 +46,10 @@ class Sweep:
 
     def __enter__(self) -> Self:
         config = self._config
-        if config.get("input") == "-":
-            raise ConfigError("standard input can be read only once, and a sweep runs many times. Give input a file.")
+        _check_sweep(config)
         with contextlib.ExitStack() as stack:
             root = self._root = stack.enter_context(LockedFolder(_choose_folder(config)))
-            _refuse_others_table(root)
+            _refuse_others_files(root)
             root.make_folder(_OUTCOMES)
             root.make_folder(_EARLIER_OUTCOMES)
             for name in root.files_under(_OUTCOMES):
@@ -77,7 +79,10 @@ class Sweep:
         for outcome in outcomes:
             labels = {"folder": outcome["folder"]} | {key: outcome["overrides"].get(key, "") for key in swept}
             points.append(Point(labels, outcome.get("metrics") or outcome["failure"]))
-        write_report(self._root, points)
+        if self._root.has(TABLE) and all(isinstance(point.outcome, str) for point in points):
+            print_table(points)  # The folder's report is still that of the results that it holds.
+        else:
+            write_report(self._root, points)
         self._root.remove_tree(_OUTCOMES)
         self._root.remove_tree(_EARLIER_OUTCOMES)
         logger.info("Results are in %s", self._root.path)
@@ -97,13 +102,18 @@ def run_point(config: DictConfig) -> object:
     outcome: dict[str, Any] = {"number": number, "folder": str(settings.sweep.subdir), "overrides": {}}
     try:
         outcome["overrides"] = _labels(config, settings.overrides.task)
-        tree: Tree = to_tree(config) | {"output": str(folder)}
+        tree = to_tree(config)
+        if tree["output"] and files.user_path(str(tree["output"])) != root:
+            raise ConfigError("output is the whole sweep's folder, so it cannot be swept. Set hydra.sweep.subdir.")
+        tree["output"] = str(folder)
         outcome["digest"] = sha256([ascii(tree), code_digests(tree)])
     except HYDRA_ERRORS as error:
         outcome["failure"] = f"error: {explained(error, (), ConfigSource())}"
     else:
         print(f"Point {number}, in {folder}", file=sys.stderr)
         result = _earlier_benchmark(root, tree, outcome) or _run_process(tree, folder)
+        if isinstance(result, dict) and (lacking := [x for x in objectives(result) if figure(result, x) is None]):
+            result = f"error: this model has no {lacking[0]} here. Set bench.objective to a figure that it has."
         outcome["failure" if isinstance(result, str) else "metrics"] = result
     with contextlib.suppress(FileNotFoundError):  # the folder has gone, which the sweep will report
         files.write_bytes(root / _OUTCOMES / f"{number}.json", json.dumps(outcome).encode())
@@ -113,6 +123,16 @@ def run_point(config: DictConfig) -> object:
     if isinstance(objective, str):
         return figure(outcome["metrics"], objective)
     return [figure(outcome["metrics"], name) for name in objective]
+
+
+def _check_sweep(config: DictConfig) -> None:
+    if config.get("input") == "-":
+        raise ConfigError("standard input can be read only once, and a sweep runs many times. Give input a file.")
+    if not OmegaConf.is_interpolation(config.hydra.sweep, "subdir"):
+        raise ConfigError("hydra.sweep.subdir must differ between points. Put ${hydra.job.num} in it.")
+    direction = str(config.hydra.sweeper.get("direction"))
+    if OmegaConf.select(config, "bench.objective") == "tokens_per_s" and direction.endswith("minimize"):
+        raise ConfigError("the sweeper would look for the fewest tokens_per_s. Add hydra.sweeper.direction=maximize.")
 
 
 def _choose_folder(config: DictConfig) -> Path:
@@ -131,15 +151,31 @@ def _choose_folder(config: DictConfig) -> Path:
     values: Any = OmegaConf.to_container(config)
     job = {key: value for key, value in values.items() if key not in ("hydra", "overwrite")}
     overrides = sorted(x for x in values["hydra"]["overrides"]["task"] if split(x)[0] != "overwrite")
-    name = sha256([ascii(job), overrides, ascii(sweeper.get("params")), code_digests(job)])[:10]
+    params = sweeper.get("params") or {}
+    # As for a single job, an edited input or part makes another sweep. A swept part is not in the config yet.
+    swept = [*map(split, overrides), *params.items()]
+    targets = [x for key, choices in swept if key.endswith("_target_") for x in re.findall(r"[\w.:]+", choices)]
+    code = code_digests(job) | code_digests({"runner": {x: {"_target_": x} for x in targets}})
+    inputs = [_file_digest(OmegaConf.select(config, key)) for key in ("input", "request.text_file")]
+    name = sha256([ascii(job), overrides, ascii(params), code, inputs])[:10]
     folders = (Path("multirun", name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
     # The point of running finished benchmarks again is to measure again.
     measures = OmegaConf.select(config, "task.name") == "bench"
     return next(folder for folder in folders if not (measures and (folder / TABLE).exists()))
 
 
-def _refuse_others_table(root: LockedFolder) -> None:
-    """Refuse a folder whose sweep.json was not written by an earlier sweep."""
+def _file_digest(name: object) -> str | None:
+    with contextlib.suppress(OSError, ValueError):  # The points will say what is wrong with it.
+        if isinstance(name, str) and files.user_path(name).is_file():
+            with files.user_path(name).open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
+
+
+def _refuse_others_files(root: LockedFolder) -> None:
+    """Refuse a folder whose sweep.json, or whose multirun.yaml that Hydra will write, is not an earlier sweep's."""
+    if root.has("multirun.yaml") and b"omnirun.app.SweepStart" not in root.read("multirun.yaml"):
+        raise ConfigError(f"output '{root.path}' has a multirun.yaml of yours. Move it, or choose another folder.")
     if not root.has(TABLE):
         return
     with contextlib.suppress(ValueError, OSError):

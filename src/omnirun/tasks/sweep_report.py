@@ -28,6 +28,12 @@ def figure(metrics: Metrics, name: str) -> Any:
     return value
 
 
+def objectives(metrics: Metrics) -> list[str]:
+    """The names in a benchmark's `bench.objective`. Other jobs have none."""
+    objective = figure(metrics, "bench.objective") or []
+    return [objective] if isinstance(objective, str) else objective
+
+
 def write_report(root: LockedFolder, points: Sequence[Point]) -> None:
     entries = [{"point": labels, "failure" if isinstance(x, str) else "metrics": x} for labels, x in points]
     root.write_json(TABLE, entries)
@@ -84,8 +90,7 @@ def _figure_names(points: Sequence[Point]) -> list[str]:
     """The usual figures, and any other that a benchmark has as its objective."""
     names = list(_FIGURES)
     for _, outcome in points:
-        objective = () if isinstance(outcome, str) else figure(outcome, "bench.objective") or ()
-        names += [objective] if isinstance(objective, str) else objective
+        names += [] if isinstance(outcome, str) else objectives(outcome)
     return list(dict.fromkeys(names))
 
 

@@ -117,7 +117,7 @@ class TextTable:
         line = self._skipped_lines + 1
         try:
             for cells in reader:
-                if any(map(str.strip, cells)):
+                if any(map(str.strip, cells)) or cells == [""]:  # pandas writes a gap in an only column as "".
                     yield line, cells
                 line = self._skipped_lines + reader.line_num + 1
         except csv.Error as error:

@@ -1,0 +1,82 @@
+"""Turns a composed config into a tree of plain values, and checks its top-level keys."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
+
+from omnirun.errors import ConfigError
+from omnirun.overrides import split
+from omnirun.presets import options
+
+Tree = dict[str, Any]
+
+_SHARED_KEYS = frozenset(
+    {"compile", "task", "device", "scheduler", "cache", "bench", "server", "voices_dir"}
+    | {"text", "input", "request", "output", "overwrite", "connector", "ranks", "ray", "threads"}
+    | {"input_columns", "input_quoted", "shard_mb"}
+)
+GROUPS = "runner", "model", "compile", "task"
+
+
+def is_whole(values: Mapping[Any, Any]) -> bool:
+    """Whether a mapping is a config that was composed before, such as a result folder's."""
+    return values.keys() >= _SHARED_KEYS
+
+
+def to_tree(config: DictConfig) -> Tree:
+    """Resolve a job's config, and check its top-level keys. Those that omnirun does not know are the user's own."""
+    tree = cast(Tree, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    if isinstance(tree.get("experiment"), dict) and tree["experiment"].keys() & {*_SHARED_KEYS, *GROUPS, "stages"}:
+        raise ConfigError("the experiment's keys would have no effect. Begin its file with `# @package _global_`.")
+    if missing := _SHARED_KEYS - tree.keys():
+        if len(missing) == 1:
+            raise ConfigError(f"the key '{min(missing)}' cannot be removed.")
+        raise ConfigError("the config lacks omnirun's keys. Begin its defaults list with `- config`.")
+    if "stages" in tree and tree.keys() & {"runner", "model"}:
+        raise ConfigError("only +runner=omni has stages, and it has no runner or model beside them. Remove either.")
+    if not tree.keys() & {"runner", "stages"}:
+        runners = ", ".join(f"+runner={name}" for name in options("runner"))
+        raise ConfigError(f"no runner was chosen. Add one of: {runners}.")
+    if "runner" in tree and "model" not in tree:
+        raise ConfigError("no model was chosen. Add one, such as model=smollm2_135m.")
+    return tree
+
+
+def check_variables(config: DictConfig, hydra_settings: Any, given: Mapping[Any, Any] | None) -> None:
+    """Refuse a user's variable that nothing refers to, if it looks like a setting that was meant for omnirun.
+
+    A sweep's swept keys are not in its `config` yet, but only among the overrides in its `hydra_settings`.
+    `given` is the mapping that the config was made from, if there is one.
+    """
+    if given and is_whole(given):  # It was checked when it was composed, and has since lost its references.
+        return
+    values = cast(Tree, OmegaConf.to_container(config))
+    settings = cast(Tree, OmegaConf.to_container(hydra_settings))
+    text = str([values, settings, OmegaConf.to_container(given) if isinstance(given, DictConfig) else None])
+    added = [split(override)[0] for override in settings["overrides"]["task"] if override.startswith("+")]
+    swept = [key for key in added if key.isidentifier() and key not in settings["runtime"]["choices"]]
+    known = _SHARED_KEYS | {"runner", "model", "stages"}
+    nested = list(dotted_keys({key: value for key, value in values.items() if key in known}))
+    for key in sorted({*map(str, values), *swept} - known - {"hydra"}):
+        if f"${{{key}" in text:
+            continue
+        if key == "experiment" and isinstance(values.get(key), str):  # Hydra found no such group, and made it a key.
+            raise ConfigError(f"there is no experiment/{values[key]}.yaml. Give the folder above it as --config-dir.")
+        if "." in key:
+            raise ConfigError(f"the key '{key}' would have no effect. In a file or a mapping, nest its parts.")
+        meant = sorted((name for name in nested if name.endswith(f".{key}")), key=len)
+        meant += difflib.get_close_matches(key, known, cutoff=0.8)
+        if meant and key != "name":
+            raise ConfigError(
+                f"unknown key '{key}'. Did you mean '{meant[0]}'? A variable of your own needs another name, "
+                "or something that refers to it."
+            )
+
+
+def dotted_keys(tree: Tree, prefix: str = "") -> Iterator[str]:
+    for key, value in tree.items():
+        yield f"{prefix}{key}"
+        if isinstance(value, dict) and key != "dims":
+            yield from dotted_keys(value, f"{prefix}{key}.")
