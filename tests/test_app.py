@@ -258,7 +258,7 @@ def test_load_takes_a_mapping(tiny_llama):
 
 PART = """\
 from omnirun import parts
-from mine.scale import SCALE
+from lab.scale import SCALE
 
 class Exporter(parts.HiddenStateExporter):
     def _copy(self, x):
@@ -267,23 +267,23 @@ class Exporter(parts.HiddenStateExporter):
 
 
 def test_editing_a_part_makes_another_job(capsys):
-    write("mine/part.py", PART)
-    write("mine/scale.py", "SCALE = 1")
+    write("lab/part.py", PART)
+    write("lab/scale.py", "SCALE = 1")
     write("in.txt", "Hello.")
-    job = [*SPEECH, "runner.hidden_exporter._target_=mine.part.Exporter", "input=in.txt"]
+    job = [*SPEECH, "runner.hidden_exporter._target_=lab.part.Exporter", "input=in.txt"]
     assert (main(job), main([*job, "output=out"])) == (0, 0)
-    write("mine/scale.py", "SCALE = 1  # a comment changes nothing")
+    write("lab/scale.py", "SCALE = 1  # a comment changes nothing")
     assert (main(job), main([*job, "output=out"])) == (0, 0)
     assert capsys.readouterr().err.count("Nothing to do") == 2
 
-    write("mine/scale.py", "SCALE = 2")
+    write("lab/scale.py", "SCALE = 2")
     assert (main(job), main([*job, "output=out"])) == (0, 2)
     assert len(list(Path("outputs").iterdir())) == 2
-    assert "mine.scale" in capsys.readouterr().err
+    assert "lab.scale" in capsys.readouterr().err
 
     # Version 0.1 wrote neither of these, and its folders still resume.
     stored = json.loads(Path("out/job.json").read_text())
-    assert stored["settings"].pop("own_code").keys() == {"mine.part", "mine.scale"}
+    assert stored["settings"].pop("own_code").keys() == {"lab.part", "lab.scale"}
     write("out/job.json", json.dumps(stored))
     Path("out/omnirun.yaml").unlink()
     assert main([*job, "output=out"]) == 0
@@ -325,7 +325,7 @@ def test_a_sweep_starts_afresh_once_its_input_or_a_swept_part_is_edited(points):
     targets = "runner.hidden_exporter._target_=omnirun.parts.HiddenStateExporter,swept.Exporter"
     for number, (text, scale) in enumerate([("One.", 1), ("Two.", 1), ("Two.", 2)], start=1):
         write("in.txt", text)
-        write("swept.py", PART.replace("from mine.scale import SCALE", f"SCALE = {scale}"))
+        write("swept.py", PART.replace("from lab.scale import SCALE", f"SCALE = {scale}"))
         assert main(["-m", *SPEECH, "input=in.txt", targets]) == 0
         assert len(list(Path("multirun").iterdir())) == number
 

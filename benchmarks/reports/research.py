@@ -59,7 +59,7 @@ def steering(rounds: int) -> Iterator[str]:
         yield from compare(f"{name}, steering", STREAM, {"unsteered": ours(path)}, sides, rounds)
 
 
-JOBS = {"stream": (stream, 7), "states": (states, 1), "steering": (steering, 15)}  # each with its number of rounds
+JOBS = {"stream": (stream, 5), "states": (states, 1), "steering": (steering, 11)}  # each with its number of rounds
 
 
 def main() -> None:

@@ -34,8 +34,10 @@ def to_tree(config: DictConfig) -> Tree:
         if len(missing) == 1:
             raise ConfigError(f"the key '{min(missing)}' cannot be removed.")
         raise ConfigError("the config lacks omnirun's keys. Begin its defaults list with `- config`.")
-    if "stages" in tree and tree.keys() & {"runner", "model"}:
-        raise ConfigError("only +runner=omni has stages, and it has no runner or model beside them. Remove either.")
+    if "stages" in tree and "runner" in tree:
+        raise ConfigError("only +runner=omni has stages, and it has no runner beside them. Remove either.")
+    if "stages" in tree and "model" in tree:
+        raise ConfigError("+runner=omni has two models. Write stages.thinker.model or stages.talker.model.")
     if not tree.keys() & {"runner", "stages"}:
         runners = ", ".join(f"+runner={name}" for name in options("runner"))
         raise ConfigError(f"no runner was chosen. Add one of: {runners}.")

@@ -348,7 +348,7 @@ def test_a_power_cut_leaves_no_row_without_its_files_and_loses_nothing_that_was_
     disk, midway = Disk(monkeypatch), []
     meanwhile(lambda: midway.extend(disk.keeps(path) for path in OUT.glob("[!.]*")))
     assert main(JOB) == 0
-    assert (disk.lost, midway) == ([], [True] * (2 + 3 * 2))
+    assert (disk.lost, midway) == ([], [True] * (3 + 3 * 2))
     assert all(map(disk.keeps, OUT.iterdir()))
 
 

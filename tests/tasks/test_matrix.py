@@ -25,7 +25,7 @@ SHARDED = "shard_mb=1"
 def model(tiny_llama):
     arguments = ["+runner=ar", *overrides(tiny_llama), "request.max_tokens=0"]
     arguments += ["request.export=[hidden]", "request.export_positions=last"]
-    return arguments, generate.assemble(generate.Job.from_composed(compose(arguments)).engine)
+    return arguments, generate.assemble(generate.Job.from_tree(compose(arguments)).engine)
 
 
 @pytest.fixture
