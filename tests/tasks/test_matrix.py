@@ -66,7 +66,7 @@ def assert_whole(model):
     assert torch.equal(torch.cat([result.tensors["hidden"] for result in omnirun.read_results(OUT)]), values)
 
 
-@pytest.mark.parametrize(("more", "files", "version"), [([], 3 + 6, 1), ([SHARDED], 3 + 1, 2)])
+@pytest.mark.parametrize(("more", "files", "version"), [([], 4 + 6, 1), ([SHARDED], 4 + 1, 2)])
 def test_a_matrix_is_in_the_order_of_the_input(job, model, monkeypatch, more, files, version):
     monkeypatch.setattr(journal, "_MAX_BATCH", 1)  # As in a slow job, each result is committed by itself.
     assert job(*more) == 0
