@@ -63,8 +63,10 @@ def test_prompt_logprobs(models, monkeypatch, family, mode):
         Request(token_ids=prompt, max_tokens=1) for prompt in prompts[:1]
     )  # fills the prefix cache
     requests = [Request(token_ids=prompt, max_tokens=n, prompt_logprobs=3) for n in (20, 0) for prompt in prompts]
-    results = [*assembly.engine.generate(requests), joined(list(assembly.engine.stream(requests[0])))]
-    for request, result in zip([*requests, requests[0]], results, strict=True):
+    cases = list(zip(requests, assembly.engine.generate(requests), strict=True))
+    if mode != "graphs":  # a stream steps in another thread, and the simulated card is this thread's
+        cases.append((requests[0], joined(list(assembly.engine.stream(requests[0])))))
+    for request, result in cases:
         prompt = request.token_ids
         expected = model(torch.tensor([prompt])).logits[0].log_softmax(1).detach()
         first, *entries = result.prompt_logprobs

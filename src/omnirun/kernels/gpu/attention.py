@@ -63,7 +63,7 @@ def _attend(
         places = ((block * kv_heads + head) * block_size + seen % block_size)[:, None] * dim + d
         live = (seen < stop)[:, None] & (d < dim)
         scores = tl.dot(query, tl.trans(tl.load(keys + places, live, 0.0)), input_precision="ieee") * dim**-0.5
-        if softcap:
+        if softcap > 0:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh, which triton.language lacks
         scores = tl.where((seen < stop)[None, :], scores, -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
