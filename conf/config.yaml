@@ -73,10 +73,14 @@ server:
   idle_timeout_s: 30
   drain_timeout_s: 30
   split_reasoning: false
+  allowed_origins: []
+  voice_aliases: null
+  access_log: true
 
 text: null
 input: null
 output: null
+output_file: null
 overwrite: false
 shard_mb: null
 input_quoted: null
@@ -158,7 +162,14 @@ request:
   instructions: null
   text_layout: null
   split: null
+  markup: null
+  lexicon: null
+  paragraph_pause_s: null
+  speed: null
+  sample_rate: null
+  trim_silence: null
   audio_format: null
+  subtitles: null
   ref_audio: null
   ref_text: null
   clone: null

@@ -15,7 +15,7 @@ Tree = dict[str, Any]
 _SHARED_KEYS = frozenset(
     {"compile", "task", "device", "scheduler", "cache", "bench", "server", "voices_dir"}
     | {"text", "input", "request", "output", "overwrite", "connector", "ranks", "ray", "threads"}
-    | {"input_columns", "input_quoted", "shard_mb"}
+    | {"input_columns", "input_quoted", "shard_mb", "output_file"}
 )
 GROUPS = "runner", "model", "compile", "task"
 

@@ -20,11 +20,19 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1000)]
 SomeTokens = Annotated[list[Count], Meta(min_length=1)]
 Name = Annotated[str, Meta(max_length=1000)]
+Markup = Literal["plain", "markdown", "tags"]
+Lexicon = dict[Annotated[str, Meta(min_length=1, max_length=100)], Annotated[str, Meta(max_length=200)]]
+PauseSeconds = Annotated[float, Meta(ge=0, le=10)]
+Speed = Annotated[float, Meta(ge=0.25, le=4)]
+SampleRate = Literal[8000, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000]
 
 PROMPT_FIELDS = ("text", "text_file", "messages", "token_ids", "prompt_embeds")
 CLONING_FIELDS = ("ref_audio", "ref_text", "clone", "speaker_embedding")
 VOICE_FIELDS = ("voice", "ref_audio", "speaker_embedding")
-TALKER_FIELDS = ("mtp", "voice", "language", "instructions", "text_layout", "split", "audio_format", *CLONING_FIELDS)
+TALKER_FIELDS = (
+    *("mtp", "voice", "language", "instructions", "text_layout", "split", "audio_format", *CLONING_FIELDS),
+    *("markup", "lexicon", "paragraph_pause_s", "speed", "sample_rate", "trim_silence", "subtitles"),
+)
 CHAT_FIELDS = ("chat_template_kwargs", "continue_final_message", "tools", "tool_choice", "parallel_tool_calls")
 _FILE_FIELDS = ("text_file", "ref_audio", "audio")
 # These fields are checked by the code that reads them, and not against their annotations.
@@ -37,12 +45,13 @@ _PRIVATE_FIELDS = (
     *PROMPT_FIELDS,
     *("instructions", "stop", "stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words"),
     *("json_schema", "regex", "ref_audio", "ref_text", "speaker_embedding", "additional_information"),
-    *("audio", "talker", "steer", "tools", "tool_choice", "chat_template_kwargs"),
+    *("audio", "talker", "steer", "tools", "tool_choice", "chat_template_kwargs", "lexicon"),
 )
 _MAX_ENTRIES = {
     # This limit is larger than the vocabulary of any supported family.
     **dict.fromkeys(("stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words"), 300_000),
     "messages": 50_000,
+    "lexicon": 10_000,
     "audio": 1000,
     "export": 1000,
     "steer": 1000,
@@ -106,7 +115,14 @@ class Request:
     instructions: A style, or the description of a voice, for a talker that takes one.
     text_layout: Whether Qwen3-TTS reads its text "whole" before it speaks, or "incremental" as it speaks.
     split: How a long text is cut into segments: "auto", "sentence" or "none".
+    markup: How the text is written: "plain", "markdown", or with "tags" such as [pause:1.5s] and [voice:NAME].
+    lexicon: {word: how to spell it for the talker}.
+    paragraph_pause_s: The silence before each paragraph of a long text.
+    speed: Above 1 is faster, at the same pitch.
+    sample_rate: That of the audio, if it is not to be the codec's.
+    trim_silence: True cuts the silence at the start and the end of each segment.
     audio_format: That of the file in a result folder: "wav", "flac", "mp3" or "opus".
+    subtitles: "srt" or "vtt" makes each sentence a segment, and writes their times to a result folder.
     ref_audio: A recording of the voice to clone: a path, a file's bytes, or (samples, sample rate).
     ref_text: What that recording says.
     clone: "embedding" takes only the recording's voice, and "in_context" continues the recording.
@@ -164,7 +180,14 @@ class Request:
     instructions: str | None = None
     text_layout: TextLayout | None = None
     split: Literal["auto", "sentence", "none"] | None = None
+    markup: Markup | None = None
+    lexicon: Lexicon | None = None
+    paragraph_pause_s: PauseSeconds | None = None
+    speed: Speed | None = None
+    sample_rate: SampleRate | None = None
+    trim_silence: bool | None = None
     audio_format: Literal["wav", "flac", "mp3", "opus"] | None = None
+    subtitles: Literal["srt", "vtt"] | None = None
 
     ref_audio: Any = None
     ref_text: str | None = None

@@ -38,11 +38,11 @@ class ToolCall(TypedDict):
     function: FunctionCall
 
 
-class CappedSegment(TypedDict):
-    """A segment of a long text that reached its length limit without ending by itself."""
+class TimedSegment(TypedDict):
+    """A piece of the text that was spoken, and where its speech lies in the whole audio."""
 
     text: str
-    start_s: float  # in the whole audio
+    start_s: float
     end_s: float
 
 
@@ -61,9 +61,11 @@ class Result:
     prompt_logprobs: list[list[TokenLogprob] | None] | None = None
     audio: Samples | None = None  # from a talker
     sample_rate: int | None = None
+    segments: list[TimedSegment] | None = None  # from a talker; a stream has each in the chunk that ends it
     tensors: dict[str, Tensor] = attrs.Factory(dict)
     segment_end: FinishReason | None = None  # an open text request has finished a turn, and why
-    capped_segments: list[CappedSegment] | None = None  # of a long text: those that never ended by themselves
+    capped_segments: list[TimedSegment] | None = None  # of a long text: those that never ended by themselves
+    warnings: list[str] = attrs.Factory(list)  # what was asked for and not done; a stream has each once
     finish_reason: FinishReason | None = None  # None on every chunk but the last
     error: str | None = None
     error_kind: ErrorKind | None = None  # "request" if it would fail again as it is, otherwise "engine"
@@ -84,9 +86,9 @@ class Result:
 def pack(result: Result) -> bytes:
     """The result as a safetensors file. The other fields are JSON in a tensor, since logprobs can outgrow a header."""
     fields = attrs.asdict(result, recurse=False)
-    # Stored segments never have these fields, and their format lacks the keys.
-    for name in "error_kind", "prompt_logprobs", "tool_calls":
-        if fields[name] is None:
+    # The first release's format lacks these keys, so they are written only when they hold something.
+    for name in "error_kind", "prompt_logprobs", "tool_calls", "segments", "warnings":
+        if not fields[name]:
             del fields[name]
     del fields["metadata"]  # only a job's records hold it
     tensors = dict(fields.pop("tensors"))
@@ -118,6 +120,8 @@ def join(chunks: Sequence[Result]) -> Result:
         prompt_logprobs=[best for chunk in chunks for best in chunk.prompt_logprobs or ()] or None,
         audio=np.concatenate(audio) if audio else None,
         tensors={name: torch.cat([c.tensors[name] for c in chunks if name in c.tensors]) for name in names},
+        segments=[segment for chunk in chunks for segment in chunk.segments or ()] or None,
         capped_segments=capped or None,
+        warnings=list(dict.fromkeys(warning for chunk in chunks for warning in chunk.warnings)),
         finish_reason="length" if capped and reason == "stop" else reason,
     )

@@ -23,6 +23,9 @@ class ServerConfig:
     idle_timeout_s: Seconds = 30.0
     drain_timeout_s: Seconds = 30.0
     split_reasoning: bool = False  # send a chat's <think> text as reasoning_content
+    allowed_origins: list[str] = attrs.Factory(list)  # the other sites whose pages may call the server
+    voice_aliases: dict[str, str] | None = None  # the voice to use for each name that clients send
+    access_log: bool = True
 
 
 def url_of(host: str, port: int) -> str:

@@ -51,6 +51,7 @@ class FilesConfig:
     input: str | None
     input_quoted: bool | None
     output: str | None
+    output_file: str | None
     overwrite: bool
     shard_mb: Positive | None
 

@@ -20,7 +20,7 @@ from omnirun.engine.inputs.voice_keeper import VoiceKeeper
 from omnirun.engine.step.protocols import ABORT, Stop, Submission
 from omnirun.engine.step.stopwatch import Stopwatch
 from omnirun.errors import Failure, RequestError
-from omnirun.request.result import CappedSegment, FinishReason, Result
+from omnirun.request.result import FinishReason, Result, TimedSegment
 
 logger = logging.getLogger(__name__)
 
@@ -188,7 +188,7 @@ class Narration:
         capped = None
         if chunk.finish_reason == "length":
             start_s = self._current_start / rate
-            capped = [CappedSegment(text=segment.text, start_s=start_s, end_s=self._num_samples / rate)]
+            capped = [TimedSegment(text=segment.text, start_s=start_s, end_s=self._num_samples / rate)]
             message = "request %r: the segment at %.1f s reached its length limit, and may babble or be cut off"
             logger.warning(message, self.id, start_s)
             self._has_capped_segment = True

@@ -18,6 +18,13 @@ Command = Callable[["Loop"], object]
 FirstAudioSink = Callable[[str, Samples, int], bool]  # takes a request's id, samples and their rate
 
 
+@attrs.frozen(eq=False)
+class Listener:
+    """Someone who plays a stream of speech as it comes. Requests that share one are heard in the order of `index`."""
+
+    speed: float = 1.0  # the seconds of the codec's audio that are played in one second
+
+
 @attrs.frozen(kw_only=True)
 class Submission:
     """A request, and where its output goes. Both callbacks run in the thread that runs the steps."""
@@ -28,6 +35,7 @@ class Submission:
     streams: bool = False  # deliver output as it comes, and not only at the end
     is_open: bool = False  # its prompt comes in updates, and `request` has only its settings
     first_audio_sink: FirstAudioSink | None = None
+    listener: Listener | None = None
     submitted: float = attrs.Factory(time.perf_counter)
 
     @property
