@@ -17,7 +17,6 @@ import transformers
 import omnirun
 from benchmarks.helpers.listening import Listener
 from benchmarks.helpers.paths import SENTENCES_FILE
-from omnirun.engine.frontend.narration import PARAGRAPH_PAUSE_S
 from omnirun.request.segments import split
 
 SENTENCES = SENTENCES_FILE.read_text().splitlines()
@@ -48,13 +47,13 @@ def book(folder: Path, overrides: list[str], words: int = 5000) -> None:
     metrics = run(folder / "book", *SPEECH, f"request.text_file={folder / 'book.txt'}", *overrides)
     print(f"{metrics['audio_s']:.0f} s of audio in {metrics['wall_s']:.0f} s, {megabytes(metrics)} MB", flush=True)
 
-    # Whisper hears 30 s at a time. The demo voice says n bytes in n + 8 frames, which tells where to cut the file.
-    [whole], segments, clips, end = omnirun.read_results(folder / "book"), split(text, pack=True), [], 0
-    for segment in segments:
-        start = end + round(PARAGRAPH_PAUSE_S * whole.sample_rate) * (segment.opens_paragraph and end > 0)
-        end = start + 1920 * (len(segment.text.encode()) + 8)
+    # Whisper hears 30 s at a time, so it gets each segment alone.
+    [whole] = omnirun.read_results(folder / "book")
+    clips = []
+    for segment in whole.segments:
+        start, end = (round(segment[key] * whole.sample_rate) for key in ("start_s", "end_s"))
         clips.append(attrs.evolve(whole, audio=whole.audio[start:end]))
-    said = [segment.text for segment in segments]
+    said = [segment["text"] for segment in whole.segments]
     assert (end, " ".join(said)) == (len(whole.audio), " ".join(shuffled))
     print("word error rate {:.1%} of {} words".format(*Listener().word_error_rate(said, clips)))
 

@@ -14,6 +14,10 @@ class RequestError(ValueError):
     """One request cannot run. Other requests are not affected."""
 
 
+class SilentTextError(RequestError):
+    """A talker would say nothing of a text. Where that text is only a part of a request's, the part is skipped."""
+
+
 class Failure(NamedTuple):
     """Why one request ended with `finish_reason="error"`."""
 

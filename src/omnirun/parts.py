@@ -5,6 +5,7 @@ Point a part's `_target_` at your own class to replace it. docs/parts.md has an 
 
 from omnirun.models.layers.backbone import AttentionMetadata
 from omnirun.request.prepared import (
+    AudioParams,
     DrawSettings,
     Export,
     Feature,
@@ -46,6 +47,7 @@ from omnirun.runner.parts.sampler import GumbelSampler
 __all__ = [
     "AttentionMetadata",
     "AudioChunk",
+    "AudioParams",
     "AudioStreamer",
     "Batch",
     "BucketCapture",

@@ -1,4 +1,4 @@
-"""Chooses the language whose rules cut a text into sentences."""
+"""Reads a request's `language`, and chooses the language whose rules cut a text into sentences."""
 
 import re
 from collections import Counter
@@ -14,6 +14,8 @@ _CODES = {
     "portuguese": "pt",
     "russian": "ru",
 }
+_NAMES = {code: name for name, code in _CODES.items()} | {"zh": "chinese", "ja": "japanese", "ko": "korean"}
+_TAG = re.compile("([a-z]{2})(?:[-_][a-z0-9]{2,8})*")  # as in BCP 47 and in locales: en, en-US, zh_Hans_CN
 # Frequent words, and letters, that tell these languages apart. On a tie the earlier language wins.
 _WORDS = {
     "en": "the and of to is are was were it that this with for you he she we they not have has his her at on by from i",
@@ -27,9 +29,16 @@ _LETTERS = {"de": "[äöüß]", "fr": "[êëîïûœ]", "es": "[ñ¿¡]", "it": 
 _SAMPLE_CHARACTERS = 2000
 
 
+def language_name(language: str) -> str:
+    """Returns Qwen3-TTS's name for a request's `language`, which is such a name already or a tag such as `en-US`."""
+    language = language.lower()
+    tag = _TAG.fullmatch(language)
+    return _NAMES.get(tag[1], language) if tag else language
+
+
 def language_code(name: str | None) -> str | None:
     """Returns the code for a request's `language`, or None if the language must be detected from the text."""
-    return _CODES.get((name or "").lower())
+    return _CODES.get(language_name(name or ""))
 
 
 def detect_language(text: str, default: str = "en") -> str:

@@ -64,7 +64,11 @@ class Prompt:
     continues: bool = False  # these rows are to follow a text model's earlier ones
     is_chat: bool = False  # the output is an answer, and not more of the prompt's own text
     opens_reasoning: bool = False  # it ends inside a <think> block
-    warning: str | None = None  # logged when the request is accepted
+    warning: str | None = None  # about its text; it is logged, and reaches the caller in `Result.warnings`
+
+    def num_unread_rows(self, num_steps: int) -> int:
+        """The rows of text that a talker has yet to read, after this many steps."""
+        return max(len(self.rows) - self.length - num_steps, 0)
 
     def embeds_within(self, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
         """The parts of `embeds` at these positions, each with its first position."""
@@ -147,6 +151,15 @@ class Export:
         return bool(self.layers or self.extra) or "token_ids" in self.names
 
 
+@attrs.frozen(kw_only=True)
+class AudioParams:
+    """What is done to a talker's audio after the codec."""
+
+    speed: float
+    sample_rate: int
+    trim_silence: bool
+
+
 @attrs.frozen(kw_only=True, eq=False)
 class SteeringVectors:
     """A request's `steer` entries, added up."""
@@ -166,6 +179,9 @@ class PreparedRequest:
     max_tokens: int
     sampling: SamplingParams
     export: Export
+    audio: AudioParams | None = None  # only for a talker
+    text: str = attrs.field(default="", repr=False)  # what a talker is to say, before its lexicon
+    warnings: tuple[str, ...] = ()  # about its settings
     steering: SteeringVectors | None = None
     additional_information: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
     cache_salt: bytes = attrs.field(default=b"", repr=False)  # a digest of the additional information

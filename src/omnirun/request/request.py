@@ -111,7 +111,7 @@ class Request:
     talker: Under +runner=omni, the talker's own fields.
 
     voice: One of `engine.voices()`.
-    language: The language to speak, or "auto".
+    language: The language to speak, as a name or a tag such as "en-US", or "auto".
     instructions: A style, or the description of a voice, for a talker that takes one.
     text_layout: Whether Qwen3-TTS reads its text "whole" before it speaks, or "incremental" as it speaks.
     split: How a long text is cut into segments: "auto", "sentence" or "none".
@@ -320,6 +320,8 @@ def with_defaults(request: Request, defaults: Request) -> Request:
             inherited["ref_text"] = None
     if request.chat_template_kwargs and defaults.chat_template_kwargs:
         given["chat_template_kwargs"] = defaults.chat_template_kwargs | request.chat_template_kwargs
+    if request.lexicon and defaults.lexicon:
+        given["lexicon"] = defaults.lexicon | request.lexicon
     if request.talker and defaults.talker:
         talker = with_defaults(Request(**request.talker), Request(**defaults.talker))
         given["talker"] = given_fields(talker)

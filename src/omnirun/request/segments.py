@@ -6,9 +6,11 @@ are version 2. A change that moves any cut needs a new version, with the old one
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from omnirun.errors import SilentTextError
 from omnirun.request import segments_v1
 from omnirun.request.languages import detect_language, language_code
 from omnirun.request.paragraphs import paragraphs
@@ -28,11 +30,18 @@ class Segment(NamedTuple):
 
     text: str
     opens_paragraph: bool
+    opens_scene: bool = False  # it follows a paragraph without words, such as `* * *`
 
 
 def spoken_length(text: str) -> int:
     """Returns the text's length in Latin letters, counting each wide character as three."""
     return len(text) + 2 * sum(map(len, _WIDE_RUN.findall(text)))
+
+
+def refuse_silent(text: str) -> None:
+    """Raises SilentTextError for a text that has only punctuation and white space."""
+    if not any(unicodedata.category(character)[0] in "LNS" or character in "%&@" for character in text):
+        raise SilentTextError("the text has no words, so it would be all silence. Give something to say.")
 
 
 def split(text: str, *, pack: bool, language: str | None = None, rules: int = 2) -> list[Segment]:
@@ -46,6 +55,7 @@ def split(text: str, *, pack: bool, language: str | None = None, rules: int = 2)
     given = language_code(language)
     code = given or detect_language(text)
     segments = []
+    after_break = False
     for paragraph in paragraphs(text):
         if not given and ". " in paragraph:  # only full stops depend on the language
             code = detect_language(paragraph, default=code)
@@ -55,7 +65,9 @@ def split(text: str, *, pack: bool, language: str | None = None, rules: int = 2)
         if pack:
             pieces = _pack(pieces)
         spoken = [piece for piece in pieces if any(map(str.isalnum, piece))]
-        segments += [Segment(piece.strip(), opens_paragraph=index == 0) for index, piece in enumerate(spoken)]
+        for index, piece in enumerate(spoken):
+            segments.append(Segment(piece.strip(), opens_paragraph=index == 0, opens_scene=after_break and index == 0))
+        after_break = not spoken
     return segments
 
 

@@ -58,10 +58,13 @@ def spoken_text(name: str, text: str) -> str:
     # have ended without a newline.
     text = re.sub(r"(?<=[.!?])\ufeff", " ", text).replace("\ufeff", "")
     kind = markup_format(text)
-    is_markdown = name.lower().endswith((".md", ".markdown"))  # Markdown may well begin with an HTML tag
-    if kind and not (is_markdown and kind == "HTML"):
+    if kind and not (is_markdown(name) and kind == "HTML"):  # Markdown may well begin with an HTML tag
         raise _not_plain(name, kind)
     return text
+
+
+def is_markdown(name: str) -> bool:
+    return name.lower().endswith((".md", ".markdown"))
 
 
 def markup_format(text: str) -> str | None:

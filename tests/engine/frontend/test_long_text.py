@@ -38,9 +38,9 @@ def test_sentences_end_where_a_reader_would_end_them():
     ]
     assert texts("他说：“下雨了。”真的吗？！iPhone没电了。") == ["他说：“下雨了。”", "真的吗？！", "iPhone没电了。"]
     assert split("One. Two.\n\n* * *\n\n---\n\nThree.", pack=False) == [
-        ("One.", True),
-        ("Two.", False),
-        ("Three.", True),
+        ("One.", True, False),
+        ("Two.", False, False),
+        ("Three.", True, True),
     ]
 
 
@@ -141,9 +141,7 @@ def test_only_a_long_text_is_split_unasked(speech_engine):
 
     long = "Some words go here. " * 31
     assert [segments(long[:600]), segments(long), segments("好的。" * 70)] == [1, 3, 3]
-    assert [segments(long, split="none"), segments(long, export=["hidden"]), segments("* * *", split="sentence")] == [
-        1
-    ] * 3
+    assert [segments(long, split="none"), segments(long, export=["hidden"]), segments("+", split="sentence")] == [1] * 3
 
 
 def test_a_segment_that_reaches_its_cap_is_tried_again_and_then_reported(speech_engine, caplog):
@@ -232,7 +230,7 @@ def test_a_file_with_more_than_words_is_refused_by_its_format(speech_engine, tmp
     [
         ("a.txt", "\ufeffOne.\n\ufeff\nTwo.\ufeffThree.", ["One.", "Two.", "Three."]),
         ("a.txt", "1\n\n12:30 came. [Laughs]", ["1", "12:30 came.", "[Laughs]"]),
-        ("a.md", "<p> One.\n\nA <think> tag.\n\nTwo!\ufeffThree.", ["<p> One.", "A <think> tag.", "Two!", "Three."]),
+        ("a.md", "<p> One.\n\nA <think> tag.\n\nTwo!\ufeffThree.", ["<p> One.", "A think tag.", "Two!", "Three."]),
     ],
 )
 def test_what_is_said_of_a_file(demo, tmp_path, name, content, said):

@@ -9,7 +9,7 @@ from typing import Literal
 from omnirun import machine
 from omnirun.engine.frontend.channel import Channel
 from omnirun.engine.frontend.driver import Driver
-from omnirun.engine.frontend.narration import Narration, Progress
+from omnirun.engine.frontend.narration import Narration, Progress, listener_of
 from omnirun.engine.inputs.resolved import LongText, ProcessedRequest
 from omnirun.engine.step.protocols import ABORT, FirstAudioSink, Stop, Submission, abort
 from omnirun.errors import Failure, RequestError
@@ -36,6 +36,7 @@ class Call:
         self._channel: Channel[tuple[Narration | None, Result]] = Channel()
         self._keys: dict[int, int] = {}  # by index, until the request's last chunk has come
         self._narrations: dict[Narration, list[Result]] = {}  # each with its chunks that wait to be joined
+        self._unblocked: list[Narration] = []  # those that can go on without the step, when the reader wants more
         self._unsubmitted: list[Submission] = []
         self._ready: deque[Result] = deque()
 
@@ -73,6 +74,7 @@ class Call:
                 index=index,
                 streams=streams,
                 first_audio_sink=self._sink,
+                listener=listener_of(processed.audio) if streams else None,
             )
             self._keys[index] = processed.key
             self._unsubmitted.append(submission)
@@ -82,22 +84,30 @@ class Call:
         """The next result or chunk. Unless `in_background`, this thread may run the steps."""
         self._submit(wake=in_background)
         while not self._ready:
-            narration, result = self._channel.get() if in_background else self._driver.wait(self._channel)
-            self._route(narration, result)
+            if self._unblocked:
+                self._advance(self._unblocked[0])
+            else:
+                self._route(*(self._channel.get() if in_background else self._driver.wait(self._channel)))
             self._submit(wake=in_background)
         return self._ready.popleft()
 
     def poll(self) -> Result | None:
         """The next result or chunk, if it has come."""
-        while not self._ready and not self._channel.empty:
-            self._route(*self._channel.get())
+        while not self._ready and (self._unblocked or not self._channel.empty):
+            if self._unblocked:
+                self._advance(self._unblocked[0])
+            else:
+                self._route(*self._channel.get())
         self._submit(wake=True)
         return self._ready.popleft() if self._ready else None
 
     async def aget(self) -> Result:
         self._submit(wake=True)
         while not self._ready:
-            self._route(*await self._channel.aget())
+            if self._unblocked:
+                self._advance(self._unblocked[0])
+            else:
+                self._route(*await self._channel.aget())
             self._submit(wake=True)
         return self._ready.popleft()
 
@@ -166,7 +176,10 @@ class Call:
         unjoined += narration.chunks()
         if not narration.finished:
             self._unsubmitted += narration.due()
-            unjoined += narration.chunks()  # a segment that could not be prepared ends the narration
+        if narration in self._unblocked:
+            self._unblocked.remove(narration)
+        if not (narration.finished or narration.is_waiting):
+            self._unblocked.append(narration)
         if narration.finished:
             del self._narrations[narration]
             unwanted = narration.keys

@@ -14,7 +14,7 @@ from omnirun.engine.frontend.call import Call, Delivery, Narrations, checked, id
 from omnirun.engine.frontend.channel import Channel
 from omnirun.engine.frontend.driver import Driver
 from omnirun.engine.frontend.live import LiveRequest, Started
-from omnirun.engine.frontend.narration import Progress
+from omnirun.engine.frontend.narration import Progress, listener_of
 from omnirun.engine.inputs.conditioning import refuse_own_voice
 from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.engine.step.protocols import FirstAudioSink, Loop, Submission, abort
@@ -110,6 +110,7 @@ class Engine:
             streams=True,
             is_open=True,
             first_audio_sink=self._first_audio,
+            listener=listener_of(streaming_input.placeholder.audio),
         )
         self._driver.submit(lambda loop: loop.add([submission]))
         live = LiveRequest(channel, Started(self._driver, streaming_input, finished))

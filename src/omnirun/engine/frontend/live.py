@@ -49,6 +49,8 @@ class LiveRequest:
         self._lock = threading.Lock()
         self._input_ended = False
         self._exhausted = False
+        self._num_steps = 0  # in the chunks that have been taken
+        self._final_characters_read = 0
         self._finalizer = weakref.finalize(self, started.driver.post, started.abort) if started else None
 
     def feed(self, more: str | Request) -> None:
@@ -64,6 +66,12 @@ class LiveRequest:
     def abort(self) -> None:
         if started := self._started:
             started.send(started.abort)
+
+    @property
+    def characters_read(self) -> int:
+        """About how many of the characters fed so far a talker had read, when it made the last chunk taken."""
+        started = self._started
+        return started.input.characters_read(self._num_steps) if started else self._final_characters_read
 
     def __iter__(self) -> Self:
         return self
@@ -94,7 +102,9 @@ class LiveRequest:
             started.driver.check_process()
 
     def _note(self, chunk: Result) -> Result:
+        self._num_steps += len(chunk.token_ids)
         if chunk.finish_reason:
+            self._final_characters_read = self.characters_read
             self._exhausted = True
             self._started = None  # it would keep the model alive
             if self._finalizer:

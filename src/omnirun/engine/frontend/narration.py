@@ -6,7 +6,8 @@ It runs in the caller's thread, so the step loop knows nothing of it, and a slow
 import functools
 import hashlib
 import logging
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import attrs
@@ -17,26 +18,30 @@ from torch import Tensor
 from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.engine.inputs.resolved import LongText
 from omnirun.engine.inputs.voice_keeper import VoiceKeeper
-from omnirun.engine.step.protocols import ABORT, Stop, Submission
+from omnirun.engine.step.protocols import ABORT, Listener, Stop, Submission
+from omnirun.engine.step.speech_output import CUT_OFF
 from omnirun.engine.step.stopwatch import Stopwatch
-from omnirun.errors import Failure, RequestError
+from omnirun.errors import Failure, RequestError, SilentTextError
+from omnirun.request.prepared import AudioParams, Prompt
 from omnirun.request.result import FinishReason, Result, TimedSegment
+from omnirun.request.script import Line
 
 logger = logging.getLogger(__name__)
 
-PARAGRAPH_PAUSE_S = 0.6
 VOICE_CODES = "talker.voice"  # in a stored segment that sets the voice of the later ones, its codes
 _MAX_ATTEMPTS = 3  # at a segment that reaches its length limit
 _BATCHES_AHEAD = 2  # of segments that may be started before the reader has taken the first of them
+_MAX_LOGGED = 10  # of one text's warnings about its segments, apart from those that reached their limits
 
 
 class Progress(NamedTuple):
-    """How much of a long text has been spoken."""
+    """What earlier runs have made of a long text."""
 
-    segments: int = 0
+    segments: int = 0  # how many of its first segments are finished
     samples: int = 0
     rules: int = 2  # the version of the rules that cut the text; see request/segments.py
     voice_codes: tuple[tuple[int, Tensor], ...] = ()  # the number and codes of each segment that set the voice
+    takes: Mapping[str, Result] = {}  # segments of an earlier version of the text, without their pauses, by `_take_key`
 
     def after(self, segment: Result) -> "Progress":
         length = 0 if segment.audio is None else len(segment.audio)
@@ -48,17 +53,22 @@ class Progress(NamedTuple):
 
 @attrs.define
 class _Attempt:
-    """The request that is speaking one segment."""
+    """One try at a segment. It has no submission if there is nothing to say, or if an earlier take is used."""
 
-    submission: Submission
-    number: int  # from 0
-    chunks: list[Result] = attrs.Factory(list)  # that wait for the segments before it
+    prompt: Prompt | None = None
+    submission: Submission | None = None
+    number: int = 0
+    chunks: deque[Result] = attrs.Factory(deque)  # that wait for the segments before it
+
+    @property
+    def is_reused(self) -> bool:
+        return self.prompt is not None and self.submission is None
 
 
 class Narration:
     """Each chunk that it gives is one segment, held back until it is known not to need another attempt.
 
-    If it `streams`, its first segment is the exception. That is given as it is made, and so has one attempt.
+    If it `streams`, a listener cannot wait for that, so each segment is given as it is made and has one attempt.
     Where the first segments set the voice, they run one at a time, and the others start when they have ended.
     """
 
@@ -85,9 +95,10 @@ class Narration:
         self._index = index
         self._deliver = functools.partial(deliver, self)
         self._window = _BATCHES_AHEAD * max_batch
-        self._streams = streams
+        self._listener = listener_of(text.audio) if streams else None
         self._is_stored = is_stored
-        self._voice_keeper = _voice_keeper(processor, text, progress)
+        self._takes = progress.takes
+        self._voice_keepers = _voice_keepers(processor, text, progress)
         self._current = progress.segments  # the segment whose audio the reader gets next
         self._current_start: int | None = None  # the sample at which its speech began
         self._num_samples = progress.samples
@@ -96,12 +107,20 @@ class Narration:
         self._early_stop: Stop | None = None
         self._interrupted = False
         self._has_capped_segment = False
+        self._general_warnings: set[str] = set()  # those about the whole text that the reader has been given
+        self._num_logged = 0
         self._stopwatch = Stopwatch()
 
     @property
     def keys(self) -> list[int]:
         """The keys of its requests that may still be running."""
-        return [attempt.submission.key for attempt in self._attempts.values()]
+        return [attempt.submission.key for attempt in self._attempts.values() if attempt.submission]
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it can go on only when the step delivers a chunk."""
+        attempt = self._attempts.get(self._current)
+        return attempt is not None and not attempt.chunks and not self._early_stop
 
     def interrupt(self) -> None:
         """End it as aborted, when its reader next asks for chunks. It is safe in any thread."""
@@ -109,11 +128,13 @@ class Narration:
 
     def due(self) -> list[Submission]:
         """The requests to submit now."""
-        window = 1 if self._voice_keeper and not self._voice_keeper.is_settled else self._window
-        end = min(self._current + window, len(self._text.segments))
+        end = min(self._current + self._window, len(self._text.segments))
         for segment in range(self._current + len(self._attempts), end):
-            if not self._early_stop:
-                self._begin(segment, 0)
+            keeper = self._voice_keepers.get(self._text.segments[segment].voice)
+            needs_voice = keeper is not None and not keeper.is_settled and segment > self._current
+            if self._early_stop or needs_voice:
+                break
+            self._begin(segment, 0)
         due = self._unsubmitted
         self._unsubmitted = []
         return due
@@ -121,6 +142,7 @@ class Narration:
     def receive(self, chunk: Result) -> None:
         """Take a chunk of one segment, whose number is the chunk's index."""
         attempt = self._attempts[chunk.index]
+        assert attempt.submission, "only a segment that was submitted has chunks delivered"
         request = attempt.submission.request
         if chunk.finish_reason == "length" and not request.max_tokens:  # it was only to be prefilled
             chunk = attrs.evolve(chunk, finish_reason="stop")
@@ -139,79 +161,136 @@ class Narration:
         if self._interrupted:
             self._stop_early(self._current, ABORT)
         while (attempt := self._attempts.get(self._current)) and attempt.chunks:
-            yield self._release(attempt.chunks.pop(0))
+            yield self._release(attempt.chunks.popleft(), attempt)
         if self._early_stop and not self.finished:
             self.finished = True
-            silence = Result(id=self.id, audio=np.empty(0, np.float32), sample_rate=self._text.sample_rate)
-            yield self._stamp(self._early_stop.applied_to(silence))
+            yield self._stamp(self._early_stop.applied_to(self._empty_chunk()))
 
-    def _begin(self, segment: int, attempt: int) -> None:
-        fields = self._text.request.fields
-        streams = self._streams and segment == 0
-        priority = fields.priority or 0
-        if self._streams and not streams:  # the listener is waiting for the first segment, so the others yield to it
-            priority += 1
-        seed = derived_seed(fields.seed or 0, segment, attempt)
-        resolved = self._voice_keeper.request if self._voice_keeper else self._text.request
-        resolved = resolved.with_fields(text=self._text.segments[segment].text, seed=seed, priority=priority)
+    def _begin(self, segment: int, number: int) -> None:
+        line = self._text.segments[segment]
+        if not line.text:
+            self._skip(segment, [])
+            return
+        keeper = self._voice_keepers.get(line.voice)
+        resolved = keeper.request if keeper else self._text.speakers[line.voice].request
+        seed = derived_seed(self._text.request.fields.seed or 0, segment, number)
         try:
-            request = self._processor.prepare(resolved, self.id, quiet=True)
+            request = self._processor.prepare(resolved.with_fields(text=line.text, seed=seed), self.id, quiet=True)
+        except SilentTextError as error:
+            self._skip(segment, [str(error)])
+            return
         except RequestError as error:
             self._stop_early(segment, Stop.error(Failure("request", str(error))))
             return
-        submission = Submission(request=request, deliver=self._deliver, index=segment, streams=streams)
-        self._attempts[segment] = _Attempt(submission, attempt)
-        self._unsubmitted.append(submission)
+
+        attempt = _Attempt(request.prompt, number=number)
+        self._attempts[segment] = attempt
+        if take := self._earlier_take(request.prompt, line):
+            attempt.chunks.append(take)
+            return
+        if self._listener and line.pause_s:  # the listener can play the pause while the segment is begun
+            attempt.chunks.append(self._empty_chunk())
+        streams = self._listener is not None
+        attempt.submission = Submission(
+            request=request, deliver=self._deliver, index=segment, streams=streams, listener=self._listener
+        )
+        self._unsubmitted.append(attempt.submission)
+
+    def _skip(self, segment: int, warnings: list[str]) -> None:
+        """The segment has its pause, and no speech."""
+        chunk = attrs.evolve(self._empty_chunk(), warnings=warnings, finish_reason="stop")
+        self._attempts[segment] = _Attempt(chunks=deque([chunk]))
+
+    def _earlier_take(self, prompt: Prompt, line: Line) -> Result | None:
+        """An earlier run's take of this line, as the step would have delivered it."""
+        take = self._takes.get(_take_key(prompt, line)) if self._is_stored else None
+        if take is None:
+            return None
+        warnings = [prompt.warning] if prompt.warning else []
+        if take.capped_segments:
+            return attrs.evolve(take, id=self.id, finish_reason="length", warnings=[*warnings, CUT_OFF])
+        return attrs.evolve(take, id=self.id, finish_reason="stop", warnings=warnings)
+
+    def _empty_chunk(self) -> Result:
+        return Result(id=self.id, audio=np.empty(0, np.float32), sample_rate=self._text.audio.sample_rate)
 
     def _stop_early(self, segment: int, stop: Stop) -> None:
         if stop.failure:
             stop = Stop.error(stop.failure.within(f"segment {segment + 1} of {len(self._text.segments)}"))
         self._early_stop = self._early_stop or stop
 
-    def _release(self, chunk: Result) -> Result:
+    def _release(self, chunk: Result, attempt: _Attempt) -> Result:
         """A chunk of the current segment, as a chunk of the whole text."""
-        chunk = self._keep_voice(chunk)
-        segment = self._text.segments[self._current]
-        rate = self._text.sample_rate
+        line = self._text.segments[self._current]
+        chunk = self._keep_voice(chunk, attempt, line)
+        rate = self._text.audio.sample_rate
         pause = 0
         if self._current_start is None:
-            if segment.opens_paragraph and self._current:
-                pause = round(PARAGRAPH_PAUSE_S * rate)
+            pause = round(line.pause_s * rate)
             self._current_start = self._num_samples + pause
         audio = np.pad(chunk.audio if chunk.audio is not None else np.empty(0, np.float32), (pause, 0))
         tensors = dict(chunk.tensors)
-        if "waveform" in tensors:
+        if "waveform" in (self._text.request.fields.export or ()):
             tensors["waveform"] = torch.tensor(audio)
         self._num_samples += len(audio)
         self._stopwatch.note_output()
+        timed = TimedSegment(text=line.text, start_s=self._current_start / rate, end_s=self._num_samples / rate)
 
-        capped = None
-        if chunk.finish_reason == "length":
-            start_s = self._current_start / rate
-            capped = [TimedSegment(text=segment.text, start_s=start_s, end_s=self._num_samples / rate)]
-            message = "request %r: the segment at %.1f s reached its length limit, and may babble or be cut off"
-            logger.warning(message, self.id, start_s)
-            self._has_capped_segment = True
-        if chunk.finish_reason:
-            del self._attempts[self._current]
-            self._current += 1
-            self._current_start = None
-            self.finished = self._current == len(self._text.segments)
-        reason: FinishReason | None = None
-        if self.finished:
-            reason = "length" if self._has_capped_segment else "stop"
-        return self._stamp(
-            attrs.evolve(chunk, audio=audio, tensors=tensors, capped_segments=capped, finish_reason=reason)
+        is_capped = chunk.finish_reason == "length"
+        self._has_capped_segment |= is_capped
+        metadata = {}
+        if self._is_stored:
+            metadata = {"take": _take_key(attempt.prompt, line), "pause_samples": pause}
+            metadata |= {"reused": True} if attempt.is_reused else {}
+        released = attrs.evolve(
+            chunk,
+            audio=audio,
+            tensors=tensors,
+            segments=[timed] if chunk.finish_reason and line.text else None,
+            capped_segments=[timed] if is_capped else None,
+            warnings=self._warnings(chunk, timed["start_s"]),
+            metadata=metadata,
+            finish_reason=self._end_segment() if chunk.finish_reason else None,
         )
+        return self._stamp(released)
 
-    def _keep_voice(self, chunk: Result) -> Result:
-        keeper = self._voice_keeper
-        if keeper is None:
+    def _end_segment(self) -> FinishReason | None:
+        """Go on to the next segment. Returns why the whole text has ended, if it has."""
+        del self._attempts[self._current]
+        self._current += 1
+        self._current_start = None
+        self.finished = self._current == len(self._text.segments)
+        if not self.finished:
+            return None
+        return "length" if self._has_capped_segment else "stop"
+
+    def _warnings(self, chunk: Result, start_s: float) -> list[str]:
+        """A warning about the whole text is given once. One about a segment says where that segment is."""
+        general = [*self._text.warnings]
+        for keeper in self._voice_keepers.values():
+            general += keeper.warnings
+        warnings = [warning for warning in dict.fromkeys(general) if warning not in self._general_warnings]
+        self._general_warnings.update(warnings)
+        for warning in chunk.warnings:
+            if warning in self._general_warnings:
+                continue
+            warnings.append(f"in the segment at {start_s:.1f} s, {warning}")
+            if warning == CUT_OFF or self._num_logged < _MAX_LOGGED:
+                self._num_logged += 1
+                logger.warning("request %r: %s", self.id, warnings[-1])
+        return warnings
+
+    def _keep_voice(self, chunk: Result, attempt: _Attempt, line: Line) -> Result:
+        keeper = self._voice_keepers.get(line.voice)
+        if keeper is None or attempt.prompt is None:
+            return chunk
+        if VOICE_CODES in chunk.tensors:  # an earlier take that set the voice
+            keeper.keep(attempt.prompt, chunk.tensors[VOICE_CODES])
             return chunk
         chunk = keeper.take(chunk)
         if not chunk.finish_reason:
             return chunk
-        kept_codes = keeper.end(self._attempts[self._current].submission.request.prompt, chunk.finish_reason)
+        kept_codes = keeper.end(attempt.prompt, chunk.finish_reason)
         if kept_codes is None or not self._is_stored:
             return chunk
         return attrs.evolve(chunk, tensors=chunk.tensors | {VOICE_CODES: kept_codes})
@@ -220,16 +299,34 @@ class Narration:
         return self._stopwatch.stamp(attrs.evolve(chunk, index=self._index, seed=self._text.request.fields.seed))
 
 
-def _voice_keeper(processor: InputProcessor, text: LongText, progress: Progress) -> VoiceKeeper | None:
-    """The text's keeper, if it needs one, in the state in which an earlier run left it."""
+def listener_of(audio: AudioParams | None) -> Listener | None:
+    """A new listener for a stream, if it is one of speech."""
+    return Listener(audio.speed) if audio else None
+
+
+def _voice_keepers(processor: InputProcessor, text: LongText, progress: Progress) -> dict[str | None, VoiceKeeper]:
+    """A keeper for each voice that needs one, in the state in which an earlier run left it."""
     speech = processor.model.speech
-    if speech is None or not text.keeps_voice:
-        return None
-    keeper = VoiceKeeper(speech, text.request, processor.max_len)
+    assert speech, "only a talker has long texts"
+    keepers = {
+        voice: VoiceKeeper(speech, speaker.request, processor.max_len)
+        for voice, speaker in text.speakers.items()
+        if speaker.keeps_voice
+    }
     for segment, codes in progress.voice_codes:
-        request = keeper.request.with_fields(text=text.segments[segment].text)
-        keeper.keep(request.prompter(processor.with_model_defaults(request.fields)), codes)
-    return keeper
+        line = text.segments[segment]
+        keeper = keepers[line.voice]
+        keeper.keep(processor.prepare(keeper.request.with_fields(text=line.text), text.id, quiet=True).prompt, codes)
+    return keepers
+
+
+def _take_key(prompt: Prompt | None, line: Line) -> str:
+    """A digest of what a segment says, and in what voice. Both are in its prompt, and its sampling settings are not."""
+    digest = hashlib.sha256(b"%d " % line.repeat)
+    if prompt:
+        digest.update(prompt.rows.tobytes())
+        digest.update(prompt.embeds_key or prompt.embeds_bytes(0, prompt.length))
+    return digest.hexdigest()[:32]
 
 
 def derived_seed(seed: int, segment: int, attempt: int) -> int:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 import secrets
 import sys
 from collections.abc import Iterator
@@ -12,31 +11,23 @@ import numpy as np
 
 from omnirun.engine.inputs.conditioning import cloned_prompter
 from omnirun.engine.inputs.exports import export_params
-from omnirun.engine.inputs.resolved import LongText, ProcessedRequest, ResolvedRequest
-from omnirun.engine.inputs.settings import sampling_params
+from omnirun.engine.inputs.long_text import long_text, read_script
+from omnirun.engine.inputs.resolved import ProcessedRequest, ResolvedRequest
+from omnirun.engine.inputs.settings import audio_params, sampling_params
 from omnirun.engine.inputs.steering import steering_vectors
+from omnirun.engine.inputs.warnings import WarningLog, setting_warnings
 from omnirun.errors import ConfigError, RequestError
 from omnirun.models.api import NO_HEAD, Model, Prompter
-from omnirun.request.paragraphs import paragraphs
+from omnirun.request.lexicon import Respeller
 from omnirun.request.payload import digest, flatten_information, to_tensor
 from omnirun.request.prepared import ABSENT, Export, InputRows, PreparedRequest, Prompt, SamplingParams
-from omnirun.request.request import CHAT_FIELDS, PROMPT_FIELDS, Request, given_fields, validated, with_defaults
-from omnirun.request.segments import LONGEST_UNSPLIT, Segment, split, spoken_length
-from omnirun.request.text_file import MAX_CHARACTERS, read_text_file, spoken_text
+from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated, with_defaults
+from omnirun.request.segments import refuse_silent
+from omnirun.request.text_file import read_text_file, spoken_text
 from omnirun.request.voices import VoiceFolder
-
-logger = logging.getLogger(__name__)
 
 _PIECE = 16_384  # characters. Tokenizing takes hundreds of bytes for each, so a longer text is first sized up in pieces
 _MAX_LOGPROBS = 4_000_000  # about a gigabyte of Python objects
-_VOICE_MAY_DRIFT = (
-    "this text is read in segments, and the voice may change between them. To keep one voice, clone a sample of it "
-    "with a model that can, such as a Base checkpoint."
-)
-_NO_CALL_FORMAT = (
-    "this model's chat template has no tools, or none in Qwen's or Llama 3's format. It answers in text, unless "
-    "tool_choice requires a call."
-)
 
 
 @contextlib.contextmanager
@@ -86,7 +77,7 @@ class InputProcessor:
         self.max_len = min(model.max_len, settings.cache_positions + 1)  # the last token needs no place in the cache
         self._template = model.vocabulary.render_chat if model.vocabulary else None
         self._keys = itertools.count()
-        self._warned: set[str] = set()
+        self.log = WarningLog()
         try:
             self._model_defaults = validated(model.defaults)
         except RequestError as error:
@@ -109,25 +100,23 @@ class InputProcessor:
         `quiet` logs no warnings. `rules` is the version of the rules that cut a long text.
         """
         resolved = self.resolve(request)
-        speech = self.model.speech
-        from_file = self.prompt_field(resolved.fields, any_length=True) == "text_file"
-        if from_file:
+        path = None
+        if self.prompt_field(resolved.fields, any_length=True) == "text_file":
+            path = str(resolved.fields.text_file)
             resolved = resolved.with_fields(text=self._read_text_file(resolved.fields, rules), text_file=None)
-        if speech is None:
+        if self.model.speech is None or not resolved.fields.text:
             return self.prepare(resolved, request_id, quiet=quiet)
 
-        segments = self._segments(resolved.fields, from_file, rules)
-        if not segments:
-            if from_file:
-                resolved = resolved.with_fields(text="\n".join(paragraphs(resolved.fields.text or "")))
-            return self.prepare(resolved, request_id, quiet=quiet)
-        # Preparing the first segment checks the settings that all of them share.
-        first = self.prepare(resolved.with_fields(text=segments[0].text), request_id, quiet=quiet)
-        may_drift = len(segments) > 1 and not first.prompt.has_voice
-        if may_drift and not speech.keep_voice and not quiet:
-            self._warn_once(_VOICE_MAY_DRIFT)
-        keeps_voice = may_drift and speech.keep_voice is not None
-        return LongText(request_id, resolved.with_fields(text=None), segments, speech.codec.sample_rate, keeps_voice)
+        # Someone who reads a text's hidden states wants those of one sequence.
+        exports = export_params(resolved.fields, self.model, self.settings.extra_exports)
+        one_sequence = resolved.fields.max_tokens == 0 or exports.by_position
+        text, lines = read_script(resolved.fields, path, one_sequence=one_sequence, rules=rules)
+        if not lines:
+            return self.prepare(resolved.with_fields(text=text), request_id, quiet=quiet)
+        long = long_text(self, resolved.with_fields(text=None), lines, request_id)
+        if not quiet:
+            self.log.once(long.warnings)
+        return long
 
     def resolve(self, request: Request, prompter: Prompter | None = None) -> ResolvedRequest:
         """Check the fields, add the engine's defaults and a seed, and clone the voice, unless `prompter` has it."""
@@ -135,6 +124,8 @@ class InputProcessor:
         if fields.seed is None:
             fields = attrs.evolve(fields, seed=secrets.randbits(32))
         speech = self.model.speech
+        if speech and fields.subtitles and fields.split != "none":
+            fields = attrs.evolve(fields, split="sentence")
         if prompter is None and speech:
             prompter = cloned_prompter(fields, speech, self.settings.voices)
         return ResolvedRequest(fields, prompter or self.model.prompter)
@@ -146,10 +137,15 @@ class InputProcessor:
         name = self.prompt_field(request)
         if request.audio is None:
             self._refuse_empty(request, name)
+        text = ""
+        if self.model.speech and request.text:
+            text = request.text
+            request = self._as_spoken(request, text)
         prompt = self.embeds_prompt(request) if name == "prompt_embeds" else resolved.prompter(request)
         prepared = self.build(request, prompt, next(self._keys), request_id)
+        prepared = attrs.evolve(prepared, text=text, warnings=self.setting_warnings(resolved, prepared))
         if not quiet:
-            self.warn(resolved, prepared)
+            self.log.request(prepared)
         return prepared
 
     def with_model_defaults(self, request: Request) -> Request:
@@ -218,6 +214,7 @@ class InputProcessor:
             max_tokens=max_tokens,
             sampling=sampling,
             export=export,
+            audio=audio_params(request, self.model),
             steering=steering_vectors(request, prompt, self.model, self.settings.steered_layers),
             additional_information=information,
             cache_salt=digest(information),
@@ -239,28 +236,18 @@ class InputProcessor:
         )
         return attrs.evolve(update, prompt=prompt, max_tokens=self._fit(prompt, update.max_tokens))
 
-    def warn(self, resolved: ResolvedRequest, prepared: PreparedRequest) -> None:
-        """Log what the request asks for and will not get."""
-        request = resolved.fields
-        ignored = dict.fromkeys(self.model.prompter.ignored_fields, "")  # each with the end of its message
-        if self.model.speech:
-            ignored |= dict.fromkeys(CHAT_FIELDS, "")
-        elif request.tools and not (self._template and self._template.call_format):
-            self._warn_once(_NO_CALL_FORMAT)
-        if request.temperature is None and prepared.sampling.draw.temperature == 0:
-            ignored |= dict.fromkeys(("top_k", "top_p", "min_p"), " while it is greedy. Set a temperature.")
-        for name in sorted(ignored.keys() & given_fields(request).keys()):
-            self._warn_once(f"this model ignores the request field '{name}'{ignored[name]}")
-        speech = self.model.speech
-        if speech and speech.conditioner and request.text and resolved.prompter is self.model.prompter:
-            self._warn_once("without ref_audio or a saved voice, this model speaks in a voice of its choosing")
-        if prepared.prompt.warning:
-            logger.warning(prepared.prompt.warning)
+    def setting_warnings(self, resolved: ResolvedRequest, prepared: PreparedRequest) -> tuple[str, ...]:
+        return tuple(setting_warnings(self.model, resolved, prepared))
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            logger.warning(message)
+    def _as_spoken(self, request: Request, text: str) -> Request:
+        """A talker's request with its lexicon applied."""
+        if request.lexicon:
+            text = Respeller(request.lexicon).feed(text, last=True)
+            request = attrs.evolve(request, text=text)
+            self._refuse_huge(request)
+        if request.max_tokens != 0:
+            refuse_silent(text)
+        return request
 
     def _read_text_file(self, request: Request, rules: int) -> str:
         path = str(request.text_file)
@@ -268,22 +255,6 @@ class InputProcessor:
         if self.model.speech:
             return spoken_text(path, text) if rules > 1 else text
         return text if request.raw else text.strip()
-
-    def _segments(self, request: Request, from_file: bool, rules: int) -> list[Segment]:
-        """The segments of a text to speak. There are none for a text that is spoken in one go."""
-        text = request.text or ""
-        mode = request.split or "auto"
-        if len(text) > MAX_CHARACTERS:
-            raise RequestError(f"text has more than {MAX_CHARACTERS:,} characters. Split it into several requests.")
-        if mode == "none":
-            return []
-        if mode == "auto":
-            # Someone who reads a text's hidden states wants those of one sequence.
-            if request.max_tokens == 0 or export_params(request, self.model, self.settings.extra_exports).by_position:
-                return []
-            if not from_file and spoken_length(text) <= LONGEST_UNSPLIT:
-                return []
-        return split(text, pack=mode == "auto", language=request.language, rules=rules)
 
     def _refuse_huge(self, request: Request) -> None:
         """Refuse a text that is far too long without tokenizing all of it. `_fit` makes the exact check later."""

@@ -5,9 +5,9 @@ from typing import Any
 import attrs
 
 from omnirun.models.api import Prompter
-from omnirun.request.prepared import PreparedRequest
+from omnirun.request.prepared import AudioParams, PreparedRequest
 from omnirun.request.request import Request
-from omnirun.request.segments import Segment
+from omnirun.request.script import Line
 
 
 @attrs.frozen
@@ -22,14 +22,23 @@ class ResolvedRequest:
 
 
 @attrs.frozen
+class Speaker:
+    """One of the voices of a long text."""
+
+    request: ResolvedRequest  # without the text
+    keeps_voice: bool  # whether its first segments are to set the voice of its others
+
+
+@attrs.frozen
 class LongText:
     """A text that is spoken as one request for each of its segments."""
 
     id: str
     request: ResolvedRequest  # without the text
-    segments: list[Segment]
-    sample_rate: int
-    keeps_voice: bool  # whether the first segments are to set the voice of the others
+    segments: list[Line]
+    speakers: dict[str | None, Speaker]  # by the lines' voices
+    audio: AudioParams
+    warnings: tuple[str, ...]  # about the settings
 
 
 ProcessedRequest = PreparedRequest | LongText

@@ -1,4 +1,4 @@
-"""A request's sampling fields, checked against the model."""
+"""A request's sampling and audio fields, checked against the model."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -6,9 +6,23 @@ from typing import Any
 
 from omnirun.errors import RequestError
 from omnirun.models.api import Model
-from omnirun.request.prepared import MAX_BAD_PHRASES, MAX_PHRASE_TOKENS, DrawSettings, SamplingParams
+from omnirun.request.prepared import MAX_BAD_PHRASES, MAX_PHRASE_TOKENS, AudioParams, DrawSettings, SamplingParams
 from omnirun.request.request import Request, given_fields
 from omnirun.request.tools import ToolUse, tool_use
+
+
+def audio_params(request: Request, model: Model) -> AudioParams | None:
+    if model.speech is None:
+        return None
+    codec_rate = model.speech.codec.sample_rate
+    params = AudioParams(
+        speed=request.speed or 1.0,
+        sample_rate=request.sample_rate or codec_rate,
+        trim_silence=bool(request.trim_silence),
+    )
+    if params.speed != 1 or params.sample_rate != codec_rate:
+        import av  # noqa: F401  # the filters need it, and its first import would stall a step
+    return params
 
 
 def sampling_params(request: Request, model: Model) -> SamplingParams:

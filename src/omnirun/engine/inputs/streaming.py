@@ -7,14 +7,44 @@ from omnirun.engine.inputs.processor import InputProcessor, refusing
 from omnirun.engine.inputs.resolved import ResolvedRequest
 from omnirun.errors import RequestError
 from omnirun.models.api import Prompter, PromptFeed
+from omnirun.request.lexicon import Respeller
 from omnirun.request.payload import digest
 from omnirun.request.prepared import PreparedRequest, Prompt
 from omnirun.request.request import PROMPT_FIELDS, TALKER_FIELDS, Request, given_fields, validated, with_defaults
+from omnirun.request.segments import refuse_silent
+from omnirun.request.speakable import Unmarked
 
 # Each of these is a set of fields, as the changes that clear them.
 _FIXED = dict.fromkeys({"id", "priority", "export", "export_positions", "steer", "talker", *TALKER_FIELDS})
 _FIXED_IN_A_TALKER = {name: None for name in _FIXED if name != "mtp"}
 _PER_PIECE = dict.fromkeys((*PROMPT_FIELDS, "audio", "additional_information", "continue_final_message"))
+
+
+class _Words:
+    """An open talker's text, on its way through its markup and its lexicon."""
+
+    def __init__(self, settings: Request) -> None:
+        if settings.markup == "tags":
+            raise RequestError("text that arrives in pieces cannot have tags. Set markup to plain or markdown.")
+        self.num_fed = 0  # characters
+        self.written = ""  # all the text so far, without its markup
+        self._has_token_ids = False
+        self._unmarked = Unmarked(in_reasoning=False) if settings.markup == "markdown" else None
+        self._respeller = Respeller(settings.lexicon) if settings.lexicon else None
+
+    def as_spoken(self, piece: Request, *, last: bool) -> Request:
+        text = piece.text or ""
+        self.num_fed += len(text)
+        self._has_token_ids |= bool(piece.token_ids)
+        ends_text = last or bool(piece.token_ids)
+        if self._unmarked:
+            text = self._unmarked.feed(text, last=ends_text)
+        self.written += text
+        if last and self.written.strip() and not self._has_token_ids:
+            refuse_silent(self.written)
+        if self._respeller:
+            text = self._respeller.feed(text, last=ends_text)
+        return piece if text == (piece.text or "") else attrs.evolve(piece, text=text or None)
 
 
 class StreamingInput:
@@ -44,6 +74,7 @@ class StreamingInput:
                 raise RequestError("text that arrives in pieces needs text_layout=incremental. Leave the field unset.")
             if "text_layout" not in resolved.prompter.ignored_fields:
                 resolved = resolved.with_fields(text_layout="incremental")
+        self._words = _Words(resolved.fields) if processor.model.speech else None
         self._processor = processor
         self._prompter = resolved.prompter
         self._feed = feed or resolved.prompter.open()
@@ -75,8 +106,19 @@ class StreamingInput:
                 raise RequestError("the text is empty. Feed some before calling end.")
             return None
         self._started = True
-        processor.warn(ResolvedRequest(fields, self._prompter), update)
+        warnings = processor.setting_warnings(ResolvedRequest(fields, self._prompter), update)
+        self._latest = attrs.evolve(self._latest, text=self._words.written if self._words else "", warnings=warnings)
+        processor.log.request(self._latest)
         return self._latest
+
+    def characters_read(self, num_steps: int) -> int:
+        """About how many of the characters that a talker was fed it has read, after this many steps."""
+        speech = self._processor.model.speech
+        if not (speech and self._words and num_steps):
+            return 0
+        latest = self._latest
+        num_tokens = max(len(speech.tokenize(latest.text)), latest.prompt.num_unread_rows(0), 1)
+        return round(self._words.num_fed * (1 - latest.prompt.num_unread_rows(num_steps) / num_tokens))
 
     def _with_settings(self, piece: Request) -> Request:
         """The piece with the settings that are in force, which its own then become."""
@@ -98,6 +140,8 @@ class StreamingInput:
         if speaks and request.max_tokens == 0:
             raise RequestError("an open speech request cannot only read its text. Give max_tokens of 1 or more.")
         if self._processor.prompt_field(request) != "prompt_embeds":
+            if self._words:
+                request = self._words.as_spoken(request, last=last)
             return self._feed(request, started=self._started, last=last)
         if speaks:
             raise RequestError("an open speech request takes text or token_ids, not prompt_embeds.")

@@ -14,6 +14,10 @@ from omnirun.request.result import FinishReason, Result
 logger = logging.getLogger(__name__)
 
 _ENOUGH_S = 4.0  # of speech to hold a voice; a book often begins with a heading that is much shorter
+_NOT_KEPT = (
+    "an utterance that reaches its length limit, or takes half of model.max_len, cannot set the voice of the others, "
+    "so the voice may change after it. To keep one voice, give ref_audio and ref_text"
+)
 
 
 class VoiceKeeper:
@@ -24,13 +28,13 @@ class VoiceKeeper:
 
     def __init__(self, speech: Speech, request: ResolvedRequest, max_len: int) -> None:
         self.is_settled = False
+        self.warnings: list[str] = []
         self.max_context = max_len // 2  # in positions; the other half is left to each later utterance
         self._speech = speech
         self._request = request
         self._exports = request.fields.export or []
         self._codes: list[Tensor] = []  # of the utterance that is being spoken
         self._kept_steps = 0
-        self._has_warned = False
 
     @property
     def request(self) -> ResolvedRequest:
@@ -57,7 +61,9 @@ class VoiceKeeper:
             return None
         # Speech that never ended may be babble, which would spoil all that follows.
         if reason == "length" or prompt.length + num_steps >= self.max_context:
-            self._warn()
+            if not self.warnings and not self._kept_steps:
+                self.warnings = [_NOT_KEPT]
+                logger.warning(_NOT_KEPT)
             return None
         codes = torch.cat(pieces)
         self.keep(prompt, codes)
@@ -71,11 +77,3 @@ class VoiceKeeper:
         self._kept_steps += len(codes)
         frames = self._kept_steps // speech.layout.steps_per_frame
         self.is_settled = frames * speech.codec.samples_per_frame >= _ENOUGH_S * speech.codec.sample_rate
-
-    def _warn(self) -> None:
-        if not self._has_warned and not self._kept_steps:
-            self._has_warned = True
-            logger.warning(
-                "an utterance that reaches its length limit, or takes half of model.max_len, cannot set the voice of "
-                "the others, so the voice may change after it. To keep one voice, give ref_audio and ref_text"
-            )

@@ -5,6 +5,7 @@ import attrs
 from omnirun.engine.inputs.processor import InputProcessor, default_limit, refusing
 from omnirun.engine.inputs.resolved import ResolvedRequest
 from omnirun.engine.inputs.streaming import StreamingInput
+from omnirun.engine.inputs.warnings import ignored
 from omnirun.errors import ConfigError, RequestError
 from omnirun.request.prepared import PreparedRequest, Prompt
 from omnirun.request.request import TALKER_FIELDS, Request, given_fields, with_defaults
@@ -52,10 +53,8 @@ class ThinkerInputProcessor(InputProcessor):
             return prepared
         if fields.logprobs is not None or fields.prompt_logprobs is not None:
             raise RequestError("a result has only the thinker's logprobs. Remove the talker's.")
-        if self.link and fields.split and not quiet:
-            self._warn_once("this model ignores the request field 'split'")
         exports = [*(fields.export or ()), *(name for name in request.export or () if name in TALKER_EXPORTS)]
-        talker = self._talker.resolve(attrs.evolve(fields, export=exports))
+        talker = self._talker.resolve(attrs.evolve(fields, export=exports, markup="plain"))
         # Opening a request that is never submitted checks the talker's settings before the thinker starts.
         StreamingInput(self._talker, talker.fields, request_id, prompter=talker.prompter)
         # A talker refuses an utterance that outgrows it, so an answer that cannot be cut keeps the usual limit.
@@ -75,5 +74,11 @@ class ThinkerInputProcessor(InputProcessor):
             raise RequestError("the talker reads the thinker's states for audio. Use export_positions all or prompt.")
         return attrs.evolve(prepared, export=attrs.evolve(export, layers={**export.layers, RELAYED: self.link.layer}))
 
-    def warn(self, resolved: ResolvedRequest, prepared: PreparedRequest) -> None:
-        super().warn(resolved.with_fields(talker=None, **dict.fromkeys(TALKER_FIELDS)), prepared)
+    def setting_warnings(self, resolved: ResolvedRequest, prepared: PreparedRequest) -> tuple[str, ...]:
+        """The talker gives its own warnings. These add the talker's fields that mean nothing in a spoken answer."""
+        fields = given_fields(resolved.fields) | (resolved.fields.talker or {})
+        unused = ["split", "lexicon"] if self.link else []  # such a talker reads tokens, and not text
+        if self.link or fields.get("markup") != "markdown":  # any other always gets the answer without its Markdown
+            unused.append("markup")
+        own = super().setting_warnings(resolved.with_fields(talker=None, **dict.fromkeys(TALKER_FIELDS)), prepared)
+        return (*own, *(ignored(name) for name in unused if name in fields))

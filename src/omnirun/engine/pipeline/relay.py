@@ -15,13 +15,14 @@ from omnirun.engine.inputs.voice_keeper import VoiceKeeper
 from omnirun.engine.pipeline.bridges import Bridge, Payload, StateBridge, TextBridge, WithoutCalls
 from omnirun.engine.pipeline.processor import RELAYED, TALKER_EXPORTS, SpokenRequest, ThinkerInputProcessor
 from omnirun.engine.step.loop import StepLoop
-from omnirun.engine.step.protocols import ABORT, Stop, Submission
+from omnirun.engine.step.protocols import ABORT, Listener, Stop, Submission
 from omnirun.engine.step.request_state import RequestState
+from omnirun.engine.step.speech_output import STOPPED_EARLY
 from omnirun.engine.step.stopwatch import Stopwatch
-from omnirun.errors import Failure, RequestError
+from omnirun.errors import Failure, RequestError, SilentTextError
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
-from omnirun.request.result import Result, join
+from omnirun.request.result import Result, TimedSegment, join
 from omnirun.scheduler.status import RequestStatus
 
 _ENDING_FIELDS = "segment_end", "finish_reason", "error", "error_kind", "first_output_ms", "total_ms"
@@ -87,6 +88,10 @@ class Relay:
         self._num_utterances = 0
         self._speech_chunks: deque[Result] = deque()
         self._speech_was_capped = False
+        self._spoken_s = 0.0  # the length of the utterances that have ended
+        self._answer = ""  # this turn's text, for a talker that is given tokens
+        self._warnings: set[str] = set()  # those that have been delivered
+        self._listener = Listener(self._talker_request.fields.speed or 1.0) if self._talker_request else None
         self._held_chunks: list[Result] = []  # for a caller who wants one result
 
         stages.thinker.add([attrs.evolve(submission, deliver=self._on_text, streams=True, first_audio_sink=None)])
@@ -155,6 +160,7 @@ class Relay:
         if self._voice_keeper and self._utterance:
             self._voice_keeper.end(self._utterance.state.request.prompt, stop.reason)
             self._talker_request = self._voice_keeper.request
+            self._warn(self._voice_keeper.warnings)
         if stop.failure:
             self.finish(Stop.error(stop.failure.within("talker")))
         elif stop.reason == "abort":
@@ -169,6 +175,7 @@ class Relay:
             self.finish(stop)
             return
         last = bool(stop or chunk.segment_end)
+        self._answer += chunk.text or ""
         if self._talker_request:
             if self._bridge is None:
                 self._bridge = self._new_bridge(request, self._talker_request)
@@ -186,6 +193,7 @@ class Relay:
         """An answer has been written and spoken."""
         capped = self._speech_was_capped
         self._turn_end = None
+        self._answer = ""
         self._speech_was_capped = False
         if last_text.finish_reason:
             self.finish(Stop("length" if capped else last_text.finish_reason))
@@ -213,7 +221,9 @@ class Relay:
         submission = Submission(
             request=talker_input.placeholder,
             deliver=self._on_speech,
+            index=self._num_utterances,
             streams=self._submission.streams,
+            listener=self._listener if self._submission.streams else None,
             is_open=True,
             first_audio_sink=None if self._num_utterances else self._submission.first_audio_sink,
         )
@@ -233,16 +243,28 @@ class Relay:
             token_ids += payload.token_ids
             utterance.has_all_text = payload.last
         self._payloads_size -= len(text) + len(token_ids)
-        if not utterance.finished:  # a talker may stop before its text does
-            last = utterance.has_all_text
+        if utterance.finished:  # a talker may stop before its text does
+            if any(map(str.isalnum, text)) or token_ids:
+                self._warn([STOPPED_EARLY])
+            return
+        last = utterance.has_all_text
+        try:
             update = utterance.input(Request(text=text or None, token_ids=token_ids or None), last=last)
+        except SilentTextError as error:
+            self._stages.talker.finish(utterance.state.key, Stop("stop"))
+            self._warn([f"a part of the answer was not spoken, because {error}"])
+        else:
             self._stages.talker.update(utterance.state.key, update, last=last)
+
+    def _warn(self, warnings: list[str]) -> None:
+        if not self._warnings.issuperset(warnings):
+            self._deliver(Result(id=self.id, warnings=warnings))
 
     def _deliver_text(self, chunk: Result) -> None:
         tensors = {name: x for name, x in chunk.tensors.items() if name != RELAYED}
         if chunk.token_ids and not self._talker_request:
             self._stopwatch.note_output()
-        if chunk.token_ids or chunk.text or chunk.tool_calls or chunk.prompt_logprobs or tensors:
+        if chunk.token_ids or chunk.text or chunk.tool_calls or chunk.prompt_logprobs or chunk.warnings or tensors:
             # How and when the turn ends is the relay's to say, once the answer has been spoken.
             ending: dict[str, Any] = dict.fromkeys(_ENDING_FIELDS)
             self._deliver(attrs.evolve(chunk, tensors=tensors, **ending))
@@ -253,14 +275,24 @@ class Relay:
         tensors = {name if name in TALKER_EXPORTS else f"talker.{name}": x for name, x in chunk.tensors.items()}
         if self._utterance and chunk.first_output_ms is not None:
             self._stopwatch.note_output(self._utterance.opened_ms + chunk.first_output_ms)
-        if tensors or (chunk.audio is not None and len(chunk.audio)):
-            self._deliver(Result(id=self.id, audio=chunk.audio, tensors=tensors))
+        segments = None
+        if chunk.segments:
+            [own] = chunk.segments
+            start_s = self._spoken_s
+            self._spoken_s += own["end_s"]
+            segments = [TimedSegment(text=own["text"] or self._answer, start_s=start_s, end_s=self._spoken_s)]
+        if tensors or segments or chunk.warnings or (chunk.audio is not None and len(chunk.audio)):
+            speech = Result(id=self.id, audio=chunk.audio, tensors=tensors, segments=segments, warnings=chunk.warnings)
+            self._deliver(speech)
 
     def _deliver(self, chunk: Result) -> None:
         """Every chunk has both text and audio, even if one of them is empty."""
         processor = self._stages.input_processor
         sampling = self._thinker.request.sampling
         speech = processor.speaker.model.speech
+        asked_rate = self._talker_request.fields.sample_rate if self._talker_request else None
+        warnings = [warning for warning in chunk.warnings if warning not in self._warnings]
+        self._warnings.update(warnings)
         chunk = attrs.evolve(
             chunk,
             index=self._submission.index,
@@ -268,7 +300,8 @@ class Relay:
             text=chunk.text or ("" if processor.model.vocabulary else None),
             logprobs=chunk.logprobs or (None if sampling.logprobs is None else []),
             audio=np.empty(0, np.float32) if chunk.audio is None else chunk.audio,
-            sample_rate=speech.codec.sample_rate if speech else None,
+            sample_rate=asked_rate or (speech.codec.sample_rate if speech else None),
+            warnings=warnings,
         )
         chunk = self._stopwatch.stamp(chunk)
         if self._submission.streams:

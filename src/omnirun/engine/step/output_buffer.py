@@ -47,6 +47,6 @@ class OutputBuffer:
             logprobs=self.logprobs if has_logprobs else None,
             prompt_logprobs=self.prompt_logprobs or None,
             audio=audio,
-            sample_rate=speech.codec.sample_rate if speech else None,
+            sample_rate=request.audio.sample_rate if request.audio else None,
             tensors=tensors,
         )

@@ -3,11 +3,13 @@
 from collections import deque
 
 import attrs
+import numpy as np
 
 from omnirun.engine.step.call_reader import CallReader
 from omnirun.engine.step.detokenizer import Detokenizer, prompt_context
 from omnirun.engine.step.output_buffer import OutputBuffer
 from omnirun.engine.step.protocols import Stop, Submission
+from omnirun.engine.step.speech_output import SpeechOutput
 from omnirun.engine.step.stopwatch import Stopwatch
 from omnirun.errors import Failure
 from omnirun.models.api import Model
@@ -42,10 +44,14 @@ class RequestState:
         self.sequence = sequence
         self.updates: deque[PreparedRequest | EndOfInput] = deque()  # each waits until the turn before it has ended
         self.num_output_tokens = 0  # without a stop token; a text model counts only this turn's
-        self.num_samples = 0
+        self.num_samples = 0  # from the codec
         self.last_turn_reason: FinishReason = "stop"
         self._model = model
         self._output = OutputBuffer()
+        audio = submission.request.audio
+        self._speech = SpeechOutput(audio, model.speech.codec.sample_rate) if audio and model.speech else None
+        self._latest = submission.request  # with all the input that has come, whether or not its turn has begun
+        self._delivered_warnings: set[str] = set()
         self._stopwatch = Stopwatch(submission.submitted)
         self._steps_after_stop: int | None = None  # those still needed, once a talker has drawn its stop token
         self.begin_turn()
@@ -64,8 +70,7 @@ class RequestState:
         """The rows of text that an open talker has been given, and could read without waiting, but has not."""
         if self.status.is_paused or self.status is RequestStatus.FINISHED:
             return 0
-        latest = next((x for x in reversed(self.updates) if isinstance(x, PreparedRequest)), self.request)
-        return max(len(latest.prompt.rows) - latest.prompt.length - self.num_output_tokens, 0)
+        return self._latest.prompt.num_unread_rows(self.num_output_tokens)
 
     @property
     def kept_rows(self) -> InputRows:
@@ -78,11 +83,14 @@ class RequestState:
         if isinstance(previous, PreparedRequest) and _only_extends(request, previous):
             self.updates.pop()
         self.updates.append(request)
+        self._latest = request
 
     def begin_turn(self) -> None:
         """Call it once the scheduler has the turn's request."""
         request = self.sequence.request
         self.request: PreparedRequest = request  # the prompt and the settings of the current turn
+        if not any(isinstance(update, PreparedRequest) for update in self.updates):
+            self._latest = request
         vocabulary = self._model.vocabulary
         if not self._model.speech:
             self.num_output_tokens = 0
@@ -139,15 +147,28 @@ class RequestState:
             if self._call_reader:
                 self._call_reader.feed(text, last=last)
                 text, calls = self._call_reader.take()
+        if stop and self._speech and self.num_samples:
+            self._output.audio.append(self._speech.filtered(np.empty(0, np.float32), last=True))
+            self._stopwatch.note_output()
         result = self._output.to_result(self.request, self._model.speech, self.submission.index, text)
         self._output = OutputBuffer()
         if calls:
             result = attrs.evolve(result, tool_calls=calls)
+        if warnings := self._new_warnings():
+            result = attrs.evolve(result, warnings=warnings)
         if stop:
             result = stop.applied_to(result)
+            if self._speech:
+                result = self._speech.described(result, self._latest, self.num_output_tokens)
         elif segment_end:
             result = attrs.evolve(result, segment_end=segment_end)
         self.submission.deliver(self._stopwatch.stamp(result))
+
+    def _new_warnings(self) -> list[str]:
+        warnings = filter(None, [*self._latest.warnings, self._latest.prompt.warning])
+        new = [warning for warning in warnings if warning not in self._delivered_warnings]
+        self._delivered_warnings.update(new)
+        return new
 
     def _add_codes(self, codes: list[int], delay_steps: int) -> Stop | None:
         """A talker whose codebooks are delayed goes on after its stop token, until its last frame is complete."""
@@ -194,16 +215,18 @@ class RequestState:
 
     def _add_audio(self, samples: Samples) -> Failure | None:
         """Returns a failure if the first-audio sink raises."""
-        is_first = len(samples) and not self.num_samples
+        speech = self._speech
+        assert speech, "only a talker makes audio"
         self.num_samples += len(samples)
+        had_audio = speech.num_samples > 0
+        samples = speech.filtered(samples)
         self._output.audio.append(samples)
-        if not is_first:
+        if had_audio or not len(samples):
             return None
         self._stopwatch.note_output()
         sink = self.submission.first_audio_sink
-        speech = self._model.speech
         try:
-            if sink and speech and sink(self.request.id, samples.copy(), speech.codec.sample_rate):
+            if sink and sink(self.request.id, samples.copy(), speech.sample_rate):
                 self._output.num_sunk_samples = len(samples)
         except BaseException as error:
             return blame("the first-audio sink", error)

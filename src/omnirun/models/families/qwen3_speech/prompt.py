@@ -3,23 +3,26 @@
 import copy
 import re
 import sys
+import unicodedata
 
 import attrs
 import numpy as np
 from torch import Tensor
 
 from omnirun.checking import unknown
-from omnirun.errors import RequestError
+from omnirun.errors import RequestError, SilentTextError
 from omnirun.models.api import Conversation, PromptFeed
+from omnirun.models.families.qwen3_speech.numbers import spelled_out
 from omnirun.models.families.qwen3_speech.spec import Limits, TTSSpec
 from omnirun.models.families.qwen3_speech.tokenizer import SpeechTokenizer
+from omnirun.request.languages import language_name
 from omnirun.request.prepared import ABSENT, Prompt
 from omnirun.request.request import CLONING_FIELDS, Request
 
 # A talker sometimes never ends. These cap its frames far above any real speaking rate.
 _MIN_FRAME_CAP = 192
 _FRAMES_PER_TOKEN = 12
-_NOTICEABLY_SILENT = 0.05  # the share of a text's characters that may be skipped without a warning
+_READS_ONLY = "the voice reads only English letters, numbers and punctuation."
 _LEADING_BREAKS = re.compile(r"\A\s*[\r\n]")  # in the makers' template they would merge with the one that ends the role
 
 
@@ -43,6 +46,7 @@ class TalkerPrompter:
         talker = spec.talker_config
         self._spec = spec
         self._limits = limits
+        self._silent = re.compile(limits.silent_characters) if limits.silent_characters else None
         self._tokenizer = tokenizer
         self._max_frames = max_frames
         self._cloned: ClonedVoice | None = None
@@ -66,8 +70,8 @@ class TalkerPrompter:
         return prompter
 
     def __call__(self, request: Request) -> Prompt:
-        text = request.text or ""
-        body = self._given_ids(request) or self._tokenizer.text(_LEADING_BREAKS.sub("", text))
+        text = self._readable(request.text or "", last=True)
+        body = self._given_ids(request) or self._tokenizer.text(text)
         return self._layout(request, body, ended=True, warning=self._warning(text))
 
     def default_max_tokens(self, length: int) -> int:
@@ -78,22 +82,23 @@ class TalkerPrompter:
         tokenize = self._tokenizer.stream()
         body: list[int] = []
         text = ""
-        num_tokenized = 0  # the characters of `text` that `tokenize` has been given
+        num_tokenized = 0  # the characters of the readable text that `tokenize` has been given
 
         def feed(request: Request, *, started: bool, last: bool) -> Prompt | None:
             nonlocal tokenize, text, num_tokenized
             token_ids = self._given_ids(request)
             text += request.text or ""
-            if text.strip():
-                new_text = text[num_tokenized:] if num_tokenized else _LEADING_BREAKS.sub("", text)
-                body.extend(tokenize(new_text, last or bool(token_ids)))
-                num_tokenized = len(text)
+            ends_text = last or bool(token_ids)
+            readable = self._readable(text, last=ends_text)
+            if readable.strip():
+                body.extend(tokenize(readable[num_tokenized:], ends_text))
+                num_tokenized = len(readable)
             if token_ids:
                 body.extend(token_ids)
                 tokenize = self._tokenizer.stream()
             if not body:
                 return None
-            prompt = self._layout(request, body, last, self._warning(text) if last else None, conversation)
+            prompt = self._layout(request, body, last, self._warning(readable) if last else None, conversation)
             # Each frame of a reference is read beside a text token, so the prompt may have to wait for more text.
             return prompt if prompt.num_ready_rows >= prompt.length else None
 
@@ -164,14 +169,25 @@ class TalkerPrompter:
             raise RequestError(f"token_ids holds an id beyond the text vocabulary. Use ids below {size}.")
         return token_ids
 
+    def _readable(self, text: str, *, last: bool) -> str:
+        """The text as the talker is to read it. A longer text's begins with a shorter one's, until the `last`."""
+        text = _LEADING_BREAKS.sub("", text)
+        return spelled_out(text, last=last) if self._silent and self._silent.match("0") else text
+
     def _warning(self, text: str) -> str | None:
-        silent = len(re.findall(self._limits.silent_characters, text)) if self._limits.silent_characters else 0
-        if silent <= _NOTICEABLY_SILENT * len(text):
+        """Says what the voice will skip of a text. Raises SilentTextError if that is every word."""
+        if self._silent is None or not text.strip():
             return None
-        return (
-            f"this voice will skip {silent} of a text's {len(text)} characters: it reads only English letters and "
-            "punctuation. Spell out numbers and symbols."
-        )
+        if not any(map(str.isalnum, self._silent.sub("", text))):
+            raise SilentTextError(f"the text would be all silence: {_READS_ONLY} Use another model for it.")
+        skipped = [
+            character
+            for character in self._silent.findall(text)
+            if unicodedata.category(character)[0] in "LNS" or character in "%&@#"  # other marks have no sound to miss
+        ]
+        if not skipped:
+            return None
+        return f"this voice will skip {len(skipped)} of a text's {len(text)} characters: {_READS_ONLY}"
 
     def _instructions(self, request: Request) -> list[int]:
         if not request.instructions or "instructions" in self.ignored_fields:
@@ -182,7 +198,7 @@ class TalkerPrompter:
     def _tags(self, request: Request) -> tuple[list[int], list[int]]:
         """The codec ids that choose the language, and the one that chooses a speaker of the checkpoint's own."""
         talker = self._spec.talker_config
-        language = (request.language or "auto").lower()
+        language = language_name(request.language or "auto")
         offered = ["auto", *(name for name in self._languages if "dialect" not in name)]
         if language not in offered:
             raise RequestError(unknown("language", language, offered))

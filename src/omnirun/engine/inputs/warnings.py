@@ -1,0 +1,62 @@
+"""Finds what a request asks for and will not get."""
+
+import logging
+from collections.abc import Iterable
+
+from omnirun.engine.inputs.resolved import ResolvedRequest
+from omnirun.models.api import Model
+from omnirun.request.prepared import PreparedRequest
+from omnirun.request.request import CHAT_FIELDS, given_fields
+
+logger = logging.getLogger(__name__)
+
+VOICE_MAY_DRIFT = (
+    "this text is read in segments, and the voice may change between them. To keep one voice, clone a sample of it "
+    "with a model that can, such as a Base checkpoint."
+)
+_NO_CALL_FORMAT = (
+    "this model's chat template has no tools, or none in Qwen's or Llama 3's format. It answers in text, unless "
+    "tool_choice requires a call."
+)
+_NO_VOICE = "without ref_audio or a saved voice, this model speaks in a voice of its choosing"
+
+
+def ignored(name: str) -> str:
+    return f"this model ignores the request field '{name}'"
+
+
+def setting_warnings(model: Model, resolved: ResolvedRequest, prepared: PreparedRequest) -> list[str]:
+    """The warnings that follow from the request's settings, and not from its text."""
+    request = resolved.fields
+    speech = model.speech
+    template = model.vocabulary.render_chat if model.vocabulary else None
+    warnings = []
+    reasons = dict.fromkeys(model.prompter.ignored_fields, "")  # each ignored field with the end of its message
+    if speech:
+        reasons |= dict.fromkeys(CHAT_FIELDS, "")
+    elif request.tools and not (template and template.call_format):
+        warnings.append(_NO_CALL_FORMAT)
+    if request.temperature is None and prepared.sampling.draw.temperature == 0:
+        reasons |= dict.fromkeys(("top_k", "top_p", "min_p"), " while it is greedy. Set a temperature.")
+    warnings += [ignored(name) + reasons[name] for name in sorted(reasons.keys() & given_fields(request).keys())]
+    if speech and speech.conditioner and request.text and resolved.prompter is model.prompter:
+        warnings.append(_NO_VOICE)
+    return warnings
+
+
+class WarningLog:
+    """Every result has its own warnings, but an engine logs one about settings only once."""
+
+    def __init__(self) -> None:
+        self._logged: set[str] = set()
+
+    def once(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            if warning not in self._logged:
+                self._logged.add(warning)
+                logger.warning(warning)
+
+    def request(self, prepared: PreparedRequest) -> None:
+        self.once(prepared.warnings)
+        if prepared.prompt.warning:
+            logger.warning(prepared.prompt.warning)

@@ -1,0 +1,45 @@
+"""A talker's audio on its way out of the step: its filters, its length, and what its last chunk says about it."""
+
+import functools
+
+import attrs
+
+from omnirun.engine.step.audio_filters import AudioFilter, audio_filters
+from omnirun.request.prepared import AudioParams, PreparedRequest
+from omnirun.request.result import Result, Samples, TimedSegment
+
+CUT_OFF = "the speech reached its length limit (max_tokens or model.max_len), and may be cut off or babble"
+STOPPED_EARLY = "the voice stopped before it had read all its text"
+
+
+class SpeechOutput:
+    """One request's audio."""
+
+    def __init__(self, params: AudioParams, codec_rate: int) -> None:
+        self.num_samples = 0  # that have left the filters
+        self.sample_rate = params.sample_rate
+        self._params = params
+        self._codec_rate = codec_rate
+
+    @functools.cached_property
+    def _filters(self) -> list[AudioFilter]:
+        """They are made with the first audio, so that a long queue stays small."""
+        return audio_filters(self._params, self._codec_rate)
+
+    def filtered(self, samples: Samples, *, last: bool = False) -> Samples:
+        for audio_filter in self._filters:
+            samples = audio_filter(samples, last=last)
+        self.num_samples += len(samples)
+        return samples
+
+    def described(self, last_chunk: Result, request: PreparedRequest, num_steps: int) -> Result:
+        """The last chunk with the request's one segment, and a warning if its text was not spoken to the end."""
+        if last_chunk.finish_reason not in ("stop", "length") or not num_steps:
+            return last_chunk
+        warnings = list(last_chunk.warnings)
+        if last_chunk.finish_reason == "length":
+            warnings.append(CUT_OFF)
+        elif request.prompt.num_unread_rows(num_steps):
+            warnings.append(STOPPED_EARLY)
+        segment = TimedSegment(text=request.text, start_s=0.0, end_s=self.num_samples / self.sample_rate)
+        return attrs.evolve(last_chunk, segments=[segment], warnings=warnings)
