@@ -18,8 +18,8 @@ class Respeller:
     """
 
     def __init__(self, lexicon: Mapping[str, str]) -> None:
-        self._spellings = {_normalized(word).strip(): spelling for word, spelling in lexicon.items()}
-        self._lengths = sorted({len(word) for word in self._spellings if word}, reverse=True)
+        self._spellings = {_normalized(word).strip(): spelling for word, spelling in lexicon.items() if word.strip()}
+        self._lengths = sorted({len(word) for word in self._spellings}, reverse=True)
         self._before = ""  # the last character that was passed on, which says whether a word can begin after it
         self._held = ""
 

@@ -12,6 +12,7 @@ from omnirun import ConfigError, Request
 from omnirun.cli import main
 from omnirun.compose import compose
 from omnirun.engine.frontend.narration import derived_seed
+from omnirun.request.result import join
 from omnirun.request.speakable import Unmarked, Utterances
 from tests.helpers.support import SMOLLM2, TINY_BASE, arguments, assert_idle, build, download, joined, load, stepped
 
@@ -60,6 +61,27 @@ def spoken(voice, texts, **fields):
 def assert_sounds_like(result, audio):
     assert result.error is None
     np.testing.assert_allclose(result.audio, audio, atol=1e-5, rtol=0, strict=True)
+
+
+def test_a_spoken_answer_has_segments_warnings_and_the_talkers_fields(dictated, voice):
+    make, saying = dictated
+    fields = {"speed": 2, "sample_rate": 16_000, "lexicon": {"cat": "kitten"}}
+    request = saying("A **cat** sat. Да. It left.", subtitles="srt", markup="tags", instructions="Purr.", **fields)
+    asked = {0: "A kitten sat.", 2: "It left."}
+    first, last = (
+        voice.generate([Request(text=text, seed=derived_seed(3, number, 0), speed=2, sample_rate=16_000)])[0].audio
+        for number, text in asked.items()
+    )
+    engine = make().engine
+    for result in engine.generate([request])[0], join(list(engine.stream(request))):
+        assert (result.finish_reason, result.sample_rate) == ("stop", 16_000)
+        for segment, text, audio in (result.segments[0], "A cat sat.", first), (result.segments[-1], "It left.", last):
+            start, end = round(16_000 * segment["start_s"]), round(16_000 * segment["end_s"])
+            assert segment["text"] == text
+            np.testing.assert_allclose(result.audio[start:end], audio, atol=1e-4, strict=True)
+        assert end == len(result.audio)
+        for warning, about in zip(result.warnings, ["'markup'", "'instructions'", "was not spoken"], strict=True):
+            assert about in warning
 
 
 @pytest.mark.slow

@@ -1,0 +1,157 @@
+"""Markup, the lexicon, numbers and subtitles, without a model."""
+
+import io
+import re
+
+import av
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omnirun import Request
+from omnirun.errors import RequestError
+from omnirun.models.families.qwen3_speech.numbers import spelled_out
+from omnirun.request.lexicon import Respeller
+from omnirun.request.script import script, without_markdown
+from omnirun.request.subtitles import subtitles
+
+
+def lines(text, **fields):
+    found = script(Request(text=text, **{"markup": "tags", **fields}), cuts=True, rules=2)
+    return [(line.text, round(line.pause_s, 6), line.voice) for line in found]
+
+
+def test_tags_give_pauses_and_voices():
+    text = (
+        "[pause:1s]He came. [Pause: 250 ms][pause:.5]She left. [Laughs]\r\n"
+        '[voice:Ann] "Wait." [voice: Old Tom ]No.\n\nNever.\n\n* * *\n\n[voice:Ann]Later.\n\n[pause:0]Now. [pause:2s]'
+    )
+    assert lines(text) == [
+        ("He came.", 1, None),
+        ("She left. [Laughs]", 0.75, None),
+        ('"Wait."', 0.6, "Ann"),
+        ("No.", 0, "Old Tom"),
+        ("Never.", 0.6, "Old Tom"),
+        ("Later.", 1.8, "Ann"),
+        ("Now.", 0, "Ann"),
+        ("", 2, None),
+    ]
+
+
+def test_plain_text_stays_plain():
+    assert lines("One [pause:9s] *two*.", markup="plain") == [("One [pause:9s] *two*.", 0, None)]
+
+
+@pytest.mark.parametrize(
+    ("fields", "pauses"),
+    [({}, [0, 0.6, 1.8]), ({"speed": 2}, [0, 0.3, 0.9]), ({"paragraph_pause_s": 1, "speed": 2}, [0, 1, 3])],
+)
+def test_a_scene_break_is_three_paragraph_pauses(fields, pauses):
+    assert [pause for _, pause, _ in lines("---\n\nOne.\n\nTwo.\n\n* * *\n\nThree.", **fields)] == pauses
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("One.\n[pause:1,5s] Two.", r"'\[pause:1,5s\]' in line 2 cannot be read"),
+        ("One. [pause] Two.", "cannot be read"),
+        ("One. [pause:-1s] Two.", "cannot be read"),
+        ("One. [pause:1s Two.", "cannot be read"),
+        ("[voice:] One.", r"Write it as \[voice:NAME\]"),
+        ("[voice:ann One.", "cannot be read"),
+        ("One. [pause:40s][pause:21s] Two.", "a pause of 61 s"),
+        ("One. [pause:60s]" * 11, "add up to 660 s"),
+        ("".join(f"[voice:v{n}] Hi." for n in range(65)), "more than 64 voices"),
+    ],
+)
+def test_a_tag_that_cannot_be_obeyed_is_refused(text, cause):
+    with pytest.raises(RequestError, match=cause):
+        lines(text)
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_markdown_keeps_its_words_and_its_structure(ending):
+    text = """---
+title: A book
+---
+# The **first** chapter of a rather long book
+See [the map](https://example.org/a_b) and `run` it, which is a line that an
+editor has wrapped.
+- a first item that is long enough to look like a wrapped line
+- a second
+1. numbered
+
+***
+
+Underlined
+----------
+
+| a | b |
+|---|---|
+"""
+    assert [line[:2] for line in lines(without_markdown(text.replace("\n", ending)))] == [
+        ("The first chapter of a rather long book", 0),
+        ("See the map and run it, which is a line that an editor has wrapped.", 0.6),
+        ("a first item that is long enough to look like a wrapped line", 0.6),
+        ("a second", 0.6),
+        ("1. numbered", 0.6),
+        ("Underlined", 1.8),
+        ("a b", 0.6),
+    ]
+
+
+LEXICON = {"nginx": "engine x", "US": "you ess", "New York": "noo york", "new": "nyoo", "C++": "see", "重庆": "崇庆"}
+
+
+def test_a_lexicon_respells_whole_words_once():
+    text = "Nginx's nginxes tell us of the US, New York, new Yorkers, renew, C++ and 去重庆吧. new"
+    assert Respeller(LEXICON | {"x": "ex"}).feed(text, last=True) == (
+        "engine x's nginxes tell us of the you ess, noo york, nyoo Yorkers, renew, see and 去崇庆吧. nyoo"
+    )
+    assert Respeller({"café": "kaffay", " ": "no"}).feed("Cafe\u0301 cafe", last=True) == "kaffay cafe"
+
+
+@given(st.lists(st.sampled_from(["New", " ", "York", "n", "ginx", "U", "S", "C", "+", "重", "庆", ".", "ew"])))
+def test_a_lexicon_does_not_depend_on_the_pieces(pieces):
+    respeller = Respeller(LEXICON)
+    fed = "".join(respeller.feed(piece, last=False) for piece in pieces) + respeller.feed("", last=True)
+    assert fed == Respeller(LEXICON).feed("".join(pieces), last=True)
+
+
+@pytest.mark.parametrize(
+    ("written", "said"),
+    [
+        ("Room 101, at 7.", "Room one hundred one, at seven."),
+        ("1,250,000 or 1,2", "one million two hundred fifty thousand or one, two"),
+        ("In 1984 and 2005", "In nineteen eighty four and two thousand five"),
+        ("3.14, 007 and 0", "three point one four, zero zero seven and zero"),
+        ("the 1st, 12th, 20th and 23rd", "the first, twelfth, twentieth and twenty third"),
+        ("$1, $20 or 5%", "one dollar, twenty dollars or five percent"),
+        ("MP3s at 10:30", "MP three s at ten: thirty"),
+        ("9" * 5000, " ".join(["nine"] * 5000)),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_numbers_are_spelled_out(written, said):
+    assert spelled_out(written) == said
+
+
+@given(st.text("0129,.$%sth a", max_size=14))
+def test_a_number_is_not_spelled_before_it_has_ended(text):
+    whole = spelled_out(text)
+    assert not re.search("[0-9]", whole)
+    for end in range(len(text)):
+        assert whole.startswith(spelled_out(text[:end], last=False))
+
+
+@pytest.mark.parametrize(("kind", "container"), [("srt", "srt"), ("vtt", "webvtt")])
+def test_ffmpeg_reads_the_subtitles(kind, container):
+    segments = [
+        {"text": "One\n\n00:00:01,000 --> 00:00:02,000", "start_s": 0.25, "end_s": 59.9996},
+        {"text": "Skipped", "start_s": 60.0, "end_s": 60.0},
+        {"text": "Tom & <Jerry>", "start_s": 3661.5, "end_s": 3662.0},
+    ]
+    with av.open(io.BytesIO(subtitles(segments, kind).encode()), format=container) as file:
+        cues = [packet for packet in file.demux() if packet.size]
+    assert [(cue.pts, cue.duration) for cue in cues] == [(250, 59_750), (3_661_500, 500)]
+    assert bytes(cues[1]).decode() == {"srt": "Tom & <Jerry>", "vtt": "Tom &amp; &lt;Jerry&gt;"}[kind]
