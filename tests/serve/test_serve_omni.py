@@ -2,14 +2,17 @@
 
 import base64
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
 import pytest
 import soundfile
 
+from omnirun import Request
 from tests.helpers.omni_requests import AUDIO, FRAMES, TOKENS, sound, user
-from tests.helpers.serving import decode, samples, serve
+from tests.helpers.serving import decode, read_until, samples, send, serve
+from tests.helpers.support import load
 
 GREEDY = {"model": "gpt-4o-audio-preview", "temperature": 0, "max_tokens": TOKENS}
 
@@ -71,3 +74,41 @@ def test_audio_comes_unless_only_text_is_asked_for(served):
 def test_refusals(served, fields, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         served.openai.chat.completions.create(**GREEDY, messages=[user("Hi")], extra_body=fields)
+
+
+def test_the_card_says_what_each_stage_can_do(served):
+    [card] = served.http.get("/v1/models").json()["data"]
+    abilities = {name: card[name] for name in ("speaks", "chats", "listens", "clones", "max_text")}
+    assert abilities == {"speaks": True, "chats": True, "listens": True, "clones": False, "max_text": 4096}
+
+
+def test_the_speech_routes_use_the_talker_alone_beside_chats(served, tiny_omni):
+    request = Request(text="Good day to you.", voice="chelsie", temperature=0, max_tokens=FRAMES)
+    [alone] = load("ar_mtp", tiny_omni.folder, mode="kernels").generate([request])
+    fields = GREEDY | {"messages": [user("Hi")]}
+
+    def chat():
+        return served.openai.chat.completions.create(**fields).choices[0].message.audio.data
+
+    def speak():
+        return samples(served.speak(input=request.text, voice="chelsie").content)
+
+    def cancel_and_speak():
+        with served.socket() as socket:
+            send(socket, "session.config", voice="chelsie", stream_audio=True)
+            send(socket, "input.text", text="Never mind all that, ")
+            read_until(socket, "audio.start")
+            send(socket, "input.cancel")
+            read_until(socket, "audio.done")
+            send(socket, "input.text", text=request.text)
+            send(socket, "input.done")
+            return samples(read_until(socket, "session.done")[1])
+
+    answer = decode(base64.b64decode(chat()))[0]
+    with ThreadPoolExecutor(9) as pool:
+        futures = [(job, pool.submit(job)) for job in [chat, speak, cancel_and_speak] * 3]
+    for job, future in futures:
+        if job is chat:
+            np.testing.assert_allclose(decode(base64.b64decode(future.result()))[0], answer, atol=2 / 32767)
+        else:
+            np.testing.assert_allclose(future.result(), alone.audio, atol=2 / 32767)

@@ -25,24 +25,17 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
     app.state.service = service
     app.add_middleware(Gate, service=service, api_key=api_key)
     if service.model.speech:
-        app.include_router(speech.router)
-        app.include_router(speech_socket.router)
         model_hint = "a speech model, at /v1/audio/speech"
     else:
         app.include_router(text.router)
         app.include_router(embeddings.router)
         model_hint = "a text model, at /v1/chat/completions"
     if service.speaker.speech:
+        app.include_router(speech.router)
+        app.include_router(speech_socket.router)
         app.include_router(voices.router)
     page = _PAGE.read_bytes()
-    card = {
-        "id": service.model_name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "omnirun",
-        "speaks": service.model.speech is not None,
-        "takes_instructions": "instructions" not in service.model.prompter.ignored_fields,
-    }
+    card = _model_card(service)
 
     @app.exception_handler(HTTPException)
     async def as_openai_error(http: fastapi.Request, error: HTTPException) -> fastapi.Response:
@@ -77,3 +70,22 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
         return card
 
     return app
+
+
+def _model_card(service: Service) -> dict[str, Any]:
+    """OpenAI's description of a model, and what a client needs to know of this one."""
+    talker = service.speaker.speech
+    chats = service.model.speech is None
+    return {
+        "id": service.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "omnirun",
+        "speaks": talker is not None,
+        "takes_instructions": talker is not None and "instructions" not in service.speaker.prompter.ignored_fields,
+        "clones": talker is not None and talker.conditioner is not None,
+        "chats": chats,
+        "listens": chats and service.model.encoder is not None,
+        "max_text": service.config.max_text,
+        "max_len": service.input_processor.max_len,
+    }

@@ -11,6 +11,8 @@ import attrs
 from omnirun.engine.frontend.call import Call
 from omnirun.engine.frontend.engine import new_call
 from omnirun.engine.inputs.resolved import ProcessedRequest
+from omnirun.engine.pipeline.loop import Pipeline
+from omnirun.engine.pipeline.talker_alone import TalkerAlone
 from omnirun.engine.startup.assemble import Assembly
 from omnirun.errors import RequestError
 from omnirun.models.api import Speech
@@ -46,6 +48,12 @@ class Service:
         self.model = self.input_processor.model
         self.model_name = model_name
         self.speaker = self.input_processor.speaker.model  # the model that speaks; another one only in a pipeline
+        # The speech routes use these two.
+        self.speech_engine = self.engine
+        self.speech_processor = self.input_processor
+        if isinstance(assembly.root, Pipeline):
+            self.speech_engine = TalkerAlone(self.engine, assembly.root)
+            self.speech_processor = self.speech_engine.input_processor
         self.capacity = assembly.root.max_batch + config.max_queue
         self.priority = self.input_processor.settings.defaults.priority or 0  # of a request that gives none
         self.admitted = 0  # requests and sockets
@@ -76,10 +84,12 @@ class Service:
             return f"the engine has failed with {self._loop.failure}. See the server's log, and restart it."
         return "the server is shutting down." if self.draining else None
 
-    async def start(self, requests: Sequence[Request], cleanup: contextlib.ExitStack, *, streams: bool) -> Running:
+    async def start(
+        self, requests: Sequence[Request], cleanup: contextlib.ExitStack, *, streams: bool, is_speech: bool = False
+    ) -> Running:
         """Returns at the first output, so that an early failure can still decide the response's status."""
-        call = new_call(self.engine, "chunks" if streams else "whole")
-        budget = ResponseBudget(self.model, self.config.max_export_mb, len(requests))
+        call = new_call(self.speech_engine if is_speech else self.engine, "chunks" if streams else "whole")
+        budget = ResponseBudget(self.speaker if is_speech else self.model, self.config.max_export_mb, len(requests))
         if len(requests) > SMALL_CALL:
             requests = self._admit_batch(requests, cleanup)
 

@@ -31,7 +31,7 @@ async def create_speech(http: fastapi.Request) -> Response:
     service: Service = http.app.state.service
     content = await http.body()
     body, request, encoder, streams = await asyncio.to_thread(_parse_body, content, service)
-    running = await service.start([request], http.state.cleanup, streams=streams)
+    running = await service.start([request], http.state.cleanup, streams=streams, is_speech=True)
     if body.stream_format == "sse" or (body.stream and not body.stream_format):
         input_tokens = len(service.speech.tokenize(body.input))
         events = _events(running.chunks, encoder, input_tokens)

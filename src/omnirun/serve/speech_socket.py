@@ -180,7 +180,7 @@ class _Session:
         # The encoder and the input are built only to check the settings, so that a bad config is refused at once.
         self._new_encoder(config)
         try:
-            StreamingInput(self._service.input_processor, request, "")
+            StreamingInput(self._service.speech_processor, request, "")
         except RequestError as error:
             raise ApiError(400, str(error)) from None
         return config, request
@@ -229,7 +229,7 @@ class _Session:
         encoding = {"format": encoder.format, "sample_rate": encoder.sample_rate}
         await self._send("audio.start", **indices, sentence_text=utterance.text, **encoding)
         total_bytes = 0
-        with await asyncio.to_thread(self._service.engine.open, utterance.request) as live:
+        with await asyncio.to_thread(self._service.speech_engine.open, utterance.request) as live:
             feeder = asyncio.create_task(_feed(live, utterance))
             try:
                 async for chunk in live:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from omnirun import machine
 from omnirun.engine.pipeline.relay import Relay, Stages
+from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.protocols import Command, Stop, Submission
 from omnirun.request.prepared import PreparedRequest
 
@@ -43,8 +44,17 @@ class Pipeline:
     def has_grammar_threads(self) -> bool:
         return self._thinker.has_grammar_threads
 
+    @property
+    def talker(self) -> StepLoop:
+        """It may also be given requests of its own, as TalkerAlone does."""
+        return self._talker
+
     def keys(self, request_id: str | None = None) -> list[int]:
-        return [key for key, relay in self._relays.items() if request_id in (None, relay.id)]
+        """All keys include the talker's, as `~key`, since each stage counts its keys from 0."""
+        keys = [key for key, relay in self._relays.items() if request_id in (None, relay.id)]
+        if request_id is None:
+            keys += [~key for key in self._talker.keys()]
+        return keys
 
     def step(self, commands: Iterable[Command] = ()) -> None:
         try:
@@ -78,7 +88,9 @@ class Pipeline:
         self._thinker.update(key, request, last=last)
 
     def finish(self, key: int, stop: Stop) -> None:
-        if relay := self._relays.get(key):
+        if key < 0:
+            self._talker.finish(~key, stop)
+        elif relay := self._relays.get(key):
             relay.finish(stop)
             self._awake[relay] = None
 
