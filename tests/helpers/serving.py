@@ -110,6 +110,16 @@ def decode(content):
         return np.concatenate([frame.to_ndarray()[0] for frame in frames]), file.streams[0].codec_context.name
 
 
+def sse_events(reply):
+    """The data of a speech stream's events, each of which must be named by its type."""
+    events = []
+    for block in reply.text.split("\n\n")[:-1]:
+        name, data = block.split("\n")
+        events.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {events[-1]['type']}"
+    return events
+
+
 def send(websocket, kind, **fields):
     websocket.send(json.dumps({"type": kind, **fields}))
 

@@ -2,17 +2,21 @@
 
 import base64
 import io
+import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
+import jsonschema
 import numpy as np
 import openai
 import pytest
 import soundfile
 
 from omnirun import Request
+from omnirun.engine.pipeline.talker_alone import TalkerAlone
 from tests.helpers.omni_requests import AUDIO, FRAMES, TOKENS, sound, user
 from tests.helpers.serving import decode, read_until, samples, send, serve
-from tests.helpers.support import load
+from tests.helpers.support import build, load
 
 GREEDY = {"model": "gpt-4o-audio-preview", "temperature": 0, "max_tokens": TOKENS}
 
@@ -68,7 +72,7 @@ def test_audio_comes_unless_only_text_is_asked_for(served):
         ({"messages": [user({"type": "audio_url", "audio_url": {"url": "./q.wav"}})]}, "opens no path"),
         ({"messages": [user({"type": "input_audio", "input_audio": {"data": "AAAA"}})]}, "audio is damaged"),
         ({"audio": {"voice": "nobody"}}, "unknown voice"),
-        ({"audio": {"format": "midi"}}, "audio.format"),
+        ({"audio": {"format": "midi"}}, "audio.format cannot be 'midi'. Choose from: aac, "),
     ],
 )
 def test_refusals(served, fields, cause):
@@ -112,3 +116,47 @@ def test_the_speech_routes_use_the_talker_alone_beside_chats(served, tiny_omni):
             np.testing.assert_allclose(decode(base64.b64decode(future.result()))[0], answer, atol=2 / 32767)
         else:
             np.testing.assert_allclose(future.result(), alone.audio, atol=2 / 32767)
+
+
+def test_closing_the_pipeline_aborts_the_talkers_own_requests(tiny_omni):
+    assembly = build("omni", tiny_omni.folder)
+    live = TalkerAlone(assembly.engine, assembly.root).open()
+    assembly.engine.close()
+    assert assembly.root.talker.keys() == []
+    assert [chunk.finish_reason for chunk in live] == ["abort"]
+
+
+def test_a_chats_audio_takes_the_speech_fields_and_gives_warnings(served):
+    def choice(**audio):
+        body = GREEDY | {"messages": [user("Hi")], "audio": audio}
+        return served.http.post("/v1/chat/completions", json=body).json()["choices"][0]
+
+    plain = choice(format="pcm16")
+    telephone = choice(format="ulaw", initial_codec_chunk_frames=3)
+    seconds = len(base64.b64decode(plain["message"]["audio"]["data"])) / 48_000
+    audio = telephone["message"]["audio"]
+    assert len(base64.b64decode(audio["data"])) / 8000 == pytest.approx(seconds, abs=0.005)
+    assert audio["segments"][-1]["end_s"] == pytest.approx(seconds, abs=0.005)
+    assert "initial_codec_chunk_frames" in telephone["warnings"][0]
+    completion = served.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1}).json()
+    assert "warnings" not in completion["choices"][0]
+
+
+def test_the_openapi_document_describes_the_bodies(served):
+    document = served.http.get("/openapi.json").json()
+
+    def accepts(path, body):
+        schema = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+        return jsonschema.Draft202012Validator(schema | {"components": document["components"]}).is_valid(body)
+
+    for path, good, bad in [
+        ("/v1/audio/speech", {"input": "Hi.", "max_new_tokens": 1}, {"speed": 5}),
+        ("/v1/chat/completions", {"messages": [user("Hi")], "max_tokens": 1}, {"audio": {"format": "midi"}}),
+        ("/v1/completions", {"prompt": "Hi", "max_tokens": 1}, {"colour": 1}),
+        ("/v1/embeddings", {"input": ["Hi"]}, {"pooling": "max"}),
+    ]:
+        assert (accepts(path, good), served.http.post(path, json=good).status_code) == (True, 200)
+        assert (accepts(path, good | bad), served.http.post(path, json=good | bad).status_code) == (False, 400)
+    assert all("requestBody" in path["post"] for path in document["paths"].values() if "post" in path)
+    references = re.findall(r'"#/components/schemas/([^"]+)"', json.dumps(document))
+    assert set(references) == document["components"]["schemas"].keys()

@@ -18,8 +18,9 @@ import pytest
 import soundfile
 
 from omnirun import Request
+from omnirun.serve.speech import _warnings_header
 from tests.helpers.reference_audio import GOLDENS, recording, wav_bytes
-from tests.helpers.serving import decode, read_until, samples, send, serve, until
+from tests.helpers.serving import decode, read_until, samples, send, serve, sse_events, until
 from tests.helpers.support import TINY_BASE, load
 
 TEXT = "The quick brown fox jumps over the lazy dog."
@@ -29,7 +30,9 @@ STEP = 1.1 / 32767
 
 @pytest.fixture(scope="module")
 def demo():
-    with serve("ar_mtp", "bundled:demo_voice", "request.seed=1") as served:
+    with serve(
+        "ar_mtp", "bundled:demo_voice", "request.seed=1", "server.allowed_origins=[http://app.example]"
+    ) as served:
         yield served
         assert "Traceback" not in served.log()
 
@@ -92,11 +95,12 @@ def test_audio_arrives_while_the_request_still_runs(demo, name):
 @pytest.mark.parametrize("how", [{"stream_format": "sse"}, {"stream": True}])
 def test_events_carry_the_same_audio(demo, spoken, how):
     reply = demo.speak(input=TEXT, **how)
-    *deltas, done = (json.loads(block.removeprefix("data: ")) for block in reply.text.split("\n\n")[:-1])
-    assert {delta["type"] for delta in deltas} == {"speech.audio.delta"}
+    *deltas, done = sse_events(reply)
+    assert {(delta["type"], delta["response_format"]) for delta in deltas} == {("speech.audio.delta", "pcm")}
     np.testing.assert_allclose(samples(b"".join(base64.b64decode(x["audio"]) for x in deltas)), spoken, atol=STEP)
     usage = {"input_tokens": len(TEXT), "output_tokens": len(TEXT) + 9, "total_tokens": 2 * len(TEXT) + 9}
-    assert done == {"type": "speech.audio.done", "usage": usage, "finish_reason": "stop"}
+    assert [segment["text"] for segment in done.pop("segments")] == [TEXT]
+    assert done == {"type": "speech.audio.done", "usage": usage, "finish_reason": "stop", "warnings": []}
 
 
 @pytest.mark.parametrize(("speed", "rate"), [(0.25, 24_000), (1.5, 16_000), (4, 24_000), (1, 44_100)])
@@ -115,12 +119,14 @@ def test_speed_changes_the_length_and_keeps_the_pitch(demo, spoken, speed, rate)
         ({"input": "x" * 4097}, "input", "limit is 4,096"),
         ({"voice": "<b>nobody</b>"}, None, "unknown voice '<b>nobody</b>'"),
         ({"speed": 5}, "speed", "<= 4"),
-        ({"response_format": "wma"}, "response_format", "wma"),
+        ({"response_format": "wma"}, "response_format", "'wma'. Choose from: aac, alaw, flac, mp3,"),
+        ({"response_format": "ulaw", "sample_rate": 16_000}, "sample_rate", "always at 8000 Hz"),
+        ({"subtitles": "srt", "stream_format": "audio"}, "subtitles", "use sse"),
+        ({"input": "a " * 100, "lexicon": {"a": "b" * 200}}, "lexicon", "longer than 8,192"),
         ({"response_format": "opus", "sample_rate": 44_100}, "sample_rate", "48000"),
         ({"text_file": "notes.txt"}, "text_file", "unknown or unsupported field"),
         ({"extra_params": {"cfg_scale": 2}}, "extra_params", "cfg_scale"),
         ({"temperature": -1}, None, "temperature"),
-        ({"instructions": "Shout."}, "instructions", "cannot honour"),
         ({"ref_audio": "AAAA"}, "ref_audio", "cannot honour"),
         ({"word_timestamps": True}, "word_timestamps", "not supported"),
         ({"task_type": "Base"}, "task_type", "is CustomVoice"),
@@ -131,6 +137,74 @@ def test_a_bad_request_gets_an_error_in_openais_shape(demo, fields, param, cause
         demo.openai.post("/audio/speech", cast_to=object, body={"input": "Hi.", **fields})
     assert (caught.value.type, caught.value.param) == ("invalid_request_error", param)
     assert cause in caught.value.body["message"]
+
+
+def g711(codes, law):
+    """The 16-bit value and the step's size for each code, from the segment tables of ITU-T G.711."""
+    bits = np.frombuffer(codes, np.uint8).astype(int) ^ (0x7F if law == "ulaw" else 0x55)
+    sign, segment, level = np.where(bits & 0x80, 1, -1), bits >> 4 & 7, bits & 15
+    if law == "ulaw":
+        return sign * 4 * (((2 * level + 33) << segment) - 33), 8 << segment
+    shift = np.maximum(segment - 1, 0)
+    return sign * 8 * ((2 * level + np.where(segment, 33, 1)) << shift), 16 << shift
+
+
+@pytest.mark.parametrize(("law", "stream"), [("ulaw", None), ("alaw", False)])
+def test_telephone_audio_is_g711(demo, law, stream):
+    linear = np.frombuffer(demo.speak(sample_rate=8000).content, "<i2")
+    reply = demo.speak(response_format=law, stream=stream)
+    values, steps = g711(reply.content, law)
+    assert (reply.headers["x-sample-rate"], len(values), abs(linear).max() > 3000) == ("8000", len(linear), True)
+    assert (abs(values - linear) <= steps).all()
+
+
+def test_subtitles_come_with_and_without_events(demo):
+    fields = {"input": "Good day. [pause:2s] It is late.", "markup": "tags", "subtitles": "srt"}
+    whole = demo.speak(**fields).json()
+    *deltas, done = sse_events(demo.speak(**fields, stream=True))
+    first, second = whole["segments"]
+    assert (first["text"], second["text"]) == ("Good day.", "It is late.")
+    audio = samples(base64.b64decode(whole["audio"]))
+    pause = audio[round(first["end_s"] * 24_000) + 24 : round(second["start_s"] * 24_000) - 24]
+    assert (len(pause) / 24_000, pause.any()) == (pytest.approx(2, abs=0.05), False)
+    assert whole["subtitles"].startswith("1\n00:00:00,000 --> ")
+    assert (done["segments"], done["subtitles"]) == (whole["segments"], whole["subtitles"])
+    assert next(delta["segments"] for delta in deltas if "segments" in delta)[0] == first
+
+
+def test_a_lexicon_and_markdown_change_what_is_read(demo):
+    marked = demo.speak(input="**Hi** SQL.", markup="markdown", lexicon={"SQL": "sequel"})
+    np.testing.assert_allclose(samples(marked.content), samples(demo.speak(input="Hi sequel.").content), atol=STEP)
+
+
+def test_warnings_reach_every_kind_of_client(demo):
+    fields = {"instructions": "Shout.", "initial_codec_chunk_frames": 4, "seed": -2}
+    text = "Hi 世界 there."
+    reply = demo.speak(input=text, **fields)
+    warnings = json.loads(reply.headers["x-warnings"])
+    assert reply.headers["x-warnings"].isascii()
+    assert [any(word in x for x in warnings) for word in ("instructions", "initial_codec", "skip")] == [True] * 3
+    first, *_, done = sse_events(demo.speak(input=text, **fields, stream=True))
+    assert first["warnings"] == done["warnings"] == warnings
+    with demo.socket() as socket:
+        send(socket, "session.config", **fields)
+        send(socket, "input.text", text=text)
+        send(socket, "input.done")
+        (start, done), _ = read_until(socket, "audio.done")
+    assert (start["warnings"], done["warnings"]) == (warnings[:2], warnings)
+    assert "x-warnings" not in demo.speak().headers
+
+
+def test_the_warnings_header_is_printable_and_bounded():
+    warnings = ["a\r\nSet-Cookie: b\x7f", "🙂" * 1000, *["more"] * 1000]
+    [header] = _warnings_header(warnings).values()
+    assert (header.isascii(), header.isprintable(), len(header) <= 2000) == (True, True, True)
+    assert json.loads(header)[:2] == [warnings[0], "🙂" * 160 + "..."]
+
+
+def test_no_refused_field_is_suggested(demo):
+    message = demo.speak(qqq=1).json()["error"]["message"]
+    assert [name in message for name in ("lexicon", "word_timestamps", "ref_audio")] == [True, False, False]
 
 
 def test_other_errors_have_that_shape_too(demo):
@@ -155,6 +229,7 @@ def test_without_a_key_other_sites_pages_are_refused(demo):
         403,
         403,
     ]
+    assert status("http://app.example") == 200
 
 
 def test_a_socket_speaks_before_its_text_ends(demo, spoken):
@@ -169,6 +244,7 @@ def test_a_socket_speaks_before_its_text_ends(demo, spoken):
             send(socket, "input.done")
             (done, _), rest = read_until(socket, "session.done")
             np.testing.assert_allclose(samples(early + rest), spoken, atol=STEP)
+            assert (done["characters_read"], done["segments"][0]["text"]) == (len(TEXT), TEXT)
             assert (start["format"], start["utterance_index"], done["finish_reason"]) == ("pcm", index, "stop")
 
 
@@ -178,10 +254,16 @@ def test_a_caller_barges_in_and_goes_on(demo, spoken):
             send(socket, "input.text", text=LONG)
             send(socket, "input.done")
         read_until(socket, "audio.start")
-        assert socket.recv(120).startswith(b"RIFF")
+        first = socket.recv(120)
+        assert first.startswith(b"RIFF")
+        while len(first) < 30 * 3840:
+            first += socket.recv(120)
         send(socket, "input.cancel")
         [done], cut = read_until(socket, "audio.done")
         assert (done["finish_reason"], len(cut) < 3840 * len(LONG)) == ("abort", True)
+        assert (done["total_bytes"], done["error"]) == (len(first + cut), False)
+        assert done["audio_s"] == pytest.approx((len(first + cut) - 44) / 48_000)
+        assert done["characters_read"] == pytest.approx(done["audio_s"] / 0.08, abs=10)  # it reads one for each frame
 
         for message in "junk", b"\0", '{"type": "input.text"}', '{"type": "session.config", "voice": "x"}':
             socket.send(message)
@@ -269,7 +351,13 @@ def test_a_voice_that_is_uploaded_again_changes(base):
     assert heard[0].tolist() != heard[1].tolist()
     refused = upload("../out", sound), upload("a", b"text"), upload("a", wav_bytes(*recording(1, 61, 8000)))
     assert [reply.status_code for reply in refused] == [400] * 3
-    assert base.http.get("/v1/audio/voices").json() == {"voices": ["zoë"], "uploaded_voices": [{"name": "zoë"}]}
+    assert refused[1].json()["error"]["message"].startswith("audio_sample is damaged")
+    assert base.http.get("/v1/audio/voices").json() == {
+        "voices": ["zoë"],
+        "uploaded_voices": [{"name": "zoë"}],
+        "saved_voices": [{"name": "zoë", "speaker_description": None, "ref_text": "Hi."}],
+        "aliases": {},
+    }
     assert [base.http.delete("/v1/audio/voices/Zoë").status_code for _ in range(2)] == [200, 404]
 
 

@@ -5,14 +5,19 @@ from pathlib import Path
 from typing import Any
 
 import fastapi
+import msgspec
 import prometheus_client
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from omnirun.serve import embeddings, speech, speech_socket, text, voices
+from omnirun.serve.access_log import REQUEST_ID, AccessLog
 from omnirun.serve.errors import ApiError
 from omnirun.serve.gate import Gate
+from omnirun.serve.openapi import openapi_document
 from omnirun.serve.service import Service
+from omnirun.version import __version__
 
 _PAGE = Path(__file__).with_name("playground.html")
 _PAGE_POLICY = (
@@ -20,10 +25,11 @@ _PAGE_POLICY = (
 )
 
 
-def make_app(service: Service, api_key: str | None) -> ASGIApp:
-    app = fastapi.FastAPI(openapi_url=None)
+def make_app(service: Service, api_key: str | None, *, sends_id: bool = True) -> ASGIApp:
+    """`sends_id` is False behind a proxy that adds the request's id to each response itself."""
+    app = fastapi.FastAPI(title="omnirun", version=__version__, openapi_url=None)
     app.state.service = service
-    app.add_middleware(Gate, service=service, api_key=api_key)
+    _add_middleware(app, service, api_key, sends_id)
     if service.model.speech:
         model_hint = "a speech model, at /v1/audio/speech"
     else:
@@ -50,13 +56,14 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
     async def playground() -> fastapi.Response:
         return fastapi.responses.HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.get("/health")
+    @app.head("/health", include_in_schema=False)
     async def health() -> dict[str, str]:
         if trouble := await service.trouble():
             raise ApiError(503, trouble)
         return {"status": "ok"}
 
-    @app.get("/metrics")
+    @app.get("/metrics", response_class=fastapi.responses.PlainTextResponse)
     async def metrics() -> fastapi.Response:
         content = prometheus_client.generate_latest(service.metrics.registry)
         return fastapi.Response(content, media_type=prometheus_client.CONTENT_TYPE_LATEST)
@@ -69,7 +76,27 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
     async def model(name: str) -> dict[str, Any]:
         return card
 
+    document = msgspec.json.encode(openapi_document(app, has_key=bool(api_key)))
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi() -> fastapi.Response:
+        return fastapi.Response(document, media_type="application/json")
+
     return app
+
+
+def _add_middleware(app: fastapi.FastAPI, service: Service, api_key: str | None, sends_id: bool) -> None:
+    """Each one wraps those before it. So a preflight never meets the gate, and the gate's errors get every header."""
+    app.add_middleware(Gate, service=service, api_key=api_key)
+    if service.config.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=service.config.allowed_origins,
+            allow_methods=["GET", "HEAD", "POST", "DELETE"],
+            allow_headers=["*"],  # OpenAI's SDK sends many of its own
+            expose_headers=[REQUEST_ID, speech.SAMPLE_RATE, speech.WARNINGS, "Retry-After"],
+        )
+    app.add_middleware(AccessLog, logs=service.config.access_log, sends_id=sends_id)
 
 
 def _model_card(service: Service) -> dict[str, Any]:
@@ -82,7 +109,7 @@ def _model_card(service: Service) -> dict[str, Any]:
         "created": int(time.time()),
         "owned_by": "omnirun",
         "speaks": talker is not None,
-        "takes_instructions": talker is not None and "instructions" not in service.speaker.prompter.ignored_fields,
+        "takes_instructions": service.takes_instructions,
         "clones": talker is not None and talker.conditioner is not None,
         "chats": chats,
         "listens": chats and service.model.encoder is not None,

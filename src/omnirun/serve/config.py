@@ -1,5 +1,6 @@
 """The `server.*` config keys."""
 
+import re
 from typing import Annotated
 
 import attrs
@@ -8,6 +9,8 @@ from msgspec import Meta
 from omnirun.checking import Count, Positive, checked
 
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+# An origin as a browser writes it: in lower case, without a path, and without its scheme's default port.
+_ORIGIN = re.compile(r"(?!http://.*:80$|https://.*:443$)[a-z][a-z\d+.-]*://([a-z\d_.-]+|\[[a-f\d:]+\])(:\d{1,5})?")
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
@@ -24,8 +27,16 @@ class ServerConfig:
     drain_timeout_s: Seconds = 30.0
     split_reasoning: bool = False  # send a chat's <think> text as reasoning_content
     allowed_origins: list[str] = attrs.Factory(list)  # the other sites whose pages may call the server
-    voice_aliases: dict[str, str] | None = None  # the voice to use for each name that clients send
+    voice_aliases: dict[str, str | int] | None = None  # the voice to use for each name that clients send
     access_log: bool = True
+
+    def __attrs_post_init__(self) -> None:
+        for origin in self.allowed_origins:
+            if origin != "*" and not _ORIGIN.fullmatch(origin):
+                raise ValueError(
+                    f"allowed_origins: no browser sends the origin {origin!r}. Write it like https://app.example.com "
+                    "or http://localhost:3000: in lower case, with no path, last slash, wildcard or default port."
+                )
 
 
 def url_of(host: str, port: int) -> str:

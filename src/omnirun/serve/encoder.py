@@ -10,7 +10,7 @@ import numpy as np
 
 from omnirun.request.result import Samples
 
-AudioFormat = Literal["wav", "pcm", "mp3", "opus", "flac", "aac"]
+AudioFormat = Literal["wav", "pcm", "mp3", "opus", "flac", "aac", "ulaw", "alaw"]
 MEDIA_TYPES = {
     "wav": "audio/wav",
     "pcm": "audio/pcm",
@@ -18,6 +18,8 @@ MEDIA_TYPES = {
     "aac": "audio/aac",
     "mp3": "audio/mpeg",
     "opus": "audio/ogg",
+    "ulaw": "audio/basic",
+    "alaw": "audio/PCMA",
 }
 
 _UNKNOWN_SIZE = 0xFFFFFFFF
@@ -29,6 +31,8 @@ _CODECS: dict[str, tuple[str, str, dict[str, str]]] = {
     "opus": ("ogg", "libopus", {"page_duration": "20000"}),
     "flac": ("flac", "flac", {}),
     "aac": ("adts", "aac", {}),
+    "ulaw": ("mulaw", "pcm_mulaw", {}),
+    "alaw": ("alaw", "pcm_alaw", {}),
 }
 
 
@@ -40,31 +44,26 @@ class _UnseekableBuffer(io.BytesIO):
 
 
 class Encoder:
-    """Encodes the chunks of one audio file, and changes their speed and sample rate if asked.
+    """Encodes the chunks of one audio file.
 
     With `streams`, each call returns the bytes that are ready. Without it, the last call returns the whole file, and
     the header has the true length.
     """
 
-    def __init__(self, audio_format: AudioFormat, rate: int, out_rate: int, speed: float, *, streams: bool) -> None:
+    def __init__(self, audio_format: AudioFormat, rate: int, *, streams: bool) -> None:
         self._format = audio_format
         self._rate = rate
-        self._out_rate = out_rate
         self._streams = streams
         self._file = _UnseekableBuffer() if streams else io.BytesIO()
-        needs_filters = out_rate != rate or speed != 1
-        self._filters = _filter_graph(rate, out_rate, speed) if needs_filters else None
         self._container: Any = None
-        self._samples_in = 0
-        self._samples_out = 0
+        self._num_samples = 0
         # Whether a call is cheap enough to run on the event loop.
-        self.is_quick = streams and audio_format not in _CODECS and not needs_filters
+        self.is_quick = streams and audio_format not in _CODECS
         if audio_format == "wav":
-            self._file.write(_wav_header(out_rate, _UNKNOWN_SIZE))
+            self._file.write(_wav_header(rate, _UNKNOWN_SIZE))
 
     def __call__(self, samples: Samples, *, last: bool) -> bytes:
         pcm = (samples.clip(-1, 1) * 32767).round().astype("<i2")
-        pcm = self._apply_filters(pcm, last)
         if self._format in _CODECS:
             self._compress(pcm, last)
         else:
@@ -76,38 +75,22 @@ class Encoder:
         self._file.truncate()
         if self._format == "wav" and not self._streams:
             data = content[_WAV_HEADER_BYTES:]
-            return _wav_header(self._out_rate, len(data)) + data
+            return _wav_header(self._rate, len(data)) + data
         return content
-
-    def _apply_filters(self, pcm: Any, last: bool) -> Any:
-        if self._filters is None:
-            return pcm
-        if len(pcm):
-            self._filters.push(_frame(pcm, self._rate, self._samples_in))
-            self._samples_in += len(pcm)
-        if last:
-            self._filters.push(None)
-        pieces = [pcm[:0]]
-        try:
-            while True:
-                frame: Any = self._filters.pull()
-                pieces.append(frame.to_ndarray()[0])
-        except (BlockingIOError, EOFError):  # the graph needs more input, or has ended
-            return np.concatenate(pieces)
 
     def _compress(self, pcm: Any, last: bool) -> None:
         if self._container is None:
             container, codec, options = _CODECS[self._format]
             self._container = av.open(self._file, "w", container, options={**options, "flush_packets": "1"})
-            stream = self._container.add_stream(codec, self._out_rate, layout="mono")
-            stream.bit_rate = min(_BITS_PER_SECOND, 4 * self._out_rate)
+            stream = self._container.add_stream(codec, self._rate, layout="mono")
+            stream.bit_rate = min(_BITS_PER_SECOND, 4 * self._rate)
         [stream] = self._container.streams
-        if last and not (len(pcm) or self._samples_out):
+        if last and not (len(pcm) or self._num_samples):
             # A container writes its header with its first packet, so empty audio needs one silent sample.
             pcm = np.zeros(1, pcm.dtype)
         if len(pcm):
-            self._container.mux(stream.encode(_frame(pcm, self._out_rate, self._samples_out)))
-            self._samples_out += len(pcm)
+            self._container.mux(stream.encode(_frame(pcm, self._rate, self._num_samples)))
+            self._num_samples += len(pcm)
         if last:
             self._container.mux(stream.encode(None))
             self._container.close()
@@ -119,24 +102,6 @@ def _frame(pcm: Any, rate: int, start: int) -> av.AudioFrame:
     frame.pts = start
     frame.time_base = Fraction(1, rate)
     return frame
-
-
-def _filter_graph(rate: int, out_rate: int, speed: float) -> av.filter.Graph:
-    """Builds an FFmpeg graph that changes the speed without changing the pitch, and then resamples."""
-    if speed == 1:
-        tempos = []
-    elif 0.5 <= speed <= 2:
-        tempos = [speed]
-    else:  # atempo sounds best from 0.5 to 2, so two filters share a larger change
-        tempos = [speed**0.5] * 2
-    graph = av.filter.Graph()
-    graph.link_nodes(
-        graph.add_abuffer(sample_rate=rate, format="s16", layout="mono", time_base=Fraction(1, rate)),
-        *(graph.add("atempo", str(tempo)) for tempo in tempos),
-        graph.add("aformat", f"sample_fmts=s16:sample_rates={out_rate}"),
-        graph.add("abuffersink"),
-    ).configure()
-    return graph
 
 
 def _wav_header(rate: int, size: int) -> bytes:

@@ -1,6 +1,7 @@
 """Errors in OpenAI's format, and the JSON parsing that raises them for a bad request."""
 
 import re
+from collections.abc import Iterator, Set
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,8 +14,23 @@ from omnirun.serve.pacing import then_resting
 T = TypeVar("T", bound=msgspec.Struct)
 
 _MAX_VALUES = 300_000  # in one JSON document, because msgspec holds the GIL while it decodes them
+# The schemas have these fields and values only to refuse them with a reason, or to accept their defaults.
+_NEVER_OFFERED = frozenset({"word_timestamps", "split_granularity", "best_of", "image_url", "video_url"})
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class _Error(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: None
+
+
+class ErrorResponse(msgspec.Struct):
+    """The body of every error."""
+
+    error: _Error
 
 
 class ApiError(Exception):
@@ -30,7 +46,7 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         default_type = "server_error" if self.status >= 500 else "invalid_request_error"
         error_type = _ERROR_TYPES.get(self.status, default_type)
-        return {"error": {"message": self.message, "type": error_type, "param": self.param, "code": None}}
+        return msgspec.structs.asdict(ErrorResponse(_Error(self.message, error_type, self.param, None)))
 
     def response(self) -> Response:
         headers = _ERROR_HEADERS.get(self.status)
@@ -67,15 +83,42 @@ def _estimate_value_count(content: bytes | str) -> int:
     return sum(int(np.count_nonzero(codes == mark)) for mark in b",[{")
 
 
-def parse(fields: dict[str, Any], schema: type[T]) -> T:
-    """Converts `fields` to `schema`. Raises ApiError for a field that is unknown, missing or invalid."""
+def parse(fields: dict[str, Any], schema: type[T], refused: Set[str] = frozenset()) -> T:
+    """Converts `fields` to `schema`. Raises ApiError for a field that is unknown, missing or invalid.
+
+    The error does not suggest the `refused` fields.
+    """
     for name in fields:
         if name not in schema.__struct_fields__:
-            raise ApiError(400, unknown("or unsupported field", name[:100], schema.__struct_fields__), name[:100])
+            offered = set(schema.__struct_fields__) - _NEVER_OFFERED - refused
+            raise ApiError(400, unknown("or unsupported field", name[:100], offered), name[:100])
     try:
         return msgspec.convert(fields, schema, str_keys=True)
     except msgspec.ValidationError as error:
         # msgspec names the field either as a path, `$.name`, or as "field `name`" at the end of its message.
         named = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))
         param = (named[1] or named[2]) if named else None
-        raise ApiError(400, str(error).replace("$.", ""), param) from None
+        message = str(error)
+        if invalid := re.fullmatch(r"Invalid enum value (.*) - at `\$\.(.*)`", message):
+            path = re.findall(r"[a-z_]+", invalid[2])
+            choices = [
+                x for x in map(str, _choices(msgspec.inspect.type_info(schema), path)) if x not in _NEVER_OFFERED
+            ]
+            message = f"{invalid[2]} cannot be {invalid[1][:100]}. Choose from: {', '.join(choices)}."
+        raise ApiError(400, message.replace("$.", ""), param) from None
+
+
+def _choices(info: msgspec.inspect.Type, path: list[str]) -> Iterator[object]:
+    """Yields the values that are allowed in the field at `path`, which leaves out the indexes of lists."""
+    match info:
+        case msgspec.inspect.LiteralType() if not path:
+            yield from info.values
+        case msgspec.inspect.UnionType():
+            for member in info.types:
+                yield from _choices(member, path)
+        case msgspec.inspect.ListType():
+            yield from _choices(info.item_type, path)
+        case msgspec.inspect.StructType() if path:
+            for field in info.fields:
+                if field.name == path[0]:
+                    yield from _choices(field.type, path[1:])

@@ -11,15 +11,19 @@ from omnirun.serve.errors import ApiError
 UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
 
-def event_stream(events: AsyncIterator[Any], on_error: Callable[[ApiError], object]) -> StreamingResponse:
+def event_stream(
+    events: AsyncIterator[Any], on_error: Callable[[ApiError], object], *, named: bool = False
+) -> StreamingResponse:
     """Streams `events`: a string is sent as it is, and anything else as JSON.
 
-    If `events` raises an ApiError, `on_error` turns it into the last event.
+    If `events` raises an ApiError, `on_error` turns it into the last event. With `named`, each event's `type` is
+    also sent in an `event:` line.
     """
 
-    def line(event: object) -> bytes:
+    def line(event: Any) -> bytes:
         data = event.encode() if isinstance(event, str) else msgspec.json.encode(event)
-        return b"data: %s\n\n" % data
+        name = b"event: %s\n" % event["type"].encode() if named else b""
+        return b"%sdata: %s\n\n" % (name, data)
 
     async def lines() -> AsyncIterator[bytes]:
         try:

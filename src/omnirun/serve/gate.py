@@ -64,26 +64,31 @@ class Gate:
             if isinstance(error, ApiError):
                 api_error = error
             else:
-                logger.exception("a request failed")
+                logger.exception("request %s failed", scope["state"]["request_id"])
                 api_error = ApiError(500, "the server failed. See its log.")
             # If the response has begun, the connection is cut instead, which tells the client that the rest is missing.
             if status is None:
                 await api_error.response()(scope, receive, send)
             status = api_error.status
+        scope["state"]["status"] = status  # for the access log
         route = scope["route"].path if "route" in scope else ""
         self._service.metrics.responses.labels(route, status).inc()
 
     def _authorize(self, client: HTTPConnection) -> None:
-        """Checks the API key or, on a server without one, refuses web pages from other sites."""
+        """Checks the API key and, where CORS would not protect the server, the site of the page that calls it."""
         if client.scope["path"] in _PUBLIC_PATHS and client.scope.get("method") in ("GET", "HEAD"):
             return
-        if self._api_key:
-            if not hmac.compare_digest(_client_key(client).strip().encode(), self._api_key.encode()):
-                raise ApiError(401, "the API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
-            return
+        if self._api_key and not hmac.compare_digest(_client_key(client).strip().encode(), self._api_key.encode()):
+            raise ApiError(401, "the API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
+        allowed = self._service.config.allowed_origins
         origin = client.headers.get("origin")
-        if origin and not self._is_same_origin(origin, client.headers.get("host")):
-            raise ApiError(403, "pages from other sites may use this server only if OMNIRUN_API_KEY is set.")
+        if not origin or origin in allowed or "*" in allowed:
+            return
+        # A page can send a key over HTTP only after a preflight. A socket has none, so any list is applied here.
+        if self._api_key and not (allowed and client.scope["type"] == "websocket"):
+            return
+        if not self._is_same_origin(origin, client.headers.get("host")):
+            raise ApiError(403, "a page from another site may use this server only if it is in server.allowed_origins.")
 
     def _is_same_origin(self, origin: str, host: str | None) -> bool:
         try:
@@ -92,8 +97,8 @@ class Gate:
             return False
         if page.netloc != host:
             return False
-        # Another site can point its own name at 127.0.0.1, so on loopback a matching Host header is not enough.
-        return is_loopback(page.hostname) or not is_loopback(self._service.config.host)
+        # Another site can point its own name at 127.0.0.1, so without a key, a matching Host is not enough on loopback.
+        return bool(self._api_key) or is_loopback(page.hostname) or not is_loopback(self._service.config.host)
 
     async def _admit(self, scope: Scope, cleanup: contextlib.ExitStack) -> None:
         """Counts the request against the server's capacity until `cleanup` closes, or raises ApiError."""

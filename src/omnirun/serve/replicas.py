@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 
 from omnirun.engine.startup.assemble import Assembly
 from omnirun.errors import ConfigError, gist
+from omnirun.serve import access_log
 from omnirun.serve.app import make_app
 from omnirun.serve.config import ServerConfig, url_of
 from omnirun.serve.gate import is_loopback
@@ -32,12 +33,14 @@ class _Replica:
         self._service = await asyncio.to_thread(lambda: Service(assemble(), config, model_name))
         self._api_key = api_key
         self._service.add_threads()
+        access_log.logger.addHandler(logging.StreamHandler())  # Ray passes a replica's standard error on
+        access_log.logger.setLevel(logging.INFO)
         host = ray.util.get_node_ip_address()
         if is_loopback(host):
             _listen_only_on(host)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return make_app(self._service, self._api_key)
+        return make_app(self._service, self._api_key, sends_id=False)
 
     async def check_health(self) -> None:
         """Raises if the replica cannot serve, which makes Ray replace it."""

@@ -19,6 +19,7 @@ from omnirun.models.api import Speech
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
 from omnirun.request.result import Result
+from omnirun.serve.aliases import VoiceAliases
 from omnirun.serve.budget import SMALL_CALL, ResponseBudget
 from omnirun.serve.config import ServerConfig
 from omnirun.serve.errors import ApiError
@@ -35,7 +36,8 @@ class Running:
     """The requests of one HTTP call, once their first output has come."""
 
     processed: list[ProcessedRequest]
-    chunks: AsyncIterator[Result]  # it raises ApiError for a request that fails
+    first: Result
+    chunks: AsyncIterator[Result]  # it begins with `first`, and raises ApiError for a request that fails
 
 
 class Service:
@@ -54,6 +56,7 @@ class Service:
         if isinstance(assembly.root, Pipeline):
             self.speech_engine = TalkerAlone(self.engine, assembly.root)
             self.speech_processor = self.speech_engine.input_processor
+        self.aliases = VoiceAliases(config, self.engine, self.speaker.speech)
         self.capacity = assembly.root.max_batch + config.max_queue
         self.priority = self.input_processor.settings.defaults.priority or 0  # of a request that gives none
         self.admitted = 0  # requests and sockets
@@ -69,6 +72,10 @@ class Service:
     def speech(self) -> Speech:
         assert self.speaker.speech, "only a server that speaks has speech routes"
         return self.speaker.speech
+
+    @property
+    def takes_instructions(self) -> bool:
+        return self.speaker.speech is not None and "instructions" not in self.speaker.prompter.ignored_fields
 
     def add_threads(self) -> None:
         """Give the event loop a thread for every request, so that a slow recording or grammar holds up no other."""
@@ -105,7 +112,8 @@ class Service:
 
         processed = await asyncio.to_thread(lambda: [add(*numbered) for numbered in enumerate(requests)])
         cleanup.callback(call.abandon)
-        return Running(processed, self._chunks(call, await self._next(call), len(requests)))
+        first = await self._next(call)
+        return Running(processed, first, self._chunks(call, first, len(requests)))
 
     def _admit_batch(self, requests: Sequence[Request], cleanup: contextlib.ExitStack) -> list[Request]:
         """A batch takes a place in the queue for each small call that it amounts to, and yields to other clients."""

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from omnirun.request.request import Request, TextLayout, given_fields
+from omnirun.request.lexicon import Respeller
+from omnirun.request.request import Lexicon, Markup, PauseSeconds, Request, SampleRate, Speed, TextLayout, given_fields
 from omnirun.request.result import Result
 from omnirun.serve.encoder import AudioFormat, Encoder
 from omnirun.serve.errors import ApiError
@@ -17,7 +18,8 @@ from omnirun.serve.service import Service
 _STOCK_VOICES = frozenset(
     ["alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"]
 ) | {"default", ""}
-_API_NAMES = {"clone": "x_vector_only_mode"}  # Request fields that clients send under another name
+_API_NAMES = {"clone": "x_vector_only_mode", "text_layout": "non_streaming_mode"}  # what clients call these fields
+_TELEPHONE_RATE = 8000
 
 
 class _VoiceId(msgspec.Struct, forbid_unknown_fields=True):
@@ -58,12 +60,16 @@ class SpeechFields(_Sampling, kw_only=True):
     extra_params: _Sampling | None = None
 
     response_format: AudioFormat | None = None
-    speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
-    sample_rate: Literal[8000, 16000, 22050, 24000, 44100, 48000] | None = None
+    speed: Speed | None = None
+    sample_rate: SampleRate | None = None
+    trim_silence: bool | None = None
+    markup: Markup | None = None
+    lexicon: Lexicon | None = None
+    paragraph_pause_s: PauseSeconds | None = None
 
+    initial_codec_chunk_frames: Annotated[int, Meta(ge=0)] = 1  # any other value gets a warning
     # Accepted for compatibility, but only with their default values, which describe what the server does anyway.
     word_timestamps: bool = False
-    initial_codec_chunk_frames: Literal[1] = 1
     split_granularity: Literal["none"] = "none"
 
 
@@ -71,23 +77,27 @@ class ChunkEncoder:
     """Encodes the audio of one request's chunks in the client's format. Slow encoding runs in a worker thread."""
 
     def __init__(self, service: Service, fields: SpeechFields, audio_format: AudioFormat, *, streams: bool) -> None:
-        rate = service.speech.codec.sample_rate
         self.format = audio_format
-        self.sample_rate = fields.sample_rate or rate
-        if audio_format == "opus" and 48_000 % self.sample_rate:
-            raise ApiError(400, "opus has no such sample rate. Use 8000, 16000, 24000 or 48000.", "sample_rate")
-        self._encoder = Encoder(audio_format, rate, self.sample_rate, fields.speed, streams=streams)
+        self.sample_rate: int = _sample_rate(fields, service, audio_format)
+        self._encoder = Encoder(audio_format, self.sample_rate, streams=streams)
+        self._num_samples = 0
+
+    @property
+    def seconds(self) -> float:
+        """The length of the audio that it has been given."""
+        return self._num_samples / self.sample_rate
 
     async def __call__(self, chunk: Result) -> bytes:
         if chunk.audio is None:
             return b""
+        self._num_samples += len(chunk.audio)
         last = bool(chunk.finish_reason)
         if self._encoder.is_quick:
             return self._encoder(chunk.audio, last=last)
         return await asyncio.to_thread(self._encoder, chunk.audio, last=last)
 
 
-def to_request(fields: SpeechFields, service: Service, text: str | None) -> Request:
+def to_request(fields: SpeechFields, service: Service, text: str | None, audio_format: AudioFormat) -> Request:
     """Checks the fields and converts them to a Request. Raises ApiError.
 
     Do not call this on the event loop: it reads the voice folder and decodes base64.
@@ -114,18 +124,25 @@ def to_request(fields: SpeechFields, service: Service, text: str | None) -> Requ
     text_layout: TextLayout | None = None
     if fields.non_streaming_mode is not None:
         text_layout = "whole" if fields.non_streaming_mode else "incremental"
+    sample_rate = _sample_rate(fields, service, audio_format)
     request = Request(
-        text=text,
+        text=text and _text(text, fields, service),
         voice=_voice(fields, service),
         language=fields.language or None,
-        instructions=fields.instructions or None,
+        instructions=fields.instructions if fields.instructions and service.takes_instructions else None,
         ref_audio=inline_audio(ref_audio, "ref_audio") if ref_audio else None,
         ref_text=ref_text or None,
         clone="embedding" if fields.x_vector_only_mode else None,
         speaker_embedding=fields.speaker_embedding,
-        seed=fields.seed,
+        seed=_seed(fields.seed),
         max_tokens=fields.max_new_tokens,
         text_layout=text_layout,
+        markup=fields.markup,
+        lexicon=fields.lexicon,
+        paragraph_pause_s=fields.paragraph_pause_s,
+        trim_silence=fields.trim_silence,
+        speed=fields.speed,
+        sample_rate=None if sample_rate == _default_rate(service) else sample_rate,
         **_sampling_fields(fields),
     )
     if unsupported := given_fields(request).keys() & service.speaker.prompter.ignored_fields:
@@ -135,11 +152,62 @@ def to_request(fields: SpeechFields, service: Service, text: str | None) -> Requ
     return request
 
 
+def field_warnings(fields: SpeechFields, service: Service) -> list[str]:
+    """Says which fields `to_request` leaves out. Ordinary clients send these unasked, so they are not refused."""
+    warnings = []
+    if fields.instructions and not service.takes_instructions:
+        warnings.append("this model cannot follow instructions, so they were ignored.")
+    if fields.initial_codec_chunk_frames != 1:
+        warnings.append("initial_codec_chunk_frames was ignored. The first audio is always sent as soon as it is made.")
+    return warnings
+
+
+def refused_fields(service: Service) -> set[str]:
+    """The fields that this server's checkpoint cannot honour, as clients name them."""
+    names = {_API_NAMES.get(name, name) for name in service.speaker.prompter.ignored_fields}
+    return names | {"references"} if "ref_audio" in names else names
+
+
 def check_length(name: str, characters: int, service: Service) -> None:
     """Raises ApiError if the text that `name` refers to is longer than `server.max_text`."""
     limit = service.config.max_text
     if characters > limit:
         raise ApiError(400, f"{name} has {characters:,} characters, and the limit is {limit:,}. Shorten it.", name)
+
+
+def _text(text: str, fields: SpeechFields, service: Service) -> str:
+    """Returns the text to speak. Raises ApiError if a lexicon would take it far past `server.max_text`."""
+    limit = 2 * service.config.max_text
+    if fields.lexicon and len(Respeller(fields.lexicon).feed(text, last=True)) > limit:
+        raise ApiError(400, f"lexicon makes the input longer than {limit:,} characters. Shorten either.", "lexicon")
+    markup = fields.markup or service.speech_processor.settings.defaults.markup
+    return service.aliases.resolve_tags(text) if markup == "tags" else text
+
+
+def _default_rate(service: Service) -> int:
+    return service.speech_processor.settings.defaults.sample_rate or service.speech.codec.sample_rate
+
+
+def _sample_rate(fields: SpeechFields, service: Service, audio_format: AudioFormat) -> Any:
+    """The rate of the response's audio. The server's default gives way to a format that cannot hold it."""
+    asked = fields.sample_rate
+    if audio_format in ("ulaw", "alaw"):
+        if asked not in (None, _TELEPHONE_RATE):
+            raise ApiError(400, f"{audio_format} is always at {_TELEPHONE_RATE} Hz. Remove sample_rate.", "sample_rate")
+        return _TELEPHONE_RATE
+    rate = asked or _default_rate(service)
+    if audio_format == "opus" and 48_000 % rate:
+        if asked:
+            raise ApiError(400, "opus has no such sample rate. Use 8000, 12000, 16000, 24000 or 48000.", "sample_rate")
+        return 48_000
+    return rate
+
+
+def _seed(seed: int | None) -> int | None:
+    """A request's seed cannot be negative. Clients send -1 for none, and any other stands for a positive one."""
+    if seed is None or seed == -1:
+        return None
+    return seed % 2**63 if seed < 0 else seed
 
 
 def _sampling_fields(fields: SpeechFields) -> dict[str, Any]:
@@ -157,15 +225,17 @@ def _sampling_fields(fields: SpeechFields) -> dict[str, Any]:
 def _voice(fields: SpeechFields, service: Service) -> str | None:
     """Returns the name of the voice to use, or None to leave the field unset.
 
-    One of OpenAI's stock names counts as unset, unless the server has a voice of that name and the request clones none.
+    One of OpenAI's stock names counts as unset if the request clones a voice, or if it is neither an alias nor a voice.
     """
     voice = fields.voice.id if isinstance(fields.voice, _VoiceId) else fields.voice
     requested = fields.speaker or ("" if voice is None else str(voice))  # a speaker may be given as a number
     name = requested.lower()
-    if name not in _STOCK_VOICES:
-        return requested
-    cloning = fields.ref_audio or fields.references or fields.speaker_embedding
-    if name and not cloning and name in map(str.lower, service.engine.voices()):
+    is_stock = name in _STOCK_VOICES
+    if is_stock and (fields.ref_audio or fields.references or fields.speaker_embedding):
+        return None
+    if aliased := service.aliases.resolve(name):
+        return aliased
+    if not is_stock or (name and name in map(str.lower, service.engine.voices())):
         return requested
     return None
 

@@ -13,10 +13,19 @@ from omnirun.engine.frontend.live import LiveRequest
 from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.errors import RequestError
 from omnirun.request.request import Request
+from omnirun.request.result import TimedSegment
+from omnirun.serve.encoder import AudioFormat
 from omnirun.serve.errors import ApiError, json_object, parse
 from omnirun.serve.pacing import MessageRate, then_resting
 from omnirun.serve.service import Service
-from omnirun.serve.speech_fields import ChunkEncoder, SpeechFields, check_length, to_request
+from omnirun.serve.speech_fields import (
+    ChunkEncoder,
+    SpeechFields,
+    check_length,
+    field_warnings,
+    refused_fields,
+    to_request,
+)
 
 router = fastapi.APIRouter()
 
@@ -28,9 +37,24 @@ _POLICY_VIOLATION = 1008  # a WebSocket close code
 class _Config(SpeechFields, kw_only=True):
     stream_audio: bool | None = None
 
+    @property
+    def audio_format(self) -> AudioFormat:
+        return self.response_format or ("pcm" if self.stream_audio else "wav")
+
 
 class _Text(msgspec.Struct):
     text: str
+
+
+@attrs.define
+class _Sent:
+    """How much of an utterance has been sent, as `audio.done` reports it."""
+
+    total_bytes: int = 0
+    audio_s: float = 0.0
+    characters_read: int = 0
+    segments: list[TimedSegment] = attrs.Factory(list)
+    warnings: list[str] = attrs.Factory(list)
 
 
 @attrs.define
@@ -42,6 +66,7 @@ class _Utterance:
     request: Request
     text: str = ""
     ended: bool = False
+    sent: _Sent = attrs.Factory(_Sent)
     changed: asyncio.Event = attrs.Factory(asyncio.Event)
 
     async def wait_for_change(self) -> None:
@@ -144,9 +169,9 @@ class _Session:
                 utterance.ended = True
                 utterance.changed.set()
             case "input.cancel":
-                index = self._utterances[0].index if self._utterances else None
+                spoken = self._utterances[0] if self._utterances else None
                 await self.drop_utterances()
-                await self._send("audio.done", utterance_index=index, sentence_index=0, finish_reason="abort")
+                await self._send_done(spoken, "abort")
             case "ping":
                 await self._send("pong")
             case "session.close":
@@ -175,10 +200,9 @@ class _Session:
         speaker.result()
 
     def _read_config(self, fields: dict[str, Any]) -> tuple[_Config, Request]:
-        config = parse(fields, _Config)
-        request = to_request(config, self._service, None)
-        # The encoder and the input are built only to check the settings, so that a bad config is refused at once.
-        self._new_encoder(config)
+        config = parse(fields, _Config, refused_fields(self._service))
+        request = to_request(config, self._service, None, config.audio_format)
+        # The input is built only to check the settings, so that a bad config is refused at once.
         try:
             StreamingInput(self._service.speech_processor, request, "")
         except RequestError as error:
@@ -186,11 +210,10 @@ class _Session:
         return config, request
 
     def _new_encoder(self, config: _Config) -> ChunkEncoder:
-        audio_format = config.response_format or ("pcm" if config.stream_audio else "wav")
         streams = config.stream_audio
         if streams is None:
-            streams = audio_format != "flac"  # many readers cannot open a FLAC file that lacks its length
-        return ChunkEncoder(self._service, config, audio_format, streams=streams)
+            streams = config.audio_format != "flac"  # many readers cannot open a FLAC file that lacks its length
+        return ChunkEncoder(self._service, config, config.audio_format, streams=streams)
 
     def _has_open_utterance(self) -> bool:
         return bool(self._utterances) and not self._utterances[-1].ended
@@ -227,22 +250,34 @@ class _Session:
         encoder = self._new_encoder(utterance.config)
         indices = {"utterance_index": utterance.index, "sentence_index": 0}
         encoding = {"format": encoder.format, "sample_rate": encoder.sample_rate}
-        await self._send("audio.start", **indices, sentence_text=utterance.text, **encoding)
-        total_bytes = 0
+        sent = utterance.sent
+        sent.warnings += field_warnings(utterance.config, self._service)
+        await self._send("audio.start", **indices, sentence_text=utterance.text, **encoding, warnings=sent.warnings)
         with await asyncio.to_thread(self._service.speech_engine.open, utterance.request) as live:
             feeder = asyncio.create_task(_feed(live, utterance))
             try:
                 async for chunk in live:
                     self._service.metrics.observe(chunk)
+                    sent.warnings += chunk.warnings
+                    sent.segments += chunk.segments or ()
                     if piece := await encoder(chunk):
                         await self._socket.send_bytes(piece)
-                        total_bytes += len(piece)
+                        sent.total_bytes += len(piece)
+                        sent.audio_s = encoder.seconds
+                        sent.characters_read = live.characters_read
                         self._socket.state.active_at = time.monotonic()
             finally:
                 feeder.cancel()
         if chunk.error:
             await self._send("error", message=chunk.error)
-        await self._send("audio.done", **indices, total_bytes=total_bytes, finish_reason=chunk.finish_reason)
+        elif sent.total_bytes:
+            sent.characters_read = live.characters_read  # the last chunk may have held no audio
+        await self._send_done(utterance, chunk.finish_reason)
+
+    async def _send_done(self, utterance: _Utterance | None, reason: str | None) -> None:
+        indices = {"utterance_index": utterance.index if utterance else None, "sentence_index": 0}
+        sent = attrs.asdict(utterance.sent if utterance else _Sent())
+        await self._send("audio.done", **indices, **sent, finish_reason=reason, error=reason == "error")
 
     async def _send(self, kind: str, /, **fields: object) -> None:
         await self._socket.send_text(msgspec.json.encode({"type": kind, **fields}).decode())

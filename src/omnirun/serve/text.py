@@ -86,6 +86,8 @@ class _Reply:
             "created": int(time.time()),
             "model": service.model_name,
         }
+        warnings = fields.warnings(service) if isinstance(fields, ChatFields) else []
+        self._unsent_warnings = dict.fromkeys(range(len(given)), warnings)  # by the choice's index
         self._completion_tokens = 0
         self._begun: set[int] = set()  # the indexes of the choices whose prompts have been sent
 
@@ -130,6 +132,8 @@ class _Reply:
         if encoder is None:
             return {}
         audio: Json = {"id": f"audio-{self._head['id']}-{chunk.index}", "data": await encoder(chunk)}
+        if chunk.segments:
+            audio["segments"] = chunk.segments
         if chunk.finish_reason:
             audio["expires_at"] = self._head["created"]
         return audio
@@ -144,6 +148,8 @@ class _Reply:
         self._completion_tokens += len(chunk.token_ids)
         choice: Json = {"index": chunk.index, "finish_reason": chunk.finish_reason}
         choice |= self._choices[chunk.index].fields(chunk, audio)
+        if warnings := [*self._unsent_warnings.pop(chunk.index, ()), *chunk.warnings]:
+            choice["warnings"] = warnings
         if chunk.text is None:
             choice["token_ids"] = chunk.token_ids
         if chunk.prompt_logprobs and self._fields.prompt_logprobs is not None:

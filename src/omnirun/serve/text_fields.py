@@ -11,7 +11,7 @@ from omnirun.serve.budget import SMALL_CALL
 from omnirun.serve.encoder import AudioFormat
 from omnirun.serve.errors import ApiError
 from omnirun.serve.service import Service
-from omnirun.serve.speech_fields import ChunkEncoder, SpeechFields, inline_audio, to_request
+from omnirun.serve.speech_fields import ChunkEncoder, SpeechFields, field_warnings, inline_audio, to_request
 
 _MAX_BATCH = 2048  # prompts, times n
 _MAX_GRAMMAR_BYTES = 65_536
@@ -194,6 +194,11 @@ class _Message(msgspec.Struct):
 class _Audio(SpeechFields, kw_only=True):
     format: AudioFormat | Literal["pcm16"] = "wav"
 
+    @property
+    def audio_format(self) -> AudioFormat:
+        name = self.response_format or self.format
+        return "pcm" if name == "pcm16" else name
+
 
 class ChatFields(TextFields, kw_only=True):
     """The body of POST /v1/chat/completions."""
@@ -235,7 +240,8 @@ class ChatFields(TextFields, kw_only=True):
         logprobs = self.top_logprobs if self.logprobs else None
         talker = None
         if self.speaks(service):
-            talker = given_fields(to_request(self.audio or _Audio(), service, None))
+            audio = self.audio or _Audio()
+            talker = given_fields(to_request(audio, service, None, audio.audio_format))
         return self._requests([prompt], service, talker, max_tokens=limit, logprobs=logprobs)
 
     def speaks(self, service: Service) -> bool:
@@ -246,8 +252,10 @@ class ChatFields(TextFields, kw_only=True):
         if not self.speaks(service):
             return None
         audio = self.audio or _Audio()
-        name = audio.response_format or audio.format
-        return ChunkEncoder(service, audio, "pcm" if name == "pcm16" else name, streams=self.stream)
+        return ChunkEncoder(service, audio, audio.audio_format, streams=self.stream)
+
+    def warnings(self, service: Service) -> list[str]:
+        return field_warnings(self.audio, service) if self.audio and self.speaks(service) else []
 
 
 class CompletionFields(TextFields, kw_only=True):

@@ -1,18 +1,22 @@
 """/v1/audio/voices."""
 
 import asyncio
+import contextlib
 import time
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import fastapi
 import msgspec
+import safetensors
 import torch
+from msgspec import Meta
 from starlette.datastructures import UploadFile
 
 from omnirun.engine.inputs.conditioning import refuse_own_voice
 from omnirun.errors import RequestError
 from omnirun.models.api import VoiceConditioner
-from omnirun.request.reference import read_reference
+from omnirun.request.reference import Reference, read_reference
 from omnirun.request.voices import Voice
 from omnirun.serve.errors import ApiError, parse
 from omnirun.serve.service import Service
@@ -23,9 +27,12 @@ router = fastapi.APIRouter(prefix="/v1/audio/voices")
 _MAX_VOICES = 1000
 
 
-class _Form(msgspec.Struct, kw_only=True):
+class VoiceForm(msgspec.Struct, kw_only=True):
+    """The form of POST /v1/audio/voices."""
+
     name: str
-    audio_sample: Any = None
+    type: Literal["audio_sample"] = "audio_sample"  # OpenAI's SDK may send it
+    audio_sample: Annotated[Any, Meta(extra_json_schema={"type": "string", "format": "binary"})] = None
     speaker_embedding: str | None = None
     ref_text: str | None = None
     consent: str | None = None
@@ -36,7 +43,14 @@ class _Form(msgspec.Struct, kw_only=True):
 def list_voices(http: fastapi.Request) -> dict[str, Any]:
     service: Service = http.app.state.service
     names = service.engine.voices()
-    return {"voices": names, "uploaded_voices": [{"name": name} for name in names if name not in service.speech.voices]}
+    saved = [name for name in names if name not in service.speech.voices]
+    files = {path.stem.lower(): path for path in service.input_processor.settings.voices.path.glob("*.safetensors")}
+    return {
+        "voices": names,
+        "uploaded_voices": [{"name": name} for name in saved],
+        "saved_voices": [{"name": name, **_notes(files.get(name))} for name in saved],
+        "aliases": service.aliases.voices,
+    }
 
 
 @router.post("")
@@ -46,7 +60,7 @@ async def create_voice(http: fastapi.Request) -> dict[str, Any]:
     await http.body()
     # The parser is a coroutine that loops in Python without a pause, so it gets a thread and an event loop of its own.
     fields = await asyncio.to_thread(lambda: asyncio.run(_read_form(http)))
-    name = await asyncio.to_thread(_save, parse(fields, _Form), service)
+    name = await asyncio.to_thread(_save, parse(fields, VoiceForm), service)
     voice = {"id": name, "name": name, "object": "audio.voice", "created_at": int(time.time())}
     return {"success": True, "voice": voice, **voice}  # vLLM-Omni's shape, and OpenAI's
 
@@ -62,6 +76,22 @@ def delete_voice(http: fastapi.Request, name: str) -> dict[str, Any]:
     return {"success": True}
 
 
+def _notes(path: Path | None) -> dict[str, str | None]:
+    """What a voice's file says of it. A damaged one says nothing, and is reported when it is used."""
+    metadata: dict[str, str] = {}
+    if path:
+        with contextlib.suppress(safetensors.SafetensorError, OSError), safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+    return {name: metadata.get(name) for name in ("speaker_description", "ref_text")}
+
+
+def _read_sample(content: bytes) -> Reference:
+    try:
+        return read_reference(content)
+    except RequestError as error:
+        raise ApiError(400, str(error).replace("ref_audio", "audio_sample"), "audio_sample") from None
+
+
 async def _read_form(http: fastapi.Request) -> dict[str, Any]:
     async with http.form(max_files=1, max_fields=10) as form:
         return {name: await x.read() if isinstance(x, UploadFile) else x for name, x in form.items() if x != ""}
@@ -73,7 +103,7 @@ def _require_cloning(service: Service) -> VoiceConditioner:
     return service.speech.conditioner
 
 
-def _save(form: _Form, service: Service) -> str:
+def _save(form: VoiceForm, service: Service) -> str:
     folder = service.input_processor.settings.voices
     notes = {"consent": form.consent, "speaker_description": form.speaker_description}
     for name, text in (*notes.items(), ("ref_text", form.ref_text)):
@@ -83,7 +113,7 @@ def _save(form: _Form, service: Service) -> str:
     try:
         refuse_own_voice(form.name, service.speech)
         if isinstance(form.audio_sample, bytes) and form.speaker_embedding is None:
-            voice = Voice(read_reference(form.audio_sample), form.ref_text)
+            voice = Voice(_read_sample(form.audio_sample), form.ref_text)
         elif form.speaker_embedding is not None and form.audio_sample is None:
             embedding = torch.tensor(msgspec.json.decode(form.speaker_embedding, type=list[float]))
             voice = Voice(embedding, None)

@@ -37,6 +37,11 @@ def run_serve(job: Job) -> int:
         api_key = api_key.strip()
         if not api_key:
             raise ConfigError("OMNIRUN_API_KEY is empty. Give it a value, or unset it.")
+    if "*" in job.server.allowed_origins and not api_key:
+        raise ConfigError(
+            "with '*' in server.allowed_origins, any page that you visit could use this server and delete its voices. "
+            "Set OMNIRUN_API_KEY, or name the origins."
+        )
     with _bind(job.server) as listener:
         if not api_key and not is_loopback(listener.getsockname()[0]):
             logger.warning("anyone who can reach %s can use this server. Set OMNIRUN_API_KEY.", job.server.host)

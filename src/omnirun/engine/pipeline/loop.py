@@ -53,7 +53,7 @@ class Pipeline:
         """All keys include the talker's, as `~key`, since each stage counts its keys from 0."""
         keys = [key for key, relay in self._relays.items() if request_id in (None, relay.id)]
         if request_id is None:
-            keys += [~key for key in self._talker.keys()]
+            keys += [~key for key in self._talker.requests]
         return keys
 
     def step(self, commands: Iterable[Command] = ()) -> None:
