@@ -32,7 +32,7 @@ class VoiceForm(msgspec.Struct, kw_only=True):
 
     name: str
     type: Literal["audio_sample"] = "audio_sample"  # OpenAI's SDK may send it
-    audio_sample: Annotated[Any, Meta(extra_json_schema={"type": "string", "format": "binary"})] = None
+    audio_sample: Annotated[Any, Meta(extra_json_schema={"type": ["string", "null"], "format": "binary"})] = None
     speaker_embedding: str | None = None
     ref_text: str | None = None
     consent: str | None = None
