@@ -5,14 +5,19 @@ from pathlib import Path
 from typing import Any
 
 import fastapi
+import msgspec
 import prometheus_client
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from omnirun.serve import embeddings, speech, speech_socket, text, voices
+from omnirun.serve.access_log import REQUEST_ID, AccessLog
 from omnirun.serve.errors import ApiError
 from omnirun.serve.gate import Gate
+from omnirun.serve.openapi import openapi_document
 from omnirun.serve.service import Service
+from omnirun.version import __version__
 
 _PAGE = Path(__file__).with_name("playground.html")
 _PAGE_POLICY = (
@@ -20,29 +25,23 @@ _PAGE_POLICY = (
 )
 
 
-def make_app(service: Service, api_key: str | None) -> ASGIApp:
-    app = fastapi.FastAPI(openapi_url=None)
+def make_app(service: Service, api_key: str | None, *, sends_id: bool = True) -> ASGIApp:
+    """`sends_id` is False behind a proxy that adds the request's id to each response itself."""
+    app = fastapi.FastAPI(title="omnirun", version=__version__, openapi_url=None)
     app.state.service = service
-    app.add_middleware(Gate, service=service, api_key=api_key)
+    _add_middleware(app, service, api_key, sends_id)
     if service.model.speech:
-        app.include_router(speech.router)
-        app.include_router(speech_socket.router)
         model_hint = "a speech model, at /v1/audio/speech"
     else:
         app.include_router(text.router)
         app.include_router(embeddings.router)
         model_hint = "a text model, at /v1/chat/completions"
     if service.speaker.speech:
+        app.include_router(speech.router)
+        app.include_router(speech_socket.router)
         app.include_router(voices.router)
     page = _PAGE.read_bytes()
-    card = {
-        "id": service.model_name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "omnirun",
-        "speaks": service.model.speech is not None,
-        "takes_instructions": "instructions" not in service.model.prompter.ignored_fields,
-    }
+    card = _model_card(service)
 
     @app.exception_handler(HTTPException)
     async def as_openai_error(http: fastapi.Request, error: HTTPException) -> fastapi.Response:
@@ -57,13 +56,14 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
     async def playground() -> fastapi.Response:
         return fastapi.responses.HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.get("/health")
+    @app.head("/health", include_in_schema=False)
     async def health() -> dict[str, str]:
         if trouble := await service.trouble():
             raise ApiError(503, trouble)
         return {"status": "ok"}
 
-    @app.get("/metrics")
+    @app.get("/metrics", response_class=fastapi.responses.PlainTextResponse)
     async def metrics() -> fastapi.Response:
         content = prometheus_client.generate_latest(service.metrics.registry)
         return fastapi.Response(content, media_type=prometheus_client.CONTENT_TYPE_LATEST)
@@ -76,4 +76,43 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
     async def model(name: str) -> dict[str, Any]:
         return card
 
+    document = msgspec.json.encode(openapi_document(app, has_key=bool(api_key)))
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi() -> fastapi.Response:
+        return fastapi.Response(document, media_type="application/json")
+
     return app
+
+
+def _add_middleware(app: fastapi.FastAPI, service: Service, api_key: str | None, sends_id: bool) -> None:
+    """Each one wraps those before it. So a preflight never meets the gate, and the gate's errors get every header."""
+    app.add_middleware(Gate, service=service, api_key=api_key)
+    if service.config.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=service.config.allowed_origins,
+            allow_methods=["GET", "HEAD", "POST", "DELETE"],
+            allow_headers=["*"],  # OpenAI's SDK sends many of its own
+            expose_headers=[REQUEST_ID, speech.SAMPLE_RATE, speech.WARNINGS, "Retry-After"],
+        )
+    app.add_middleware(AccessLog, logs=service.config.access_log, sends_id=sends_id)
+
+
+def _model_card(service: Service) -> dict[str, Any]:
+    """OpenAI's description of a model, and what a client needs to know of this one."""
+    talker = service.speaker.speech
+    chats = service.model.speech is None
+    return {
+        "id": service.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "omnirun",
+        "speaks": talker is not None,
+        "takes_instructions": service.takes_instructions,
+        "clones": talker is not None and talker.conditioner is not None,
+        "chats": chats,
+        "listens": chats and service.model.encoder is not None,
+        "max_text": service.config.max_text,
+        "max_len": service.input_processor.max_len,
+    }

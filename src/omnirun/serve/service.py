@@ -11,12 +11,15 @@ import attrs
 from omnirun.engine.frontend.call import Call
 from omnirun.engine.frontend.engine import new_call
 from omnirun.engine.inputs.resolved import ProcessedRequest
+from omnirun.engine.pipeline.loop import Pipeline
+from omnirun.engine.pipeline.talker_alone import TalkerAlone
 from omnirun.engine.startup.assemble import Assembly
 from omnirun.errors import RequestError
 from omnirun.models.api import Speech
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
 from omnirun.request.result import Result
+from omnirun.serve.aliases import VoiceAliases
 from omnirun.serve.budget import SMALL_CALL, ResponseBudget
 from omnirun.serve.config import ServerConfig
 from omnirun.serve.errors import ApiError
@@ -33,7 +36,8 @@ class Running:
     """The requests of one HTTP call, once their first output has come."""
 
     processed: list[ProcessedRequest]
-    chunks: AsyncIterator[Result]  # it raises ApiError for a request that fails
+    first: Result
+    chunks: AsyncIterator[Result]  # it begins with `first`, and raises ApiError for a request that fails
 
 
 class Service:
@@ -46,6 +50,13 @@ class Service:
         self.model = self.input_processor.model
         self.model_name = model_name
         self.speaker = self.input_processor.speaker.model  # the model that speaks; another one only in a pipeline
+        # The speech routes use these two.
+        self.speech_engine = self.engine
+        self.speech_processor = self.input_processor
+        if isinstance(assembly.root, Pipeline):
+            self.speech_engine = TalkerAlone(self.engine, assembly.root)
+            self.speech_processor = self.speech_engine.input_processor
+        self.aliases = VoiceAliases(config, self.engine, self.speaker.speech)
         self.capacity = assembly.root.max_batch + config.max_queue
         self.priority = self.input_processor.settings.defaults.priority or 0  # of a request that gives none
         self.admitted = 0  # requests and sockets
@@ -62,6 +73,10 @@ class Service:
         assert self.speaker.speech, "only a server that speaks has speech routes"
         return self.speaker.speech
 
+    @property
+    def takes_instructions(self) -> bool:
+        return self.speaker.speech is not None and "instructions" not in self.speaker.prompter.ignored_fields
+
     def add_threads(self) -> None:
         """Give the event loop a thread for every request, so that a slow recording or grammar holds up no other."""
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * self.capacity))
@@ -76,10 +91,12 @@ class Service:
             return f"the engine has failed with {self._loop.failure}. See the server's log, and restart it."
         return "the server is shutting down." if self.draining else None
 
-    async def start(self, requests: Sequence[Request], cleanup: contextlib.ExitStack, *, streams: bool) -> Running:
+    async def start(
+        self, requests: Sequence[Request], cleanup: contextlib.ExitStack, *, streams: bool, is_speech: bool = False
+    ) -> Running:
         """Returns at the first output, so that an early failure can still decide the response's status."""
-        call = new_call(self.engine, "chunks" if streams else "whole")
-        budget = ResponseBudget(self.model, self.config.max_export_mb, len(requests))
+        call = new_call(self.speech_engine if is_speech else self.engine, "chunks" if streams else "whole")
+        budget = ResponseBudget(self.speaker if is_speech else self.model, self.config.max_export_mb, len(requests))
         if len(requests) > SMALL_CALL:
             requests = self._admit_batch(requests, cleanup)
 
@@ -95,7 +112,8 @@ class Service:
 
         processed = await asyncio.to_thread(lambda: [add(*numbered) for numbered in enumerate(requests)])
         cleanup.callback(call.abandon)
-        return Running(processed, self._chunks(call, await self._next(call), len(requests)))
+        first = await self._next(call)
+        return Running(processed, first, self._chunks(call, first, len(requests)))
 
     def _admit_batch(self, requests: Sequence[Request], cleanup: contextlib.ExitStack) -> list[Request]:
         """A batch takes a place in the queue for each small call that it amounts to, and yields to other clients."""
