@@ -1,0 +1,112 @@
+// A take is the audio of one request, with its controls and its timings. It plays as it arrives.
+
+import {fromTemplate, setText} from "./dom.js";
+import {Player} from "./player.js";
+import {fromBase64, toWav} from "./wav.js";
+import {Waveform} from "./waveform.js";
+
+const REFRESH_MS = 50;
+
+let takesMade = 0;
+
+export class Take {
+  element = fromTemplate("take-template");
+  player = new Player();
+  #waveform = new Waveform(this.#part("canvas"));
+  #segments = [];
+  #fileName = `take-${++takesMade}.wav`;
+  #requestedAt = performance.now();
+  #timer;
+  #onChange;
+  #resizes = new ResizeObserver(() => this.#refresh());
+  #listeners = new AbortController();
+
+  /** `onChange` is called whenever the take may have started or stopped playing. */
+  constructor(onChange) {
+    this.#onChange = onChange;
+    this.#part(".play").addEventListener("click", () => this.#toggle());
+    this.#part(".save").addEventListener("click", () => this.#save());
+    this.#part(".seek").addEventListener("input", event => {
+      this.player.seek(event.target.valueAsNumber / 100 * this.player.length);
+      this.#refresh();
+    });
+    const theme = matchMedia("(prefers-color-scheme: dark)");
+    theme.addEventListener("change", () => this.#refresh(), {signal: this.#listeners.signal});
+    this.#resizes.observe(this.element);
+    this.player.play();
+  }
+
+  /** Adds audio, in base64, and the segments that it ends. Either may be missing. */
+  append(encoded = "", segments = []) {
+    this.#segments.push(...segments);
+    const piece = fromBase64(encoded);
+    if (!piece.length) return;
+    const elapsedMs = performance.now() - this.#requestedAt;
+    if (!this.player.length) this.#part(".first").textContent = `First audio ${elapsedMs.toFixed(0)} ms`;
+    this.player.append(piece);
+    this.#waveform.append(piece);
+    this.#part(".rtf").textContent = `Real-time factor ${(elapsedMs / 1000 / this.player.length).toFixed(2)}`;
+    this.#refresh();
+  }
+
+  /** Marks the audio as complete, and returns the warnings about its playback. */
+  finish() {
+    this.player.complete = true;
+    this.#part(".save").disabled = false;
+    this.#refresh();
+    const {underruns} = this.player;
+    if (!underruns) return [];
+    const times = underruns === 1 ? "once" : `${underruns} times`;
+    return [`Playback waited for the server ${times}. A replay and the saved file do not have those gaps.`];
+  }
+
+  remove() {
+    this.player.pause();
+    this.#resizes.disconnect();
+    this.#listeners.abort();
+    this.element.remove();
+  }
+
+  #part(selector) {
+    return this.element.querySelector(selector);
+  }
+
+  #toggle() {
+    if (this.player.playing) this.player.pause();
+    else this.player.play();
+    this.#refresh();
+  }
+
+  #save() {
+    const link = document.createElement("a");
+    link.href = URL.createObjectURL(toWav(this.player.pieces));
+    link.download = this.#fileName;
+    link.click();
+    URL.revokeObjectURL(link.href);
+  }
+
+  /** Shows the player's state, and goes on doing so for as long as it plays. */
+  #refresh() {
+    const {player} = this;
+    if (player.complete && player.position >= player.length) player.pause();
+    const {position, length, playing} = player;
+    const played = length ? position / length : 0;
+    this.#waveform.draw(played);
+    this.#part(".seek").value = played * 100;
+    this.#part(".seek").ariaValueText = `${position.toFixed(1)} of ${length.toFixed(1)} seconds`;
+    this.#part(".play").ariaLabel = playing ? "Pause" : "Play";
+    setText(this.#part(".length"), length ? `${length.toFixed(2)} s` : "");
+    setText(this.#part(".state"), this.#state());
+    const heard = this.#segments.findLast(segment => segment.start_s <= position && position < segment.end_s);
+    setText(this.#part(".caption"), playing && heard && this.#segments.length > 1 ? heard.text : "");
+    this.#onChange();
+    clearTimeout(this.#timer);
+    if (playing) this.#timer = setTimeout(() => this.#refresh(), REFRESH_MS);
+  }
+
+  #state() {
+    if (this.player.complete) return "";
+    if (!this.player.length) return "Waiting for audio…";
+    return this.player.buffering ? "Buffering…" : "Generating…";
+  }
+}
