@@ -4,10 +4,7 @@ import base64
 import contextlib
 import http.client
 import io
-import itertools
 import json
-import os
-import shutil
 import time
 import wave
 
@@ -20,7 +17,7 @@ import soundfile
 from omnirun import Request
 from omnirun.serve.speech import _warnings_header
 from tests.helpers.reference_audio import GOLDENS, recording, wav_bytes
-from tests.helpers.serving import decode, read_until, samples, send, serve, sse_events, until
+from tests.helpers.serving import decode, read_until, samples, send, serve, sse_events
 from tests.helpers.support import TINY_BASE, load
 
 TEXT = "The quick brown fox jumps over the lazy dog."
@@ -359,61 +356,6 @@ def test_a_voice_that_is_uploaded_again_changes(base):
         "aliases": {},
     }
     assert [base.http.delete("/v1/audio/voices/Zoë").status_code for _ in range(2)] == [200, 404]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    if not shutil.which("chromium") and "CI" not in os.environ:
-        pytest.skip("needs chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-def test_the_playground_plays_what_the_server_says(demo, spoken, browser):
-    page, problems = browser.new_page(), []
-    page.on("pageerror", problems.append)
-    page.add_init_script("""
-        window.played = [];
-        const start = AudioBufferSourceNode.prototype.start;
-        AudioBufferSourceNode.prototype.start = function (when) {
-            played.push({when, samples: [...this.buffer.getChannelData(0)]});
-            start.call(this, when);
-        }""")
-    page.goto(demo.url)
-    page.fill("#text", TEXT)
-    page.click("#speak")
-    until(lambda: page.inner_text("#length") == f"{len(spoken) / 24_000:.2f} s")
-    played = page.evaluate("played")
-    np.testing.assert_allclose([x for piece in played for x in piece["samples"]], spoken, atol=2 * STEP)
-    assert all(b["when"] > a["when"] + len(a["samples"]) / 24_000 - 1e-6 for a, b in itertools.pairwise(played))
-    assert min(float(page.inner_text("#first").removesuffix(" ms")), float(page.inner_text("#rtf"))) > 0
-    until(lambda: page.is_disabled("#stop"))
-    pixels = "c => c.getContext('2d').getImageData(0, 0, c.width, c.height).data.filter(Boolean).length"
-    assert page.eval_on_selector("#wave", pixels) > 10_000
-
-    left = demo.metric("responses_total", status="499")
-    page.fill("#text", LONG)
-    page.click("#speak")
-    until(lambda: page.inner_text("#first").endswith("ms"))
-    page.click("#stop")
-    until(lambda: demo.metric("responses_total", status="499") == left + 1)
-    assert (page.inner_text("#problem"), problems) == ("", [])
-
-
-def test_the_playground_asks_for_a_key_and_shows_text_as_text(base, browser):
-    name = "<img src=x onerror=alert(1)>"
-    base.http.post("/v1/audio/voices", data={"name": name}, files={"audio_sample": wav_bytes(*recording(1))})
-    page = browser.new_page()
-    page.goto(base.url)
-    page.fill("#key", "s3cret")
-    page.press("#key", "Tab")
-    until(lambda: page.inner_text("#voice") == name)
-    base.http.delete(f"/v1/audio/voices/{name}")
-    page.click("#speak")
-    until(lambda: name in page.inner_text("#problem"))
-    assert page.locator("img").count() == 0
 
 
 def test_a_connection_outlasts_the_five_seconds_for_which_clients_reuse_it(demo):

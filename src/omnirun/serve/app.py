@@ -1,7 +1,6 @@
 """Builds the ASGI app from the routes that the loaded model supports."""
 
 import time
-from pathlib import Path
 from typing import Any
 
 import fastapi
@@ -11,18 +10,13 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from omnirun.serve import embeddings, speech, speech_socket, text, voices
+from omnirun.serve import embeddings, playground, speech, speech_socket, text, voices
 from omnirun.serve.access_log import REQUEST_ID, AccessLog
 from omnirun.serve.errors import ApiError
 from omnirun.serve.gate import Gate
 from omnirun.serve.openapi import openapi_document
 from omnirun.serve.service import Service
 from omnirun.version import __version__
-
-_PAGE = Path(__file__).with_name("playground.html")
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
-)
 
 
 def make_app(service: Service, api_key: str | None, *, sends_id: bool = True) -> ASGIApp:
@@ -40,7 +34,7 @@ def make_app(service: Service, api_key: str | None, *, sends_id: bool = True) ->
         app.include_router(speech.router)
         app.include_router(speech_socket.router)
         app.include_router(voices.router)
-    page = _PAGE.read_bytes()
+    app.include_router(playground.router)
     card = _model_card(service)
 
     @app.exception_handler(HTTPException)
@@ -51,10 +45,6 @@ def make_app(service: Service, api_key: str | None, *, sends_id: bool = True) ->
         response = ApiError(error.status_code, message).response()
         response.headers.update(error.headers or {})
         return response
-
-    @app.get("/")
-    async def playground() -> fastapi.Response:
-        return fastapi.responses.HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)

@@ -10,12 +10,13 @@ from urllib.parse import urlsplit
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from omnirun.serve import playground
 from omnirun.serve.errors import ApiError
 from omnirun.serve.service import Service
 
 logger = logging.getLogger(__name__)
 
-_PUBLIC_PATHS = "/", "/health"
+_PUBLIC_PATHS = playground.PATHS | {"/health"}
 _CLIENT_LEFT = 499
 
 
