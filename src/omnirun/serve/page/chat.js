@@ -105,8 +105,7 @@ function requestAnswer(messages) {
     stream: true,
     stream_options: {include_usage: true},
   };
-  if (!card.chats) {
-    // A model without a chat template can only continue a text.
+  if (setting("raw")) {
     return postForEvents("v1/completions", {...fields, prompt: messages.at(-1).content}, running.signal);
   }
   const system = setting("system");

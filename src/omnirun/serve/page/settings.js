@@ -9,8 +9,8 @@ export const card = {};
 /** Shows the settings that apply to this model and this view. */
 export function showSettings(view) {
   for (const element of byId("settings").querySelectorAll("[data-needs], [data-view]")) {
-    const {needs, view: ownView = view} = element.dataset;
-    const applies = ownView === view && (!needs || card[needs]);
+    const {needs, lacks, view: ownView = view} = element.dataset;
+    const applies = ownView === view && (!needs || card[needs]) && !card[lacks];
     element.hidden = !applies;
     // A disabled field is left out of validation, which could not point at a hidden one.
     if (element.control) element.control.disabled = !applies;
