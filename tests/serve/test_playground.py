@@ -285,6 +285,8 @@ def test_a_voice_comes_from_a_file_or_the_microphone(page, talker):
 
     save(MARKUP, b"not audio")
     expect(page.locator("#voice-problem")).to_contain_text("The server says")
+    save(MARKUP, bytes(17 << 20))
+    expect(page.locator("#voice-problem")).to_contain_text("over the limit of 16 MB")
     page.fill("#voice-text", "Hi.")
     save(MARKUP, sound)
     expect(page.locator("#voice")).to_have_value(MARKUP)

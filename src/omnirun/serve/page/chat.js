@@ -3,7 +3,7 @@
 import {postForEvents} from "./api.js";
 import {ClipPicker, toDataUrl} from "./clip.js";
 import {byId, formatCount, fromTemplate, setStoppable, warn} from "./dom.js";
-import {isPlaying, pauseAll} from "./player.js";
+import {isPlaying, pauseAll, playback} from "./player.js";
 import {cutShort, reporting} from "./problems.js";
 import {card, checkSettings, setting, speechFields} from "./settings.js";
 import {Take} from "./take.js";
@@ -25,7 +25,7 @@ export function showChatLimit() {
 /** One answer, which grows on the page as its chunks come. */
 class Answer {
   element = addMessage("assistant", "");
-  take = card.speaks ? new Take(showStop) : null;
+  take = card.speaks ? new Take() : null;
   text = "";
   begun = false;
 
@@ -35,8 +35,8 @@ class Answer {
   }
 
   append(choice) {
-    this.begun = true;
     const {content, reasoning_content: reasoning, audio} = choice.delta ?? {content: choice.text};
+    if (content || reasoning || audio?.data || choice.finish_reason) this.begun = true;
     this.text += content ?? "";
     this.element.querySelector(".words").textContent = this.text;
     if (reasoning) {
@@ -65,7 +65,7 @@ async function send() {
   const asked = addMessage("user", text, clip);
   const answer = new Answer();
   byId("message").value = "";
-  question.set(null);
+  if (clip) question.set(null);
   byId("chat-form").scrollIntoView({block: "nearest"});
   try {
     for await (const chunk of requestAnswer([...own.messages, message])) {
@@ -171,6 +171,7 @@ byId("chat-form").addEventListener("submit", async event => {
   showStop();
 });
 byId("chat-stop").addEventListener("click", stop);
+playback.addEventListener("change", showStop);
 byId("chat-clear").addEventListener("click", clear);
 document.addEventListener("keydown", event => {
   if (event.key === "Escape") stop();

@@ -8,6 +8,9 @@ const LONGEST_LEAD_S = 2.4;
 let context = null;
 let current = null; // Only one player sounds at a time.
 
+/** Dispatches "change" whenever a player starts or pauses. */
+export const playback = new EventTarget();
+
 export const isPlaying = () => current !== null;
 
 export function pauseAll() {
@@ -70,6 +73,7 @@ export class Player {
       this.#schedule(piece, samples / SAMPLE_RATE);
       samples += piece.length;
     }
+    playback.dispatchEvent(new Event("change"));
   }
 
   pause() {
@@ -78,6 +82,7 @@ export class Player {
     current = null;
     for (const source of this.#sources) source.stop();
     this.#sources = [];
+    playback.dispatchEvent(new Event("change"));
   }
 
   seek(position) {

@@ -2,7 +2,7 @@
 
 import {postForEvents} from "./api.js";
 import {byId, formatCount, fromTemplate, setStoppable, warn} from "./dom.js";
-import {isPlaying, pauseAll} from "./player.js";
+import {isPlaying, pauseAll, playback} from "./player.js";
 import {cutShort, reporting} from "./problems.js";
 import {card, checkSettings, setting, speechFields} from "./settings.js";
 import {Take} from "./take.js";
@@ -28,7 +28,7 @@ async function speak() {
   running = request;
   const input = byId("text").value;
   const fields = {...speechFields(), input, markup: setting("markup"), response_format: "pcm", stream_format: "sse"};
-  const take = new Take(showStop);
+  const take = new Take();
   const item = addItem(take, input, request);
   try {
     for await (const event of postForEvents("v1/audio/speech", fields, request.signal)) {
@@ -44,6 +44,7 @@ async function speak() {
     throw error;
   } finally {
     if (running === request) running = null;
+    showStop();
     warn(item, ...take.finish());
   }
 }
@@ -81,6 +82,7 @@ byId("speak-form").addEventListener("submit", event => {
   if (checkSettings()) reporting(byId("speak-problem"), speak);
 });
 byId("speak-stop").addEventListener("click", stop);
+playback.addEventListener("change", showStop);
 document.addEventListener("keydown", event => {
   if (event.key === "Escape") stop();
 });

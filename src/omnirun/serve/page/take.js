@@ -13,17 +13,14 @@ export class Take {
   element = fromTemplate("take-template");
   player = new Player();
   #waveform = new Waveform(this.#part("canvas"));
-  #segments = [];
+  #segments = new Map(); // by start time, because a stream's last event repeats them all
   #fileName = `take-${++takesMade}.wav`;
-  #requestedAt = performance.now();
+  #requestedAt;
   #timer;
-  #onChange;
   #resizes = new ResizeObserver(() => this.#refresh());
   #listeners = new AbortController();
 
-  /** `onChange` is called whenever the take may have started or stopped playing. */
-  constructor(onChange) {
-    this.#onChange = onChange;
+  constructor() {
     this.#part(".play").addEventListener("click", () => this.#toggle());
     this.#part(".save").addEventListener("click", () => this.#save());
     this.#part(".seek").addEventListener("input", event => {
@@ -34,11 +31,12 @@ export class Take {
     theme.addEventListener("change", () => this.#refresh(), {signal: this.#listeners.signal});
     this.#resizes.observe(this.element);
     this.player.play();
+    this.#requestedAt = performance.now();
   }
 
   /** Adds audio, in base64, and the segments that it ends. Either may be missing. */
   append(encoded = "", segments = []) {
-    this.#segments.push(...segments);
+    for (const segment of segments) this.#segments.set(segment.start_s, segment);
     const piece = fromBase64(encoded);
     if (!piece.length) return;
     const elapsedMs = performance.now() - this.#requestedAt;
@@ -97,9 +95,8 @@ export class Take {
     this.#part(".play").ariaLabel = playing ? "Pause" : "Play";
     setText(this.#part(".length"), length ? `${length.toFixed(2)} s` : "");
     setText(this.#part(".state"), this.#state());
-    const heard = this.#segments.findLast(segment => segment.start_s <= position && position < segment.end_s);
-    setText(this.#part(".caption"), playing && heard && this.#segments.length > 1 ? heard.text : "");
-    this.#onChange();
+    const heard = [...this.#segments.values()].find(({start_s, end_s}) => start_s <= position && position < end_s);
+    setText(this.#part(".caption"), playing && heard && this.#segments.size > 1 ? heard.text : "");
     clearTimeout(this.#timer);
     if (playing) this.#timer = setTimeout(() => this.#refresh(), REFRESH_MS);
   }
