@@ -271,15 +271,17 @@ def test_the_keyboard_alone_speaks_seeks_and_saves_at_phone_width(page, talker):
     assert background("dark") < 64 < 192 < background("light")
 
 
-def test_a_voice_comes_from_a_file_or_the_microphone(page, talker):
+def test_a_voice_comes_from_a_file_or_the_microphone(page, talker, tmp_path):
     connect(page, talker)
     page.click("text=Add a voice")
     sound = wav_bytes(*recording(1))
 
     def save(name, content):
+        file = tmp_path / f"{len(content)}.wav"
+        file.write_bytes(content)
         with page.expect_file_chooser() as chooser:
             page.click("#sample .choose")
-        chooser.value.set_files({"name": "a.wav", "mimeType": "audio/wav", "buffer": content})
+        chooser.value.set_files(file)
         page.fill("#voice-name", name)
         page.click("#voice-save")
 
