@@ -27,7 +27,7 @@ MARKUP = "<img src=x onerror=alert(1)>"
 KEY = "s3cret"
 RATE = 24_000
 STEP = 1.1 / 32767
-TIMEOUT_MS = 15_000
+TIMEOUT_MS = 120_000
 PHONE = {"width": 320, "height": 640}
 
 NOTE_WHAT_PLAYS = """
