@@ -2,8 +2,9 @@
 
 import {FULL_SCALE, SAMPLE_RATE} from "./wav.js";
 
-const FIRST_LEAD_S = 0.15;
+const FIRST_LEAD_S = 0.3; // A stream's first pieces are short, so playing them at once would soon run out.
 const LONGEST_LEAD_S = 2.4;
+const SCHEDULING_LEAD_S = 0.05;
 
 let context = null;
 let current = null; // Only one player sounds at a time.
@@ -67,7 +68,7 @@ export class Player {
     context.resume();
     current = this;
     if (this.complete && this.#from >= this.length) this.#from = 0;
-    this.#startTime = context.currentTime + FIRST_LEAD_S;
+    this.#startTime = context.currentTime + SCHEDULING_LEAD_S;
     let samples = 0;
     for (const piece of this.pieces) {
       this.#schedule(piece, samples / SAMPLE_RATE);
