@@ -187,7 +187,7 @@ class TalkerPrompter:
         ]
         if not skipped:
             return None
-        return f"this voice will skip {len(skipped)} of a text's {len(text)} characters: {_READS_ONLY}"
+        return f"this voice will skip {len(skipped)} of the text's {len(text)} characters: {_READS_ONLY}"
 
     def _instructions(self, request: Request) -> list[int]:
         if not request.instructions or "instructions" in self.ignored_fields:
