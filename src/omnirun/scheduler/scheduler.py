@@ -1,8 +1,8 @@
-"""Continuous batching with chunked prefill, by priority and then by arrival."""
+"""Continuous batching with chunked prefill, by priority, then by urgency, then by arrival."""
 
 import bisect
 import heapq
-from collections.abc import Callable, Container
+from collections.abc import Callable, Set
 
 import attrs
 
@@ -11,12 +11,14 @@ from omnirun.request.prepared import PreparedRequest
 from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.encoder_budget import EncoderBudget
 from omnirun.scheduler.output import NewRequestData, SchedulerOutput
+from omnirun.scheduler.pacing import StepLimit, Urgency
 from omnirun.scheduler.sequence import Sequence
 from omnirun.scheduler.status import Event, RequestStatus
 
 # Takes a sequence that is about to be admitted and the positions that the prefix cache has of it. Returns how many
 # further positions will have their KV put in place before the step runs.
 ExternalTokens = Callable[[Sequence, int], int]
+StepLimits = Callable[[Sequence], StepLimit]
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
@@ -60,7 +62,7 @@ class Scheduler:
         self.pool = BlockPool(self.pool.size, self.pool.block_size, self.pool.max_idle)
         self.encoder.clear()
         self.sequences: dict[int, Sequence] = {}
-        self._waiting: list[tuple[tuple[int, int], Sequence]] = []  # a heap; finished ones are dropped from its top
+        self._waiting: list[tuple[tuple[int, ...], Sequence]] = []  # a heap; stale entries are dropped from its top
         self._running: list[Sequence] = []  # all that have a slot, paused ones too, by their order
         self._paused: dict[int, Sequence] = {}  # those among them that are paused, the longest paused first
         self._updated: dict[int, Sequence] = {}  # resumed in their slots since the last plan
@@ -125,14 +127,28 @@ class Scheduler:
         """Offer guesses at what follows the token just recorded. The next decode takes as many as it has room for."""
         self.sequences[key].drafts = drafts
 
+    def set_urgency(self, key: int, urgency: Urgency) -> None:
+        """Move a request within its priority. Like `add`, it can change `may_preempt`."""
+        sequence = self.sequences[key]
+        if urgency is sequence.urgency:
+            return
+        sequence.set_urgency(urgency)
+        if sequence.status.has_slot:
+            self._running.sort(key=lambda other: other.order)
+        elif sequence.status is RequestStatus.WAITING:
+            heapq.heappush(self._waiting, (sequence.order, sequence))
+            if len(self._waiting) > 4 * len(self.sequences):  # in a queue that never empties, they never reach the top
+                self._waiting = sorted({entry for entry in self._waiting if not _is_stale(*entry)})
+
     def rewind(self, key: int, plan: SchedulerOutput) -> None:
         """Take back a request's positions in `plan`, because nothing was sampled from them. They will be fed again."""
         self.sequences[key].num_computed -= plan.num_scheduled_tokens[key]
 
-    def schedule(self, held: Container[int] = ()) -> SchedulerOutput:
+    def schedule(self, held: Set[int] = frozenset(), limits: StepLimits | None = None) -> SchedulerOutput:
         """Decodes come first, then prefills under way, then new requests, then drafts.
 
-        The running requests whose keys are `held` keep their slots, and sit this step out.
+        The running requests whose keys are `held` keep their slots, and sit this step out. So do those for which
+        `limits` leaves no room after the ones before them in order.
         """
         plan = SchedulerOutput(finished_keys=self._finished)
         self._finished = []
@@ -140,6 +156,8 @@ class Scheduler:
         while victim := self._displaced():
             self._preempt(victim, plan)
 
+        if limits:
+            held = held | self._over_limit(held, limits)
         decodes, prefills = self._runnable(held, plan)
         plan.updated_requests.extend(sequence.snapshot() for sequence in self._updated.values())
         self._updated.clear()
@@ -149,15 +167,7 @@ class Scheduler:
         for sequence in decodes:
             self._advance(sequence, 1, plan)
         budget -= len(decodes)
-        for sequence in prefills:
-            if count := self._chunk_size(sequence, sequence.num_computed, budget, plan):
-                self._advance(sequence, count, plan)
-                budget -= count
-        while budget:
-            count = self._admit_next(budget, plan)
-            if not count:
-                break
-            budget -= count
+        budget -= self._schedule_prefills(prefills, budget, plan, limits)
         for index, sequence in enumerate(decodes):
             if sequence.drafts:
                 budget -= self._add_drafts(sequence, budget, plan, plan.cached_requests.new_block_ids[index])
@@ -184,7 +194,21 @@ class Scheduler:
         if status is RequestStatus.WAITING:
             heapq.heappush(self._waiting, (sequence.order, sequence))
 
-    def _runnable(self, held: Container[int], plan: SchedulerOutput) -> tuple[list[Sequence], list[Sequence]]:
+    def _over_limit(self, held: Set[int], limits: StepLimits) -> set[int]:
+        """The keys that a limited step has no room for. The first waiting request has its place among the running."""
+        contenders = [
+            sequence
+            for sequence in self._running
+            if sequence.status is RequestStatus.RUNNING
+            and sequence.key not in held
+            and sequence.num_computed < sequence.request.max_positions
+        ]
+        waiting = self._next_waiting()
+        if waiting and self._cached_blocks_if_fits(waiting) is not None:
+            bisect.insort(contenders, waiting, key=lambda other: other.order)
+        return {sequence.key for place, sequence in enumerate(contenders) if place >= limits(sequence).num_requests}
+
+    def _runnable(self, held: Set[int], plan: SchedulerOutput) -> tuple[list[Sequence], list[Sequence]]:
         """The running requests that can decode, and those in a prefill. Each is given the blocks that it needs."""
         decodes = []
         prefills = []
@@ -204,10 +228,33 @@ class Scheduler:
                 decodes.append(sequence)
         return decodes, prefills
 
-    def _admit_next(self, budget: int, plan: SchedulerOutput) -> int:
+    def _schedule_prefills(
+        self, under_way: list[Sequence], budget: int, plan: SchedulerOutput, limits: StepLimits | None
+    ) -> int:
+        """Go on with the prefills under way, and start waiting requests. Returns the positions that they take."""
+        spent = 0
+
+        def room_for(sequence: Sequence) -> int:
+            allowed = min(budget, limits(sequence).num_prefill_tokens) if limits else budget
+            return max(allowed - spent, 0)
+
+        for sequence in under_way:
+            if count := self._chunk_size(sequence, sequence.num_computed, room_for(sequence), plan):
+                self._advance(sequence, count, plan)
+                spent += count
+        while (waiting := self._next_waiting()) and (room := room_for(waiting)):
+            if limits and len(plan.num_scheduled_tokens) >= limits(waiting).num_requests:
+                break
+            count = self._admit(waiting, room, plan)
+            if not count:
+                break
+            spent += count
+        return spent
+
+    def _admit(self, sequence: Sequence, budget: int, plan: SchedulerOutput) -> int:
         """Start the first waiting request, if it fits. Returns the positions that it takes of the budget, or 0."""
-        sequence = self._next_waiting()
-        if sequence is None or (hits := self._cached_blocks_if_fits(sequence)) is None:
+        hits = self._cached_blocks_if_fits(sequence)
+        if hits is None:
             return 0
         num_cached = len(hits) * self.pool.block_size
         computed = num_cached
@@ -246,7 +293,7 @@ class Scheduler:
         return count
 
     def _next_waiting(self) -> Sequence | None:
-        while self._waiting and self._waiting[0][1].status is RequestStatus.FINISHED:
+        while self._waiting and _is_stale(*self._waiting[0]):
             heapq.heappop(self._waiting)
         return self._waiting[0][1] if self._waiting else None
 
@@ -258,8 +305,7 @@ class Scheduler:
         """The running request that must make way for the first waiting one, if any must."""
         if self._running and (waiting := self._next_waiting()):
             victim = self._next_victim()
-            yields = victim.status.is_paused or victim.request.priority > waiting.request.priority
-            if yields and self._cached_blocks_if_fits(waiting) is None:
+            if victim.yields_to(waiting) and self._cached_blocks_if_fits(waiting) is None:
                 return victim
         return None
 
@@ -322,3 +368,8 @@ class Scheduler:
             sequence.num_cached_blocks = num_full
             for index, content_hash in enumerate(sequence.block_hashes(first, num_full, pool.block_size), start=first):
                 pool.remember(sequence.block_ids[index], content_hash)
+
+
+def _is_stale(order: tuple[int, ...], sequence: Sequence) -> bool:
+    """Whether an entry of the queue is left over from a request that has since ended, started or changed its place."""
+    return sequence.status is not RequestStatus.WAITING or order != sequence.order

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 from omnirun.request.prepared import ABSENT, InputRows, PreparedRequest
+from omnirun.scheduler.pacing import Urgency
 from omnirun.scheduler.status import RequestStatus
 
 
@@ -18,7 +19,8 @@ class Sequence:
 
     def __init__(self, request: PreparedRequest) -> None:
         self.key = request.key
-        self.order = request.priority, request.key  # the lowest runs first
+        self.urgency = Urgency.NORMAL
+        self.order = request.priority, self.urgency, request.key  # the lowest runs first
         self.status = RequestStatus.WAITING_FOR_PROMPT
         self.request = request
         self.num_tokens = request.prompt.length  # the prompt, and the sampled tokens that have reached the host
@@ -50,6 +52,18 @@ class Sequence:
     def num_reusable(self) -> int:
         """The first positions, whose hidden states nobody needs, so that their KV may come from a cache."""
         return min(self.num_tokens - 1, max(self.request.first_read, self.num_fed_before))
+
+    def yields_to(self, waiting: "Sequence") -> bool:
+        """Whether it must give up its slot and its blocks, if that is what `waiting` lacks."""
+        if self.status.is_paused:
+            return True
+        # Two streams that took a slot from each other in turn would spend their time on prefills.
+        claim = max(waiting.urgency, Urgency.AHEAD)
+        return (self.request.priority, self.urgency) > (waiting.request.priority, claim)
+
+    def set_urgency(self, urgency: Urgency) -> None:
+        self.urgency = urgency
+        self.order = self.order[0], urgency, self.key
 
     def append(self, codes: list[int]) -> None:
         self.rows[self.num_tokens, : len(codes)] = codes

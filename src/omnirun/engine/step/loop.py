@@ -1,6 +1,7 @@
 """Schedule, execute, sample, deliver."""
 
-from collections.abc import Iterable, Set
+import time
+from collections.abc import Callable, Iterable, Set
 from typing import NamedTuple
 
 import attrs
@@ -9,6 +10,7 @@ from omnirun import machine
 from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.engine.step import drafts
 from omnirun.engine.step.grammar_masks import GrammarMasks
+from omnirun.engine.step.pacer import Pacer
 from omnirun.engine.step.protocols import Command, Connector, Stop, Submission
 from omnirun.engine.step.request_state import END_OF_INPUT, RequestState
 from omnirun.errors import Failure, RequestError
@@ -41,7 +43,12 @@ class StepLoop:
     """The Loop of one model, like vLLM's EngineCore. It owns the state of each of its requests."""
 
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, input_processor: InputProcessor, connector: Connector | None = None
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        input_processor: InputProcessor,
+        connector: Connector | None = None,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
@@ -58,6 +65,10 @@ class StepLoop:
         self._overlap = overlap and not self._drafter  # a drafter needs each step's tokens before the next is planned
         self._threads = ThreadGovernor()
         self._masks = GrammarMasks()
+        self._pacer = None
+        if speech := self._model.speech:
+            samples_per_step = speech.codec.samples_per_frame / speech.layout.steps_per_frame
+            self._pacer = Pacer(scheduler, speech.codec.sample_rate, samples_per_step, clock)
         self._in_flight: _InFlight | None = None
 
     @property
@@ -78,7 +89,10 @@ class StepLoop:
     def add(self, submissions: Iterable[Submission]) -> None:
         for submission in submissions:
             sequence = self.scheduler.add(submission.request, has_prompt=not submission.is_open)
-            self.requests[submission.key] = RequestState(submission, sequence, self._model)
+            state = RequestState(submission, sequence, self._model)
+            self.requests[submission.key] = state
+            if self._pacer:
+                self._pacer.add(state)
 
     def update(self, key: int, request: PreparedRequest | None, *, last: bool) -> None:
         """Updates take effect in order, each when the turn before it has ended, so their timing changes no output."""
@@ -100,6 +114,8 @@ class StepLoop:
             self.scheduler.finish(key)
             state.deliver(stop)
             del self.requests[key]
+            if self._pacer:
+                self._pacer.watch(state)
 
     def step(self, commands: Iterable[Command] = (), held: Set[int] = frozenset()) -> None:
         """The running requests whose keys are `held` sit this step out. They still count as work."""
@@ -120,16 +136,27 @@ class StepLoop:
         self.requests = {}
         self._in_flight = None
         self.scheduler.clear()
+        if self._pacer:
+            self._pacer.clear()
         for state in failed.values():
             state.deliver(stop)
         self.runner.reset()
         return stop
 
     def _step(self, held: Set[int]) -> None:
-        """Without overlap, each step is read at the end of this call, and the two earlier reads do nothing."""
+        limits = self._pacer.begin_step() if self._pacer else None
         if self._in_flight and self.scheduler.may_preempt:  # a request must have all its tokens before it is preempted
             self._end_turns(self._read_output())
-        plan = self.scheduler.schedule(held=self._masks.still_late(self.requests) | held)
+        plan = self.scheduler.schedule(self._masks.still_late(self.requests) | held, limits)
+        if self._pacer:
+            for new in plan.new_requests:
+                self._pacer.watch(self.requests[new.request.key])
+        self._run(plan)
+        if self._pacer:
+            self._pacer.end_step(plan)
+
+    def _run(self, plan: SchedulerOutput) -> None:
+        """Without overlap, each step is read at the end of this call, and every earlier read does nothing."""
         failures = self._execute(plan)
 
         # With overlap, the host reads the step before while the device runs this step's forward.

@@ -20,7 +20,7 @@ FirstAudioSink = Callable[[str, Samples, int], bool]  # takes a request's id, sa
 
 @attrs.frozen(eq=False)
 class Listener:
-    """Someone who plays a stream of speech as it comes. Requests that share one are heard in the order of `index`."""
+    """Someone who plays a stream of speech as it comes. Requests that share one are added in the order of hearing."""
 
     speed: float = 1.0  # the seconds of the codec's audio that are played in one second
 
