@@ -1,22 +1,9 @@
-from types import SimpleNamespace
-
-import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omnirun.request.prepared import Export, PreparedRequest, Prompt
 from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.scheduler import Scheduler, SchedulerConfig
-
-NOTHING = Export(names=(), layers={}, positions="all")
-UNSCORED = SimpleNamespace(prompt_logprobs=None)
-
-
-def request(key, length, max_tokens, priority=0):
-    prompt = Prompt(rows=np.arange(length, dtype=np.int32)[:, None], length=length, max_tokens=max_tokens)
-    return PreparedRequest(
-        key=key, id="", priority=priority, prompt=prompt, max_tokens=max_tokens, sampling=UNSCORED, export=NOTHING
-    )
+from tests.helpers.bare_requests import request
 
 
 def step(scheduler):

@@ -12,7 +12,7 @@ hidden_exporter:
   dtype: float32
 audio_streamer:  # only a model that speaks uses it
   _target_: omnirun.parts.ChunkedAudioStreamer
-  chunk_frames: [1, 1, 1, 1, 2, 2, 2, 4, 4, 8]  # the last size repeats
+  chunk_frames: [1, 1, 1, 1, 1, 2, 2, 2, 4, 4, 8]  # the last size repeats
   max_batch: null
 capture:
   _target_: omnirun.parts.BucketCapture

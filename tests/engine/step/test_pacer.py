@@ -19,8 +19,8 @@ from omnirun.runner.parts.audio_streamer import ChunkedAudioStreamer
 from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.scheduler import Scheduler, SchedulerConfig
 from omnirun.scheduler.status import RequestStatus
+from tests.helpers.bare_requests import request
 from tests.helpers.support import TINY_TTS, assert_idle, build, joined
-from tests.scheduler.test_scheduler import request
 
 FRAME_S = 0.08
 CHUNK_FRAMES = ChunkedAudioStreamer.Config().chunk_frames
@@ -153,6 +153,12 @@ def test_a_long_text_plays_without_an_underrun_only_when_paced(rtf, prompt):
     prompt = prompt and min(prompt, int(100 / rtf))  # one segment's lead must cover the next one's prefill
     assert paced.play(paced.add_text(prompt=prompt)) > 0
     assert unpaced.play(unpaced.add_text(prompt=prompt)) < 0
+
+
+def test_the_first_chunks_come_in_time_where_each_call_of_the_codec_is_costly():
+    simulation = Simulation(cpu(0.4)._replace(step=0.018, row=0.005, codec_call=0.019, codec_frame=0.025))
+    assert simulation.play([simulation.add(70, Listener())]) > 0
+    assert 0.68 < simulation.now / (70 * FRAME_S) < 0.7
 
 
 def test_later_segments_are_batched_once_there_is_slack():

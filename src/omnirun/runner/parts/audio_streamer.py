@@ -45,7 +45,7 @@ class ChunkedAudioStreamer:
         # The frames in each of a request's chunks. The last size repeats. Each chunk must be made while those
         # before it play, so at an RTF of 0.7 the chunk after n frames may have at most 1 + 0.4 n.
         chunk_frames: Annotated[list[Positive], Meta(min_length=1)] = attrs.Factory(
-            lambda: [1, 1, 1, 1, 2, 2, 2, 4, 4, 8]
+            lambda: [1, 1, 1, 1, 1, 2, 2, 2, 4, 4, 8]
         )
         # The requests in one call, which bounds its activations. None: 8, or 64 on a GPU.
         max_batch: Positive | None = None
