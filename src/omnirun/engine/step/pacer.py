@@ -17,7 +17,8 @@ from omnirun.scheduler.scheduler import Scheduler, StepLimits
 from omnirun.scheduler.sequence import Sequence
 from omnirun.scheduler.status import RequestStatus
 
-_AHEAD_S = 3.0  # with more slack than this, a listener's request is not urgent
+_URGENT_S = 1.0  # with less slack than this, a listener's request is urgent
+_URGENT_WITHOUT_SLOT_S = 3.0  # the same for one that still has a prefill to do
 _HANDOVER_S = 0.2  # how long a listener whose requests have all ended is expected to submit another
 _HARMLESS_RTF = 0.2  # a step this fast starves no listener, however little slack it has
 # Beyond that, a step may spend these shares of the slack. Decodes get the least, since their cost comes late and in
@@ -192,6 +193,6 @@ def _affordable_s(needs: list[_Need], share: float) -> float:
 
 def _urgency(sequence: Sequence, slack_s: float) -> Urgency:
     """Of a request that is being heard. While its listener has plenty to play, it takes its turn in the queue."""
-    if slack_s < _AHEAD_S:
-        return Urgency.URGENT
-    return Urgency.AHEAD if sequence.status.has_slot else Urgency.NORMAL
+    if sequence.status.has_slot:
+        return Urgency.URGENT if slack_s < _URGENT_S else Urgency.AHEAD
+    return Urgency.URGENT if slack_s < _URGENT_WITHOUT_SLOT_S else Urgency.NORMAL
