@@ -211,7 +211,8 @@ class Traffic(RuleBasedStateMachine):
         config = SchedulerConfig(max_batch=max_batch, max_step_tokens=max_step_tokens, overlap=overlap)
         scheduler = Scheduler(config, BlockPool(-(-positions // size), size, idle_blocks))
         settings = InputSettings(defaults=Request(), cache_positions=positions, voices=VoiceFolder(None))
-        self.loop = StepLoop(scheduler, runner, InputProcessor(runner.context.model, settings))
+        clock = itertools.count(step=0.01).__next__  # by a real one, open speech would be paced differently in each run
+        self.loop = StepLoop(scheduler, runner, InputProcessor(runner.context.model, settings), clock=clock)
         self.engine, self.step = stepped(self.loop)
 
     @rule(data=st.data(), count=st.integers(1, 2))
