@@ -24,13 +24,13 @@ from omnirun.errors import ConfigError, RequestError
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields
 from omnirun.request.result import Result
 from omnirun.tasks import background, saved_config
+from omnirun.tasks.digests import sha256
 from omnirun.tasks.folder import ResultFolder
 from omnirun.tasks.footprint import Footprint, SavedItems, read_ahead
 from omnirun.tasks.identity import ItemDigests, job_settings
 from omnirun.tasks.inputs import BAD_ID, InputFile, Item
 from omnirun.tasks.job import Job, dated_folder
 from omnirun.tasks.metrics import Meter, engine_facts, recount
-from omnirun.tasks.own_code import sha256
 from omnirun.tasks.segment_store import SegmentStore
 from omnirun.tasks.stored import METRICS, SCRATCH
 from omnirun.tasks.writer import ResultWriter

@@ -4,22 +4,20 @@ Batch sizes and devices are left out, so a job can resume with other ones.
 """
 
 import functools
-import hashlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 from omnirun.engine.startup.config import EngineConfig, naming_stage
-from omnirun.files import user_path
 from omnirun.models.loading.checkpoint import fingerprint
 from omnirun.request.reference import Reference
 from omnirun.request.request import VOICE_FIELDS, Request, given_fields, with_files
 from omnirun.request.voices import VoiceFolder
+from omnirun.tasks.digests import content_digest, sha256
 from omnirun.tasks.inputs import Item
 from omnirun.tasks.job import Job
-from omnirun.tasks.own_code import code_digests, sha256
+from omnirun.tasks.own_code import code_digests
 
 _DECISIVE_PARTS = ("sampler", "mtp_head", "hidden_exporter", "logits_processors")
 
@@ -69,27 +67,12 @@ class ItemDigests:
         voice = fields.get("voice")
         saved_voice = self._find_voice(voice) if isinstance(voice, str) else None
         if saved_voice:
-            fields["saved_voice"] = _content_digest(saved_voice, _voice_sha256)
-        fields = with_files(fields, lambda path: _content_digest(user_path(path), _file_sha256))
+            fields["saved_voice"] = content_digest(saved_voice, _voice_sha256)
+        fields = with_files(fields, content_digest)
         fields.pop("id", None)
         fields.pop("priority", None)
         fields = {name: value for name, value in fields.items() if value is not None}
         return attrs.evolve(item, sha256=sha256(fields))
-
-
-def _content_digest(path: Path, digest: Callable[..., str]) -> str:
-    """`digest` is cached. It is given the file's version as well, so that a changed file misses the cache."""
-    try:
-        stat = path.stat()
-        return digest(path, stat.st_ino, stat.st_size, stat.st_ctime_ns) if path.is_file() else "missing"
-    except (OSError, ValueError):  # The request's own error will say what is wrong with the path.
-        return "missing"
-
-
-@functools.lru_cache(1024)
-def _file_sha256(path: Path, *version: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @functools.lru_cache(1024)

@@ -2,20 +2,16 @@
 
 import ast
 import contextlib
-import hashlib
 import importlib.util
-import json
 import sys
 from collections.abc import Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
+from omnirun.tasks.digests import sha256
+
 _INSTALLED = {"site-packages", "dist-packages"}
-
-
-def sha256(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def code_digests(tree: Mapping[str, Any]) -> dict[str, str]:

@@ -4,7 +4,6 @@ A launcher may call it in another process, so each point leaves its outcome in a
 """
 
 import contextlib
-import hashlib
 import itertools
 import json
 import logging
@@ -26,8 +25,9 @@ from omnirun.config_tree import Tree, to_tree
 from omnirun.errors import ConfigError
 from omnirun.overrides import escaped, is_literal_key, quoted, split
 from omnirun.tasks import saved_config
+from omnirun.tasks.digests import content_digest, sha256
 from omnirun.tasks.locked_folder import LockedFolder
-from omnirun.tasks.own_code import code_digests, sha256
+from omnirun.tasks.own_code import code_digests
 from omnirun.tasks.sweep_report import TABLE, Point, figure, objectives, print_table, write_report
 
 logger = logging.getLogger(__name__)
@@ -119,10 +119,8 @@ def run_point(config: DictConfig) -> object:
         files.write_bytes(root / _OUTCOMES / f"{number}.json", json.dumps(outcome).encode())
     if "failure" in outcome or outcome["metrics"]["errors"]:
         return None
-    objective = tree["bench"].get("objective", "wall_s")
-    if isinstance(objective, str):
-        return figure(outcome["metrics"], objective)
-    return [figure(outcome["metrics"], name) for name in objective]
+    figures = [figure(outcome["metrics"], name) for name in objectives(tree) or ["wall_s"]]
+    return figures[0] if len(figures) == 1 else figures
 
 
 def _check_sweep(config: DictConfig) -> None:
@@ -156,20 +154,13 @@ def _choose_folder(config: DictConfig) -> Path:
     swept = [*map(split, overrides), *params.items()]
     targets = [x for key, choices in swept if key.endswith("_target_") for x in re.findall(r"[\w.:]+", choices)]
     code = code_digests(job) | code_digests({"runner": {x: {"_target_": x} for x in targets}})
-    inputs = [_file_digest(OmegaConf.select(config, key)) for key in ("input", "request.text_file")]
+    paths = [OmegaConf.select(config, key) for key in ("input", "request.text_file")]
+    inputs = [content_digest(path) if isinstance(path, str) else None for path in paths]
     name = sha256([ascii(job), overrides, ascii(params), code, inputs])[:10]
     folders = (Path("multirun", name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
     # The point of running finished benchmarks again is to measure again.
     measures = OmegaConf.select(config, "task.name") == "bench"
     return next(folder for folder in folders if not (measures and (folder / TABLE).exists()))
-
-
-def _file_digest(name: object) -> str | None:
-    with contextlib.suppress(OSError, ValueError):  # The points will say what is wrong with it.
-        if isinstance(name, str) and files.user_path(name).is_file():
-            with files.user_path(name).open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-    return None
 
 
 def _refuse_others_files(root: LockedFolder) -> None:

@@ -29,7 +29,7 @@ def figure(metrics: Metrics, name: str) -> Any:
 
 
 def objectives(metrics: Metrics) -> list[str]:
-    """The names in a benchmark's `bench.objective`. Other jobs have none."""
+    """The names in the `bench.objective` of a config, or of a benchmark's metrics. Other metrics have none."""
     objective = figure(metrics, "bench.objective") or []
     return [objective] if isinstance(objective, str) else objective
 
