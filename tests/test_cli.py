@@ -51,7 +51,7 @@ def test_the_default_job_speaks_offline_without_a_compiler(tmp_path):
     ["Hello, it's me.", '"a" [b] {c} d=e', "你好，世界", "${oc.env:HOME}", "???", "null", "1.50", "a\\", " x\ny "],
 )
 def test_free_text_and_paths_are_literal(text):
-    keys = "text", "input", "output", "model.path", "request.instructions", "request.id", "request.regex"
+    keys = "text", "input", "output", "output_file", "model.path", "request.instructions", "request.id", "request.regex"
     keys += ("request.json_schema",) if text.startswith("[") else ("request.json_schema", "request.stop")
     tree = compose(["+runner=ar_mtp", *(f"{key}={text}" for key in keys)])
     assert [functools.reduce(dict.get, key.split("."), tree) for key in keys] == [text] * len(keys)

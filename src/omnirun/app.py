@@ -128,7 +128,8 @@ def _task_function(config: DictConfig) -> object:
         command.imports_done()
         job = Job.from_tree(tree)
         meet_ranks(job.engine)
-        run_task = pkgutil.resolve_name(f"omnirun.tasks.{job.task.name}:run_{job.task.name}")
+        name = job.task.name if job.files.output_file is None else "output_file"
+        run_task = pkgutil.resolve_name(f"omnirun.tasks.{name}:run_{name}")
         command.status = int(run_task(job))
     except Exception as error:
         raise _Escape(error, from_job=from_job) from None

@@ -21,6 +21,7 @@ runners:
 
 examples:
   omnirun +runner=ar_mtp
+  omnirun +runner=ar_mtp text="Hello. Goodbye." output_file=hello.mp3 request.subtitles=srt
   omnirun +runner=ar_mtp model=qwen3_tts_0_6b text="Hello, it's me." request.voice=ryan
   omnirun +runner=ar_mtp model=qwen3_tts_0_6b_base request.ref_audio=me.wav request.text_file=book.txt
   omnirun +runner=ar_mtp task=save_voice request.voice=me request.ref_audio=me.wav request.ref_text="What it says."
@@ -39,6 +40,7 @@ common keys (--cfg shows them all, with their values):
   text=...          one request; taken literally, commas and quotes included
   input=FILE        many requests: .txt (one a line), .jsonl, .csv, .tsv, .parquet, Seed-TTS .lst, or - for a pipe
   output=DIR        the result folder; the same command resumes it, overwrite=true starts afresh
+  output_file=FILE  one request's audio and no folder: .wav, .flac, .mp3, .opus, or - for WAV on standard output
   model=PRESET      {models}
   model.path=...    any supported hub id or folder: most language models, a LoRA adapter, Qwen3-TTS, Qwen3-Omni, CSM
   model.dtype=...   auto, float32, bfloat16, float16
@@ -48,7 +50,7 @@ common keys (--cfg shows them all, with their values):
   threads=N         the most CPU threads to use
   task=...          generate, bench, serve, save_voice, warm_up (only compiles, for later starts)
   request.FIELD=... a default for every request: max_tokens, temperature, top_k, top_p, seed, stop,
-                    logprobs, json_schema, regex, voice, language, instructions, export, ...
+                    logprobs, json_schema, regex, voice, language, instructions, speed, subtitles, export, ...
 
 exit status: 0 done; 1 some requests failed; 2 bad config or checkpoint; 3 a write or the engine failed; 130 Ctrl-C
 """

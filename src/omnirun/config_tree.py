@@ -22,7 +22,7 @@ GROUPS = "runner", "model", "compile", "task"
 
 def is_whole(values: Mapping[Any, Any]) -> bool:
     """Whether a mapping is a config that was composed before, such as a result folder's."""
-    return values.keys() >= _SHARED_KEYS
+    return values.keys() >= _SHARED_KEYS - {"output_file"}  # Older folders lack that key.
 
 
 def to_tree(config: DictConfig) -> Tree:

@@ -14,7 +14,7 @@ _SWEPT_LITERAL_KEYS = frozenset(
     {"model.path", "model.adapter", "model.revision", "request.voice", "request.talker.voice"}
 )
 _LITERAL_KEYS = _SWEPT_LITERAL_KEYS.union(
-    ("text", "input", "output", "voices_dir", "connector.path", "ray.address"),
+    ("text", "input", "output", "output_file", "voices_dir", "connector.path", "ray.address"),
     (f"request.{name}" for name in ("id", "text", "text_file", "ref_audio", "ref_text", "instructions")),
     ("request.regex", "request.json_schema"),
 )

@@ -370,7 +370,7 @@ def stop_a_book(monkeypatch):
             generate.SegmentStore, "append", lambda x, chunk: append(x, chunk) or x.progress.segments < 3 or interrupt()
         )
         assert main([*command, "output=out"]) == 130
-    [store] = (OUT / ".omnirun-partial").iterdir()
+    [store] = (OUT / ".omnirun-takes").iterdir()
     return command, store
 
 
@@ -379,23 +379,23 @@ def test_a_books_segments_survive_a_power_cut_and_a_damaged_one_is_made_again(mo
     command, store = stop_a_book(monkeypatch)
     assert [disk.keeps(path) for path in store.iterdir()] == [True] * 3
     monkeypatch.setattr(os, "write", disk.write)
-    (store / "1.safetensors").write_bytes(b"")
+    next(store.iterdir()).write_bytes(b"")
     assert (main([*command, "output=out"]), main([*command, "output=whole"])) == (0, 0)
     assert_same_folder(OUT, Path("whole"))
 
 
-@pytest.mark.parametrize("rules", [1, 2])
-def test_a_book_goes_on_under_the_rules_that_began_to_cut_it(monkeypatch, rules):
+def test_a_book_of_the_first_release_goes_on_under_the_rules_that_began_to_cut_it(monkeypatch):
     command, store = stop_a_book(monkeypatch)
     digest = json.loads((OUT / "job.json").read_text())["input_sha256"]
-    released = hashlib.sha256(f"('0.1.0', '0', '{digest}')".encode()).hexdigest()[:32]
-    assert store.name != released
-    if rules == 1:
-        store.rename(store.with_name(released))
+    released = OUT / ".omnirun-partial" / hashlib.sha256(f"('0.1.0', '0', '{digest}')".encode()).hexdigest()[:32]
+    released.mkdir(parents=True)
+    for number, path in enumerate(list(store.iterdir())):
+        path.rename(released / f"{number}.safetensors")
     seen, add = [], Call.add
     monkeypatch.setattr(Call, "add", lambda *x: seen.append(x[-1]) or add(*x))
     assert main([*command, "output=out"]) == 0
-    assert [(progress.segments, progress.rules) for progress in seen] == [(3, rules)]
+    assert [(progress.segments, progress.rules) for progress in seen] == [(3, 1)]
+    assert not released.exists()
 
 
 BENCH = [*SPEECH, "task=bench", "bench.input_tokens=2", "bench.output_tokens=2", "bench.repeats=1", "output=out"]

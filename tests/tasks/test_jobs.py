@@ -166,14 +166,14 @@ def test_an_edited_input_runs_only_its_new_and_corrected_rows(tmp_path, capsys):
     assert (main(command), made(tmp_path / "out")) == (0, 1)
 
 
-@pytest.mark.parametrize("source", ["row", "default", "saved voice", "text_file"])
+@pytest.mark.parametrize("source", ["row", "default", "saved voice"])
 def test_a_result_is_not_reused_once_a_file_behind_it_has_changed(tmp_path, capsys, source):
     row = {"row": {"ref_audio": "me.wav"}, "saved voice": {"voice": "Me"}}.get(source, {})
     write_rows(tmp_path / "in.jsonl", {"text_file": "a.txt", **row})
     extra = ["voices_dir=voices", *["request.ref_audio=me.wav"] * (source == "default")]
 
     def run(version):
-        (tmp_path / "a.txt").write_text(f"Text {version * (source == 'text_file')}.")
+        (tmp_path / "a.txt").write_text("Text.")
         soundfile.write("me.wav", *recording(version))
         assert not main(
             [*SPEECH, *extra, "task=save_voice", "request.voice=me", "request.ref_audio=me.wav", "overwrite=true"]

@@ -41,7 +41,7 @@ def test_a_killed_worker_loses_no_row(speech_engine, tmp_path):
     with subprocess.Popen(
         [sys.executable, "-m", "omnirun", *job, "ray.workers=2"], stderr=subprocess.DEVNULL
     ) as process:
-        until(lambda: any(out.glob(".omnirun-partial/*/3.safetensors")) or process.poll() is not None, 600)
+        until(lambda: len(list(out.glob(".omnirun-partial/*/*"))) > 3 or process.poll() is not None, 600)
         for worker in actors(process, "ray::_Actor"):
             worker.kill()
     assert (process.returncode, json.loads((out / "metrics.json").read_text())["workers_lost"]) == (1, 2)

@@ -15,6 +15,14 @@ ENCODINGS = {
     "opus": ("OGG", "OPUS"),
 }
 _MAX_WAV_SAMPLES = 2**31 - 64  # WAV stores sizes in 32 bits. RF64 is the same format with 64-bit sizes.
+_OPUS_RATES = 8000, 12_000, 16_000, 24_000, 48_000
+
+
+def rate_problem(audio_format: str | None, rate: int | None) -> str | None:
+    """Why a file of this format cannot have the sample rate that a request asks for, or None if it can."""
+    if audio_format != "opus" or rate is None or rate in _OPUS_RATES:
+        return None
+    return f"opus cannot have this sample_rate. Give one of {', '.join(map(str, _OPUS_RATES))}, or another format."
 
 
 def write_audio(

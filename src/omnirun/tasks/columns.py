@@ -13,7 +13,8 @@ from omnirun.request.request import PROMPT_FIELDS, Request
 
 _FIELDS = tuple(attrs.fields_dict(Request))
 # These are close to a field's name, but are far more often a data set's own column than a slip.
-_EVERYDAY_NAMES = {"expert", "invoice", "logits", "min", "ntokens", "report", "speed", "tokens", "tool", "top"}
+_EVERYDAY_NAMES = {"expert", "invoice", "logits", "min", "ntokens", "report", "tokens", "tool", "top"}
+_EVERYDAY_NAMES |= {"samplingrate", "spend", "subtitle"}
 
 
 @attrs.frozen

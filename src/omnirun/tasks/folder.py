@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from omnirun.errors import ConfigError, RequestError
+from omnirun.files import user_path
+from omnirun.request.request import Request
 from omnirun.tasks import saved_config
 from omnirun.tasks.audio_file import ENCODINGS
 from omnirun.tasks.disk_map import DiskMap
@@ -27,18 +29,22 @@ from omnirun.tasks.stored import (
     SCRATCH,
     SHARD_RANGE,
     SHARDED_FORMAT_VERSION,
+    SUBTITLE_FORMATS,
+    TAKES,
     Record,
     files_of,
     is_shard,
     parse_job,
     parse_records,
     record_line,
+    takes_folder,
 )
 
 logger = logging.getLogger(__name__)
 
 _OWN_FILES = JOB, RESULTS, METRICS
-_SUFFIXES = *(f".{name}" for name in ENCODINGS), ".safetensors"
+_MEDIA_SUFFIXES = *(f".{name}" for name in ENCODINGS), ".safetensors"
+_SUFFIXES = *_MEDIA_SUFFIXES, *(f".{name}" for name in SUBTITLE_FORMATS)
 
 
 class ResultFolder:
@@ -59,6 +65,8 @@ class ResultFolder:
         self._finished = DiskMap()  # Id of each item that an earlier run completed -> its index in this input.
         self._metadata = DiskMap()  # Id of each of those items -> its metadata in this input, if it has any.
         self._resumes = False
+        self._has_edited_items = False
+        self._is_scanned_pipe = False
         self._was_sharded = False
 
     def __enter__(self) -> Self:
@@ -77,7 +85,7 @@ class ResultFolder:
             self.locked.check()
             self.locked.remove_if_empty(SCRATCH)
 
-    def scan(self, items: Iterable[Item] | None) -> None:
+    def scan(self, items: Iterable[Item] | None, footprint: Footprint) -> None:
         """Find the items that an earlier run finished, and raise ConfigError if the job would replace anything else.
 
         `items` is None for a pipe, which cannot be resumed.
@@ -86,11 +94,7 @@ class ResultFolder:
         if stored_job is None:
             self._refuse_any(_OWN_FILES)
         self._resumes = items is not None and self._has_same_settings(stored_job)
-        # Only the segments of long texts are kept in subfolders of the scratch folder.
-        if not self._resumes and any(os.path.dirname(name) != SCRATCH for name in self.locked.files_under(SCRATCH)):
-            raise ConfigError(f"output '{self.path}' holds part of another job's long text. {OVERWRITE_HINT}")
-
-        digests = DiskMap()  # Id of each complete record -> the digest of its request.
+        digests = DiskMap()  # Id of each complete record -> the digests of its request and of its revision.
         failed_ids = DiskMap()
         recorded_files = DiskMap()
         num_complete = 0
@@ -101,30 +105,35 @@ class ResultFolder:
             if self._is_complete(record):
                 if digests.get(record["id"]) is None:
                     num_complete += 1
-                digests[record["id"]] = record.get("request_sha256", "")
+                digest = record.get("request_sha256", "")
+                digests[record["id"]] = [digest, record.get("revision_sha256", digest)]
             else:
                 failed_ids[record["id"]] = True
             for name in files_of(record):
                 recorded_files[name] = True
+        if not self._resumes and self._has_segments():
+            raise ConfigError(f"output '{self.path}' holds part of another job's long text. {OVERWRITE_HINT}")
 
+        num_asked_for = 0
         if items is None:
             # A pipe's ids are not known yet, so the job might replace any audio or tensor file.
-            names = (name for name in self.locked.names() if name.endswith(_SUFFIXES))
+            self._is_scanned_pipe = True
+            names = (name for name in self.locked.names() if name.endswith(_MEDIA_SUFFIXES))
             self._refuse_any(name for name in names if not recorded_files.get(name))
         elif self.is_used:
             for item in items:
                 if isinstance(item.request, RequestError):
                     continue
-                digest = digests.get(item.id)
-                if digest is not None:
-                    self._mark_finished(item, digest)
+                if recorded := digests.get(item.id):
+                    self._compare(item, *recorded)
+                    num_asked_for += 1
                     continue
                 if stored_job == self._job and not failed_ids.get(item.id):
                     # Any file with this id is the job's own, from a run that was killed before it wrote the record.
                     continue
-                names = (item.id + suffix for suffix in _SUFFIXES)
-                self._refuse_any(name for name in names if not recorded_files.get(name))
-        gone = num_complete - self.num_finished
+                possible = [*(item.id + suffix for suffix in _MEDIA_SUFFIXES), *footprint.outputs(item)]
+                self._refuse_any(name for name in possible if not recorded_files.get(name))
+        gone = num_complete - num_asked_for
         if gone:
             raise ConfigError(
                 f"output '{self.path}' holds {gone} results that this input does not ask for. {OVERWRITE_HINT}"
@@ -139,7 +148,7 @@ class ResultFolder:
             return
         dropped = self._dropped_files(self.records(strict=False))
         outputs = (name for item in items if not self.is_finished(item) for name in footprint.outputs(item))
-        for name in itertools.chain(_OWN_FILES, self.locked.files_under(SCRATCH), dropped, outputs):
+        for name in itertools.chain(_OWN_FILES, self._hidden_files(), dropped, outputs):
             if source := footprint.read_as(self.locked.stat(name)):
                 raise ConfigError(
                     f"this job reads {source}, and would replace or delete it as {name} in output '{self.path}'. "
@@ -157,6 +166,11 @@ class ResultFolder:
     def is_finished(self, item: Item) -> bool:
         return bool(self.num_finished) and self._finished.get(item.id) == item.index
 
+    def may_replace(self, name: str) -> bool:
+        """Whether an existing file is one that the job was allowed to replace when it began."""
+        # Which subtitles a pipe's items would write was not known then.
+        return not self._is_scanned_pipe and self.locked.version(name) == self.initial_versions.get(name)
+
     def records(self, *, strict: bool = True) -> Iterator[Record]:
         if self.locked.stat(RESULTS):
             with self.locked.open(RESULTS, "rb") as file:
@@ -173,15 +187,20 @@ class ResultFolder:
         for name in _OWN_FILES:
             if folder.has(name) and folder.version(name) != self.initial_versions.get(name):
                 raise ResultsChangedError(folder, name)
-        scratch = folder.stat(SCRATCH, follow_symlinks=False)
-        if scratch and stat.S_ISLNK(scratch.st_mode):  # A link would lead the job's writes out of the folder.
-            folder.remove(SCRATCH)
-        if not self._resumes:
-            folder.remove_tree(SCRATCH)
+        for name in SCRATCH, TAKES:
+            status = folder.stat(name, follow_symlinks=False)
+            is_link = status and stat.S_ISLNK(status.st_mode)  # It would lead the job's writes out of the folder.
+            if is_link or not self._resumes:
+                folder.remove_tree(name)
         folder.make_folder(SCRATCH)
         for name in folder.files_under(SCRATCH):
             if name.endswith(".partial"):
                 folder.remove(name)
+
+        may_hold_shards = sharded or (self._was_sharded and self.num_finished)
+        job = self._job | {"format_version": SHARDED_FORMAT_VERSION if may_hold_shards else FORMAT_VERSION}
+        if self._has_edited_items:  # Once their records are gone, only the new job.json marks their files as our own.
+            folder.write_json(JOB, job, SCRATCH)
 
         # Drop the old records first. Beside the new job.json they would pass for this job's results,
         # and no record may outlive the files that it names.
@@ -191,9 +210,7 @@ class ResultFolder:
                 old_lines = stack.enter_context(folder.open(RESULTS, "rb"))
             if folder.has(RESULTS) or self.num_finished:
                 self._rewrite_records()
-            may_hold_shards = sharded or (self._was_sharded and self.num_finished)
-            version = SHARDED_FORMAT_VERSION if may_hold_shards else FORMAT_VERSION
-            folder.write_json(JOB, self._job | {"format_version": version}, SCRATCH)
+            folder.write_json(JOB, job, SCRATCH)
             for name in self._dropped_files(parse_records(old_lines, self.path, strict=False)):
                 if folder.version(name) == self.initial_versions.get(name):
                     folder.remove(name)
@@ -202,12 +219,15 @@ class ResultFolder:
             self._rewrite_records()
 
     def end(self) -> None:
-        """Remove the scratch folder once every item has finished.
-
-        Any segments that are still in it belong to texts that have since changed.
-        """
+        """Once every item has finished, remove the scratch folder, and the takes of items that the input has lost."""
         with contextlib.suppress(OSError):
             self.locked.remove_tree(SCRATCH)
+            unwanted = {os.path.dirname(name) for name in self.locked.files_under(TAKES)} - {TAKES}
+            if unwanted:
+                unwanted.difference_update(f"{TAKES}/{takes_folder(record['id'])}" for record in self.records())
+            for name in unwanted:
+                self.locked.remove_tree(name)
+            self.locked.remove_if_empty(TAKES)
 
     def _rewrite_records(self) -> None:
         """Rewrite results.jsonl with one record for each finished item, with its index and metadata in this input."""
@@ -238,7 +258,14 @@ class ResultFolder:
         for name in self.locked.names():
             if name in _OWN_FILES or name.endswith(_SUFFIXES) or is_shard(name):
                 yield name
-        yield from self.locked.files_under(SCRATCH)
+        yield from self._hidden_files()
+
+    def _hidden_files(self) -> Iterator[str]:
+        return itertools.chain(self.locked.files_under(SCRATCH), self.locked.files_under(TAKES))
+
+    def _has_segments(self) -> bool:
+        """Only the segments of long texts are kept in subfolders of the hidden folders."""
+        return any(os.path.dirname(name) not in (SCRATCH, TAKES) for name in self._hidden_files())
 
     def _dropped_files(self, records: Iterable[Record]) -> Iterator[str]:
         """The names of the files that belong to records which `begin` drops, and of shards that no other needs."""
@@ -278,9 +305,14 @@ class ResultFolder:
                         return f", from before {module} was edited"
         return ""
 
-    def _mark_finished(self, item: Item, digest: str) -> None:
-        """`digest` comes from the item's record. Raises ConfigError if the item has changed since then."""
+    def _compare(self, item: Item, digest: str, revision: str) -> None:
+        """Mark an item as finished or as edited, by its record's digests. Raises ConfigError for any other change."""
         if digest != item.sha256:
+            text_file = item.request.text_file if isinstance(item.request, Request) else None
+            has_lost_text = isinstance(text_file, str) and not user_path(text_file).is_file()
+            if revision == item.revision_sha256 and not has_lost_text:
+                self._has_edited_items = True
+                return
             place = f" ({item.place})" if item.place else ""
             remedy = f"its line in {RESULTS}" if self._was_sharded else "its file (or else its line)"
             raise ConfigError(

@@ -11,6 +11,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Literal
 
 from omnirun.errors import ConfigError
 from omnirun.files import user_path
@@ -36,7 +37,7 @@ class Footprint:
     def __init__(self, job: Job) -> None:
         self._defaults = job.request
         self._shards = job.files.shard_mb is not None
-        self._speaks = job.engine.talker is not None or "mtp_head" in job.engine.parts
+        self._speaks = job.speaks
         self._find_voice = functools.lru_cache(VoiceFolder(job.engine.voices_dir).find)
         self._read = DiskMap()  # Identity of each file that the job reads -> its name for messages.
         if job.files.input == "-":
@@ -66,12 +67,18 @@ class Footprint:
         own = item.request.audio_format if isinstance(item.request, Request) else None
         return own or self._defaults.audio_format or "wav"
 
+    def subtitles_format(self, item: Item) -> Literal["srt", "vtt"] | None:
+        own = item.request.subtitles if isinstance(item.request, Request) else None
+        return (own or self._defaults.subtitles) if self._speaks else None
+
     def outputs(self, item: Item) -> Iterator[str]:
         """The names of the files that an item is expected to write."""
         if not isinstance(item.request, Request):
             return
         if self._speaks:
             yield f"{item.id}.{self.audio_format(item)}"
+        if subtitles_format := self.subtitles_format(item):
+            yield f"{item.id}.{subtitles_format}"
         if self._shards:  # A shard has a new name, so it replaces nothing.
             return
         for request in item.request, self._defaults:

@@ -8,7 +8,6 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +18,19 @@ from rich.progress import MofNCompleteColumn, Progress
 from omnirun import files
 from omnirun.engine.frontend import narration
 from omnirun.engine.frontend.engine import generate_by_segment
-from omnirun.engine.startup.assemble import assemble
+from omnirun.engine.startup.assemble import Assembly, assemble
 from omnirun.errors import ConfigError, RequestError
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields
 from omnirun.request.result import Result
 from omnirun.tasks import background, saved_config
-from omnirun.tasks.digests import sha256
+from omnirun.tasks.audio_file import ENCODINGS, rate_problem
 from omnirun.tasks.folder import ResultFolder
 from omnirun.tasks.footprint import Footprint, SavedItems, read_ahead
-from omnirun.tasks.identity import ItemDigests, job_settings
+from omnirun.tasks.identity import ItemDigests, default_folder, job_settings
 from omnirun.tasks.inputs import BAD_ID, InputFile, Item
 from omnirun.tasks.job import Job, dated_folder
 from omnirun.tasks.metrics import Meter, engine_facts, recount
-from omnirun.tasks.segment_store import SegmentStore
+from omnirun.tasks.segment_store import SegmentStore, is_segment
 from omnirun.tasks.stored import METRICS, SCRATCH
 from omnirun.tasks.writer import ResultWriter
 
@@ -50,8 +49,8 @@ _PRIORITY_WINDOW_CHARACTERS = 2**22
 
 def run_generate(job: Job) -> int:
     started = time.perf_counter()
-    source = _source(job)
-    with_digest = ItemDigests(job)
+    _check_outputs(job)
+    source = read_source(job)
     single: Request | None = None  # The request, if the command line gave one instead of an input file.
     items: Iterable[Item]
     total: int | None  # None for a pipe.
@@ -66,15 +65,16 @@ def run_generate(job: Job) -> int:
     is_pipe = total is None
     footprint = Footprint(job)
     settings = job_settings(job)
+    with_digest = ItemDigests(job, settings)
     input_sha256 = with_digest(source).sha256 if isinstance(source, Item) else source.sha256
 
     with contextlib.ExitStack() as stack:
         folder = None
-        if path := _resumable_path(job, source, [settings, input_sha256]):
+        if path := _resumable_path(job, source, settings, input_sha256, map(with_digest, items)):
             folder = stack.enter_context(ResultFolder(path, settings, input_sha256))
             if not job.files.overwrite:
                 try:
-                    folder.scan(None if is_pipe else map(with_digest, items))
+                    folder.scan(None if is_pipe else map(with_digest, items), footprint)
                 except ConfigError:
                     # The scan's error advises overwrite=true. If that would be refused too, report why instead.
                     folder.protect_inputs(footprint, () if is_pipe else items)
@@ -86,7 +86,7 @@ def run_generate(job: Job) -> int:
             if folder.num_finished == total:
                 _close_finished_job(folder)
                 return 0
-        run, facts = _start(job, single, stack)
+        run, facts = start(job, single, stack)
         startup_s = time.perf_counter() - started
 
         if folder is None:
@@ -95,18 +95,34 @@ def run_generate(job: Job) -> int:
         unfinished = (item for item in items if not folder.is_finished(item))
         window = 0 if is_pipe else _PRIORITY_WINDOW  # A pipe's item starts at once, without waiting for later ones.
         ordered = map(with_digest, _by_priority(unfinished, job.request.priority or 0, window))
+        checked = (_with_checked_rate(item, job.request) for item in ordered)
         with ResultWriter(folder, footprint, job.files.shard_mb) as writer:
             saved_config.save(folder.locked, job.tree, SCRATCH)
-            meter, written = _run_and_write(writer, run, ordered, folder.num_finished, total, single)
+            meter, written = _run_and_write(writer, run, checked, folder.num_finished, total, single)
         for file in written:
             logger.info("Wrote %s", file)
         folder.locked.write_json(METRICS, meter.report(facts(), startup_s), SCRATCH)
         if not meter.errors:
             folder.end()
-    made = f"{meter.audio_s:.1f} s of audio" if meter.audio_s else f"{meter.output_tokens} tokens"
-    failed = f"; {meter.errors} of {meter.requests} requests failed" if meter.errors else ""
-    logger.info("Made %s in %.1f s%s. Results are in %s", made, meter.wall_s, failed, folder.path)
+    logger.info("%s. Results are in %s", meter.summary(), folder.path)
     return 1 if meter.errors else 0
+
+
+def _check_outputs(job: Job) -> None:
+    output = job.files.output or ""
+    if output == "-" or output.lower().endswith(tuple(f".{name}" for name in ENCODINGS)):
+        logger.warning("output names a folder, even as '%s'. For the audio alone, write output_file instead.", output)
+    if job.speaks and (problem := rate_problem(job.request.audio_format, job.request.sample_rate)):
+        raise ConfigError(problem)
+
+
+def _with_checked_rate(item: Item, defaults: Request) -> Item:
+    """The item, refused if its audio could not be written in its format."""
+    if not isinstance(item.request, Request):
+        return item
+    audio_format = item.request.audio_format or defaults.audio_format
+    problem = rate_problem(audio_format, item.request.sample_rate or defaults.sample_rate)
+    return attrs.evolve(item, request=RequestError(problem)) if problem else item
 
 
 def _close_finished_job(folder: ResultFolder) -> None:
@@ -120,7 +136,7 @@ def _close_finished_job(folder: ResultFolder) -> None:
     logger.info(message, folder.path, folder.num_finished)
 
 
-def _start(job: Job, probe: Request | None, stack: contextlib.ExitStack) -> tuple[Run, Callable[[], dict[str, Any]]]:
+def start(job: Job, probe: Request | None, stack: contextlib.ExitStack) -> tuple[Run, Callable[[], dict[str, Any]]]:
     """Start the engine, or Ray's workers. Returns a function to run requests, and one to get the engine's facts."""
     if job.ray.workers:
         from omnirun.tasks.cluster import joined
@@ -130,6 +146,12 @@ def _start(job: Job, probe: Request | None, stack: contextlib.ExitStack) -> tupl
 
         workers = Workers(recipe, options, job.ray.workers, job.engine.scheduler.max_batch, probe)
         return workers.run, workers.facts
+    assembly = start_engine(job, probe, stack)
+    return functools.partial(generate_by_segment, assembly.engine), functools.partial(engine_facts, assembly)
+
+
+def start_engine(job: Job, probe: Request | None, stack: contextlib.ExitStack) -> Assembly:
+    """Start the engine in this process. A short job leaves the compiling to the background."""
     failed_before = background.has_failed()
     assembly = assemble(job.engine, probe, wait_for_compiler=failed_before or not _is_short(job, probe))
     if any(stage.compiler.skipped_builds for stage in assembly.stages):
@@ -140,7 +162,7 @@ def _start(job: Job, probe: Request | None, stack: contextlib.ExitStack) -> tupl
             stack.callback(background.start, job.tree)
     elif failed_before and assembly.compiler.mode == "inductor" and not assembly.fell_back:
         background.forget_failure()
-    return functools.partial(generate_by_segment, assembly.engine), functools.partial(engine_facts, assembly)
+    return assembly
 
 
 def _is_short(job: Job, single: Request | None) -> bool:
@@ -155,30 +177,35 @@ def _run_and_write(
     writer: ResultWriter, run: Run, items: Iterable[Item], finished: int, total: int | None, single: Request | None
 ) -> tuple[Meter, list[Path]]:
     """Run the items and write their results. Returns the metrics and, for a single request, the files written."""
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     meter = Meter()
     written: list[Path] = []
-    hide_bar = single is not None and not single.text_file
-    with Progress(*columns, console=Console(stderr=True), disable=hide_bar) as progress:
+    with progress_bar(hidden=single is not None and not single.text_file) as progress:
         bar = progress.add_task("Generating", total=total, completed=finished)
-        for item, result, segments in _run_items(run, items, writer):
-            if result.finish_reason:
-                result = writer.checked(item, result, segments)
-            meter.add(result, is_first=not segments.progress.segments)
-            if not result.finish_reason:
-                segments.append(result)
-                progress.update(bar, description=f"Made {timedelta(seconds=round(meter.audio_s))} of audio")
+        for item, chunk, segments in _run_items(run, items, writer):
+            meter.add(chunk, is_first=not segments.progress.segments)
+            if is_segment(chunk):
+                segments.append(chunk)
+                progress.update(bar, description=meter.status())
+            if not chunk.finish_reason:
                 continue
+            result = writer.checked(item, segments.joined() if is_segment(chunk) else chunk, segments)
+            if result.error and not chunk.error:
+                meter.errors += 1
             written = writer.add(item, result, segments)
             progress.advance(bar)
             if result.error and meter.errors <= _MAX_ERRORS_SHOWN:
                 logger.error("%s", result.error)
             if single:
-                _show(result)
+                show(result)
     return meter, written if single else []
 
 
-def _source(job: Job) -> Item | InputFile:
+def progress_bar(*, hidden: bool) -> Progress:
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    return Progress(*columns, console=Console(stderr=True), disable=hidden)
+
+
+def read_source(job: Job) -> Item | InputFile:
     """The job's input file, or else the one item that its command line describes."""
     prompts = {name: value for name, value in given_fields(job.request).items() if name in PROMPT_FIELDS}
     given = [key for key in ("text", "input") if job.tree[key] is not None]
@@ -202,14 +229,16 @@ def _source(job: Job) -> Item | InputFile:
     return Item(0, None, request_id, Request(**prompts))
 
 
-def _resumable_path(job: Job, source: Item | InputFile, identity: object) -> Path | None:
+def _resumable_path(
+    job: Job, source: Item | InputFile, settings: dict[str, Any], input_sha256: str | None, items: Iterable[Item]
+) -> Path | None:
     """The result folder that the same command would find again, or None if the job gets a new dated folder."""
     if job.files.output:
         return files.user_path(job.files.output)
     name = job.request.text_file if isinstance(source, Item) else source.path
     if not name:
         return None
-    return Path("outputs") / f"{Path(name).stem[:60]}-{sha256(identity)[:10]}"
+    return default_folder(name, settings, input_sha256, items if job.speaks else ())
 
 
 def _run_items(run: Run, items: Iterable[Item], writer: ResultWriter) -> Iterator[tuple[Item, Result, SegmentStore]]:
@@ -222,9 +251,7 @@ def _run_items(run: Run, items: Iterable[Item], writer: ResultWriter) -> Iterato
             in_flight[position] = (item, segments)
             # An item that is already refused goes in as an empty request, which comes straight back as an error.
             request = attrs.evolve(item.request, id=item.id) if isinstance(item.request, Request) else Request()
-            if segments.seed is not None:
-                request = attrs.evolve(request, seed=segments.seed)
-            yield request, segments.progress
+            yield segments.seeded(request), segments.progress
 
     for result in run(jobs()):
         item, segments = in_flight[result.index]
@@ -257,7 +284,7 @@ def _by_priority(items: Iterable[Item], default: int, window: int) -> Iterator[I
         yield item
 
 
-def _show(result: Result) -> None:
+def show(result: Result) -> None:
     if result.token_ids and (result.audio is None or result.text is not None):
         print(result.token_ids if result.text is None else result.text)
         for call in result.tool_calls or ():

@@ -3,16 +3,25 @@
 Batch sizes and devices are left out, so a job can resume with other ones.
 """
 
+import contextlib
 import functools
+import os
+import re
+import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 from omnirun.engine.startup.config import EngineConfig, naming_stage
+from omnirun.errors import RequestError
+from omnirun.files import user_path
 from omnirun.models.loading.checkpoint import fingerprint
 from omnirun.request.reference import Reference
 from omnirun.request.request import VOICE_FIELDS, Request, given_fields, with_files
+from omnirun.request.segments import LONGEST_UNSPLIT, spoken_length
+from omnirun.request.text_file import read_text_file
 from omnirun.request.voices import VoiceFolder
 from omnirun.tasks.digests import content_digest, sha256
 from omnirun.tasks.inputs import Item
@@ -20,11 +29,18 @@ from omnirun.tasks.job import Job
 from omnirun.tasks.own_code import code_digests
 
 _DECISIVE_PARTS = ("sampler", "mtp_head", "hidden_exporter", "logits_processors")
+_TEXT_FIELDS = ("text", "text_file")
+# These change only the words or the pauses that they apply to. So they count for each item that they affect, and not
+# for the whole job, unless a thinker is yet to write the text.
+_LOCAL_FIELDS = ("lexicon", "paragraph_pause_s")
+_VOICE_TAG = re.compile(r"\[ *voice *:([^\[\]]*)\]", re.IGNORECASE)
 
 
 def job_settings(job: Job) -> dict[str, Any]:
     """The settings that job.json stores. A job resumes a folder only if they are equal."""
     request = given_fields(job.request)
+    if _reads_aloud(job):
+        request = _without(request, _LOCAL_FIELDS)
     if job.files.text is not None:
         request["text"] = job.files.text
     # The records of such a job hold no output, so they must not pass for those of an ordinary job.
@@ -51,28 +67,116 @@ def _stage_settings(engine: EngineConfig, tree: dict[str, Any]) -> dict[str, Any
 
 
 class ItemDigests:
-    """Fills in `Item.sha256`: the digest of the item's fields, in which files and saved voices count by content."""
+    """Fills in an item's digests, in which files and saved voices count by content. `settings` are the job's."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, settings: dict[str, Any]) -> None:
         self._defaults = job.engine.request
+        self._reads_aloud = _reads_aloud(job)
+        self._input = job.files.input
+        self._settings = sha256(settings | {"request": _without(settings["request"], _TEXT_FIELDS)})
         self._find_voice = functools.lru_cache(VoiceFolder(job.engine.voices_dir).find)
 
     def __call__(self, item: Item) -> Item:
-        if not isinstance(item.request, Request):
+        request = item.request
+        if not isinstance(request, Request):
             return item
-        fields = given_fields(item.request)
+        fields = self._fields(request)
+        if not self._reads_aloud:
+            digest = sha256(fields)
+            return attrs.evolve(item, sha256=digest, revision_sha256=digest)
+
+        fields = _without(fields, _LOCAL_FIELDS)
+        settings = _without(fields, _TEXT_FIELDS)
+        is_long = isinstance(request.text_file, str)
+        if isinstance(request.text, str) and spoken_length(request.text) > LONGEST_UNSPLIT:
+            is_long = True
+        revision: object = fields
+        if is_long:  # Its text may change, as long as it comes from the same place.
+            revision = [settings, _place(self._input), _place(request.text_file)]
+        return attrs.evolve(
+            item,
+            sha256=sha256(fields | self._local_fields(request)),
+            revision_sha256=sha256(revision),
+            settings_sha256=sha256([self._settings, settings]),
+            is_long=is_long and self._input != "-",  # A pipe cannot be run again.
+        )
+
+    def _fields(self, request: Request) -> dict[str, Any]:
+        fields = given_fields(request)
         if fields.keys().isdisjoint(VOICE_FIELDS):
             fields |= {"voice": self._defaults.voice, "ref_audio": self._defaults.ref_audio}
         fields.setdefault("audio", self._defaults.audio)
-        voice = fields.get("voice")
-        saved_voice = self._find_voice(voice) if isinstance(voice, str) else None
-        if saved_voice:
-            fields["saved_voice"] = content_digest(saved_voice, _voice_sha256)
-        fields = with_files(fields, content_digest)
-        fields.pop("id", None)
-        fields.pop("priority", None)
-        fields = {name: value for name, value in fields.items() if value is not None}
-        return attrs.evolve(item, sha256=sha256(fields))
+        fields["saved_voice"] = self._voice_digest(fields.get("voice"))
+        fields = _without(with_files(fields, content_digest), ("id", "priority"))
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def _local_fields(self, request: Request) -> dict[str, Any]:
+        """Those lexicon entries, paragraph pauses and voices of tags that may affect this request's text."""
+        lexicons = [request.lexicon, self._defaults.lexicon]
+        pause = self._defaults.paragraph_pause_s if request.paragraph_pause_s is None else request.paragraph_pause_s
+        has_tags = (request.markup or self._defaults.markup) == "tags"
+        if not any(lexicons) and pause is None and not has_tags:
+            return {}
+        text = _text(request)
+        letters = _letters(text)
+        fields: dict[str, Any] = {}
+        for name, lexicon in zip(("lexicon", "default_lexicon"), lexicons, strict=True):
+            if isinstance(lexicon, dict):
+                lexicon = {word: spelling for word, spelling in lexicon.items() if _word_letters(word) in letters}
+            if lexicon:
+                fields[name] = lexicon
+        if pause is not None and len(text.splitlines()) > 1:
+            fields["paragraph_pause_s"] = pause
+        if has_tags:
+            fields["tag_voices"] = {name: self._voice_digest(name.strip()) for name in set(_VOICE_TAG.findall(text))}
+        return fields
+
+    def _voice_digest(self, voice: object) -> str | None:
+        path = self._find_voice(voice) if isinstance(voice, str) else None
+        return content_digest(path, _voice_sha256) if path else None
+
+
+def default_folder(name: str | Path, settings: dict[str, Any], input_sha256: str | None, items: Iterable[Item]) -> Path:
+    """The folder that the same command finds again, even after a long text was edited. `name` is the file it reads."""
+    stem = Path(name).stem[:60]
+    by_content = Path("outputs", f"{stem}-{sha256([settings, input_sha256])[:10]}")
+    if by_content.exists():  # Version 0.1 named a long text's folder in this way too.
+        return by_content
+    digest = sha256(settings)
+    has_long_text = False
+    for item in items:
+        digest = sha256([digest, item.id, item.revision_sha256])
+        has_long_text = has_long_text or item.is_long
+    return Path("outputs", f"{stem}-{digest[:10]}") if has_long_text else by_content
+
+
+def _reads_aloud(job: Job) -> bool:
+    """Whether a request's text is what is spoken, and not a prompt."""
+    return job.speaks and job.engine.talker is None
+
+
+def _without(fields: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def _place(name: object) -> str | None:
+    """A file's path from the working folder, however it was spelled."""
+    return os.path.relpath(user_path(name)) if isinstance(name, str) and name else None
+
+
+def _text(request: Request) -> str:
+    if isinstance(request.text_file, str):
+        with contextlib.suppress(RequestError):  # The request's own error will say what is wrong with the file.
+            return read_text_file(request.text_file)
+    return request.text if isinstance(request.text, str) else ""
+
+
+def _letters(text: str) -> str:
+    """A form in which a text holds each of its words, whatever case, markup or line breaks they were written with."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", text).casefold())
+
+
+_word_letters = functools.lru_cache(2**15)(_letters)
 
 
 @functools.lru_cache(1024)

@@ -85,6 +85,12 @@ class Job:
             raise ConfigError("ray.address needs ray.workers. Give their number.")
         if self.ray.workers and (self.task.name not in ("generate", "serve") or self.engine.ranks.count > 1):
             raise ConfigError("ray.workers is for task=generate or task=serve, without ranks.count. Remove it.")
+        if self.files.output_file is not None and self.task.name != "generate":
+            raise ConfigError(f"output_file is for task=generate, and this is task={self.task.name}. Remove it.")
+
+    @property
+    def speaks(self) -> bool:
+        return self.engine.talker is not None or "mtp_head" in self.engine.parts
 
     @classmethod
     def from_tree(cls, tree: dict[str, Any]) -> "Job":

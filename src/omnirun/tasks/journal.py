@@ -3,6 +3,7 @@
 import hashlib
 import os
 import threading
+from collections.abc import Sequence
 from pathlib import PurePath
 
 import attrs
@@ -33,7 +34,7 @@ class Entry:
 
     renames: dict[str, str]  # Name of each fully written file in the scratch folder -> its final name.
     record: bytes = b""  # The line to append to results.jsonl. A segment has none.
-    obsolete: str | None = None  # A folder to remove once the record is on the disk.
+    obsolete: Sequence[str] = ()  # The files and folders to remove once the record is on the disk.
     shard: str | None = None  # The shard to which the record's tensors have been appended.
 
 
@@ -122,8 +123,8 @@ class Journal:
         if records:
             self._append(records)
         for entry in batch:
-            if entry.obsolete:
-                folder.remove_tree(entry.obsolete)
+            for name in entry.obsolete:
+                folder.remove_tree(name)
 
     def _append(self, records: bytes) -> None:
         descriptor = self._folder.opener(RESULTS, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)

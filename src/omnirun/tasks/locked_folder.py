@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Literal, Self
@@ -72,8 +73,8 @@ class LockedFolder:
 
     def version(self, name: str) -> str | None:
         """A value that changes when the file is written to or replaced. It is None if there is no such file."""
-        stat = self.stat(name) or self.stat(name, follow_symlinks=False)
-        return None if stat is None else f"{stat.st_size} {stat.st_mtime_ns}"
+        status = self.stat(name) or self.stat(name, follow_symlinks=False)
+        return None if status is None else f"{status.st_size} {status.st_mtime_ns}"
 
     def names(self) -> Iterator[str]:
         descriptor = self.opener(".", os.O_RDONLY)
@@ -111,6 +112,11 @@ class LockedFolder:
             os.unlink(name, dir_fd=self._descriptor)
 
     def remove_tree(self, name: str) -> None:
+        """Remove a folder with all that it holds. A file or a link of that name is removed too, and not followed."""
+        status = self.stat(name, follow_symlinks=False)
+        if status is None or not stat.S_ISDIR(status.st_mode):
+            self.remove(name)
+            return
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(name, dir_fd=self._descriptor)
 

@@ -7,6 +7,7 @@ import platform
 import time
 from array import array
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from omnirun import machine, resources
 from omnirun.engine.startup.assemble import Assembly
 from omnirun.request.result import Result
 from omnirun.tasks.locked_folder import LockedFolder
+from omnirun.tasks.segment_store import is_segment
 from omnirun.tasks.stored import Record
 from omnirun.version import __version__
 
@@ -33,12 +35,30 @@ class Meter:
         self.errors = 0
         self.output_tokens = 0
         self.audio_s = 0.0
+        self.reused_segments = 0
+        self._segments = 0
         self._first_output_ms = array("f")
         self._leading_silence_ms = array("f")
 
     @property
     def wall_s(self) -> float:
         return self._last - self._started
+
+    def status(self) -> str:
+        """The words beside a progress bar."""
+        return f"Made {timedelta(seconds=round(self.audio_s))} of audio"
+
+    def summary(self) -> str:
+        """The words for the end of a job."""
+        made = f"{self.audio_s:.1f} s of audio"
+        if not self.audio_s and not self.reused_segments:
+            made = f"{self.output_tokens} tokens"
+        summary = f"Made {made} in {self.wall_s:.1f} s"
+        if self.reused_segments:
+            summary += f"; kept {self.reused_segments} of {self._segments} segments from an earlier run"
+        if self.errors:
+            summary += f"; {self.errors} of {self.requests} requests failed"
+        return summary
 
     def add(self, result: Result, *, is_first: bool = True) -> None:
         """Count a result, or one segment of a long text. Only a text's first segment counts towards the latencies."""
@@ -47,6 +67,11 @@ class Meter:
             self.requests += 1
         if result.finish_reason == "error":
             self.errors += 1
+        if is_segment(result):
+            self._segments += 1
+        if result.metadata.get("reused"):  # An earlier run did this work.
+            self.reused_segments += 1
+            return
         self.output_tokens += len(result.token_ids)
         if is_first and result.first_output_ms is not None:
             self._first_output_ms.append(result.first_output_ms)
@@ -74,6 +99,7 @@ class Meter:
             "startup_s": startup_s,
             "output_tokens": self.output_tokens,
             "audio_s": self.audio_s,
+            "reused_segments": self.reused_segments,
             **self.timings(),
             "leading_silence_ms": _percentiles(self._leading_silence_ms),
             **facts["counts"],

@@ -1,88 +1,176 @@
-"""The finished segments of a long text, kept on disk until the last has come."""
+"""The spoken segments of a long text, kept on disk so that a later run speaks only those that it lacks.
 
+A *take* is one segment without the pause before it. The engine knows it by a key that covers its text and its voice.
+Its file's name begins with a digest of every other setting, so a take is never used under other settings.
+"""
+
+import contextlib
 import hashlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import attrs
+import numpy as np
+import torch
 from safetensors import SafetensorError
 
 from omnirun.engine.frontend.narration import VOICE_CODES, Progress
-from omnirun.request.result import Result, Samples, pack, unpack
+from omnirun.request.request import Request
+from omnirun.request.result import Result, Samples, join, pack, unpack
+from omnirun.tasks.digests import sha256
 from omnirun.tasks.inputs import Item
-from omnirun.tasks.journal import Entry, Journal
+from omnirun.tasks.journal import Entry
 from omnirun.tasks.locked_folder import LockedFolder
-from omnirun.tasks.stored import SCRATCH
+from omnirun.tasks.stored import SCRATCH, TAKES, takes_folder
 
-# A text must resume under the segmentation rules that it began with, so a store's name hashes a label for the rules'
-# version. Version 1 is labelled with the only release that had it. New stores use the last version.
-_LABELS = {1: "0.1.0", 2: "rules 2"}
+_SUFFIX = ".safetensors"
+
+
+class Takes(Mapping[str, Result]):
+    """Takes by their keys. Each is read only when it is asked for, and a damaged one counts as missing."""
+
+    def __init__(self, keys: set[str], read: Callable[[str], bytes]) -> None:
+        self._keys = keys
+        self._read = read
+
+    def __getitem__(self, key: str) -> Result:
+        if key in self._keys:
+            with contextlib.suppress(FileNotFoundError, SafetensorError, ValueError):
+                return unpack(self._read(key))
+        raise KeyError(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker of Ray's may not see the folder, so it is sent the files' contents."""
+        contents = {key: self._read(key) for key in self._keys}
+        return Takes, (self._keys, contents.__getitem__)
 
 
 class SegmentStore:
-    """Stores one item's finished segments in the scratch folder, and picks up those that an earlier run left."""
+    """Offers the engine one item's earlier takes, stores the new ones, and joins them all when the last has come.
 
-    def __init__(self, folder: LockedFolder, journal: Journal, item: Item) -> None:
+    The takes of a long text outlive the job. Those of any other item lie in the scratch folder, and go with it.
+    """
+
+    def __init__(self, folder: LockedFolder, commit: Callable[[Entry], None], item: Item) -> None:
+        """`commit` syncs a new file and gives it its final name, at once or later."""
         self._folder = folder
-        self._journal = journal
-        self.seed: int | None = None  # The seed of the earlier run's segments, if there are any.
-        self.has_tensors = False
-        for rules, label in _LABELS.items():
-            self._key = hashlib.sha256(ascii((label, item.id, item.sha256)).encode()).hexdigest()[:32]
-            self.progress = Progress(rules=rules)
-            self._resume()
-            if self.progress.segments:
-                break
+        self._commit = commit
+        self._is_lasting = item.is_long
+        self._parent = TAKES if item.is_long else SCRATCH
+        self._name = f"{self._parent}/{takes_folder(item.id)}"
+        self._prefix = f"{self._name}/{sha256(item.settings_sha256)[:16]}-"
+        self._segments: list[tuple[str, int]] = []  # The file of each segment so far, and the samples before it.
+        self._chunks: list[Result] = []  # Those segments, without their audio and tensors.
+        self._used_files: set[str] = set()
+        self._has_tensors = False
+        self._seed: int | None = None
+        self._earlier_files = list(folder.files_under(self._name))
 
-    @property
-    def name(self) -> str:
-        """The path of this store's folder, relative to the result folder."""
-        return f"{SCRATCH}/{self._key}"
+        own_files = (name for name in self._earlier_files if name.startswith(self._prefix))
+        keys = {name.removeprefix(self._prefix).removesuffix(_SUFFIX) for name in own_files}
+        takes = Takes(keys, lambda key: self._read(self._file(key)))
+        self.progress = Progress(takes=takes)
+        for key in keys:
+            if take := takes.get(key):
+                self._seed = take.seed
+                break
+        self._resume_first_release(item)
+
+    def seeded(self, request: Request) -> Request:
+        """The request with the seed of its earlier segments, which may have been drawn at random."""
+        return request if self._seed is None else attrs.evolve(request, seed=self._seed)
 
     def append(self, chunk: Result) -> None:
-        number = self.progress.segments
-        self._folder.check()
-        self._folder.make_folder(self.name)
-        with self._folder.open(self._partial(number), "xb") as file:
-            file.write(pack(chunk))
-        self._journal.add(Entry({self._partial(number): self._file(number)}))
-        self._count(chunk)
+        """Add a chunk that is a whole segment."""
+        name = self._file(chunk.metadata["take"])
+        pause = chunk.metadata["pause_samples"]
+        # Segments that have nothing to say may share a key.
+        if not chunk.metadata.get("reused") and name not in self._used_files:
+            audio = None if chunk.audio is None else chunk.audio[pause:]
+            tensors = dict(chunk.tensors)
+            if "waveform" in tensors:
+                tensors["waveform"] = tensors["waveform"][pause:]
+            self._write(name, attrs.evolve(chunk, audio=audio, tensors=tensors))
+        self._count(chunk, name, pause)
 
-    def chunks(self) -> Iterator[Result]:
-        """The stored segments, without their audio."""
-        for chunk in self._stored():
-            exports = {name: x for name, x in chunk.tensors.items() if name != VOICE_CODES}
-            yield attrs.evolve(chunk, audio=None, tensors=exports)
+    def joined(self) -> Result:
+        """All the segments as one result, without its audio."""
+        chunks = []
+        for chunk, (name, pause) in zip(self._chunks, self._segments, strict=True):
+            tensors = unpack(self._read(name)).tensors if self._has_tensors else {}
+            tensors.pop(VOICE_CODES, None)
+            if "waveform" in tensors:
+                tensors["waveform"] = torch.nn.functional.pad(tensors["waveform"], (pause, 0))
+            chunks.append(attrs.evolve(chunk, tensors=tensors))
+        result = join(chunks)
+        # The first release noted no times, and a list that lacked its segments would mislead.
+        return attrs.evolve(result, segments=None) if self.progress.rules == 1 else result
 
     def audio(self) -> Iterator[Samples]:
-        return (chunk.audio for chunk in self._stored() if chunk.audio is not None)
+        for name, pause in self._segments:
+            yield np.zeros(pause, np.float32)
+            audio = unpack(self._read(name)).audio
+            if audio is not None:
+                yield audio
 
-    def _resume(self) -> None:
-        while True:
-            name = self._file(self.progress.segments)
+    def obsolete(self) -> list[str]:
+        """The files and folders that no later run needs, once the whole result is on the disk."""
+        if not self._is_lasting:
+            return [self._name] if self._segments else []
+        return [name for name in self._earlier_files if name not in self._used_files]
+
+    def _resume_first_release(self, item: Item) -> None:
+        """Version 0.1 numbered a text's segments. Such a text goes on after them, cut by that version's rules."""
+        folder = hashlib.sha256(ascii(("0.1.0", item.id, item.sha256)).encode()).hexdigest()[:32]
+        for number in itertools.count():
+            name = f"{SCRATCH}/{folder}/{number}{_SUFFIX}"
             if not self._folder.has(name):
                 return
             try:
                 chunk = unpack(self._folder.read(name))
             except (SafetensorError, ValueError):  # This segment is damaged, so generation resumes with it.
                 return
-            self._count(chunk)
-            self.seed = chunk.seed
+            self.progress = self.progress._replace(rules=1)
+            self._count(chunk, name, pause=0)
+            self._seed = chunk.seed
 
-    def _count(self, chunk: Result) -> None:
+    def _count(self, chunk: Result, name: str, pause: int) -> None:
         self.progress = self.progress.after(chunk)
+        self._segments.append((name, pause))
+        self._used_files.add(name)
+        self._chunks.append(attrs.evolve(chunk, audio=None, tensors={}, metadata={}))
         if chunk.tensors.keys() - {VOICE_CODES}:
-            self.has_tensors = True
+            self._has_tensors = True
 
-    def _file(self, number: int) -> str:
-        return f"{self.name}/{number}.safetensors"
+    def _file(self, key: str) -> str:
+        return f"{self._prefix}{key}{_SUFFIX}"
 
-    def _partial(self, number: int) -> str:
-        return f"{SCRATCH}/.{self._key}-{number}.partial"
+    def _write(self, name: str, take: Result) -> None:
+        self._folder.check()
+        self._folder.make_folder(self._parent)
+        self._folder.make_folder(self._name)
+        with self._folder.open(_partial(name), "xb") as file:
+            file.write(pack(take))
+        self._commit(Entry({_partial(name): name}))
 
-    def _stored(self) -> Iterator[Result]:
-        for number in range(self.progress.segments):
-            try:
-                content = self._folder.read(self._partial(number))
-            except FileNotFoundError:  # The journal has already given the file its final name.
-                content = self._folder.read(self._file(number))
-            yield unpack(content)
+    def _read(self, name: str) -> bytes:
+        try:
+            return self._folder.read(_partial(name))
+        except FileNotFoundError:  # The file has its final name already.
+            return self._folder.read(name)
+
+
+def is_segment(chunk: Result) -> bool:
+    """Whether a chunk is one segment of a text, rather than a whole result or a failure."""
+    return "take" in chunk.metadata
+
+
+def _partial(name: str) -> str:
+    return f"{SCRATCH}/.{sha256(name)[:32]}.partial"

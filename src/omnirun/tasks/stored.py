@@ -1,5 +1,6 @@
 """The format of a result folder, and how to read one."""
 
+import hashlib
 import json
 import os
 import re
@@ -15,11 +16,13 @@ from omnirun.errors import ConfigError
 from omnirun.request.result import Result
 
 FORMAT_VERSION = 1
-SHARDED_FORMAT_VERSION = 2  # Only a folder with shards has it, so that older releases still read all the others.
+SHARDED_FORMAT_VERSION = 2  # Only a folder with shards has it, since a release that knows no shards would misread it.
 JOB = "job.json"
 RESULTS = "results.jsonl"
 METRICS = "metrics.json"
-SCRATCH = ".omnirun-partial"  # The subfolder for uncommitted files, and for the segments of unfinished long texts.
+SCRATCH = ".omnirun-partial"  # The subfolder for uncommitted files, and for what else an unfinished job needs.
+TAKES = ".omnirun-takes"  # The subfolder for the segments of long texts, which stay for the run after an edit.
+SUBTITLE_FORMATS = "srt", "vtt"
 OVERWRITE_HINT = "Choose another folder, or add overwrite=true to start it afresh."
 # A shard is the safetensors files of many results, end to end. Each one's record has its offsets under this key.
 SHARD_RANGE = "tensors_range"
@@ -37,8 +40,8 @@ def read_results(folder: str | os.PathLike[str]) -> list[Result]:
             audio_path = os.fsencode(folder / record["audio"])
             record["audio"], record["sample_rate"] = soundfile.read(audio_path, dtype="float32")
         record["tensors"] = read_tensors(folder, record)
-        record.pop("request_sha256", None)
-        record.pop(SHARD_RANGE, None)
+        for key in "request_sha256", "revision_sha256", "subtitles", SHARD_RANGE:  # Only the folder needs these.
+            record.pop(key, None)
         results.append(Result(**record))
     return results
 
@@ -72,6 +75,11 @@ def read_tensors(folder: Path, record: Record) -> dict[str, Tensor]:
         return safetensors.torch.load(content)
     except safetensors.SafetensorError:
         raise ConfigError(f"{path} is damaged at result {record['id']!r}. Delete it, and run the job again.") from None
+
+
+def takes_folder(item_id: str) -> str:
+    """The name of the folder that holds one item's segments."""
+    return hashlib.sha256(ascii(item_id).encode()).hexdigest()[:32]
 
 
 def new_shard_name() -> str:
@@ -114,4 +122,4 @@ def record_line(record: Record) -> bytes:
 
 
 def files_of(record: Record) -> list[str]:
-    return [os.path.basename(record[field]) for field in ("audio", "tensors") if field in record]
+    return [os.path.basename(record[field]) for field in ("audio", "subtitles", "tensors") if field in record]

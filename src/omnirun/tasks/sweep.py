@@ -126,6 +126,8 @@ def run_point(config: DictConfig) -> object:
 def _check_sweep(config: DictConfig) -> None:
     if config.get("input") == "-":
         raise ConfigError("standard input can be read only once, and a sweep runs many times. Give input a file.")
+    if config.get("output_file") is not None:
+        raise ConfigError("output_file is one file, and a sweep runs many times. Use output=FOLDER.")
     if not OmegaConf.is_interpolation(config.hydra.sweep, "subdir"):
         raise ConfigError("hydra.sweep.subdir must differ between points. Put ${hydra.job.num} in it.")
     direction = str(config.hydra.sweeper.get("direction"))

@@ -35,7 +35,7 @@ class _Actor:
     def facts(self) -> dict[str, Any]:
         return engine_facts(self._assembly)
 
-    def exchange(self, tasks: list[tuple[int, Request, Progress]]) -> list[bytes]:
+    def exchange(self, tasks: list[tuple[int, Request, Progress]]) -> list[tuple[bytes, dict[str, Any]]]:
         """Add the tasks, wait for a result, and return all that are ready. The engine keeps running between calls."""
         for task in tasks:
             self._call.add(*task)
@@ -45,7 +45,7 @@ class _Actor:
         # A broken engine would take and fail item after item, faster than a healthy worker can take them.
         if self._assembly.root.failure:
             ray.actor.exit_actor()
-        return [pack(result) for result in results]
+        return [(pack(result), result.metadata) for result in results]  # `pack` leaves out a segment's take key.
 
 
 @attrs.define
@@ -181,7 +181,7 @@ class Workers:
             worker.started = True
             self._facts = answer
             return []
-        results = [unpack(packed) for packed in answer]
+        results = [attrs.evolve(unpack(packed), metadata=metadata) for packed, metadata in answer]
         self._deaths_since_result = 0
         for result in results:
             if result.finish_reason:

@@ -1,6 +1,5 @@
 """Writes a running job's results to its folder."""
 
-import itertools
 from pathlib import Path
 from typing import Self
 
@@ -8,7 +7,8 @@ import attrs
 import safetensors.torch
 
 from omnirun import files
-from omnirun.request.result import Result, join
+from omnirun.request.result import Result
+from omnirun.request.subtitles import subtitles
 from omnirun.tasks.audio_file import write_audio
 from omnirun.tasks.folder import ResultFolder
 from omnirun.tasks.footprint import Footprint
@@ -20,7 +20,7 @@ from omnirun.tasks.stored import JOB, METRICS, SCRATCH, SHARD_RANGE, files_of, r
 
 
 class ResultWriter:
-    """Writes each item's audio, tensors and record.
+    """Writes each item's audio, subtitles, tensors and record.
 
     Entering begins a run. Leaving, for whatever reason, puts every result that was added on the disk, and then raises
     OSError if the folder is not as the job wrote it.
@@ -51,7 +51,7 @@ class ResultWriter:
                 error.add_note("Finished results are kept.")
 
     def segments(self, item: Item) -> SegmentStore:
-        return SegmentStore(self._locked, self._journal, item)
+        return SegmentStore(self._locked, self._journal.add, item)
 
     def checked(self, item: Item, result: Result, segments: SegmentStore) -> Result:
         """Return the item's final result, or an error result if writing it would replace a file that must stay."""
@@ -60,8 +60,8 @@ class ResultWriter:
                 continue
             if source := self._footprint.read_as(self._locked.stat(name)):
                 cause = f"the job reads as {source}"
-            elif self._locked.version(name) != self._folder.initial_versions.get(name):
-                cause = "something else wrote while the job ran"
+            elif not self._folder.may_replace(name):
+                cause = "something else wrote"
             else:
                 continue
             error = f"this result would replace {name}, which {cause}. Move that file, or change the id."
@@ -69,25 +69,24 @@ class ResultWriter:
         return result
 
     def add(self, item: Item, result: Result, segments: SegmentStore) -> list[Path]:
-        """Write the item's final result, joined with any earlier segments, and return the paths of its files.
+        """Write the item's final result, and return the paths of its files. `segments` hold a long text's audio.
 
         A long text that fails keeps its segments for the next run.
         """
         names = self._file_names(item, result, segments)
         partials = {field: f"{SCRATCH}/{files.partial_name()}" for field in names}
-        pieces = [] if result.audio is None else [result.audio]
-        is_joined = segments.progress.segments and result.finish_reason in ("stop", "length")
-        if is_joined:
-            result = join([*segments.chunks(), attrs.evolve(result, audio=None)])
         shard = None
         try:
             if names:
                 self._locked.check()
             if "audio" in names and result.sample_rate:
-                audio = itertools.chain(segments.audio(), pieces)
-                samples = segments.progress.samples + sum(map(len, pieces))
+                audio = segments.audio() if result.audio is None else [result.audio]
+                samples = segments.progress.samples if result.audio is None else len(result.audio)
                 audio_format = self._footprint.audio_format(item)
                 write_audio(partials["audio"], audio, samples, result.sample_rate, audio_format, self._locked.opener)
+            if "subtitles" in names and (subtitles_format := self._footprint.subtitles_format(item)):
+                with self._locked.open(partials["subtitles"], "xb") as file:
+                    file.write(subtitles(result.segments or [], subtitles_format).encode())
             if "tensors" in names:
                 with self._locked.open(partials["tensors"], "xb") as file:
                     file.write(safetensors.torch.save(result.tensors))
@@ -99,19 +98,23 @@ class ResultWriter:
                 self._locked.remove(partial)
             raise
 
-        # A record holds the names of the audio and tensor files in place of their data.
+        # A record holds the names of its files in place of their data.
         fields = attrs.asdict(attrs.evolve(result, audio=None), recurse=False)
         fields["tensors"] = None
         fields["metadata"] = item.metadata or None
+        fields["warnings"] = result.warnings or None
         del fields["error_kind"]  # the folder's format has no such key
         fields.update(names)
         if shard:
             fields["tensors"] = shard
             fields[SHARD_RANGE] = shard_range
         fields["request_sha256"] = item.sha256
+        if item.revision_sha256 != item.sha256:
+            fields["revision_sha256"] = item.revision_sha256
         line = record_line({name: value for name, value in fields.items() if value is not None or name == "seed"})
         renames = {partials[field]: name for field, name in names.items()}
-        self._journal.add(Entry(renames, line, obsolete=segments.name if is_joined else None, shard=shard))
+        obsolete = segments.obsolete() if result.finish_reason in ("stop", "length") else []
+        self._journal.add(Entry(renames, line, obsolete=obsolete, shard=shard))
         return [self._folder.path / name for name in (*names.values(), shard) if name]
 
     def _file_names(self, item: Item, result: Result, segments: SegmentStore) -> dict[str, str]:
@@ -122,7 +125,9 @@ class ResultWriter:
         has_audio = segments.progress.samples or (result.audio is not None and len(result.audio))
         if has_audio and result.sample_rate:
             names["audio"] = f"{item.id}.{self._footprint.audio_format(item)}"
-        if not self._shards and (result.tensors or segments.has_tensors):
+            if result.segments and (subtitles_format := self._footprint.subtitles_format(item)):
+                names["subtitles"] = f"{item.id}.{subtitles_format}"
+        if not self._shards and result.tensors:
             names["tensors"] = f"{item.id}.safetensors"
         return names
 
