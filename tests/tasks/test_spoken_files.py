@@ -88,7 +88,7 @@ def test_cues_lie_where_each_sentence_is_heard_after_a_resume(monkeypatch):
 def test_each_row_has_its_own_subtitles_warnings_and_rate():
     Path("in.csv").write_text(
         "id,text,subtitles,audio_format,sample_rate,max_tokens\n"
-        "a,Go. Stop.,vtt,,,\nb,Go.,,opus,8000,2\nc,Go.,srt,opus,44100,\n"
+        "a,Go. Stop.,vtt,,,\nb,Go.,,opus,8000,3\nc,Go.,srt,opus,44100,\n"
     )
     assert main([*DEMO, "input=in.csv", "output=out", "request.temperature=0"]) == 1
     a, b, c = omnirun.read_results("out")
@@ -99,9 +99,12 @@ def test_each_row_has_its_own_subtitles_warnings_and_rate():
     assert listing("out") == ["a.vtt", "a.wav", "b.opus", "job.json", "metrics.json", "omnirun.yaml", "results.jsonl"]
 
 
-def test_an_answer_has_subtitles_too(tiny_llama):
-    omni = ["+runner=omni", *arguments("omni", tiny_llama, mode="pytorch")]
-    assert main([*omni, "text=Hi", "request.max_tokens=2", "request.subtitles=srt", "output=out"]) == 0
+def test_an_answer_has_subtitles_too(tiny_omni):
+    omni = ["+runner=omni", *arguments("omni", tiny_omni.folder, mode="pytorch"), "text=Hi", "request.temperature=0"]
+    limits = "request.max_tokens=4", "request.talker.max_tokens=3"
+    assert main([*omni, *limits, "request.subtitles=srt", "output=out"]) == 0
+    [(_, start_s, end_s)] = cues("out/0.srt")
+    assert (start_s, end_s) == (0, pytest.approx(soundfile.info("out/0.wav").duration, abs=0.001))
 
 
 def test_subtitles_get_the_care_that_audio_gets(capsys):

@@ -91,8 +91,9 @@ class SegmentStore:
         """Add a chunk that is a whole segment."""
         name = self._file(chunk.metadata["take"])
         pause = chunk.metadata["pause_samples"]
-        # Segments that have nothing to say may share a key.
-        if not chunk.metadata.get("reused") and name not in self._used_files:
+        if not chunk.metadata.get("reused"):
+            if name in self._used_files:  # Segments can share a key, as those with nothing to say do.
+                name = self._file(f"{chunk.metadata['take']}-{self.progress.segments}")
             audio = None if chunk.audio is None else chunk.audio[pause:]
             tensors = dict(chunk.tensors)
             if "waveform" in tensors:
