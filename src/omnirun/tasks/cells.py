@@ -102,4 +102,8 @@ def _kind(field: str) -> type[inspect.Type]:
     if field in ("text_file", "ref_audio"):
         return inspect.StrType
     info = inspect.type_info(attrs.fields_dict(Request)[field].type)
-    return type(info.types[0] if isinstance(info, inspect.UnionType) else info)
+    if isinstance(info, inspect.UnionType):
+        info = info.types[0]
+    if isinstance(info, inspect.LiteralType) and isinstance(info.values[0], int):  # A choice of numbers.
+        return inspect.IntType
+    return type(info)
