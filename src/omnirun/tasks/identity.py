@@ -136,7 +136,9 @@ class ItemDigests:
         return content_digest(path, _voice_sha256) if path else None
 
 
-def default_folder(name: str | Path, settings: dict[str, Any], input_sha256: str | None, items: Iterable[Item]) -> Path:
+def default_folder(
+    name: str | os.PathLike[str], settings: dict[str, Any], input_sha256: str | None, items: Iterable[Item]
+) -> Path:
     """The folder that the same command finds again, even after a long text was edited. `name` is the file it reads."""
     stem = Path(name).stem[:60]
     by_content = Path("outputs", f"{stem}-{sha256([settings, input_sha256])[:10]}")
