@@ -321,8 +321,8 @@ def _voice_keepers(processor: InputProcessor, text: LongText, progress: Progress
 
 
 def _take_key(prompt: Prompt | None, line: Line) -> str:
-    """A digest of what a segment says, and in what voice. Both are in its prompt, and its sampling settings are not."""
-    digest = hashlib.sha256(b"%d " % line.repeat)
+    """A digest of a line and of its prompt, which holds the respelled text and the voice, but no sampling setting."""
+    digest = hashlib.sha256(ascii((line.text, line.voice, line.repeat)).encode())
     if prompt:
         digest.update(prompt.rows.tobytes())
         digest.update(prompt.embeds_key or prompt.embeds_bytes(0, prompt.length))
