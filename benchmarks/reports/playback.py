@@ -24,8 +24,16 @@ from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.protocols import Submission
 
 TALKER = ["model=qwen3_tts_0_6b", "model.weights=random"]
+# About half of the 0.6B model's work, for a machine on which the whole is slower than real time.
+HALF = [
+    "model.dims.config.talker_config.num_hidden_layers=14",
+    "model.dims.config.talker_config.code_predictor_config.num_hidden_layers=2",
+    "model.dims={speech_tokenizer/config: {decoder_config: {decoder_dim: 1024}}}",
+]
 CONFIGS = {
     "demo": [],
+    "half-int4": [*TALKER, *HALF, "model.quantize=int4"],
+    "half-int8": [*TALKER, *HALF, "model.quantize=int8"],
     "int4": [*TALKER, "model.quantize=int4"],
     "int8": [*TALKER, "model.quantize=int8"],
     "unquantized": TALKER,
@@ -124,7 +132,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help="for every engine")
     parser.add_argument("--only", choices=CONFIGS)
     parser.add_argument("--characters", type=int, default=4000)
-    parser.add_argument("--limit", type=float, default=135, help="seconds after which one stream is stopped")
+    parser.add_argument("--limit", type=float, default=240, help="seconds after which one stream is stopped")
     args = parser.parse_args()
     logging.disable(logging.WARNING)  # with random weights, every segment ends at its length limit
     sentences = " ".join(SENTENCES_FILE.read_text().splitlines()) + " "
