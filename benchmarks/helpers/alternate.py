@@ -41,6 +41,10 @@ class Side:
     environment: dict[str, str] = field(default_factory=dict)
 
 
+class RefusedError(RuntimeError):
+    """A side would not start with its settings, and has said why."""
+
+
 class Worker:
     """A side in a process of its own, loaded once."""
 
@@ -54,7 +58,9 @@ class Worker:
             stdout=subprocess.PIPE,
             text=True,
         )
-        self._reply()
+        if (reply := self._reply().strip()) != "ready":
+            self._process.communicate()
+            raise RefusedError(reply)
 
     def seconds(self, work: Work) -> float:
         time.sleep(_SETTLE_S)

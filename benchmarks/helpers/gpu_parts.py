@@ -2,13 +2,14 @@
 
 import argparse
 import contextlib
+import dataclasses
 import logging
 import platform
+import re
 import statistics
 import sys
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ import torch
 
 import omnirun
 from benchmarks.helpers import floors
-from benchmarks.helpers.alternate import Side, Work, Worker, alternate, ratio
+from benchmarks.helpers.alternate import RefusedError, Side, Work, Worker, alternate
 from benchmarks.helpers.ceilings import Ceilings
 from omnirun import machine
 from omnirun.compose import compose
@@ -24,6 +25,8 @@ from omnirun.compose import compose
 INPUT_TOKENS = 24
 CHECKED = "scheduler.max_batch=4", "scheduler.max_step_tokens=64", "model.max_len=128"
 FLOAT32 = "model.dtype=float32", "compile=eager"
+FUSED = "compile.fused_products=true"
+FUSED_STREAMS = 16  # a larger batch runs as it does without that key
 
 
 class Difference(NamedTuple):
@@ -75,9 +78,12 @@ def parity(args: argparse.Namespace, device: torch.device) -> bool:
     exact = speak(*args.overrides, *FLOAT32, "device=cpu")
     kernels = "compile.cpu_kernels=true", "compile.gpu_kernels=true", "compile.cuda_graphs=true"
     print("float32, our kernels and graphs:", full := difference(speak(*args.overrides, *FLOAT32, *kernels), exact))
+    print(
+        "the same, with fused products:", fused := difference(speak(*args.overrides, *FLOAT32, *kernels, FUSED), exact)
+    )
     print("default dtype, compile=eager:", eager := difference(speak(*args.overrides, "compile=eager"), exact))
     print("default dtype, compiled:", ours := difference(speak("compile=inductor", *args.overrides), exact))
-    close = full.frames_alike == 1 and full.prompt_states < 1e-4 and full.audio < 1e-3
+    close = all(x.frames_alike == 1 and x.prompt_states < 1e-4 and x.audio < 1e-3 for x in (full, fused))
     distorted = ours.audio > max(2 * eager.audio, 1e-3)  # unknown, and so false, if either has no frame alike
     return close and not distorted and ours.prompt_states < max(2 * eager.prompt_states, 1e-4)
 
@@ -116,23 +122,57 @@ def speed(args: argparse.Namespace, device: torch.device) -> bool:
     limits = measure_ceilings(device, dtype := machine.choose_dtype(model["dtype"], device))
     torch.cuda.empty_cache()
     print(f"{dtype}: {limits.bytes_per_s / 1e9:,.0f} GB/s, {2e-9 * limits.products_per_s[kind(dtype)]:,.0f} GFLOP/s")
-    most, positions = max(args.streams), INPUT_TOKENS + args.frames + 32
-    sizes = [f"scheduler.max_batch={most}", f"cache.num_blocks={most * -(-positions // 16)}"]
-    sizes += ["scheduler.max_step_tokens=1024", f"model.max_len={max(positions, 512)}"]
-    choices = {"omnirun": ["compile=inductor", *args.overrides], "eager": [*args.overrides, "compile=eager"]}
-    sides = [Side("ours", {"runner": "ar_mtp", "overrides": sizes + own}) for own in choices.values()]
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
-        started = (stack.enter_context(contextlib.closing(worker)) for worker in pool.map(Worker, sides))
-        workers = dict(zip(choices, started, strict=True))
-        for work in [Work(1, INPUT_TOKENS, 1), *(Work(count, INPUT_TOKENS, args.frames) for count in args.streams)]:
-            times = alternate(workers, work, rounds=5 if work.output_tokens == 1 else 1)  # eager is slow
-            seconds = {name: statistics.median(own) for name, own in times.items()}
-            if talker := floors.TALKERS.get(model["path"]):
-                seconds["floor"] = floors.seconds("speech", work, kind(dtype), kind(dtype), limits, talker)
-            title = "first audio" if work.output_tokens == 1 else f"{work.requests} at once"
-            figures = (f"{name} {work.as_speech(own)}" for name, own in seconds.items())
-            print(f"{title}: {'; '.join(figures)}; {ratio(times['eager'], times['omnirun']):.2f}x eager")
+    works = [Work(1, INPUT_TOKENS, 1), *(Work(count, INPUT_TOKENS, args.frames) for count in sorted(args.streams))]
+    default = ["compile=inductor", *args.overrides]
+
+    # One engine runs at a time, since the state of 512 streams takes 11 GB.
+    ours = {}
+    for work, seconds in timed(default, works):
+        ours[work] = seconds
+        line = f"{title(work)}: omnirun {work.as_speech(seconds)}"
+        if talker := floors.TALKERS.get(model["path"]):
+            line += (
+                f"; floor {work.as_speech(floors.seconds('speech', work, kind(dtype), kind(dtype), limits, talker))}"
+            )
+        print(line)
+    others = {
+        "fused products": ([*default, FUSED], [work for work in ours if work.requests <= FUSED_STREAMS]),
+        "eager": ([*args.overrides, "compile=eager"], list(ours)),
+    }
+    for name, (overrides, same_works) in others.items():
+        for work, seconds in timed(overrides, same_works):
+            against = f"; omnirun is {seconds / ours[work]:.2f}x {name}" if work in ours else ""
+            print(f"{title(work)}: {name} {work.as_speech(seconds)}{against}")
     return True
+
+
+def title(work: Work) -> str:
+    return "first audio" if work.output_tokens == 1 else f"{work.requests} at once"
+
+
+def timed(overrides: list[str], works: list[Work]) -> Iterator[tuple[Work, float]]:
+    """The seconds that one engine takes for each work. Those with more streams than the card holds get fewer."""
+    worker, most = largest_engine(overrides, works)
+    with contextlib.closing(worker):
+        for work in dict.fromkeys(dataclasses.replace(work, requests=min(work.requests, most)) for work in works):
+            times = alternate({"engine": worker}, work, rounds=5 if work.requests == 1 else 1)
+            yield work, statistics.median(times["engine"])
+
+
+def largest_engine(overrides: list[str], works: list[Work]) -> tuple[Worker, int]:
+    """Returns an engine, and the streams that it has room for. They are halved until they fit."""
+    streams = max(work.requests for work in works)
+    positions = INPUT_TOKENS + max(work.output_tokens for work in works) + 32
+    while True:
+        sizes = [f"scheduler.max_batch={streams}", f"cache.num_blocks={streams * -(-positions // 16)}"]
+        sizes += ["scheduler.max_step_tokens=1024", f"model.max_len={max(positions, 512)}"]
+        try:
+            return Worker(Side("ours", {"runner": "ar_mtp", "overrides": sizes + overrides})), streams
+        except RefusedError as error:
+            if streams == 1 or not re.search("memory|MiB", str(error)):
+                raise
+        print(f"{streams} streams do not fit in memory")
+        streams //= 2
 
 
 def main() -> int:

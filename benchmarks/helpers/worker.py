@@ -11,7 +11,11 @@ import time
 def main(module: str, settings: str) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever a library prints stays out of the replies
-    generate = importlib.import_module(f"benchmarks.helpers.sides.{module}").load(**json.loads(settings))
+    try:
+        generate = importlib.import_module(f"benchmarks.helpers.sides.{module}").load(**json.loads(settings))
+    except ValueError as error:  # as omnirun's ConfigError is
+        print("refused:", *str(error).split(), file=replies)
+        raise
     print("ready", file=replies)
     rng = random.Random(0)  # each round has new prompts, so that none is found in a prefix cache
     for work in map(json.loads, sys.stdin):

@@ -19,6 +19,7 @@ from benchmarks.helpers.paths import ROOT
 TEST_FILES = (
     "tests/kernels/test_triton.py",
     "tests/runner/test_cuda.py",
+    "tests/runner/test_cuda_libraries.py",
     "tests/models/families/test_speech_parity.py",
     "tests/models/text/test_text_parity.py",
     "tests/engine/test_traffic.py",
@@ -96,7 +97,7 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=Path("outputs/gpu"))
     parser.add_argument("--minutes", type=float, default=8)
     parser.add_argument("--models", nargs=2, default=["qwen3_tts_0_6b", "qwen3_tts_1_7b"])
-    parser.add_argument("--streams", nargs="+", type=int, default=[1, 64, 512])
+    parser.add_argument("--streams", nargs="+", type=int, default=[1, 8, 64, 512])
     parser.add_argument("--frames", type=int, default=63, help="in each stream (default: %(default)s, or 5 s)")
     args = parser.parse_intermixed_args()
     args.output.mkdir(parents=True, exist_ok=True)

@@ -122,6 +122,10 @@ def has_bfloat16(device: torch.device) -> bool:
     return "avx512_bf16" in cpu_flags()
 
 
+def triton_supports(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def memory_bytes(device: torch.device) -> int:
     """The memory that a cache may use: a GPU's free memory, or the host's memory, which is committed only on use."""
     if device.type == "cuda":

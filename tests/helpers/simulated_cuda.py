@@ -8,11 +8,15 @@ Its tensors say that they are on cuda:0 and keep their values on the CPU. It hol
 - A graph records ops and kernel launches without running them, and replays them on the same memory with the same
   Python values. Waiting while it records is an error, and so is replaying after its memory was freed.
 - Graphs that share a pool overwrite what the others left in it.
+- Streams come in turn from pools of 32. Freeing a graph frees the cuBLAS workspace of all that share its stream.
+- cuDNN is refused where it would round float32 to TF32, or plan an attention for every new length.
 """
 
+import collections
 import contextlib
 import ctypes
 import functools
+import itertools
 import weakref
 from pathlib import Path
 
@@ -61,8 +65,12 @@ class Memory:
 
 
 class Stream:
-    def __init__(self, device=None):
+    def __init__(self, device=None, priority=0):
         self.seen, self.copies = 0, []
+        self.handle = (priority, next(Card.current.streams_taken[priority]) % 32) if device else None
+
+    def __eq__(self, other):
+        return self.handle == other.handle
 
     def wait_stream(self, other):
         self.seen = Card.current.clock
@@ -89,8 +97,14 @@ class Event:
 class Graph:
     def __init__(self):
         self.card, self.pool, self.launches, self.inputs = Card.current, None, [], []
+        self.stream = self.workspace = None
+
+    def __del__(self):
+        self.card.workspaces.pop(self.stream, None)
 
     def replay(self):
+        if self.card.workspaces.get(self.stream) is not self.workspace:
+            raise RuntimeError("a graph was replayed on a cuBLAS workspace that has been freed")
         if any(memory() is None for memory in self.inputs):
             raise RuntimeError("a graph was replayed on memory that has been freed")
         with torch.utils._python_dispatch._disable_current_modes():
@@ -110,6 +124,7 @@ class Card(TorchDispatchMode):
         self.used = self.reserved = self.clock = 0
         self.pools, self.in_pools, self.pinned = {}, weakref.WeakSet(), weakref.WeakValueDictionary()
         self.stream = self.default_stream = Stream()
+        self.streams_taken, self.workspaces = collections.defaultdict(itertools.count), {}
         self.recording, self.sync_is_an_error = None, False
         self.uploads = 0  # elements
 
@@ -146,6 +161,10 @@ class Card(TorchDispatchMode):
         return self._run(func, args, {**kwargs, "device": torch.device("cpu")} if target else kwargs, own)
 
     def _check(self, func, args, on_host):
+        if func.overloadpacket is aten.convolution and args[0].dtype == torch.float32:
+            assert not torch.backends.cudnn.allow_tf32, "cuDNN would round a float32 convolution to TF32"
+        if func.overloadpacket is aten.scaled_dot_product_attention:
+            assert not torch.backends.cuda.cudnn_sdp_enabled(), "cuDNN would plan this attention for each length"
         if func.overloadpacket in _INDEXING:
             if on_host or any(x is not None and x.dtype == torch.bool for x in args[1]):
                 self.sync("indexing with a mask or from the host")
@@ -236,6 +255,7 @@ class Card(TorchDispatchMode):
     def capturing(self, graph, pool, stream, capture_error_mode):
         self.empty_cache()
         before, graph.pool, self.recording = self.used, pool, graph
+        graph.stream, graph.workspace = stream.handle, self.workspaces.setdefault(stream.handle, object())
         try:
             yield
         finally:

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from omnirun.kernels.registry import define_op
 
 # cuDNN is left out, because it builds a plan for every new length.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _MAX_GATHERED = 2**16  # the most positions whose keys and values are copied at once, unless one sequence has more
 
 
@@ -60,7 +60,7 @@ def _attend(
 def _masked_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, softcap: float) -> Tensor:
     """All but the mask are [sequences, kv_heads, rows or context, dim]. PyTorch's attention has no soft cap."""
     if not softcap:
-        with sdpa_kernel(_BACKENDS):
+        with sdpa_kernel(SDPA_BACKENDS):
             return F.scaled_dot_product_attention(queries, keys, values, mask)
     scores = queries.float() @ keys.float().mT * queries.shape[3] ** -0.5
     scores = softcap * torch.tanh(scores / softcap)

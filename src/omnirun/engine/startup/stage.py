@@ -38,6 +38,11 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_BEFORE_AMPERE = (
+    "%s is older than Ampere, so Triton does not support it, and uses no tensor cores there. "
+    "If a kernel cannot be built, set compile=eager."
+)
+
 
 @attrs.frozen
 class LoadedStage:
@@ -181,6 +186,8 @@ def _forward(loaded: LoadedStage) -> Forward:
 def _backend(config: ModelConfig, device: torch.device, compiler: Compiler) -> Backend:
     if device.type == "cuda" and "bfloat16" in (config.dtype, config.codec_dtype) and not machine.has_bfloat16(device):
         raise ConfigError(f"{device} has no bfloat16. Leave model.dtype and model.codec_dtype at auto.")
+    if device.type == "cuda" and not machine.triton_supports(device):
+        logger.warning(_BEFORE_AMPERE, device)
     dtype = machine.choose_dtype(default_dtype(config, device), device)
     kernels = compiler.kernels(dtype, quantized=config.quantize is not None)
     quantizer = _quantizer(config, device, kernels)

@@ -12,6 +12,7 @@ from torch import Tensor
 from omnirun import machine
 from omnirun.checking import Positive, checked
 from omnirun.errors import ConfigError, gist
+from omnirun.runner.graph_recorder import GraphRecorder
 from omnirun.runner.parts.protocols import CaptureCounts, RunnerContext, Unit
 
 Run = Callable[[], tuple[Tensor, ...]]
@@ -80,7 +81,7 @@ class BucketCapture:
     def capture(self) -> None:
         if not self._use_graphs:
             return
-        record = functools.partial(_record, torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device))
+        record = GraphRecorder(self._device)
         gc_was_enabled = gc.isenabled()
         gc.disable()  # freeing another engine's graph would break the recording
         try:
@@ -174,14 +175,3 @@ class _BucketedUnit:
 
 def _run_into(outputs: list[Tensor], run: Run) -> None:
     torch._foreach_copy_(outputs, run())
-
-
-def _record(pool: "torch.cuda._POOL_HANDLE", stream: torch.cuda.Stream, run: Callable[[], None]) -> Callable[[], None]:
-    """Record `run` as a CUDA graph, and return the function that replays it."""
-    # Run once first, because libraries load kernels for a new shape, which they cannot do during a recording. This run
-    # is not on `stream`: cuBLAS would take its workspace from outside the graphs' pool, where other code can free it.
-    run()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-        run()
-    return graph.replay

@@ -12,7 +12,9 @@ import soxr
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 
+from omnirun.kernels.attention import SDPA_BACKENDS
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.families.qwen3_speech.omni.spec import AudioEncoderSpec, MelSpec
 from omnirun.models.loading.weights import Reader
@@ -87,7 +89,7 @@ class AudioEncoder:
         """A feature's data [chunks, mel bins, frames] -> its embeddings [length, the thinker's width]."""
         x = data[:, None]  # [chunks, channels, mel bins, frames]
         for conv in self._convs:
-            x = F.gelu(F.conv2d(x, conv.weight, conv.bias, stride=2, padding=1))
+            x = F.gelu(_halving_conv(x, conv))
         x = linear(x.permute(0, 3, 1, 2).flatten(2), self._conv_out)  # [chunks, tokens, width]
         x = x + self._positions[: x.shape[1]]
         x = x.flatten(0, 1)[:length]  # [length, width], without the last chunk's padding
@@ -95,7 +97,8 @@ class AudioEncoder:
             qkv = linear(_normed(x, layer.attention_norm), layer.qkv)
             qkv = qkv.view(1, length, 3, self._spec.encoder_attention_heads, -1)
             query, key, value = qkv.permute(2, 0, 3, 1, 4)  # each [1, heads, length, dim]
-            attended = F.scaled_dot_product_attention(query, key, value)[0]
+            with sdpa_kernel(SDPA_BACKENDS):
+                attended = F.scaled_dot_product_attention(query, key, value)[0]
             x = x + linear(attended.transpose(0, 1).flatten(1), layer.out)
             hidden = F.gelu(linear(_normed(x, layer.mlp_norm), layer.fc1))
             x = x + linear(hidden, layer.fc2)
@@ -113,6 +116,16 @@ class AudioEncoder:
 def _downsampled(size: int) -> int:
     """What the convolutions leave of this many frames or mel bins."""
     return -(-size // _STRIDE)
+
+
+def _halving_conv(x: Tensor, conv: _Affine) -> Tensor:
+    """A 3x3 convolution with stride 2, over [chunks, channels, mel bins, frames]."""
+    if not (x.is_cuda and x.dtype == torch.float32):
+        return F.conv2d(x, conv.weight, conv.bias, stride=2, padding=1)
+    # cuDNN would round float32 to TF32's 10 bits, unless a setting of the whole process says not to. cuBLAS does not.
+    patches = F.unfold(x, 3, stride=2, padding=1)  # [chunks, channels * 9, output bins * output frames]
+    y = conv.weight.flatten(1) @ patches + conv.bias[:, None]
+    return y.view(*y.shape[:2], (x.shape[2] + 1) // 2, -1)
 
 
 def _normed(x: Tensor, norm: _Affine) -> Tensor:
