@@ -12,7 +12,8 @@ from omnirun import Request
 from omnirun.errors import RequestError
 from omnirun.models.families.qwen3_speech.numbers import spelled_out
 from omnirun.request.lexicon import Respeller
-from omnirun.request.script import script, without_markdown
+from omnirun.request.markdown import without_markdown
+from omnirun.request.script import script
 from omnirun.request.subtitles import subtitles
 
 
@@ -57,6 +58,9 @@ def test_a_scene_break_is_three_paragraph_pauses(fields, pauses):
         ("One. [pause] Two.", "cannot be read"),
         ("One. [pause:-1s] Two.", "cannot be read"),
         ("One. [pause:1s Two.", "cannot be read"),
+        ("One. [pause 2s] Two.", r"'\[pause 2s\]' in line 1"),
+        ("[voice=ann] One.", "cannot be read"),
+        ("[voice:ann] One. [/voice]", "cannot be read"),
         ("[voice:] One.", r"Write it as \[voice:NAME\]"),
         ("[voice:ann One.", "cannot be read"),
         ("One. [pause:40s][pause:21s] Two.", "a pause of 61 s"),
@@ -67,6 +71,35 @@ def test_a_scene_break_is_three_paragraph_pauses(fields, pauses):
 def test_a_tag_that_cannot_be_obeyed_is_refused(text, cause):
     with pytest.raises(RequestError, match=cause):
         lines(text)
+
+
+def test_paragraphs_count_toward_the_limit_on_pauses():
+    with pytest.raises(RequestError, match="add up to 1800 s"):
+        lines("A\n\n*\n\n" * 60 + "Go.", markup="plain", paragraph_pause_s=10)
+
+
+@pytest.mark.parametrize(
+    ("written", "said"),
+    [
+        ("<think>Hm.</think>Use `<think>` here.\n\nClose with `</think>`.", "Use <think> here. Close with </think>."),
+        ("It ended [sic](he said. More came.", "It ended [sic](he said. More came."),
+        (
+            "[Part 2](#part-2), [a guide][g], [wiki](https://x.org/a_(b)_c)\n\n[g]: https://x.org",
+            "Part 2, a guide, wiki",
+        ),
+        ("<!-- cut -->\n<p align=center><img src=a.png>Tom &amp; Jo</p>\n\n# One&nbsp;two {#ch1}", "Tom & Jo One two"),
+        ("- [x] Done[^1]<br>now ![a *cat*](c.png)\n\n[^1]: Really.", "Done now a cat Really."),
+        ("--- \n# About\ntitle: A\n\ndate: B\n---\nOne.\n* * *\nTwo, my_name, 2 * 3.", "One. ⁂ Two, my_name, 2 * 3."),
+        ("Write `[pause:1s]`, or [pause] a while.", "Write [pause:1s], or [pause] a while."),
+    ],
+)
+def test_markdown_is_spoken_as_it_would_be_shown(written, said):
+    assert " ".join(without_markdown(written).split()) == said
+
+
+def test_a_tag_in_markdown_is_refused_and_not_spoken():
+    with pytest.raises(RequestError, match="Set markup=tags"):
+        without_markdown("One. [pause:2s] Two.")
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])

@@ -1,5 +1,6 @@
 """Respells whole words before a talker reads them."""
 
+import bisect
 import functools
 import re
 import unicodedata
@@ -55,11 +56,15 @@ class Respeller:
         return None
 
     def _may_begin_entry(self, text: str, start: int) -> bool:
-        return len(text) - start <= max(self._lengths, default=0) and text[start:].lower() in self._beginnings
+        if not 0 < len(text) - start <= max(self._lengths, default=0):
+            return False
+        ending = text[start:].lower()
+        place = bisect.bisect_left(self._sorted_words, ending)
+        return place < len(self._sorted_words) and self._sorted_words[place].startswith(ending)
 
     @functools.cached_property
-    def _beginnings(self) -> set[str]:
-        return {word[:length].lower() for word in self._spellings for length in range(1, len(word) + 1)}
+    def _sorted_words(self) -> list[str]:
+        return sorted(map(str.lower, self._spellings))
 
 
 def _normalized(text: str) -> str:

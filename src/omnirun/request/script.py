@@ -1,4 +1,4 @@
-"""Reads a text's markup, and makes a script of it: the lines to speak, who speaks each, and the pauses between."""
+"""Makes a script of a text and its tags: the lines to speak, who speaks each, and the pauses between."""
 
 import re
 from collections import Counter
@@ -7,23 +7,18 @@ from typing import NamedTuple
 from omnirun.errors import RequestError
 from omnirun.request.request import Request
 from omnirun.request.segments import Segment, split
-from omnirun.request.speakable import Unmarked
 
 PARAGRAPH_PAUSE_S = 0.6
-SCENE_BREAK = "⁂"  # it stands for a Markdown rule, as a paragraph without words
 _SCENE_PAUSES = 3  # a scene break is as long as this many pauses between paragraphs
 _MAX_PAUSE_S = 60
 _MAX_TOTAL_PAUSE_S = 600  # a text of more characters than this may pause for a second for each
 _MAX_VOICES = 64
 
-_TAG = re.compile(r"\[ *(pause|voice) *(?::([^\[\]\n]*)(\]?)|\])", re.IGNORECASE)
+# It also finds near misses, such as [pause 2s], [voice=ann] and [/voice], so that they are refused and not spoken.
+TAG = re.compile(r"\[ */? *(pause|voice) *(?::([^\[\]\n]*)(\]?)|\]|[=0-9][^\[\]\n]*\]?)", re.IGNORECASE)
+VOICE_TAG = re.compile(r"\[ *voice *:([^\[\]\n]*)\]", re.IGNORECASE)  # only a whole one; its group is the name
 _DURATION = re.compile(r"([0-9]{0,9}\.?[0-9]{1,9}) ?(s|ms)?", re.IGNORECASE)
 _NO_WORDS = re.compile(r"[\W_]*")
-
-_FRONT_MATTER = re.compile(r"\A---\n[\w-]+:.*\n(?:.+\n)*?---$", re.MULTILINE)
-_RULE = re.compile(r"(?<=\n\n) {0,3}([-*_])(?: *\1){2,} *$", re.MULTILINE)
-_HEADING = re.compile(r"^ {0,3}#{1,6} .*", re.MULTILINE)
-_ITEM_START = re.compile(r"^(?=[ \t]*(?:[-*+] |\d{1,3}[.)] |\|))", re.MULTILINE)  # of a list or a table
 
 
 class Line(NamedTuple):
@@ -44,20 +39,8 @@ class _Passage(NamedTuple):
     voice: str | None
 
 
-def without_markdown(text: str) -> str:
-    """Returns the words of a Markdown text, with each heading, list item and table row as a paragraph."""
-    text = _FRONT_MATTER.sub("", text.replace("\r\n", "\n"))
-    text = _RULE.sub(SCENE_BREAK, text)
-    text = _HEADING.sub(r"\n\g<0>\n", text)
-    text = _ITEM_START.sub("\n", text)
-    # In a finished text, a <think> that is never closed is only a word, and must not hide all that follows.
-    closed, closer, rest = text.rpartition("</think")
-    text = closed + closer + re.sub("<(think(?:ing)?)>", r"\1", rest)
-    return Unmarked(in_reasoning=False).feed(text, last=True).strip()
-
-
 def has_tags(request: Request) -> bool:
-    return request.markup == "tags" and _TAG.search(request.text or "") is not None
+    return request.markup == "tags" and TAG.search(request.text or "") is not None
 
 
 def script(request: Request, *, cuts: bool, rules: int) -> list[Line]:
@@ -87,6 +70,7 @@ def script(request: Request, *, cuts: bool, rules: int) -> list[Line]:
                 pause_s = paragraph_s * _pauses_in(passage.gap) if lines else 0
             lines.append(Line(segment.text, pause_s, passage.voice, repeats[segment.text, passage.voice]))
             repeats[segment.text, passage.voice] += 1
+    _check_limits(lines, len(text))
     return lines if any(line.text for line in lines) else []
 
 
@@ -104,7 +88,7 @@ def _passages(text: str) -> list[_Passage]:
     pause_s = None
     voice = None
     start = 0
-    for tag in [*_TAG.finditer(text), None]:
+    for tag in [*TAG.finditer(text), None]:
         words = text[start : tag.start() if tag else len(text)]
         opening = _wordless_start(words)
         gap += opening
@@ -124,7 +108,6 @@ def _passages(text: str) -> list[_Passage]:
             raise _bad_tag(tag, "[voice:NAME]")
     if pause_s:
         passages.append(_Passage("", gap, pause_s, None))
-    _check_limits(passages, len(text))
     return passages
 
 
@@ -145,13 +128,14 @@ def _bad_tag(tag: re.Match[str], example: str) -> RequestError:
     return RequestError(f"the tag {tag[0][:40]!r} in line {line} cannot be read. Write it as {example}.")
 
 
-def _check_limits(passages: list[_Passage], characters: int) -> None:
-    pauses = [passage.pause_s or 0 for passage in passages]
+def _check_limits(lines: list[Line], characters: int) -> None:
+    """Silence costs no steps but as much memory as speech, so a short text must not ask for hours of it."""
+    pauses = [line.pause_s for line in lines]
     longest = max(pauses, default=0)
     if longest > _MAX_PAUSE_S:
         raise RequestError(f"the text has a pause of {longest:g} s, and the limit is {_MAX_PAUSE_S} s. Shorten it.")
     limit = max(_MAX_TOTAL_PAUSE_S, characters)
     if sum(pauses) > limit:
         raise RequestError(f"the text's pauses add up to {sum(pauses):g} s, and its limit is {limit} s. Shorten them.")
-    if len({passage.voice for passage in passages} - {None}) > _MAX_VOICES:
+    if len({line.voice for line in lines} - {None}) > _MAX_VOICES:
         raise RequestError(f"the text names more than {_MAX_VOICES} voices. Split it into several requests.")

@@ -6,12 +6,11 @@ import re
 from omnirun.engine.frontend.engine import Engine
 from omnirun.errors import ConfigError
 from omnirun.models.api import Speech
+from omnirun.request.script import VOICE_TAG
 from omnirun.serve.config import ServerConfig
 from omnirun.serve.errors import ApiError
 
 logger = logging.getLogger(__name__)
-
-_VOICE_TAG = re.compile(r"\[ *voice *:([^\[\]\n]*)\]", re.IGNORECASE)
 
 
 class VoiceAliases:
@@ -45,7 +44,7 @@ class VoiceAliases:
             voice = self.resolve(tag[1].strip())
             return f"[voice:{voice}]" if voice else tag[0]
 
-        return _VOICE_TAG.sub(resolved, text)
+        return VOICE_TAG.sub(resolved, text)
 
     def _problem(self, alias: str) -> str | None:
         voice = self.voices[alias]

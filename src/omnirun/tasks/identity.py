@@ -20,6 +20,7 @@ from omnirun.files import user_path
 from omnirun.models.loading.checkpoint import fingerprint
 from omnirun.request.reference import Reference
 from omnirun.request.request import VOICE_FIELDS, Request, given_fields, with_files
+from omnirun.request.script import VOICE_TAG
 from omnirun.request.segments import LONGEST_UNSPLIT, spoken_length
 from omnirun.request.text_file import read_text_file
 from omnirun.request.voices import VoiceFolder
@@ -33,7 +34,6 @@ _TEXT_FIELDS = ("text", "text_file")
 # These change only the words or the pauses that they apply to. So they count for each item that they affect, and not
 # for the whole job, unless a thinker is yet to write the text.
 _LOCAL_FIELDS = ("lexicon", "paragraph_pause_s")
-_VOICE_TAG = re.compile(r"\[ *voice *:([^\[\]]*)\]", re.IGNORECASE)
 
 
 def job_settings(job: Job) -> dict[str, Any]:
@@ -128,7 +128,7 @@ class ItemDigests:
         if pause is not None and len(text.splitlines()) > 1:
             fields["paragraph_pause_s"] = pause
         if has_tags:
-            fields["tag_voices"] = {name: self._voice_digest(name.strip()) for name in set(_VOICE_TAG.findall(text))}
+            fields["tag_voices"] = {name: self._voice_digest(name.strip()) for name in set(VOICE_TAG.findall(text))}
         return fields
 
     def _voice_digest(self, voice: object) -> str | None:

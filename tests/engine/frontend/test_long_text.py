@@ -230,7 +230,7 @@ def test_a_file_with_more_than_words_is_refused_by_its_format(speech_engine, tmp
     [
         ("a.txt", "\ufeffOne.\n\ufeff\nTwo.\ufeffThree.", ["One.", "Two.", "Three."]),
         ("a.txt", "1\n\n12:30 came. [Laughs]", ["1", "12:30 came.", "[Laughs]"]),
-        ("a.md", "<p> One.\n\nA <think> tag.\n\nTwo!\ufeffThree.", ["<p> One.", "A think tag.", "Two!", "Three."]),
+        ("a.md", "<p> One.\n\nA <think> tag.\n\nTwo!\ufeffThree.", ["One.", "A tag.", "Two!", "Three."]),
     ],
 )
 def test_what_is_said_of_a_file(demo, tmp_path, name, content, said):

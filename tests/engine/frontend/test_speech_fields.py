@@ -151,6 +151,10 @@ def test_a_text_that_would_be_all_silence_is_an_error(demo, text, fields):
         assert fed(demo, [text], **fields).error_kind == "request"
 
 
+def test_a_lexicon_cannot_blow_up_an_open_request(demo):
+    assert "times as long" in fed(demo, ["a " * 10], lexicon={"a": "b" * 200}).error
+
+
 def test_an_open_request_says_how_much_it_has_read(demo):
     text = "The demo voice reads one letter in each of its frames."
     with demo.open(Request(text=text)) as live:

@@ -9,10 +9,11 @@ import attrs
 from omnirun.engine.inputs.resolved import LongText, ResolvedRequest, Speaker
 from omnirun.engine.inputs.warnings import VOICE_MAY_DRIFT
 from omnirun.errors import RequestError, SilentTextError
+from omnirun.request.markdown import SCENE_BREAK, without_markdown
 from omnirun.request.paragraphs import paragraphs
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
-from omnirun.request.script import SCENE_BREAK, Line, has_tags, script, without_markdown
+from omnirun.request.script import Line, has_tags, script
 from omnirun.request.segments import LONGEST_UNSPLIT, refuse_silent, spoken_length
 from omnirun.request.text_file import MAX_CHARACTERS, is_markdown
 
@@ -42,10 +43,10 @@ def read_script(request: Request, path: str | None, *, one_sequence: bool, rules
     lines = script(attrs.evolve(request, text=text), cuts=cuts, rules=rules) if cuts or is_tagged else []
     if is_tagged and not lines:
         raise SilentTextError("the text has only tags, so it would be all silence. Give something to say.")
-    if path and not lines:
+    if markup == "markdown":  # a talker would try to read a scene break's mark
+        text = text.replace(SCENE_BREAK, "")
+    if (path or markup == "markdown") and not lines:
         text = "\n".join(paragraphs(text))
-    elif markup == "markdown":  # a talker would read a scene break's mark
-        text = " ".join(text.replace(SCENE_BREAK, " ").split())
     return text, lines
 
 

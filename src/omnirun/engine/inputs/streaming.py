@@ -18,6 +18,9 @@ from omnirun.request.speakable import Unmarked
 _FIXED = dict.fromkeys({"id", "priority", "export", "export_positions", "steer", "talker", *TALKER_FIELDS})
 _FIXED_IN_A_TALKER = {name: None for name in _FIXED if name != "mtp"}
 _PER_PIECE = dict.fromkeys((*PROMPT_FIELDS, "audio", "additional_information", "continue_final_message"))
+# An open request's text is not cut into segments, so a lexicon may make it only so much longer.
+_MAX_GROWTH = 4
+_MAX_GROWTH_CHARACTERS = 1000
 
 
 class _Words:
@@ -28,6 +31,7 @@ class _Words:
             raise RequestError("text that arrives in pieces cannot have tags. Set markup to plain or markdown.")
         self.num_fed = 0  # characters
         self.written = ""  # all the text so far, without its markup
+        self._num_respelled = 0
         self._has_token_ids = False
         self._unmarked = Unmarked(in_reasoning=False) if settings.markup == "markdown" else None
         self._respeller = Respeller(settings.lexicon) if settings.lexicon else None
@@ -44,6 +48,9 @@ class _Words:
             refuse_silent(self.written)
         if self._respeller:
             text = self._respeller.feed(text, last=ends_text)
+            self._num_respelled += len(text)
+            if self._num_respelled > _MAX_GROWTH * self.num_fed + _MAX_GROWTH_CHARACTERS:
+                raise RequestError(f"lexicon makes the text over {_MAX_GROWTH} times as long. Shorten its spellings.")
         return piece if text == (piece.text or "") else attrs.evolve(piece, text=text or None)
 
 

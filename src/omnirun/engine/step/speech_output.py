@@ -41,5 +41,7 @@ class SpeechOutput:
             warnings.append(CUT_OFF)
         elif request.prompt.num_unread_rows(num_steps):
             warnings.append(STOPPED_EARLY)
+        if self._params.trim_silence and not self.num_samples:
+            warnings.append("the speech was all silence, so trim_silence left nothing of it")
         segment = TimedSegment(text=request.text, start_s=0.0, end_s=self.num_samples / self.sample_rate)
         return attrs.evolve(last_chunk, segments=[segment], warnings=warnings)
