@@ -1,7 +1,6 @@
 """Encodes audio samples as the bytes of one audio file, a chunk at a time."""
 
 import io
-import struct
 from fractions import Fraction
 from typing import Any, Literal
 
@@ -9,6 +8,7 @@ import av
 import numpy as np
 
 from omnirun.request.result import Samples
+from omnirun.request.wav import wav_header
 
 AudioFormat = Literal["wav", "pcm", "mp3", "opus", "flac", "aac", "ulaw", "alaw"]
 MEDIA_TYPES = {
@@ -22,7 +22,6 @@ MEDIA_TYPES = {
     "alaw": "audio/PCMA",
 }
 
-_UNKNOWN_SIZE = 0xFFFFFFFF
 _WAV_HEADER_BYTES = 44
 _BITS_PER_SECOND = 64_000
 # For each compressed format: FFmpeg's container, its codec, and the options that stop the container from buffering.
@@ -60,7 +59,7 @@ class Encoder:
         # Whether a call is cheap enough to run on the event loop.
         self.is_quick = streams and audio_format not in _CODECS
         if audio_format == "wav":
-            self._file.write(_wav_header(rate, _UNKNOWN_SIZE))
+            self._file.write(wav_header(rate))
 
     def __call__(self, samples: Samples, *, last: bool) -> bytes:
         pcm = (samples.clip(-1, 1) * 32767).round().astype("<i2")
@@ -75,7 +74,7 @@ class Encoder:
         self._file.truncate()
         if self._format == "wav" and not self._streams:
             data = content[_WAV_HEADER_BYTES:]
-            return _wav_header(self._rate, len(data)) + data
+            return wav_header(self._rate, len(data)) + data
         return content
 
     def _compress(self, pcm: Any, last: bool) -> None:
@@ -102,11 +101,3 @@ def _frame(pcm: Any, rate: int, start: int) -> av.AudioFrame:
     frame.pts = start
     frame.time_base = Fraction(1, rate)
     return frame
-
-
-def _wav_header(rate: int, size: int) -> bytes:
-    """Returns the header for `size` bytes of mono 16-bit PCM."""
-    riff_size = min(size + 36, _UNKNOWN_SIZE)
-    # After its tag: the chunk's size, PCM, channels, sample rate, bytes a second, bytes a sample, bits a sample.
-    format_chunk = b"fmt ", 16, 1, 1, rate, 2 * rate, 2, 16
-    return struct.pack("<4sI4s4sIHHIIHH4sI", b"RIFF", riff_size, b"WAVE", *format_chunk, b"data", size)

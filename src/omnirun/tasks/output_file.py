@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import os
-import struct
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ from omnirun.errors import ConfigError
 from omnirun.request.request import Request
 from omnirun.request.result import Result
 from omnirun.request.subtitles import subtitles
+from omnirun.request.wav import wav_header
 from omnirun.tasks import generate
 from omnirun.tasks.audio_file import ENCODINGS, rate_problem, write_audio
 from omnirun.tasks.footprint import Footprint
@@ -29,8 +29,6 @@ from omnirun.tasks.segment_store import SegmentStore, is_segment
 from omnirun.tasks.stored import SCRATCH, TAKES
 
 logger = logging.getLogger(__name__)
-
-_UNKNOWN_SIZE = 0xFFFFFFFF
 
 
 def run_output_file(job: Job) -> int:
@@ -202,18 +200,10 @@ def _send_wav(chunks: Iterable[Result], descriptor: int) -> Result:
             continue
         content = (chunk.audio.clip(-1, 1) * 32767).round().astype("<i2").tobytes()
         if not has_header:
-            content = _wav_header(chunk.sample_rate) + content
+            content = wav_header(chunk.sample_rate) + content
             has_header = True
         while content:  # A pipe may accept only part of a write.
             content = content[os.write(descriptor, content) :]
     if has_text:
         print()
     return chunk
-
-
-def _wav_header(rate: int) -> bytes:
-    """The header of mono 16-bit PCM whose length is not known yet."""
-    # After its tag: the chunk's size, PCM, channels, sample rate, bytes a second, bytes a sample, bits a sample.
-    format_chunk = struct.pack("<4sIHHIIHH", b"fmt ", 16, 1, 1, rate, 2 * rate, 2, 16)
-    size = struct.pack("<I", _UNKNOWN_SIZE)
-    return b"RIFF" + size + b"WAVE" + format_chunk + b"data" + size
