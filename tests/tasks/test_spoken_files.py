@@ -250,7 +250,8 @@ def test_an_edit_redoes_only_the_sentences_that_changed(capsys, where):
     first, second = speak(a, b, c, d), speak(e, d, a, c)
     assert [second[x] for x in (d, a, c)] == [first[x] for x in (d, a, c)]
     assert kept(first, second) == [d, a, c]
-    assert "kept 3 of 4 segments" in capsys.readouterr().err
+    printed, log = capsys.readouterr()
+    assert (printed, "kept 3 of 4 segments" in log, "spoken anew" in log) == ("", True, False)
     assert len(list(Path().rglob("*.safetensors"))) == 4
 
 

@@ -285,7 +285,7 @@ def _by_priority(items: Iterable[Item], default: int, window: int) -> Iterator[I
 
 
 def show(result: Result) -> None:
-    if result.token_ids and (result.audio is None or result.text is not None):
+    if result.token_ids and (result.sample_rate is None or result.text is not None):
         print(result.token_ids if result.text is None else result.text)
         for call in result.tool_calls or ():
             print(json.dumps(call, ensure_ascii=False))
