@@ -99,7 +99,8 @@ def test_each_row_has_its_own_subtitles_warnings_and_rate():
         "id,text,subtitles,audio_format,sample_rate,max_tokens\n"
         "a,Go. Stop.,vtt,,,\nb,Go.,,opus,8000,3\nc,Go.,srt,opus,44100,\n"
     )
-    assert main([*DEMO, "input=in.csv", "output=out", "request.temperature=0"]) == 1
+    greedy = "output=out", "request.temperature=0"
+    assert main([*DEMO, "input=in.csv", "input_columns.sample_rate=sample_rate", *greedy]) == 1
     a, b, c = omnirun.read_results("out")
     assert [text for text, _, _ in cues("out/a.vtt")] == ["Go.", "Stop."]
     assert (a.warnings, len(b.warnings), b.sample_rate, c.token_ids) == ([], 1, 8000, [])

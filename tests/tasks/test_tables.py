@@ -150,6 +150,19 @@ def test_columns_are_mapped_to_fields_or_kept_from_them(read, name):
         read(name, contents[name], text="questoin")
 
 
+def test_a_tables_speed_and_sample_rate_are_fields_only_when_asked_for(read, caplog):
+    content = "text,speed,Sample Rate\nHi,3.2,16000\n"
+    with caplog.at_level(logging.INFO, "omnirun"):
+        assert read("a.csv", content) == [({"text": "Hi"}, {"speed": "3.2", "Sample Rate": "16000"})]
+    assert "add input_columns.speed=speed." in caplog.text
+    assert "add 'input_columns.sample_rate=Sample Rate'." in caplog.text
+    data = {"speed": 3.2, "sample_rate": 16_000}
+    row = {"text": "Hi", **data}
+    assert read("a.parquet", pyarrow.Table.from_pylist([row])) == [({"text": "Hi"}, data)]
+    assert read("a.csv", content, speed="speed", sample_rate="Sample Rate") == [(row, {})]
+    assert read("a.jsonl", json.dumps(row)) == [(row, {})]
+
+
 def test_input_columns_that_could_have_no_effect_are_refused(read):
     with pytest.raises(ConfigError, match="no named columns"):
         read("a.txt", "Hi", text="question")

@@ -15,6 +15,8 @@ _FIELDS = tuple(attrs.fields_dict(Request))
 # These are close to a field's name, but are far more often a data set's own column than a slip.
 _EVERYDAY_NAMES = {"expert", "invoice", "logits", "min", "ntokens", "report", "tokens", "tool", "top"}
 _EVERYDAY_NAMES |= {"samplingrate", "spend", "subtitle"}
+# In a table these usually describe a recording, so they are request fields only if `input_columns` says so.
+_DESCRIPTIVE_FIELDS = ("speed", "sample_rate")
 
 
 @attrs.frozen
@@ -24,6 +26,7 @@ class Layout:
     fields: dict[str, str]  # Request field -> the column that gives it.
     metadata: list[str]
     near_miss: str | None  # The message for a column whose name seems to be a misspelled field.
+    unused_fields: dict[str, str]  # Request field -> the table's column that is named like it, but is metadata.
 
     @property
     def has_prompt(self) -> bool:
@@ -58,12 +61,14 @@ class InputColumns:
     def named(self) -> set[str]:
         return {*self.fields.values(), *self.metadata}
 
-    def layout(self, columns: Collection[str], *, any_case: bool = False) -> Layout:
+    def layout(self, columns: Collection[str], *, is_table: bool, any_case: bool) -> Layout:
         """With `any_case`, a heading such as "Max Tokens" is the field's name too."""
         named = self.named
         fields = {field: column for field, column in self.fields.items() if column in columns}
         metadata = []
         near_miss = None
+        descriptive = _DESCRIPTIVE_FIELDS if is_table else ()
+        unused_fields = {}
         for column in columns:
             if column in named:
                 if column in self.metadata:
@@ -71,14 +76,18 @@ class InputColumns:
                 continue
             respelled = column.lower().replace(" ", "_")
             field = respelled if any_case and respelled not in columns else column
-            if field in _FIELDS and field not in self.fields and field not in fields:
+            if field in _FIELDS and field not in self.fields and field not in fields and field not in descriptive:
                 fields[field] = column
                 continue
             metadata.append(column)
             meant = None if field in self.fields else _nearest_field(column)
-            if meant and meant not in self.fields:
+            if meant is None or meant in self.fields:
+                continue
+            if meant in descriptive:
+                unused_fields[meant] = column
+            else:
                 near_miss = f"unknown request field {column!r}. Did you mean '{meant}'? {metadata_hint(column)}"
-        return Layout(fields, metadata, near_miss)
+        return Layout(fields, metadata, near_miss, unused_fields)
 
 
 def metadata_hint(column: str) -> str:

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import re
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -87,7 +88,9 @@ class InputFile:
         self._logged: set[str] = set()
         self._suffix = self._start_pipe() if self.path is None else self.path.suffix.lower()
         any_case = self._suffix in (".csv", ".tsv")
-        self._layout = functools.lru_cache(functools.partial(self._columns.layout, any_case=any_case))
+        is_table = any_case or self._suffix == ".parquet"
+        layout = functools.partial(self._columns.layout, is_table=is_table, any_case=any_case)
+        self._layout = functools.lru_cache(layout)
         if self._columns.named and self._suffix in (".txt", ".lst"):
             raise ConfigError(f"input '{name}' has no named columns. Remove input_columns, or give a table.")
         if self.path is None:
@@ -97,7 +100,7 @@ class InputFile:
         if self._suffix in _PARSERS:
             self._refuse_markup()
             self._check_keys()
-        elif self._suffix in (".csv", ".tsv", ".parquet"):
+        elif is_table:
             self._table = TextTable(self.path, self._columns, quoted) if any_case else ParquetTable(self.path)
             self._check_header(self._table.columns)
         else:
@@ -182,6 +185,9 @@ class InputFile:
         fields = [field if field == column else f"{field} (from {column})" for field, column in layout.fields.items()]
         message = "Columns carried into each result's metadata: %s. Request fields: %s."
         logger.info(message, ", ".join(layout.metadata), ", ".join(fields) or "(none)")
+        for field, column in layout.unused_fields.items():
+            message = "Column %r does not change the audio. To make it a request field, add %s."
+            logger.info(message, column, shlex.quote(f"input_columns.{field}={column}"))
 
     def _check_header(self, header: list[str]) -> None:
         layout = self._layout(tuple(header))

@@ -70,7 +70,7 @@ class TextTable:
         def fit(separator: str) -> tuple[bool, int]:
             _, header = self._first_row(separator)
             names = [name.strip().strip('"') for name in header]
-            return columns.layout(names, any_case=True).has_prompt, len(names)
+            return columns.layout(names, is_table=True, any_case=True).has_prompt, len(names)
 
         return max("\t,;" if self._path.suffix.lower() == ".tsv" else ",;\t", key=fit)
 
