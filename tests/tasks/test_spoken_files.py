@@ -333,6 +333,38 @@ def test_an_edit_that_is_interrupted_loses_no_take_and_keeps_its_exports(monkeyp
     assert torch.equal(second.tensors["codes"][-len(first.tensors["codes"]) :], first.tensors["codes"])
 
 
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_typo_in_an_edit_leaves_the_finished_files(monkeypatch, is_killed):
+    command = [*SPEECH, "input=in.jsonl", "output=out", "request.markup=tags", "request.subtitles=srt"]
+
+    def edit(pause):
+        Path("ch1.txt").write_text(f"One. [pause:{pause}] Two.")
+        write_rows(Path("in.jsonl"), {"id": "ch1", "text_file": "ch1.txt", "note": pause})
+
+    def contents():
+        return Path("out/ch1.wav").read_bytes(), Path("out/ch1.srt").read_bytes()
+
+    edit("1s")
+    assert main(command) == 0
+    before, before_s = contents(), soundfile.info("out/ch1.wav").duration
+    edit("1 sec")
+    assert (main(command), contents()) == (1, before)
+    if is_killed:
+        edit("3s")
+        stop_after(monkeypatch, command, 1)
+        assert contents() == before
+    assert (main([*command, "request.seed=2"]), contents()) == (2, before)
+    edit("2s")
+    assert main(command) == 0
+    [result] = omnirun.read_results("out")
+    assert len(result.audio) / result.sample_rate == pytest.approx(before_s + 1)
+    assert cues("out/ch1.srt")[1][1] == pytest.approx(result.segments[1]["start_s"], abs=0.001)
+
+    edit("1 sec")
+    assert (main(command), main([*SPEECH, "text=Hi.", "output=out", "overwrite=true"])) == (1, 0)
+    assert list(Path("out").glob("ch1.*")) == []
+
+
 def test_takes_reach_a_worker_that_cannot_see_the_folder(monkeypatch, capsys):
     Path("book.txt").write_text("One.\n\nTwo.")
     command, generate_by_segment = [*UNSEEDED, BOOK, "output_file=a.wav"], generate.generate_by_segment

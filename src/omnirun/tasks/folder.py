@@ -24,6 +24,7 @@ from omnirun.tasks.stored import (
     FORMAT_VERSION,
     JOB,
     METRICS,
+    OUTDATED,
     OVERWRITE_HINT,
     RESULTS,
     SCRATCH,
@@ -35,6 +36,7 @@ from omnirun.tasks.stored import (
     files_of,
     is_shard,
     parse_job,
+    parse_outdated,
     parse_records,
     record_line,
     takes_folder,
@@ -64,8 +66,8 @@ class ResultFolder:
         self._job = {"format_version": FORMAT_VERSION, "settings": settings, "input_sha256": input_sha256}
         self._finished = DiskMap()  # Id of each item that an earlier run completed -> its index in this input.
         self._metadata = DiskMap()  # Id of each of those items -> its metadata in this input, if it has any.
+        self.outdated: dict[str, list[str]] = {}  # Id of each edited item -> its files from before the edit.
         self._resumes = False
-        self._has_edited_items = False
         self._is_scanned_pipe = False
         self._was_sharded = False
 
@@ -77,6 +79,8 @@ class ResultFolder:
                 self.is_used = True
             stored_job = parse_job(self.locked.read(JOB)) if self.locked.stat(JOB) else None
             self._was_sharded = stored_job is not None and stored_job["format_version"] == SHARDED_FORMAT_VERSION
+            if self.locked.stat(OUTDATED):
+                self.outdated = parse_outdated(self.locked.read(OUTDATED))
             self._closing = stack.pop_all()
         return self
 
@@ -94,7 +98,7 @@ class ResultFolder:
         if stored_job is None:
             self._refuse_any(_OWN_FILES)
         self._resumes = items is not None and self._has_same_settings(stored_job)
-        digests = DiskMap()  # Id of each complete record -> the digests of its request and of its revision.
+        digests = DiskMap()  # Id of each complete record -> the digests of its request and its revision, and its files.
         failed_ids = DiskMap()
         recorded_files = DiskMap()
         num_complete = 0
@@ -106,11 +110,15 @@ class ResultFolder:
                 if digests.get(record["id"]) is None:
                     num_complete += 1
                 digest = record.get("request_sha256", "")
-                digests[record["id"]] = [digest, record.get("revision_sha256", digest)]
+                digests[record["id"]] = [digest, record.get("revision_sha256", digest), files_of(record)]
             else:
                 failed_ids[record["id"]] = True
             for name in files_of(record):
                 recorded_files[name] = True
+        for name in itertools.chain.from_iterable(self.outdated.values()):
+            recorded_files[name] = True
+        if not self._resumes and self.outdated:
+            raise ConfigError(f"output '{self.path}' holds the results of another job. {OVERWRITE_HINT}")
         if not self._resumes and self._has_segments():
             raise ConfigError(f"output '{self.path}' holds part of another job's long text. {OVERWRITE_HINT}")
 
@@ -148,7 +156,7 @@ class ResultFolder:
             return
         dropped = self._dropped_files(self.records(strict=False))
         outputs = (name for item in items if not self.is_finished(item) for name in footprint.outputs(item))
-        for name in itertools.chain(_OWN_FILES, self._hidden_files(), dropped, outputs):
+        for name in itertools.chain(_OWN_FILES, self._hidden_files(), dropped, outputs, *self.outdated.values()):
             if source := footprint.read_as(self.locked.stat(name)):
                 raise ConfigError(
                     f"this job reads {source}, and would replace or delete it as {name} in output '{self.path}'. "
@@ -179,6 +187,7 @@ class ResultFolder:
     def begin(self, *, sharded: bool = False) -> None:
         """Prepare for a run: write job.json, and drop all records and their files except those of finished items.
 
+        An edited item loses only its record. Its files stay until the new ones are renamed over them.
         If the process is killed at any point in here, the same command can still resume.
         """
         folder = self.locked
@@ -199,8 +208,8 @@ class ResultFolder:
 
         may_hold_shards = sharded or (self._was_sharded and self.num_finished)
         job = self._job | {"format_version": SHARDED_FORMAT_VERSION if may_hold_shards else FORMAT_VERSION}
-        if self._has_edited_items:  # Once their records are gone, only the new job.json marks their files as our own.
-            folder.write_json(JOB, job, SCRATCH)
+        if self._resumes and (self.outdated or folder.has(OUTDATED)):
+            folder.write_json(OUTDATED, self.outdated, SCRATCH)
 
         # Drop the old records first. Beside the new job.json they would pass for this job's results,
         # and no record may outlive the files that it names.
@@ -214,6 +223,8 @@ class ResultFolder:
             for name in self._dropped_files(parse_records(old_lines, self.path, strict=False)):
                 if folder.version(name) == self.initial_versions.get(name):
                     folder.remove(name)
+        if not self._resumes:
+            self.outdated = {}
         # Create results.jsonl only now: without a job.json beside it, the next run would refuse it as a foreign file.
         if not folder.has(RESULTS):
             self._rewrite_records()
@@ -271,10 +282,14 @@ class ResultFolder:
         """The names of the files that belong to records which `begin` drops, and of shards that no other needs."""
         needed_shards = set()
         for record in records:
+            if self._resumes and record["id"] in self.outdated:
+                continue
             if self._finished.get(record["id"]) is None:
                 yield from (name for name in files_of(record) if name.endswith(_SUFFIXES))
             elif SHARD_RANGE in record:
                 needed_shards.add(record["tensors"])
+        if not self._resumes:
+            yield from itertools.chain.from_iterable(self.outdated.values())
         if self._was_sharded:
             yield from [name for name in self.locked.names() if is_shard(name) and name not in needed_shards]
 
@@ -305,13 +320,13 @@ class ResultFolder:
                         return f", from before {module} was edited"
         return ""
 
-    def _compare(self, item: Item, digest: str, revision: str) -> None:
+    def _compare(self, item: Item, digest: str, revision: str, names: list[str]) -> None:
         """Mark an item as finished or as edited, by its record's digests. Raises ConfigError for any other change."""
         if digest != item.sha256:
             text_file = item.request.text_file if isinstance(item.request, Request) else None
             has_lost_text = isinstance(text_file, str) and not user_path(text_file).is_file()
             if revision == item.revision_sha256 and not has_lost_text:
-                self._has_edited_items = True
+                self.outdated[item.id] = [name for name in names if name.endswith(_SUFFIXES)]
                 return
             place = f" ({item.place})" if item.place else ""
             remedy = f"its line in {RESULTS}" if self._was_sharded else "its file (or else its line)"
@@ -319,6 +334,7 @@ class ResultFolder:
                 f"output '{self.path}' has a result for id {item.id!r}{place}, whose request, text file or reference "
                 f"audio has since changed. To redo that one alone, delete {remedy}. {OVERWRITE_HINT}"
             )
+        self.outdated.pop(item.id, None)
         self._finished[item.id] = item.index
         if item.metadata:
             self._metadata[item.id] = item.metadata

@@ -22,6 +22,8 @@ RESULTS = "results.jsonl"
 METRICS = "metrics.json"
 SCRATCH = ".omnirun-partial"  # The subfolder for uncommitted files, and for what else an unfinished job needs.
 TAKES = ".omnirun-takes"  # The subfolder for the segments of long texts, which stay for the run after an edit.
+# The files of edited items, by id. They stay until new ones replace them, but no record says that they are the job's.
+OUTDATED = f"{SCRATCH}/outdated.json"
 SUBTITLE_FORMATS = "srt", "vtt"
 OVERWRITE_HINT = "Choose another folder, or add overwrite=true to start it afresh."
 # A shard is the safetensors files of many results, end to end. Each one's record has its offsets under this key.
@@ -97,6 +99,14 @@ def parse_job(content: bytes) -> dict[str, Any] | None:
         return job if isinstance(job["format_version"], int) else None
     except (ValueError, KeyError, TypeError):
         return None
+
+
+def parse_outdated(content: bytes) -> dict[str, list[str]]:
+    """Parse the list of outdated files. A damaged one names none, so its files count as someone else's."""
+    try:
+        return {item_id: list(map(os.path.basename, names)) for item_id, names in json.loads(content).items()}
+    except (ValueError, AttributeError, TypeError):
+        return {}
 
 
 def parse_records(lines: Iterable[bytes], folder: Path, *, strict: bool = True) -> Iterator[Record]:

@@ -113,7 +113,10 @@ class ResultWriter:
             fields["revision_sha256"] = item.revision_sha256
         line = record_line({name: value for name, value in fields.items() if value is not None or name == "seed"})
         renames = {partials[field]: name for field, name in names.items()}
-        obsolete = segments.obsolete() if result.finish_reason in ("stop", "length") else []
+        obsolete = []
+        if result.finish_reason in ("stop", "length"):
+            unreplaced = set(self._folder.outdated.get(item.id, ())).difference(names.values())
+            obsolete = [*segments.obsolete(), *filter(self._folder.may_replace, unreplaced)]
         self._journal.add(Entry(renames, line, obsolete=obsolete, shard=shard))
         return [self._folder.path / name for name in (*names.values(), shard) if name]
 
@@ -121,6 +124,8 @@ class ResultWriter:
         """The names of the files that are one final result's alone, keyed by the record field that holds each."""
         if _is_cut_short(result, segments):
             return {}
+        if item.id in self._folder.outdated and result.finish_reason not in ("stop", "length"):
+            return {}  # The whole files from before the edit are worth more than part of the new ones.
         names = {}
         has_audio = segments.progress.samples or (result.audio is not None and len(result.audio))
         if has_audio and result.sample_rate:
