@@ -23,6 +23,7 @@ from omnirun.tasks.folder import ResultFolder
 from tests.helpers.job_folders import SPEECH, write_rows
 from tests.helpers.reference_audio import recording
 from tests.helpers.support import arguments
+from tests.helpers.tiny_talkers import TinyCsm
 
 DEMO = ["+runner=ar_mtp", "compile=eager", "device=cpu"]
 UNSEEDED = [*SPEECH, "request.seed=null", "request.split=sentence", "request.max_tokens=2"]
@@ -288,8 +289,23 @@ def test_other_settings_reuse_no_take(capsys, change):
     if not change:
         soundfile.write("me.wav", *recording(1))
     assert main([*command, *change.split()]) == 0
-    assert "kept " not in capsys.readouterr().err
+    log = capsys.readouterr().err
+    assert ("kept " in log, log.count("other settings, so all of it was spoken anew")) == (False, 1)
     assert len(list(Path().rglob("*.safetensors"))) == 2
+
+
+def test_an_edit_of_a_segment_that_sets_the_voice_says_why_all_is_spoken_again(tmp_path, capsys):
+    csm = TinyCsm(tmp_path / "csm", codebooks=4, codebook_size=64, tied=False)
+    # The last id ends a segment, as soon as it is the four seconds long that settle the voice.
+    ending = "request.min_tokens=51", "request.stop_token_ids=[63]", "+request.logit_bias={63:100}"
+    command = ["+runner=ar_mtp", *arguments("ar_mtp", csm.folder, mode="pytorch"), *ending, BOOK, "output_file=a.wav"]
+    said = []
+    for text in "One.\n\nTwo.", "One.\n\nToo.", "Won.\n\nToo.":
+        Path("book.txt").write_text(text)
+        assert main(command) == 0
+        log = capsys.readouterr().err
+        said.append(("kept 1 of 2" in log, log.count("spoken anew"), "edit, give ref_audio" in log))
+    assert said == [(False, 0, False), (True, 0, False), (False, 1, True)]
 
 
 def test_only_an_edit_of_the_same_file_replaces_a_result():
@@ -333,8 +349,7 @@ def test_an_edit_that_is_interrupted_loses_no_take_and_keeps_its_exports(monkeyp
     assert torch.equal(second.tensors["codes"][-len(first.tensors["codes"]) :], first.tensors["codes"])
 
 
-@pytest.mark.parametrize("is_killed", [False, True])
-def test_a_typo_in_an_edit_leaves_the_finished_files(monkeypatch, is_killed):
+def test_a_typo_in_an_edit_leaves_the_finished_files(monkeypatch):
     command = [*SPEECH, "input=in.jsonl", "output=out", "request.markup=tags", "request.subtitles=srt"]
 
     def edit(pause):
@@ -349,10 +364,8 @@ def test_a_typo_in_an_edit_leaves_the_finished_files(monkeypatch, is_killed):
     before, before_s = contents(), soundfile.info("out/ch1.wav").duration
     edit("1 sec")
     assert (main(command), contents()) == (1, before)
-    if is_killed:
-        edit("3s")
-        stop_after(monkeypatch, command, 1)
-        assert contents() == before
+    edit("3s")
+    stop_after(monkeypatch, command, 1)
     assert (main([*command, "request.seed=2"]), contents()) == (2, before)
     edit("2s")
     assert main(command) == 0

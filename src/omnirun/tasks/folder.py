@@ -210,6 +210,7 @@ class ResultFolder:
         job = self._job | {"format_version": SHARDED_FORMAT_VERSION if may_hold_shards else FORMAT_VERSION}
         if self._resumes and (self.outdated or folder.has(OUTDATED)):
             folder.write_json(OUTDATED, self.outdated, SCRATCH)
+            folder.sync(SCRATCH)
 
         # Drop the old records first. Beside the new job.json they would pass for this job's results,
         # and no record may outlive the files that it names.

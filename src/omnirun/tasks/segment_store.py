@@ -7,6 +7,7 @@ Its file's name begins with a digest of every other setting, so a take is never 
 import contextlib
 import hashlib
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -24,7 +25,13 @@ from omnirun.tasks.journal import Entry
 from omnirun.tasks.locked_folder import LockedFolder
 from omnirun.tasks.stored import SCRATCH, TAKES, takes_folder
 
+logger = logging.getLogger(__name__)
+
 _SUFFIX = ".safetensors"
+_NEW_VOICE = (
+    "this talker takes its voice from the first segments, and one of those has changed, so all that follows it is "
+    "spoken anew. To keep the takes through such an edit, give ref_audio and ref_text"
+)
 
 
 class Takes(Mapping[str, Result]):
@@ -62,6 +69,7 @@ class SegmentStore:
         """`commit` syncs a new file and gives it its final name, at once or later."""
         self._folder = folder
         self._commit = commit
+        self._id = item.id
         self._is_lasting = item.is_long
         self._parent = TAKES if item.is_long else SCRATCH
         self._name = f"{self._parent}/{takes_folder(item.id)}"
@@ -72,6 +80,8 @@ class SegmentStore:
         self._has_tensors = False
         self._seed: int | None = None
         self._earlier_files = list(folder.files_under(self._name))
+        self._has_reused = False
+        self._has_explained = False
 
         own_files = (name for name in self._earlier_files if name.startswith(self._prefix))
         keys = {name.removeprefix(self._prefix).removesuffix(_SUFFIX) for name in own_files}
@@ -100,6 +110,7 @@ class SegmentStore:
                 tensors["waveform"] = tensors["waveform"][pause:]
             self._write(name, attrs.evolve(chunk, audio=audio, tensors=tensors))
         self._count(chunk, name, pause)
+        self._explain_lost_takes(chunk)
 
     def joined(self) -> Result:
         """All the segments as one result, without its audio."""
@@ -141,6 +152,25 @@ class SegmentStore:
             self.progress = self.progress._replace(rules=1)
             self._count(chunk, name, pause=0)
             self._seed = chunk.seed
+
+    def _explain_lost_takes(self, chunk: Result) -> None:
+        """Log once why a text is spoken anew although it has earlier takes."""
+        if chunk.metadata.get("reused"):
+            self._has_reused = True
+            return
+        if self._has_explained or not self._earlier_files:
+            return
+        has_kept_none = chunk.finish_reason and not self._has_reused
+        if VOICE_CODES in chunk.tensors and not self._used_files.issuperset(map(self._file, self.progress.takes)):
+            reason = _NEW_VOICE
+        elif has_kept_none and self.progress.takes:
+            reason = "no earlier take has the words and the voice of any segment, so all of it was spoken anew"
+        elif has_kept_none:
+            reason = "its earlier takes had another model, voice or other settings, so all of it was spoken anew"
+        else:
+            return
+        self._has_explained = True
+        logger.info("request %r: %s.", self._id, reason)
 
     def _count(self, chunk: Result, name: str, pause: int) -> None:
         self.progress = self.progress.after(chunk)
