@@ -11,11 +11,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from omnirun.kernels.gpu import attention, draw, experts, short_attention, store
+from omnirun.kernels.gpu import attention, draw, experts, products, short_attention, store
+from omnirun.kernels.linear import Linear
 
 # Query heads, KV heads, head size, whether queries and keys are normed, and the window.
 DECODERS = {"talker": (16, 8, 128, True, 0), "smollm2": (9, 3, 64, False, 0), "codec": (16, 16, 64, False, 72)}
 MIXTURES = (2048, 768, 8), (1024, 384, 6)  # Qwen3-Omni's widths, and the experts for each row
+# The hidden size, the outputs of q, k and v together, those of attention, the MLP's size, and whether all have biases.
+LAYERS = {
+    "talker": (2048, 4096, 2048, 6144, False),
+    "mtp_head": (1024, 4096, 2048, 3072, False),
+    "smollm2_with_biases": (576, 960, 576, 1536, True),
+}
 VOCABULARIES = 2048, 3072, 49152, 151936
 
 
@@ -63,11 +70,27 @@ def launch_mtp_head(dtype, batch):
         short_attention.store_and_attend(qkv, norm, torch.empty(16, 2, 64), 1e-6, *places, 0)
 
 
+def launch_products(name, dtype, rows):
+    width, qkv, attended, inner, bias = LAYERS[name]
+
+    def layer(outputs, inputs):
+        weight = torch.empty(outputs, inputs, dtype=dtype)
+        return Linear(weight, torch.empty(outputs, dtype=dtype) if bias else None, outputs)
+
+    x, norm = torch.empty(rows, width, dtype=dtype), torch.empty(width, dtype=dtype)
+    products.project(x, layer(qkv, width), norm=norm, eps=1e-6)
+    products.project(torch.empty(rows, attended, dtype=dtype), layer(width, attended), residual=x)
+    gated = products.project(x, layer(2 * inner, width), norm=norm, eps=1e-6, gated=True)
+    products.project(gated, layer(width, inner), residual=x)
+
+
 def launch_all(capability, rows, *layout):
     dtype = torch.bfloat16 if capability >= 80 else torch.float16
     for name in DECODERS:
         launch_decoder(name, torch.float32 if name == "codec" else dtype, rows, *layout)
     launch_mtp_head(dtype if capability >= 80 else torch.float32, rows)
+    for name in LAYERS:
+        launch_products(name, torch.float32 if name == "mtp_head" and capability < 80 else dtype, rows)
     for width, inner, top_k in MIXTURES:
         weights = torch.empty(128, 2 * inner, width, dtype=dtype), torch.empty(128, width, inner, dtype=dtype)
         experts.mix(torch.empty(rows, width, dtype=dtype), torch.zeros(rows, 128), *weights, inner, top_k, True)

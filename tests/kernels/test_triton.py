@@ -171,6 +171,7 @@ def test_every_kernel_builds_once_at_the_real_shapes(capability, tmp_path):
         "_store_and_attend",
         "_draw",
         "_multiply",
+        "_project",
     }
     assert {bytes.fromhex(kernel["magic"]) for kernel in built["first"]} == {b"\x7fELF"}
     assert built["later"] == []

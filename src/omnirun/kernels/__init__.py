@@ -35,6 +35,18 @@ class MixtureShape(NamedTuple):
     dtype: torch.dtype
 
 
+class ProductShape(NamedTuple):
+    """One of a decoder layer's matrix products, and what `project` in products.py is asked to do around it."""
+
+    inputs: int
+    outputs: int  # of the weight, so if gated the gates and the values together
+    dtype: torch.dtype
+    bias: bool = False
+    norm: bool = False
+    gated: bool = False
+    residual: bool = False
+
+
 class Attention(NamedTuple):
     run: Op  # called like `store_and_attend`, without its first two arguments
     live_lengths: bool = False  # whether the cost follows each row's real context length, and not its group's bound
@@ -52,6 +64,8 @@ class Kernels(NamedTuple):
     attention: Callable[[AttentionShape], Attention]
     draw: Callable[[int], Op]  # takes the vocabulary's size
     mix: Callable[[MixtureShape], Op] = lambda shape: mix
+    # A `project` for small batches that can do all these products of a layer, if there is one.
+    fused_project: Callable[[tuple[ProductShape, ...]], Op | None] = lambda shapes: None
     gelu: Op = functools.partial(F.gelu, approximate="tanh")
     # Copies a weight that is packed already into the memory where it will stay.
     place: Callable[[Tensor], Tensor] = Tensor.clone

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnirun.kernels import PYTORCH, AttentionShape, MixtureShape, Op
+from omnirun.kernels import PYTORCH, AttentionShape, MixtureShape, Op, ProductShape, products
+from omnirun.kernels.linear import Linear
 from omnirun.kernels.quantized import PANEL
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -93,6 +94,32 @@ def check_mix(mix: Op, shape: MixtureShape, device: torch.device) -> None:
     actual = mix(*on_device, inner, top_k, normalize).cpu().float()
     expected = PYTORCH.mix(shape)(*in_float32, inner, top_k, normalize)
     torch.testing.assert_close(actual, expected, atol=_TOLERANCE[dtype], rtol=_TOLERANCE[dtype])
+
+
+def check_project(project: Op, shape: ProductShape, device: torch.device) -> None:
+    """Multiply all but one row of a tile. The rows differ in size, so that each needs its own norm."""
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*size: int) -> Tensor:
+        return torch.randn(size, generator=generator, dtype=torch.float32)
+
+    rows = products.MAX_FUSED_ROWS - 1
+    x = noise(rows, shape.inputs) * torch.linspace(0.25, 1, rows)[:, None]
+    weight = noise(shape.outputs, shape.inputs) / (2 * shape.inputs**0.5)
+    bias = noise(shape.outputs) / 4 if shape.bias else None
+    norm = 1 + noise(shape.inputs) / 8 if shape.norm else None
+    residual = noise(rows, shape.outputs // 2 if shape.gated else shape.outputs) if shape.residual else None
+
+    def run(op: Op, target: torch.device | torch.dtype) -> Tensor:
+        def prepare(value: Tensor | None) -> Any:
+            return None if value is None else value.to(shape.dtype).to(target)
+
+        layer = Linear(prepare(weight), prepare(bias), shape.outputs)
+        return op(prepare(x), layer, norm=prepare(norm), eps=1e-6, gated=shape.gated, residual=prepare(residual))
+
+    actual = run(project, device).cpu().float()
+    expected = run(products.project, torch.float32)
+    torch.testing.assert_close(actual, expected, atol=_TOLERANCE[shape.dtype], rtol=_TOLERANCE[shape.dtype])
 
 
 def check_draw(draw: Op, vocab: int, device: torch.device) -> None:

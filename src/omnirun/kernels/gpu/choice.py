@@ -8,12 +8,13 @@ from contextlib import AbstractContextManager
 import torch
 
 from omnirun.errors import gist
-from omnirun.kernels import PYTORCH, Attention, AttentionShape, Kernels, MixtureShape, Op
+from omnirun.kernels import PYTORCH, Attention, AttentionShape, Kernels, MixtureShape, Op, ProductShape
 from omnirun.kernels.attention import attend as plain_attend
 from omnirun.kernels.gpu.attention import attend
-from omnirun.kernels.gpu.checks import check_attention, check_draw, check_mix
+from omnirun.kernels.gpu.checks import check_attention, check_draw, check_mix, check_project
 from omnirun.kernels.gpu.draw import draw
 from omnirun.kernels.gpu.experts import mix
+from omnirun.kernels.gpu.products import project
 from omnirun.kernels.gpu.short_attention import MAX_GROUP, MAX_POSITIONS, store_and_attend
 from omnirun.kernels.gpu.store import store
 from omnirun.kernels.store import store as plain_store
@@ -21,7 +22,9 @@ from omnirun.kernels.store import store as plain_store
 logger = logging.getLogger(__name__)
 
 
-def load(device: torch.device, building: Callable[[], AbstractContextManager[object]]) -> Kernels:
+def load(
+    device: torch.device, building: Callable[[], AbstractContextManager[object]], *, fused_products: bool = False
+) -> Kernels:
     """Kernels that check each Triton op when a model first asks for it, and fall back to PyTorch's if it fails.
 
     The checks run inside `building()`, since that is when Triton compiles.
@@ -55,9 +58,15 @@ def load(device: torch.device, building: Callable[[], AbstractContextManager[obj
     def choose_mix(shape: MixtureShape) -> Op:
         return mix if passes("experts", check_mix, mix, shape) else PYTORCH.mix(shape)
 
+    def choose_fused_project(shapes: tuple[ProductShape, ...]) -> Op | None:
+        if fused_products and all(passes("products", check_project, project, shape) for shape in shapes):
+            return project
+        return None
+
     return Kernels(
         pack=PYTORCH.pack,
         attention=functools.cache(choose_attention),
         draw=functools.cache(choose_draw),
         mix=functools.cache(choose_mix),
+        fused_project=functools.cache(choose_fused_project),
     )

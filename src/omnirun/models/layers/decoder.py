@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from omnirun.checking import Positive
-from omnirun.kernels import AttentionShape, Op
-from omnirun.kernels.linear import Linear, linear
+from omnirun.kernels import AttentionShape, Kernels, Op, ProductShape, products
+from omnirun.kernels.linear import Linear
 from omnirun.kernels.norm import rms_norm
 from omnirun.models.layers.backbone import AttentionMetadata, Cache, LayerCache, Steering
 from omnirun.models.layers.fused import DenseLayer, FusedStack, RopeTable, address_table, run_fused
@@ -107,6 +107,8 @@ class Stack(NamedTuple):
     eps: float
     window: int
     attention: Op
+    project: Op = products.project
+    fused_project: Op | None = None  # runner/compile/small_batches.py puts it in the place of `project`
 
 
 class Decoder:
@@ -173,7 +175,9 @@ class Decoder:
             self._stacks = [self.stack]
             self._run_stack = run_stack  # it is one op, so there is nothing to compile
         else:
-            self.stack = Stack(layers, rope.to(backend.device), norm, spec.rms_norm_eps, window, attention.run)
+            rope = rope.to(backend.device)
+            fused = _fused_project(layers[0], backend.kernels) if layers else None
+            self.stack = Stack(layers, rope, norm, spec.rms_norm_eps, window, attention.run, fused_project=fused)
             self._stacks = _split_evenly(self.stack)
             self._run_stack = backend.compile(run_stack)
 
@@ -268,19 +272,39 @@ def run_stack(
     """
     if isinstance(stack, FusedStack):
         return run_fused(x, tables, slots, positions, stack, *caches[0], offsets, columns).unbind()
-    layers, rope, final_norm, eps, window, attention = stack
+    layers, rope, final_norm, eps, window, attention, project, _ = stack
     outputs = []
     for number, (layer, (keys, values)) in enumerate(zip(layers, caches, strict=True)):
-        qkv = linear(rms_norm(x, layer.attention_norm, eps), layer.qkv)
+        qkv = project(x, layer.qkv, norm=layer.attention_norm, eps=eps)
         qkv = qkv.unflatten(1, (-1, keys.shape[3]))  # [rows, heads + 2 * kv_heads, dim]
         attended = attention(qkv, layer.qk_norm, rope, eps, keys, values, tables, slots, positions, groups, window)
-        x = x + linear(attended, layer.out)
-        x = x + run_mlp(rms_norm(x, layer.mlp_norm, eps), layer.mlp)
+        x = project(attended, layer.out, residual=x)
+        if isinstance(layer.mlp, MLP):
+            inner = project(x, layer.mlp.gate_up, norm=layer.mlp_norm, eps=eps, gated=True)
+            x = project(inner, layer.mlp.down, residual=x)
+        else:
+            x = x + run_mlp(rms_norm(x, layer.mlp_norm, eps), layer.mlp)
         if offsets is not None and columns is not None:
             column = columns[number : number + 1]
             x = x + offsets.index_select(1, column.clamp(min=0))[:, 0] * (column >= 0)
         outputs.append(x)
     return *outputs, rms_norm(x, final_norm, eps)
+
+
+def _fused_project(layer: Layer, kernels: Kernels) -> Op | None:
+    """The kernel for a small batch's products in layers like this one, if there is one."""
+    dtype = layer.attention_norm.dtype
+    if layer.qkv.weight.dtype != dtype:  # a codec's matrices may be narrower than its signals
+        return None
+
+    def shape(matrix: Linear, **around: bool) -> ProductShape:
+        assert matrix.inputs is not None
+        return ProductShape(matrix.inputs, matrix.outputs, dtype, matrix.bias is not None, **around)
+
+    shapes = [shape(layer.qkv, norm=True), shape(layer.out, residual=True)]
+    if isinstance(layer.mlp, MLP):
+        shapes += [shape(layer.mlp.gate_up, norm=True, gated=True), shape(layer.mlp.down, residual=True)]
+    return kernels.fused_project(tuple(shapes))
 
 
 def _split_evenly(stack: Stack) -> list[Stack]:

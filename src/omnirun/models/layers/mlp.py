@@ -12,6 +12,7 @@ from omnirun.errors import ConfigError
 from omnirun.kernels import MixtureShape, Op
 from omnirun.kernels.linear import Linear, linear
 from omnirun.kernels.packing import is_packed
+from omnirun.kernels.products import project
 from omnirun.kernels.quantized import PANEL
 from omnirun.models.loading.weights import Reader
 
@@ -49,8 +50,7 @@ class Mixture(NamedTuple):
 def run_mlp(x: Tensor, mlp: MLP | Mixture) -> Tensor:
     """[rows, width] -> [rows, width]"""
     if isinstance(mlp, MLP):
-        gate, up = linear(x, mlp.gate_up).chunk(2, 1)
-        return linear(F.silu(gate) * up, mlp.down)
+        return linear(project(x, mlp.gate_up, gated=True), mlp.down)
     router_logits = linear(x, mlp.router)  # [rows, experts]
     routed = mlp.mix(x, router_logits, mlp.gate_up, mlp.down, mlp.inner, mlp.top_k, mlp.normalize)
     if mlp.shared is None:

@@ -23,6 +23,7 @@ from omnirun.models.loading.backend import Function
 from omnirun.runner.compile import aot, jit
 from omnirun.runner.compile.progress import build_progress
 from omnirun.runner.compile.signature import Binder, Signature
+from omnirun.runner.compile.small_batches import fuse_small_batches
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class CompileConfig:
     mode: Literal["auto", "inductor", "eager"] = "auto"
     cpu_kernels: bool = True
     gpu_kernels: bool = True
+    fused_products: bool = False  # whether the GPU kernels also replace a small batch's matrix products
     cuda_graphs: bool = True
     background: bool = True  # whether one short request from the command line may run before its builds exist
 
@@ -71,6 +73,12 @@ class Compiler:
 
     def compile(self, function: Function, /) -> Function:
         """Wrap `function` so that each call runs the build for its signature, or runs uncompiled if there is none."""
+        compiled = self._compile(function)
+        if self._config.fused_products:
+            return fuse_small_batches(compiled, is_building=lambda: self._compiles and not self._warmed_up)
+        return compiled
+
+    def _compile(self, function: Function) -> Function:
         if not self._compiles:
             return function
         binder = Binder(function)
@@ -157,7 +165,7 @@ class Compiler:
         except ImportError as error:
             logger.warning("using PyTorch's slower GPU kernels, since Triton cannot be imported: %s", gist(error))
             return PYTORCH
-        return choice.load(self._device, jit.own_cache)
+        return choice.load(self._device, jit.own_cache, fused_products=self._config.fused_products)
 
     def _cpu_kernels(self, *, wait: bool) -> Kernels:
         library = native.library_path()

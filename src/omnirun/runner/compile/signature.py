@@ -41,7 +41,7 @@ class Signature:
 
         def rebuild(value: Any) -> Any:
             if isinstance(value, tuple):
-                return _same_kind(value, [rebuild(item) for item in value])
+                return same_kind(value, [rebuild(item) for item in value])
             return next(remaining) if isinstance(value, TensorSpec) else value
 
         return tuple(rebuild(self.arguments))
@@ -135,7 +135,7 @@ def _describe(value: Any, hint: Any) -> Any:
         return tuple(_describe(item, item_hint) for item in value)
     if isinstance(value, tuple):  # a NamedTuple, whose fields have annotations of their own
         fields = list(map(_describe, value, _field_hints(type(value))))
-        return _same_kind(value, fields)
+        return same_kind(value, fields)
     return value
 
 
@@ -150,6 +150,6 @@ def _field_hints(named_tuple: Any) -> list[Any]:
     return [hints.get(name) for name in named_tuple._fields]
 
 
-def _same_kind(original: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+def same_kind(original: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
     """`items` as a tuple of the same type as `original`, which may be a NamedTuple."""
     return tuple(items) if type(original) is tuple else type(original)(*items)
