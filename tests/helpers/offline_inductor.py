@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from omnirun.compose import compose
 from omnirun.engine.startup import assemble
 from omnirun.engine.startup.config import EngineConfig
+from omnirun.kernels.gpu import choice
 from omnirun.runner.compile import torch_private
 from tests.helpers.offline_driver import Driver
 from tests.helpers.simulated_cuda import CUDA, idle_device_guard
@@ -43,17 +44,36 @@ def sizes_as_if_real(shape_env, size, stride, offset, source, **marks):
     )
 
 
-def main(overrides):
-    triton.runtime.driver.set_active(Driver(90))
+class Build:
+    """Stands in for a compiled function. Its first call generates `code`, and later ones work out shapes alone."""
 
-    def build_only(function, device):
+    def __init__(self, function):
+        self.function, self.code = function, ""
+
+    def __call__(self, *args):
+        if self.code:
+            return self.function(*args)
+        return torch.compile(self.function, backend=self._generate, fullgraph=True, dynamic=False)(*args)
+
+    def _generate(self, graph, inputs):
         from torch._inductor.compile_fx import compile_fx
 
-        def backend(graph, inputs):
+        saved = []
+        with mock.patch("torch._inductor.graph.GraphLowering.save_output_code", saved.append):
             compile_fx(graph, inputs, config_patches=torch_private.OPTIONS)
-            return graph.forward
+        self.code = saved[-1]
+        return graph.forward
 
-        return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
+
+@contextlib.contextmanager
+def offline_engine(overrides, cubins=True):
+    """Yields an engine's assembly and its builds. Without `cubins`, Triton does not compile Inductor's kernels."""
+    triton.runtime.driver.set_active(Driver(90))
+    builds = []
+
+    def build_only(function, device):
+        builds.append(Build(function))
+        return builds[-1]
 
     stand_ins = {
         "torch._C._cuda_getCurrentRawStream": lambda device: 0,
@@ -72,20 +92,23 @@ def main(overrides):
         "torch._dynamo.device_interface.CudaInterface.exchange_device": lambda index: -1,
         "torch._dynamo.device_interface.CudaInterface.maybe_exchange_device": lambda index: -1,
         "torch._dynamo.device_interface.CudaInterface.synchronize": lambda device=None: None,
-        "omnirun.kernels.gpu.choice.check_attention": lambda *_: None,
-        "omnirun.kernels.gpu.choice.check_draw": lambda *_: None,
         "omnirun.machine.choose_device": lambda name, **_: CUDA,
         "omnirun.machine.own_modes": lambda device: contextlib.nullcontext(),
         "omnirun.machine.memory_bytes": lambda device: H100.total_memory,
         "omnirun.runner.compile.torch_private.compile_without_guards": build_only,
         "torch._dynamo.device_interface.CudaInterface.is_bf16_supported": lambda **_: True,
         "torch._inductor.runtime.triton_helpers.set_driver_to_gpu": lambda: None,
-        "torch._inductor.graph.GraphLowering.save_output_code": print,
         "torch.fx.experimental.symbolic_shapes.ShapeEnv.transfer_symbols_from_foreign_shape_env": sizes_as_if_real,
-        "omnirun.runner.parts.capture._record": lambda pool, stream, run: run(),
+        "omnirun.runner.parts.capture._record": lambda *args: args[-1],  # a replay calls the unit again
+        "torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT": 3,  # so that the host can read an attention group
         "torch.cuda.graph_pool_handle": object,
         "torch.cuda.Stream.__new__": lambda *_: None,
     }
+    for name in vars(choice):
+        if name.startswith("check_"):  # a kernel's check at warm-up needs values
+            stand_ins[f"{choice.__name__}.{name}"] = lambda *_: None
+    if not cubins:
+        stand_ins["torch._inductor.runtime.triton_heuristics.CachingAutotuner.precompile"] = lambda *_, **__: None
     config = EngineConfig.from_tree(compose([*overrides, "model.weights=random", "compile=inductor"]))
     with contextlib.ExitStack() as stack:
         for target, stand_in in stand_ins.items():
@@ -93,7 +116,13 @@ def main(overrides):
         stack.enter_context(torch._inductor.config.patch(WITHOUT_A_CARD))
         for context in (idle_device_guard(), torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True)):
             stack.enter_context(context)
-        assemble.assemble(config)
+        yield assemble.assemble(config), builds
+
+
+def main(overrides):
+    with offline_engine(overrides) as (_, builds):
+        for build in builds:
+            print(build.code)
 
 
 if __name__ == "__main__":
