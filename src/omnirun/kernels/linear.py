@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnirun.kernels.convolution import convolve
 from omnirun.kernels.packing import format_of, is_packed
 from omnirun.kernels.quantized import quantized_linear
 
@@ -46,6 +47,10 @@ def linear(x: Tensor, layer: Linear) -> Tensor:
         rows = x if x.dtype == torch.bfloat16 else x.float()
         y = multiply(rows.contiguous(), weight, format_of(weight), layer.outputs, layer.taps, layer.dilation)
         y = y.to(x.dtype)
+    elif layer.taps > 1 and x.is_cuda:
+        signals = x if x.dim() == 3 else x[None]
+        y = convolve(signals.to(weight.dtype), weight, layer.taps, layer.dilation)
+        y = y.view(*x.shape[:-2], y.shape[1], layer.outputs).to(x.dtype)
     else:
         if layer.taps > 1:  # put each output's taps side by side: [..., length, taps * inputs]
             length = x.shape[-2] - (layer.taps - 1) * layer.dilation

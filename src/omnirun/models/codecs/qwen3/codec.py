@@ -9,11 +9,15 @@ from torch import Tensor
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.api import CodecBatch
 from omnirun.models.codecs.qwen3.spec import CodecDecoderSpec, CodecSpec, VocoderSpec
-from omnirun.models.codecs.qwen3.vocoder import Vocoder, load_vocoder, new_tails, reach, run_vocoder
+from omnirun.models.codecs.qwen3.vocoder import Bounds, Vocoder, load_vocoder, new_tails, reach, run_vocoder
 from omnirun.models.layers.backbone import AttentionMetadata, Cache
 from omnirun.models.layers.conv import History, load_conv, run_conv
 from omnirun.models.layers.decoder import Decoder, DecoderFeatures
 from omnirun.models.loading.weights import Reader
+
+# Engines with up to this many slots share one build of the vocoder. At the published size and eight frames a chunk,
+# all of its indices then fit 32 bits.
+_MIN_SLOT_BOUND = 1024
 
 
 class CodecState(NamedTuple):
@@ -25,6 +29,7 @@ class CodecState(NamedTuple):
     tables: Tensor  # [slots, 1]
     tails: tuple[Tensor, ...]  # [slots, rows, channels] for each convolution of the vocoder
     max_chunk: int  # the most frames in one call that the ring has room for
+    bounds: Bounds | None  # None on a CPU, where one build serves every size
 
     def per_slot(self) -> list[Tensor]:
         return [self.pre_conv_tail, *self.cache_views, *self.tails]
@@ -93,6 +98,7 @@ class Codec:
 
     def new_state(self, slots: int, max_chunk: int) -> CodecState:
         cache = self._transformer.new_cache(slots, self._spec.sliding_window - 1 + max_chunk)
+        bounds = Bounds(max(slots, _MIN_SLOT_BOUND), max_chunk) if self._device.type == "cuda" else None
         return CodecState(
             pre_conv_tail=torch.zeros(slots, 2, self._entry.tail_channels, dtype=torch.float32, device=self._device),
             cache=cache,
@@ -100,6 +106,7 @@ class Codec:
             tables=torch.arange(slots, device=self._device)[:, None],
             tails=new_tails(self._vocoder, slots),
             max_chunk=max_chunk,
+            bounds=bounds,
         )
 
     def prefill(self, batch: CodecBatch, state: CodecState) -> None:
@@ -113,7 +120,7 @@ class Codec:
 
     def decode(self, batch: CodecBatch, state: CodecState) -> Tensor:
         latents = self._latents(batch, state)
-        return self._run_vocoder(latents, self._vocoder, state.tails, batch.slots, batch.starts > 0)[0]
+        return self._run_vocoder(latents, self._vocoder, state.tails, batch.slots, batch.starts > 0, state.bounds)[0]
 
     def _latents(self, batch: CodecBatch, state: CodecState) -> Tensor:
         """The vocoder's input, [batch, frames, channels]. Codes and positions past the audio's end are clamped."""

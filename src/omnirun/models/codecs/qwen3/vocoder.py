@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -50,10 +51,26 @@ class Vocoder(NamedTuple):
     last: Conv
 
 
+class Bounds(NamedTuple):
+    """The most that any call holds. Inductor gives a GPU kernel 32-bit indices only if it can prove that they fit."""
+
+    slots: int
+    frames: int
+
+
 def run_vocoder(
-    x: Annotated[Tensor, "rows", "frames"], vocoder: Vocoder, tails: tuple[PerSlot, ...], slots: Rows, continued: Rows
+    x: Annotated[Tensor, "rows", "frames"],
+    vocoder: Vocoder,
+    tails: tuple[PerSlot, ...],
+    slots: Rows,
+    continued: Rows,
+    bounds: Bounds | None,
 ) -> tuple[Tensor]:
     """Latent frames [batch, frames, channels] -> samples [batch, samples]. Updates the `tails` of the `slots`."""
+    if bounds is not None:
+        torch._check(x.shape[1] <= bounds.frames)
+        for tensor in x, slots, continued, *tails:
+            torch._check(tensor.shape[0] <= bounds.slots)
     history = History(iter(tails), slots, continued, frames=x.shape[1])
     for stage in vocoder.stages:
         x = run_conv(x, stage.upsample, history)
