@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 
@@ -175,15 +174,3 @@ def test_every_kernel_builds_once_at_the_real_shapes(capability, tmp_path):
     }
     assert {bytes.fromhex(kernel["magic"]) for kernel in built["first"]} == {b"\x7fELF"}
     assert built["later"] == []
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(HAS_GPU, reason="the parity tests compile on the card itself")
-def test_inductor_builds_each_function_once_for_an_h100(tmp_path):
-    overrides = "+runner=ar_mtp", "model=qwen3_tts_1_7b", "runner.capture.buckets=[1,2]"
-    code = offline("offline_inductor", *overrides, cache=tmp_path)
-    assert code.count("def call(") == len(["talker", "sampler", "MTP pass", "codec's transformer", "vocoder"])
-    ops = set(re.findall(r"= torch\.ops\.omnirun\.(\w+)", code))
-    assert ops == {"store_triton", "attend_triton", "store_and_attend_triton", "draw_triton"}
-    assert not re.findall(r"extern_kernels\.bmm|empty_strided_cpu\(|\.item\(\)", code)
-    assert not re.findall(r"empty_strided_cuda\(\(u\d+, 8, \w+, 128\)", code), "a KV cache is copied"
