@@ -105,7 +105,7 @@ def count_step(loop):
         mock.patch("omnirun.runner.transfer._side_stream"),
         mock.patch("torch.cuda.current_stream"),
         mock.patch("torch.cuda.stream"),
-        mock.patch.object(Download, "wait", lambda _: lambda x: torch.zeros(x.shape, dtype=x.dtype)),
+        mock.patch.object(Download, "wait", return_value=lambda x: torch.zeros(x.shape, dtype=x.dtype)),
         mock.patch.object(AsyncModelRunnerOutput, "get_output", on_host),
         counter.naming("forward", Runner, "run_backbone"),
         counter.naming("head", type(model), "unembed"),
