@@ -15,9 +15,8 @@ from omnirun.models.layers.conv import History, load_conv, run_conv
 from omnirun.models.layers.decoder import Decoder, DecoderFeatures
 from omnirun.models.loading.weights import Reader
 
-# Engines with up to this many slots share one build of the vocoder. At the published size and eight frames a chunk,
-# all of its indices then fit 32 bits.
-_MIN_SLOT_BOUND = 1024
+# Engines within these bounds share one build of the vocoder. At the published size, all of its indices fit 32 bits.
+_USUAL_BOUNDS = Bounds(slots=1024, frames=8)
 
 
 class CodecState(NamedTuple):
@@ -98,7 +97,7 @@ class Codec:
 
     def new_state(self, slots: int, max_chunk: int) -> CodecState:
         cache = self._transformer.new_cache(slots, self._spec.sliding_window - 1 + max_chunk)
-        bounds = Bounds(max(slots, _MIN_SLOT_BOUND), max_chunk) if self._device.type == "cuda" else None
+        bounds = Bounds(max(slots, _USUAL_BOUNDS.slots), max(max_chunk, _USUAL_BOUNDS.frames))
         return CodecState(
             pre_conv_tail=torch.zeros(slots, 2, self._entry.tail_channels, dtype=torch.float32, device=self._device),
             cache=cache,
@@ -106,7 +105,7 @@ class Codec:
             tables=torch.arange(slots, device=self._device)[:, None],
             tails=new_tails(self._vocoder, slots),
             max_chunk=max_chunk,
-            bounds=bounds,
+            bounds=bounds if self._device.type == "cuda" else None,
         )
 
     def prefill(self, batch: CodecBatch, state: CodecState) -> None:
