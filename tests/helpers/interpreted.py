@@ -10,6 +10,7 @@ import torch
 def install():
     """Before anything imports Triton, which decides at import whether to interpret."""
     os.environ["TRITON_INTERPRET"] = "1"
+    import triton.language as tl
     from triton.runtime import interpreter
 
     patch_tensor, launch = interpreter._patch_lang_tensor, interpreter.GridExecutor.__call__
@@ -36,6 +37,11 @@ def install():
 
         return checked
 
+    def sort_with_numpy(x, descending):  # the interpreter takes most of a second for a sorting network of 1,024
+        values = np.sort(x.handle.data)[:: -1 if descending else 1].copy()
+        return tl.tensor(interpreter.TensorHandle(values, x.handle.dtype), x.type)
+
+    tl.sort = sort_with_numpy
     running = interpreter.interpreter_builder  # its overflow checks take half of the time, and only debug builds report
     running.options = dataclasses.replace(running.options, sanitize_overflow=False)
     builder = interpreter.InterpreterBuilder

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+DRAWS_PER_POSITION = 256  # room in the noise counter for a frame's codebooks
+
 
 def draw(
     scores: Tensor,  # [rows, vocab], float32
@@ -30,6 +32,23 @@ def draw(
     weights = ((scores - top) / temperature).exp() * (scores >= floor)
     noisy_weights = weights / _exponential_noise(seeds, counters, scores.shape[1])
     return torch.where(greedy, scores, noisy_weights).argmax(1)
+
+
+def draw_code(
+    logits: Tensor,  # [rows, vocab], in any float dtype
+    last_rows: Tensor,  # [requests]: the row from which each request draws
+    slots: Tensor,  # [rows]
+    positions: Tensor,  # [rows], within the frame
+    talker_positions: Tensor,  # [requests]
+    knobs: Tensor,  # [slots, 3]
+    seeds: Tensor,  # [slots]
+    table: Tensor,  # [vocab, width]
+) -> tuple[Tensor, Tensor]:
+    """The end of one pass of an MTP head: each request's code [requests], and its embedding [requests, width]."""
+    slots = slots[last_rows]
+    counters = talker_positions * DRAWS_PER_POSITION + positions[last_rows]
+    codes = draw(logits[last_rows].float(), knobs[slots], seeds[slots], counters)
+    return codes, table[codes]
 
 
 def draw_shape(scores: Tensor, knobs: Tensor, seeds: Tensor, counters: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
-"""Top-k, top-p and the seeded draw in one launch, with the same noise as kernels/draw.py.
+"""Top-k, top-p and the seeded draw, as kernels/draw.py defines them.
 
-Instead of sorting the scores, it searches for the thresholds of top-k and top-p by bisection.
+For a small vocabulary that is one launch, which reads each score once and then bisects for the thresholds of top-k and
+top-p in registers. For any scores, even NaN, a draw ends and gives an id within the vocabulary.
 """
 
 import torch
@@ -8,117 +9,132 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from omnirun.kernels.draw import draw_shape
+from omnirun.kernels.draw import DRAWS_PER_POSITION, draw_shape
+from omnirun.kernels.gpu.gumbel import INF, best_of, find_floor, load_knobs, load_scores, noisy_weights
+from omnirun.kernels.gpu.split_draw import split_draw
 
-_MAX_CHUNK = 8192
-_INF = tl.constexpr(float("inf"))
-
-
-@triton.jit
-def _mix(x):
-    """SplitMix64's output function."""
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
-    return x ^ (x >> 31)
+MAX_SMALL_VOCAB = 4096  # 16 scores for each thread
+_WARPS = 8
 
 
 @triton.jit
-def _waits(key, ids):
-    """Exp(1) noise for these token ids."""
-    word = (_mix(key + ids.to(tl.uint64)) >> 32).to(tl.uint32)
-    uniform = tl.minimum((word.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    rest = 1 - uniform  # the quotient below undoes this rounding, as log1p would
-    return tl.where(rest == 1, uniform, tl.log(rest) * uniform / tl.minimum(rest - 1, -(2.0**-25)))
+def _weigh(scores, pivot):
+    """The `weigh` of `find_floor`, for scores in registers."""
+    x, weights = scores
+    kept = x >= pivot
+    count = tl.sum(kept.to(tl.int32), 0)
+    weight = tl.sum(tl.where(kept, weights, 0.0), 0)
+    return count, weight, tl.min(tl.where(kept, x, INF), 0), tl.max(tl.where(kept, -INF, x), 0)
 
 
 @triton.jit
-def _weigh(scores, pivot, top, temperature, vocab: tl.constexpr, chunk: tl.constexpr):
-    """Returns the total weight of the scores at or above `pivot`, and the nearest score on each side of `pivot`.
-
-    Without a temperature every score weighs 1, so the total is a count, as top-k needs.
-    """
-    mass = tl.zeros([chunk], tl.float32)
-    below = mass - _INF
-    above = mass + _INF
-    for first in range(0, vocab, chunk):
-        ids = first + tl.arange(0, chunk)
-        x = tl.load(scores + ids, ids < vocab, -_INF)
-        weight = 1.0 if temperature is None else tl.exp((x - top) / temperature)
-        mass += tl.where(x >= pivot, weight, 0.0)
-        below = tl.where((x < pivot) & (x > below), x, below)
-        above = tl.where((x >= pivot) & (x < above), x, above)
-    return tl.sum(mass, 0), tl.max(below, 0), tl.min(above, 0)
-
-
-@triton.jit
-def _threshold(scores, target, low, top, temperature, vocab: tl.constexpr, chunk: tl.constexpr):
-    """The highest score from `low` up such that the scores at or above it weigh at least `target`.
-
-    Each round of bisection moves one end of the range inward onto an actual score, so a dozen rounds usually suffice.
-    """
-    high = top
-    while low < high:
-        middle = 0.5 * low + 0.5 * high
-        pivot = tl.where((middle > low) & (middle < high), middle, high)
-        mass, below, above = _weigh(scores, pivot, top, temperature, vocab, chunk)
-        low = tl.where(mass >= target, above, low)
-        high = tl.where(mass >= target, high, below)
-    return low
+def _draw_row(scores, knobs, seed, counter, vocab: tl.constexpr, padded_vocab: tl.constexpr):
+    """The token for the row that `scores` points at."""
+    temperature, top_k, top_p = knobs
+    ids = tl.arange(0, padded_vocab)
+    x = load_scores(scores, ids, vocab)
+    if temperature != 0:
+        top = tl.max(x, 0)
+        weights = tl.exp((x - top) / temperature)
+        floor = find_floor(_weigh, (x, weights), top, top_k, top_p, vocab)
+        x = noisy_weights(x, ids, floor, top, temperature, seed, counter)
+    return best_of(x, ids, vocab)[1].to(tl.int64)
 
 
 @triton.jit(do_not_specialize=["knobs", "seeds", "counters"])
-def _draw(scores, knobs, seeds, counters, tokens, vocab: tl.constexpr, chunk: tl.constexpr):
-    """Each program draws for one row. For any scores, even NaN, it terminates and gives an id below `vocab`."""
+def _draw(scores, knobs, seeds, counters, tokens, vocab: tl.constexpr, padded_vocab: tl.constexpr):
+    """Each program draws for one row."""
     row = tl.program_id(0).to(tl.int64)
-    lanes = tl.arange(0, chunk)
-    scores += row * vocab
-    temperature = tl.load(knobs + 3 * row)
-    top_k = tl.load(knobs + 3 * row + 1)
-    top_p = tl.load(knobs + 3 * row + 2)
-    best = tl.full([chunk], -_INF, tl.float32)
-    least = tl.full([chunk], _INF, tl.float32)
-    winners = tl.zeros([chunk], tl.int32)
-    for first in range(0, vocab, chunk):
-        x = tl.load(scores + first + lanes, first + lanes < vocab, -_INF)
-        winners = tl.where(x > best, first + lanes, winners)
-        best = tl.where(x > best, x, best)
-        least = tl.where((x < least) & (x > -_INF), x, least)
+    seed = tl.load(seeds + row)
+    counter = tl.load(counters + row)
+    token = _draw_row(scores + row * vocab, load_knobs(knobs, row), seed, counter, vocab, padded_vocab)
+    tl.store(tokens + row, token)
 
-    if temperature != 0:
-        top = tl.max(best, 0)
-        floor = tl.min(least, 0)
-        if top_k < vocab:
-            floor = _threshold(scores, top_k, floor, top, None, vocab, chunk)
-        if top_p < 1:
-            total = _weigh(scores, floor, top, temperature, vocab, chunk)[0]
-            floor = _threshold(scores, top_p * total, floor, top, temperature, vocab, chunk)
-        key = _mix(_mix(tl.load(seeds + row).to(tl.uint64)) + tl.load(counters + row).to(tl.uint64))
-        best = tl.zeros([chunk], tl.float32)
-        for first in range(0, vocab, chunk):
-            x = tl.load(scores + first + lanes, first + lanes < vocab, -_INF)
-            rate = tl.where(x >= floor, tl.exp((x - top) / temperature), 0.0) / _waits(key, first + lanes)
-            winners = tl.where(rate > best, first + lanes, winners)
-            best = tl.where(rate > best, rate, best)
-    tl.store(tokens + row, tl.min(tl.where(best == tl.max(best, 0), winners, vocab - 1), 0).to(tl.int64))
+
+@triton.jit(do_not_specialize=["last_rows", "slots", "positions", "talker_positions", "knobs", "seeds", "table_rows"])
+def _draw_code(
+    logits,
+    last_rows,
+    slots,
+    positions,
+    talker_positions,
+    knobs,
+    seeds,
+    table,
+    table_rows,
+    codes,
+    embeddings,
+    draws_per_position: tl.constexpr,
+    vocab: tl.constexpr,
+    width: tl.constexpr,
+    padded_vocab: tl.constexpr,
+    padded_width: tl.constexpr,
+):
+    """Each program draws one request's code, and copies that code's row of the table."""
+    request = tl.program_id(0).to(tl.int64)
+    row = tl.load(last_rows + request)
+    slot = tl.load(slots + row)
+    seed = tl.load(seeds + slot)
+    counter = tl.load(talker_positions + request) * draws_per_position + tl.load(positions + row)
+    code = _draw_row(logits + row * vocab, load_knobs(knobs, slot), seed, counter, vocab, padded_vocab)
+    tl.store(codes + request, code)
+
+    columns = tl.arange(0, padded_width)
+    places = code * width + columns
+    embedding = tl.load(table + places, (columns < width) & (places < table_rows * width), 0.0)
+    tl.store(embeddings + request * width + columns, embedding, columns < width)
 
 
 @torch.library.custom_op("omnirun::draw_triton", mutates_args=())
 def _launch(scores: Tensor, knobs: Tensor, seeds: Tensor, counters: Tensor) -> Tensor:
     rows, vocab = scores.shape
     tokens = draw_shape(scores, knobs, seeds, counters)
-    chunk = min(triton.next_power_of_2(vocab), _MAX_CHUNK)
-    _draw[rows,](
-        scores.contiguous(),
-        knobs.contiguous(),
-        seeds.contiguous(),
-        counters.contiguous(),
-        tokens,
-        vocab,
-        chunk,
-        num_warps=16 if chunk == _MAX_CHUNK else 8,
-    )
+    tensors = [x.contiguous() for x in (scores, knobs, seeds, counters, tokens)]
+    if vocab <= MAX_SMALL_VOCAB:
+        _draw[rows,](*tensors, vocab, triton.next_power_of_2(vocab), num_warps=_WARPS)
+    else:
+        split_draw(*tensors)
     return tokens
 
 
+@torch.library.custom_op("omnirun::draw_code_triton", mutates_args=())
+def _launch_code(
+    logits: Tensor,
+    last_rows: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    talker_positions: Tensor,
+    knobs: Tensor,
+    seeds: Tensor,
+    table: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """It is meant for a vocabulary of at most MAX_SMALL_VOCAB."""
+    inputs = [x.contiguous() for x in (logits, last_rows, slots, positions, talker_positions, knobs, seeds, table)]
+    codes, embeddings = _empty_outputs(*inputs)
+    vocab = logits.shape[1]
+    table_rows, width = table.shape
+    _draw_code[len(codes),](
+        *inputs,
+        table_rows,
+        codes,
+        embeddings,
+        DRAWS_PER_POSITION,
+        vocab,
+        width,
+        padded_vocab=triton.next_power_of_2(vocab),
+        padded_width=triton.next_power_of_2(width),
+        num_warps=_WARPS,
+    )
+    return codes, embeddings
+
+
+def _empty_outputs(logits: Tensor, last_rows: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+    table = others[-1]
+    requests = last_rows.shape[0]
+    return last_rows.new_empty(requests), table.new_empty(requests, table.shape[1])
+
+
 _launch.register_fake(draw_shape)
+_launch_code.register_fake(_empty_outputs)
 draw = torch.ops.omnirun.draw_triton.default
+draw_code = torch.ops.omnirun.draw_code_triton.default

@@ -12,6 +12,7 @@ from msgspec import Meta
 from torch import Tensor
 
 from omnirun.checking import checked
+from omnirun.kernels.draw import DRAWS_PER_POSITION
 from omnirun.models.loading.backend import PerSlot, Rows
 from omnirun.request.prepared import (
     ABSENT,
@@ -23,8 +24,6 @@ from omnirun.request.prepared import (
 )
 from omnirun.runner.parts.protocols import RunnerContext
 from omnirun.runner.transfer import write
-
-DRAWS_PER_POSITION = 256  # room in the noise counter for a frame's codebooks
 
 # These stand in for a token id when bad phrases are matched against the end of the output.
 _ANY = -1  # in a phrase: matches every token
