@@ -74,6 +74,8 @@ def launch_all(capability, rows, *layout):
     for vocab in VOCABULARIES:
         index = torch.empty(layout[-1] + rows, dtype=torch.int64)[layout[-1] :]
         draw.draw(torch.empty(rows, vocab), torch.empty(rows, 3), index, index)
+    logits = torch.empty(rows, 2048, dtype=dtype if capability >= 80 else torch.float32)
+    draw.draw_code(logits, index, index, index, index, torch.empty(rows, 3), index, logits.new_empty(2048, 1024))
 
 
 def main(capability):

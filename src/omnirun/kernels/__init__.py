@@ -14,6 +14,7 @@ from omnirun.kernels.experts import mix
 from omnirun.kernels.store import store
 
 Op = Callable[..., Tensor]
+DrawCode = Callable[..., tuple[Tensor, Tensor]]  # called like `draw_code` in draw.py
 
 
 class AttentionShape(NamedTuple):
@@ -33,6 +34,12 @@ class MixtureShape(NamedTuple):
     width: int  # the hidden size
     inner: int  # an expert's intermediate size
     dtype: torch.dtype
+
+
+class CodeShape(NamedTuple):
+    vocab: int
+    width: int  # of a code's embedding
+    dtype: torch.dtype  # of the logits and the embeddings
 
 
 class Attention(NamedTuple):
@@ -57,6 +64,8 @@ class Kernels(NamedTuple):
     place: Callable[[Tensor], Tensor] = Tensor.clone
     # Whether a whole dense decoder is one op, and so is a convolution with all that surrounds it.
     fuses: bool = False
+    # `draw_code` as one launch. Where this gives None, the MTP head takes its steps one by one, around `draw`.
+    draw_code: Callable[[CodeShape], DrawCode | None] = lambda shape: None
 
 
 PYTORCH = Kernels(

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnirun.kernels import PYTORCH, AttentionShape, MixtureShape, Op
+from omnirun.kernels import PYTORCH, AttentionShape, CodeShape, DrawCode, MixtureShape, Op
+from omnirun.kernels.draw import draw_code as plain_draw_code
 from omnirun.kernels.quantized import PANEL
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -96,6 +97,25 @@ def check_mix(mix: Op, shape: MixtureShape, device: torch.device) -> None:
 
 
 def check_draw(draw: Op, vocab: int, device: torch.device) -> None:
+    inputs = _draw_inputs(vocab)
+    actual = draw(*(x.to(device) for x in inputs)).cpu()
+    torch.testing.assert_close(actual, PYTORCH.draw(vocab)(*inputs))
+
+
+def check_draw_code(draw_code: DrawCode, shape: CodeShape, device: torch.device) -> None:
+    """Each request has two rows, as in a frame's first pass, and the slots are in reverse order."""
+    scores, knobs, seeds, _ = _draw_inputs(shape.vocab)
+    requests = torch.arange(len(scores))
+    logits = torch.stack([-scores, scores], 1).flatten(0, 1).to(shape.dtype)
+    slots = requests.flip(0).repeat_interleave(2)
+    positions = torch.arange(len(logits)) % 2
+    table = torch.randn(shape.vocab, shape.width, generator=torch.Generator().manual_seed(0)).to(shape.dtype)
+    inputs = (logits, 2 * requests + 1, slots, positions, requests + 7, knobs, seeds, table)
+    actual = [x.cpu() for x in draw_code(*(x.to(device) for x in inputs))]
+    torch.testing.assert_close(actual, list(plain_draw_code(*inputs)), atol=0, rtol=0)
+
+
+def _draw_inputs(vocab: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     # Each is a temperature, a top-k and a top-p.
     settings = [(0, vocab, 1), (1, vocab, 1), (4, min(vocab, 3), 1), (1, vocab, 0.5), (0.9, min(vocab, 50), 0.8)]
     knobs = torch.tensor(settings, dtype=torch.float32)
@@ -103,6 +123,4 @@ def check_draw(draw: Op, vocab: int, device: torch.device) -> None:
     scores[:, 1::5] = -torch.inf
     seeds = 2**63 - 1 - torch.arange(len(knobs))
     counters = 256 * torch.arange(len(knobs))
-    actual = draw(scores.to(device), knobs.to(device), seeds.to(device), counters.to(device)).cpu()
-    expected = PYTORCH.draw(vocab)(scores, knobs, seeds, counters)
-    torch.testing.assert_close(actual, expected)
+    return scores, knobs, seeds, counters

@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager
 import torch
 
 from omnirun.errors import gist
-from omnirun.kernels import PYTORCH, Attention, AttentionShape, Kernels, MixtureShape, Op
+from omnirun.kernels import PYTORCH, Attention, AttentionShape, CodeShape, DrawCode, Kernels, MixtureShape, Op
 from omnirun.kernels.attention import attend as plain_attend
 from omnirun.kernels.gpu.attention import attend
-from omnirun.kernels.gpu.checks import check_attention, check_draw, check_mix
-from omnirun.kernels.gpu.draw import draw
+from omnirun.kernels.gpu.checks import check_attention, check_draw, check_draw_code, check_mix
+from omnirun.kernels.gpu.draw import MAX_SMALL_VOCAB, draw, draw_code
 from omnirun.kernels.gpu.experts import mix
 from omnirun.kernels.gpu.short_attention import MAX_GROUP, MAX_POSITIONS, store_and_attend
 from omnirun.kernels.gpu.store import store
@@ -27,7 +27,7 @@ def load(device: torch.device, building: Callable[[], AbstractContextManager[obj
     The checks run inside `building()`, since that is when Triton compiles.
     """
 
-    def passes(name: str, check: Callable[..., None], op: Op, shape: object) -> bool:
+    def passes(name: str, check: Callable[..., None], op: Op | DrawCode, shape: object) -> bool:
         try:
             with building():
                 check(op, shape, device)
@@ -52,6 +52,11 @@ def load(device: torch.device, building: Callable[[], AbstractContextManager[obj
     def choose_draw(vocab: int) -> Op:
         return draw if passes("draw", check_draw, draw, vocab) else PYTORCH.draw(vocab)
 
+    def choose_draw_code(shape: CodeShape) -> DrawCode | None:
+        if shape.vocab > MAX_SMALL_VOCAB:
+            return None
+        return draw_code if passes("code lookup", check_draw_code, draw_code, shape) else None
+
     def choose_mix(shape: MixtureShape) -> Op:
         return mix if passes("experts", check_mix, mix, shape) else PYTORCH.mix(shape)
 
@@ -59,5 +64,6 @@ def load(device: torch.device, building: Callable[[], AbstractContextManager[obj
         pack=PYTORCH.pack,
         attention=functools.cache(choose_attention),
         draw=functools.cache(choose_draw),
+        draw_code=functools.cache(choose_draw_code),
         mix=functools.cache(choose_mix),
     )
