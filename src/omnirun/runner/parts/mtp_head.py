@@ -1,5 +1,6 @@
 """Completes a frame: from codebook zero and the talker's hidden state, one short pass for each other codebook."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Annotated, NamedTuple
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from omnirun.errors import ConfigError
+from omnirun.kernels import CodeShape, DrawCode
+from omnirun.kernels.draw import DRAWS_PER_POSITION
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.layers.backbone import LayerCache
 from omnirun.models.layers.decoder import Groups, Stack, Tables, run_stack
@@ -15,7 +18,7 @@ from omnirun.models.layers.fused import FusedStack
 from omnirun.models.loading.backend import Rows
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.parts.protocols import RunnerContext
-from omnirun.runner.parts.sampler import DRAWS_PER_POSITION, DrawConfig, DrawState
+from omnirun.runner.parts.sampler import DrawConfig, DrawState
 
 PerRequest = Annotated[Tensor, "requests"]
 
@@ -23,13 +26,14 @@ PerRequest = Annotated[Tensor, "requests"]
 class _Pass(NamedTuple):
     """What the pass that draws one codebook needs for any batch. A compiled call checks such a tuple only once."""
 
-    projection: Linear | None
+    projection: Linear | None  # None if the pass's input is projected already
     stack: Stack | FusedStack
     cache: tuple[LayerCache, ...]
     tables: Tables
     head: Linear
     state: DrawState
     draw: Callable[..., Tensor]
+    draw_code: DrawCode | None
     embeddings: Tensor
 
 
@@ -46,6 +50,9 @@ class CodePredictorHead:
 
     A frame is a short sequence of its own: the talker's hidden state at position 0, and codebook `n` at `n + 1`.
     The first pass feeds two positions of each request, and each later pass feeds one.
+
+    Where there is a `draw_code` kernel, as on a GPU, the code embeddings are projected once, at load. A pass then ends
+    in one launch, which draws the code and writes the next pass's input. A CPU is better off without those tables.
     """
 
     Config = DrawConfig
@@ -64,10 +71,20 @@ class CodePredictorHead:
         codebooks = len(weights.embeddings)
         cache = tuple(itertools.chain(*weights.decoder.new_cache(context.num_slots, codebooks)))
         tables = torch.arange(context.num_slots, device=context.device)[:, None]
-        draw = context.backend.kernels.draw(weights.heads[0].outputs)
+
+        decoder = weights.decoder
+        vocab = weights.heads[0].outputs
+        draw = context.backend.kernels.draw(vocab)
+        draw_code = context.backend.kernels.draw_code(CodeShape(vocab, decoder.spec.hidden_size, decoder.dtype))
+        self._project = functools.partial(_project, projection=weights.projection, dtype=decoder.dtype)
+        projection = weights.projection
+        embeddings = weights.embeddings[1:]
+        if draw_code is not None:
+            projection = None
+            embeddings = [self._project(table) for table in embeddings]
         self._passes = [
-            _Pass(weights.projection, weights.decoder.stack, cache, tables, head, self._state, draw, embeddings)
-            for head, embeddings in zip(weights.heads, weights.embeddings[1:], strict=True)
+            _Pass(projection, decoder.stack, cache, tables, head, self._state, draw, draw_code, table)
+            for head, table in zip(weights.heads, embeddings, strict=True)
         ]
 
         # The indices of every pass, for the largest batch. They are made once, and sliced.
@@ -87,6 +104,8 @@ class CodePredictorHead:
         if batch not in self._layouts:
             self._layouts[batch] = [self._layout(batch, book) for book in range(1, len(self._positions))]
         x = torch.stack([hidden, self._first_embeddings[first]], 1).flatten(0, 1)  # [2 * batch, width]
+        if self._passes[0].draw_code is not None:
+            x = self._project(x)
         row_slots = slots.repeat_interleave(2)
         codes = [first]
         for layout, inputs in zip(self._layouts[batch], self._passes, strict=True):
@@ -101,15 +120,23 @@ class CodePredictorHead:
         return _Layout(self._positions[book][: batch * length], last_rows[:batch], groups)
 
 
+def _project(x: Tensor, projection: Linear | None, dtype: torch.dtype) -> Tensor:
+    """From the talker's width and dtype to the decoder's."""
+    x = x.to(dtype)
+    return x if projection is None else linear(x, projection)
+
+
 def _run_pass(
     x: Rows, slots: Rows, talker_positions: PerRequest, layout: _Layout, inputs: _Pass
 ) -> tuple[Tensor, Tensor]:
     """One codebook's codes [requests], and their embeddings [requests, width]."""
     positions, last_rows, groups = layout
-    x = x.to(inputs.cache[0].keys.dtype)
-    if inputs.projection is not None:
-        x = linear(x, inputs.projection)
+    x = _project(x, inputs.projection, inputs.cache[0].keys.dtype)
     x = run_stack(x, inputs.tables, slots, positions, groups, inputs.stack, inputs.cache)[-1]
+    if inputs.draw_code is not None:
+        logits = linear(x, inputs.head)  # the first pass has rows to spare, which cost less than a launch to drop them
+        knobs, seeds = inputs.state
+        return inputs.draw_code(logits, last_rows, slots, positions, talker_positions, knobs, seeds, inputs.embeddings)
     logits = linear(x[last_rows], inputs.head).float()
     slots = slots[last_rows]
     counters = talker_positions * DRAWS_PER_POSITION + positions[last_rows]  # they seed the noise
