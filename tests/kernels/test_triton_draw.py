@@ -1,13 +1,16 @@
 """What the Triton draws read and launch, and their results at the edges of a chunk."""
 
+import contextlib
 from collections import Counter
 
+import attrs
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from omnirun.kernels import PYTORCH
+from omnirun.parts import CodePredictorHead
 from tests.helpers.support import DATA, HAS_GPU, build
 
 pytest.importorskip("triton")
@@ -122,21 +125,23 @@ class Ops(TorchDispatchMode):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="lends the interpreted kernel to an engine on the CPU")
-def test_an_mtp_pass_neither_projects_nor_gathers(monkeypatch):
-    def frame():
-        runner = build("ar_mtp", WIDE_TALKER, "scheduler.max_batch=3").loop.runner
-        head, projection = runner.parts.mtp_head, runner.context.model.speech.mtp.projection
-        head._state.knobs[:3] = torch.tensor([[0.9, 20, 0.9], [0, 1, 1], [2, 5, 1]])
-        head._state.seeds[:3] = torch.tensor([5, 6, 7])
-        hidden = noise(2, projection.weight.shape[1])
-        with Ops() as ops:
-            codes = head(hidden, torch.tensor([3, 8]), torch.tensor([2, 0]), torch.tensor([17, 4]))
-        return codes.tolist(), ops.weights[projection.weight.data_ptr()], ops.names
+def test_an_mtp_pass_neither_projects_nor_gathers():
+    context = build("ar_mtp", WIDE_TALKER, "scheduler.max_batch=3").loop.runner.context
+    projection = context.model.speech.mtp.projection.weight
 
-    expected, plain_projections, plain_ops = frame()
-    kernels = PYTORCH._replace(draw_code=choice.load(torch.device("cpu"), torch.no_grad).draw_code)
-    monkeypatch.setattr("omnirun.runner.compile.compiler.PYTORCH", kernels)
-    codes, projections, ops = frame()
+    def frame(kernels):
+        backend = attrs.evolve(context.backend, kernels=kernels)
+        head = CodePredictorHead(CodePredictorHead.Config(), attrs.evolve(context, backend=backend))
+        head._state.knobs[:3] = torch.tensor([[0.9, 20, 1], [0, 1, 1], [2, 5, 1]])
+        head._state.seeds[:3] = torch.tensor([5, 6, 7])
+        hidden = noise(2, projection.shape[1])
+        with Ops() as ops:
+            codes = head(hidden, torch.tensor([3, 8]), torch.tensor([2, 1]), torch.tensor([17, 4]))
+        return codes.tolist(), ops.weights[projection.data_ptr()], ops.names
+
+    expected, plain_projections, plain_ops = frame(PYTORCH)
+    draw_code = choice.load(torch.device("cpu"), contextlib.nullcontext).draw_code
+    codes, projections, ops = frame(PYTORCH._replace(draw_code=draw_code))
     passes = len(codes[0]) - 1
     assert codes == expected
     assert (plain_projections, projections) == (passes, 1)
