@@ -188,6 +188,6 @@ def test_inductor_builds_each_function_once_for_an_h100(tmp_path):
     code = offline("offline_inductor", *overrides, cache=tmp_path)
     assert code.count("def call(") == len(["talker", "sampler", "MTP pass", "codec's transformer", "vocoder"])
     ops = set(re.findall(r"= torch\.ops\.omnirun\.(\w+)", code))
-    assert ops == {"store_triton", "attend_triton", "store_and_attend_triton", "draw_triton", "draw_code_triton"}
+    assert ops == {"store_triton", "attend_triton", "store_and_attend_triton", "draw_triton"}
     assert not re.findall(r"extern_kernels\.bmm|empty_strided_cpu\(|\.item\(\)", code)
     assert not re.findall(r"empty_strided_cuda\(\(u\d+, 8, \w+, 128\)", code), "a KV cache is copied"
