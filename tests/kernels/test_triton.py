@@ -169,6 +169,11 @@ def test_every_kernel_builds_once_at_the_real_shapes(capability, tmp_path):
         "_merge",
         "_store_and_attend",
         "_draw",
+        "_draw_code",
+        "_sort_chunks",
+        "_find_limits",
+        "_draw_in_chunks",
+        "_pick_winner",
         "_multiply",
         "_project",
     }
