@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 
 def install():
@@ -20,7 +21,7 @@ def install():
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     def launch_within_bounds(self, *args, **kwargs):
-        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         assert all(x.is_contiguous() for x in tensors)
         extents[:] = [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors]
         with np.errstate(all="ignore"):  # a GPU does not warn of infinities

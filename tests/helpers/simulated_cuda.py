@@ -292,10 +292,10 @@ def simulated_cuda(total_bytes=2**30, capability=(9, 0)):
     card, interpret = Card(total_bytes, capability), InterpretedFunction.run
 
     def launch_kernel(kernel, *args, **kwargs):
-        tensors = [x for x in args if isinstance(x, torch.Tensor)]
+        tensors = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
         if not all(isinstance(x, OnDevice) for x in tensors):
             raise ValueError("a Triton kernel was given a tensor on the CPU")
-        card.launch(functools.partial(interpret, kernel, *map(card._unwrap, args), **kwargs), tensors)
+        card.launch(functools.partial(interpret, kernel, *tree_map(card._unwrap, args), **kwargs), tensors)
 
     class Selected(contextlib.nullcontext):
         """torch.cuda.device"""
