@@ -1,4 +1,4 @@
-"""Paged attention in which each row reads only its real context. Long prefills go to PyTorch's own attention."""
+"""Paged attention in which each row reads only its real context. Long prefills go to prefill_attention.py."""
 
 import torch
 import triton
@@ -6,13 +6,24 @@ import triton.language as tl
 from torch import Tensor
 
 from omnirun.kernels import attention as definition
+from omnirun.kernels.gpu.prefill_attention import MIN_DOT_SIZE, attend_prefill
 
 # The number of programs to aim for: a few for each multiprocessor. If there are too few rows for that, each row's
 # context is split between several programs.
 _PROGRAMS = 512
 _MAX_SPLITS = 16
 _TILE_BYTES = 16384
-_MIN_DOT_SIZE = 16  # the smallest dimension that tl.dot accepts
+_MIN_PREFILL_ROWS = 32  # a sequence with fewer rows would leave most of a tile of queries empty
+
+
+@triton.jit
+def _product(a, b):
+    """[m, k] times [k, n], in full precision. Unlike tl.dot, it takes a single row."""
+    if a.shape[0] == 1:  # noqa: SIM108
+        result = tl.sum(tl.trans(a) * b, 0)[None, :]
+    else:
+        result = tl.dot(a, b, input_precision="ieee")
+    return result
 
 
 @triton.jit(do_not_specialize=["tables", "slots", "positions", "pages", "block_size"])
@@ -62,7 +73,8 @@ def _attend(
         block = tl.load(table + seen // block_size % pages, seen < stop, 0)
         places = ((block * kv_heads + head) * block_size + seen % block_size)[:, None] * dim + d
         live = (seen < stop)[:, None] & (d < dim)
-        scores = tl.dot(query, tl.trans(tl.load(keys + places, live, 0.0)), input_precision="ieee") * dim**-0.5
+        key = tl.load(keys + places, live, 0.0)  # [tile, padded_dim]
+        scores = _product(query, tl.trans(key)) * dim**-0.5  # [padded_group, tile]
         if softcap > 0:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh, which triton.language lacks
         scores = tl.where((seen < stop)[None, :], scores, -float("inf"))
@@ -70,7 +82,7 @@ def _attend(
         weights = tl.exp(scores - higher[:, None])
         fade = tl.exp(top - higher)
         value = tl.load(values + places, live, 0.0)
-        mix = mix * fade[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
+        mix = mix * fade[:, None] + _product(weights.to(value.dtype), value)
         top = higher
         total = total * fade + tl.sum(weights, 1)
 
@@ -107,24 +119,25 @@ def _launch(
     window: int,
     softcap: float = 0.0,
 ) -> Tensor:
-    """The kernel takes the first group if it holds decodes or if there is a window. PyTorch takes the other rows."""
-    sequences, length, context = groups.tolist()[0]
-    kernel_rows = sequences * length if length == 1 or window else 0
-    results = []
-    if kernel_rows:
-        output = _row_by_row(queries[:kernel_rows], keys, values, tables, slots, positions, context, window, softcap)
-        results.append(output)
-    if kernel_rows < len(queries):
-        rest = slice(kernel_rows, None)
-        other_groups = groups[1:] if kernel_rows else groups
-        output = definition.attend(
-            queries[rest], keys, values, tables, slots[rest], positions[rest], other_groups, window, softcap
-        )
-        results.append(output)
-    return torch.cat(results) if len(results) > 1 else results[0]
+    """Each group is one launch: row by row for decodes and the codec's chunks, and in tiles for long prefills."""
+    queries = queries.contiguous()
+    slots = slots.contiguous()
+    positions = positions.contiguous()
+    output = definition.attend_shape(queries)
+    start = 0
+    for sequences, length, context in groups.tolist():
+        rows = slice(start, start + sequences * length)
+        start = rows.stop
+        tensors = output[rows], queries[rows], keys, values, tables, slots[rows], positions[rows]
+        if length < _MIN_PREFILL_ROWS:
+            _row_by_row(*tensors, context, window, softcap)
+        else:
+            attend_prefill(*tensors, length, window, softcap)
+    return output
 
 
 def _row_by_row(
+    output: Tensor,
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -134,19 +147,21 @@ def _row_by_row(
     context: int,
     window: int,
     softcap: float,
-) -> Tensor:
-    """Launch the kernel on queries [rows, heads, dim]. Returns [rows, heads * dim]."""
+) -> None:
+    """Launch the kernel on queries [rows, heads, dim], and write `output` [rows, heads * dim]. All are contiguous."""
     rows, heads, dim = queries.shape
     _, kv_heads, block_size, _ = keys.shape
     group = heads // kv_heads
-    padded_dim = max(triton.next_power_of_2(dim), _MIN_DOT_SIZE)
+    # Tensor cores multiply the padding for free. Float32 does not use them, so there a lone query head is not padded.
+    lone_head = group == 1 and keys.dtype == torch.float32
+    padded_group = 1 if lone_head else max(triton.next_power_of_2(group), MIN_DOT_SIZE)
+    padded_dim = max(triton.next_power_of_2(dim), MIN_DOT_SIZE)
     tile = _TILE_BYTES // (padded_dim * keys.itemsize)  # the positions that a program reads at a time
-    tile = min(max(tile, _MIN_DOT_SIZE), 64)
+    tile = min(max(tile, MIN_DOT_SIZE), 64)
     splits_to_fill_gpu = _PROGRAMS // (rows * kv_heads)
     splits_of_two_tiles = (window or context) // (2 * tile)
     splits = max(min(splits_to_fill_gpu, splits_of_two_tiles, _MAX_SPLITS), 1)
 
-    output = definition.attend_shape(queries)
     if splits > 1:
         parts = queries.new_empty(rows, heads, splits, dim, dtype=torch.float32)
         log_sums = parts.new_empty(rows, heads, splits)
@@ -154,12 +169,12 @@ def _row_by_row(
         parts = output
         log_sums = None
     _attend[rows, kv_heads, splits](
-        queries.contiguous(),
+        queries,
         keys,
         values,
         tables,
-        slots.contiguous(),
-        positions.contiguous(),
+        slots,
+        positions,
         parts,
         log_sums,
         tables.shape[1],
@@ -168,7 +183,7 @@ def _row_by_row(
         group,
         kv_heads,
         dim,
-        padded_group=max(triton.next_power_of_2(group), _MIN_DOT_SIZE),
+        padded_group=padded_group,
         padded_dim=padded_dim,
         tile=tile,
         softcap=softcap,
@@ -177,7 +192,6 @@ def _row_by_row(
     )
     if splits > 1:
         _merge[rows * heads,](parts, log_sums, output, splits, dim, _MAX_SPLITS, padded_dim, num_warps=2)
-    return output
 
 
 _launch.register_fake(definition.attend_shape)
