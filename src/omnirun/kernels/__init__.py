@@ -35,6 +35,14 @@ class MixtureShape(NamedTuple):
     dtype: torch.dtype
 
 
+class StatesShape(NamedTuple):
+    """Of the hidden states that enter a backbone's layers."""
+
+    layers: int
+    width: int
+    dtype: torch.dtype
+
+
 class Attention(NamedTuple):
     run: Op  # called like `store_and_attend`, without its first two arguments
     live_lengths: bool = False  # whether the cost follows each row's real context length, and not its group's bound
@@ -57,6 +65,8 @@ class Kernels(NamedTuple):
     place: Callable[[Tensor], Tensor] = Tensor.clone
     # Whether a whole dense decoder is one op, and so is a convolution with all that surrounds it.
     fuses: bool = False
+    # The op of gpu/copy_rows.py, or None. PyTorch has no copy that a graph can skip.
+    copy_rows: Callable[[StatesShape], Callable[..., None] | None] = lambda shape: None
 
 
 PYTORCH = Kernels(

@@ -1,12 +1,12 @@
 """Runs a kernel on a device and its definition on the CPU, and raises AssertionError where they differ."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from omnirun.kernels import PYTORCH, AttentionShape, MixtureShape, Op
+from omnirun.kernels import PYTORCH, AttentionShape, MixtureShape, Op, StatesShape
 from omnirun.kernels.quantized import PANEL
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -19,9 +19,9 @@ def check_attention(run: Op, shape: AttentionShape, device: torch.device) -> Non
     if shape.one_block:
         steps: list[Step] = [[(0, 2), (0, 2)], [(1, 1), (shape.one_block - 1, 1)]]
     elif shape.window:  # the second sequence has wrapped around its ring of blocks
-        steps = [[(0, 3), (2 * shape.window + _BLOCK_SIZE, 3)]]
+        steps = [[(0, 3), (2 * shape.window + _BLOCK_SIZE, 3)], [(2 * shape.window + _BLOCK_SIZE, 70)]]
     else:  # decodes with short contexts; decodes whose contexts are split; a decode beside a prefill
-        steps = [[(0, 1), (16, 1)], [(15, 1), (300, 1)], [(5, 1), (3, 20)]]
+        steps = [[(0, 1), (16, 1)], [(15, 1), (300, 1)], [(5, 1), (60, 70)]]
     for step in steps:
         compare_attention(run, shape, device, step, shape.one_block or _BLOCK_SIZE)
 
@@ -72,6 +72,17 @@ def compare_attention(run: Op, shape: AttentionShape, device: torch.device, step
     tolerance = _TOLERANCE[shape.dtype]
     for actual, expected in zip(results, references, strict=True):
         torch.testing.assert_close(actual.cpu().float(), expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+def check_copy_rows(copy_rows: Callable[..., None], shape: StatesShape, device: torch.device) -> None:
+    """Of three rows, the first is moved to another place, the second is skipped and the third stays where it is."""
+    layers, width, dtype = shape
+    states = torch.randn(layers, 3, width, generator=torch.Generator().manual_seed(0)).to(dtype)
+    expected = torch.zeros(layers, 4, width, dtype=dtype)
+    target = expected.to(device, copy=True)
+    expected[:, [1, 2]] = states[:, [0, 2]]
+    copy_rows([state.to(device, copy=True) for state in states], target, torch.tensor([1, -1, 2]).to(device))
+    torch.testing.assert_close(target.cpu(), expected, atol=0, rtol=0)
 
 
 def check_mix(mix: Op, shape: MixtureShape, device: torch.device) -> None:

@@ -8,10 +8,11 @@ from contextlib import AbstractContextManager
 import torch
 
 from omnirun.errors import gist
-from omnirun.kernels import PYTORCH, Attention, AttentionShape, Kernels, MixtureShape, Op
+from omnirun.kernels import PYTORCH, Attention, AttentionShape, Kernels, MixtureShape, Op, StatesShape
 from omnirun.kernels.attention import attend as plain_attend
 from omnirun.kernels.gpu.attention import attend
-from omnirun.kernels.gpu.checks import check_attention, check_draw, check_mix
+from omnirun.kernels.gpu.checks import check_attention, check_copy_rows, check_draw, check_mix
+from omnirun.kernels.gpu.copy_rows import copy_rows
 from omnirun.kernels.gpu.draw import draw
 from omnirun.kernels.gpu.experts import mix
 from omnirun.kernels.gpu.short_attention import MAX_GROUP, MAX_POSITIONS, store_and_attend
@@ -27,7 +28,7 @@ def load(device: torch.device, building: Callable[[], AbstractContextManager[obj
     The checks run inside `building()`, since that is when Triton compiles.
     """
 
-    def passes(name: str, check: Callable[..., None], op: Op, shape: object) -> bool:
+    def passes(name: str, check: Callable[..., None], op: Callable[..., object], shape: object) -> bool:
         try:
             with building():
                 check(op, shape, device)
@@ -49,6 +50,9 @@ def load(device: torch.device, building: Callable[[], AbstractContextManager[obj
         paged = Attention.of(chosen_store, attend, live_lengths=True)
         return paged if works("attention", paged) else Attention.of(chosen_store, plain_attend)
 
+    def choose_copy_rows(shape: StatesShape) -> Callable[..., None] | None:
+        return copy_rows if passes("copy of hidden states", check_copy_rows, copy_rows, shape) else None
+
     def choose_draw(vocab: int) -> Op:
         return draw if passes("draw", check_draw, draw, vocab) else PYTORCH.draw(vocab)
 
@@ -58,6 +62,7 @@ def load(device: torch.device, building: Callable[[], AbstractContextManager[obj
     return Kernels(
         pack=PYTORCH.pack,
         attention=functools.cache(choose_attention),
+        copy_rows=functools.cache(choose_copy_rows),
         draw=functools.cache(choose_draw),
         mix=functools.cache(choose_mix),
     )
