@@ -14,7 +14,9 @@ from omnirun.models.layers.backbone import AttentionMetadata
 from omnirun.request.prepared import Export
 from omnirun.runner.encoder_cache import EncoderCache
 from omnirun.runner.forward import Forward
+from omnirun.runner.layer_inputs import LayerInputs
 from omnirun.runner.output import AsyncModelRunnerOutput, PendingAudio
+from omnirun.runner.parts.hidden_exporter import HiddenStateExporter
 from omnirun.runner.parts.protocols import Batch, Parts, RunnerContext, SlotOwner, Span, Unit
 from omnirun.runner.sampling.logits import GrammarOutput
 from omnirun.runner.sampling.prompt_logprobs import score_prompts
@@ -49,7 +51,11 @@ class Runner:
         self._slot_owners: list[SlotOwner] = [owner for owner in owners if owner is not None]
         self._keys: set[int] = set()  # of the requests that some part knows, preempted ones included
         self._logits_keys: set[int] = set()  # of those among them that export logits
+        self._inner_keys: set[int] = set()  # of those that export a hidden state other than the final one
         self._pending: ExecuteModelState | None = None
+        self._layer_inputs: LayerInputs | None = None
+        if forward.capturable and type(parts.hidden_exporter) is HiddenStateExporter:  # another may read any state
+            self._layer_inputs = LayerInputs.of(context, parts.input_batch.max_captured_rows)
         self._captured_forward = self._wrap_forward() if forward.capturable else None
         self._choose_tokens = TokenChooser(context, parts)
 
@@ -79,7 +85,8 @@ class Runner:
             raise RuntimeError("execute_model was called twice without sample_tokens")
         batch = self.prepare(plan)
         if batch is not None:
-            self._pending = self.run_backbone(batch)
+            all_states = any(key in plan.num_scheduled_tokens for key in self._inner_keys)
+            self._pending = self.run_backbone(batch, all_states=all_states)
 
     def sample_tokens(
         self, grammars: GrammarOutput | None = None, skipped: Collection[int] = ()
@@ -136,6 +143,8 @@ class Runner:
             self._keys.add(request.key)
             if "logits" in request.export.layers:
                 self._logits_keys.add(request.key)
+            if any(layer != -1 for layer in request.export.layers.values()):
+                self._inner_keys.add(request.key)
             slot = store.admit(request)
             for owner in self._slot_owners:
                 owner.admit(slot, request)
@@ -157,15 +166,17 @@ class Runner:
             spans.append(Span(request, slot, start, length, start + length > request.first_sample, drafts))
         return input_batch.prepare(spans) if spans else None
 
-    def run_backbone(self, batch: Batch) -> ExecuteModelState:
-        """The hidden states of all the batch's rows, and the logits of those that sample."""
+    def run_backbone(self, batch: Batch, *, all_states: bool = True) -> ExecuteModelState:
+        """The hidden states of all the batch's rows, and the logits of those that sample.
+
+        Without `all_states`, a graph may give the final state alone.
+        """
         attention = batch.placement
         slots = attention.slots
         positions = attention.positions
         states: Sequence[Tensor]
         if batch.capturable and self._captured_forward is not None:
-            context_len = int(attention.groups[0, 2])  # such a batch is one group
-            states = self._captured_forward(context_len, slots, positions)
+            states = self._run_captured(self._captured_forward, attention, all_states)
         else:
             given = list(self.encoder_cache.embeddings(batch.rows()))
             exports = (span.request.export for span in batch.spans)
@@ -182,6 +193,15 @@ class Runner:
         if model.token_rule:
             logits = model.token_rule(logits, self._store.rows[slots, positions])
         return ExecuteModelState(batch, states, SampleInputs(logits, hidden, slots, positions))
+
+    def _run_captured(self, unit: Unit, attention: AttentionMetadata, all_states: bool) -> Sequence[Tensor]:
+        context_len = int(attention.groups[0, 2])  # a capturable batch is one group
+        if self._layer_inputs is None:
+            return unit(context_len, attention.slots, attention.positions)
+        num_rows = len(attention.slots)
+        target_rows = self._layer_inputs.target_rows(num_rows, wanted=all_states)
+        [final] = unit(context_len, attention.slots, attention.positions, target_rows)
+        return [*self._layer_inputs.read(num_rows), final] if all_states else [final]
 
     def _run_forward(
         self, attention: AttentionMetadata, given: Sequence[tuple[int, Tensor]] = (), exports: Iterable[Export] = ()
@@ -223,19 +243,27 @@ class Runner:
                 self.parts.audio_streamer.release(key)
             self._keys.discard(key)
             self._logits_keys.discard(key)
+            self._inner_keys.discard(key)
 
     def _wrap_forward(self) -> Unit:
         input_batch = self.parts.input_batch
-        padding = torch.tensor([self.context.scratch_slot, 0], device=self._device).unbind()  # a slot and a position
+        values = [self.context.scratch_slot, 0]  # a slot and a position
+        if self._layer_inputs is not None:
+            values.append(-1)  # a padding row's states are not kept
+        padding = torch.tensor(values, device=self._device).unbind()
         return self.parts.capture.wrap(
             self._forward_unit, padding, input_batch.context_buckets, input_batch.max_captured_rows
         )
 
     def _forward_unit(self, context_len: int, /, *inputs: Tensor) -> tuple[Tensor, ...]:
         """The forward that is captured. Each row attends by itself, as in a decode."""
-        slots, positions = inputs
+        slots, positions = inputs[:2]
         attention = self.parts.input_batch.place(slots, positions, (len(slots), 1, context_len))
-        return tuple(self._run_forward(attention))
+        states = self._run_forward(attention)
+        if self._layer_inputs is None:
+            return tuple(states)
+        self._layer_inputs.keep(states[:-1], target_rows=inputs[2])
+        return (states[-1],)
 
     def _forward_padding(self, num_rows: int, context_len: int) -> list[Tensor]:
         """Run the last `num_rows` positions of a prompt in the scratch slot."""
