@@ -19,9 +19,9 @@ def check_attention(run: Op, shape: AttentionShape, device: torch.device) -> Non
     if shape.one_block:
         steps: list[Step] = [[(0, 2), (0, 2)], [(1, 1), (shape.one_block - 1, 1)]]
     elif shape.window:  # the second sequence has wrapped around its ring of blocks
-        steps = [[(0, 3), (2 * shape.window + _BLOCK_SIZE, 3)], [(2 * shape.window + _BLOCK_SIZE, 70)]]
+        steps = [[(0, 3), (2 * shape.window + _BLOCK_SIZE, 3)], [(2 * shape.window + _BLOCK_SIZE, 33)]]
     else:  # decodes with short contexts; decodes whose contexts are split; a decode beside a prefill
-        steps = [[(0, 1), (16, 1)], [(15, 1), (300, 1)], [(5, 1), (60, 70)]]
+        steps = [[(0, 1), (16, 1)], [(15, 1), (300, 1)], [(5, 1), (60, 33)]]
     for step in steps:
         compare_attention(run, shape, device, step, shape.one_block or _BLOCK_SIZE)
 
