@@ -5,10 +5,14 @@ import json
 import pytest
 import torch
 
+from omnirun.kernels import Attention
 from omnirun.kernels import attention as definition
-from tests.kernels.test_triton import DEVICE, DTYPES, PAGED, check, noise, offline
+from omnirun.kernels.store import store
+from tests.kernels.test_triton import DEVICE, DTYPES, attention, check, noise, offline
 
 pytestmark = pytest.mark.triton
+
+PAGED = Attention.of(store, attention.attend).run  # Triton's KV write is slow to interpret, and has its own tests
 
 
 @pytest.fixture
@@ -42,8 +46,6 @@ def test_a_lone_head_with_a_split_context():
 
 @pytest.mark.parametrize("rows", [3, 40])
 def test_a_soft_cap_and_blocks_that_left_the_window(rows):
-    from omnirun.kernels.gpu.attention import attend
-
     queries, keys, values = 4 * noise(rows, 1, 16, seed=0), noise(96, 16, seed=1), noise(96, 16, seed=2)
     positions = torch.arange(96 - rows, 96)
     distance = positions[:, None] - torch.arange(96)
@@ -53,7 +55,7 @@ def test_a_soft_cap_and_blocks_that_left_the_window(rows):
     keys[hidden.all(0)] = values[hidden.all(0)] = torch.nan
     cache = keys.view(6, 1, 16, 16), values.view(6, 1, 16, 16)
     tensors = queries, *cache, torch.arange(6)[None], torch.zeros_like(positions), positions
-    actual = attend(*(x.to(DEVICE) for x in tensors), torch.tensor([[1, rows, 96]]), 20, 2.0)
+    actual = attention.attend(*(x.to(DEVICE) for x in tensors), torch.tensor([[1, rows, 96]]), 20, 2.0)
     torch.testing.assert_close(actual.cpu().double(), expected, atol=2e-5, rtol=2e-5)
 
 

@@ -11,7 +11,12 @@ from tests.helpers.support import HAS_GPU, assert_idle, build, load, submit
 
 pytestmark = [pytest.mark.replay, pytest.mark.triton]
 
-SIZES = "scheduler.max_batch=4", "scheduler.max_step_tokens=8", "runner.input_batch.short_span=9999"
+SIZES = (
+    "scheduler.max_batch=3",
+    "scheduler.max_step_tokens=8",
+    "runner.capture.buckets=[1,4]",
+    "runner.input_batch.short_span=9999",
+)
 
 
 @pytest.fixture(autouse=True)
