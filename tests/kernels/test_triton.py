@@ -12,6 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from omnirun.kernels import PYTORCH, Attention
+from omnirun.kernels.store import store as plain_store
 from tests.helpers.support import HAS_GPU, ROOT
 
 pytest.importorskip("triton")
@@ -23,6 +24,7 @@ DEVICE = "cuda" if HAS_GPU else "cpu"
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 DTYPES = list(TOLERANCE) if HAS_GPU else [torch.float32, torch.float16]  # the interpreter's bfloat16 dot is wrong
 PAGED = Attention.of(store.store, attention.attend).run
+ATTEND = Attention.of(plain_store, attention.attend).run  # for many rows, where interpreting the KV write is slow
 # Query heads for each KV head, KV heads, head size, and whether queries and keys are normed.
 SHAPES = {"talker": (2, 2, 128, True), "smollm2": (3, 1, 64, False), "odd": (7, 1, 12, True), "one": (1, 2, 96, False)}
 
@@ -89,6 +91,65 @@ def test_paged_attention(shape, dtype, spans, block_size):
 def test_a_window_on_a_ring(window, length):
     spans = [(0, length), (window - 1, length), (3 * window + 5, length)]
     check(PAGED, "smollm2", torch.float32, spans, window + length - 1, pages=1, window=window, padding=1)
+
+
+@pytest.fixture
+def no_gather(monkeypatch):
+    monkeypatch.setattr("omnirun.kernels.attention._masked_attention", lambda *_: pytest.fail("a mask was built"))
+
+
+@pytest.mark.usefixtures("no_gather")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("shape", "spans", "block_size"),
+    [
+        ("talker", [(9, 1), (0, 65)], 16),  # beside a decode, and one row past a tile
+        ("smollm2", [(3, 5), (100, 33), (0, 33)], 7),  # a later chunk; two in a group; a tile ends within a row's heads
+        ("odd", [(63, 32)], 1),
+    ],
+)
+def test_a_long_prefill_needs_no_mask(shape, dtype, spans, block_size):
+    check(ATTEND, shape, dtype, spans, block_size, pages=-(-max(map(sum, spans)) // block_size))
+
+
+@pytest.mark.parametrize(("window", "length"), [(1, 40), (72, 40), (72, 8)])
+def test_a_lone_head_with_a_window_on_a_ring(window, length):
+    spans = [(0, length), (3 * window + 5, length)]
+    check(ATTEND, "one", torch.float32, spans, window + length - 1, pages=1, window=window)
+
+
+def test_a_lone_head_with_a_split_context():
+    check(ATTEND, "one", torch.float32, [(2, 1), (400, 1)], 16, pages=26)
+
+
+@pytest.mark.parametrize("rows", [3, 40])
+def test_a_soft_cap_and_blocks_that_left_the_window(rows):
+    queries, keys, values = 4 * noise(rows, 1, 16, seed=0), noise(96, 16, seed=1), noise(96, 16, seed=2)
+    positions = torch.arange(96 - rows, 96)
+    distance = positions[:, None] - torch.arange(96)
+    hidden = (distance < 0) | (distance >= 20)
+    scores = 2 * torch.tanh(queries[:, 0].double() @ keys.double().T / 4 / 2)
+    expected = scores.masked_fill(hidden, -torch.inf).softmax(1) @ values.double()
+    keys[hidden.all(0)] = values[hidden.all(0)] = torch.nan
+    cache = keys.view(6, 1, 16, 16), values.view(6, 1, 16, 16)
+    tensors = queries, *cache, torch.arange(6)[None], torch.zeros_like(positions), positions
+    actual = attention.attend(*(x.to(DEVICE) for x in tensors), torch.tensor([[1, rows, 96]]), 20, 2.0)
+    torch.testing.assert_close(actual.cpu().double(), expected, atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize("capability", ["86", *(pytest.param(x, marks=pytest.mark.slow) for x in ("80", "90"))])
+def test_attention_builds_once_and_fits_the_smallest_card(capability, tmp_path):
+    built = json.loads(offline("offline_attention", capability, cache=tmp_path))
+    for name in "talker", "gemma2", "float32":
+        assert built[name]["kernels"] == ["_attend_prefill"]
+        assert built[name]["tensor_cores"] == (name != "float32")
+        assert built[name]["shared_bytes"] <= (227 if capability == "90" else 99) * 1024
+    assert built["copy"]["kernels"] == ["_copy_rows"]
+
+    # The two products of one head with a tile of 64 x 64 are 64 for each of 128 threads. Padded, they are 1,024.
+    assert built["codec"]["kernels"] == ["_attend"]
+    assert not built["codec"]["tensor_cores"]
+    assert built["codec"]["float32_products"] < 256
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
