@@ -99,10 +99,8 @@ def offline_engine(overrides, cubins=True):
         "torch._dynamo.device_interface.CudaInterface.is_bf16_supported": lambda **_: True,
         "torch._inductor.runtime.triton_helpers.set_driver_to_gpu": lambda: None,
         "torch.fx.experimental.symbolic_shapes.ShapeEnv.transfer_symbols_from_foreign_shape_env": sizes_as_if_real,
-        "omnirun.runner.parts.capture._record": lambda *args: args[-1],  # a replay calls the unit again
+        "omnirun.runner.parts.capture.GraphRecorder": lambda device: lambda run: run,  # a replay calls the unit again
         "torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT": 3,  # so that the host can read an attention group
-        "torch.cuda.graph_pool_handle": object,
-        "torch.cuda.Stream.__new__": lambda *_: None,
     }
     for name in vars(choice):
         if name.startswith("check_"):  # a kernel's check at warm-up needs values

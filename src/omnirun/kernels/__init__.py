@@ -46,10 +46,20 @@ class ProductShape(NamedTuple):
     norm: bool = False
     gated: bool = False
     residual: bool = False
+
+
 class CodeShape(NamedTuple):
     vocab: int
     width: int  # of a code's embedding
     dtype: torch.dtype  # of the logits and the embeddings
+
+
+class StatesShape(NamedTuple):
+    """Of the hidden states that enter a backbone's layers."""
+
+    layers: int
+    width: int
+    dtype: torch.dtype
 
 
 class Attention(NamedTuple):
@@ -78,6 +88,8 @@ class Kernels(NamedTuple):
     fuses: bool = False
     # `draw_code` as one launch. Where this gives None, the MTP head takes its steps one by one, around `draw`.
     draw_code: Callable[[CodeShape], DrawCode | None] = lambda shape: None
+    # The op of gpu/copy_rows.py, or None. PyTorch has no copy that a graph can skip.
+    copy_rows: Callable[[StatesShape], Callable[..., None] | None] = lambda shape: None
 
 
 PYTORCH = Kernels(

@@ -8,15 +8,29 @@ from contextlib import AbstractContextManager
 import torch
 
 from omnirun.errors import gist
-from omnirun.kernels import PYTORCH, Attention, AttentionShape, Kernels, MixtureShape, Op, ProductShape
+from omnirun.kernels import (
+    PYTORCH,
+    Attention,
+    AttentionShape,
+    CodeShape,
+    DrawCode,
+    Kernels,
+    MixtureShape,
+    Op,
+    ProductShape,
+    StatesShape,
+)
 from omnirun.kernels.attention import attend as plain_attend
 from omnirun.kernels.gpu.attention import attend
-from omnirun.kernels.gpu.checks import check_attention, check_draw, check_mix, check_project
-from omnirun.kernels.gpu.draw import draw
-from omnirun.kernels import PYTORCH, Attention, AttentionShape, CodeShape, DrawCode, Kernels, MixtureShape, Op
-from omnirun.kernels.attention import attend as plain_attend
-from omnirun.kernels.gpu.attention import attend
-from omnirun.kernels.gpu.checks import check_attention, check_draw, check_draw_code, check_mix
+from omnirun.kernels.gpu.checks import (
+    check_attention,
+    check_copy_rows,
+    check_draw,
+    check_draw_code,
+    check_mix,
+    check_project,
+)
+from omnirun.kernels.gpu.copy_rows import copy_rows
 from omnirun.kernels.gpu.draw import MAX_SMALL_VOCAB, draw, draw_code
 from omnirun.kernels.gpu.experts import mix
 from omnirun.kernels.gpu.products import project
@@ -35,7 +49,7 @@ def load(
     The checks run inside `building()`, since that is when Triton compiles.
     """
 
-    def passes(name: str, check: Callable[..., None], op: Op | DrawCode, shape: object) -> bool:
+    def passes(name: str, check: Callable[..., None], op: Callable[..., object], shape: object) -> bool:
         try:
             with building():
                 check(op, shape, device)
@@ -57,6 +71,9 @@ def load(
         paged = Attention.of(chosen_store, attend, live_lengths=True)
         return paged if works("attention", paged) else Attention.of(chosen_store, plain_attend)
 
+    def choose_copy_rows(shape: StatesShape) -> Callable[..., None] | None:
+        return copy_rows if passes("copy of hidden states", check_copy_rows, copy_rows, shape) else None
+
     def choose_draw(vocab: int) -> Op:
         return draw if passes("draw", check_draw, draw, vocab) else PYTORCH.draw(vocab)
 
@@ -76,6 +93,7 @@ def load(
     return Kernels(
         pack=PYTORCH.pack,
         attention=functools.cache(choose_attention),
+        copy_rows=functools.cache(choose_copy_rows),
         draw=functools.cache(choose_draw),
         draw_code=functools.cache(choose_draw_code),
         mix=functools.cache(choose_mix),
