@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -106,3 +106,8 @@ def alternate(
 def ratio(numerators: list[float], denominators: list[float]) -> float:
     """The median over rounds, so that each time is compared only with its neighbour."""
     return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+
+
+def against_fastest(times: Mapping[str, list[float]], peers: Iterable[str], name: str) -> float:
+    """How many times as fast as the fastest of the `peers` the side `name` is."""
+    return min(ratio(times[peer], times[name]) for peer in peers)

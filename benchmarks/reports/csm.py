@@ -6,12 +6,14 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks.helpers.alternate import Side, Work, alternate, ratio, started
+from benchmarks.helpers.alternate import Side, Work, against_fastest, alternate, started
+from benchmarks.helpers.tables import print_table
 from omnirun import machine
 from omnirun.compose import compose
 
 TALKER = ["model=csm_1b", "model.weights=random"]
 NATIVE_DTYPE = str(machine.choose_dtype("auto", torch.device("cpu"))).removeprefix("torch.")
+MODELS = {"csm": "CSM-1B", "mimi": "Mimi"}
 WORK = {"csm": Work(1, 24, 12), "mimi": Work(1, 0, 376)}  # 376 frames are 30 seconds
 
 
@@ -33,26 +35,22 @@ def mimi_sides() -> tuple[dict[str, Side], dict[str, Side]]:
     return peers, ours
 
 
-def measure(job: str, rounds: int) -> Iterator[str]:
+def measure(job: str, rounds: int) -> Iterator[tuple[str, ...]]:
     peers, ours = csm_sides() if job == "csm" else mimi_sides()
     with started(peers | ours) as workers:
         times = alternate(workers, WORK[job], rounds)
     for name, seconds in times.items():
-        line = f"{job:5} {name:24} {WORK[job].as_speech(statistics.median(seconds))}"
-        if name in ours:
-            line += "".join(f"; {ratio(times[peer], seconds):.2f}x {peer}" for peer in peers)
-        yield line
+        speedup = f"**{against_fastest(times, peers, name):.2f}x**" if name in ours else ""
+        yield MODELS[job], name, WORK[job].as_speech(statistics.median(seconds)), speedup
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=WORK)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    print(f"{machine.processor()}, {torch.get_num_threads()} threads", flush=True)
-    for job in [args.only] if args.only else WORK:
-        for line in measure(job, args.rounds):
-            print(line, flush=True)
+    rows = (row for job in ([args.only] if args.only else WORK) for row in measure(job, args.rounds))
+    print_table(["model", "engine", "measured", "against the fastest peer"], rows)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ import attrs
 
 import omnirun
 from benchmarks.helpers.alternate import ratio
-from omnirun import Request, machine
+from benchmarks.helpers.tables import print_table
+from omnirun import Request
 from omnirun.compose import compose
 from omnirun.engine.startup.assemble import assemble
 from omnirun.engine.startup.config import EngineConfig
@@ -60,7 +61,7 @@ def prompts(count: int, length: int, **fields: object) -> Iterator[Request]:
     return (Request(token_ids=rng.choices(range(256), k=length), ignore_eos=True, **fields) for _ in range(count))
 
 
-def export(rounds: int) -> Iterator[str]:
+def export(rounds: int) -> Iterator[tuple[str, str]]:
     with omnirun.load("ar", "cache.prefix=false") as engine:
         for count, names in ((1, ["hidden"]), (8, ["hidden"]), (8, ["hidden", "hidden.0", "hidden.15"])):
             cost = paired(
@@ -68,28 +69,31 @@ def export(rounds: int) -> Iterator[str]:
                 lambda count=count: engine.generate(prompts(count, 64, max_tokens=32)),
                 rounds,
             )
-            yield f"{count} at once, exporting {', '.join(names)}: {cost:.2f}x the time without"
+            yield f"exporting {', '.join(names)}, {count} at once", f"{cost:.2f}x the time"
 
 
-def drafts(rounds: int) -> Iterator[str]:
+def drafts(rounds: int) -> Iterator[tuple[str, str]]:
     plain, drafting = (omnirun.load("ar", "cache.prefix=false", f"runner.drafter.max_tokens={n}") for n in (0, 5))
     copy = Request(text=f"Repeat this text exactly, word for word:\n\n{PASSAGE}", max_tokens=80)
-    for name, request in {"copying": copy, "a question": attrs.evolve(copy, text="Why is the sky blue?")}.items():
+    for name, request in {
+        "copying a passage": copy,
+        "answering a question": attrs.evolve(copy, text="Why is the sky blue?"),
+    }.items():
         [before], [after] = plain.generate([request]), drafting.generate([request])
         gain = paired(lambda r=request: plain.generate([r]), lambda r=request: drafting.generate([r]), rounds)
         gain *= len(after.token_ids) / len(before.token_ids)
         same = "the same" if before.token_ids == after.token_ids else "other"
-        yield f"{name}: {gain:.2f}x the tokens a second, prefill included, with {same} {len(after.token_ids)} tokens"
+        yield f"drafts of 5 tokens, {name}", f"{gain:.2f}x the speed, with {same} {len(after.token_ids)} tokens"
 
 
-def streaming(rounds: int) -> Iterator[str]:
+def streaming(rounds: int) -> Iterator[tuple[str, str]]:
     with omnirun.load("ar", "cache.prefix=false") as engine:
         [request] = prompts(1, 16, max_tokens=64)
         cost = paired(lambda: list(engine.stream(request)), lambda: engine.generate([request]), rounds)
-        yield f"stream takes {cost:.2f}x the time of generate"
+        yield "`stream` against `generate`", f"{cost:.2f}x the time"
 
 
-def planning(rounds: int) -> Iterator[str]:
+def planning(rounds: int) -> Iterator[tuple[str, str]]:
     loop = assemble(EngineConfig.from_tree(compose(["+runner=ar", *TINY, "scheduler.max_batch=256"]))).loop
     spent: list[float] = []
     loop.scheduler.schedule = timed(loop.scheduler.schedule, spent)
@@ -103,29 +107,26 @@ def planning(rounds: int) -> Iterator[str]:
         loop.step()
     assert len(loop.scheduler._running) == 256
     steps = [1e3 * (a + b) for a, b in zip(spent[64::2], spent[65::2], strict=True)]
-    yield f"scheduling and input preparation at 256 requests: {statistics.median(steps):.2f} ms a step"
+    yield "scheduling and input preparation, 256 requests", f"{statistics.median(steps):.2f} ms a step"
 
 
-def queue(rounds: int) -> Iterator[str]:
+def queue(rounds: int) -> Iterator[tuple[str, str]]:
     with omnirun.load("ar", *TINY, "cache.prefix=false") as engine:
         long, short = (lambda n=n: engine.generate(prompts(n, 20, max_tokens=2)) for n in (10_000, 1_000))
-        yield f"10,000 requests queued at once take {paired(long, short, rounds):.1f}x the time of 1,000"
-        gc.freeze()  # only the long queue sets off full collections, which walk all that torch has imported
-        yield f"after gc.freeze(): {paired(long, short, rounds):.1f}x"
-        gc.unfreeze()
+        yield "10,000 requests queued at once, against 1,000", f"{paired(long, short, rounds):.1f}x the time"
 
 
-def memory(rounds: int) -> Iterator[str]:
+def memory(rounds: int) -> Iterator[tuple[str, str]]:
     with omnirun.load("ar", *TINY, "cache.prefix_mb=1") as engine:
         sizes = []
         for number, _ in enumerate(engine.generate_iter(prompts(12_000, 20, max_tokens=2, export=["hidden"])), 1):
             if number % 2_000 == 0:
                 gc.collect()
                 sizes.append(int(Path("/proc/self/statm").read_text().split()[1]) / 256)
-        yield f"resident memory after every 2,000 requests: {', '.join(f'{size:.1f}' for size in sizes)} MB"
+        yield "resident memory, from request 2,000 to 12,000", f"{min(sizes):.1f} to {max(sizes):.1f} MB"
 
 
-def frames(rounds: int) -> Iterator[str]:
+def frames(rounds: int) -> Iterator[tuple[str, str]]:
     talker = "model=qwen3_tts_0_6b", "model.weights=random", "model.quantize=int8", "cache.prefix=false"
     spent: list[float] = []
     load = aot.load
@@ -138,17 +139,18 @@ def frames(rounds: int) -> Iterator[str]:
             arrivals = [time.perf_counter() for _ in engine.stream(request)]
             firsts.append(arrivals[0] - started)
             laters.append((arrivals[-1] - arrivals[0]) / 25)
-        yield f"first audio after {1e3 * statistics.median(firsts):.0f} ms: {ratio(firsts, laters):.1f} frames' time"
+        first_ms = 1e3 * statistics.median(firsts)
+        yield "0.6B talker: first audio", f"{first_ms:.0f} ms, the time of {ratio(firsts, laters):.1f} later frames"
 
         shares = []
         for _ in range(rounds):
             spent.clear()
             timed(engine.generate, spent)([request])
             shares.append(1 - sum(spent[:-1]) / spent[-1])
-        yield f"time outside compiled code: {statistics.median(shares):.1%}"
+        yield "0.6B talker: time outside compiled code", f"{statistics.median(shares):.1%}"
 
 
-def handoff(rounds: int) -> Iterator[str]:
+def handoff(rounds: int) -> Iterator[tuple[str, str]]:
     """The pipeline against its two models by themselves, one after the other."""
     omni, thinker, talker = (omnirun.load(runner, "cache.prefix=false") for runner in ("omni", "ar", "ar_mtp"))
     for count in 1, 4:
@@ -158,14 +160,16 @@ def handoff(rounds: int) -> Iterator[str]:
             return talker.generate(Request(text=answer.text, seed=0) for answer in thinker.generate(asked))
 
         assert len(apart()[0].audio) == len(omni.generate(asked)[0].audio), "the two must do the same work"
-        yield f"{count} at once: {paired(functools.partial(omni.generate, asked), apart, rounds):.3f}x the time"
+        cost = paired(functools.partial(omni.generate, asked), apart, rounds)
+        yield f"`omni` against its two models in turn, {count} at once", f"{cost:.2f}x the time"
     tokens, firsts, started = 0, {}, time.perf_counter()
     for chunk in omni.stream(asked[0]):
         tokens += len(chunk.token_ids)
-        for name, heard in ("first audio", len(chunk.audio)), ("audible", (abs(chunk.audio) > 0.01).any()):
+        for name, heard in ("first audio", len(chunk.audio)), ("first audible audio", (abs(chunk.audio) > 0.01).any()):
             if heard:
-                firsts.setdefault(name, f"{name} after {tokens} tokens, {1e3 * (time.perf_counter() - started):.0f} ms")
-    yield from firsts.values()
+                elapsed_ms = 1e3 * (time.perf_counter() - started)
+                firsts.setdefault(f"`omni`: {name}", f"after {tokens} tokens, {elapsed_ms:.0f} ms")
+    yield from firsts.items()
 
 
 MEASURES = {x.__name__: x for x in (export, drafts, streaming, planning, queue, memory, frames, handoff)}
@@ -174,12 +178,10 @@ MEASURES = {x.__name__: x for x in (export, drafts, streaming, planning, queue, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=MEASURES)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    print(machine.processor())
-    for name in [args.only] if args.only else MEASURES:
-        for line in MEASURES[name](args.rounds):
-            print(f"{name:10} {line}", flush=True)
+    measures = [MEASURES[args.only]] if args.only else MEASURES.values()
+    print_table(["measure", "result"], (row for measure in measures for row in measure(args.rounds)))
 
 
 if __name__ == "__main__":

@@ -15,8 +15,11 @@ import torch
 
 import omnirun
 from benchmarks.helpers.paths import SENTENCES_FILE
-from omnirun import Request, machine
+from benchmarks.helpers.tables import print_table
+from omnirun import Request
 from omnirun.engine.connector.exchange import Exchange
+
+Row = tuple[str, str, str]  # a hop, and the time without it and with it
 
 
 def medians(rounds: int, **runs: Callable[[int], float]) -> dict[str, float]:
@@ -41,7 +44,7 @@ def wall_s(folder: Path, *command: str, **environment: str) -> float:
     return json.loads((folder / "out" / "metrics.json").read_text())["wall_s"]
 
 
-def connector(folder: Path, rounds: int) -> Iterator[str]:
+def connector(folder: Path, rounds: int) -> Iterator[Row]:
     roles = {role: [f"connector.role={role}", f"connector.path={folder}"] for role in ("prefill", "decode")}
     engines = {name: omnirun.load("ar", "cache.prefix=false", *keys) for name, keys in {"one": [], **roles}.items()}
 
@@ -50,17 +53,22 @@ def connector(folder: Path, rounds: int) -> Iterator[str]:
 
     ms = medians(5 * rounds, **{name: first_token(engine) for name, engine in engines.items()})
     size = next(folder.iterdir()).stat().st_size / 1e6
-    yield f"512 tokens, {size:.0f} MB: " + ", ".join(f"{name} {value:.0f} ms" for name, value in ms.items())
+    apart = f"{ms['prefill']:.0f} ms to prefill and send, then {ms['decode']:.0f} ms to receive and decode"
+    yield f"KV of 512 SmolLM2 tokens ({size:.0f} MB): time to the first token", f"{ms['one']:.0f} ms", apart
     exchange, window = Exchange(folder, 2**30, {}), {"embeddings": torch.randn(104, 2048).bfloat16()}
     ms = medians(
         5 * rounds,
         send=milliseconds(lambda number: exchange.send(bytes([number]), window)),
         receive=milliseconds(lambda number: exchange.receive(bytes([number]))),
     )
-    yield f"8 s of encoded audio: {ms['send']:.1f} ms to send, {ms['receive']:.1f} ms to receive"
+    yield (
+        "8 s of encoded audio, at Qwen3-Omni's width",
+        "",
+        f"{ms['send']:.1f} ms to send, {ms['receive']:.1f} ms to receive",
+    )
 
 
-def ranks(folder: Path, rounds: int) -> Iterator[str]:
+def ranks(folder: Path, rounds: int) -> Iterator[Row]:
     """One thread for each process, so that both sides have the same arithmetic."""
     job = "omnirun", "+runner=ar", "task=bench", "bench.input_tokens=1", "bench.output_tokens=100"
     torchrun = "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m"
@@ -69,24 +77,37 @@ def ranks(folder: Path, rounds: int) -> Iterator[str]:
         one=lambda _: wall_s(folder, *job, OMP_NUM_THREADS="1"),
         two=lambda _: wall_s(folder, *torchrun, *job, "ranks.count=2", OMP_NUM_THREADS="1"),
     )
-    yield f"a step takes {10 * seconds['one']:.1f} ms in one process, and {10 * seconds['two']:.1f} ms over two ranks"
+    yield (
+        "a SmolLM2 step over two ranks of one thread",
+        f"{10 * seconds['one']:.1f} ms",
+        f"{10 * seconds['two']:.1f} ms",
+    )
 
 
-def workers(folder: Path, rounds: int) -> Iterator[str]:
+def workers(folder: Path, rounds: int) -> Iterator[Row]:
     (folder / "in.txt").write_text(SENTENCES_FILE.read_text() * 2)
     job = "omnirun", "+runner=ar_mtp", "request.seed=0", f"input={folder / 'in.txt'}"
     runs = {str(count): lambda _, count=count: wall_s(folder, *job, f"ray.workers={count}") for count in range(3)}
-    yield ", ".join(f"ray.workers={count}: {value:.1f} s" for count, value in medians(rounds, **runs).items())
+    alone, one, two = medians(rounds, **runs).values()
+    yield (
+        "164 sentences in the demo voice, through Ray",
+        f"{alone:.1f} s",
+        f"{one:.1f} s on one worker, {two:.1f} s on two",
+    )
+
+
+HOPS = {hop.__name__: hop for hop in (connector, ranks, workers)}
+
+
+def measure(names: list[str], rounds: int) -> Iterator[Row]:
+    for name in names:
+        with tempfile.TemporaryDirectory() as scratch:
+            yield from HOPS[name](Path(scratch), rounds)
 
 
 if __name__ == "__main__":
-    hops = {hop.__name__: hop for hop in (connector, ranks, workers)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=hops)
+    parser.add_argument("--only", nargs="+", choices=HOPS, default=list(HOPS))
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    print(machine.processor())
-    for name in [args.only] if args.only else hops:
-        with tempfile.TemporaryDirectory() as scratch:
-            for line in hops[name](Path(scratch), args.rounds):
-                print(f"{name:10} {line}", flush=True)
+    print_table(["hop", "without", "with"], measure(args.only, args.rounds))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 
 import attrs
@@ -17,10 +18,13 @@ import transformers
 import omnirun
 from benchmarks.helpers.listening import Listener
 from benchmarks.helpers.paths import SENTENCES_FILE
+from benchmarks.helpers.tables import print_table
 from omnirun.request.segments import split
 
 SENTENCES = SENTENCES_FILE.read_text().splitlines()
 SPEECH = "+runner=ar_mtp", "request.seed=0"
+
+Rows = Iterator[tuple[str, str]]  # each a job and its result
 
 # This runs in a process of its own, whose peak memory is therefore that of reading alone.
 READ_ALL = """
@@ -38,14 +42,14 @@ def run(folder: Path, *overrides: str) -> dict:
     return json.loads((folder / "metrics.json").read_text())
 
 
-def book(folder: Path, overrides: list[str], words: int = 5000) -> None:
+def book(folder: Path, overrides: list[str], words: int = 5000) -> Rows:
     """Each sentence comes equally often, so the book and the single sentences have the same words."""
     rng, passes = random.Random(0), -(-words // len(" ".join(SENTENCES).split()))
     shuffled = [sentence for _ in range(passes) for sentence in rng.sample(SENTENCES, len(SENTENCES))]
     text = "\n\n".join(textwrap.fill(" ".join(shuffled[n : n + 9]), 72) for n in range(0, len(shuffled), 9))
     (folder / "book.txt").write_text(text)
     metrics = run(folder / "book", *SPEECH, f"request.text_file={folder / 'book.txt'}", *overrides)
-    print(f"{metrics['audio_s']:.0f} s of audio in {metrics['wall_s']:.0f} s, {megabytes(metrics)} MB", flush=True)
+    yield f"{len(text.split()):,} words in the demo voice, into {metrics['audio_s'] / 60:.0f} minutes", cost(metrics)
 
     # Whisper hears 30 s at a time, so it gets each segment alone.
     [whole] = omnirun.read_results(folder / "book")
@@ -55,17 +59,17 @@ def book(folder: Path, overrides: list[str], words: int = 5000) -> None:
         clips.append(attrs.evolve(whole, audio=whole.audio[start:end]))
     said = [segment["text"] for segment in whole.segments]
     assert (end, " ".join(said)) == (len(whole.audio), " ".join(shuffled))
-    print("word error rate {:.1%} of {} words".format(*Listener().word_error_rate(said, clips)))
+    yield "that book, heard by Whisper", word_errors(said, clips)
 
 
-def sentences(folder: Path, overrides: list[str]) -> None:
+def sentences(folder: Path, overrides: list[str]) -> Rows:
     """Each is spoken alone. Whisper does better on longer clips, so it hears them in runs as long as the book's."""
     run(folder, *SPEECH, f"input={SENTENCES_FILE}", *overrides)
     results, said = omnirun.read_results(folder), [x.text for x in split(" ".join(SENTENCES), pack=True)]
     runs = [[x.audio for x, sentence in zip(results, SENTENCES, strict=True) if sentence in text] for text in said]
     assert sum(map(len, runs)) == len(SENTENCES)
     clips = [attrs.evolve(results[0], audio=np.concatenate(audio)) for audio in runs]
-    print("word error rate {:.1%} of {} words".format(*Listener().word_error_rate(said, clips)))
+    yield "the book's sentences, spoken one by one", word_errors(said, clips)
 
 
 def tiny_export_job(folder: Path) -> tuple[str, ...]:
@@ -74,17 +78,18 @@ def tiny_export_job(folder: Path) -> tuple[str, ...]:
     return "+runner=ar", f"model.path={folder / 'model'}", "request.export=[hidden]", "request.export_positions=last"
 
 
-def prompts(folder: Path, overrides: list[str]) -> None:
+def prompts(folder: Path, overrides: list[str]) -> Rows:
     job = tiny_export_job(folder)
-    rng, short = random.Random(0), [10_000] * 3  # a short run's time varies by a tenth
-    for number, count in enumerate([32, *short, 100_000, *short]):  # the first compiles
+    rng = random.Random(0)
+    for number, count in enumerate([32, 10_000, 100_000]):
         rows = (json.dumps({"token_ids": rng.choices(range(300), k=rng.randint(8, 56))}) for _ in range(count))
         (folder / "in.jsonl").write_text("\n".join(rows))
         metrics = run(folder / str(number), *job, "request.max_tokens=0", f"input={folder / 'in.jsonl'}", *overrides)
-        print(f"{count:,} prompts: {metrics['wall_s']:.1f} s, {megabytes(metrics)} MB", flush=True)
+        if number:  # the first run only compiles
+            yield f"last hidden states of {count:,} prompts through a tiny model", cost(metrics)
 
 
-def shards(folder: Path, overrides: list[str], count: int = 100_000) -> None:
+def shards(folder: Path, overrides: list[str], count: int = 100_000) -> Rows:
     """Exports a row for each prompt of a table, and reads them all back as one matrix."""
     rng = np.random.default_rng(0)
     table = pyarrow.table({"token_ids": rng.integers(300, size=(count, 8)).tolist(), "number": range(count)})
@@ -93,13 +98,14 @@ def shards(folder: Path, overrides: list[str], count: int = 100_000) -> None:
     metrics = run(folder / "out", *job, *overrides)
     matrix = omnirun.read_matrix(folder / "out", "hidden")
     assert matrix.metadata == [{"number": number} for number in range(count)]
-    print(f"{list(matrix.values.shape)} in {len(list((folder / 'out').iterdir()))} files, {megabytes(metrics)} MB")
+    num_shards = len(list((folder / "out").glob("*.shard")))
+    yield f"{count:,} rows of a table, into shards of 16 MB", f"{num_shards} shards, {cost(metrics)}"
 
 
-def parquet(folder: Path, overrides: list[str]) -> None:
+def parquet(folder: Path, overrides: list[str]) -> Rows:
     """Reads every row as a request, without a model. The texts are random, so that they do not compress away."""
     rng = random.Random(0)
-    for count, group in (10_000, 10_000), (100_000, 10_000), (1_000_000, 10_000), (1_000_000, 1_000_000):
+    for count, group in (10_000, 10_000), (1_000_000, 10_000), (1_000_000, 1_000_000):
         texts = [rng.randbytes(100).hex() for _ in range(count)]
         table = pyarrow.table({"id": range(count), "text": texts, "label": [text[0] for text in texts]})
         path = folder / "in.parquet"
@@ -107,18 +113,38 @@ def parquet(folder: Path, overrides: list[str]) -> None:
         command = sys.executable, "-c", RELAY, sys.executable, "-c", READ_ALL, path
         read, peak = map(int, subprocess.check_output(command).split())
         assert read == count
-        print(f"{count:,} rows in groups of {group:,}, a file of {path.stat().st_size >> 20} MB: {peak} MB", flush=True)
+        yield f"reading {count:,} Parquet rows in groups of {group:,}, without a model", f"peak memory {peak} MB"
 
 
-def megabytes(metrics: dict) -> int:
-    return metrics["peak_memory_bytes"]["host"] >> 20
+def cost(metrics: dict) -> str:
+    return f"{metrics['wall_s']:.1f} s, peak memory {metrics['peak_memory_bytes']['host'] >> 20:,} MB"
+
+
+def word_errors(said: list[str], clips: list[omnirun.Result]) -> str:
+    rate, words = Listener().word_error_rate(said, clips)
+    return f"word error rate {rate:.1%} of {words:,} words"
+
+
+def memory(folder: Path, overrides: list[str]) -> Rows:
+    job = "+runner=ar_mtp", "model=qwen3_tts_0_6b", "model.weights=random", "task=bench"
+    work = "bench.input_tokens=24", "bench.output_tokens=25", "bench.requests=1", "bench.warmup=0", "bench.repeats=1"
+    for number, weights in enumerate(["model.dtype=float32", "model.quantize=int8"]):
+        metrics = run(folder / str(number), *job, *work, weights, *overrides)
+        yield f"one request of the 0.6B talker, `{weights}`", cost(metrics)
+
+
+JOBS = {job.__name__: job for job in (memory, prompts, shards, parquet, book, sentences)}
+
+
+def measure(names: list[str], overrides: list[str]) -> Rows:
+    for name in names:
+        with tempfile.TemporaryDirectory() as scratch:
+            yield from JOBS[name](Path(scratch), overrides)
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (book, sentences, prompts, shards, parquet)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=jobs)
     parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        jobs[args.job](Path(scratch), args.overrides)
+    print_table(["job", "result"], measure(args.only, args.overrides))

@@ -19,6 +19,7 @@ import numpy as np
 
 import omnirun
 from benchmarks.helpers.paths import SENTENCES_FILE
+from benchmarks.helpers.tables import print_table
 
 SENTENCES = SENTENCES_FILE.read_text().splitlines()
 RATE, AUDIBLE, LEAD_S = 24_000, 0.01, 0.15
@@ -98,9 +99,12 @@ async def crowd(speak: Speak, clients: int, each: int) -> tuple[float, list[List
     return sum(x.samples for x in listeners) / RATE / (time.perf_counter() - started), listeners
 
 
-def compare(args: argparse.Namespace) -> None:
-    own = [override for override in args.overrides if not override.startswith("ray.")]
-    with omnirun.load("ar_mtp", *own) as engine, server(args.overrides) as (served, _):
+HEADINGS = "clients", "audio s/s", "of in-process", "first audible audio, ms (p95)", "streams that stall"
+
+
+def compare(args: argparse.Namespace) -> Iterator[tuple[str, ...]]:
+    own_overrides = [override for override in args.overrides if not override.startswith("ray.")]
+    with omnirun.load("ar_mtp", *own_overrides) as engine, server(args.overrides) as (served, _):
 
         async def direct(text: str, seed: int) -> AsyncIterator[np.ndarray]:
             async for chunk in engine.astream(omnirun.Request(text=text, seed=seed)):
@@ -116,12 +120,12 @@ def compare(args: argparse.Namespace) -> None:
             share = statistics.median(a[0] / b[0] for a, b in zip(runs[served], runs[direct], strict=True))
             listeners = [listener for _, own in runs[served] for listener in own]
             waits = np.percentile([1e3 * x.audible_s for x in listeners if x.audible_s] or [np.nan], [50, 95])
-            stalls = [x.stalled_s for x in listeners]
-            print(
-                f"{clients} clients: {statistics.median(rate for rate, _ in runs[served]):.2f} audio s/s, "
-                f"{share:.0%} of in-process; audible after {waits[0]:,.0f} ms (p95 {waits[1]:,.0f}); "
-                f"{np.mean(np.greater(stalls, 0)):.0%} of streams stall, {np.mean(stalls):.2f} s a stream",
-                flush=True,
+            yield (
+                f"{clients}, through Ray" if own_overrides != args.overrides else str(clients),
+                f"{statistics.median(rate for rate, _ in runs[served]):.1f}",
+                f"{share:.0%}",
+                f"{waits[0]:,.0f} ({waits[1]:,.0f})",
+                f"{np.mean([x.stalled_s > 0 for x in listeners]):.0%}",
             )
 
 
@@ -153,4 +157,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--soak", type=float, metavar="MINUTES", help="instead, count lost requests and watch memory")
     args = parser.parse_intermixed_args()
-    asyncio.run(soak(args)) if args.soak else compare(args)
+    if args.soak:
+        asyncio.run(soak(args))
+    else:
+        print_table(HEADINGS, compare(args))

@@ -1,6 +1,7 @@
-"""Benchmarks omnirun against qwen-tts, transformers and llama.cpp on the CPU, in turns. Writes a table and a plot."""
+"""Benchmarks omnirun against qwen-tts, transformers and llama.cpp on the CPU, in turns, as tables and a plot."""
 
 import argparse
+import re
 import statistics
 import sys
 from collections.abc import Iterator
@@ -13,13 +14,15 @@ from huggingface_hub import snapshot_download
 from matplotlib.figure import Figure
 
 from benchmarks.helpers import ceilings, environments, floors
-from benchmarks.helpers.alternate import Side, Work, alternate, ratio, started
+from benchmarks.helpers.alternate import Side, Work, against_fastest, alternate, started
+from benchmarks.helpers.tables import print_table
 from omnirun import machine
 from omnirun.compose import compose
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TALKER = ["model=qwen3_tts_0_6b", "model.weights=random"]
 DTYPE = str(machine.choose_dtype("auto", torch.device("cpu"))).removeprefix("torch.")  # an emulated one flatters us
+MODELS = {"speech": "Qwen3-TTS 0.6B", "text": "SmolLM2-135M"}
 WORK = {
     "speech": {"one stream": Work(1, 24, 25), "8 streams": Work(8, 24, 25), "first audio": Work(1, 24, 1)},
     "text": {"one stream": Work(1, 16, 128), "32 streams": Work(32, 64, 64), "prefill": Work(32, 64, 1)},
@@ -65,58 +68,58 @@ def measure(job: str, rounds: int, samples: list[ceilings.Ceilings]) -> Iterator
         for title, work in WORK[job].items():
             first = len(samples)
             times = alternate(workers, work, rounds, before_each=lambda: samples.append(probes.measure()))
-            medians, limits = (
-                {name: statistics.median(x) for name, x in times.items()},
-                ceilings.median(samples[first:]),
-            )
-            best = min((name for name in times if not name.startswith("omnirun")), key=medians.__getitem__)
+            medians = {name: statistics.median(seconds) for name, seconds in times.items()}
+            limits = ceilings.median(samples[first:])
+            peers = [name for name in times if not name.startswith("omnirun")]
             rows = []
             for name, seconds in medians.items():
                 maker, kind = name.split()
                 codec = "float32" if kind == "float32" else "bfloat16"
                 floor = figure(job, work, floors.seconds(job, work, kind, codec, limits)) if maker == "omnirun" else ""
-                rows.append(Row(name, figure(job, work, seconds), floor, ratio(times[best], times[name])))
+                floor = re.sub(r"RTF | [a-z].*", "", floor)  # the unit is that of the figure beside it
+                rows.append(Row(name, figure(job, work, seconds), floor, against_fastest(times, peers, name)))
             print(f"{job}, {title}: {limits}", *rows, sep="\n  ", file=sys.stderr)
-            yield f"{job}, {title}", rows
+            yield title, rows
 
 
 def plot(tables: dict[str, list[Row]], path: Path) -> None:
-    picture = Figure(figsize=(13, 2.7 * len(tables) // 3), layout="constrained")
-    for axes, (title, rows) in zip(picture.subplots(len(tables) // 3, 3).flat, tables.items(), strict=True):
+    num_jobs = len(tables) // 3
+    picture = Figure(figsize=(11, 2.4 * num_jobs + 0.3), layout="constrained")
+    for axes, (title, rows) in zip(picture.subplots(num_jobs, 3).flat, tables.items(), strict=True):
         colours = ["#2a6fb0" if row.floor else "#9a9a9a" for row in rows]
         bars = axes.barh([row.side for row in rows], [row.speedup for row in rows], color=colours)
         axes.bar_label(bars, fmt="%.1fx", padding=3)
-        axes.set(title=title, xticks=[], xmargin=0.2)
+        axes.set(xticks=[], xmargin=0.2)
+        axes.set_title(title, fontsize="medium", loc="right")
         axes.invert_yaxis()
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    picture.suptitle("Speed relative to the fastest peer")
+    picture.suptitle(f"Speed relative to the fastest peer: {machine.processor()}, {torch.get_num_threads()} threads")
+    path.parent.mkdir(parents=True, exist_ok=True)
     picture.savefig(path, dpi=90)
+
+
+def cell(row: Row) -> str:
+    return f"{row.figure}, **{row.speedup:.2f}x** (floor {row.floor})" if row.floor else row.figure
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=WORK)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--output", type=Path, default=Path("outputs/peers"))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--plot", type=Path, default=Path("outputs/peers.png"))
     args = parser.parse_args()
     samples: list[ceilings.Ceilings] = []
-    tables = dict(item for job in ([args.only] if args.only else WORK) for item in measure(job, args.rounds, samples))
-    lines = [
-        f"{machine.processor()}, {torch.get_num_threads()} threads; {ceilings.median(samples)}.",
-        f"torch {version('torch')}, transformers {version('transformers')}, {environments.QWEN_TTS}, "
-        f"{environments.LLAMA_CPP}.\n",
-        "| work | engine | measured | floor | against the fastest peer |\n|---|---|---|---|---|",
-        *(
-            f"| {t} | {r.side} | {r.figure} | {r.floor} | {r.speedup:.2f}x |"
-            for t, rows in tables.items()
-            for r in rows
-        ),
-    ]
-    print(report := "\n".join(lines))
-    args.output.mkdir(parents=True, exist_ok=True)
-    (args.output / "peers.md").write_text(report + "\n", encoding="utf-8")
-    plot(tables, args.output / "peers.png")
-    print(f"\nWrote peers.md and peers.png in {args.output}")
+    tables = {}
+    for job in [args.only] if args.only else WORK:
+        columns = dict(measure(job, args.rounds, samples))
+        rows = ([own[0].side, *map(cell, own)] for own in zip(*columns.values(), strict=True))
+        print_table([MODELS[job], *columns], rows)
+        tables |= {f"{MODELS[job]}, {title}": column for title, column in columns.items()}
+    print(
+        f"The peers are {environments.QWEN_TTS}, transformers=={version('transformers')} and {environments.LLAMA_CPP}."
+    )
+    print(f"The machine's limits: {ceilings.median(samples)}.")
+    plot(tables, args.plot)
 
 
 if __name__ == "__main__":

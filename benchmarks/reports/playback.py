@@ -14,11 +14,11 @@ from collections.abc import Iterable, Iterator
 from unittest import mock
 
 import attrs
-import torch
 
 import omnirun
 from benchmarks.helpers.paths import SENTENCES_FILE
-from omnirun import Request, machine
+from benchmarks.helpers.tables import print_table
+from omnirun import Request
 from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.protocols import Submission
@@ -108,7 +108,7 @@ def without_listeners() -> contextlib.AbstractContextManager:
     return mock.patch.object(StepLoop, "add", unheard)
 
 
-def measure(name: str, overrides: list[str], text: str, limit_s: float) -> Iterator[str]:
+def measure(name: str, overrides: list[str], text: str, limit_s: float) -> Iterator[tuple[str, ...]]:
     overrides = [*CONFIGS[name], "cache.prefix=false", *overrides]
     has_random_weights = "model.weights=random" in overrides
     with (
@@ -121,28 +121,29 @@ def measure(name: str, overrides: list[str], text: str, limit_s: float) -> Itera
                 player = play(engine, text, limit_s)
             stopped = " (stopped)" if player.last_audio_s > limit_s else ""
             yield (
-                f"| {name} | {sentence_rtf:.2f} | {paced} | {player.first_audio_s * 1e3:.0f} ms | {player.underruns} "
-                f"| {player.underrun_s:.2f} s | {player.least_slack_s * 1e3:.0f} ms "
-                f"| {player.audio_s:.0f} s{stopped} | {player.rtf:.2f} |"
+                name,
+                f"{sentence_rtf:.2f}",
+                paced,
+                f"{player.first_audio_s * 1e3:.0f} ms",
+                f"{player.underruns}, for {player.underrun_s:.1f} s" if player.underruns else "0",
+                f"{player.least_slack_s * 1e3:,.0f} ms",
+                f"{player.audio_s:.0f} s{stopped}",
+                f"{player.rtf:.2f}",
             )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="for every engine")
-    parser.add_argument("--only", choices=CONFIGS)
+    parser.add_argument("--only", nargs="+", choices=CONFIGS, default=list(CONFIGS))
     parser.add_argument("--characters", type=int, default=4000)
     parser.add_argument("--limit", type=float, default=240, help="seconds after which one stream is stopped")
     args = parser.parse_args()
     logging.disable(logging.WARNING)  # with random weights, every segment ends at its length limit
     sentences = " ".join(SENTENCES_FILE.read_text().splitlines()) + " "
     text = (sentences * math.ceil(args.characters / len(sentences)))[: args.characters]
-    print(f"{machine.processor()}, {torch.get_num_threads()} threads, {len(text):,} characters\n")
-    print("| | one sentence's RTF | paced | first audio | underruns | their total | least slack | audio | its RTF |")
-    print("|---|---|---|---|---|---|---|---|---|", flush=True)
-    for name in [args.only] if args.only else CONFIGS:
-        for line in measure(name, args.overrides, text, args.limit):
-            print(line, flush=True)
+    headings = "model", "one sentence's RTF", "paced", "first audio", "underruns", "least slack", "audio", "its RTF"
+    print_table(headings, (row for name in args.only for row in measure(name, args.overrides, text, args.limit)))
 
 
 if __name__ == "__main__":

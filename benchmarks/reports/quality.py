@@ -2,7 +2,6 @@
 
 import argparse
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -12,6 +11,7 @@ import torch
 import omnirun
 from benchmarks.helpers.listening import Listener
 from benchmarks.helpers.paths import ROOT, SENTENCES_FILE
+from benchmarks.helpers.tables import print_table
 from omnirun import Request
 from omnirun.compose import compose
 from omnirun.engine.startup.assemble import assemble
@@ -26,7 +26,6 @@ VARIANTS = {
     "int4": ["model.quantize=int4"],
 }
 WINDOW, WINDOWS = 512, 40
-TAKES = 2  # of each sentence, with different seeds
 
 
 def perplexity(overrides: list[str], text: str) -> float:
@@ -43,12 +42,11 @@ def perplexity(overrides: list[str], text: str) -> float:
     return math.exp(np.mean(losses))
 
 
-def text(overrides: list[str], file: Path | None) -> Iterator[str]:
+def text(overrides: list[str], file: Path | None) -> None:
     words = file.read_text(encoding="utf-8-sig") if file else "\n".join(topics.values())
     found = {name: perplexity([*overrides, *own], words) for name, own in VARIANTS.items()}
-    for name, value in found.items():
-        rise = value / found["float32"] - 1
-        yield f"{name:9} perplexity {value:.3f} ({rise:+.2%}) on {WINDOWS * (WINDOW - 1)} tokens"
+    rows = ((name, f"{value:.3f}", f"{value / found['float32'] - 1:+.2%}") for name, value in found.items())
+    print_table(["weights", f"perplexity on {WINDOWS * (WINDOW - 1):,} tokens", "against float32"], rows)
 
 
 def speak(overrides: list[str], lines: list[str]) -> list[omnirun.Result]:
@@ -56,20 +54,22 @@ def speak(overrides: list[str], lines: list[str]) -> list[omnirun.Result]:
         return engine.generate(Request(text=line, seed=seed) for seed, line in enumerate(lines))
 
 
-def speech(overrides: list[str], file: Path | None) -> Iterator[str]:
+def speech(overrides: list[str], file: Path | None) -> None:
     files = [file] if file else [SENTENCES_FILE, ROOT / "tests" / "data" / "sentences.txt"]
     lines = [line for path in files for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
     exact, narrow = (
         np.concatenate([result.audio for result in speak([*overrides, *VARIANTS["float32"], codec], lines[:4])])
         for codec in ("model.codec_dtype=float32", "model.codec_dtype=bfloat16")
     )
-    yield f"a bfloat16 codec's SNR: {20 * np.log10(np.linalg.norm(exact) / np.linalg.norm(narrow - exact)):.1f} dB"
     if "model.weights=random" not in overrides:
         listener = Listener()
-        lines *= TAKES
+        rows = []
         for name, own in VARIANTS.items():
             rate, words = listener.word_error_rate(lines, speak([*overrides, *own], lines))
-            yield f"{name:9} word error rate {rate:.1%} on {words} words"
+            rows.append((name, f"{rate:.1%}", f"{words:,}"))
+        print_table(["weights", "word error rate", "words"], rows)
+    decibels = 20 * np.log10(np.linalg.norm(exact) / np.linalg.norm(narrow - exact))
+    print(f"With `model.codec_dtype=bfloat16`, the signal-to-noise ratio against float32 is {decibels:.0f} dB.")
 
 
 def main() -> None:
@@ -78,8 +78,8 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help="such as model=qwen3_tts_0_6b request.voice=ryan")
     parser.add_argument("--file", type=Path, help="your own text; for speech, an English sentence on each line")
     args = parser.parse_intermixed_args()
-    for line in (text if args.kind == "text" else speech)(args.overrides, args.file):
-        print(line, flush=True)
+    measure = text if args.kind == "text" else speech
+    measure(args.overrides, args.file)
 
 
 if __name__ == "__main__":

@@ -5,16 +5,16 @@ import dataclasses
 import statistics
 from collections.abc import Iterator
 
-import torch
-
-from benchmarks.helpers.alternate import Side, Work, alternate, ratio, started
-from omnirun import machine
+from benchmarks.helpers.alternate import Side, Work, against_fastest, alternate, started
+from benchmarks.helpers.tables import print_table
 
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STREAM = Work(1, 32, 128)
-STATES = Work(2000, 48, 0, shortest_input=4)
+STATES = Work(512, 48, 0, shortest_input=4)
 PEER_BATCH_SIZES = 8, 32
+
+Row = tuple[str, str, str, str]
 
 
 def ours(path: str, *overrides: str, **fields: object) -> Side:
@@ -22,34 +22,32 @@ def ours(path: str, *overrides: str, **fields: object) -> Side:
     return Side("ours", {"runner": "ar", "overrides": settings, "fields": fields})
 
 
-def compare(job: str, work: Work, peers: dict[str, Side], sides: dict[str, Side], rounds: int) -> Iterator[str]:
+def compare(job: str, work: Work, peers: dict[str, Side], sides: dict[str, Side], rounds: int) -> Iterator[Row]:
     with started(peers | sides) as workers:
         times = alternate(workers, work, rounds, warm_up=dataclasses.replace(work, requests=min(work.requests, 64)))
     for name, seconds in times.items():
         rate = work.requests * max(work.output_tokens, 1) / statistics.median(seconds)
-        line = f"{job:18} {name:28} {rate:7.1f} {'tokens' if work.output_tokens else 'prompts'}/s"
-        if name in sides:
-            line += "".join(f"; {ratio(times[peer], seconds):.2f}x {peer}" for peer in peers)
-        yield line
+        speedup = f"**{against_fastest(times, peers, name):.2f}x**" if name in sides else ""
+        yield job, name, f"{rate:.1f} {'tokens' if work.output_tokens else 'prompts'}/s", speedup
 
 
-def stream(rounds: int) -> Iterator[str]:
+def stream(rounds: int) -> Iterator[Row]:
     peers = {"transformers": Side("hf_transformers", {"path": GPT2, "dtype": "float32"})}
     sides = {"omnirun": ours(GPT2), "omnirun int8": ours(GPT2, "model.quantize=int8")}
     yield from compare("GPT-2, one stream", STREAM, peers, sides, rounds)
 
 
-def states(rounds: int) -> Iterator[str]:
+def states(rounds: int) -> Iterator[Row]:
     for name, path in ("GPT-2", GPT2), ("SmolLM2", SMOLLM2):
         peers = {
             f"transformers, batches of {size}": Side("hf_states", {"path": path, "batch_size": size})
             for size in PEER_BATCH_SIZES
         }
         sides = {"omnirun": ours(path, export=["hidden"], export_positions="last")}
-        yield from compare(f"{name}, states", STATES, peers, sides, rounds)
+        yield from compare(f"{name}, hidden states", STATES, peers, sides, rounds)
 
 
-def steering(rounds: int) -> Iterator[str]:
+def steering(rounds: int) -> Iterator[Row]:
     for name, path, depth, width in ("GPT-2", GPT2, 12, 768), ("SmolLM2", SMOLLM2, 30, 576):
         sides = {}
         for label, layers in ("one layer", [depth // 2]), ("every layer", list(range(depth))):
@@ -59,7 +57,7 @@ def steering(rounds: int) -> Iterator[str]:
         yield from compare(f"{name}, steering", STREAM, {"unsteered": ours(path)}, sides, rounds)
 
 
-JOBS = {"stream": (stream, 5), "states": (states, 1), "steering": (steering, 11)}  # each with its number of rounds
+JOBS = {"stream": (stream, 3), "states": (states, 1), "steering": (steering, 5)}  # each with its number of rounds
 
 
 def main() -> None:
@@ -67,11 +65,9 @@ def main() -> None:
     parser.add_argument("--only", choices=JOBS)
     parser.add_argument("--rounds", type=int)
     args = parser.parse_args()
-    print(f"{machine.processor()}, {torch.get_num_threads()} threads", flush=True)
-    for name in [args.only] if args.only else JOBS:
-        job, rounds = JOBS[name]
-        for line in job(args.rounds or rounds):
-            print(line, flush=True)
+    jobs = [JOBS[args.only]] if args.only else JOBS.values()
+    rows = (row for job, rounds in jobs for row in job(args.rounds or rounds))
+    print_table(["work", "engine", "measured", "against the fastest baseline"], rows)
 
 
 if __name__ == "__main__":

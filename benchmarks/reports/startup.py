@@ -1,4 +1,4 @@
-"""Whole commands, timed in turns with `python -c "import torch"`. Exits with 1 if one misses its target.
+"""Whole commands, timed in turns with `python -c "import torch"`.
 
 It works in a cache of its own, which it fills first. A figure is the median over rounds of a command's time over the
 mean of the two imports on either side of it.
@@ -22,7 +22,7 @@ from safetensors.torch import save_file
 
 from benchmarks.helpers.alternate import Side, Work, ratio, started
 from benchmarks.helpers.paths import ROOT
-from omnirun import machine
+from benchmarks.helpers.tables import print_table
 from omnirun.compose import compose
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.models.loading.backend import Backend
@@ -121,42 +121,45 @@ def beside_a_spinner(name: str, overrides: list[str], work: Work, rounds: int) -
                     busy.append(sides["ours"].seconds(work))
                 finally:
                     spinner.kill()
-    return f"{name} beside a spinning process, over its quiet time", statistics.median(busy), ratio(busy, quiet), 2.3
+    return f"{name} beside a spinning process", statistics.median(busy), ratio(busy, quiet), 2.3
 
 
 def figures(parts: list[str], rounds: int, checkpoint: Path) -> Iterator[Figure]:
     large = [f"model.path={checkpoint}", "model.quantize=int8", "request.max_tokens=4"]
     if "cold" in parts:
         yield against_import("empty cache: the default job's WAV", first_wav, 1, 4.5)
-        yield against_import("empty cache: task=warm_up", cold_warm_up, 1, 30)
+        yield against_import("empty cache: `task=warm_up`", cold_warm_up, 1, 30)
     if {"warm", "busy"} & {*parts} and not checkpoint.exists():
         save_random_checkpoint("qwen3_tts_0_6b", checkpoint)
     if "warm" in parts:
-        yield against_import("--help", lambda: seconds("-m", "omnirun", "--help"), rounds, 0.3)
-        yield against_import("warm: +runner=ar_mtp", warm_start("+runner=ar_mtp"), rounds, 2)
-        yield against_import("warm: +runner=ar", warm_start("+runner=ar", "request.max_tokens=16"), rounds, 3)
+        yield against_import("`--help`", lambda: seconds("-m", "omnirun", "--help"), rounds, 0.3)
+        yield against_import("warm: `+runner=ar_mtp`", warm_start("+runner=ar_mtp"), rounds, 2)
+        yield against_import("warm: `+runner=ar`", warm_start("+runner=ar", "request.max_tokens=16"), rounds, 3)
         yield against_import("warm: 0.6B on disk, int8", warm_start("+runner=ar_mtp", *large), rounds, 4)
     if "busy" in parts:
         yield beside_a_spinner("the demo voice", [], Work(1, 45, 53), rounds)
         yield beside_a_spinner("0.6B in int8", large, Work(1, 24, 25), rounds)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=["cold", "warm", "busy"], default=["cold", "warm", "busy"])
     parser.add_argument("--rounds", type=int, default=5, help="for all but the empty cache, which is timed once")
     parser.add_argument("--checkpoint", type=Path, help="a 0.6B talker's folder; by default, one of random weights")
+    parser.add_argument("--check", action="store_true", help="exit with status 1 if a command misses its target")
     args = parser.parse_args()
-    print(f"{machine.processor()}, torch {torch.__version__}")
-    missed = False
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # as in an ordinary install
         os.environ["OMNIRUN_CACHE"] = str(Path(scratch, "cache"))
-        for name, taken, times, target in figures(args.only, args.rounds, args.checkpoint or Path(scratch, "model")):
-            missed |= times > target
-            print(f"{name}: {taken:.2f} s, {times:.2f}x (target {target}x){' MISSED' * (times > target)}", flush=True)
-    return int(missed)
+        found = list(figures(args.only, args.rounds, args.checkpoint or Path(scratch, "model")))
+    rows = (
+        (name, f"{taken:.2f} s", f"{times:.2f}x", f"{target}x, missed" if times > target else f"{target}x")
+        for name, taken, times, target in found
+    )
+    print_table(["command", "time", "ratio", "target"], rows)
+    if args.check and any(times > target for _, _, times, target in found):
+        sys.exit(1)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
