@@ -1,8 +1,19 @@
-"""The header of a WAV file that is written as its audio is made."""
+"""The header and the samples of a WAV file that is written as its audio is made."""
 
 import struct
 
+import numpy as np
+import numpy.typing as npt
+
+from omnirun.request.result import Samples
+
 _UNKNOWN_SIZE = 0xFFFFFFFF
+
+
+def to_pcm16(samples: Samples) -> npt.NDArray[np.int16]:
+    """Returns the samples as little-endian 16-bit PCM. Those beyond full scale are clipped."""
+    scaled: Samples = samples.clip(-1, 1) * 32767
+    return scaled.round().astype("<i2")
 
 
 def wav_header(rate: int, size: int = _UNKNOWN_SIZE) -> bytes:

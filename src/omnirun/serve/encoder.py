@@ -8,7 +8,7 @@ import av
 import numpy as np
 
 from omnirun.request.result import Samples
-from omnirun.request.wav import wav_header
+from omnirun.request.wav import to_pcm16, wav_header
 
 AudioFormat = Literal["wav", "pcm", "mp3", "opus", "flac", "aac", "ulaw", "alaw"]
 MEDIA_TYPES = {
@@ -62,7 +62,7 @@ class Encoder:
             self._file.write(wav_header(rate))
 
     def __call__(self, samples: Samples, *, last: bool) -> bytes:
-        pcm = (samples.clip(-1, 1) * 32767).round().astype("<i2")
+        pcm = to_pcm16(samples)
         if self._format in _CODECS:
             self._compress(pcm, last)
         else:

@@ -15,7 +15,7 @@ from omnirun.errors import ConfigError
 from omnirun.request.request import Request
 from omnirun.request.result import Result
 from omnirun.request.subtitles import subtitles
-from omnirun.request.wav import wav_header
+from omnirun.request.wav import to_pcm16, wav_header
 from omnirun.tasks import generate
 from omnirun.tasks.audio_file import ENCODINGS, rate_problem, write_audio
 from omnirun.tasks.footprint import Footprint
@@ -198,7 +198,7 @@ def _send_wav(chunks: Iterable[Result], descriptor: int) -> Result:
             has_text = True
         if chunk.audio is None or not chunk.sample_rate:
             continue
-        content = (chunk.audio.clip(-1, 1) * 32767).round().astype("<i2").tobytes()
+        content = to_pcm16(chunk.audio).tobytes()
         if not has_header:
             content = wav_header(chunk.sample_rate) + content
             has_header = True
