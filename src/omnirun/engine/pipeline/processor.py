@@ -21,6 +21,12 @@ class SpokenRequest(PreparedRequest):
     talker: ResolvedRequest = attrs.field(repr=False)
 
 
+def talker_share(request: Request) -> Request:
+    """The talker's fields of a validated request: those under `talker`, and then the top-level ones that reach it."""
+    shared = {name: x for name, x in given_fields(request).items() if name in (*TALKER_FIELDS, "seed", "priority")}
+    return with_defaults(Request(**request.talker or {}), Request(**shared))
+
+
 class ThinkerInputProcessor(InputProcessor):
     """Prepares requests for the thinker, and checks the talker's settings at the same time."""
 
@@ -47,8 +53,7 @@ class ThinkerInputProcessor(InputProcessor):
     def prepare(self, resolved: ResolvedRequest, request_id: str, *, quiet: bool = False) -> PreparedRequest:
         prepared = super().prepare(resolved, request_id, quiet=quiet)
         request = resolved.fields
-        shared = {name: x for name, x in given_fields(request).items() if name in (*TALKER_FIELDS, "seed", "priority")}
-        fields = with_defaults(Request(**request.talker or {}), Request(**shared))
+        fields = talker_share(request)
         if fields.max_tokens == 0:  # the answer is not to be spoken
             return prepared
         if fields.logprobs is not None or fields.prompt_logprobs is not None:

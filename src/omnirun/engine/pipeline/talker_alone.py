@@ -11,10 +11,11 @@ from omnirun.engine.frontend.driver import Driver
 from omnirun.engine.frontend.engine import Engine
 from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.engine.pipeline.loop import Pipeline
+from omnirun.engine.pipeline.processor import talker_share
 from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.protocols import Command, Loop, Stop, Submission
 from omnirun.request.prepared import PreparedRequest
-from omnirun.request.request import TALKER_FIELDS, Request, given_fields, validated, with_defaults
+from omnirun.request.request import validated
 
 
 class TalkerAlone(Engine):
@@ -81,8 +82,7 @@ class _SharedDriver:
 def _talker_processor(pipeline: Pipeline) -> InputProcessor:
     """The talker's input processor, with the talker's share of the pipeline's `request.*` defaults."""
     defaults = validated(pipeline.input_processor.settings.defaults)
-    shared = {name: x for name, x in given_fields(defaults).items() if name in (*TALKER_FIELDS, "seed", "priority")}
-    fields = with_defaults(Request(**defaults.talker or {}), Request(**shared))
+    fields = talker_share(defaults)
     if fields.max_tokens == 0:  # this default only leaves the thinker's answers unspoken
         fields = attrs.evolve(fields, max_tokens=None)
     # A shallow copy draws its keys from the same counter as the relays' utterances, so no two are the same.
