@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 from omnirun import machine
 from omnirun.engine.pipeline.relay import Relay, Stages
-from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.protocols import Command, Stop, Submission
 from omnirun.request.prepared import PreparedRequest
 
@@ -22,9 +21,9 @@ class Pipeline:
         self.input_processor = stages.input_processor
         self.max_batch = stages.thinker.max_batch
         self.device = stages.thinker.device
+        self.talker = stages.talker  # it may also be given requests of its own, as TalkerAlone does
         self._stages = stages
         self._thinker = stages.thinker
-        self._talker = stages.talker
         self._max_lead = max_lead
         self._relays: dict[int, Relay] = {}  # by the thinker's request key
         self._awake: dict[Relay, None] = {}  # an ordered set of the relays that may have something to do
@@ -34,26 +33,21 @@ class Pipeline:
 
     @property
     def has_work(self) -> bool:
-        return self._thinker.has_work or self._talker.has_work
+        return self._thinker.has_work or self.talker.has_work
 
     @property
     def failure(self) -> str | None:
-        return self._thinker.failure or self._talker.failure
+        return self._thinker.failure or self.talker.failure
 
     @property
     def has_grammar_threads(self) -> bool:
         return self._thinker.has_grammar_threads
 
-    @property
-    def talker(self) -> StepLoop:
-        """It may also be given requests of its own, as TalkerAlone does."""
-        return self._talker
-
     def keys(self, request_id: str | None = None) -> list[int]:
         """All keys include the talker's, as `~key`, since each stage counts its keys from 0."""
         keys = [key for key, relay in self._relays.items() if request_id in (None, relay.id)]
         if request_id is None:
-            keys += [~key for key in self._talker.requests]
+            keys += [~key for key in self.talker.requests]
         return keys
 
     def step(self, commands: Iterable[Command] = ()) -> None:
@@ -62,13 +56,13 @@ class Pipeline:
                 for command in commands:
                     command(self)
             self._step_one_stage()
-            with machine.own_modes(self._talker.device):
+            with machine.own_modes(self.talker.device):
                 self._advance_relays()
         except BaseException as error:
             relays = self._relays
             self._relays = {}
             stop = self._thinker.fail_all(error)
-            self._talker.fail_all(error)
+            self.talker.fail_all(error)
             for relay in relays.values():
                 relay.finish(stop)
             self._awake.clear()
@@ -79,33 +73,33 @@ class Pipeline:
         for submission in submissions:
             self._relays[submission.key] = Relay(self._stages, submission, wake=self._awake.setdefault)
         # Only a step that gives output clears the talker's failure, and these answers may have no speech.
-        if self._talker.failure and not self._talker.has_work:
-            processor = self._talker.input_processor
+        if self.talker.failure and not self.talker.has_work:
+            processor = self.talker.input_processor
             probe = processor.prepare(processor.resolve(processor.probe), "", quiet=True)
-            self._talker.add([Submission(request=probe, deliver=lambda result: None)])
+            self.talker.add([Submission(request=probe, deliver=lambda result: None)])
 
     def update(self, key: int, request: PreparedRequest | None, *, last: bool) -> None:
         self._thinker.update(key, request, last=last)
 
     def finish(self, key: int, stop: Stop) -> None:
         if key < 0:
-            self._talker.finish(~key, stop)
+            self.talker.finish(~key, stop)
         elif relay := self._relays.get(key):
             relay.finish(stop)
             self._awake[relay] = None
 
     def _step_one_stage(self) -> None:
         started = time.perf_counter()
-        if self._thinker.has_work and (self._burst_steps or not self._talker.has_work):
+        if self._thinker.has_work and (self._burst_steps or not self.talker.has_work):
             self._thinker.step(held=self._held)
             # Time is owed only within a burst. Outside one, the talker had no work and so did not wait.
             owed_before = max(self._owed_s, 0) if self._burst_steps else 0
             self._owed_s = owed_before + time.perf_counter() - started
             self._burst_steps = max(self._burst_steps - 1, 0) if self._owed_s < _MAX_BURST_S else 0
         else:
-            self._talker.step()
+            self.talker.step()
             self._owed_s -= time.perf_counter() - started
-            self._burst_steps = _MAX_BURST_STEPS if self._owed_s <= 0 and self._talker.has_work else 0
+            self._burst_steps = _MAX_BURST_STEPS if self._owed_s <= 0 and self.talker.has_work else 0
 
     def _advance_relays(self) -> None:
         for relay in list(self._awake):
