@@ -13,6 +13,20 @@ from omnirun.models.text.tokenizer_files import read_tokenizer
 from omnirun.request.prepared import Prompt
 from omnirun.request.request import Request
 
+# A talker sometimes never ends. These cap its frames far above any real speaking rate.
+_MIN_FRAME_CAP = 192
+_FRAMES_PER_TOKEN = 12
+
+
+def frame_cap(num_tokens: int) -> int:
+    """The most frames to make for a text of this many tokens, if its request sets no limit."""
+    return max(_MIN_FRAME_CAP, _FRAMES_PER_TOKEN * num_tokens)
+
+
+def refuse_messages(request: Request) -> None:
+    if request.messages is not None:
+        raise RequestError("a speech model cannot read messages. Give text.")
+
 
 class PlainTokenizer:
     """A checkpoint's tokenizer, for users' text. It adds no special token, and the name of one stays plain text.
@@ -72,8 +86,7 @@ class WholeTextFeed:
         self._token_ids: list[int] = []
 
     def __call__(self, request: Request, /, *, started: bool, last: bool) -> Prompt | None:
-        if request.messages is not None:
-            raise RequestError("a speech model cannot read messages. Give text.")
+        refuse_messages(request)
         text = self._text + (request.text or "")
         token_ids = self._token_ids + (request.token_ids or [])
         if text and token_ids:

@@ -14,15 +14,11 @@ from omnirun.errors import RequestError
 from omnirun.models.codecs.mimi.encoder import CodecEncoder
 from omnirun.models.codecs.recordings import EncodingCache
 from omnirun.models.families.csm.spec import CsmSpec
-from omnirun.models.text.speech_text import PlainTokenizer, WholeTextFeed
+from omnirun.models.text.speech_text import PlainTokenizer, WholeTextFeed, frame_cap, refuse_messages
 from omnirun.request.prepared import ABSENT, InputRows, Prompt
 from omnirun.request.reference import Reference
 from omnirun.request.request import Request
 from omnirun.request.voices import Voice
-
-# A talker sometimes never ends. These cap its frames far above any real speaking rate.
-_MIN_FRAME_CAP = 192
-_FRAMES_PER_TOKEN = 12
 
 
 def is_speaker(name: str) -> bool:
@@ -43,8 +39,7 @@ class CsmPrompter:
     ignored_fields = frozenset({"raw", "stop", "json_schema", "regex", "talker", "instructions", "text_layout"})
 
     def __call__(self, request: Request, /) -> Prompt:
-        if request.messages is not None:
-            raise RequestError("a speech model cannot read messages. Give text.")
+        refuse_messages(request)
         # A saved voice has been made the context by now, and it is speaker 0.
         speaker = int(request.voice) if request.voice and is_speaker(request.voice) else 0
         rows = self._text_rows(speaker, request.text or "", request.token_ids or [])
@@ -54,7 +49,7 @@ class CsmPrompter:
         return Prompt(rows=rows, length=len(rows), max_tokens=max_tokens, has_voice=bool(context))
 
     def default_max_tokens(self, length: int, /) -> int:
-        return max(_MIN_FRAME_CAP, _FRAMES_PER_TOKEN * length)
+        return frame_cap(length)
 
     def open(self) -> WholeTextFeed:
         return WholeTextFeed(self)

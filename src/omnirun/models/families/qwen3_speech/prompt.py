@@ -15,13 +15,11 @@ from omnirun.models.api import Conversation, PromptFeed
 from omnirun.models.families.qwen3_speech.numbers import spelled_out
 from omnirun.models.families.qwen3_speech.spec import Limits, TTSSpec
 from omnirun.models.families.qwen3_speech.tokenizer import SpeechTokenizer
+from omnirun.models.text.speech_text import frame_cap, refuse_messages
 from omnirun.request.languages import language_name
 from omnirun.request.prepared import ABSENT, Prompt
 from omnirun.request.request import CLONING_FIELDS, Request
 
-# A talker sometimes never ends. These cap its frames far above any real speaking rate.
-_MIN_FRAME_CAP = 192
-_FRAMES_PER_TOKEN = 12
 _READS_ONLY = "the voice reads only English letters, numbers and punctuation."
 _LEADING_BREAKS = re.compile(r"\A\s*[\r\n]")  # in the makers' template they would merge with the one that ends the role
 
@@ -75,7 +73,7 @@ class TalkerPrompter:
         return self._layout(request, body, ended=True, warning=self._warning(text))
 
     def default_max_tokens(self, length: int) -> int:
-        return min(max(_MIN_FRAME_CAP, _FRAMES_PER_TOKEN * length), self._max_frames)
+        return min(frame_cap(length), self._max_frames)
 
     def open(self, conversation: Conversation | None = None) -> PromptFeed:
         """Each call gives the whole prompt so far, without the text that could still merge into another token."""
@@ -161,8 +159,7 @@ class TalkerPrompter:
         )
 
     def _given_ids(self, request: Request) -> list[int]:
-        if request.messages is not None:
-            raise RequestError("a speech model cannot read messages. Give text.")
+        refuse_messages(request)
         token_ids = request.token_ids or []
         size = self._spec.talker_config.text_vocab_size
         if max(token_ids, default=0) >= size:
