@@ -11,6 +11,7 @@ from torch import Tensor
 from omnirun.engine.pipeline.processor import RELAYED, ThinkerInputProcessor
 from omnirun.models.api import Conversation, ThinkerLink
 from omnirun.models.text.vocabulary import Vocabulary
+from omnirun.request.marks import ends_in_reasoning
 from omnirun.request.prepared import ABSENT, Feature, PreparedRequest, Prompt
 from omnirun.request.request import Request
 from omnirun.request.result import Result
@@ -48,7 +49,7 @@ class TextBridge:
         ids = request.prompt.rows[:, 0]
         last_eos = np.flatnonzero(np.isin(ids, [ABSENT, *model.eos_token_ids])).max(initial=-1)
         begun = model.vocabulary.decode(ids[last_eos + 1 :].tolist()) if model.vocabulary else ""
-        self._unmarked = Unmarked(in_reasoning=begun.rfind("<think>") > begun.rfind("</think>"))
+        self._unmarked = Unmarked(in_reasoning=ends_in_reasoning(begun))
         speech = processor.speaker.model.speech
         frames = (processor.speaker.max_len - taken) // (speech.layout.steps_per_frame if speech else 1)
         limit = max(min(LONGEST_UNSPLIT, int(_USABLE * frames)), 4)

@@ -8,7 +8,7 @@ from omnirun.models.api import PromptFeed
 from omnirun.models.text.chat_template import ChatTemplate
 from omnirun.models.text.messages import Message, for_template
 from omnirun.models.text.vocabulary import Vocabulary
-from omnirun.request.marks import THINK_END, THINK_START
+from omnirun.request.marks import THINK_START, ends_in_reasoning
 from omnirun.request.prepared import Prompt
 from omnirun.request.request import TALKER_FIELDS, Request
 
@@ -43,8 +43,7 @@ class TextPrompter:
         messages = [for_template(message) for message in given]
         chat = _render(template, request, messages, continues)
         if request.continue_final_message:
-            begun = messages[-1]["content"]
-            opens_reasoning = begun.rfind(THINK_START) > begun.rfind(THINK_END)
+            opens_reasoning = ends_in_reasoning(messages[-1]["content"])
         else:
             opens_reasoning = chat.rstrip().endswith(THINK_START)
         prompt = self._prompt(vocabulary.encode_plain(chat), continues)
