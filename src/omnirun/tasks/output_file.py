@@ -103,7 +103,7 @@ def _write(job: Job, item: Item, request: Request, footprint: Footprint) -> int:
         if segments.progress.segments:
             result = segments.joined()
         generate.show(result)
-        if not (segments.progress.samples or (result.audio is not None and len(result.audio))):
+        if not segments.num_samples(result):
             logger.error("the request made no audio, so %s was not written.", path)
             return 1
         _save(work, paths, audio_format, result, segments)
@@ -152,8 +152,8 @@ def _save(work: LockedFolder, paths: list[Path], audio_format: str, result: Resu
     assert result.sample_rate
     partials = {path: f"{SCRATCH}/{files.partial_name()}" for path in paths}
     audio_path, *subtitles_paths = paths
-    pieces = segments.audio() if result.audio is None else [result.audio]
-    samples = segments.progress.samples if result.audio is None else len(result.audio)
+    pieces = segments.audio(result)
+    samples = segments.num_samples(result)
     write_audio(partials[audio_path], pieces, samples, result.sample_rate, audio_format, work.opener)
     for path in subtitles_paths:
         with work.open(partials[path], "xb") as file:

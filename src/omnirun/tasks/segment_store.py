@@ -125,7 +125,15 @@ class SegmentStore:
         # The first release noted no times, and a list that lacked its segments would mislead.
         return attrs.evolve(result, segments=None) if self.progress.rules == 1 else result
 
-    def audio(self) -> Iterator[Samples]:
+    def num_samples(self, result: Result) -> int:
+        """The length of the `audio` of the item's final result."""
+        return self.progress.samples if result.audio is None else len(result.audio)
+
+    def audio(self, result: Result) -> Iterator[Samples]:
+        """The final result's own audio or, if it was `joined`, that of the stored segments with their pauses."""
+        if result.audio is not None:
+            yield result.audio
+            return
         for name, pause in self._segments:
             yield np.zeros(pause, np.float32)
             audio = unpack(self._read(name)).audio

@@ -80,8 +80,8 @@ class ResultWriter:
             if names:
                 self._locked.check()
             if "audio" in names and result.sample_rate:
-                audio = segments.audio() if result.audio is None else [result.audio]
-                samples = segments.progress.samples if result.audio is None else len(result.audio)
+                audio = segments.audio(result)
+                samples = segments.num_samples(result)
                 audio_format = self._footprint.audio_format(item)
                 write_audio(partials["audio"], audio, samples, result.sample_rate, audio_format, self._locked.opener)
             if "subtitles" in names and (subtitles_format := self._footprint.subtitles_format(item)):
@@ -127,8 +127,7 @@ class ResultWriter:
         if item.id in self._folder.outdated and result.finish_reason not in ("stop", "length"):
             return {}  # The whole files from before the edit are worth more than part of the new ones.
         names = {}
-        has_audio = segments.progress.samples or (result.audio is not None and len(result.audio))
-        if has_audio and result.sample_rate:
+        if segments.num_samples(result) and result.sample_rate:
             names["audio"] = f"{item.id}.{self._footprint.audio_format(item)}"
             if result.segments and (subtitles_format := self._footprint.subtitles_format(item)):
                 names["subtitles"] = f"{item.id}.{subtitles_format}"
