@@ -134,8 +134,7 @@ def link(library: Path, arguments: Sequence[str | Path]) -> None:
     library.parent.mkdir(parents=True, exist_ok=True)
     with files.replacing(library) as partial:
         run_compiler([*arguments, "-shared", f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10", "-o", partial])
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
+        files.sync(partial)
 
 
 def run_compiler(arguments: Sequence[str | Path]) -> None:
