@@ -12,6 +12,7 @@ import transformers
 
 from tests.helpers.serving import serve
 from tests.helpers.support import SMOLLM2, download
+from tests.helpers.text_reference import greedy_reference
 from tests.helpers.tiny_chat import WEATHER
 
 CHAT = [{"role": "user", "content": "Say hello in Chinese."}]
@@ -35,23 +36,13 @@ def greedy(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 
-    @torch.no_grad()
     def run(prompt, count):
-        text = (
-            prompt
-            if isinstance(prompt, str)
-            else tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
-        )
-        length = len(ids := tokenizer.encode(text))
-        ids = model.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False)
-        output = model(ids[:, :-1], output_hidden_states=True)
-        logprobs = output.logits[0, length - 1 :].log_softmax(1)
-        return (
-            length,
-            tokenizer.decode(ids[0, length:], skip_special_tokens=True),
-            logprobs,
-            output.hidden_states[-1][0],
-        )
+        if not isinstance(prompt, str):
+            prompt = tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
+        ids = tokenizer.encode(prompt)
+        tokens, hidden_states, logits = greedy_reference(model, ids, count)
+        text = tokenizer.decode(tokens, skip_special_tokens=True)
+        return len(ids), text, logits[len(ids) - 1 :].log_softmax(1), hidden_states[-1]
 
     return run
 
