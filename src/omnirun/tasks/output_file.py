@@ -15,7 +15,7 @@ from omnirun.errors import ConfigError
 from omnirun.request.request import Request
 from omnirun.request.result import Result
 from omnirun.request.subtitles import subtitles
-from omnirun.request.wav import wav_header
+from omnirun.request.wav import to_pcm16, wav_header
 from omnirun.tasks import generate
 from omnirun.tasks.audio_file import ENCODINGS, rate_problem, write_audio
 from omnirun.tasks.footprint import Footprint
@@ -103,7 +103,7 @@ def _write(job: Job, item: Item, request: Request, footprint: Footprint) -> int:
         if segments.progress.segments:
             result = segments.joined()
         generate.show(result)
-        if not (segments.progress.samples or (result.audio is not None and len(result.audio))):
+        if not segments.num_samples(result):
             logger.error("the request made no audio, so %s was not written.", path)
             return 1
         _save(work, paths, audio_format, result, segments)
@@ -152,8 +152,8 @@ def _save(work: LockedFolder, paths: list[Path], audio_format: str, result: Resu
     assert result.sample_rate
     partials = {path: f"{SCRATCH}/{files.partial_name()}" for path in paths}
     audio_path, *subtitles_paths = paths
-    pieces = segments.audio() if result.audio is None else [result.audio]
-    samples = segments.progress.samples if result.audio is None else len(result.audio)
+    pieces = segments.audio(result)
+    samples = segments.num_samples(result)
     write_audio(partials[audio_path], pieces, samples, result.sample_rate, audio_format, work.opener)
     for path in subtitles_paths:
         with work.open(partials[path], "xb") as file:
@@ -198,7 +198,7 @@ def _send_wav(chunks: Iterable[Result], descriptor: int) -> Result:
             has_text = True
         if chunk.audio is None or not chunk.sample_rate:
             continue
-        content = (chunk.audio.clip(-1, 1) * 32767).round().astype("<i2").tobytes()
+        content = to_pcm16(chunk.audio).tobytes()
         if not has_header:
             content = wav_header(chunk.sample_rate) + content
             has_header = True
