@@ -4,6 +4,7 @@ compile:
   mode: ${compile.mode}
   cpu_kernels: ${compile.cpu_kernels}
   gpu_kernels: ${compile.gpu_kernels}
+  fused_products: ${compile.fused_products}
   cuda_graphs: ${compile.cuda_graphs}
   background: ${compile.background}
 scheduler:

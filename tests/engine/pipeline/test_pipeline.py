@@ -273,3 +273,9 @@ def test_pieces_change_neither_the_words_nor_the_cuts(parts, size, limit):
     assert cut(pieces) == cut([text])
     assert [*filter(str.isalnum, "".join(cut(pieces)))] == [*filter(str.isalnum, text)]
     assert max(len(utterance.encode()) for utterance in cut(pieces)) <= 1.5 * limit
+
+
+@pytest.mark.parametrize("group", ["compile", "scheduler", "cache"])
+def test_a_stage_follows_every_top_level_key(group):
+    tree = compose(["+runner=omni", "compile.fused_products=true"])
+    assert [stage[group] for stage in tree["stages"].values()] == [tree[group]] * 2
