@@ -15,7 +15,7 @@ _ORIGIN = re.compile(r"(?!http://.*:80$|https://.*:443$)[a-z][a-z\d+.-]*://([a-z
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class ServerConfig:
-    """The server's address, limits and timeouts. docs/server.md describes them."""
+    """The server's address, limits and timeouts. docs/server-limits.md describes them."""
 
     host: Annotated[str, Meta(min_length=1)] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65_535)] = 8000
