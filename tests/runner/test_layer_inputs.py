@@ -24,8 +24,8 @@ def only_the_copy_is_triton(monkeypatch):
     """The other kernels are slow under the interpreter, and have tests of their own."""
     from omnirun.kernels.gpu import choice
 
-    def load_kernels(*arguments, load_all=choice.load):
-        return PYTORCH._replace(copy_rows=load_all(*arguments).copy_rows)
+    def load_kernels(*arguments, load_all=choice.load, **options):
+        return PYTORCH._replace(copy_rows=load_all(*arguments, **options).copy_rows)
 
     monkeypatch.setattr(choice, "load", load_kernels)
 
