@@ -1,6 +1,6 @@
 """Builds the attention kernels and the copy of hidden states for a GPU that is not there, and describes each build.
 
-Run with a compute capability. It prints, for each case, the builds that its launches caused.
+Run with a compute capability and the names of cases. It prints, for each case, the builds that its launches caused.
 """
 
 import functools
@@ -22,6 +22,7 @@ CASES = {
     "talker": (16, 8, 128, torch.bfloat16, 0, 0.0, 2048),
     "gemma2": (8, 4, 256, torch.bfloat16, 4096, 50.0, 2048),
     "float32": (16, 8, 128, torch.float32, 0, 0.0, 2048),
+    "float16": (8, 4, 256, torch.float16, 0, 0.0, 2048),
     "codec": (16, 16, 64, torch.float32, 72, 0.0, 8),
 }
 
@@ -43,17 +44,18 @@ def launch_copy():
         copy_rows.copy_rows(states, target, torch.empty(rows, dtype=torch.int64))
 
 
-def main(capability):
+def main(capability, names):
     driver = Driver(80)
     driver.target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(driver)
     launches = {name: functools.partial(launch_attention, *case) for name, case in CASES.items()}
+    launches["copy"] = launch_copy
     report = {}
-    for name, launch in {**launches, "copy": launch_copy}.items():
+    for name in names:
         driver.built.clear()
         with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
             triton.knobs.cache.dir = folder
-            launch()
+            launches[name]()
             ptx = "".join(path.read_text() for path in Path(folder).rglob("*.ptx"))
         report[name] = {
             "kernels": [kernel["name"] for kernel in driver.built],
@@ -65,4 +67,4 @@ def main(capability):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2:])

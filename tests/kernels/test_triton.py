@@ -138,7 +138,8 @@ def test_a_soft_cap_and_blocks_that_left_the_window(rows):
 
 @pytest.mark.parametrize("capability", ["86", *(pytest.param(x, marks=pytest.mark.slow) for x in ("80", "90"))])
 def test_attention_builds_once_and_fits_the_smallest_card(capability, tmp_path):
-    built = json.loads(offline("offline_attention", capability, cache=tmp_path))
+    cases = "talker", "gemma2", "float32", "codec", "copy"
+    built = json.loads(offline("offline_attention", capability, *cases, cache=tmp_path))
     for name in "talker", "gemma2", "float32":
         assert built[name]["kernels"] == ["_attend_prefill"]
         assert built[name]["tensor_cores"] == (name != "float32")
@@ -149,6 +150,12 @@ def test_attention_builds_once_and_fits_the_smallest_card(capability, tmp_path):
     assert built["codec"]["kernels"] == ["_attend"]
     assert not built["codec"]["tensor_cores"]
     assert built["codec"]["float32_products"] < 256
+
+
+def test_a_wide_heads_prefill_builds_once_and_fits_a_t4(tmp_path):
+    built = json.loads(offline("offline_attention", "75", "float16", cache=tmp_path))["float16"]
+    assert built["kernels"] == ["_attend_prefill"]
+    assert built["shared_bytes"] <= 64 * 1024
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -95,8 +95,10 @@ def attend_prefill(
     group = heads // kv_heads
     padded_dim = max(triton.next_power_of_2(dim), MIN_DOT_SIZE)
     head_bytes = padded_dim * keys.itemsize
-    # Float32 is multiplied without tensor cores, which takes more registers. So it gets smaller tiles and more warps.
-    max_tile = 32 if keys.dtype == torch.float32 else 64
+    # Float32 is multiplied without tensor cores, and so is float16 on the cards before Ampere, whose default it is.
+    # That takes more registers, so both get smaller tiles and more warps.
+    tensor_cores = keys.dtype == torch.bfloat16
+    max_tile = 64 if tensor_cores else 32
     query_tile = min(max(_QUERY_TILE_BYTES // head_bytes, MIN_DOT_SIZE), max_tile)
     key_tile = min(max(_KEY_TILE_BYTES // head_bytes, MIN_DOT_SIZE), max_tile)
     _attend_prefill[triton.cdiv(length * group, query_tile), kv_heads, rows // length](
@@ -118,6 +120,6 @@ def attend_prefill(
         query_tile=query_tile,
         key_tile=key_tile,
         softcap=softcap,
-        num_warps=8 if keys.dtype == torch.float32 else 4,
+        num_warps=4 if tensor_cores else 8,
         num_stages=2,
     )
