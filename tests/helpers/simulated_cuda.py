@@ -163,8 +163,6 @@ class Card(TorchDispatchMode):
     def _check(self, func, args, on_host):
         if func.overloadpacket is aten.convolution and args[0].dtype == torch.float32:
             assert not torch.backends.cudnn.allow_tf32, "cuDNN would round a float32 convolution to TF32"
-        if func.overloadpacket is aten.scaled_dot_product_attention:
-            assert not torch.backends.cuda.cudnn_sdp_enabled(), "cuDNN would plan this attention for each length"
         if func.overloadpacket in _INDEXING:
             if on_host or any(x is not None and x.dtype == torch.bool for x in args[1]):
                 self.sync("indexing with a mask or from the host")
@@ -297,6 +295,12 @@ def simulated_cuda(total_bytes=2**30, capability=(9, 0)):
             raise ValueError("a Triton kernel was given a tensor on the CPU")
         card.launch(functools.partial(interpret, kernel, *tree_map(card._unwrap, args), **kwargs), tensors)
 
+    def attend(query, *args, attend=torch.nn.functional.scaled_dot_product_attention, **kwargs):
+        """Autograd takes this op apart before the card sees it, so it is checked here."""
+        on_cudnn = query.is_cuda and torch.backends.cuda.cudnn_sdp_enabled()
+        assert not on_cudnn, "cuDNN would plan this attention for each length"
+        return attend(query, *args, **kwargs)
+
     class Selected(contextlib.nullcontext):
         """torch.cuda.device"""
 
@@ -325,6 +329,7 @@ def simulated_cuda(total_bytes=2**30, capability=(9, 0)):
             patch.setattr(torch.cuda, name, stand_in)
         patch.setattr(Card, "current", card)
         patch.setattr(InterpretedFunction, "run", launch_kernel)
+        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
         patch.setattr("omnirun.runner.transfer._side_stream", functools.cache(torch.cuda.Stream))
         stack.enter_context(idle_device_guard())
         torch._C._set_only_lift_cpu_tensors(True)  # so that torch.tensor(..., device=...) shows as a copy

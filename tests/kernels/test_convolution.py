@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from omnirun.kernels.convolution import _convolve
 from omnirun.kernels.linear import Linear, linear
+from tests.helpers.simulated_cuda import CUDA
 
 # Batch, length, inputs, outputs, taps and dilation.
 SHAPES = [(3, 40, 96, 96, 7, 9), (2, 33, 24, 1, 7, 1), (1, 1, 16, 40, 2, 1), (2, 5, 1, 3, 3, 3)]
@@ -25,8 +26,9 @@ def case(dtype, batch, length, inputs, outputs, taps, dilation):
 @pytest.mark.parametrize(("dtype", "rounding"), [(torch.float32, 2**-24), (torch.bfloat16, 2**-8)])
 def test_a_card_rounds_the_sum_of_all_taps_once(shape, dtype, rounding):
     x, weight, expected = case(dtype, *shape)
-    layer = Linear(weight.to("cuda"), None, *shape[3:])
-    batched, alone = linear(x.to("cuda"), layer), linear(x[0].to("cuda"), layer)
+    layer = Linear(weight.to(CUDA), None, *shape[3:])
+    batched, alone = linear(x.to(CUDA), layer), linear(x[0].to(CUDA), layer)
+    assert batched.is_cuda
     assert batched.is_contiguous()
     torch.testing.assert_close(batched.cpu().double(), expected, rtol=rounding, atol=1e-5)
     torch.testing.assert_close(alone.cpu().double(), expected[0], rtol=rounding, atol=1e-5)
@@ -51,4 +53,13 @@ def test_only_the_result_is_allocated(dtype):
     x, weight, expected = case(dtype, *SHAPES[0])
     with Allocations() as allocations:
         _convolve(x, weight, *SHAPES[0][4:])
+    assert [shape.numel() for shape in allocations.shapes] == [expected.numel()]
+
+
+@pytest.mark.replay
+def test_a_layer_on_a_card_makes_no_copy_of_its_input():
+    x, weight, expected = case(torch.float32, *SHAPES[0])
+    x, layer = x.to(CUDA), Linear(weight.to(CUDA), None, *SHAPES[0][3:])
+    with Allocations() as allocations:
+        linear(x, layer)
     assert [shape.numel() for shape in allocations.shapes] == [expected.numel()]
