@@ -18,8 +18,12 @@ from benchmarks.helpers.paths import ROOT
 
 TEST_FILES = (
     "tests/kernels/test_triton.py",
+    "tests/kernels/test_triton_draw.py",
+    "tests/kernels/test_products.py",
+    "tests/kernels/test_convolution.py",
     "tests/runner/test_cuda.py",
     "tests/runner/test_cuda_libraries.py",
+    "tests/runner/test_layer_inputs.py",
     "tests/models/families/test_speech_parity.py",
     "tests/models/text/test_text_parity.py",
     "tests/engine/test_traffic.py",

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ import torch
 from benchmarks.helpers import gpu_parts
 from benchmarks.helpers.alternate import RefusedError, Side, Worker
 from benchmarks.helpers.ceilings import Ceilings
+from benchmarks.helpers.paths import ROOT
 from benchmarks.reports import gpu
 
 
@@ -24,6 +26,12 @@ def test_the_report_goes_on_past_a_failing_and_a_hanging_part(tmp_path, monkeypa
     assert (a[:9], b[:14], c[:5]) == ("a: FAILED", "b: OUT OF TIME", "c: ok")
     assert ("ZeroDivisionError" in a, "so far" in b, "a figure" in c) == (True, True, True)
     assert gpu.run_all(plan[1:], dict(os.environ), 300, report)
+
+
+def test_a_card_runs_every_test_of_its_kernels_and_graphs():
+    paths = [*ROOT.glob("tests/kernels/test_*.py"), *ROOT.glob("tests/runner/test_*.py")]
+    marked = [path for path in paths if re.search(r"mark\.(triton|replay)", path.read_text(encoding="utf-8"))]
+    assert {path.relative_to(ROOT).as_posix() for path in marked} <= set(gpu.TEST_FILES)
 
 
 def test_speed_is_reported_on_a_card_of_16_gb(monkeypatch, capsys):
