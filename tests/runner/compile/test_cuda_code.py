@@ -35,9 +35,12 @@ def largest_buffer(code, rows, frames):
     return max(sizes)
 
 
-def check_code(builds):
+def check_code(builds, *, fused=False):
     # The two decoders are the talker and the codec's transformer.
-    assert sorted(name for name, _ in builds) == ["_run_pass", "_sample", "run_stack", "run_stack", "run_vocoder"]
+    names = ["_run_pass", "_sample", "run_stack", "run_stack", "run_vocoder"]
+    if fused:  # the talker and the MTP pass each have another build, for small batches
+        names += ["_run_pass", "run_stack"]
+    assert sorted(name for name, _ in builds) == sorted(names)
     code = "\n".join(code for _, code in builds)
     ops = set(re.findall(r"= torch\.ops\.omnirun\.(\w+)", code))
     assert ops >= {"store_triton", "attend_triton", "store_and_attend_triton", "draw_triton"}
@@ -70,9 +73,9 @@ def test_a_small_talker(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("fused", "most_launches"), [("false", 1100), ("true", 800)])
+@pytest.mark.parametrize(("fused", "most_launches"), [(False, 1100), (True, 800)])
 def test_the_published_size(fused, most_launches, tmp_path):
     overrides = "model=qwen3_tts_1_7b", "runner.capture.buckets=[1,2]", f"compile.fused_products={fused}"
     launches, builds = generate(*overrides, "--cubins", cache=tmp_path)
-    check_code(builds)
+    check_code(builds, fused=fused)
     assert sum(sum(kinds.values()) for unit, kinds in launches.items() if unit != "codec") <= most_launches
