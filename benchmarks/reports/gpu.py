@@ -99,7 +99,7 @@ def main() -> int:
     parser.add_argument("overrides", nargs="*", help="for every engine; device=cpu rehearses")
     parser.add_argument("--wheels", type=Path, help="a folder from gather_wheels.sh, to install for this run alone")
     parser.add_argument("--output", type=Path, default=Path("outputs/gpu"))
-    parser.add_argument("--minutes", type=float, default=8)
+    parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--models", nargs=2, default=["qwen3_tts_0_6b", "qwen3_tts_1_7b"])
     parser.add_argument("--streams", nargs="+", type=int, default=[1, 8, 64, 512])
     parser.add_argument("--frames", type=int, default=63, help="in each stream (default: %(default)s, or 5 s)")
