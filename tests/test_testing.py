@@ -18,7 +18,9 @@ def text(request, tiny_llama):
 
 @pytest.fixture(scope="module")
 def talker():
-    return Harness("ar_mtp", *overrides(TINY_TTS), *SIZES)
+    return Harness(
+        "ar_mtp", *overrides(TINY_TTS), *SIZES, "runner.audio_streamer.chunk_frames=[1,2]"
+    )  # a second frame waits
 
 
 def generate(engine, batch, prompt_tokens, **fields):

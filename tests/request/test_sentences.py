@@ -141,7 +141,7 @@ def test_the_first_rules_cut_as_they_always_did():
     ]
     assert texts("あ" * 95 + "１２，８００円です", rules=1) == ["あ" * 95 + "１２，", "８００円です"]
     assert split("A docu-\nment, a docu\u00ad\nment. Go.\n\n* * *\n\nEnd.", pack=True, rules=1) == [
-        ("A docu-ment, a docu\u00ad ment. Go.", True),
-        ("End.", True),
+        ("A docu-ment, a docu\u00ad ment. Go.", True, False),
+        ("End.", True, False),
     ]
     assert [*map(spoken_length, texts("Well, " + "so " * 120 + "x" * 350, rules=1))] == [5, 299, 59, 300, 50]

@@ -201,8 +201,9 @@ def test_every_way_of_leaving_aborts():
     next(stream)
     engine.abort("mine")
     assert [list(chunks)[-1].finish_reason for chunks in (stream, kept)] == ["abort", "abort"]
-    engine.generate([attrs.evolve(ENDLESS, max_tokens=1)])
-    assert assembly.loop.requests == {}
+    engine.generate([attrs.evolve(ENDLESS, id="last", max_tokens=1)])
+    # The step's thread forgets a request just after it has delivered its result.
+    assert {state.request.id for state in list(assembly.loop.requests.values())} <= {"last"}
 
 
 def test_closing_ends_every_stream():

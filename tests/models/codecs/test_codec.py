@@ -53,8 +53,8 @@ def test_every_frame_gives_1920_samples(speech_engine):
 def test_a_stream_starts_with_one_frame_and_adds_up_to_the_result(speech_engine):
     request = Request(text="Hello there.", max_tokens=26, ignore_eos=True, seed=3, export=["codes", "waveform"])
     [whole], chunks = speech_engine.generate([request]), list(speech_engine.stream(request))
-    assert [len(chunk.audio) // 1920 for chunk in chunks] == [1, 2, 4, 8, 8, 3]
-    assert [chunk.finish_reason for chunk in chunks] == [None] * 5 + ["length"]
+    assert [len(chunk.audio) // 1920 for chunk in chunks] == [1, 1, 1, 1, 1, 2, 2, 2, 4, 4, 7]
+    assert [chunk.finish_reason for chunk in chunks] == [None] * 10 + ["length"]
     for name in ("codes", "waveform"):
         assert torch.equal(torch.cat([chunk.tensors[name] for chunk in chunks]), whole.tensors[name])
 

@@ -253,20 +253,20 @@ def test_a_long_text_that_resumes_keeps_its_voice(tiny, engine, tmp_path, monkey
     command = ["+runner=ar_mtp", *arguments("ar_mtp", tiny.folder, *job, mode="kernels")]
     release = Narration._release
 
-    def interrupt(narration, chunk):
+    def interrupt(narration, chunk, attempt):
         if chunk.index == interrupted:
             raise KeyboardInterrupt
-        return release(narration, chunk)
+        return release(narration, chunk, attempt)
 
     with monkeypatch.context() as patch:
         patch.setattr(Narration, "_release", interrupt)
         patch.setattr("omnirun.engine.frontend.narration._BATCHES_AHEAD", 1)
-        assert main([*command, "scheduler.max_batch=1"]) != 0
-    begun = []
-    begin = Narration._begin
-    monkeypatch.setattr(Narration, "_begin", lambda self, segment, n: (begun.append(segment), begin(self, segment, n)))
+        assert main([*command, "scheduler.max_batch=1"]) == 130
+    spoken = set()
+    receive = Narration.receive
+    monkeypatch.setattr(Narration, "receive", lambda self, chunk: (spoken.add(chunk.index), receive(self, chunk)))
     assert main(command) == 0
-    assert begun == list(range(interrupted, len(SENTENCES)))
+    assert sorted(spoken) == list(range(interrupted, len(SENTENCES)))
 
     [resumed] = omnirun.read_results(tmp_path / "out")
     [whole] = engine.generate([Request(**fields | {"voice": "1"})])
@@ -288,7 +288,12 @@ def test_it_is_served(tiny, engine):
     with serve("ar_mtp", tiny.folder) as server:
         response = server.speak(input="Hello there.", voice=1, max_new_tokens=6)
         assert response.status_code == 200, response.text
-        assert server.http.get("/v1/audio/voices").json() == {"voices": ["0", "1"], "uploaded_voices": []}
+        assert server.http.get("/v1/audio/voices").json() == {
+            "voices": ["0", "1"],
+            "uploaded_voices": [],
+            "aliases": {},
+            "saved_voices": [],
+        }
         with server.socket() as socket:
             send(socket, "session.config", voice="1", max_new_tokens=6, response_format="pcm")
             send(socket, "input.text", text="Hello ")
