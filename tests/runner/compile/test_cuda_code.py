@@ -66,7 +66,8 @@ def test_a_small_talker(tmp_path):
     launches, builds = generate(f"model.path={folder}", "scheduler.max_batch=2", cache=tmp_path)
     check_code(builds)
     # A layer has four products. It launches a KV write, attention over a split context, and the merge of the splits.
-    assert (launches["forward"]["extern"], launches["forward"]["triton"]) == (4, 3)
+    # The last launch is the copy of its input, which does nothing unless that is exported.
+    assert (launches["forward"]["extern"], launches["forward"]["triton"]) == (4, 3 + 1)
     # Each of 15 passes has a layer's products and its head's, and launches the short attention and the draw.
     assert (launches["MTP head"]["extern"], launches["MTP head"]["triton"]) == (15 * 5, 15 * 2)
     assert launches["head"] == {"eager": 1}
