@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -38,6 +39,11 @@ _TINY = {
 def pytest_collection_modifyitems(items):
     """The longest tests go first, so that neither worker waits for the other at the end."""
     items.sort(key=lambda item: item.path.name != "test_traffic.py")
+
+
+def pytest_collection_finish():
+    """Each full collection would otherwise walk all that torch and transformers have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

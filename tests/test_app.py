@@ -64,6 +64,7 @@ def table(folder):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.extended
 def test_the_manuals_experiment(tmp_path):
     """Its commands drive the real joblib launcher and Optuna sweeper."""
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

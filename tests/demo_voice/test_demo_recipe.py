@@ -26,6 +26,8 @@ from demo_voice.train import TrainConfig, train
 from demo_voice.vocoder import FAINT, LOUDNESS, decoder_weights
 from tests.helpers.support import load
 
+pytestmark = pytest.mark.extended
+
 BUNDLED = Path(omnirun.__file__).parent / "voices" / "demo"
 
 

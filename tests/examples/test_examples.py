@@ -35,6 +35,7 @@ def test_a_probe_finds_the_mood_and_no_meaning_in_shuffled_labels():
     assert linear_probe.held_out_accuracy(states, torch.tensor([1.0, -1.0] * 20)) < 0.7
 
 
+@pytest.mark.extended
 def test_a_sweep_is_plotted():
     small = "bench.input_tokens=4", "bench.output_tokens=4", "bench.repeats=1"
     [line] = latency_sweep.main(*QUICK, *small, concurrency="1,2").axes[0].lines

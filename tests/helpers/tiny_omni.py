@@ -42,8 +42,12 @@ def _save_tokenizer(folder):
 
 def _config(ids):
     layers = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
-    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 2, 2], "interleaved": True}
-    text = layers | {"max_position_embeddings": 512, "rope_parameters": rope, "norm_topk_prob": True}
+    # These are the published config's keys, which transformers 4 and 5 both read.
+    rope = {
+        "rope_theta": 1e6,
+        "rope_scaling": {"rope_type": "default", "mrope_section": [4, 2, 2], "interleaved": True},
+    }
+    text = layers | rope | {"max_position_embeddings": 512, "norm_topk_prob": True}
     marks = {f"{kind}_token_id": ids[f"{kind}_pad"] for kind in ("audio", "image", "video")}
     marks |= {"vision_start_token_id": ids["endoftext"], "audio_start_token_id": ids["audio_start"]}
     codec_marks = ("pad_id", "bos_id", "eos_token_id", "nothink_id", "think_bos_id", "think_eos_id")

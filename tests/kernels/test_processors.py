@@ -47,6 +47,7 @@ def skip_without(flags):
         pytest.skip(f"this processor lacks {flags}")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("target", "needs"),
     [

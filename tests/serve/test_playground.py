@@ -22,6 +22,8 @@ from tests.helpers.serving import samples, serve, until
 from tests.helpers.support import TINY_BASE
 from tests.helpers.tiny_chat import DICTATION, TinyChat
 
+pytestmark = pytest.mark.extended
+
 TEXT = "The quick brown fox jumps over the lazy dog."
 MARKUP = "<img src=x onerror=alert(1)>"
 KEY = "s3cret"

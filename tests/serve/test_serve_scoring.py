@@ -87,6 +87,7 @@ def test_echo_reports_a_stop_token_so_that_scorers_can_count_from_the_end(served
     assert (choice.finish_reason, len(choice.logprobs.token_logprobs), choice.logprobs.tokens[-1]) == ("stop", 4, "")
 
 
+@pytest.mark.extended
 def test_the_evaluation_harness_gives_the_scores_of_its_own_backend(served, folder, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)  # it would report even a local file's use

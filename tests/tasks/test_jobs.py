@@ -65,6 +65,7 @@ def made(folder):
     return json.loads((folder / "metrics.json").read_text())["requests"]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("shard_mb", ["null", 1])
 def test_a_job_stopped_at_random_moments_ends_like_an_unbroken_one(tmp_path, launch, shard_mb):
     (tmp_path / "book.txt").write_text("\n\n".join(f"Part {n}." for n in range(25)))

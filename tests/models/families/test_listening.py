@@ -22,7 +22,7 @@ def word_error_rate():
     return measure
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_the_bundled_voice_is_understood_and_stops_on_time(word_error_rate):
     with omnirun.load("ar_mtp", "compile=eager", "compile.cpu_kernels=true") as engine:
         results = engine.generate(Request(text=text, seed=seed) for seed, text in enumerate(SENTENCES))

@@ -54,6 +54,7 @@ def test_a_function_from_outside_omnirun_is_never_built_ahead():
     assert aot.find_job(Binder(scale).signature(args)) is None
 
 
+@pytest.mark.extended
 def test_torch_compile_builds_once_whatever_changes_after_warm_up(caplog):
     """This is the path that a GPU takes."""
     compiler = Compiler(CompileConfig(mode="inductor"), torch.device("cpu"))
