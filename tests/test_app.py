@@ -97,6 +97,7 @@ def test_the_manuals_experiment(tmp_path):
     assert "1 failed" in subprocess.run(["pytest", "test_regression.py"], **options).stdout
 
 
+@pytest.mark.extended
 @given(st.lists(st.sampled_from(["\\", "${", "}", "'", '"', "?", ",", " ", "\n", "a", "=", "[", "\t"]), max_size=6))
 @example(["???"])
 @example(["\\???"])
@@ -304,6 +305,7 @@ def test_own_code_is_followed_through_relative_and_late_imports():
     assert code_digests(compose(["+runner=omni"])) == {}
 
 
+@pytest.mark.extended
 def test_a_sweep_from_a_config_resumes_without_an_output(points, capsys):
     params = {"request.temperature": "0.5,1"}
     write(
@@ -322,6 +324,7 @@ def test_a_sweep_from_a_config_resumes_without_an_output(points, capsys):
     assert len(list(Path("multirun").iterdir())) == 2
 
 
+@pytest.mark.extended
 def test_a_sweep_starts_afresh_once_its_input_or_a_swept_part_is_edited(points):
     targets = "runner.hidden_exporter._target_=omnirun.parts.HiddenStateExporter,swept.Exporter"
     for number, (text, scale) in enumerate([("One.", 1), ("Two.", 1), ("Two.", 2)], start=1):
@@ -331,6 +334,7 @@ def test_a_sweep_starts_afresh_once_its_input_or_a_swept_part_is_edited(points):
         assert len(list(Path("multirun").iterdir())) == number
 
 
+@pytest.mark.extended
 def test_a_sweep_that_gets_nowhere_leaves_the_folders_report(points, capsys, tiny_llama):
     assert main(["-m", *SPEECH, "request.top_k=1,2", "output=out"]) == 0
     assert main(["-m", *SPEECH, "request.top_k=3,4", "output=out"]) == 1
@@ -350,6 +354,7 @@ def test_a_sweepers_params_on_the_command_line(points):
     assert [row["request.top_k"] for row in table("s_1")] == ["1", "2"]
 
 
+@pytest.mark.extended
 def test_an_interrupted_sweep_of_benchmarks_resumes_and_a_finished_one_measures_again(points, monkeypatch):
     command, run = ["-m", *BENCH, "bench.concurrency=1,2"], sweep._run_process
 
@@ -379,6 +384,7 @@ def test_labels_are_the_users_text_and_the_users_files_stay(points):
     assert Path("out/sweep.csv").read_text() == "mine"
 
 
+@pytest.mark.extended
 def test_optuna_gets_several_objectives_and_survives_failed_trials(points):
     optuna = ["-m", *BENCH, "hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0", "hydra.sweeper.n_trials=4"]
     objectives = "bench.objective=[rtf,first_output_ms.max]", "hydra.sweeper.direction=[minimize,minimize]"

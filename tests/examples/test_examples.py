@@ -21,6 +21,7 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.extended
 def test_a_head_of_ones_own_is_fitted_and_speaks():
     assert one_pass_head.main("head.safetensors", *QUICK) > 0.3
     own = "runner.mtp_head._target_=one_pass_head.OnePassHead", "+runner.mtp_head.weights=head.safetensors"

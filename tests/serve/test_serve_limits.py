@@ -116,6 +116,7 @@ def test_starved_and_unread_streams_stall_nobody_and_time_out(tight):
         assert tight.metric("responses_total", status="499") == left + 1
 
 
+@pytest.mark.extended
 def test_a_silent_connection_and_an_unread_whole_response_are_dropped(tight):
     finished = tight.metric("responses_total", route="/v1/audio/speech", status="200")
     with socket.create_connection(("127.0.0.1", tight.port), 60) as silent, tight.raw(BIG) as unread:
@@ -199,6 +200,7 @@ def test_a_new_request_outranks_the_segments_of_a_long_text(tight):
     tight.wait_until_idle()
 
 
+@pytest.mark.extended
 def test_a_broken_engine_says_so_and_a_signal_drains(tmp_path, monkeypatch):
     monkeypatch.setenv("BROKEN", str(broken := tmp_path / "broken"))
     with serve("ar_mtp", TINY_TTS, *COMMON, f"runner.sampler._target_={__name__}.Breakable") as served:

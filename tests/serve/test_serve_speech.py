@@ -358,6 +358,7 @@ def test_a_voice_that_is_uploaded_again_changes(base):
     assert [base.http.delete("/v1/audio/voices/Zoë").status_code for _ in range(2)] == [200, 404]
 
 
+@pytest.mark.extended
 def test_a_connection_outlasts_the_five_seconds_for_which_clients_reuse_it(demo):
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", demo.port, timeout=120)) as connection:
         for pause in 0, 6:

@@ -92,6 +92,7 @@ def test_a_job_stopped_at_random_moments_ends_like_an_unbroken_one(tmp_path, lau
     assert_same_folder(out, tmp_path / "whole", but=(".safetensors", ".shard") if shard_mb == 1 else ())
 
 
+@pytest.mark.extended
 def test_a_write_that_fails_leaves_no_row_and_the_same_command_goes_on(tmp_path, launch):
     write_rows(tmp_path / "in.jsonl", {"text": "Short."}, {"text": "Long.", "max_tokens": 20, "ignore_eos": True})
     command = [*SPEECH, "input=in.jsonl"]
@@ -167,6 +168,7 @@ def test_an_edited_input_runs_only_its_new_and_corrected_rows(tmp_path, capsys):
     assert (main(command), made(tmp_path / "out")) == (0, 1)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("source", ["row", "default", "saved voice"])
 def test_a_result_is_not_reused_once_a_file_behind_it_has_changed(tmp_path, capsys, source):
     row = {"row": {"ref_audio": "me.wav"}, "saved voice": {"voice": "Me"}}.get(source, {})

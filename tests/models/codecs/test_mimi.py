@@ -15,6 +15,8 @@ from omnirun.runner.compile.compiler import CompileConfig, Compiler
 from tests.helpers.support import DATA, download, load
 from tests.helpers.tiny_talkers import MIMI, real_mimi
 
+pytestmark = pytest.mark.extended
+
 
 @pytest.fixture(scope="module")
 def speech():

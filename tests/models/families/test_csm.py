@@ -94,6 +94,7 @@ def cases_around_mimi(around_mimi, recording):
     return make_cases(around_mimi, recording)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "mode",
     [in_mode("pytorch"), in_mode("kernels"), in_mode("compiled", slow=True), in_mode("compiled_pytorch", slow=True)],
