@@ -46,6 +46,11 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    """Triton's bindings report frozen objects as leaks when Python exits."""
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def card(request, caplog):
     """Without a GPU, a test marked `replay` has a simulated one, which this gives. No kernel may fail its check."""

@@ -6,10 +6,7 @@ import contextlib
 import itertools
 import json
 import random
-import re
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
@@ -19,6 +16,7 @@ import numpy as np
 
 import omnirun
 from benchmarks.helpers.paths import SENTENCES_FILE
+from benchmarks.helpers.server import running_server
 from benchmarks.helpers.tables import print_table
 
 SENTENCES = SENTENCES_FILE.read_text().splitlines()
@@ -49,15 +47,11 @@ class Listener:
 @contextlib.contextmanager
 def server(overrides: list[str]) -> Iterator[tuple[Speak, Callable[[], int]]]:
     """A client of a new server, and a function that gives the server's resident megabytes."""
-    command = sys.executable, "-m", "omnirun", "+runner=ar_mtp", "task=serve", "server.port=0", *overrides
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        while not (ready := re.search(r"Serving on .*:(\d+)", line := process.stderr.readline())):
-            if not line or line.startswith("error"):
-                sys.exit(line or "the server did not start")
+    with running_server("ar_mtp", overrides) as (port, process):
 
         async def speak(text: str, seed: int) -> AsyncIterator[np.ndarray]:
             """By hand, since an HTTP library's work would come out of the server's cores."""
-            reader, writer = await asyncio.open_connection("127.0.0.1", int(ready[1]))
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
             with contextlib.closing(writer):
                 body = json.dumps({"input": text, "seed": seed, "response_format": "pcm"}).encode()
                 writer.write(
@@ -68,10 +62,7 @@ def server(overrides: list[str]) -> Iterator[tuple[Speak, Callable[[], int]]]:
                 while size := int(await reader.readline(), 16):
                     yield np.frombuffer((await reader.readexactly(size + 2))[:-2], "<i2") / np.float32(32767)
 
-        try:
-            yield speak, lambda: int(Path(f"/proc/{process.pid}/statm").read_text().split()[1]) >> 8
-        finally:
-            process.terminate()
+        yield speak, lambda: int(Path(f"/proc/{process.pid}/statm").read_text().split()[1]) >> 8
 
 
 async def listen(speak: Speak, number: int, leave_after_s: float | None = None) -> Listener:

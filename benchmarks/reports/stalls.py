@@ -9,33 +9,20 @@ import base64
 import contextlib
 import json
 import os
-import re
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
+
+from benchmarks.helpers.server import running_server
 
 TEXT_STREAM = "/v1/completions", {"prompt": "Once", "max_tokens": 400, "ignore_eos": True, "stream": True}
 SPEECH_STREAM = "/v1/audio/speech", {"input": "The rain fell all day long. " * 4, "response_format": "pcm", "seed": 1}
 FLOOD_S = 1.5  # a flood is read at the server's pace, so its client leaves after this long
 Case = Callable[[int], str]  # from the server's port to what the client got
-
-
-@contextlib.contextmanager
-def server(runner: str, overrides: list[str]) -> Iterator[int]:
-    command = sys.executable, "-m", "omnirun", f"+runner={runner}", "task=serve", "server.port=0", *overrides
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            while not (ready := re.search(r"Serving on .*:(\d+)", line := process.stderr.readline())):
-                if not line or line.startswith("error"):
-                    sys.exit(line or "the server did not start")
-            yield int(ready[1])
-        finally:
-            process.kill()
 
 
 def post(path: str, body: dict) -> bytes:
@@ -143,7 +130,7 @@ class HealthyClient:
 def measure(
     runner: str, overrides: list[str], stream: tuple[str, dict], cases: dict[str, Case], quiet_s: float
 ) -> None:
-    with server(runner, overrides) as port:
+    with running_server(runner, overrides) as (port, _):
         healthy = HealthyClient(port, *stream)
         try:
             time.sleep(1)
