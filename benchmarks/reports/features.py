@@ -8,7 +8,6 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from unittest import mock
 
 import attrs
 
@@ -20,7 +19,6 @@ from omnirun.compose import compose
 from omnirun.engine.startup.assemble import assemble
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.engine.step.protocols import Submission
-from omnirun.runner.compile import aot
 
 # So small that the engine's own work is most of the time.
 TINY = [
@@ -128,11 +126,7 @@ def memory(rounds: int) -> Iterator[tuple[str, str]]:
 
 def frames(rounds: int) -> Iterator[tuple[str, str]]:
     talker = "model=qwen3_tts_0_6b", "model.weights=random", "model.quantize=int8", "cache.prefix=false"
-    spent: list[float] = []
-    load = aot.load
-    with mock.patch.object(aot, "load", lambda job: timed(load(job), spent)):
-        engine = omnirun.load("ar_mtp", *talker, "device=cpu", "compile=inductor")
-    with engine:
+    with omnirun.load("ar_mtp", *talker, "device=cpu", "compile=inductor") as engine:
         [request], firsts, laters = prompts(1, 24, max_tokens=26), [], []
         for _ in range(rounds):
             started = time.perf_counter()
@@ -141,13 +135,6 @@ def frames(rounds: int) -> Iterator[tuple[str, str]]:
             laters.append((arrivals[-1] - arrivals[0]) / 25)
         first_ms = 1e3 * statistics.median(firsts)
         yield "0.6B talker: first audio", f"{first_ms:.0f} ms, the time of {ratio(firsts, laters):.1f} later frames"
-
-        shares = []
-        for _ in range(rounds):
-            spent.clear()
-            timed(engine.generate, spent)([request])
-            shares.append(1 - sum(spent[:-1]) / spent[-1])
-        yield "0.6B talker: time outside compiled code", f"{statistics.median(shares):.1%}"
 
 
 def handoff(rounds: int) -> Iterator[tuple[str, str]]:
@@ -168,7 +155,7 @@ def handoff(rounds: int) -> Iterator[tuple[str, str]]:
         for name, heard in ("first audio", len(chunk.audio)), ("first audible audio", (abs(chunk.audio) > 0.01).any()):
             if heard:
                 elapsed_ms = 1e3 * (time.perf_counter() - started)
-                firsts.setdefault(f"`omni`: {name}", f"after {tokens} tokens, {elapsed_ms:.0f} ms")
+                firsts.setdefault(f"`omni`: {name}", f"at token {tokens}, {elapsed_ms:.0f} ms")
     yield from firsts.items()
 
 

@@ -90,7 +90,7 @@ async def crowd(speak: Speak, clients: int, each: int) -> tuple[float, list[List
     return sum(x.samples for x in listeners) / RATE / (time.perf_counter() - started), listeners
 
 
-HEADINGS = "clients", "audio s/s", "of in-process", "first audible audio, ms (p95)", "streams that stall"
+HEADINGS = "clients", "audio s/s", "of in-process", "first audible audio, ms: p50 (p95)", "streams that stall"
 
 
 def compare(args: argparse.Namespace) -> Iterator[tuple[str, ...]]:

@@ -99,7 +99,7 @@ def plot(tables: dict[str, list[Row]], path: Path) -> None:
 
 
 def cell(row: Row) -> str:
-    return f"{row.figure}, **{row.speedup:.2f}x** (floor {row.floor})" if row.floor else row.figure
+    return f"{row.figure}, **{row.speedup:.2f}x** (roofline {row.floor})" if row.floor else row.figure
 
 
 def main() -> None:
