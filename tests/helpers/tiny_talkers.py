@@ -2,13 +2,17 @@
 
 import functools
 import json
+from unittest import mock
 
-import snac
 import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors
 
 from tests.helpers.support import download
+
+# snac scripts its activation for speed, with a function that newer versions of torch no longer have.
+with mock.patch.object(torch.jit, "script", lambda function: function, create=True):
+    import snac
 
 MIMI = "kyutai/mimi"
 BOS, EOS, AUDIO, AUDIO_EOS = "<|begin_of_text|>", "<|end_of_text|>", "<|AUDIO|>", "<|audio_eos|>"

@@ -6,7 +6,7 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import attrs
 import numpy as np
@@ -112,8 +112,10 @@ def _decode(file: BinaryIO, name: str, max_seconds: int) -> tuple[Samples, int]:
         "format_whitelist": _CONTAINERS,
         "codec_whitelist": _audio_decoders(),
     }
+    # Before version 19, PyAV raises on a tag that is not UTF-8 unless it is given this argument, which 19 removed.
+    any_tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
-        with av.open("fd:", container_options=options, metadata_errors="ignore") as container:
+        with av.open("fd:", container_options=options, **any_tags) as container:
             if not container.streams.audio:
                 raise RequestError(f"{name} has no audio track. Give a recording of speech.")
             samples, rate = _join_frames(_frames(container), name, max_seconds)
