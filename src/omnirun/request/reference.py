@@ -113,9 +113,9 @@ def _decode(file: BinaryIO, name: str, max_seconds: int) -> tuple[Samples, int]:
         "codec_whitelist": _audio_decoders(),
     }
     # Before version 19, PyAV raises on a tag that is not UTF-8 unless it is given this argument, which 19 removed.
-    any_tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    tag_options: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
-        with av.open("fd:", container_options=options, **any_tags) as container:
+        with av.open("fd:", container_options=options, **tag_options) as container:
             if not container.streams.audio:
                 raise RequestError(f"{name} has no audio track. Give a recording of speech.")
             samples, rate = _join_frames(_frames(container), name, max_seconds)

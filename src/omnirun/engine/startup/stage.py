@@ -193,6 +193,7 @@ def _backend(config: ModelConfig, device: torch.device, compiler: Compiler) -> B
     quantizer = _quantizer(config, device, kernels)
     cache = None
     if device.type == "cpu" and (quantizer or kernels is not PYTORCH):  # otherwise the weights are used as stored
+        # Only the kernels that fuse ops repack the weights, so `fuses` tells the two layouts apart.
         cache = WeightCache((dtype, config.quantize, kernels.fuses), kernels.place)
     return Backend(
         device=device, dtype=dtype, quantizer=quantizer, kernels=kernels, weight_cache=cache, compile=compiler.compile
