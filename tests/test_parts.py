@@ -1,6 +1,7 @@
 """Swapping a part for a class of one's own."""
 
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Literal
 
 import attrs
@@ -10,6 +11,9 @@ from msgspec import Meta
 
 from omnirun import ConfigError, Request, parts, read_results
 from omnirun.cli import main
+from omnirun.compose import compose
+from omnirun.engine.startup.parts import read_runner
+from omnirun.presets import PARTS
 from omnirun.testing import Harness
 from tests.helpers.job_folders import write_rows
 from tests.helpers.manual import import_example
@@ -46,6 +50,73 @@ class Incomplete:
         pass
 
 
+class ModuleWithoutForward(torch.nn.Module):
+    def __init__(self, config, context):
+        super().__init__()
+
+    def admit(self, slot, request):
+        pass
+
+
+class ModuleSampler(ModuleWithoutForward):
+    """It has no Config. Its dropout would make every token 0 in training mode."""
+
+    def __init__(self, config, context):
+        super().__init__(config, context)
+        self.offset = torch.nn.Parameter(torch.tensor(40.0))
+        self.dropout = torch.nn.Dropout(1.0)
+
+    def forward(self, logits, slots, positions):
+        return self.dropout(positions + self.offset).long()
+
+
+class ModuleWithoutSuper(ModuleSampler):
+    def __init__(self, config, context):
+        pass
+
+
+class ModuleWithoutInit(torch.nn.Module):
+    pass
+
+
+class ProtocolWithoutInit(parts.Sampler):
+    pass
+
+
+class PlainConfig(CountingSampler):
+    class Config:
+        start = 0
+
+
+MODULE_SAMPLER = f"runner.sampler._target_={__name__}.ModuleSampler"
+
+
+def test_a_module_without_a_config_is_a_sampler(tiny_llama):
+    [result] = load("ar", tiny_llama, MODULE_SAMPLER).generate([Request(token_ids=[5], max_tokens=3)])
+    assert result.token_ids == [40, 41, 42]
+
+
+def test_a_module_is_frozen_and_moved_to_the_device():
+    configs, _ = read_runner(compose(["+runner=ar", MODULE_SAMPLER])["runner"])
+    sampler = configs["sampler"].build(SimpleNamespace(device=torch.device("meta")))
+    assert (sampler.offset.device.type, sampler.offset.requires_grad) == ("meta", False)
+
+
+@pytest.mark.parametrize("runner", ["ar", "ar_mtp"])
+def test_any_part_may_lack_a_config(runner):
+    stock = compose([f"+runner={runner}"])["runner"]
+    target = {"_target_": f"{__name__}.ModuleSampler"}
+    swapped = {name: stock[name] | target for name in PARTS if stock.get(name)}
+    configs, _ = read_runner(swapped)
+    assert [attrs.asdict(part.config) for part in configs.values()] == [{}] * 7
+
+
+@pytest.mark.parametrize("setting", ["+runner.sampler.scale=2", "runner.sampler.greedy_below=0.5"])
+def test_a_part_without_a_config_takes_no_settings(setting):
+    with pytest.raises(ConfigError, match=r"unknown key 'runner\.sampler\..* takes no settings"):
+        read_runner(compose(["+runner=ar", MODULE_SAMPLER, setting])["runner"])
+
+
 def test_a_users_sampler(tiny_llama):
     engine = load("ar", tiny_llama, f"runner.sampler._target_={__name__}.CountingSampler", "+runner.sampler.start=100")
     results = engine.generate([Request(token_ids=[5], max_tokens=3), Request(token_ids=[5] * 8, max_tokens=2)])
@@ -62,7 +133,14 @@ def test_a_users_mtp_head():
     ("override", "message"),
     [
         ("runner.sampler._target_=nowhere.Sampler", "cannot import 'nowhere.Sampler'"),
-        ("runner.sampler._target_=collections.Counter", "no attrs class named Config"),
+        ("runner.sampler._target_=collections.Counter", r"cannot be built as Part\(config, context\)"),
+        (f"runner.sampler._target_={__name__}.Follow", "cannot be built as Part"),
+        (f"runner.sampler._target_={__name__}.ModuleWithoutInit", "cannot be built as Part"),
+        (f"runner.sampler._target_={__name__}.ProtocolWithoutInit", "cannot be built as Part"),
+        (f"runner.sampler._target_={__name__}.ModuleWithoutForward", "without a forward"),
+        (f"runner.sampler._target_={__name__}.ModuleWithoutSuper", r"with super\(\).__init__"),
+        (f"runner.sampler._target_={__name__}.PlainConfig", "is not an attrs class"),
+        ("runner.sampler=gumbel", "runner/sampler="),
         (f"runner.sampler._target_={__name__}.Incomplete", "lacks a method of omnirun.parts.Sampler"),
         ("+runner.sampler.start=1", "unknown key 'runner.sampler.start'"),
         ("runner.capture.buckets=[0]", "runner.capture.buckets"),

@@ -1,10 +1,12 @@
 """Reads the `runner` keys of a config, and builds the parts that they name."""
 
+import inspect
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
+from torch import nn
 
 from omnirun import parts
 from omnirun.checking import resolve_target, structure, unknown
@@ -33,6 +35,11 @@ _TAKEN_EXPORTS = re.compile(r"(hidden|talker)(\..*)?|token_ids|codes|waveform|au
 
 
 @attrs.frozen
+class EmptyConfig:
+    """The config of a part whose class has no `Config`."""
+
+
+@attrs.frozen
 class PartConfig:
     """A part's class, and an instance of that class's `Config`."""
 
@@ -43,10 +50,18 @@ class PartConfig:
     def build(self, context: RunnerContext) -> Any:
         protocol = _KINDS[self.name].protocol
         part = self.target(self.config, context)
+        culprit = f"runner.{self.name}._target_: {type(part).__name__}"
+        if isinstance(part, nn.Module):
+            if "training" not in vars(part):
+                raise ConfigError(f"{culprit} is an nn.Module. Begin its __init__ with super().__init__().")
+            if "__call__" in vars(protocol) and _lacks_forward(part):
+                raise ConfigError(f"{culprit} is an nn.Module without a forward. Add one.")
+            part.to(context.device)
+            part.eval()
+            part.requires_grad_(False)  # A step runs with autograd on, and must record no graph.
         if not isinstance(part, protocol):
             raise ConfigError(
-                f"runner.{self.name}._target_: {self.target.__name__} lacks a method of "
-                f"omnirun.parts.{protocol.__name__}. Add it, or subclass the default part."
+                f"{culprit} lacks a method of omnirun.parts.{protocol.__name__}. Add it, or subclass the default part."
             )
         return part
 
@@ -102,18 +117,49 @@ def _read_part(name: str, values: object) -> PartConfig:
     key = f"runner.{name}"
     if name not in _KINDS:
         raise ConfigError(unknown("key", name, [*_KINDS, "steering"], "runner."))
-    path, target, settings = resolve_target(key, values)
-    try:
-        fields = attrs.fields_dict(target.Config)
-    except (AttributeError, ValueError, TypeError):
+    if isinstance(values, str):
         raise ConfigError(
-            f"{key}._target_: '{path}' has no attrs class named Config. Add one, or subclass the default part."
-        ) from None
-    # The runner's YAML spells out the default part's keys. Another class need not take those that were left unchanged.
+            f"{key} is a group of keys. Choose a file with runner/{name}=, or a class with {key}._target_=."
+        )
+    path, target, settings = resolve_target(key, values)
+    if not _takes_config_and_context(target):
+        raise ConfigError(
+            f"{key}._target_: '{path}' cannot be built as Part(config, context). "
+            "Name a class that has __init__(self, config, context)."
+        )
+    config_class = getattr(target, "Config", EmptyConfig)
+    if not isinstance(config_class, type) or not attrs.has(config_class):
+        raise ConfigError(f"{key}._target_: the Config of '{path}' is not an attrs class. Mark it with @attrs.frozen.")
+    fields = attrs.fields_dict(config_class)
+    # Setting `_target_` alone keeps the default part's keys. Another class need not take those left unchanged.
     for setting, default in attrs.asdict(_KINDS[name].default.Config()).items():
         if setting not in fields and setting in settings and settings[setting] == default:
             del settings[setting]
-    return PartConfig(name, target, structure(target.Config, settings, key, check_types=True))
+    if config_class is EmptyConfig and settings:
+        raise ConfigError(
+            f"unknown key '{key}.{next(iter(settings))}'. '{path}' takes no settings, since it has no attrs class "
+            "named Config. Add one, or remove the key."
+        )
+    return PartConfig(name, target, structure(config_class, settings, key, check_types=True))
+
+
+def _takes_config_and_context(target: Any) -> bool:
+    if isinstance(target, type):
+        initializer = inspect.getattr_static(target, "__init__")
+        # An nn.Module's and a Protocol's have signatures that take anything, and yet they raise.
+        if initializer is nn.Module.__init__ or initializer is inspect.getattr_static(parts.Sampler, "__init__"):
+            return False
+    try:
+        inspect.signature(target).bind("config", "context")
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _lacks_forward(module: nn.Module) -> bool:
+    """Every module has a `__call__`, so the Protocol's check passes even if calling it would raise."""
+    is_called_as_module = type(module).__call__ is nn.Module.__call__
+    return is_called_as_module and inspect.getattr_static(module, "forward") is nn.Module.forward
 
 
 def _build_processor(name: str, values: object) -> Any:
