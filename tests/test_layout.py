@@ -16,7 +16,8 @@ PUBLIC = omnirun, omnirun.parts, omnirun.models, omnirun.testing
 # Each may import only those after it.
 ORDER = (
     "__main__ cli app __init__ testing tasks serve engine parts runner scheduler models kernels request "
-    "compose config_tree overrides presets threads machine resources disk_cache files checking errors version"
+    "compose given_config part_groups config_tree overrides presets "
+    "threads machine resources disk_cache files checking errors version"
 )
 
 

@@ -21,9 +21,11 @@ from omnirun.compose import HYDRA_ERRORS, ConfigSource, explained, own_hydra
 from omnirun.config_tree import check_variables, to_tree
 from omnirun.errors import ConfigError, gist
 from omnirun.overrides import for_hydra, split
+from omnirun.part_groups import check_part_choices
 from omnirun.presets import CONF
 from omnirun.tasks import sweep
 from omnirun.tasks.sweep import UNCHOSEN_DIR, Sweep
+from omnirun.tasks.sweep_plan import SweepPlan, config_asks_for_a_sweep, plan_sweep
 
 logger = logging.getLogger("omnirun")
 
@@ -42,6 +44,7 @@ class _Command:
     source: ConfigSource
     imports_done: Callable[[], None]
     cleanup: contextlib.ExitStack
+    plan: SweepPlan | None  # None until the command is known to be a sweep
     status: int = 0
     sweep: Sweep | None = None
 
@@ -57,25 +60,45 @@ class _Escape(BaseException):
         self.from_job = from_job
 
 
+class _UnplannedSweep(BaseException):
+    """A config file has made the command a sweep, so Hydra must start again with a plan for it."""
+
+
 def run_app(flags: list[str], overrides: Sequence[str], source: ConfigSource, imports_done: Callable[[], None]) -> int:
     """`flags` are Hydra's. Returns the exit status, or raises what the job raised."""
     mode = dict(map(split, overrides)).get("hydra.mode")
     if "--multirun" in flags and mode == "RUN":
         raise ConfigError("-m asks for a sweep, and hydra.mode=RUN for a single run. Keep one.")
-    arguments = for_hydra(overrides, sweep="--multirun" in flags or mode == "MULTIRUN")
+    is_sweep = "--multirun" in flags or mode == "MULTIRUN"
+    arguments = for_hydra(overrides, sweep=is_sweep)
     if source.directory:
         flags = [*flags, f"--config-dir={source.directory}"]
     _refuse_unused(overrides, _NEVER_USED, "is set by omnirun or by Hydra itself. Remove it.")
+    if not is_sweep:
+        with contextlib.suppress(_UnplannedSweep):
+            return _run_hydra(flags, arguments, source, imports_done, plan=None)
+    imports_done()
+    plan = plan_sweep(arguments, source)
+    return _run_hydra(flags, plan.arguments, source, imports_done, plan)
+
+
+def _run_hydra(
+    flags: list[str],
+    arguments: list[str],
+    source: ConfigSource,
+    imports_done: Callable[[], None],
+    plan: SweepPlan | None,
+) -> int:
     with contextlib.ExitStack() as cleanup:
-        command = _Command(source=source, imports_done=imports_done, cleanup=cleanup)
+        command = _Command(source=source, imports_done=imports_done, cleanup=cleanup, plan=plan)
         cleanup.callback(_command.reset, _command.set(command))
         try:
-            with own_hydra(source, overrides) as name, _as_command_line([*flags, "--", *arguments]):
+            with own_hydra(source, arguments) as name, _as_command_line([*flags, "--", *arguments]):
                 hydra.main(str(CONF), name, version_base="1.3")(_task_function)()
         except _Escape as escape:
             if escape.from_job or not isinstance(escape.error, HYDRA_ERRORS):
                 raise escape.error from escape.error.__cause__
-            raise explained(escape.error, overrides, source) from None
+            raise explained(escape.error, arguments, source) from None
         except SystemExit as stop:  # Hydra exits with 1 after it has said that a package is not in the config.
             if stop.code != 1 or not any(flag.startswith("--package") for flag in flags):
                 raise
@@ -83,10 +106,12 @@ def run_app(flags: list[str], overrides: Sequence[str], source: ConfigSource, im
         except Exception as error:
             if command.sweep and command.sweep.has_failures():  # Optuna may then stop, and the table says why.
                 logger.warning("the sweeper has stopped: %s", gist(error))
-            elif isinstance(error, HYDRA_ERRORS):
-                raise explained(error, overrides, source) from None
-            else:
+            elif not isinstance(error, HYDRA_ERRORS):
                 raise
+            elif plan is None and config_asks_for_a_sweep(arguments, source):
+                raise _UnplannedSweep from None
+            else:
+                raise explained(error, arguments, source) from None
         return command.sweep.finish() if command.sweep else command.status
 
 
@@ -95,14 +120,15 @@ class SweepStart(Callback):
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         command = _command.get()
-        command.imports_done()
+        if command.plan is None:
+            raise _UnplannedSweep
         try:
             _check_settings(config.hydra)
-            check_variables(config, config.hydra, command.source.values)
             _refuse_unused(
                 _hydra_overrides(config.hydra), _UNUSED_IN_A_SWEEP, "is for a single run. Set hydra.sweep.dir."
             )
-            command.sweep = command.cleanup.enter_context(Sweep(config))
+            command.plan.apply(config)
+            command.sweep = command.cleanup.enter_context(Sweep(config, command.plan.variants))
         except Exception as error:
             raise _Escape(error, from_job=False) from None
 
@@ -116,6 +142,7 @@ def _task_function(config: DictConfig) -> object:
     from_job = False
     try:
         _check_single_run(settings)
+        check_part_choices(config, settings)
         check_variables(config, settings, command.source.values)
         tree = to_tree(config)
         if tree["output"] is None and settings.run.dir != UNCHOSEN_DIR:

@@ -27,6 +27,8 @@ def unknown(kind: str, name: object, known: Iterable[str], prefix: str = "") -> 
     """Say that `name` is not a known `kind`, and name the nearest one or, failing that, all."""
     name = str(name)[:_LONGEST_NAME]
     names = sorted(known)
+    if name in names:
+        return f"the {kind} {prefix + name!r} is missing, or cannot be used here."
     nested = [known for known in names if known.endswith(f".{name}")]
     nearest = sorted(nested, key=len) or difflib.get_close_matches(name, names, n=1)
     hint = f"Did you mean '{prefix}{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names) or '(none)'}."

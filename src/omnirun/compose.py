@@ -6,25 +6,31 @@ import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import attrs
 import hydra
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from omnirun import part_groups
 from omnirun.checking import unknown
-from omnirun.config_tree import GROUPS, Tree, check_variables, dotted_keys, is_whole, to_tree
+from omnirun.config_tree import GROUPS, Tree, check_variables, dotted_keys, to_tree
 from omnirun.errors import ConfigError
 from omnirun.files import user_path
-from omnirun.overrides import escaped, for_hydra, quoted, split
+from omnirun.given_config import primary_config
+from omnirun.overrides import for_hydra, is_nested_group, split, written_key
 from omnirun.presets import CONF
 
 HYDRA_ERRORS = HydraException, OmegaConfBaseException, YAMLError, ValueError
@@ -53,21 +59,42 @@ class ConfigSource:
                 )
 
 
+class _UsersFolder(SearchPathPlugin):
+    """Does for Hydra's Compose API what --config-dir does for an app, and leaves `hydra.searchpath` to the user."""
+
+    directory: ClassVar[Path | None] = None  # set only while `initialized_hydra` starts Hydra
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if self.directory:
+            search_path.append("command-line", f"file://{self.directory.absolute()}")
+
+
 def compose(overrides: Sequence[str], source: ConfigSource | None = None) -> Tree:
     """Raises ConfigError. It leaves Hydra as it was, so it can be called inside another Hydra app."""
     source = source or ConfigSource()
     arguments = for_hydra(overrides)
-    if source.directory:
-        arguments.append(f"hydra.searchpath=[{quoted(f'file://{source.directory.absolute()}')}]")
     try:
-        with _lock, own_hydra(source, overrides) as name:
-            hydra.initialize_config_dir(str(CONF), "omnirun", version_base="1.3")
+        with initialized_hydra(source, overrides) as name:
             config = hydra.compose(name, arguments, return_hydra_config=True)
             HydraConfig.instance().set_config(config)  # for `${hydra:...}`
+            part_groups.check_part_choices(config, config.hydra)
             check_variables(config, config.hydra, source.values)
-            return to_tree(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
+            return to_tree(job_config(config))
     except HYDRA_ERRORS as error:
         raise explained(error, overrides, source) from None
+
+
+def compose_config(arguments: Sequence[str], source: ConfigSource) -> DictConfig:
+    """Hydra's own result, neither checked nor resolved, for arguments in its grammar. Raises ConfigError."""
+    try:
+        with initialized_hydra(source, arguments) as name:
+            return hydra.compose(name, list(arguments), return_hydra_config=True)
+    except HYDRA_ERRORS as error:
+        raise explained(error, arguments, source) from None
+
+
+def job_config(config: DictConfig) -> DictConfig:
+    return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
 
 
 def compose_for_engine(
@@ -93,18 +120,32 @@ def compose_for_engine(
 def own_hydra(source: ConfigSource, overrides: Sequence[str]) -> Iterator[str]:
     """Give the block a Hydra of its own, whose state is process-wide. Yields the name of the primary config."""
     global_hydra = GlobalHydra.instance()
-    job_config = HydraConfig.instance()
+    hydra_config = HydraConfig.instance()
     version = VersionBase.instance()
-    before = global_hydra.hydra, job_config.cfg, version.version_base
+    before = global_hydra.hydra, hydra_config.cfg, version.version_base
     job_name = JobRuntime.instance().get("name")
     global_hydra.clear()
     try:
         if source.values is not None:
-            ConfigStore.instance().store(_GIVEN, _primary_config(source.values, overrides))
+            ConfigStore.instance().store(_GIVEN, primary_config(source.values, overrides))
         yield source.name if source.values is None else _GIVEN
     finally:
-        global_hydra.hydra, job_config.cfg, version.version_base = before
+        global_hydra.hydra, hydra_config.cfg, version.version_base = before
         JobRuntime.instance().set("name", job_name)
+
+
+@contextlib.contextmanager
+def initialized_hydra(source: ConfigSource, overrides: Sequence[str]) -> Iterator[str]:
+    """As `own_hydra`, and ready for the Compose API."""
+    with _lock, own_hydra(source, overrides) as name:
+        if source.directory:
+            Plugins.instance().register(_UsersFolder)
+        _UsersFolder.directory = source.directory
+        try:
+            hydra.initialize_config_dir(str(CONF), "omnirun", version_base="1.3")
+        finally:
+            _UsersFolder.directory = None
+        yield name
 
 
 def explained(error: Exception, overrides: Sequence[str], source: ConfigSource) -> ConfigError:
@@ -116,12 +157,22 @@ def _explain(error: Exception, overrides: Sequence[str], source: ConfigSource) -
     message = str(error) or str(error.__cause__)
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
+        if error.options and is_nested_group(group):
+            return part_groups.unknown_option(group, name, list(error.options))
         if error.options and group:
             hint = " A hub id or a folder goes in model.path." if group.startswith("model") else ""
             return unknown(group if group.startswith("hydra") else group.partition("/")[0], name, error.options) + hint
         return f"there is no config file {error.missing_cfg_file}.yaml. Give the folder that holds it as --config-dir."
+    if match := re.search(r"Could not override '([^']*runner/[^']+)'", message):
+        return part_groups.unused_choice(match[1], message)
+    if match := re.match(r"(?:Multiple values for )?(runner/\S+?)(?:\. To override| appears more than once)", message):
+        return f"the runner has chosen its {match[1]} already. In a defaults list, write `override /{match[1]}: NAME`."
     if match := re.match(r"Could not override '([^']+)'", message):
         return _explain_key(match[1].rpartition("@")[2], overrides, source)
+    if match := re.match(r"Could not append to config. An item is already at '([^']+)'", message):
+        return (
+            f"'{match[1]}' is in the config already. Remove its plus sign, or write ++{match[1]} to add or replace it."
+        )
     if match := re.match(r"Ambiguous value for argument '(.*)'", message):
         return f"'{match[1]}' has several values. Add -m to sweep them, or write a list as [a,b]."
     if isinstance(error, YAMLError):
@@ -138,43 +189,35 @@ def _explain_key(key: str, overrides: Sequence[str], source: ConfigSource) -> st
         return f"Hydra has no setting '{key}' here. `--cfg hydra` shows them; a new key needs a plus sign."
     if source.directory and (source.directory / key).is_dir():
         return f"the {key} is added with a plus sign, as in +{key}=NAME."
-    # Compose again with only the choices of files, and the first choice of a sweep, to learn which keys exist.
-    choices = []
-    for override in overrides:
-        name, _ = split(override)
-        is_own_group = source.directory is not None and (source.directory / name).is_dir()
-        if name != key and (name in GROUPS or name.endswith(".model") or is_own_group):
-            choices.append(override.partition(",")[0])
-    tree = compose(choices, source) if len(choices) < len(overrides) else {}
+    config = _compose_without(key, overrides, source)
+    tree = cast(Tree, OmegaConf.to_container(config))
+    if not tree.keys() & {"runner", "stages"}:
+        to_tree(config)  # It raises, and says how to choose a runner.
     if "stages" in tree and key.partition(".")[0] in ("model", "runner"):
         return f"+runner=omni has two models. Write stages.thinker.{key} or stages.talker.{key}."
     if key.startswith(("request.chat_template_kwargs.", "request.additional_information.")):
         return f"'{key}' is not in the config yet. Add it with a plus sign, as in +{key}=VALUE."
+    parent_key = key.rpartition(".")[0]
+    parent = OmegaConf.select(config, parent_key, throw_on_resolution_failure=False)
+    if "runner." in key and isinstance(parent, DictConfig) and "_target_" in parent:
+        return part_groups.unknown_setting(key, cast(Tree, OmegaConf.to_container(parent)))
+    if parent_key.endswith(("runner.drafter", "runner.mtp_head")) and parent is None:
+        return f"the chosen runner has no {parent_key}. Remove {key}, or choose another runner."
     return unknown("key", key, dotted_keys(tree))
 
 
-def _primary_config(given: Mapping[Any, Any], overrides: Sequence[str]) -> Tree:
-    """A mapping as a config that builds on the bundled one. A name in the place of a group chooses that preset."""
-    if isinstance(given, DictConfig):
-        given = cast(Tree, OmegaConf.to_container(given, resolve=True, throw_on_missing=True))
-    values = {key: value for key, value in given.items() if key != "hydra"}
-    if "defaults" in values:
-        raise ConfigError("a mapping cannot have a defaults list. Give its file's folder as config_dir instead.")
-    runner = values.get("runner")
-    chosen = {group: values.pop(group) for group in GROUPS if isinstance(values.get(group), str)}
-    if "stages" in values:
-        chosen.setdefault("runner", "omni")
-    elif isinstance(runner, Mapping):
-        chosen["runner"] = "ar_mtp" if runner.get("mtp_head") else "ar"
-    for key, name in map(split, overrides):
-        if key == "runner" and is_whole(values) and name != chosen.get(key):
-            raise ConfigError("a whole config, such as a result folder's, has its runner already. Remove +runner.")
-        if key in GROUPS and key != "runner":  # that preset takes the place of the mapping's values
-            values.pop(key, None)
-        elif key == "runner":
-            chosen.pop(key, None)
-    defaults: list[object] = ["config"]
-    if "runner" in chosen:
-        defaults.append({"runner": chosen.pop("runner")})
-    defaults += ["_self_", *({f"override {group}": name} for group, name in chosen.items())]
-    return {**escaped(values), "defaults": defaults}
+def _compose_without(key: str, overrides: Sequence[str], source: ConfigSource) -> DictConfig:
+    """The config that Hydra had when it came to `key`: that of every choice of a file, and of the earlier values."""
+    kept = []
+    is_earlier = True
+    for argument in for_hydra(overrides):
+        name = written_key(split(argument)[0].lstrip("~"))
+        is_earlier = is_earlier and name != key
+        is_own_group = source.directory is not None and (source.directory / name).is_dir()
+        is_group = name in GROUPS or is_nested_group(name) or is_own_group
+        is_swept = OverridesParser.create().parse_override(argument).is_sweep_override()
+        if name != key and not is_swept and (is_earlier or is_group or name == "hydra.searchpath"):
+            kept.append(argument)
+    if len(kept) == len(overrides):
+        raise ConfigError(f"'{key}' cannot be overridden, since the config does not have it. Check its spelling.")
+    return job_config(compose_config(kept, source))

@@ -8,6 +8,7 @@ from typing import Any
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from omnirun.errors import ConfigError
+from omnirun.presets import PARTS
 
 # The values of "literal" keys are taken as they are written. In a sweep, those in the first set are split at commas.
 _SWEPT_LITERAL_KEYS = frozenset(
@@ -20,6 +21,8 @@ _LITERAL_KEYS = _SWEPT_LITERAL_KEYS.union(
 )
 _STRING_OR_LIST_KEYS = frozenset({"request.stop", "request.audio", "input_columns.metadata"})
 _STAGE_PREFIX = re.compile(r"stages\.(?:thinker|talker)\.(?=model\b)")
+_PART_GROUP = f"runner/(?:{'|'.join(PARTS)})"
+_STAGE_GROUP = re.compile(rf"stages\.(?:thinker|talker)\.(model|{_PART_GROUP})")
 
 
 def for_hydra(overrides: Sequence[str], *, sweep: bool = False) -> list[str]:
@@ -33,6 +36,24 @@ def split(override: str) -> tuple[str, str]:
     if not equals and not key.startswith("~"):
         raise ConfigError(f"'{override}' is not key=value. Quote a value that has spaces, as in text=\"Hello there\".")
     return key.lstrip("+"), value
+
+
+def hydra_key(key: str) -> str:
+    """Hydra's spelling of a key. It differs for a stage's group, such as stages.talker.runner/sampler."""
+    match = _STAGE_GROUP.fullmatch(key)
+    return f"{match[1]}@{key.replace('/', '.')}" if match else key
+
+
+def written_key(key: str) -> str:
+    """The reverse of `hydra_key`."""
+    group, _, package = key.partition("@")
+    written = package.removesuffix(group.replace("/", ".")) + group
+    return written if hydra_key(written) == key else key
+
+
+def is_nested_group(key: str) -> bool:
+    """Whether this key, as a user writes it, chooses a part or a stage's model."""
+    return bool(re.fullmatch(_PART_GROUP, key) or _STAGE_GROUP.fullmatch(key))
 
 
 def is_literal_key(key: str) -> bool:
@@ -63,8 +84,10 @@ def quoted(text: str) -> str:
 
 def _rewritten(override: str, sweep: bool) -> str:
     key, value = split(override)
-    if key != "model" and _STAGE_PREFIX.sub("", key) == "model":  # a stage's choice of preset
-        return f"model@{key}={value}"
+    if is_nested_group(key):  # The runner has made a choice already, so a plus sign is dropped.
+        return f"{hydra_key(key)}={value}"
+    if key.startswith("~") and "/" in key:
+        return override.replace(key[1:], hydra_key(key[1:]), 1)
     is_literal = not value.startswith("[") if key in _STRING_OR_LIST_KEYS else is_literal_key(key)
     if not is_literal:
         return override

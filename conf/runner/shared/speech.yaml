@@ -1,7 +1,3 @@
 defaults:
   - parts@_here_
-  - _self_
-
-mtp_head:
-  _target_: omnirun.parts.CodePredictorHead
-  greedy_below: 1.0e-5
+  - /runner/mtp_head@mtp_head: code_predictor

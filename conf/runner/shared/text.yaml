@@ -1,10 +1,6 @@
 defaults:
   - parts@_here_
   - _self_
+  - /runner/drafter@drafter: ngram
 
 mtp_head: null
-drafter:
-  _target_: omnirun.parts.NGramDrafter
-  max_tokens: 0  # off
-  min_match: 2
-  max_match: 4

@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
@@ -23,7 +24,7 @@ from omnirun import files
 from omnirun.compose import HYDRA_ERRORS, ConfigSource, explained
 from omnirun.config_tree import Tree, to_tree
 from omnirun.errors import ConfigError
-from omnirun.overrides import escaped, is_literal_key, quoted, split
+from omnirun.overrides import escaped, is_literal_key, quoted, split, written_key
 from omnirun.tasks import saved_config
 from omnirun.tasks.digests import content_digest, sha256
 from omnirun.tasks.locked_folder import LockedFolder
@@ -39,16 +40,20 @@ _EARLIER_OUTCOMES = ".omnirun-earlier-points"  # those of runs that were interru
 
 
 class Sweep:
-    """Entering chooses the sweep's folder, locks it, and writes it into Hydra's `config`."""
+    """Entering chooses the sweep's folder, locks it, and writes it into Hydra's `config`.
 
-    def __init__(self, config: DictConfig) -> None:
+    `variants` has a config for each combination of the swept groups' options.
+    """
+
+    def __init__(self, config: DictConfig, variants: Sequence[DictConfig]) -> None:
         self._config = config
+        self._variants = variants
 
     def __enter__(self) -> Self:
         config = self._config
         _check_sweep(config)
         with contextlib.ExitStack() as stack:
-            root = self._root = stack.enter_context(LockedFolder(_choose_folder(config)))
+            root = self._root = stack.enter_context(LockedFolder(_choose_folder(config, self._variants)))
             _refuse_others_files(root)
             root.make_folder(_OUTCOMES)
             root.make_folder(_EARLIER_OUTCOMES)
@@ -135,7 +140,7 @@ def _check_sweep(config: DictConfig) -> None:
         raise ConfigError("the sweeper would look for the fewest tokens_per_s. Add hydra.sweeper.direction=maximize.")
 
 
-def _choose_folder(config: DictConfig) -> Path:
+def _choose_folder(config: DictConfig, variants: Sequence[DictConfig]) -> Path:
     output = config.get("output")
     if config.hydra.sweep.dir != UNCHOSEN_DIR:
         if output is not None:
@@ -148,20 +153,22 @@ def _choose_folder(config: DictConfig) -> Path:
         # Another sweeper may choose other points each time, so there is nothing to resume.
         return files.new_folder(Path("multirun", f"{datetime.now():%Y-%m-%d/%H-%M-%S}"))
 
-    values: Any = OmegaConf.to_container(config)
-    job = {key: value for key, value in values.items() if key not in ("hydra", "overwrite")}
-    overrides = sorted(x for x in values["hydra"]["overrides"]["task"] if split(x)[0] != "overwrite")
+    configs = [config, *variants]
+    trees: list[Any] = [OmegaConf.to_container(x) for x in configs]
+    jobs = [{key: value for key, value in tree.items() if key not in ("hydra", "overwrite")} for tree in trees]
+    overrides = sorted(x for x in trees[0]["hydra"]["overrides"]["task"] if split(x)[0] != "overwrite")
     params = sweeper.get("params") or {}
-    # As for a single job, an edited input or part makes another sweep. A swept part is not in the config yet.
+    # As for a single job, an edited input or part makes another sweep. A swept `_target_` is not in the config yet.
     swept = [*map(split, overrides), *params.items()]
     targets = [x for key, choices in swept if key.endswith("_target_") for x in re.findall(r"[\w.:]+", choices)]
-    code = code_digests(job) | code_digests({"runner": {x: {"_target_": x} for x in targets}})
-    paths = [OmegaConf.select(config, key) for key in ("input", "request.text_file")]
+    code = {module: digest for job in jobs for module, digest in code_digests(job).items()}
+    code |= code_digests({"runner": {x: {"_target_": x} for x in targets}})
+    paths = [OmegaConf.select(x, key) for x in configs for key in ("input", "request.text_file")]
     inputs = [content_digest(path) if isinstance(path, str) else None for path in paths]
-    name = sha256([ascii(job), overrides, ascii(params), code, inputs])[:10]
+    name = sha256([*map(ascii, jobs), overrides, ascii(params), code, inputs])[:10]
     folders = (Path("multirun", name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
     # The point of running finished benchmarks again is to measure again.
-    measures = OmegaConf.select(config, "task.name") == "bench"
+    measures = all(OmegaConf.select(x, "task.name") == "bench" for x in configs)
     return next(folder for folder in folders if not (measures and (folder / TABLE).exists()))
 
 
@@ -185,7 +192,7 @@ def _labels(config: DictConfig, overrides: Any) -> dict[str, str]:
         key, value = split(str(override))
         if is_literal_key(key) and value != "null":
             value = str(OmegaConf.select(config, key))
-        labels[key.removeprefix("model@")] = value
+        labels[written_key(key)] = value
     return labels
 
 

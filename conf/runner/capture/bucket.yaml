@@ -1,0 +1,2 @@
+_target_: omnirun.parts.BucketCapture
+buckets: null

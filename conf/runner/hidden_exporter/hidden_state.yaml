@@ -1,0 +1,2 @@
+_target_: omnirun.parts.HiddenStateExporter
+dtype: float32

@@ -1,0 +1,3 @@
+_target_: omnirun.parts.PagedInputBatch
+context_buckets: null
+short_span: null

@@ -1,0 +1,2 @@
+_target_: omnirun.parts.GumbelSampler
+greedy_below: 1.0e-5
