@@ -1,5 +1,6 @@
 mode: auto
 cpu_kernels: true
+fused_decoder: true
 gpu_kernels: true
 fused_products: false
 cuda_graphs: true

@@ -43,6 +43,7 @@ from omnirun.runner.parts.protocols import (
 )
 from omnirun.runner.parts.request_store import SlotRequestStore
 from omnirun.runner.parts.sampler import GumbelSampler
+from omnirun.runner.sampling.seeded_draw import SeededDraw
 
 __all__ = [
     "AttentionMetadata",
@@ -75,6 +76,7 @@ __all__ = [
     "RunnerContext",
     "Sampler",
     "SamplingParams",
+    "SeededDraw",
     "SlotOwner",
     "SlotRequestStore",
     "Span",

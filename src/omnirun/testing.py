@@ -1,14 +1,15 @@
 """Real parts and real inputs, for testing or timing one part by itself. docs/parts.md has an example."""
 
 import functools
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from omnirun import machine
-from omnirun.compose import compose
+from omnirun.compose import compose_for_engine
 from omnirun.engine.startup.assemble import assemble
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.engine.step.protocols import Submission, abort
@@ -48,8 +49,10 @@ class Harness:
     `model.weights=random`, a preset needs no download.
     """
 
-    def __init__(self, runner: str, *overrides: str) -> None:
-        config = EngineConfig.from_tree(compose([f"+runner={runner}", *overrides]))
+    def __init__(
+        self, runner: str | Mapping[Any, Any], *overrides: str, config_dir: str | os.PathLike[str] | None = None
+    ) -> None:
+        config = EngineConfig.from_tree(compose_for_engine(runner, overrides, config_dir))
         if config.talker:
             raise ConfigError("a harness holds one model. Use +runner=ar or +runner=ar_mtp.")
         self._assembly = assemble(config)
@@ -111,12 +114,20 @@ class Harness:
         self._check_running()
 
     def synchronized(self, function: Callable[P, T]) -> Callable[P, T]:
-        """`function` as a step would run it, without gradients. The call returns when the device has finished."""
+        """`function` as a step would run it: without gradients, and compiled if it is the engine's sampler or MTP head.
+
+        The call returns when the device has finished.
+        """
+        as_in_a_step: Callable[..., Any] = function
+        if function is self.parts.sampler:
+            as_in_a_step = self._loop.runner.choose_tokens.sample
+        elif function is self.parts.mtp_head:
+            as_in_a_step = self._loop.runner.choose_tokens.complete_frames
 
         @functools.wraps(function, updated=())
         def run(*args: P.args, **kwargs: P.kwargs) -> T:
             with machine.own_modes(self.context.device):
-                result = function(*args, **kwargs)
+                result: T = as_in_a_step(*args, **kwargs)
             self._wait_for_device()
             return result
 

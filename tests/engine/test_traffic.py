@@ -144,7 +144,7 @@ class Solo:
         assembly = build(runner, path, "cache.prefix=false", "scheduler.max_batch=1", mode="kernels")
         self.engine, self.draws = assembly.engine, []
         for part in filter(None, (assembly.loop.runner.parts.sampler, assembly.loop.runner.parts.mtp_head)):
-            part._draw = lambda *inputs: self.draws.append([x.clone() for x in inputs]) or draw(*inputs)
+            part._draw._kernel = lambda *inputs: self.draws.append([x.clone() for x in inputs]) or draw(*inputs)
 
     def run(self, visitor):
         self.draws.clear()

@@ -331,6 +331,8 @@ def simulated_cuda(total_bytes=2**30, capability=(9, 0)):
         patch.setattr(InterpretedFunction, "run", launch_kernel)
         patch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
         patch.setattr("omnirun.runner.transfer._side_stream", functools.cache(torch.cuda.Stream))
+        # `module.to(device)` would otherwise put our tensor's data into a plain parameter.
+        patch.setattr(torch.__future__, "get_overwrite_module_params_on_conversion", lambda: True)
         stack.enter_context(idle_device_guard())
         torch._C._set_only_lift_cpu_tensors(True)  # so that torch.tensor(..., device=...) shows as a copy
         stack.callback(torch._C._set_only_lift_cpu_tensors, False)

@@ -14,7 +14,8 @@ from omnirun.kernels import PYTORCH
 from omnirun.kernels.linear import linear
 from omnirun.models.layers.backbone import AttentionMetadata
 from omnirun.models.layers.conv import History, Snake, load_conv, load_long_conv, load_transposed, run_conv
-from omnirun.models.layers.decoder import Decoder, DecoderFeatures, DecoderSpec, run_stack
+from omnirun.models.layers.decoder import Decoder, run_stack
+from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderSpec
 from omnirun.models.layers.fused import FusedStack
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.quantizer import Quantizer
@@ -85,7 +86,7 @@ def test_a_fused_decoder_is_the_plain_one(
     )
     fused = Decoder(spec, features, reader(native, dtype, stored), 128, window)
     plain = Decoder(spec, features, reader(PYTORCH, torch.float32, stored), 128, window)
-    assert isinstance(fused.stack, FusedStack)
+    assert isinstance(fused._stacks[0], FusedStack)
     x = noise(sum(lengths), width).to(dtype)
     for actual, expected in zip(decode(fused, x, lengths), decode(plain, x, lengths), strict=True):
         assert torch.equal(actual.isnan(), expected.isnan())
@@ -131,10 +132,10 @@ def test_a_fused_decoder_refuses_what_lies_outside_its_memory(native, block, slo
 
 def test_a_stack_outlives_its_decoder(native):
     decoder = Decoder(SPEC, DecoderFeatures(), reader(native, torch.bfloat16), 16)
-    stack, [cache] = decoder.stack, decoder.new_cache(1, 16)
+    [stack], [cache] = decoder._stacks, decoder.new_cache(1, 16).by_stack
     inputs = noise(1, 128).bfloat16(), *map(torch.tensor, ([[0]], [0], [0], [[1, 1, 1]]))
     expected = run_stack(*inputs, stack, cache)
-    weight = weakref.ref(decoder.weights[0].qkv.weight)
+    weight = weakref.ref(decoder.modules[0].qkv.weight)
     del decoder
     gc.collect()
     assert weight() is not None

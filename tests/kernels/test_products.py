@@ -7,7 +7,8 @@ from omnirun import Request
 from omnirun.kernels import PYTORCH
 from omnirun.kernels.linear import Linear
 from omnirun.models.layers.backbone import AttentionMetadata, Steering
-from omnirun.models.layers.decoder import Decoder, DecoderFeatures, DecoderSpec, Stack
+from omnirun.models.layers.decoder import Decoder, Stack
+from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderSpec
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.weights import RandomWeights, Reader
 from omnirun.runner.compile import jit
@@ -158,16 +159,12 @@ def test_a_failing_kernel_is_replaced_with_a_warning(fault, monkeypatch, caplog)
 def test_warm_up_at_either_size_makes_both_builds(warm_up_rows, monkeypatch, launches):
     builds = []
 
-    def note_build(signature, tensors, device):
-        [stack] = [argument for argument in signature.arguments if isinstance(argument, Stack)]
+    def note_build(call, device):
+        [stack] = [argument for argument in call.args if isinstance(argument, Stack)]
         builds.append(stack.project is stack.fused_project)
+        return lambda args, state_tensors: call.variant.function(*args)
 
-        def run(tensors):
-            return signature.function(*signature.fill(tensors))
-
-        return run, run(tensors)
-
-    monkeypatch.setattr(jit, "compile_and_call", note_build)
+    monkeypatch.setattr(jit, "build", note_build)
     compiler = Compiler(CompileConfig(mode="inductor", fused_products=True), torch.device("cuda"))
     kernels = PYTORCH._replace(fused_project=lambda shapes: choice.project)
     backend = Backend(device=DEVICE, dtype=torch.float32, kernels=kernels, compile=compiler.compile)

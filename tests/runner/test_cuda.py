@@ -204,8 +204,8 @@ class MovesABuffer(Shifted):
         (Shifted, None, None),
         (ReadsAValue, ConfigError, "a CUDA graph could not be recorded .*a copy to the host"),
         (WaitsOnAdmission, RuntimeError, "synchronizing"),
-        (BakesInAValue, AssertionError, "100"),
-        (MovesABuffer, RuntimeError, "memory that has been freed"),
+        (BakesInAValue, RuntimeError, r"sampler\.seed has changed"),
+        (MovesABuffer, RuntimeError, r"sampler\.favoured has changed"),
     ],
 )
 def test_a_planted_fault_is_caught(tiny_llama, part, error, message):

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from omnirun import Request
+from omnirun.kernels.draw import DRAWS_PER_POSITION
 from omnirun.parts import NGramDrafter
 from tests.helpers.support import TINY_TTS, assert_idle, build, joined, submit
 
@@ -78,7 +79,8 @@ def test_preempted_speech_goes_on_in_another_slot(speech_engine, frame, overlap)
     request = Request(text="On and on. " * 8, seed=4, max_tokens=frame + 9, ignore_eos=True, export=["codes", "hidden"])
     request = attrs.evolve(request, text_layout="incremental")
     head, calls = loop.runner.parts.mtp_head, []
-    head._run_pass = lambda *inputs, run=head._run_pass: calls.extend(inputs[2].tolist()) or run(*inputs)
+    draw = head._draw._kernel
+    head._draw._kernel = lambda *inputs: calls.extend((inputs[3] // DRAWS_PER_POSITION).tolist()) or draw(*inputs)
 
     state, chunks = submit(loop, request)
     submit(loop, Request(text="Me first.", priority=-1, max_tokens=frame + 8, ignore_eos=True))

@@ -8,3 +8,5 @@ max_len: null
 weights: pretrained
 loader:
   _target_: null  # a function that loads a model of your own; see docs/adding-a-model.md
+layer:
+  _target_: null  # a decoder layer of your own; see docs/own-layers.md

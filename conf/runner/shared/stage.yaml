@@ -3,6 +3,7 @@ device: ${device}
 compile:
   mode: ${compile.mode}
   cpu_kernels: ${compile.cpu_kernels}
+  fused_decoder: ${compile.fused_decoder}
   gpu_kernels: ${compile.gpu_kernels}
   fused_products: ${compile.fused_products}
   cuda_graphs: ${compile.cuda_graphs}

@@ -84,8 +84,8 @@ class Kernels(NamedTuple):
     gelu: Op = functools.partial(F.gelu, approximate="tanh")
     # Copies a weight that is packed already into the memory where it will stay.
     place: Callable[[Tensor], Tensor] = Tensor.clone
-    # Whether a whole dense decoder is one op, and so is a convolution with all that surrounds it.
-    fuses: bool = False
+    fuses: bool = False  # whether a convolution is one op with all that surrounds it, and matrices are packed
+    fuses_decoder: bool = False  # whether a whole dense decoder is one op
     # `draw_code` as one launch. Where this gives None, the MTP head takes its steps one by one, around `draw`.
     draw_code: Callable[[CodeShape], DrawCode | None] = lambda shape: None
     # The op of gpu/copy_rows.py, or None. PyTorch has no copy that a graph can skip.

@@ -120,6 +120,7 @@ def load(library: Path) -> Kernels:
         gelu=lambda x: _gelu(x.contiguous()),
         place=packer.place,
         fuses=True,
+        fuses_decoder=True,
     )
 
 

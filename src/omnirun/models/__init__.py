@@ -4,8 +4,10 @@ The names here are public. The modules below this package are not.
 """
 
 from omnirun.errors import ConfigError, RequestError
+from omnirun.kernels import AttentionShape
 from omnirun.kernels.draw import normal_noise
 from omnirun.kernels.linear import Linear, linear
+from omnirun.kernels.norm import rms_norm
 from omnirun.models.api import (
     CodecBatch,
     CodecState,
@@ -20,7 +22,10 @@ from omnirun.models.api import (
     TokenRule,
     VoiceConditioner,
 )
-from omnirun.models.layers.decoder import Decoder, DecoderFeatures, DecoderSpec, load_backbone
+from omnirun.models.layers.backbone import AttentionMetadata, Backbone, Dimensions, LayerCache, Steering
+from omnirun.models.layers.decoder import Decoder, load_backbone
+from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderLayer, DecoderSpec, LayerContext
+from omnirun.models.layers.paged_attention import PagedAttention
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
@@ -34,6 +39,9 @@ from omnirun.request.voices import Voice
 
 __all__ = [
     "ABSENT",
+    "AttentionMetadata",
+    "AttentionShape",
+    "Backbone",
     "Backend",
     "Checkpoint",
     "CodecBatch",
@@ -41,14 +49,19 @@ __all__ = [
     "ConfigError",
     "Decoder",
     "DecoderFeatures",
+    "DecoderLayer",
     "DecoderSpec",
+    "Dimensions",
     "FlatLayout",
     "FrameLayout",
+    "LayerCache",
+    "LayerContext",
     "Linear",
     "LoadContext",
     "Loader",
     "MTPWeights",
     "Model",
+    "PagedAttention",
     "PlainTokenizer",
     "Prompt",
     "PromptFeed",
@@ -58,6 +71,7 @@ __all__ = [
     "Request",
     "RequestError",
     "Speech",
+    "Steering",
     "StreamingCodec",
     "TokenRule",
     "Voice",
@@ -67,4 +81,5 @@ __all__ = [
     "linear",
     "load_backbone",
     "normal_noise",
+    "rms_norm",
 ]

@@ -1,5 +1,6 @@
 """Finds the loader for a checkpoint: its family's, by the `model_type` in config.json, or else a user's own."""
 
+import functools
 import inspect
 import pkgutil
 from typing import Any, Protocol
@@ -10,6 +11,7 @@ import torch
 from omnirun.checking import resolve_target
 from omnirun.errors import ConfigError
 from omnirun.models.api import Model
+from omnirun.models.layers.decoder import Decoder
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import Checkpoint, ModelConfig, find_checkpoint
 from omnirun.models.loading.context import LoadContext, load_context
@@ -76,15 +78,18 @@ class _Identity:
 def load_model(config: ModelConfig, backend: Backend, *, has_mtp_head: bool) -> Model:
     """`has_mtp_head` is about the runner. It picks the talker from a checkpoint that holds a text model too."""
     if config.loader:
-        loader, settings = _users_loader(config)
+        loader: Loader = _users_function("model.loader", config.loader, "a LoadContext")
         backend = attrs.evolve(backend, weight_cache=None)  # the cache's key does not cover a user's code
     else:
         loader = _familys_loader(config, has_mtp_head)
-        settings = {}
+    if config.layer:
+        backend = attrs.evolve(backend, make_layer=_users_function("model.layer", config.layer, "a LayerContext"))
     checkpoint = find_checkpoint(config, with_weights=True)
-    model = loader(load_context(config, checkpoint, backend), **settings)
+    model = loader(load_context(config, checkpoint, backend))
     if not isinstance(model, Model):
         raise ConfigError(f"model.loader returned {type(model).__name__}. It must return an omnirun.models.Model.")
+    if config.layer and not isinstance(model.backbone, Decoder):
+        raise ConfigError(f"model.layer is for the native decoder, which '{config.path}' does not use. Remove it.")
     if checkpoint.adapter and not checkpoint.random and not checkpoint.adapter.is_matched:
         raise ConfigError("model.loader left the adapter out. Have it read its tensors from checkpoint.weights().")
     codes_per_step = model.speech.layout.codes_per_step if model.speech else 1
@@ -154,15 +159,16 @@ def _fits(family: Family, architecture: str | None, checkpoint: Checkpoint) -> b
     return family.fits is None or bool(_import(family.fits)(checkpoint))
 
 
-def _users_loader(config: ModelConfig) -> tuple[Loader, dict[str, Any]]:
-    path, loader, settings = resolve_target("model.loader", config.loader)
+def _users_function(key: str, values: object, context: str) -> Any:
+    """What the `_target_` under `key` names, with the keys beside it bound, so that it takes only its `context`."""
+    path, function, settings = resolve_target(key, values)
     try:
-        inspect.signature(loader).bind(None, **settings)
+        inspect.signature(function).bind(None, **settings)
     except (TypeError, ValueError) as error:
         raise ConfigError(
-            f"model.loader: '{path}' cannot be called with a LoadContext and the keys beside its _target_ ({error})."
+            f"{key}: '{path}' cannot be called with {context} and the keys beside its _target_ ({error})."
         ) from None
-    return loader, settings
+    return functools.partial(function, **settings)
 
 
 def _check_runner(config: ModelConfig, speaks: bool, needs_mtp_head: bool, has_mtp_head: bool) -> None:

@@ -12,6 +12,8 @@ from torch import Tensor
 from omnirun import machine
 from omnirun.models.layers.backbone import AttentionMetadata
 from omnirun.request.prepared import Export
+from omnirun.runner.compile.compiler import Compiler
+from omnirun.runner.compile.function import RunsAs
 from omnirun.runner.encoder_cache import EncoderCache
 from omnirun.runner.forward import Forward
 from omnirun.runner.layer_inputs import LayerInputs
@@ -21,6 +23,7 @@ from omnirun.runner.parts.protocols import Batch, Parts, RunnerContext, SlotOwne
 from omnirun.runner.sampling.logits import GrammarOutput
 from omnirun.runner.sampling.prompt_logprobs import score_prompts
 from omnirun.runner.sampling.token_chooser import SampleInputs, TokenChooser
+from omnirun.runner.sections import Section
 from omnirun.runner.steering import SteeringTable
 from omnirun.runner.transfer import write
 from omnirun.scheduler.output import SchedulerOutput
@@ -38,11 +41,17 @@ class Runner:
     """Carries out the scheduler's plans with its parts. Its callers set torch's modes, with `machine.own_modes`."""
 
     def __init__(
-        self, context: RunnerContext, parts: Parts, forward: Forward, steered_layers: tuple[int, ...] = ()
+        self,
+        context: RunnerContext,
+        parts: Parts,
+        forward: Forward,
+        compiler: Compiler,
+        steered_layers: tuple[int, ...] = (),
     ) -> None:
         self.context = context
         self.parts = parts
         self.forward = forward
+        self.compiler = compiler
         self.encoder_cache = EncoderCache(context)
         self._store = parts.request_store
         self._device = context.device
@@ -57,7 +66,13 @@ class Runner:
         if forward.capturable and type(parts.hidden_exporter) is HiddenStateExporter:  # another may read any state
             self._layer_inputs = LayerInputs.of(context, parts.input_batch.max_captured_rows)
         self._captured_forward = self._wrap_forward() if forward.capturable else None
-        self._choose_tokens = TokenChooser(context, parts)
+        self.choose_tokens = TokenChooser(context, parts)
+
+    def describe_parts(self) -> dict[str, RunsAs]:
+        """How each part that does tensor work runs: "compiled", "kernel" or "eager"."""
+        optional = {"mtp_head": self.parts.mtp_head, "codec": self.parts.audio_streamer}
+        names = ["backbone", "sampler", *(name for name, part in optional.items() if part is not None)]
+        return {name: self.compiler.runs_as(name) for name in names}
 
     def profile(self) -> int:
         """Compile everything, on padding rows. Returns the bytes of GPU memory to keep free for steps and graphs."""
@@ -77,14 +92,19 @@ class Runner:
         self.forward.allocate_cache(num_blocks)
         before = machine.memory_bytes(self._device)
         self.parts.capture.capture()
+        if self.context.cuda_graphs:
+            self.compiler.note_graphs_recorded()
         return max(before - machine.memory_bytes(self._device), 0) if self._device.type == "cuda" else 0
 
     def execute_model(self, plan: SchedulerOutput) -> None:
         """Apply the plan and run the backbone. Unless the plan schedules nothing, `sample_tokens` must follow."""
         if self._pending is not None:
             raise RuntimeError("execute_model was called twice without sample_tokens")
-        batch = self.prepare(plan)
+        with Section("input_batch"):
+            batch = self.prepare(plan)
         if batch is not None:
+            if self.context.cuda_graphs:
+                self.compiler.refuse_changes()
             all_states = any(key in plan.num_scheduled_tokens for key in self._inner_keys)
             self._pending = self.run_backbone(batch, all_states=all_states)
 
@@ -97,7 +117,8 @@ class Runner:
         batch, states, inputs = self._pending
         self._pending = None
         sampling = [span for span in batch.spans if span.samples]
-        draws = self._choose_tokens(sampling, inputs, grammars or {}, set(skipped))
+        with Section("sampler"):
+            draws = self.choose_tokens(sampling, inputs, grammars or {}, set(skipped))
 
         # A request is in one more draw for each of its drafts that was accepted. The rejected ones' rows do not count.
         num_tokens = Counter(itertools.chain.from_iterable(draw.keys for draw in draws))
@@ -106,9 +127,11 @@ class Runner:
             for row, span in batch.rows()
             if span.request.key not in skipped
         }
-        exports = self._with_logits(self.parts.hidden_exporter.collect(kept, states, self._store.rows))
-        scores = list(score_prompts(self.context.model, kept, states[-1], self._store.rows))
-        audio = self._stream_audio(span for span in sampling if span.request.key in num_tokens)
+        with Section("hidden_exporter"):
+            exports = self._with_logits(self.parts.hidden_exporter.collect(kept, states, self._store.rows))
+            scores = list(score_prompts(self.context.model, kept, states[-1], self._store.rows))
+        with Section("codec"):
+            audio = self._stream_audio(span for span in sampling if span.request.key in num_tokens)
         prefill_only_keys = [span.request.key for span in kept.values() if span.ends_a_read]
         return AsyncModelRunnerOutput(self._device, exports, audio, draws, prefill_only_keys, scores)
 
@@ -120,7 +143,8 @@ class Runner:
         exports = {key: self.parts.hidden_exporter.finish(key) for key in num_tokens} if ending else {}
         audio = {}
         if (streamer := self.parts.audio_streamer) is not None:
-            audio = {key: PendingAudio(samples) for key, samples in streamer.flush(num_tokens, ending).items()}
+            with Section("codec"):
+                audio = {key: PendingAudio(samples) for key, samples in streamer.flush(num_tokens, ending).items()}
         return AsyncModelRunnerOutput(self._device, self._with_logits(exports), audio)
 
     def reset(self) -> None:
@@ -176,7 +200,8 @@ class Runner:
         positions = attention.positions
         states: Sequence[Tensor]
         if batch.capturable and self._captured_forward is not None:
-            states = self._run_captured(self._captured_forward, attention, all_states)
+            with Section("backbone"):
+                states = self._run_captured(self._captured_forward, attention, all_states)
         else:
             given = list(self.encoder_cache.embeddings(batch.rows()))
             exports = (span.request.export for span in batch.spans)
@@ -189,9 +214,10 @@ class Runner:
             slots = slots[batch.sample_rows]
             positions = positions[batch.sample_rows]
         model = self.context.model
-        logits = model.unembed(hidden)
-        if model.token_rule:
-            logits = model.token_rule(logits, self._store.rows[slots, positions])
+        with Section("lm_head"):
+            logits = model.unembed(hidden)
+            if model.token_rule:
+                logits = model.token_rule(logits, self._store.rows[slots, positions])
         return ExecuteModelState(batch, states, SampleInputs(logits, hidden, slots, positions))
 
     def _run_captured(self, unit: Unit, attention: AttentionMetadata, all_states: bool) -> Sequence[Tensor]:
@@ -208,7 +234,8 @@ class Runner:
     ) -> list[Tensor]:
         rows = self._store.rows[attention.slots, attention.positions]
         steering = self._steering.gather(attention.slots, attention.positions) if self._steering else None
-        return self.forward(rows, attention, given, exports, steering)
+        with Section("backbone"):
+            return self.forward(rows, attention, given, exports, steering)
 
     def _with_logits(self, exports: dict[int, dict[str, Tensor]]) -> dict[int, dict[str, Tensor]]:
         """Under the name "logits", an exporter gives final hidden states. Only those rows go through the head."""

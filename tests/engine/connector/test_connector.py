@@ -93,7 +93,7 @@ def test_audio_is_encoded_by_an_engine_without_layers(tiny_omni, tmp_path):
     request = Request(text="What?", audio=(sound(4.5), 16_000), **GREEDY)
     encoder = connected("ar", tiny_omni.folder, "encode", tmp_path, "scheduler.max_step_tokens=16")
     assert encoder.engine.generate([attrs.evolve(request, export=None, talker=None)])[0].error is None
-    assert (transfers(encoder), encoder.loop.runner.context.model.backbone.weights) == ({"sent": 3}, ())
+    assert (transfers(encoder), encoder.loop.runner.context.model.backbone.modules) == ({"sent": 3}, ())
 
     receiver = connected("omni", tiny_omni.folder, "decode", tmp_path)
     cache = receiver.loop.runner.encoder_cache

@@ -238,7 +238,7 @@ def test_fingerprint_and_digest_follow_the_adapter(base, adapter, reference, tmp
 def test_a_rank_merges_its_own_layers(base, adapter, reference):
     cpu, meta = (Backend(device=torch.device(name), dtype=torch.float32) for name in ("cpu", "meta"))
     rank = Backend(device=meta.device, dtype=meta.dtype, shard=LayerShard(lambda _: range(1, 2), cpu))
-    [layer] = load_model(ModelConfig(path=str(adapter)), rank, has_mtp_head=False).backbone.weights
+    [layer] = load_model(ModelConfig(path=str(adapter)), rank, has_mtp_head=False).backbone.modules
     attention = reference.merge_and_unload().model.layers[1].self_attn
     expected = torch.cat([attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight])
     torch.testing.assert_close(layer.qkv.weight, expected)

@@ -97,14 +97,14 @@ def test_a_bfloat16_codec_changes_only_the_low_bits_of_the_audio(speech_engine, 
 @pytest.mark.parametrize(("recipe", "narrowest"), [("int8", Format.INT8), ("int4", Format.INT4)])
 def test_each_matrix_gets_the_bits_that_the_manual_gives(recipe, narrowest):
     model = build("ar_mtp", "bundled:demo_voice", f"model.quantize={recipe}", mode="kernels").loop.input_processor.model
-    first, *_, last = model.backbone.weights
+    first, *_, last = model.backbone.modules
     mtp = model.speech.mtp
 
     def formats(*matrices):
         return {format_of(matrix.weight) for matrix in matrices}
 
     assert formats(first.qkv, first.out, *last.mlp, model.head, *mtp.heads) == {Format.INT8}
-    assert formats(*first.mlp, mtp.decoder.weights[0].qkv, *mtp.decoder.weights[-1].mlp) == {narrowest}
+    assert formats(*first.mlp, mtp.decoder.modules[0].qkv, *mtp.decoder.modules[-1].mlp) == {narrowest}
     assert formats(model.speech.codec._entry._merge) == {Format.BFLOAT16}
 
 

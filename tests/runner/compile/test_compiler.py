@@ -9,9 +9,9 @@ from torch import Tensor
 from omnirun import Request
 from omnirun.kernels import experts
 from omnirun.models.loading.backend import PerSlot, Rows
-from omnirun.runner.compile import aot
+from omnirun.runner.compile import jit, torch_private
 from omnirun.runner.compile.compiler import CompileConfig, Compiler
-from omnirun.runner.compile.signature import Binder
+from omnirun.runner.sections import Section
 from tests.helpers.support import build
 
 
@@ -24,44 +24,82 @@ def gather(table: PerSlot, state: tuple[PerSlot, ...]) -> tuple[Tensor]:
     return (table + state[0],)
 
 
-def test_only_dynamic_sizes_may_differ_within_one_signature():
-    binder, weights = Binder(scale), (torch.ones(4), torch.zeros(1))
+@pytest.fixture
+def builds(monkeypatch):
+    """The variants that a GPU's compiler is asked to build. Each runs eagerly, and notes its arguments."""
+    builds = {}
 
-    def key(x, weights=weights):
-        return binder.bind((x, x, weights))[0]
+    def build(call, device):
+        calls = builds[call.variant] = []
+        return lambda args, state_tensors: calls.append(args) or call.variant.function(*args)
 
-    usual = key(torch.ones(3, 4))
-    assert key(torch.ones(1, 4)) == key(torch.ones(9, 4), (torch.zeros(4), torch.zeros(1))) == usual
-    others = [key(torch.ones(3, 5)), key(torch.ones(3, 4).double()), key(torch.ones(3, 4, 1)), key(torch.ones(3))]
-    others += [key(torch.ones(3, 4, device="meta")), key(torch.ones(3, 4), (torch.ones(5), torch.zeros(1)))]
-    assert len({usual, *others}) == 7
+    monkeypatch.setattr(jit, "build", build)
+    return builds
 
 
-def test_a_call_that_compiled_code_would_misread_is_refused_or_mended():
+def warmed_up(function, *calls):
+    compiler = Compiler(CompileConfig(mode="inductor", cuda_graphs=False), torch.device("cuda"))
+    compiled = compiler.compile(function)
+    compiler.warm_up(lambda: [compiled(*args) for args in calls])
+    return compiled
+
+
+def test_only_dynamic_sizes_may_differ_within_one_variant(builds):
+    def call(x, width=None):
+        return x, x, (x.new_ones(width or x.shape[-1]), x.new_zeros(1))
+
+    warmed_up(scale, call(torch.ones(3, 4)), call(torch.ones(1, 4)), call(torch.zeros(9, 4)))
+    assert len(builds) == 1
+    builds.clear()
+    others = [torch.ones(3, 5), torch.ones(3, 4).double(), torch.ones(3, 4, 4), torch.ones(3, 4, device="meta")]
+    warmed_up(scale, call(torch.ones(3, 4)), call(torch.ones(3, 4), width=1), call(torch.ones(4)), *map(call, others))
+    assert len(builds) == 7
+
+
+def test_a_call_that_compiled_code_would_misread_is_refused_or_mended(builds):
     weights, transposed = (torch.ones(4), torch.zeros(1)), torch.arange(12.0).view(4, 3).T
-    with pytest.raises(ValueError, match=r"sizes disagree.*'rows', 2.*'rows', 3"):
-        Binder(scale).bind((torch.ones(3, 4), torch.ones(2, 4), weights))
-    with pytest.raises(ValueError, match="sizes disagree"):
-        Binder(gather).bind((torch.ones(3), (torch.ones(4),)))
-    with pytest.raises(ValueError, match="not contiguous"):
-        Binder(scale).bind((torch.ones(3, 4), torch.ones(3, 4), (transposed, torch.zeros(1))))
-    [x, *_] = Binder(scale).bind((transposed, transposed, weights))[1]
+    compiled = warmed_up(scale, (transposed, transposed, weights))
+    [[(x, *_)]] = builds.values()
     assert (x.is_contiguous(), x.tolist()) == (True, transposed.tolist())
+    with pytest.raises(ValueError, match=r"sizes disagree.*'rows', 2.*'rows', 3"):
+        compiled(torch.ones(3, 4), torch.ones(2, 4), weights)
+    with pytest.raises(ValueError, match="sizes disagree"):
+        warmed_up(gather, (torch.ones(3), (torch.ones(3),)))(torch.ones(3), (torch.ones(4),))
 
 
-def test_a_function_from_outside_omnirun_is_never_built_ahead():
-    args = torch.ones(3, 4), torch.ones(3, 4), (torch.ones(4), torch.zeros(1))
-    assert aot.find_job(Binder(scale).signature(args)) is None
+def test_one_function_that_fails_to_build_takes_no_other_with_it(builds, monkeypatch, caplog):
+    def build(call, device, build=jit.build):
+        if call.variant.function is scale:
+            raise RuntimeError("ptxas failed")
+        return build(call, device)
+
+    monkeypatch.setattr(jit, "build", build)
+    compiler = Compiler(CompileConfig(cuda_graphs=False), torch.device("cuda"))
+    functions = {"sampler": compiler.compile(scale), "backbone": compiler.compile(gather)}
+    x = torch.ones(4)
+    calls = {"sampler": (x, x, (x, torch.zeros(1))), "backbone": (x, (x,))}
+
+    def call_everything():
+        for part, function in functions.items():
+            with Section(part):
+                function(*calls[part])
+
+    compiler.warm_up(call_everything)
+    assert [compiler.runs_as(part) for part in functions] == ["eager", "compiled"]
+    assert caplog.messages == ["the sampler cannot be compiled, and runs eagerly: Inductor failed (ptxas failed)"]
 
 
 @pytest.mark.extended
-def test_torch_compile_builds_once_whatever_changes_after_warm_up(caplog):
+def test_torch_compile_builds_once_whatever_changes_after_warm_up(caplog, monkeypatch):
     """This is the path that a GPU takes."""
-    compiler = Compiler(CompileConfig(mode="inductor"), torch.device("cpu"))
+    compiler = Compiler(CompileConfig(mode="inductor", cuda_graphs=False), torch.device("cuda"))
+    compile_for = torch_private.compile_without_guards
+    monkeypatch.setattr(torch_private, "compile_without_guards", lambda f, _: compile_for(f, torch.device("cpu")))
     fused, weights, x = compiler.compile(scale), (torch.full([4], 2.0), torch.zeros(1)), torch.ones(3, 4)
     threads = torch.get_num_threads()
     with torch.no_grad():
         compiler.warm_up(lambda: fused(x, x, weights))
+        weights[1].zero_()
         try:
             torch.set_num_threads(threads + 1)
             torch.set_float32_matmul_precision("medium")
@@ -72,11 +110,11 @@ def test_torch_compile_builds_once_whatever_changes_after_warm_up(caplog):
             torch.set_float32_matmul_precision("highest")
         assert "aten::mul" not in {event.name for event in profile.events()}  # so none ran uncompiled
         assert [(y.tolist(), z.tolist()) for y, z in results] == [([[5] * 4] * n, [3 * n] * 4) for n in range(1, 12)]
-        assert (weights[1].item(), compiler.recompiles) == (12, 0)
+        assert (weights[1].item(), compiler.recompiles) == (11, 0)
 
         with torch.compiler.set_stance("fail_on_recompile"):
             assert [fused(x.double(), x.double(), weights)[0].tolist() for _ in "ab"] == [[[1] * 4] * 3] * 2
-        assert (compiler.recompiles, caplog.text.count("scale runs uncompiled")) == (1, 1)
+        assert (compiler.recompiles, caplog.text.count("warm-up did not see these shapes")) == (1, 1)
 
 
 def test_ctrl_c_inside_a_python_op_of_a_build_stays_ctrl_c(make_text_model, monkeypatch):

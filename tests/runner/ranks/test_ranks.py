@@ -93,7 +93,7 @@ def test_a_rank_holds_only_its_own_part():
             Backend(device=meta.device, dtype=meta.dtype, shard=LayerShard(lambda _, own=own: own, cpu)),
             has_mtp_head=True,
         )
-        [layer] = model.backbone.weights
+        [layer] = model.backbone.modules
         others = model.head.weight, model.speech.mtp.heads[0].weight, model.speech.codec._entry.vectors
         assert (layer.qkv.weight.is_cpu, model.embed.tables[0].is_cpu) == (True, embeds)
         assert ({x.is_meta for x in others}, model.speech.conditioner) == ({True}, None)

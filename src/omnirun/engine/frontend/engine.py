@@ -148,7 +148,7 @@ class Engine:
     def info(self) -> dict[str, Any]:
         """The model's sizes, and how it is run. Under `+runner=omni`, they are the thinker's."""
         loop = self._driver.loop
-        return inspection.info(loop.input_processor, loop.device)
+        return inspection.info(loop.input_processor, loop.device) | {"parts": loop.describe_parts()}
 
     def voices(self) -> list[str]:
         """What `voice` can be: the checkpoint's own and, if it can clone, the saved ones."""

@@ -7,6 +7,7 @@ from omnirun import machine
 from omnirun.engine.pipeline.relay import Relay, Stages
 from omnirun.engine.step.protocols import Command, Stop, Submission
 from omnirun.request.prepared import PreparedRequest
+from omnirun.runner.compile.function import RunsAs, slowest
 
 # While the talker has work too, the thinker takes several steps in a row, so that its weights stay in the CPU's cache.
 _MAX_BURST_STEPS = 8
@@ -42,6 +43,12 @@ class Pipeline:
     @property
     def has_grammar_threads(self) -> bool:
         return self._thinker.has_grammar_threads
+
+    def describe_parts(self) -> dict[str, RunsAs]:
+        """Both stages have a backbone and a sampler, and the slower way counts."""
+        thinker = self._thinker.describe_parts()
+        talker = self.talker.describe_parts()
+        return thinker | {name: slowest({way, thinker.get(name, way)}) for name, way in talker.items()}
 
     def keys(self, request_id: str | None = None) -> list[int]:
         """All keys include the talker's, as `~key`, since each stage counts its keys from 0."""

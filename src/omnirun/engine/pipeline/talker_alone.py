@@ -35,6 +35,7 @@ class _TalkerLoop:
         self.input_processor = input_processor
         self.max_batch = talker.max_batch
         self.device = talker.device
+        self.describe_parts = talker.describe_parts
         self._talker = talker
 
     def keys(self, request_id: str | None = None) -> list[int]:

@@ -46,6 +46,10 @@ class Assembly:
         """Whether some stage runs without a build that its config asks for."""
         return any(stage.compiler.fell_back for stage in self.stages)
 
+    @property
+    def parts(self) -> dict[str, str]:
+        return dict(self.root.describe_parts())
+
     def counts(self) -> dict[str, int]:
         """The sums over all stages. The encoder's counts are those of the first stage alone."""
         total: Counter[str] = Counter()

@@ -56,9 +56,14 @@ class PartConfig:
                 raise ConfigError(f"{culprit} is an nn.Module. Begin its __init__ with super().__init__().")
             if "__call__" in vars(protocol) and _lacks_forward(part):
                 raise ConfigError(f"{culprit} is an nn.Module without a forward. Add one.")
+            if (
+                type(part).__call__ is _KINDS[self.name].default.__call__
+                and type(part).forward is not nn.Module.forward
+            ):
+                raise ConfigError(f"{culprit} inherits a __call__ that hides its forward. Name that __call__.")
             part.to(context.device)
             part.eval()
-            part.requires_grad_(False)  # A step runs with autograd on, and must record no graph.
+            part.requires_grad_(False)
         if not isinstance(part, protocol):
             raise ConfigError(
                 f"{culprit} lacks a method of omnirun.parts.{protocol.__name__}. Add it, or subclass the default part."

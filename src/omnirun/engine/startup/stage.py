@@ -123,7 +123,7 @@ def warm_up_stage(loaded: LoadedStage) -> Stage:
         if model.notice:
             logger.info(model.notice.replace("model=", "stages.talker.model=") if loaded.name else model.notice)
         parts = build_parts(config.parts, config.logits_processors, context)
-        runner = Runner(context, parts, _forward(loaded), config.steered_layers)
+        runner = Runner(context, parts, _forward(loaded), loaded.compiler, config.steered_layers)
         reserved = loaded.compiler.warm_up(runner.profile)
         num_blocks = min(loaded.count_blocks(reserved), most_blocks)
         graph_bytes = runner.capture_model(num_blocks)

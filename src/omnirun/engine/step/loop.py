@@ -15,8 +15,10 @@ from omnirun.engine.step.protocols import Command, Connector, Stop, Submission
 from omnirun.engine.step.request_state import END_OF_INPUT, RequestState
 from omnirun.errors import Failure, RequestError
 from omnirun.request.prepared import PreparedRequest
+from omnirun.runner.compile.function import RunsAs
 from omnirun.runner.output import AsyncModelRunnerOutput
 from omnirun.runner.runner import Runner
+from omnirun.runner.sections import Section
 from omnirun.runner.user_code import blame
 from omnirun.scheduler.output import SchedulerOutput
 from omnirun.scheduler.scheduler import Scheduler
@@ -82,6 +84,9 @@ class StepLoop:
     def keys(self, request_id: str | None = None) -> list[int]:
         return [key for key, state in self.requests.items() if request_id in (None, state.request.id)]
 
+    def describe_parts(self) -> dict[str, RunsAs]:
+        return self.runner.describe_parts()
+
     def counts(self) -> dict[str, int]:
         counts = attrs.asdict(self.scheduler.counts) | attrs.asdict(self.runner.parts.capture.counts)
         return counts | self._connector.counts() if self._connector else counts
@@ -120,7 +125,7 @@ class StepLoop:
     def step(self, commands: Iterable[Command] = (), held: Set[int] = frozenset()) -> None:
         """The running requests whose keys are `held` sit this step out. They still count as work."""
         try:
-            with machine.own_modes(self.device), self._threads.limiting():
+            with machine.own_modes(self.device), self._threads.limiting(), Section("step"):
                 for command in commands:
                     command(self)
                 self._step(held)
@@ -147,7 +152,8 @@ class StepLoop:
         limits = self._pacer.begin_step() if self._pacer else None
         if self._in_flight and self.scheduler.may_preempt:  # a request must have all its tokens before it is preempted
             self._end_turns(self._read_output())
-        plan = self.scheduler.schedule(self._masks.still_late(self.requests) | held, limits)
+        with Section("scheduler"):
+            plan = self.scheduler.schedule(self._masks.still_late(self.requests) | held, limits)
         if self._pacer:
             for new in plan.new_requests:
                 self._pacer.watch(self.requests[new.request.key])

@@ -11,6 +11,7 @@ from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.errors import Failure
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import FinishReason, Result, Samples
+from omnirun.runner.compile.function import RunsAs
 from omnirun.scheduler.output import SchedulerOutput
 from omnirun.scheduler.sequence import Sequence
 
@@ -95,6 +96,9 @@ class Loop(Protocol):
 
     def step(self, commands: Iterable[Command] = ()) -> None:
         """Run the commands, and then one step. If it raises, every request has been failed."""
+
+    def describe_parts(self) -> dict[str, RunsAs]:
+        """How the backbone, the sampler and, in a loop that speaks, the MTP head and the codec run."""
 
     def keys(self, request_id: str | None = None) -> list[int]:
         """The keys of the unfinished requests that have this id, or of all."""

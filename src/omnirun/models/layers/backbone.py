@@ -1,6 +1,6 @@
 """What the runner needs of a model's main decoder, whether that is our `Decoder` or transformers' layers."""
 
-from typing import Annotated, NamedTuple, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,11 +9,13 @@ Blocks = Annotated[Tensor, "blocks"]
 
 
 class LayerCache(NamedTuple):
+    """One layer's keys and values. Block 0 is scratch space, which padding rows write to."""
+
     keys: Blocks  # [blocks, kv_heads, block_size, dim]; a FusedStack has the KV heads of all its layers in one
     values: Blocks
 
 
-Cache = tuple[tuple[LayerCache, ...], ...]  # for each run of layers that is one call, the caches of its layers
+Cache = Any  # whatever a backbone's `new_cache` returns; only that backbone looks inside
 
 
 class AttentionMetadata(NamedTuple):
@@ -46,6 +48,8 @@ class Steering(NamedTuple):
 
 
 class Dimensions(Protocol):
+    """The sizes that the runner needs of a backbone."""
+
     @property
     def hidden_size(self) -> int: ...
 

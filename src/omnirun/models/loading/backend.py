@@ -20,12 +20,17 @@ PerSlot = Annotated[Tensor, "slots"]
 
 
 class Compile(Protocol):
-    def __call__(self, function: Function, /) -> Function:
-        """Return an equivalent of a tensor-only, module-level function. Warm-up must call it in each fixed shape.
+    def __call__(self, function: Function, /, *, is_kernel: bool = False) -> Function:
+        """Return an equivalent of a function that returns tensors. Warm-up must call it in each fixed shape.
 
-        A tensor that differs between calls is an argument of its own, and is only read. Weights and state come in
-        tuples that are the same objects in every call, and the function may write to those tensors.
+        A tensor that differs between calls is an argument of its own. Any other argument, such as a module or a tuple
+        of weights, is the same object in every call, and the function may write to its tensors.
+        With `is_kernel`, our kernels do all the work, so the function is left as it is.
         """
+
+
+def _uncompiled(function: Function, /, *, is_kernel: bool = False) -> Function:
+    return function
 
 
 @attrs.frozen(kw_only=True)
@@ -38,8 +43,9 @@ class Backend:
     quantizer: Quantizer | None = None
     kernels: Kernels = PYTORCH
     weight_cache: WeightCache | None = None
-    compile: Compile = lambda function: function
+    compile: Compile = _uncompiled
     shard: "LayerShard | None" = None
+    make_layer: Callable[..., torch.nn.Module] | None = None  # `model.layer`: it builds each layer of the backbone
 
 
 @attrs.frozen

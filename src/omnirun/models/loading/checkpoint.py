@@ -60,13 +60,15 @@ class ModelConfig:
     max_len: Positive | None = None
     weights: Literal["pretrained", "random"] = "pretrained"
     loader: dict[str, Any] | None = None  # a user's own `Loader`: its `_target_`, and the keys that it takes
+    layer: dict[str, Any] | None = None  # a user's own decoder layer, in the same form
     # What a preset knows of the hub model that `of` names: the `revision` that was checked, and its JSON files by
     # their stems, which let random weights work offline. None of it applies to another path.
     dims: dict[str, Any] | None = None
 
     def __attrs_post_init__(self) -> None:
-        if self.loader == {"_target_": None}:  # the YAML spells the key out, so that setting it needs no plus sign
-            object.__setattr__(self, "loader", None)
+        for name, keys in ("loader", self.loader), ("layer", self.layer):
+            if keys == {"_target_": None}:  # the YAML spells the key out, so that setting it needs no plus sign
+                object.__setattr__(self, name, None)
 
 
 @attrs.frozen(kw_only=True)

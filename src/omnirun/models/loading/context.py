@@ -4,7 +4,7 @@ import attrs
 import torch
 
 from omnirun.errors import ConfigError
-from omnirun.models.layers.decoder import DecoderSpec
+from omnirun.models.layers.decoder_layer import DecoderSpec
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import Checkpoint, ModelConfig, find_codec
 

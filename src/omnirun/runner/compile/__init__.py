@@ -1,1 +1,1 @@
-"""Compiling the functions that models and parts hand to `Backend.compile`."""
+"""Compiles the runner's parts, and the functions that models hand to `Backend.compile`."""

@@ -5,7 +5,6 @@ A build is a shared library that registers one torch op. Loading it takes millis
 
 import contextlib
 import functools
-import io
 import os
 import pickle
 import subprocess
@@ -13,7 +12,6 @@ import sys
 import tempfile
 import threading
 import time
-import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,10 +21,10 @@ from torch import Tensor
 
 from omnirun import disk_cache, resources
 from omnirun.kernels import native, registry
-from omnirun.runner.compile.signature import Signature
+from omnirun.runner.compile.function import Run, Variant
+from omnirun.runner.compile.trace import FlatGraph
 
-Run = Callable[[list[Tensor]], tuple[Tensor, ...]]  # takes the tensors in the order of `Signature.tensors`
-
+MAX_THREADS = os.cpu_count() or 1  # the most that a build's loops may use
 LOWEST_PRIORITY = 19
 _BUILDER_BYTES = 3 << 29  # 1.5 GiB: the memory that one builder and its C++ compiler need
 
@@ -35,43 +33,38 @@ _loading = threading.Lock()
 
 
 class BuildJob(NamedTuple):
-    signature: Signature
-    library: Path  # where the build is, or will be
-    threads: int  # the most threads that the build's loops may use
+    graph: FlatGraph
+    library: Path  # where the build will be
 
 
-def find_job(signature: Signature) -> BuildJob | None:
-    """The job that builds this signature, whether or not it has run.
+def library_path(variant: Variant) -> Path:
+    """Where the variant's build is, or will be. Its description covers the code from outside omnirun that it runs."""
+    versions = disk_cache.SOURCE, native.toolchain(), sys.implementation.cache_tag, MAX_THREADS
+    return disk_cache.entry("builds", versions, variant.inputs, variant.description, suffix=".so")
 
-    Returns None if the call involves code from outside omnirun. The cache key does not cover such code, so a change to
-    it could leave a stale build in use.
-    """
-    try:
-        pickled = _dumps(signature)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return None
-    threads = os.cpu_count() or 1
-    library = disk_cache.entry("builds", disk_cache.SOURCE, native.toolchain(), threads, pickled, suffix=".so")
-    return BuildJob(signature, library, threads)
+
+def refusal_path(library: Path) -> Path:
+    """The file that says why this library cannot be built ahead of time, so that no later start tries again."""
+    return library.with_suffix(".jit")
 
 
 def op_namespace(library: Path) -> str:
     return f"omnirun_{library.stem}"
 
 
-def load(job: BuildJob) -> Run:
-    namespace = op_namespace(job.library)
+def load(library: Path) -> Run:
+    namespace = op_namespace(library)
     with _loading:
         if namespace not in _loaded:
-            torch.ops.load_library(str(job.library))
+            torch.ops.load_library(str(library))
             op = getattr(torch.ops, namespace).run.default
             _loaded[namespace] = functools.partial(_run, op)
         return _loaded[namespace]
 
 
-def _run(op: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> tuple[Tensor, ...]:
+def _run(op: Callable[[list[Tensor]], Any], args: Sequence[Any], state_tensors: list[Tensor]) -> tuple[Tensor, ...]:
     try:
-        outputs = op(tensors)
+        outputs = op([x for x in args if isinstance(x, Tensor)] + state_tensors)
     except RuntimeError:
         registry.raise_lost_error()
         raise
@@ -80,7 +73,7 @@ def _run(op: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> tuple[Tens
 
 def build(jobs: Sequence[BuildJob], report: Callable[[int], None]) -> None:
     """Build in other processes, one for each core. `report` is told how many jobs are done. Raises BuildError."""
-    jobs = sorted(jobs, key=lambda job: -len(job.signature.tensors()))  # the slowest to build goes first
+    jobs = sorted(jobs, key=lambda job: -len(job.graph.source))  # the slowest to build goes first
     builders_in_memory = resources.memory_bytes() // _BUILDER_BYTES
     num_builders = max(min(len(jobs), resources.cores(), builders_in_memory), 1)
     with contextlib.ExitStack() as stack:
@@ -88,12 +81,12 @@ def build(jobs: Sequence[BuildJob], report: Callable[[int], None]) -> None:
         # Other engines wait for whoever holds a lock in the cache. A process at the lowest priority may get no CPU
         # time, so it keeps its locks in its own folder.
         locks = scratch if os.nice(0) >= LOWEST_PRIORITY else jobs[0].library.parent
-        _write_jobs(scratch, locks, jobs)
+        (scratch / "jobs").write_bytes(pickle.dumps((disk_cache.SOURCE, locks, jobs)))
         log = stack.enter_context((scratch / "log").open("a+", errors="replace"))
         builders = [_start_builder(scratch, log, stack) for _ in range(num_builders)]
         while True:
             statuses = [builder.poll() for builder in builders]
-            done = sum(job.library.exists() for job in jobs)
+            done = sum(map(is_done, jobs))
             report(done)
             if done == len(jobs):
                 return
@@ -101,6 +94,10 @@ def build(jobs: Sequence[BuildJob], report: Callable[[int], None]) -> None:
                 log.seek(0)
                 raise BuildError(log.read())
             time.sleep(0.05)
+
+
+def is_done(job: BuildJob) -> bool:
+    return job.library.exists() or refusal_path(job.library).exists()
 
 
 class BuildError(RuntimeError):
@@ -121,40 +118,3 @@ def _start_builder(scratch: Path, log: Any, stack: contextlib.ExitStack) -> "sub
     # A builder kills itself and its C++ compiler when its stdin closes, which also happens if this process is killed.
     builder = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0)
     return stack.enter_context(builder)
-
-
-def _write_jobs(scratch: Path, locks: Path, jobs: Sequence[BuildJob]) -> None:
-    # Paths become strings, because `_Pickler` refuses classes from outside omnirun.
-    plain_jobs = [(job.signature, str(job.library), job.threads) for job in jobs]
-    (scratch / "jobs").write_bytes(_dumps((disk_cache.SOURCE, str(locks), plain_jobs)))
-
-
-def read_jobs(scratch: Path) -> tuple[str, Path, list[BuildJob]]:
-    """Returns the digest of omnirun's source as the engine saw it, the folder for the jobs' locks, and the jobs."""
-    with (scratch / "jobs").open("rb") as file:
-        source, locks, jobs = _Unpickler(file).load()
-    return source, Path(locks), [BuildJob(signature, Path(library), threads) for signature, library, threads in jobs]
-
-
-def _dumps(value: object) -> bytes:
-    buffer = io.BytesIO()
-    pickler = _Pickler(buffer, protocol=4)
-    pickler.fast = True  # no references to earlier objects, so equal values give equal bytes
-    pickler.dump(value)
-    return buffer.getvalue()
-
-
-class _Pickler(pickle.Pickler):
-    def persistent_id(self, value: object) -> str | None:
-        """Refuse classes and functions from outside omnirun. Save torch's ops by name, as they cannot be pickled."""
-        if isinstance(value, type | types.FunctionType):
-            if value is not functools.partial and not value.__module__.startswith("omnirun."):
-                raise pickle.PicklingError(f"{value} is not part of omnirun")
-        elif isinstance(value, type(torch.ops.aten.add.default)):
-            return str(value)
-        return None
-
-
-class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, name: str) -> object:
-        return functools.reduce(getattr, name.split("."), torch.ops)

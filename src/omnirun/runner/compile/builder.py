@@ -1,17 +1,19 @@
 """The process that builds functions ahead of time: torch.export, then AOTInductor, then the C++ compiler.
 
 aot.py starts several, each with the same list of jobs, and they share the list out by locking one job at a time.
-Tracing needs only a Signature, so a builder loads no weights.
+A job is a traced graph and the shapes of its inputs, so a builder loads no weights and runs none of a user's code.
 """
 
 import contextlib
 import gc
 import os
+import pickle
 import shutil
 import signal
 import sys
 import tempfile
 import threading
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,11 +21,11 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from omnirun import disk_cache
+from omnirun import disk_cache, files
 from omnirun.kernels import native
 from omnirun.runner.compile import torch_private
-from omnirun.runner.compile.aot import BuildJob, op_namespace, read_jobs
-from omnirun.runner.compile.signature import Signature
+from omnirun.runner.compile.aot import MAX_THREADS, BuildJob, is_done, op_namespace, refusal_path
+from omnirun.runner.compile.trace import FlatGraph
 
 _PRELUDE = Path(__file__).with_name("prelude.h")
 # Added to Inductor's own flags. Every build defines the same symbols, so none may be visible outside its library.
@@ -35,14 +37,14 @@ STABLE_TORCH_LIBRARY_IMPL({namespace}, CPU, library) {{ library.impl("run", &omn
 
 
 class _FlatFunction(torch.nn.Module):
-    """A signature's function as a module that takes only tensors, for torch.export."""
+    """A graph as a module, for torch.export."""
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, graph: FlatGraph) -> None:
         super().__init__()
-        self._signature = signature
+        self._function = graph.function()
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return self._signature.function(*self._signature.fill(tensors))
+        return self._function(*tensors)
 
 
 def _end_with_parent(scratch: Path) -> None:
@@ -53,12 +55,17 @@ def _end_with_parent(scratch: Path) -> None:
 
 def main(scratch: Path) -> None:
     threading.Thread(target=_end_with_parent, args=(scratch,), daemon=True).start()
-    source, locks, jobs = read_jobs(scratch)
+    source, locks, jobs = pickle.loads((scratch / "jobs").read_bytes())
     if source != disk_cache.SOURCE:
         raise RuntimeError("omnirun's source has changed since the engine's process started")
     for job in _claim(jobs, locks):
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            _build(job, Path(folder))
+            try:
+                _build(job, Path(folder))
+            except torch_private.UnsupportedGraphError as error:
+                files.write_bytes(refusal_path(job.library), str(error).encode())
+            except Exception:  # the other jobs may still succeed
+                traceback.print_exc()
 
 
 def _claim(jobs: list[BuildJob], locks: Path) -> Iterator[BuildJob]:
@@ -66,34 +73,37 @@ def _claim(jobs: list[BuildJob], locks: Path) -> Iterator[BuildJob]:
 
     The first pass takes the jobs that nobody is working on. The second waits for the rest, in case their builder dies.
     """
+    untried = list(jobs)
     for blocking in False, True:
-        for job in jobs:
+        for job in list(untried):
             lock = FileLock(locks / job.library.with_suffix(".lock").name, blocking=blocking)
             with contextlib.suppress(Timeout), lock:
-                if not job.library.exists():
+                untried.remove(job)
+                if not is_done(job):
                     yield job
 
 
 def _build(job: BuildJob, folder: Path) -> None:
-    program, inputs = _export(job.signature)
-    code = torch_private.generate_cpp(program, inputs, folder, job.threads)
+    program, inputs = _export(job.graph)
+    code = torch_private.generate_cpp(program, inputs, folder, MAX_THREADS)
     outputs = ", ".join(["Tensor"] * len(program.graph_signature.user_outputs))
     source = folder / "function.cpp"
     source.write_text(code.source + _REGISTRATION.format(namespace=op_namespace(job.library), outputs=outputs))
     native.link(job.library, [*code.flags, *_FLAGS, "-include", _PRELUDE, source])
 
 
-def _export(signature: Signature) -> tuple["torch.export.ExportedProgram", list[Tensor]]:
-    specs = signature.tensors()
+def _export(graph: FlatGraph) -> tuple["torch.export.ExportedProgram", list[Tensor]]:
+    specs = graph.specs
     names = {size for spec in specs for size in spec.shape if isinstance(size, str)}
     dims = {name: torch.export.Dim(name, min=1) for name in names}
     inputs = []
     dynamic = []  # for each input: the index of a dynamic dimension -> its Dim
     for spec in specs:
         shape = [torch_private.SIZE_HINT if isinstance(size, str) else size for size in spec.shape]
-        inputs.append(torch.empty(shape, dtype=spec.dtype))  # never touched, so it takes no memory
+        example = torch.empty(shape, dtype=spec.dtype)  # never touched, so it takes no memory
+        inputs.append(torch.empty_strided(shape, spec.strides, dtype=spec.dtype) if spec.strides else example)
         dynamic.append({dim: dims[size] for dim, size in enumerate(spec.shape) if isinstance(size, str)})
-    program = torch.export.export(_FlatFunction(signature), tuple(inputs), dynamic_shapes=(tuple(dynamic),))
+    program = torch.export.export(_FlatFunction(graph), tuple(inputs), dynamic_shapes=(tuple(dynamic),))
     return program, inputs
 
 

@@ -1,33 +1,38 @@
 """Chooses an engine's kernels, and how each of its compiled functions runs.
 
-A function is built once for each Signature, which leaves batch and cache sizes open. On a CPU it is built ahead of
+A function is built once for each Variant, which leaves batch and cache sizes open. On a CPU it is built ahead of
 time (aot.py), and elsewhere by torch.compile (jit.py). All of that happens during warm-up, and never afterwards.
 """
 
 import logging
 import shutil
 import tempfile
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, TypeVar, cast
+from typing import Literal, NamedTuple, TypeVar, cast
 
 import attrs
 import torch
-from torch import Tensor
 
-from omnirun import disk_cache
+from omnirun import disk_cache, files
 from omnirun.checking import checked
 from omnirun.errors import ConfigError, gist
 from omnirun.kernels import PYTORCH, Kernels, native
 from omnirun.models.loading.backend import Function
+from omnirun.runner import sections
 from omnirun.runner.compile import aot, jit
+from omnirun.runner.compile.function import Call, CompiledFunction, PlainFunction, RunsAs, slowest
 from omnirun.runner.compile.progress import build_progress
-from omnirun.runner.compile.signature import Binder, Signature
 from omnirun.runner.compile.small_batches import fuse_small_batches
+from omnirun.runner.compile.trace import NeedsPythonError, UntraceableError, trace
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_GRAPH_ADVICE = "Keep a value that changes in a tensor and write to that in place, or set compile.cuda_graphs=false."
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
@@ -36,10 +41,26 @@ class CompileConfig:
 
     mode: Literal["auto", "inductor", "eager"] = "auto"
     cpu_kernels: bool = True
+    fused_decoder: bool = True  # whether the CPU kernels run a whole dense decoder, in the place of its Python layers
     gpu_kernels: bool = True
     fused_products: bool = False  # whether the GPU kernels also replace a small batch's matrix products
     cuda_graphs: bool = True
     background: bool = True  # whether one short request from the command line may run before its builds exist
+
+
+class _Missing(NamedTuple):
+    """A variant that warm-up has called, and that has no build yet."""
+
+    call: Call
+    part: str
+    library: Path | None  # None on a GPU
+
+    @property
+    def untraceable_path(self) -> Path | None:
+        """The file that says why it cannot be traced. That names a line, so its key also covers where the code lies."""
+        codes = [outside.code for outside in self.call.variant.reads.outside]
+        places = [(code.co_filename, code.co_firstlineno, code.co_linetable) for code in codes]
+        return self.library and disk_cache.entry("builds", self.library.name, places, suffix=".eager")
 
 
 class Compiler:
@@ -47,18 +68,21 @@ class Compiler:
 
     def __init__(self, config: CompileConfig, device: torch.device, *, wait: bool = True) -> None:
         """With `wait=False`, compile=auto on a CPU uses the builds that exist, and does not wait for new ones."""
-        self.mode = "eager" if config.mode == "eager" else "inductor"  # "eager" if any function runs uncompiled
+        self.mode = "eager" if config.mode == "eager" else "inductor"  # "eager" if nothing can be built
         self.fell_back = False  # whether a build failed, was not possible or was skipped
         self.skipped_builds = False  # whether a build was skipped to avoid waiting for it
-        self.recompiles = 0  # signatures that were first seen after warm-up, and so run uncompiled
+        self.recompiles = 0  # variants that were first seen after warm-up, and so run uncompiled
+        self.warmed_up = False
         self._config = config
         self._device = device
         may_skip_builds = device.type == "cpu" and config.mode == "auto" and config.background
         self._wait = wait or not may_skip_builds
         self._compiles = config.mode != "eager"
-        self._ahead_of_time = device.type == "cpu"
-        self._warmed_up = False
-        self._missing: dict[Path, aot.BuildJob] = {}  # by library: the builds that warm-up asked for and did not find
+        self._has_graphs = device.type == "cuda" and config.cuda_graphs
+        self._functions: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
+        self._missing: list[_Missing] = []
+        self._runs_as: defaultdict[str, set[RunsAs]] = defaultdict(set)  # by part
+        self._warnings: set[str] = set()
 
     def kernels(self, dtype: torch.dtype, *, quantized: bool = False) -> Kernels:
         """The fastest kernels that work here.
@@ -69,95 +93,153 @@ class Compiler:
             return self._gpu_kernels() if self._config.gpu_kernels else PYTORCH
         if not self._config.cpu_kernels or dtype not in native.DTYPES:
             return PYTORCH
-        return self._cpu_kernels(wait=self._wait or quantized)
+        kernels = self._cpu_kernels(wait=self._wait or quantized)
+        return kernels._replace(fuses_decoder=kernels.fuses_decoder and self._config.fused_decoder)
 
-    def compile(self, function: Function, /) -> Function:
-        """Wrap `function` so that each call runs the build for its signature, or runs uncompiled if there is none."""
-        compiled = self._compile(function)
-        if self._config.fused_products:
-            return fuse_small_batches(compiled, is_building=lambda: self._compiles and not self._warmed_up)
-        return compiled
-
-    def _compile(self, function: Function) -> Function:
-        if not self._compiles:
-            return function
-        binder = Binder(function)
-        builds: dict[object, aot.Run | None] = {}  # None for a signature that runs uncompiled
-
-        def compiled(*args: object) -> tuple[Tensor, ...]:
-            key, tensors = binder.bind(args)
-            if key in builds:
-                run = builds[key]
-                return run(tensors) if run else function(*args)
-            signature = binder.signature(args)
-            job = aot.find_job(signature) if self._ahead_of_time else None
-            if job and not job.library.exists() and self._compiles and not self._warmed_up:
-                self._missing[job.library] = job  # warm_up builds all of these at once, then calls again
-                return function(*args)
-            run, result = self._first_call(signature, job, tensors)
-            builds[key] = run
-            return result
-
-        return cast(Function, compiled)
+    def compile(self, function: Function, /, *, is_kernel: bool = False) -> Function:
+        """Wrap `function` so that each call runs the build for its variant, or runs uncompiled if there is none."""
+        wrapped: PlainFunction
+        if is_kernel:
+            wrapped = PlainFunction(function, self, "kernel")
+        elif self._compiles or self._has_graphs:  # a graph bakes in what a build does, so that is watched too
+            wrapped = CompiledFunction(function, self)
+            self._functions.add(wrapped)
+        else:
+            wrapped = PlainFunction(function, self, "eager")
+        if self._config.fused_products and not is_kernel:
+            return fuse_small_batches(cast(Function, wrapped), lambda: self._compiles and not self.warmed_up)
+        return cast(Function, wrapped)
 
     def warm_up(self, call_everything: Callable[[], T]) -> T:
         """Make every build that `call_everything` needs, and return its result. From then on nothing is compiled."""
         result = call_everything()
         if self._missing:
-            self._build_missing()
+            missing = self._missing
+            self._missing = []
+            if self._has_graphs:
+                _refuse_side_effects(missing)
+            if self._compiles and self._decide_to_build():
+                self._build(missing)
+            for call, part, _ in missing:
+                self._runs_as[part].add("compiled" if call.variant.run else "eager")
             if self._compiles:
                 result = call_everything()
-        self._warmed_up = True
+        self.warmed_up = True
         return result
 
-    def _first_call(
-        self, signature: Signature, job: aot.BuildJob | None, tensors: list[Tensor]
-    ) -> tuple[aot.Run | None, tuple[Tensor, ...]]:
-        """Load or compile a new signature, and call it. Returns the build (None if uncompiled) and the result."""
-        if self._warmed_up and self._compiles:
+    def runs_as(self, part: str) -> RunsAs:
+        return slowest(self._runs_as[part])
+
+    def note_graphs_recorded(self) -> None:
+        for function in self._functions:
+            function.accept_changes()
+
+    def refuse_changes(self) -> None:
+        """Raise RuntimeError if the CUDA graphs are out of date. A replay runs no Python, and so would not notice."""
+        for function in self._functions:
+            if path := function.find_change():
+                raise RuntimeError(f"{path} has changed since the CUDA graphs were recorded. {_GRAPH_ADVICE}")
+
+    def add(self, call: Call) -> None:
+        library = aot.library_path(call.variant) if self._device.type == "cpu" else None
+        missing = _Missing(call, _current_part(), library)
+        if library and library.exists():
+            self._load(missing, library)
+        if call.variant.run:
+            self.note("compiled")
+        elif (path := missing.untraceable_path) and path.exists():
+            self._give_up(missing, path.read_text())
+            self.note("eager")
+        else:
+            self._missing.append(missing)
+
+    def note(self, runs_as: RunsAs) -> None:
+        self._runs_as[_current_part()].add(runs_as)
+
+    def note_new_variant(self, changed: str | None) -> None:
+        self.note("eager")
+        if self._compiles:
             self.recompiles += 1
-            logger.warning("%s runs uncompiled for shapes that warm-up did not see", signature.function.__name__)
-            return None, signature.function(*signature.fill(tensors))
-        if job and job.library.exists():
-            run = self._load(job)
-            if run is not None:
-                return run, run(tensors)
-        if self._compiles and self._decide_to_build(wait=True):
-            logger.info("Compiling %s with torch.compile.", signature.function.__name__)
+            cause = f"{changed} has changed since it was compiled" if changed else "warm-up did not see these shapes"
+            self._warn(f"the {_current_part()} runs eagerly, since {cause}")
+
+    def _build(self, missing: list[_Missing]) -> None:
+        """One function that fails takes no other with it."""
+        with build_progress("the model", len(missing)) as report:
+            if self._device.type == "cpu":
+                missing = self._build_ahead(missing, report)
+            for done, one in enumerate(missing, start=1):
+                try:
+                    one.call.variant.run = jit.build(one.call, self._device)
+                except torch.OutOfMemoryError:
+                    raise
+                except UntraceableError as error:
+                    self._give_up(one, str(error))
+                except Exception as error:  # Inductor and Triton have no common base class
+                    logger.debug("torch.compile failed on the %s", one.part, exc_info=True)
+                    self._give_up(one, f"Inductor failed ({gist(error)})")
+                    self.fell_back = True
+                report(done)
+
+    def _build_ahead(self, missing: list[_Missing], report: Callable[[int], None]) -> list[_Missing]:
+        """Trace, build and load. Returns those that are left to torch.compile."""
+        jobs = []
+        traceable = {}
+        failure: object = None
+        for one in missing:
+            assert one.library
+            assert one.untraceable_path
             try:
-                return jit.compile_and_call(signature, tensors, self._device)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # Dynamo, Inductor and Triton have no common base class
-                logger.debug("torch.compile failed on %s", signature.function.__name__, exc_info=True)
-                self._report_failure(f"Inductor failed ({gist(error)})")
-        return None, signature.function(*signature.fill(tensors))
-
-    def _load(self, job: aot.BuildJob) -> aot.Run | None:
+                if not aot.refusal_path(one.library).exists():
+                    jobs.append(aot.BuildJob(trace(one.call), one.library))
+            except UntraceableError as error:
+                self._give_up(one, str(error))
+                files.write_bytes(one.untraceable_path, str(error).encode(errors="replace"))
+                continue
+            except NeedsPythonError as error:
+                files.write_bytes(aot.refusal_path(one.library), str(error).encode(errors="replace"))
+            except Exception as error:  # Dynamo itself has failed
+                logger.debug("tracing the %s failed", one.part, exc_info=True)
+                failure = error
+            traceable[one.library] = one
         try:
-            return aot.load(job)
-        except (OSError, AttributeError) as error:
-            native.discard(job.library)
-            self._disable_aot(error)
-            return None
-
-    def _build_missing(self) -> None:
-        jobs = list(self._missing.values())
-        self._missing.clear()
-        if not self._decide_to_build():
-            return
-        try:
-            with build_progress("the model", len(jobs)) as report:
+            if jobs:
                 aot.build(jobs, report)
         except (aot.BuildError, OSError) as error:
-            self._disable_aot(error)
+            logger.debug("building ahead of time failed: %s", error)
+            failure = error
+        for library, one in traceable.items():
+            if library.exists():
+                self._load(one, library)
+            else:
+                refusal = aot.refusal_path(library)
+                self._report_no_library(one, refusal.read_text() if refusal.exists() else failure)
+        return [one for one in traceable.values() if one.call.variant.run is None]
 
-    def _disable_aot(self, error: Exception) -> None:
-        logger.debug("building ahead of time failed: %s", error)
-        message = "using torch.compile, which starts slower, since building ahead of time failed on torch %s: %s"
-        logger.warning(message, torch.__version__, gist(error))
-        self._ahead_of_time = False
+    def _load(self, missing: _Missing, library: Path) -> None:
+        try:
+            missing.call.variant.run = aot.load(library)
+        except (OSError, AttributeError) as error:
+            logger.warning("discarding a build that does not load: %s", gist(error))
+            native.discard(library)
+
+    def _report_no_library(self, missing: _Missing, cause: object) -> None:
+        self._warn(
+            f"using torch.compile for the {missing.part}, which starts slower, since building ahead of time failed on "
+            f"torch {torch.__version__}: {gist(cause)}"
+        )
         self.fell_back = True
+
+    def _give_up(self, missing: _Missing, reason: str) -> None:
+        """compile=inductor insists on omnirun's own code. Other code need not have been written to be compiled."""
+        if self._config.mode == "inductor" and not missing.call.variant.reads.outside:
+            self._report_failure(reason)
+        self._warn(f"the {missing.part} cannot be compiled, and runs eagerly: {reason}")
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning("%s", message)
 
     def _gpu_kernels(self) -> Kernels:
         try:
@@ -212,3 +294,15 @@ class Compiler:
         self.mode = "eager"
         self.fell_back = True
         self._compiles = False
+
+
+def _refuse_side_effects(missing: list[_Missing]) -> None:
+    for call, part, _ in missing:
+        if call.variant.reads.outside and (side_effect := call.find_side_effect()):
+            raise ConfigError(f"a CUDA graph cannot replay the {part}: {side_effect}. {_GRAPH_ADVICE}")
+
+
+def _current_part() -> str:
+    """The runner calls the other three itself. The codec is called by the audio streamer, in any section."""
+    name = sections.current.name
+    return name if name in ("backbone", "sampler", "mtp_head") else "codec"

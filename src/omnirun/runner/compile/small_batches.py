@@ -1,7 +1,7 @@
 """Under `compile.fused_products`, gives a small batch the fused products and a large one the plain ones.
 
 One build serves every number of rows, so a compiled function cannot branch on that number. The choice is made here,
-before the call. It changes an argument, and so the signature: each kind of batch has a build of its own, and that of a
+before the call. It changes an argument, and so the variant: each kind of batch has a build of its own, and that of a
 large batch is the same as without the key.
 """
 
@@ -13,7 +13,6 @@ from torch import Tensor
 from omnirun.kernels.products import MAX_FUSED_ROWS
 from omnirun.models.layers.decoder import Stack
 from omnirun.models.loading.backend import Function
-from omnirun.runner.compile.signature import same_kind
 
 
 def fuse_small_batches(function: Function, is_building: Callable[[], bool]) -> Function:
@@ -23,7 +22,7 @@ def fuse_small_batches(function: Function, is_building: Callable[[], bool]) -> F
     the same arguments, since while `is_building()` each call runs both ways. That makes both builds, whichever batch
     sizes warm-up happens to run.
     """
-    # By id: each argument that holds a Stack, which is kept so that nothing else takes its id, and its fused twin.
+    # By id: each argument that is a Stack, which is kept so that nothing else takes its id, and its fused twin.
     twins: dict[int, tuple[object, object]] = {}
 
     def twin_of(argument: object) -> object:
@@ -47,13 +46,10 @@ def fuse_small_batches(function: Function, is_building: Callable[[], bool]) -> F
 
 
 def _with_fused_products(value: object) -> object:
-    """A copy of `value` in which each Stack uses its fused products, or `value` itself if no Stack in it has any."""
-    if isinstance(value, Stack):
-        return value._replace(project=value.fused_project) if value.fused_project else value
-    if not isinstance(value, tuple):
-        return value
-    items = tuple(map(_with_fused_products, value))
-    return value if _are_same(items, value) else same_kind(value, list(items))
+    """A copy of a Stack that uses its fused products, or `value` itself if it has none."""
+    if isinstance(value, Stack) and value.fused_project:
+        return value._replace(project=value.fused_project)
+    return value
 
 
 def _are_same(first: tuple[object, ...], second: tuple[object, ...]) -> bool:

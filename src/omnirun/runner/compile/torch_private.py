@@ -5,18 +5,28 @@ Importing Dynamo and Inductor takes seconds, so a CPU engine that finds its buil
 
 import json
 import re
+import types
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-# Inductor decides by timing whether to pad a matrix product, so with `shape_padding` two builds may round differently.
-OPTIONS: dict[str, Any] = {"size_asserts": False, "alignment_asserts": False, "shape_padding": False}
+OPTIONS: dict[str, Any] = {
+    "size_asserts": False,
+    "alignment_asserts": False,
+    "shape_padding": False,  # Inductor decides on it by timing, so two builds could round differently
+    "fallback_random": True,  # a part that draws from torch's generator gets the numbers that it gets eagerly
+}
 SIZE_HINT = 16  # the size that Inductor assumes for a dynamic dimension when it tiles and parallelizes loops
 
 _C_TYPES = {"Tensor": "AtenTensorHandle", "int": "int64_t", "float": "double", "bool": "int32_t"}
+
+
+class UnsupportedGraphError(Exception):
+    """The generated code needs the runtime that prelude.h leaves out."""
 
 
 class GeneratedCode(NamedTuple):
@@ -58,10 +68,10 @@ def _without_runtime(generated: str) -> str:
     """Cut AOTInductor's C++ down to its fused loops, and the function that calls them and omnirun's ops in order."""
     start = generated.index("void AOTInductorModel::run_impl(")
     end = generated.index("} // AOTInductorModel::run_impl", start) + 1
-    # Drop two lines: one checks the inputs, which signature.py has done already, and one looks up GPU kernels.
+    # Drop two lines: one checks the inputs, which function.py has done already, and one looks up GPU kernels.
     function = re.sub(r".*(__check_inputs_outputs|this->kernels_).*", "", generated[start:end])
     if "aoti_torch_proxy_executor" in function or "constants_->" in function:
-        raise RuntimeError("the graph holds a constant tensor, or an op without a C interface")
+        raise UnsupportedGraphError("it makes a constant tensor, or calls an op that has no C interface")
     dtypes = re.findall(r"^CACHE_TORCH_\w+\(\w+\);", generated, re.MULTILINE)
     loops = generated[end:].partition("#include <torch/csrc/inductor/cpp_prefix.h>")[2]
     return "\n".join([*dtypes, loops, function])
@@ -77,15 +87,55 @@ def _c_shim(op: Any) -> tuple[str, str]:
     return declaration, f'{{ return omnirun::call_op("{name}", result, {", ".join(values)}); }}'
 
 
-def mark_dynamic(tensor: Tensor, shape: Sequence[str | int]) -> Tensor:
-    """An alias of `tensor` whose named dimensions are unbacked, so that Dynamo specializes on no size, not even 1."""
+def mark_dynamic(tensor: Tensor, shape: Sequence[str | int]) -> None:
+    """Make the named dimensions unbacked, so that Dynamo specializes on no size, not even 1."""
     from torch._dynamo.decorators import mark_unbacked
 
-    alias = tensor.detach()
     for dim, name in enumerate(shape):
         if isinstance(name, str):
-            mark_unbacked(alias, dim, hint_override=SIZE_HINT, shape_id=name)
-    return alias
+            mark_unbacked(tensor, dim, hint_override=SIZE_HINT, shape_id=name)
+
+
+def tracing() -> AbstractContextManager[object]:
+    """Settings under which Dynamo heeds those marks inside an nn.Module too."""
+    import torch._dynamo
+
+    settings: AbstractContextManager[object] = torch._dynamo.config.patch(
+        force_nn_module_property_static_shapes=False, specialize_float=True, suppress_errors=False
+    )
+    return settings
+
+
+def tracing_errors() -> tuple[type[Exception], ...]:
+    """What Dynamo raises for code that it cannot trace, and not for a failure of Inductor or of the machine."""
+    from torch._dynamo import exc
+    from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, GuardOnDataDependentSymNode
+
+    return exc.Unsupported, exc.UserError, exc.TorchRuntimeError, ConstraintViolationError, GuardOnDataDependentSymNode
+
+
+def find_size(size: fx.Node, inputs: Sequence[fx.Node]) -> tuple[fx.Node, int] | None:
+    """If this input of a Dynamo graph is a dynamic size, the input tensor and the dimension that have it."""
+    wanted = size.meta["example_value"]
+    for node in inputs:
+        example = node.meta["example_value"]
+        if isinstance(example, Tensor) and isinstance(wanted, torch.SymInt):
+            for dim, symbol in enumerate(example.shape):
+                if str(symbol) == str(wanted):
+                    return node, dim
+    return None
+
+
+def version_of(value: object) -> int | None:
+    """A count that each write to a tensor raises."""
+    return value._version if isinstance(value, Tensor) else None
+
+
+def fresh_copy(function: Any) -> Callable[..., Any]:
+    """Dynamo keeps builds on a function's code object. A copy of it holds only its own."""
+    return types.FunctionType(
+        function.__code__.replace(), function.__globals__, argdefs=function.__defaults__, closure=function.__closure__
+    )
 
 
 def compile_without_guards(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
@@ -93,4 +143,4 @@ def compile_without_guards(function: Callable[..., Any], device: torch.device) -
     options = OPTIONS | {"guard_filter_fn": lambda guards: [False] * len(guards)}
     if device.type == "cpu":
         options |= {"cpp_wrapper": True, "cpp.vec_isa_ok": True}  # one C++ file a graph, not one a kernel
-    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
+    return torch.compile(fresh_copy(function), fullgraph=True, dynamic=False, options=options)

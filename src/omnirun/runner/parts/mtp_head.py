@@ -1,48 +1,23 @@
 """Completes a frame: from codebook zero and the talker's hidden state, one short pass for each other codebook."""
 
-import functools
-import itertools
-from collections.abc import Callable
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from omnirun.errors import ConfigError
-from omnirun.kernels import CodeShape, DrawCode
-from omnirun.kernels.draw import DRAWS_PER_POSITION
-from omnirun.kernels.linear import Linear, linear
-from omnirun.models.layers.backbone import LayerCache
-from omnirun.models.layers.decoder import Groups, Stack, Tables, run_stack
-from omnirun.models.layers.fused import FusedStack
-from omnirun.models.loading.backend import Rows
+from omnirun.kernels import CodeShape
+from omnirun.kernels.linear import linear
+from omnirun.models.layers.backbone import AttentionMetadata
+from omnirun.models.loading.backend import PerSlot
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.parts.protocols import RunnerContext
-from omnirun.runner.parts.sampler import DrawConfig, DrawState
-
-PerRequest = Annotated[Tensor, "requests"]
+from omnirun.runner.sampling.seeded_draw import DrawConfig, SeededDraw
 
 
-class _Pass(NamedTuple):
-    """What the pass that draws one codebook needs for any batch. A compiled call checks such a tuple only once."""
-
-    projection: Linear | None  # None if the pass's input is projected already
-    stack: Stack | FusedStack
-    cache: tuple[LayerCache, ...]
-    tables: Tables
-    head: Linear
-    state: DrawState
-    draw: Callable[..., Tensor]
-    draw_code: DrawCode | None
-    embeddings: Tensor
-
-
-class _Layout(NamedTuple):
-    """The rows of one pass, for one batch size."""
-
-    positions: Rows  # within the frame
-    last_rows: PerRequest
-    groups: Groups
+class _FrameLayout(NamedTuple):
+    tables: PerSlot  # [slots, 1]: each slot has one block of KV, which the next frame overwrites
+    positions: PerSlot  # [slots, codebooks]: 0, 1, 2 and so on
 
 
 class CodePredictorHead:
@@ -62,83 +37,62 @@ class CodePredictorHead:
         if speech is None or speech.mtp is None:
             raise ConfigError("this model has no weights for an MTP head. Give your own in runner.mtp_head._target_.")
         weights = speech.mtp
-        self._config = config
-        self._first_embeddings = weights.embeddings[0]
-        self._state = DrawState.new(context)
-        self._run_pass = context.backend.compile(_run_pass)
-
-        # Each slot has one block of KV, which the next frame overwrites.
-        codebooks = len(weights.embeddings)
-        cache = tuple(itertools.chain(*weights.decoder.new_cache(context.num_slots, codebooks)))
-        tables = torch.arange(context.num_slots, device=context.device)[:, None]
-
         decoder = weights.decoder
+        codebooks = len(weights.embeddings)
         vocab = weights.heads[0].outputs
-        draw = context.backend.kernels.draw(vocab)
-        draw_code = context.backend.kernels.draw_code(CodeShape(vocab, decoder.spec.hidden_size, decoder.dtype))
-        self._project = functools.partial(_project, projection=weights.projection, dtype=decoder.dtype)
-        projection = weights.projection
-        embeddings = weights.embeddings[1:]
-        if draw_code is not None:
-            projection = None
-            embeddings = [self._project(table) for table in embeddings]
-        self._passes = [
-            _Pass(projection, decoder.stack, cache, tables, head, self._state, draw, draw_code, table)
-            for head, table in zip(weights.heads, embeddings, strict=True)
-        ]
-
-        # The indices of every pass, for the largest batch. They are made once, and sliced.
-        self._rows = torch.arange(context.max_batch, device=context.device)
-        self._second_rows = 2 * self._rows + 1
-        self._positions = [torch.full_like(self._rows, book) for book in range(codebooks)]
-        self._positions[1] = torch.arange(2 * context.max_batch, device=context.device) % 2
-        self._layouts: dict[int, list[_Layout]] = {}  # by batch size
+        self._decoder = decoder
+        self._projection = weights.projection
+        self._heads = tuple(weights.heads)
+        self._cache = decoder.new_cache(context.num_slots, codebooks)
+        self._layout = _FrameLayout(
+            tables=torch.arange(context.num_slots, device=context.device)[:, None],
+            positions=torch.arange(codebooks, device=context.device).repeat(context.num_slots, 1),
+        )
+        self._draw = SeededDraw(context, vocab, config.greedy_below)
+        self._draw_code = context.backend.kernels.draw_code(CodeShape(vocab, decoder.spec.hidden_size, decoder.dtype))
+        self._first_embeddings = weights.embeddings[0]
+        self._embeddings = tuple(weights.embeddings[1:])
+        if self._draw_code is not None:
+            self._embeddings = tuple(map(self._project, self._embeddings))
 
     def admit(self, slot: int, request: PreparedRequest) -> None:
-        vocab_size = self._passes[0].head.outputs
-        self._state.set(slot, request.sampling.mtp, request.sampling.seed, vocab_size, self._config)
+        self._draw.admit(slot, request.sampling.mtp, request.sampling.seed)
 
     def __call__(self, hidden: Tensor, first: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """`first` is the sampler's code for each request."""
         batch = len(slots)
-        if batch not in self._layouts:
-            self._layouts[batch] = [self._layout(batch, book) for book in range(1, len(self._positions))]
-        x = torch.stack([hidden, self._first_embeddings[first]], 1).flatten(0, 1)  # [2 * batch, width]
-        if self._passes[0].draw_code is not None:
-            x = self._project(x)
-        row_slots = slots.repeat_interleave(2)
+        requests = torch.arange(batch, device=slots.device)
+        frame_positions = self._layout.positions[slots].T.contiguous()  # [codebooks, batch]
+        x = self._project(torch.stack([hidden, self._first_embeddings[first]], 1).flatten(0, 1))  # [2 * batch, width]
         codes = [first]
-        for layout, inputs in zip(self._layouts[batch], self._passes, strict=True):
-            code, x = self._run_pass(x, row_slots, positions, layout, inputs)
-            row_slots = slots
+        for book, (head, embeddings) in enumerate(zip(self._heads, self._embeddings, strict=True), start=1):
+            if book == 1:
+                length = 2
+                row_slots = slots.repeat_interleave(2)
+                row_positions = frame_positions[:2].T.flatten()
+                last_rows = 2 * requests + 1
+            else:
+                length = 1
+                row_slots = slots
+                row_positions = frame_positions[book]
+                last_rows = requests
+            groups = torch.tensor([[batch, length, book + 1]], device="cpu")
+            metadata = AttentionMetadata(self._layout.tables, row_slots, row_positions, groups)
+            x = self._decoder(x, self._cache, metadata)[-1]  # [length * batch, width]
+            if self._draw_code is None:
+                code = self._draw(linear(x[length - 1 :: length], head), slots, positions, book)
+                x = embeddings[code]
+                x = self._project(x) if book < len(self._heads) else x
+            else:
+                logits = linear(x, head)  # the first pass has rows to spare, which cost less than a launch to drop them
+                knobs, seeds = self._draw.state
+                code, x = self._draw_code(
+                    logits, last_rows, row_slots, row_positions, positions, knobs, seeds, embeddings
+                )
             codes.append(code)
         return torch.stack(codes, 1)
 
-    def _layout(self, batch: int, book: int) -> _Layout:
-        length, last_rows = (2, self._second_rows) if book == 1 else (1, self._rows)
-        groups = torch.tensor([[batch, length, book + 1]], device="cpu")
-        return _Layout(self._positions[book][: batch * length], last_rows[:batch], groups)
-
-
-def _project(x: Tensor, projection: Linear | None, dtype: torch.dtype) -> Tensor:
-    """From the talker's width and dtype to the decoder's."""
-    x = x.to(dtype)
-    return x if projection is None else linear(x, projection)
-
-
-def _run_pass(
-    x: Rows, slots: Rows, talker_positions: PerRequest, layout: _Layout, inputs: _Pass
-) -> tuple[Tensor, Tensor]:
-    """One codebook's codes [requests], and their embeddings [requests, width]."""
-    positions, last_rows, groups = layout
-    x = _project(x, inputs.projection, inputs.cache[0].keys.dtype)
-    x = run_stack(x, inputs.tables, slots, positions, groups, inputs.stack, inputs.cache)[-1]
-    if inputs.draw_code is not None:
-        logits = linear(x, inputs.head)  # the first pass has rows to spare, which cost less than a launch to drop them
-        knobs, seeds = inputs.state
-        return inputs.draw_code(logits, last_rows, slots, positions, talker_positions, knobs, seeds, inputs.embeddings)
-    logits = linear(x[last_rows], inputs.head).float()
-    slots = slots[last_rows]
-    counters = talker_positions * DRAWS_PER_POSITION + positions[last_rows]  # they seed the noise
-    code = inputs.draw(logits, inputs.state.knobs[slots], inputs.state.seeds[slots], counters)
-    return code, inputs.embeddings[code]
+    def _project(self, x: Tensor) -> Tensor:
+        """From the talker's width and dtype to the decoder's."""
+        x = x.to(self._decoder.dtype)
+        return x if self._projection is None else linear(x, self._projection)

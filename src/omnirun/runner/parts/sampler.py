@@ -1,28 +1,23 @@
 """Chooses each request's next token, under that request's own settings."""
 
 import math
-from collections.abc import Callable
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
-import attrs
 import numpy as np
 import numpy.typing as npt
 import torch
-from msgspec import Meta
 from torch import Tensor
 
-from omnirun.checking import checked
-from omnirun.kernels.draw import DRAWS_PER_POSITION
-from omnirun.models.loading.backend import PerSlot, Rows
+from omnirun.models.loading.backend import PerSlot
 from omnirun.request.prepared import (
     ABSENT,
     MAX_BAD_PHRASES,
     MAX_PHRASE_TOKENS,
-    DrawSettings,
     PreparedRequest,
     SamplingParams,
 )
 from omnirun.runner.parts.protocols import RunnerContext
+from omnirun.runner.sampling.seeded_draw import DrawConfig, SeededDraw
 from omnirun.runner.transfer import write
 
 # These stand in for a token id when bad phrases are matched against the end of the output.
@@ -31,40 +26,9 @@ _NONE = -2  # in the output: a position before the output began
 _NEVER = -3  # in a phrase: matches no token, and so marks an unused phrase
 
 
-@attrs.frozen(kw_only=True, field_transformer=checked)
-class DrawConfig:
-    """The settings under `runner.sampler` or `runner.mtp_head`. Temperature, top-k and the like come with a request.
-
-    greedy_below: A request whose temperature is below this always takes the most likely token.
-    """
-
-    greedy_below: Annotated[float, Meta(ge=1e-30)] = 1e-5
-
-
-class DrawState(NamedTuple):
-    """Each slot's arguments to the `draw` kernel. An unused slot is greedy."""
-
-    knobs: PerSlot  # [slots, 3]: temperature, top-k and top-p
-    seeds: PerSlot  # [slots]
-
-    @classmethod
-    def new(cls, context: RunnerContext) -> "DrawState":
-        greedy = torch.tensor([0.0, 1.0, 1.0], dtype=torch.float32, device=context.device)
-        return cls(
-            knobs=greedy.repeat(context.num_slots, 1), seeds=greedy.new_zeros(context.num_slots, dtype=torch.int64)
-        )
-
-    def set(self, slot: int, settings: DrawSettings, seed: int, vocab: int, config: DrawConfig) -> None:
-        temperature = settings.temperature if settings.temperature >= config.greedy_below else 0.0
-        top_k = settings.top_k if 0 < settings.top_k < vocab else vocab
-        write(self.knobs[slot], [temperature, top_k, settings.top_p])
-        self.seeds[slot].fill_(seed)
-
-
 class SamplingMetadata(NamedTuple):
     """Each slot's sampling settings, and what the penalties and bans need to know of its tokens so far."""
 
-    draw: DrawState
     scalars: PerSlot  # [slots, 4]: the repetition, frequency and presence penalties; min-p as a gap below the top score
     bias: PerSlot  # [slots, vocab]; -inf for a token that is never allowed
     counts: PerSlot  # [slots, vocab]: twice a token's count in the output, plus 1 if it is in a penalized prompt
@@ -85,7 +49,6 @@ class GumbelSampler:
     Config = DrawConfig
 
     def __init__(self, config: DrawConfig, context: RunnerContext) -> None:
-        self._config = config
         self._vocab = context.vocab_size
         self._penalizes_prompt = context.model.speech is None  # a talker's prompt is text, not codes
 
@@ -93,7 +56,6 @@ class GumbelSampler:
             return torch.zeros(context.num_slots, *shape, dtype=dtype, device=context.device)
 
         self._metadata = SamplingMetadata(
-            draw=DrawState.new(context),
             scalars=per_slot(torch.float32, 4) + 1,
             bias=per_slot(torch.float32, self._vocab),
             counts=per_slot(torch.int32, self._vocab),
@@ -103,8 +65,7 @@ class GumbelSampler:
             recent=per_slot(torch.int32, MAX_PHRASE_TOKENS - 1),
         )
         self._forbidden = np.array(sorted(context.model.forbidden_token_ids), np.int64)
-        self._draw = context.backend.kernels.draw(self._vocab)
-        self._sample = context.backend.compile(_sample)
+        self._draw = SeededDraw(context, self._vocab, config.greedy_below)
 
     def admit(self, slot: int, request: PreparedRequest) -> None:
         if not request.max_tokens:
@@ -114,7 +75,7 @@ class GumbelSampler:
         prompt_length = request.prompt.length
         token_ids = request.prompt.rows[: prompt_length + request.num_output, 0]
         prompt, output = np.split(token_ids, [prompt_length])
-        metadata.draw.set(slot, sampling.draw, sampling.seed, self._vocab, self._config)
+        self._draw.admit(slot, sampling.draw, sampling.seed)
         metadata.first_stop[slot].fill_(prompt_length - 1 + sampling.min_tokens)
 
         min_p_gap = -sampling.draw.temperature * math.log(sampling.min_p) if sampling.min_p else math.inf
@@ -148,7 +109,38 @@ class GumbelSampler:
 
         A row whose best score is not finite, as when every token is banned, gets -1, which fails its request.
         """
-        return self._sample(logits, slots, positions, self._metadata, self._draw)[0]
+        metadata = self._metadata
+        repetition, frequency, presence, min_p_gap = metadata.scalars[slots].split(1, 1)  # each [rows, 1]
+        counts = metadata.counts[slots]  # [rows, vocab]
+        phrases = metadata.phrases[slots]  # [rows, phrases, tokens]
+        recent = metadata.recent[slots]  # [rows, tokens - 1]
+
+        scores = logits.float() + metadata.bias[slots]  # [rows, vocab]
+
+        # The repetition penalty applies to the prompt and the output. The other two apply to the output alone,
+        # whose count is `counts >> 1`.
+        seen = counts > 0
+        penalized = torch.where(scores > 0, scores / repetition, scores * repetition)
+        scores = torch.where(seen, penalized, scores)
+        scores = scores - frequency * (counts >> 1) - presence * (counts > 1)
+
+        early_stops = metadata.stops[slots] & (positions < metadata.first_stop[slots])[:, None]
+        scores = scores.masked_fill(early_stops, -torch.inf)
+
+        # Ban a bad phrase's last token if the output ends with the rest of the phrase.
+        prefixes = phrases[..., :-1]
+        prefix_matches = ((prefixes == recent[:, None]) | (prefixes == _ANY)).all(2)  # [rows, phrases]
+        last_tokens = torch.where(prefix_matches, phrases[..., -1], self._vocab).long()  # the others hit a spare column
+        banned = prefix_matches.new_zeros(len(slots), self._vocab + 1).scatter(1, last_tokens, True)
+        scores = scores.masked_fill(banned[:, :-1], -torch.inf)
+
+        top = scores.amax(1, keepdim=True)
+        scores = scores.masked_fill(top - scores > min_p_gap, -torch.inf)
+
+        tokens = self._draw(scores, slots, positions)
+        metadata.counts[slots, tokens] += 2
+        metadata.recent[slots] = torch.cat([recent[:, 1:], tokens.int()[:, None]], 1)
+        return torch.where(top[:, 0].isfinite(), tokens, -1)
 
     def _bias(self, sampling: SamplingParams) -> npt.NDArray[np.float32]:
         bias = np.full(self._vocab, 0 if sampling.allowed_token_ids is None else -np.inf, np.float32)
@@ -156,38 +148,3 @@ class GumbelSampler:
         bias[sampling.biased_ids] += sampling.biases
         bias[self._forbidden] = -np.inf
         return bias
-
-
-def _sample(
-    logits: Rows, slots: Rows, positions: Rows, metadata: SamplingMetadata, draw: Callable[..., Tensor]
-) -> tuple[Tensor]:
-    """Draw a token for each row, and record it in the `counts` and `recent` of the row's slot."""
-    repetition, frequency, presence, min_p_gap = metadata.scalars[slots].split(1, 1)  # each [rows, 1]
-    counts = metadata.counts[slots]  # [rows, vocab]
-    phrases = metadata.phrases[slots]  # [rows, phrases, tokens]
-    recent = metadata.recent[slots]  # [rows, tokens - 1]
-
-    scores = logits.float() + metadata.bias[slots]  # [rows, vocab]
-
-    # The repetition penalty applies to the prompt and the output. The other two apply to the output alone, whose
-    # count is `counts >> 1`.
-    seen = counts > 0
-    penalized = torch.where(scores > 0, scores / repetition, scores * repetition)
-    scores = torch.where(seen, penalized, scores)
-    scores = scores - frequency * (counts >> 1) - presence * (counts > 1)
-
-    early_stops = metadata.stops[slots] & (positions < metadata.first_stop[slots])[:, None]
-    scores = scores.masked_fill(early_stops, -torch.inf)
-
-    # Ban a bad phrase's last token if the output ends with the rest of the phrase.
-    prefix_matches = ((phrases[..., :-1] == recent[:, None]) | (phrases[..., :-1] == _ANY)).all(2)  # [rows, phrases]
-    last_tokens = phrases[..., -1].long()
-    scores = scores.scatter_add(1, last_tokens, torch.where(prefix_matches, -torch.inf, 0.0).float())
-
-    top = scores.amax(1, keepdim=True)
-    scores = scores.masked_fill(top - scores > min_p_gap, -torch.inf)
-
-    tokens = draw(scores, metadata.draw.knobs[slots], metadata.draw.seeds[slots], positions * DRAWS_PER_POSITION)
-    metadata.counts[slots, tokens] += 2
-    metadata.recent[slots] = torch.cat([recent[:, 1:], tokens.int()[:, None]], 1)
-    return (torch.where(top[:, 0].isfinite(), tokens, -1),)

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from omnirun.errors import Failure
+from omnirun.models.loading.backend import Rows
 from omnirun.runner.output import Draw
-from omnirun.runner.parts.protocols import Parts, RunnerContext, Span
+from omnirun.runner.parts.protocols import MTPHead, Parts, RunnerContext, Sampler, Span
 from omnirun.runner.sampling.logits import GrammarOutput, apply_grammars, apply_processors, top_logprobs
+from omnirun.runner.sections import Section
 from omnirun.runner.transfer import upload
 
 
@@ -34,6 +36,8 @@ class TokenChooser:
 
     def __init__(self, context: RunnerContext, parts: Parts) -> None:
         self._parts = parts
+        self._run_sampler = context.backend.compile(_run_sampler)
+        self._run_mtp_head = context.backend.compile(_run_mtp_head)
         device = context.device
         scratch_slot, position = torch.tensor([context.scratch_slot, 0], device=device)
         padding = SampleInputs(
@@ -65,6 +69,17 @@ class TokenChooser:
                 break  # with no draft to verify, the host need not wait for the tokens
             active = _accept_drafts(active, draw, depth)
         return draws
+
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        """Call the sampler, compiled."""
+        with Section("sampler"):
+            return self._run_sampler(self._parts.sampler, logits, slots, positions)[0]
+
+    def complete_frames(self, hidden: Tensor, first: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        """Call the MTP head, compiled."""
+        assert self._parts.mtp_head is not None
+        with Section("mtp_head"):
+            return self._run_mtp_head(self._parts.mtp_head, hidden, first, slots, positions)[0]
 
     def _draw(self, spans: list[Span], inputs: SampleInputs, grammars: GrammarOutput, depth: int) -> Draw:
         """Draw one token for each span. `inputs` has exactly one row for each."""
@@ -99,13 +114,22 @@ class TokenChooser:
     def _sample_unit(self, size: int, /, *inputs: Tensor) -> tuple[Tensor]:
         """The captured unit: draws tokens [rows, codebooks], and appends them to the request store."""
         logits, hidden, slots, positions = inputs
-        first_codes = self._parts.sampler(logits.float(), slots, positions)  # [rows]; -1 where the draw failed
+        first_codes = self.sample(logits.float(), slots, positions)  # [rows]; -1 where the draw failed
         tokens = first_codes[:, None]
         if self._parts.mtp_head is not None:
-            frames = self._parts.mtp_head(hidden, first_codes.clamp(min=0), slots, positions)
+            frames = self.complete_frames(hidden, first_codes.clamp(min=0), slots, positions)
             tokens = frames.where(tokens >= 0, -1)
         self._parts.request_store.append(slots, positions, tokens)
         return (tokens,)
+
+
+def _run_sampler(sampler: Sampler, logits: Rows, slots: Rows, positions: Rows) -> tuple[Tensor]:
+    """The annotations tell the compiler which dimension is the batch, so that a part needs none."""
+    return (sampler(logits, slots, positions),)
+
+
+def _run_mtp_head(mtp_head: MTPHead, hidden: Rows, first: Rows, slots: Rows, positions: Rows) -> tuple[Tensor]:
+    return (mtp_head(hidden, first, slots, positions),)
 
 
 def _accept_drafts(active: dict[int, Span], draw: Draw, depth: int) -> dict[int, Span]:

@@ -95,8 +95,8 @@ class MimiDecoder:
         self._transformer = _load_transformer(spec, reader / "decoder_transformer", _STEPS_PER_FRAME * max_frames)
         self._vocoder = _load_vocoder(spec, reader / "decoder.layers")
         # Kernels that fuse leave the compiler too little to be worth its time.
-        self._run_transformer = run_transformer if backend.kernels.fuses else backend.compile(run_transformer)
-        self._run_vocoder = run_vocoder if backend.kernels.fuses else backend.compile(run_vocoder)
+        self._run_transformer = backend.compile(run_transformer, is_kernel=backend.kernels.fuses)
+        self._run_vocoder = backend.compile(run_vocoder, is_kernel=backend.kernels.fuses)
 
     def new_state(self, slots: int, max_chunk: int) -> MimiState:
         spec = self._spec

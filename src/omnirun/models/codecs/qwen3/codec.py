@@ -12,7 +12,8 @@ from omnirun.models.codecs.qwen3.spec import CodecDecoderSpec, CodecSpec, Vocode
 from omnirun.models.codecs.qwen3.vocoder import Bounds, Vocoder, load_vocoder, new_tails, reach, run_vocoder
 from omnirun.models.layers.backbone import AttentionMetadata, Cache
 from omnirun.models.layers.conv import History, load_conv, run_conv
-from omnirun.models.layers.decoder import Decoder, DecoderFeatures
+from omnirun.models.layers.decoder import Decoder
+from omnirun.models.layers.decoder_layer import DecoderFeatures
 from omnirun.models.loading.weights import Reader
 
 # Engines within these bounds share one build of the vocoder. At the published size, all of its indices fit 32 bits.
@@ -91,7 +92,7 @@ class Codec:
         self._entry = entry
         self._vocoder = vocoder
         # Kernels that fuse each convolution leave the compiler too little to be worth its time.
-        self._run_vocoder = run_vocoder if reader.backend.kernels.fuses else reader.backend.compile(run_vocoder)
+        self._run_vocoder = reader.backend.compile(run_vocoder, is_kernel=reader.backend.kernels.fuses)
         features = DecoderFeatures(layer_scale=True)
         self._transformer = Decoder(spec, features, reader / "pre_transformer", max_frames, spec.sliding_window)
 

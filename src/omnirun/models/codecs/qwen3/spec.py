@@ -3,7 +3,7 @@
 import attrs
 
 from omnirun.checking import Positive
-from omnirun.models.layers.decoder import DecoderSpec
+from omnirun.models.layers.decoder_layer import DecoderSpec
 
 
 @attrs.frozen(kw_only=True)

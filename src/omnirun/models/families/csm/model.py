@@ -11,7 +11,8 @@ from omnirun.models.codecs.mimi.decoder import MimiDecoder
 from omnirun.models.codecs.mimi.encoder import CodecEncoder
 from omnirun.models.families.csm.prompt import Cloner, CsmPrompter, is_speaker
 from omnirun.models.families.csm.spec import CsmSpec, GenerationSpec
-from omnirun.models.layers.decoder import Decoder, DecoderFeatures, load_backbone
+from omnirun.models.layers.decoder import Decoder, load_backbone
+from omnirun.models.layers.decoder_layer import DecoderFeatures
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext

@@ -4,7 +4,7 @@ import attrs
 
 from omnirun.checking import Count, Positive
 from omnirun.models.codecs.mimi.spec import MimiSpec
-from omnirun.models.layers.decoder import DecoderSpec
+from omnirun.models.layers.decoder_layer import DecoderSpec
 
 
 @attrs.frozen(kw_only=True)

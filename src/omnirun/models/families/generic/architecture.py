@@ -35,6 +35,9 @@ def find_architecture(checkpoint: Checkpoint) -> Architecture:
     causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
     multimodal = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(model_type)
     base = modeling_auto.MODEL_MAPPING_NAMES.get(model_type)
+    registered = _registered_class(model_type)
+    if registered:
+        causal = registered.__name__
     [name, *_] = values.get("architectures") or [causal or model_type]
     if not (causal or multimodal) or name not in (causal, multimodal, base):
         known = f"transformers {transformers.__version__} has no causal language model of that name"
@@ -50,10 +53,19 @@ def find_architecture(checkpoint: Checkpoint) -> Architecture:
     # A base model's embeddings may be its head too.
     is_tied = causal is not None and getattr(config, "tie_word_embeddings", False)
     class_name = causal if name == base and is_tied else name
-    cls: type[PreTrainedModel] = getattr(transformers, str(class_name))
+    cls: type[PreTrainedModel] = (
+        registered if registered and class_name == causal else getattr(transformers, str(class_name))
+    )
     other_layers = set(getattr(text_config, "layer_types", None) or ()) - _LAYER_TYPES
     if other_layers:
         raise refusal(checkpoint, name, f"it has layers of the type {min(other_layers)}")
     if config.is_encoder_decoder:
         raise refusal(checkpoint, name, "it has an encoder")
     return Architecture(cls, config, has_head=class_name != base)
+
+
+def _registered_class(model_type: str) -> type[PreTrainedModel] | None:
+    """The class that this process has given to `AutoModelForCausalLM.register`, for a model type of its own."""
+    if model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or model_type not in transformers.CONFIG_MAPPING:
+        return None
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(transformers.CONFIG_MAPPING[model_type], None)

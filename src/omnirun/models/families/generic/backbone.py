@@ -1,56 +1,56 @@
 """The Backbone whose layers are transformers'."""
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from omnirun.kernels import Attention, AttentionShape
-from omnirun.models.families.generic.layers import run_rows
-from omnirun.models.layers.backbone import AttentionMetadata, Cache, Dimensions, LayerCache, Steering
-from omnirun.models.loading.backend import Backend
+from omnirun.models.families.generic import arguments
+from omnirun.models.families.generic.layers import call_layer, run_rows
+from omnirun.models.families.generic.survey import Findings
+from omnirun.models.layers.backbone import AttentionMetadata, Dimensions, LayerCache, Steering
+from omnirun.models.layers.decoder import Groups, Tables
+from omnirun.models.layers.paged_attention import PagedAttention
+from omnirun.models.loading.backend import Backend, Rows
 
 
 class TransformersBackbone:
-    """Runs a decoder that `survey` has accepted. `shapes` describes each layer's attention."""
+    """Runs a decoder that `survey` has accepted. Each layer is one compiled call, and like layers share a build."""
 
     implementation = "transformers"
 
-    def __init__(
-        self,
-        decoder: nn.Module,
-        spec: Dimensions,
-        shapes: Sequence[AttentionShape],
-        final_norm: nn.Module,
-        backend: Backend,
-    ) -> None:
+    def __init__(self, decoder: nn.Module, spec: Dimensions, findings: Findings, backend: Backend) -> None:
+        shapes = findings.shapes
         self.spec = spec
         self.dtype = backend.dtype
         self.layers = range(len(shapes))
-        self.final_norm = final_norm
+        self.final_norm = findings.final_norm
         self._decoder = decoder
         self._device = backend.device
         self._attentions = [(shape, backend.kernels.attention(shape)) for shape in shapes]
         self.live_lengths = all(attention.live_lengths for _, attention in self._attentions)
-        # transformers routes rows to experts on the host, which a CUDA graph cannot do.
+        # transformers routes rows to experts on the host, which neither a CUDA graph nor a build can do.
         self.capturable = not any("expert" in name for name, _ in decoder.named_modules())
         self.bytes_per_position = sum(2 * shape.kv_heads * shape.dim for shape in shapes) * self.dtype.itemsize
+        self._output_template = findings.output_template if self.capturable else None
+        self._run_layer = backend.compile(_run_layer)
+        self._templates: dict[Any, Any] = {}  # so that equal templates are one object, as a compiled call wants
 
-    def new_cache(self, blocks: int, block_size: int) -> Cache:
+    def new_cache(self, blocks: int, block_size: int) -> list[LayerCache]:
         def allocate(shape: AttentionShape) -> Tensor:
             return torch.empty(blocks, shape.kv_heads, block_size, shape.dim, dtype=self.dtype, device=self._device)
 
-        return (tuple(LayerCache(allocate(shape), allocate(shape)) for shape, _ in self._attentions),)
+        return [LayerCache(allocate(shape), allocate(shape)) for shape, _ in self._attentions]
 
-    def cache_views(self, cache: Cache) -> list[Tensor]:
-        return [half for layer in cache[0] for half in layer]
+    def cache_views(self, cache: list[LayerCache]) -> list[Tensor]:
+        return [half for layer in cache for half in layer]
 
     def __call__(
-        self, x: Tensor, cache: Cache, metadata: AttentionMetadata, steering: Steering | None = None
+        self, x: Tensor, cache: list[LayerCache], metadata: AttentionMetadata, steering: Steering | None = None
     ) -> list[Tensor]:
-        step = _Step(self._attentions, cache[0], metadata, steering)
+        step = _Step(self, cache, AttentionMetadata(*(x.contiguous() for x in metadata)), steering)
         normed = run_rows(self._decoder, x, metadata.positions, step)
         return [*step.layer_inputs, normed]
 
@@ -60,43 +60,64 @@ class _Step:
 
     def __init__(
         self,
-        attentions: Sequence[tuple[AttentionShape, Attention]],
-        caches: Sequence[LayerCache],
+        backbone: TransformersBackbone,
+        caches: list[LayerCache],
         metadata: AttentionMetadata,
         steering: Steering | None,
     ) -> None:
         self.layer_inputs: list[Tensor] = []  # each [rows, width]
-        self._attentions = attentions
+        self._backbone = backbone
         self._caches = caches
-        self._metadata = AttentionMetadata(*(x.contiguous() for x in metadata))
+        self._metadata = metadata
         self._steering = steering
-        block_size = caches[0].keys.shape[2]
-        self._blocks = metadata.tables[metadata.slots, metadata.positions // block_size]  # [rows]
-        self._offsets = metadata.positions % block_size
 
-    def enter_layer(self, hidden: Tensor) -> Tensor:
-        layer = len(self.layer_inputs)
-        if self._steering and layer in self._steering.layers:
-            hidden = hidden + self._steering.offsets[:, self._steering.layers.index(layer), None]
+    def run_layer(self, layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        backbone = self._backbone
+        index = len(self.layer_inputs)
+        if self._steering and index in self._steering.layers:
+            hidden = hidden + self._steering.offsets[:, self._steering.layers.index(index), None]
         self.layer_inputs.append(hidden[:, 0])
-        return hidden
+        shape, kernel = backbone._attentions[index]
+        cache = self._caches[index]
+        if backbone._output_template is None:
+            attention = PagedAttention(shape, kernel, cache, self._metadata)
+            return call_layer(layer, functools.partial(_attend, attention), hidden, args, kwargs)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
-        layer = len(self.layer_inputs) - 1
-        shape, attention = self._attentions[layer]
-        keys, values = self._caches[layer]
-        value_dim = value.shape[3]
-        if value_dim < shape.dim:  # as in DeepSeek's latent attention
-            value = F.pad(value, (0, shape.dim - value_dim))
-        keys[self._blocks, :, self._offsets] = key.squeeze(2).to(shape.dtype)
-        values[self._blocks, :, self._offsets] = value.squeeze(2).to(shape.dtype)
+        tensors: list[Tensor] = []
+        template = arguments.split((hidden, args, tuple(kwargs.items())), tensors)
+        template = backbone._templates.setdefault(template, template)
+        rows = len(hidden)
+        tensors = [x if len(x) == rows else x.expand(rows, *x.shape[1:]) for x in tensors]
+        outputs = backbone._run_layer(layer, template, shape, kernel, cache, *self._metadata, *tensors)
+        return arguments.fill(backbone._output_template, iter(outputs))
 
-        queries = query.squeeze(2)  # [rows, heads, dim]
-        usual_scaling = shape.dim**-0.5  # what the kernels apply
-        scaling = options.get("scaling") or usual_scaling
-        if scaling != usual_scaling:
-            queries = queries * (scaling / usual_scaling)
-        queries = queries.to(shape.dtype).contiguous()
-        output = attention.attend(queries, keys, values, *self._metadata, shape.window, shape.softcap)
-        output = output.view(-1, 1, shape.heads, shape.dim)
-        return output if value_dim == shape.dim else output[..., :value_dim]
+
+def _run_layer(
+    layer: nn.Module,
+    template: Any,
+    shape: AttentionShape,
+    kernel: Attention,
+    cache: LayerCache,
+    tables: Tables,
+    slots: Rows,
+    positions: Rows,
+    groups: Groups,
+    *tensors: Rows,
+) -> tuple[Tensor, ...]:
+    """Returns the tensors in the layer's output. `template` and `tensors` are its arguments."""
+    hidden, args, kwargs = arguments.fill(template, iter(tensors))
+    attention = PagedAttention(shape, kernel, cache, AttentionMetadata(tables, slots, positions, groups))
+    outputs: list[Tensor] = []
+    arguments.split(call_layer(layer, functools.partial(_attend, attention), hidden, args, dict(kwargs)), outputs)
+    return tuple(outputs)
+
+
+def _attend(
+    attention: PagedAttention, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]
+) -> Tensor:
+    queries = query.squeeze(2)  # [rows, heads, dim]
+    usual_scaling = attention.shape.dim**-0.5  # what the kernels apply
+    scaling = options.get("scaling") or usual_scaling
+    if scaling != usual_scaling:
+        queries = queries * (scaling / usual_scaling)
+    return attention(queries, key.squeeze(2), value.squeeze(2))[:, None]

@@ -1,7 +1,8 @@
-"""Calls a transformers decoder on a flat batch of rows, and hands its attention and its layers' inputs to a visitor."""
+"""Calls a transformers decoder on a flat batch of rows, and lets a visitor run each layer and its attention."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -10,15 +11,23 @@ from transformers import AttentionInterface
 
 ATTENTION = "omnirun"  # the `attn_implementation` under which transformers calls our attention, and builds no mask
 
+# Takes the query, key and value, each [batch, heads, length, dim], the mask and the options.
+# Returns [batch, length, heads, dim].
+Attend = Callable[[Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
+
 
 class Visitor(Protocol):
     """Follows one forward pass. Its tensors have transformers' shapes."""
 
-    def enter_layer(self, hidden: Tensor) -> Tensor:
-        """Take the next layer's input [batch, length, width], and return what the layer is to get in its place."""
+    def run_layer(self, layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the next layer on its input [batch, length, width] and its other arguments, through `call_layer`."""
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
-        """That layer's attention: [batch, heads, length, dim] each -> [batch, length, heads, dim]."""
+
+class _Port:
+    """Where a layer's modules find the attention of the call in progress. Dynamo could not follow a ContextVar."""
+
+    def __init__(self) -> None:
+        self.attend: Attend | None = None
 
 
 _visitor: ContextVar[Visitor] = ContextVar("visitor")
@@ -46,20 +55,29 @@ def run_rows(decoder: nn.Module, embeddings: Tensor, positions: Tensor, visitor:
 
 def watch_layers(layers: nn.ModuleList) -> None:
     for layer in layers:
-        layer.register_forward_pre_hook(_enter_layer, with_kwargs=True)
+        port = _Port()
+        for module in layer.modules():
+            vars(module)["omnirun_port"] = port
+        layer.forward = functools.partial(_visit_layer, layer)
+
+
+def call_layer(layer: Any, attend: Attend, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The layer's own forward, with `attend` as its attention."""
+    layer.omnirun_port.attend = attend
+    try:
+        return type(layer).forward(layer, hidden, *args, **kwargs)
+    finally:
+        layer.omnirun_port.attend = None
 
 
 def attention_forward(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, None]:
-    return _visitor.get().attend(query, key, value, attention_mask, options), None
+    return module.omnirun_port.attend(query, key, value, attention_mask, options), None
 
 
-def _enter_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    visitor = _visitor.get()
-    if args:
-        return (visitor.enter_layer(args[0]), *args[1:]), kwargs
-    return args, kwargs | {"hidden_states": visitor.enter_layer(kwargs["hidden_states"])}
+def _visit_layer(layer: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return _visitor.get().run_layer(layer, hidden_states, args, kwargs)
 
 
 AttentionInterface.register(ATTENTION, attention_forward)

@@ -57,6 +57,8 @@ def load(context: LoadContext) -> Model:
 
 def _load(context: LoadContext, architecture: Architecture) -> Model:
     backend = context.backend
+    if not architecture.cls.__module__.startswith("transformers."):  # the cache's key does not cover a user's code
+        backend = attrs.evolve(backend, weight_cache=None)
     model = empty_model(architecture.cls, architecture.config, backend.dtype)
     decoder, layers = _find_decoder(model)
     config = decoder.config
@@ -78,8 +80,8 @@ def _load(context: LoadContext, architecture: Architecture) -> Model:
     unembed = (lambda hidden: transform_logits(linear(hidden, head))) if head else None
     freeze_rope(decoder, max_len, backend.device)
     watch_layers(layers)
-    shapes, final_norm = survey(model, decoder, unembed, max_len, backend)
-    backbone = TransformersBackbone(decoder, config, shapes, final_norm, backend)
+    findings = survey(model, decoder, unembed, max_len, backend)
+    backbone = TransformersBackbone(decoder, config, findings, backend)
     embeddings = decoder.get_input_embeddings()
 
     def embed(rows: Tensor, positions: Tensor) -> Tensor:

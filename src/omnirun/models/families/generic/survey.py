@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from omnirun.kernels import AttentionShape
-from omnirun.models.families.generic.layers import ATTENTION, attention_forward, run_rows, visiting
+from omnirun.models.families.generic import arguments
+from omnirun.models.families.generic.layers import ATTENTION, attention_forward, call_layer, run_rows, visiting
 from omnirun.models.loading.backend import Backend
 
 _SURVEY = "omnirun_survey"  # the `attn_implementation` under which transformers says what its masks would be
@@ -28,6 +29,8 @@ class UnsupportedError(Exception):
 class Findings(NamedTuple):
     shapes: list[AttentionShape]  # for each layer
     final_norm: nn.Module
+    # What a layer returns, as a template of arguments.py. None if layers pass anything that a build could not.
+    output_template: Any
 
 
 class _Call(NamedTuple):
@@ -54,10 +57,14 @@ class _StandIn:
 
     def __init__(self) -> None:
         self.calls: list[list[_Call]] = []  # by layer
+        self.output_templates: set[Any] = set()
 
-    def enter_layer(self, hidden: Tensor) -> Tensor:
+    def run_layer(self, layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls.append([])
-        return hidden
+        output = call_layer(layer, self.attend, hidden, args, kwargs)
+        is_plain = arguments.is_plain((args, tuple(kwargs.values()), output), rows=len(hidden))
+        self.output_templates.add(arguments.split(output, []) if is_plain else None)
+        return output
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         self.calls[-1].append(_Call(query, key, mask, options))
@@ -118,7 +125,8 @@ def survey(
             "its output changes when its tokens come one at a time. It has state beside the KV cache, or computes "
             "its positions or embeddings in a way of its own"
         )
-    return Findings(shapes, nn.Sequential(*final_modules))
+    output_template = by_rows.output_templates.pop() if len(by_rows.output_templates) == 1 else None
+    return Findings(shapes, nn.Sequential(*final_modules), output_template)
 
 
 def _attention_shape(layer: int, calls: list[_Call], max_len: int, dtype: torch.dtype) -> AttentionShape:

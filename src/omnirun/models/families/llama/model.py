@@ -7,7 +7,8 @@ import attrs
 
 from omnirun.checking import Positive
 from omnirun.models.api import Model
-from omnirun.models.layers.decoder import DecoderFeatures, DecoderSpec, load_backbone
+from omnirun.models.layers.decoder import load_backbone
+from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderSpec
 from omnirun.models.layers.rope import RopeType
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext

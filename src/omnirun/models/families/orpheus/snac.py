@@ -44,7 +44,7 @@ class Snac:
         self._decoder = decoder
         self._device = backend.device
         # On a CPU it takes a few percent of the time of its talker, which is not worth a minute of compiling.
-        self._run = run_snac if backend.kernels.fuses else backend.compile(run_snac)
+        self._run = backend.compile(run_snac, is_kernel=backend.kernels.fuses)
 
     def new_state(self, slots: int, max_chunk: int, /) -> SnacState:
         shape = slots, self.lookahead, self._codes_per_frame

@@ -6,7 +6,7 @@ import attrs
 
 from omnirun.checking import Positive
 from omnirun.models.codecs.mimi.spec import MimiSpec
-from omnirun.models.layers.decoder import DecoderSpec
+from omnirun.models.layers.decoder_layer import DecoderSpec
 from omnirun.request.request import TextLayout
 
 

@@ -9,7 +9,8 @@ from omnirun.kernels.linear import Linear, linear
 from omnirun.models.api import Model, Speech
 from omnirun.models.families.qwen3_speech.prompt import TalkerPrompter
 from omnirun.models.families.qwen3_speech.spec import GenerationSpec, TalkerSpec, TTSSpec
-from omnirun.models.layers.decoder import Decoder, DecoderFeatures
+from omnirun.models.layers.decoder import Decoder
+from omnirun.models.layers.decoder_layer import DecoderFeatures
 from omnirun.models.loading.weights import Reader
 from omnirun.request.prepared import ABSENT
 from omnirun.request.request import Request

@@ -7,7 +7,7 @@ import attrs
 from omnirun.checking import Count, Positive
 from omnirun.models.codecs.qwen3.spec import VocoderSpec
 from omnirun.models.families.qwen3_speech.spec import PredictorSpec
-from omnirun.models.layers.decoder import DecoderSpec
+from omnirun.models.layers.decoder_layer import DecoderSpec
 
 
 @attrs.frozen(kw_only=True)

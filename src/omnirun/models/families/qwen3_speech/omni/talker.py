@@ -20,7 +20,8 @@ from omnirun.models.families.qwen3_speech.talker import (
 )
 from omnirun.models.families.qwen3_speech.tokenizer import SpeechTokenizer
 from omnirun.models.layers.conv import History
-from omnirun.models.layers.decoder import DecoderFeatures, load_backbone
+from omnirun.models.layers.decoder import load_backbone
+from omnirun.models.layers.decoder_layer import DecoderFeatures
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
 from omnirun.models.loading.weights import Reader

@@ -6,7 +6,8 @@ from omnirun.models.api import Model
 from omnirun.models.families.qwen3_speech.omni.audio_encoder import AudioEncoder
 from omnirun.models.families.qwen3_speech.omni.prompt import ThinkerPrompter
 from omnirun.models.families.qwen3_speech.omni.spec import MelSpec, OmniSpec
-from omnirun.models.layers.decoder import DecoderFeatures, load_backbone
+from omnirun.models.layers.decoder import load_backbone
+from omnirun.models.layers.decoder_layer import DecoderFeatures
 from omnirun.models.loading.context import LoadContext
 from omnirun.models.loading.weights import Reader
 from omnirun.models.text.model import load_embeddings, text_model
