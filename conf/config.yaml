@@ -85,6 +85,8 @@ overwrite: false
 shard_mb: null
 input_quoted: null
 
+# Scorers are added as +quality.NAME._target_=. The key is not declared here, since a user's variable may have its name.
+
 # The column of the input that gives each request field. null takes the column of the field's own name.
 input_columns:
   id: null

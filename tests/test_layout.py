@@ -9,13 +9,14 @@ import pytest
 
 import omnirun.models
 import omnirun.parts
+import omnirun.quality
 import omnirun.testing
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = omnirun, omnirun.parts, omnirun.models, omnirun.testing
 # Each may import only those after it.
 ORDER = (
-    "__main__ cli app __init__ testing tasks serve engine parts runner scheduler models kernels request "
+    "__main__ cli app __init__ testing tasks quality serve engine parts runner scheduler models kernels request "
     "compose given_config part_groups config_tree overrides presets "
     "threads machine resources disk_cache files checking errors version"
 )
@@ -67,7 +68,8 @@ def test_the_step_is_neither_subclassed_nor_aware_of_its_collaborators():
 
 @pytest.mark.parametrize("folder", ["examples", "benchmarks/suites", "src/omnirun/models/families/orpheus"])
 def test_the_templates_use_only_public_names(folder):
-    public = {x.__name__ for x in PUBLIC} | {f"{x.__name__}.{name}" for x in PUBLIC for name in x.__all__}
+    modules = *PUBLIC, omnirun.quality
+    public = {x.__name__ for x in modules} | {f"{x.__name__}.{name}" for x in modules for name in x.__all__}
     used = {name for path in (ROOT / folder).glob("*.py") for name in imports(path) if name.startswith("omnirun")}
     assert used <= public
     assert len(used) > 1

@@ -1,7 +1,7 @@
 """A small, exact and fast runner for autoregressive text and speech models.
 
-These names are public, and so are those of `omnirun.parts`, `omnirun.models` and `omnirun.testing`.
-Every other module is private.
+These names are public, and so are those of `omnirun.parts`, `omnirun.models`, `omnirun.quality` and
+`omnirun.testing`. Every other module is private.
 """
 
 import importlib
@@ -43,7 +43,7 @@ _MODULES = {
     "read_matrix": "omnirun.tasks.matrix",
     "read_results": "omnirun.tasks.stored",
 }
-_SUBMODULES = "models", "parts", "testing"
+_SUBMODULES = "models", "parts", "quality", "testing"
 
 
 def load(

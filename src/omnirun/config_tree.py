@@ -18,6 +18,7 @@ _SHARED_KEYS = frozenset(
     | {"input_columns", "input_quoted", "shard_mb", "output_file"}
 )
 GROUPS = "runner", "model", "compile", "task"
+_SCORER_HINT = "Write +quality.NAME._target_=my_module.my_function."
 
 
 def is_whole(values: Mapping[Any, Any]) -> bool:
@@ -28,7 +29,8 @@ def is_whole(values: Mapping[Any, Any]) -> bool:
 def to_tree(config: DictConfig) -> Tree:
     """Resolve a job's config, and check its top-level keys. Those that omnirun does not know are the user's own."""
     tree = cast(Tree, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
-    if isinstance(tree.get("experiment"), dict) and tree["experiment"].keys() & {*_SHARED_KEYS, *GROUPS, "stages"}:
+    experiment = tree["experiment"] if isinstance(tree.get("experiment"), dict) else {}
+    if experiment.keys() & {*_SHARED_KEYS, *GROUPS, "stages"} or _has_target(experiment.get("quality")):
         raise ConfigError("the experiment's keys would have no effect. Begin its file with `# @package _global_`.")
     if missing := _SHARED_KEYS - tree.keys():
         if len(missing) == 1:
@@ -44,6 +46,23 @@ def to_tree(config: DictConfig) -> Tree:
     if "runner" in tree and "model" not in tree:
         raise ConfigError("no model was chosen. Add one, such as model=smollm2_135m.")
     return tree
+
+
+def scorer_configs(tree: Tree) -> Tree:
+    """The entries of `quality` that are not null. Without a `_target_` under it, that key is a user's variable."""
+    quality: Any = tree.get("quality")
+    if not _has_target(quality):
+        return {}
+    if "_target_" in quality:
+        raise ConfigError(f"a scorer needs a name. {_SCORER_HINT}")
+    for name in quality:
+        if not isinstance(name, str) or "." in name:
+            raise ConfigError(f"the scorer {name!r} needs a name that is text without dots. {_SCORER_HINT}")
+    return {name: values for name, values in quality.items() if values is not None}
+
+
+def _has_target(node: object) -> bool:
+    return isinstance(node, dict) and ("_target_" in node or any(map(_has_target, node.values())))
 
 
 def check_variables(config: DictConfig, hydra_settings: Any, given: Mapping[Any, Any] | None) -> None:
@@ -64,17 +83,31 @@ def check_variables(config: DictConfig, hydra_settings: Any, given: Mapping[Any,
     for key in sorted({*map(str, values), *swept} - known - {"hydra"}):
         if f"${{{key}" in text:
             continue
+        if key == "quality":
+            _check_quality(values.get(key))
         if key == "experiment" and isinstance(values.get(key), str):  # Hydra found no such group, and made it a key.
             raise ConfigError(f"there is no experiment/{values[key]}.yaml. Give the folder above it as --config-dir.")
         if "." in key:
             raise ConfigError(f"the key '{key}' would have no effect. In a file or a mapping, nest its parts.")
         meant = sorted((name for name in nested if name.endswith(f".{key}")), key=len)
         meant += difflib.get_close_matches(key, known, cutoff=0.8)
+        if key != "quality" and _has_target(values.get(key)):
+            meant += difflib.get_close_matches(key, ["quality"], cutoff=0.8)
         if meant and key != "name":
             raise ConfigError(
                 f"unknown key '{key}'. Did you mean '{meant[0]}'? A variable of your own needs another name, "
                 "or something that refers to it."
             )
+
+
+def _check_quality(quality: object) -> None:
+    """Refuse what was meant as a scorer, and would be taken for a variable of the user's."""
+    is_group = isinstance(quality, dict) and any(values is not None for values in quality.values())
+    is_dotted_name = isinstance(quality, str) and "." in quality and quality.replace(".", "").isidentifier()
+    if is_dotted_name or (is_group and not _has_target(quality)):
+        raise ConfigError(
+            f"quality names no scorer. {_SCORER_HINT} A variable of your own needs something that refers to it."
+        )
 
 
 def dotted_keys(tree: Tree, prefix: str = "") -> Iterator[str]:

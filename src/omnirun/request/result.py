@@ -72,6 +72,7 @@ class Result:
     first_output_ms: float | None = None  # from submission to the first token, or to a talker's first audio
     total_ms: float | None = None
     metadata: dict[str, Any] = attrs.Factory(dict)  # from a job: the columns of its input that are not request fields
+    quality: dict[str, float | None] = attrs.Factory(dict)  # from a job: what each of its scorers returned
 
     def __repr__(self) -> str:
         """Shows the size of the output, never its content."""
@@ -90,7 +91,7 @@ def pack(result: Result) -> bytes:
     for name in "error_kind", "prompt_logprobs", "tool_calls", "segments", "warnings":
         if not fields[name]:
             del fields[name]
-    del fields["metadata"]  # only a job's records hold it
+    del fields["metadata"], fields["quality"]  # only a job's records hold them
     tensors = dict(fields.pop("tensors"))
     if (audio := fields.pop("audio")) is not None:
         tensors["audio"] = torch.from_numpy(audio)

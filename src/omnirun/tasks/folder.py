@@ -27,6 +27,7 @@ from omnirun.tasks.stored import (
     OUTDATED,
     OVERWRITE_HINT,
     RESULTS,
+    SCORER_DIGESTS,
     SCRATCH,
     SHARD_RANGE,
     SHARDED_FORMAT_VERSION,
@@ -59,6 +60,7 @@ class ResultFolder:
         self.path = path
         self.locked = LockedFolder(path)
         self.num_finished = 0
+        self.had_scores = False  # Whether `scan` found a record that scorers have seen.
         self.is_used = False  # Whether the folder held any file that a job might replace or delete.
         self.initial_versions = DiskMap()  # Name of each such file -> its version when the lock was taken.
         settings = json.loads(json.dumps(settings))  # The round trip makes them comparable with a stored job.json.
@@ -106,6 +108,8 @@ class ResultFolder:
             if not self._resumes and record["finish_reason"] != "error":
                 edit = self._edit(stored_job)
                 raise ConfigError(f"output '{self.path}' holds the results of another job{edit}. {OVERWRITE_HINT}")
+            if "quality" in record:
+                self.had_scores = True
             if self._is_complete(record):
                 if digests.get(record["id"]) is None:
                     num_complete += 1
@@ -253,6 +257,7 @@ class ResultFolder:
                     metadata = self._metadata.get(record["id"])
                     if record.get("metadata") != metadata:
                         num_corrected += 1
+                        record.pop(SCORER_DIGESTS, None)  # A scorer may have read the metadata, so it must run again.
                     if metadata:
                         record["metadata"] = metadata
                     else:

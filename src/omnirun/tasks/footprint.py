@@ -120,8 +120,13 @@ class SavedItems:
         weakref.finalize(self, self._file.close)
         self._count = 0
         for item in items:
-            pickle.dump(item, self._file)
-            self._count += 1
+            self.add(item)
+
+    def add(self, item: Item) -> Item:
+        """Keep one more item, before the first iteration. Returns it, so that items can be kept as they pass."""
+        pickle.dump(item, self._file)
+        self._count += 1
+        return item
 
     def __iter__(self) -> Iterator[Item]:
         self._file.seek(0)

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 from rich.console import Console
@@ -34,6 +34,9 @@ from omnirun.tasks.segment_store import SegmentStore, is_segment
 from omnirun.tasks.stored import METRICS, SCRATCH
 from omnirun.tasks.writer import ResultWriter
 
+if TYPE_CHECKING:
+    from omnirun.tasks.scorers import Scorer
+
 logger = logging.getLogger(__name__)
 
 Run = Callable[[Iterable[tuple[Request, narration.Progress]]], Iterator[Result]]
@@ -48,6 +51,7 @@ _PRIORITY_WINDOW_CHARACTERS = 2**22
 
 
 def run_generate(job: Job) -> int:
+    scorers = _find_scorers(job)  # Importing them is no part of the engine's start.
     started = time.perf_counter()
     _check_outputs(job)
     source = read_source(job)
@@ -84,15 +88,19 @@ def run_generate(job: Job) -> int:
             can_reread = not is_pipe or isinstance(items, SavedItems)
             folder.protect_inputs(footprint, items if can_reread else ())
             if folder.num_finished == total:
-                _close_finished_job(folder)
-                return 0
-        run, facts = start(job, single, stack)
+                _close_finished_job(folder, "generate" if scorers else "do")
+                return 0 if _score(job, scorers, folder, items, with_digest) else 1
+        engine_stack = stack.enter_context(contextlib.ExitStack())
+        run, facts = start(job, single, engine_stack)
         startup_s = time.perf_counter() - started
 
         if folder is None:
             # A dated folder is made only now, so that a refused job leaves nothing behind.
             folder = stack.enter_context(ResultFolder(dated_folder(), settings, input_sha256))
-        unfinished = (item for item in items if not folder.is_finished(item))
+        unfinished: Iterable[Item] = (item for item in items if not folder.is_finished(item))
+        if scorers and is_pipe:  # The scorers need the requests again.
+            items = SavedItems(())
+            unfinished = map(items.add, unfinished)
         window = 0 if is_pipe else _PRIORITY_WINDOW  # A pipe's item starts at once, without waiting for later ones.
         ordered = map(with_digest, _by_priority(unfinished, job.request.priority or 0, window))
         checked = (_with_checked_rate(item, job.request) for item in ordered)
@@ -104,8 +112,32 @@ def run_generate(job: Job) -> int:
         folder.locked.write_json(METRICS, meter.report(facts(), startup_s), SCRATCH)
         if not meter.errors:
             folder.end()
+        if job.ray.workers:
+            engine_stack.close()  # The scorers run in this process, so the cluster is not kept waiting for them.
+        is_scored = _score(job, scorers, folder, items, with_digest)
     logger.info("%s. Results are in %s", meter.summary(), folder.path)
-    return 1 if meter.errors else 0
+    return 0 if is_scored and not meter.errors else 1
+
+
+def _find_scorers(job: Job) -> "list[Scorer]":
+    if not job.quality:
+        return []
+    from omnirun.tasks.scorers import find_scorers
+
+    return find_scorers(job)
+
+
+def _score(
+    job: Job, scorers: "list[Scorer]", folder: ResultFolder, items: Iterable[Item], with_digest: ItemDigests
+) -> bool:
+    """Bring the folder's scores up to date. Returns False if a scorer failed."""
+    if not scorers and not folder.had_scores:
+        return True
+    from omnirun.tasks.scoring import Scoring
+
+    return Scoring(job, scorers, folder, with_digest).run(
+        items, progress_bar(hidden=not job.files.input or not scorers)
+    )
 
 
 def _check_outputs(job: Job) -> None:
@@ -125,15 +157,15 @@ def _with_checked_rate(item: Item, defaults: Request) -> Item:
     return attrs.evolve(item, request=RequestError(problem)) if problem else item
 
 
-def _close_finished_job(folder: ResultFolder) -> None:
+def _close_finished_job(folder: ResultFolder, work: str) -> None:
     """Every item is finished already. Do the steps that a run would have missed if killed after its last record."""
     if not folder.has_this_input or not folder.has_metrics:
         folder.begin()  # This renumbers the records, in case the items have moved within the input.
     if not folder.has_metrics:
         folder.locked.write_json(METRICS, recount(folder.locked, folder.records()), SCRATCH)
     folder.end()
-    message = "Nothing to do: %s already holds all %d results. overwrite=true starts afresh."
-    logger.info(message, folder.path, folder.num_finished)
+    message = "Nothing to %s: %s already holds all %d results. overwrite=true starts afresh."
+    logger.info(message, work, folder.path, folder.num_finished)
 
 
 def start(job: Job, probe: Request | None, stack: contextlib.ExitStack) -> tuple[Run, Callable[[], dict[str, Any]]]:

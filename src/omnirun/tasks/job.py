@@ -8,6 +8,7 @@ import attrs
 from msgspec import Meta
 
 from omnirun.checking import Count, Positive, checked, conform, structure
+from omnirun.config_tree import scorer_configs
 from omnirun.engine.startup.config import EngineConfig, configured_request
 from omnirun.errors import ConfigError
 from omnirun.files import new_folder
@@ -36,11 +37,17 @@ class BenchConfig:
     concurrency: Positive = 1
     warmup: Count = 1
     repeats: Positive = 3
-    objective: Any = "wall_s"  # An Objective, or a list of them: what a sweeper gets back from each point.
+    # An Objective or a `quality.NAME`, or a list of them: what a sweeper gets back from each point.
+    objective: Any = "wall_s"
 
     def __attrs_post_init__(self) -> None:
-        for name in self.objective if isinstance(self.objective, list) else [self.objective]:
-            conform("objective", name, Objective)
+        for name in self.objectives:
+            if not str(name).startswith("quality."):
+                conform("objective", name, Objective)
+
+    @property
+    def objectives(self) -> list[str]:
+        return self.objective if isinstance(self.objective, list) else [self.objective]
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
@@ -78,6 +85,7 @@ class Job:
     files: FilesConfig
     input_columns: InputColumns
     request: Request  # Every `request.*` key.
+    quality: dict[str, Any]  # Each scorer's `_target_` and settings, by its name.
     tree: dict[str, Any]  # The whole config as plain values.
 
     def __attrs_post_init__(self) -> None:
@@ -87,6 +95,27 @@ class Job:
             raise ConfigError("ray.workers is for task=generate or task=serve, without ranks.count. Remove it.")
         if self.files.output_file is not None and self.task.name != "generate":
             raise ConfigError(f"output_file is for task=generate, and this is task={self.task.name}. Remove it.")
+        self._check_quality()
+
+    def _check_quality(self) -> None:
+        for objective in self.bench.objectives:
+            group, _, name = objective.partition(".")
+            if group == "quality" and name not in self.quality:
+                raise ConfigError(f"bench.objective names a scorer that the job lacks. Add +{objective}._target_=NAME.")
+        if not self.quality:
+            return
+        # task=warm_up prepares for a job, so it takes that job's whole config.
+        if self.task.name not in ("generate", "warm_up"):
+            raise ConfigError(
+                f"quality scores the results of task=generate, and task={self.task.name} stores none. "
+                "Remove the task, or the scorers with '~quality'."
+            )
+        if self.files.output_file is not None:
+            raise ConfigError(
+                "quality keeps its scores in a result folder, and output_file has none. Use output=FOLDER."
+            )
+        if self.engine.connector.role in ("encode", "prefill"):
+            raise ConfigError(f"connector.role={self.engine.connector.role} makes no output to score. Add '~quality'.")
 
     @property
     def speaks(self) -> bool:
@@ -103,6 +132,7 @@ class Job:
             files=structure(FilesConfig, {key: tree[key] for key in attrs.fields_dict(FilesConfig)}, ""),
             input_columns=InputColumns.from_config(tree["input_columns"]),
             request=configured_request(tree),
+            quality=scorer_configs(tree),
             tree=tree,
         )
 

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import importlib.util
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,12 @@ from omnirun.tasks.digests import sha256
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
-def code_digests(tree: Mapping[str, Any]) -> dict[str, str]:
-    """By module: those that a `_target_` of a runner or a model names, and the user's own modules that they import.
+def code_digests(tree: Mapping[str, Any], keys: Sequence[str] = ("runner", "model", "stages")) -> dict[str, str]:
+    """By module: those that a `_target_` under one of the `keys` names, and the user's own modules that they import.
 
     A digest covers the code, and not its comments or its layout.
     """
-    pending = [name for key in ("runner", "model", "stages") for name in _target_modules(tree.get(key))]
+    pending = [name for key in keys for name in _target_modules(tree.get(key))]
     packages = {name.partition(".")[0] for name in pending}
     digests = {}
     seen = set()

@@ -29,6 +29,9 @@ OVERWRITE_HINT = "Choose another folder, or add overwrite=true to start it afres
 # A shard is the safetensors files of many results, end to end. Each one's record has its offsets under this key.
 SHARD_RANGE = "tensors_range"
 _SHARD_NAME = re.compile(r"tensors-[0-9a-f]{16}\.shard")
+SCORER_DIGESTS = "quality_sha256"  # A record's key for the digest of the scorer behind each of its scores.
+# A record has these keys beside the fields of a result.
+_FOLDER_KEYS = "request_sha256", "revision_sha256", "subtitles", SHARD_RANGE, SCORER_DIGESTS
 
 Record = dict[str, Any]  # One line of results.jsonl.
 
@@ -36,16 +39,16 @@ Record = dict[str, Any]  # One line of results.jsonl.
 def read_results(folder: str | os.PathLike[str]) -> list[Result]:
     """A job's results, in the order of its requests, with their audio and tensors."""
     folder = Path(folder)
-    results = []
-    for record in read_records(folder):
-        if "audio" in record:
-            audio_path = os.fsencode(folder / record["audio"])
-            record["audio"], record["sample_rate"] = soundfile.read(audio_path, dtype="float32")
-        record["tensors"] = read_tensors(folder, record)
-        for key in "request_sha256", "revision_sha256", "subtitles", SHARD_RANGE:  # Only the folder needs these.
-            record.pop(key, None)
-        results.append(Result(**record))
-    return results
+    return [read_result(folder, record) for record in read_records(folder)]
+
+
+def read_result(folder: Path, record: Record) -> Result:
+    fields = {key: value for key, value in record.items() if key not in _FOLDER_KEYS}
+    if "audio" in record:
+        audio_path = os.fsencode(folder / record["audio"])
+        fields["audio"], fields["sample_rate"] = soundfile.read(audio_path, dtype="float32")
+    fields["tensors"] = read_tensors(folder, record)
+    return Result(**fields)
 
 
 def read_records(folder: Path) -> list[Record]:

@@ -18,18 +18,19 @@ from subprocess import DEVNULL, PIPE
 from typing import Any, Self
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
 from omnirun import files
 from omnirun.compose import HYDRA_ERRORS, ConfigSource, explained
-from omnirun.config_tree import Tree, to_tree
+from omnirun.config_tree import Tree, scorer_configs, to_tree
 from omnirun.errors import ConfigError
 from omnirun.overrides import escaped, is_literal_key, quoted, split, written_key
 from omnirun.tasks import saved_config
 from omnirun.tasks.digests import content_digest, sha256
 from omnirun.tasks.locked_folder import LockedFolder
 from omnirun.tasks.own_code import code_digests
-from omnirun.tasks.sweep_report import TABLE, Point, figure, objectives, print_table, write_report
+from omnirun.tasks.sweep_report import TABLE, Point, figure, has_errors, objectives, print_table, write_report
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ class Sweep:
             self._root.remove_if_empty(_EARLIER_OUTCOMES)
 
     def has_failures(self) -> bool:
-        return any("failure" in outcome or outcome["metrics"]["errors"] for outcome in self._outcomes())
+        return any("failure" in outcome or has_errors(outcome["metrics"]) for outcome in self._outcomes())
 
     def finish(self) -> int:
         """Write and print the report. Returns the exit status."""
@@ -91,7 +92,7 @@ class Sweep:
         self._root.remove_tree(_OUTCOMES)
         self._root.remove_tree(_EARLIER_OUTCOMES)
         logger.info("Results are in %s", self._root.path)
-        return 1 if any(isinstance(point.outcome, str) or point.outcome["errors"] for point in points) else 0
+        return 1 if any(isinstance(point.outcome, str) or has_errors(point.outcome) for point in points) else 0
 
     def _outcomes(self) -> list[dict[str, Any]]:
         names = (name for name in self._root.files_under(_OUTCOMES) if name.endswith(".json"))
@@ -117,15 +118,22 @@ def run_point(config: DictConfig) -> object:
     else:
         print(f"Point {number}, in {folder}", file=sys.stderr)
         result = _earlier_benchmark(root, tree, outcome) or _run_process(tree, folder)
-        if isinstance(result, dict) and (lacking := [x for x in objectives(result) if figure(result, x) is None]):
+        if isinstance(result, dict) and (lacking := _lacking_objectives(tree, result)):
             result = f"error: this model has no {lacking[0]} here. Set bench.objective to a figure that it has."
         outcome["failure" if isinstance(result, str) else "metrics"] = result
     with contextlib.suppress(FileNotFoundError):  # the folder has gone, which the sweep will report
         files.write_bytes(root / _OUTCOMES / f"{number}.json", json.dumps(outcome).encode())
-    if "failure" in outcome or outcome["metrics"]["errors"]:
+    if "failure" in outcome or has_errors(outcome["metrics"]):
         return None
     figures = [figure(outcome["metrics"], name) for name in objectives(tree) or ["wall_s"]]
     return figures[0] if len(figures) == 1 else figures
+
+
+def _lacking_objectives(tree: Tree, metrics: dict[str, Any]) -> list[str]:
+    """A job's errors explain a missing figure by themselves, and one that was killed at its end has no times."""
+    if has_errors(metrics) or metrics["wall_s"] is None:
+        return []
+    return [name for name in objectives(tree) if figure(metrics, name) is None]
 
 
 def _check_sweep(config: DictConfig) -> None:
@@ -157,10 +165,15 @@ def _choose_folder(config: DictConfig, variants: Sequence[DictConfig]) -> Path:
     trees: list[Any] = [OmegaConf.to_container(x) for x in configs]
     jobs = [{key: value for key, value in tree.items() if key not in ("hydra", "overwrite")} for tree in trees]
     overrides = sorted(x for x in trees[0]["hydra"]["overrides"]["task"] if split(x)[0] != "overwrite")
+    if any(map(scorer_configs, jobs)) or any(re.match(r"\+*quality\.[^=]*_target_=", x) for x in overrides):
+        # Other scorers can score the same results, so they get the same folder.
+        jobs = [{key: value for key, value in job.items() if key != "quality"} for job in jobs]
+        overrides = [x for x in overrides if not split(x)[0].startswith("quality.") or _is_swept(x)]
     params = sweeper.get("params") or {}
     # As for a single job, an edited input or part makes another sweep. A swept `_target_` is not in the config yet.
     swept = [*map(split, overrides), *params.items()]
-    targets = [x for key, choices in swept if key.endswith("_target_") for x in re.findall(r"[\w.:]+", choices)]
+    swept_parts = [choices for key, choices in swept if key.endswith("_target_") and "quality." not in key]
+    targets = [x for choices in swept_parts for x in re.findall(r"[\w.:]+", choices)]
     code = {module: digest for job in jobs for module, digest in code_digests(job).items()}
     code |= code_digests({"runner": {x: {"_target_": x} for x in targets}})
     paths = [OmegaConf.select(x, key) for x in configs for key in ("input", "request.text_file")]
@@ -170,6 +183,11 @@ def _choose_folder(config: DictConfig, variants: Sequence[DictConfig]) -> Path:
     # The point of running finished benchmarks again is to measure again.
     measures = all(OmegaConf.select(x, "task.name") == "bench" for x in configs)
     return next(folder for folder in folders if not (measures and (folder / TABLE).exists()))
+
+
+def _is_swept(override: str) -> bool:
+    [parsed] = OverridesParser.create().parse_overrides([override])
+    return bool(parsed.is_sweep_override())
 
 
 def _refuse_others_files(root: LockedFolder) -> None:

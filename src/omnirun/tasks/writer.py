@@ -103,6 +103,7 @@ class ResultWriter:
         fields["tensors"] = None
         fields["metadata"] = item.metadata or None
         fields["warnings"] = result.warnings or None
+        del fields["quality"]  # scoring adds it later
         del fields["error_kind"]  # the folder's format has no such key
         fields.update(names)
         if shard:

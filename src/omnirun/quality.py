@@ -1,0 +1,174 @@
+"""Scorers for a job's results, as in `+quality.wer._target_=omnirun.quality.word_error_rate`.
+
+A scorer takes a request and its result. It returns a number, or None for an item that it cannot score.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import math
+import re
+import statistics
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+import soxr
+
+from omnirun.errors import ConfigError, RequestError, gist
+from omnirun.files import user_path
+from omnirun.request.languages import language_name
+from omnirun.request.request import Request
+from omnirun.request.result import Result, Samples
+
+__all__ = ["perplexity", "word_error_rate"]
+
+WHISPER = "openai/whisper-base"
+_WHISPER_RATE = 16_000
+_WHISPER_WINDOW = 30 * _WHISPER_RATE
+_WHISPER_MAX_TOKENS = 440  # Its decoder has 448 positions, and the prompt takes a few.
+_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")  # Chinese and Japanese, in which a character counts as a word.
+
+
+def perplexity(request: Request, result: Result, *, of: Literal["output", "prompt"] | None = None) -> float | None:
+    """The model's own perplexity on its output, or on the prompt. By default `of` is the one that has logprobs."""
+    if of is None:
+        entries = result.logprobs or result.prompt_logprobs
+    else:
+        entries = result.logprobs if of == "output" else result.prompt_logprobs
+    logprobs = [entry[0]["logprob"] for entry in entries or () if entry]
+    if not logprobs:
+        require_logprobs(request, of)
+        return None
+    return math.exp(-statistics.fmean(logprobs))
+
+
+def require_logprobs(request: Request, of: str | None) -> None:
+    """Raises RequestError unless the request asks for what `perplexity` reads."""
+    has_output = request.logprobs is not None and request.max_tokens != 0
+    has_prompt = request.prompt_logprobs is not None
+    if (has_output and of != "prompt") or (has_prompt and of != "output"):
+        return
+    if of == "output" and request.max_tokens == 0:
+        raise RequestError("with max_tokens=0 there is no output to take the perplexity of. Remove of=output.")
+    if of == "prompt" or request.max_tokens == 0:
+        raise RequestError("perplexity needs the prompt's logprobs. Add request.prompt_logprobs=0.")
+    raise RequestError("perplexity needs the output's logprobs. Add request.logprobs=0.")
+
+
+def word_error_rate(
+    request: Request, result: Result, *, model: str = WHISPER, language: str | None = None, device: str = "cpu"
+) -> float | None:
+    """The share of the text's words that Whisper does not hear right, from 0 to 1. `model` is a hub id or a folder."""
+    errors, words = count_word_errors(request, result, model=model, language=language, device=device)
+    return errors / words if words else None
+
+
+def count_word_errors(
+    request: Request, result: Result, *, model: str = WHISPER, language: str | None = None, device: str = "cpu"
+) -> tuple[int, int]:
+    """The errors, and the words. No segment counts as worse than wholly wrong, because Whisper sometimes loops."""
+    require_whisper()
+    import jiwer
+
+    whisper = _load_whisper(model, device)
+    errors = 0
+    words = 0
+    for text, clip in _spoken_segments(request, result):
+        spoken_in = _whisper_language(language or request.language, text)
+        said = whisper.words(text, spoken_in)
+        if not said:
+            continue
+        heard = whisper.words(whisper.transcribe(clip, spoken_in, len(text)), spoken_in)
+        edits = jiwer.process_words(" ".join(said), " ".join(heard))
+        errors += min(edits.substitutions + edits.deletions + edits.insertions, len(said))
+        words += len(said)
+    return errors, words
+
+
+def require_whisper() -> None:
+    if importlib.util.find_spec("jiwer") is None:
+        raise ConfigError("word_error_rate needs jiwer. Run: pip install 'omnirun[whisper]'")
+
+
+def _spoken_segments(request: Request, result: Result) -> Iterator[tuple[str, Samples]]:
+    """Each segment's text, which has no markup, and its audio at Whisper's rate."""
+    audio = np.empty(0, np.float32) if result.audio is None else result.audio
+    rate = result.sample_rate or _WHISPER_RATE
+    whole = {"text": result.text or request.text or "", "start_s": 0, "end_s": len(audio) / rate}
+    segments: list[Any] = result.segments or [whole]
+    for segment in segments:
+        start = round(segment["start_s"] * rate)
+        end = round(segment["end_s"] * rate)
+        yield segment["text"], soxr.resample(audio[start:end], rate, _WHISPER_RATE)
+
+
+def _whisper_language(language: str | None, text: str) -> str | None:
+    """A name or a code that Whisper knows. None has it detect the language, which it does badly in poor speech."""
+    name = language_name(language or "auto")
+    if name != "auto":
+        return re.split("[-_]", name)[0]
+    has_english_letters = all(letter.isascii() for letter in text if letter.isalpha())
+    return "english" if has_english_letters else None
+
+
+@contextlib.contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Its Whisper warns about its own arguments, which a user can do nothing about."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+class _Whisper:
+    """A loaded model, with the rules by which its makers compare a transcript with a text."""
+
+    def __init__(self, model: str, device: str) -> None:
+        import transformers
+
+        path = str(user_path(model)) if user_path(model).is_dir() else model
+        try:
+            self._processor: Any = transformers.WhisperProcessor.from_pretrained(path)
+            self._model: Any = transformers.WhisperForConditionalGeneration.from_pretrained(path)
+            self._model.to(device)
+        except Exception as error:
+            raise ConfigError(f"Whisper cannot be loaded from '{model}' on {device} ({gist(error)}).") from None
+
+    @_quiet_transformers()
+    def transcribe(self, clip: Samples, language: str | None, characters: int) -> str:
+        """`characters` is the length of what should be heard, which bounds the time that a loop can take."""
+        if not len(clip):
+            return ""
+        is_long = len(clip) > _WHISPER_WINDOW
+        inputs = self._processor(
+            clip,
+            sampling_rate=_WHISPER_RATE,
+            truncation=False,
+            padding="longest" if is_long else "max_length",
+            return_attention_mask=True,
+            return_tensors="pt",
+        )
+        is_multilingual = self._model.generation_config.is_multilingual
+        tokens = self._model.generate(
+            **inputs.to(self._model.device, self._model.dtype),
+            language=language if is_multilingual else None,
+            return_timestamps=is_long,  # Whisper moves its window by them.
+            num_beams=5,  # As in transformers' pipeline. A greedy search mishears far more of a poor voice.
+            max_length=min(64 + 2 * characters, _WHISPER_MAX_TOKENS),
+        )
+        return str(self._processor.decode(tokens[0], skip_special_tokens=True))
+
+    def words(self, text: str, language: str | None) -> list[str]:
+        """Without case and punctuation. In English, numbers and spellings are made uniform too."""
+        tokenizer = self._processor.tokenizer
+        normalize = tokenizer.normalize if language == "english" else tokenizer.basic_normalize
+        spaced = _UNSPACED.sub(r" \g<0> ", normalize(text))
+        return [word for word in spaced.split() if any(map(str.isalnum, word))]
+
+
+_load_whisper = functools.lru_cache(1)(_Whisper)
