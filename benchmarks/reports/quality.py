@@ -1,7 +1,7 @@
 """What quantized weights and a bfloat16 codec cost in quality, against float32."""
 
 import argparse
-import math
+import statistics
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -12,11 +12,7 @@ import omnirun
 from benchmarks.helpers.listening import Listener
 from benchmarks.helpers.paths import ROOT, SENTENCES_FILE
 from benchmarks.helpers.tables import print_table
-from omnirun import Request
-from omnirun.compose import compose
-from omnirun.engine.startup.assemble import assemble
-from omnirun.engine.startup.config import EngineConfig
-from omnirun.kernels.linear import linear
+from omnirun import Request, quality
 
 QUICK_START = "compile=eager", "compile.cpu_kernels=true", "device=cpu"
 VARIANTS = {
@@ -29,17 +25,14 @@ WINDOW, WINDOWS = 512, 40
 
 
 def perplexity(overrides: list[str], text: str) -> float:
-    assembly = assemble(EngineConfig.from_tree(compose(["+runner=ar", *QUICK_START, *overrides])))
-    model, losses = assembly.loop.input_processor.model, []
-    token_ids = torch.tensor(model.vocabulary.encode_plain(text))
-    if len(token_ids) < WINDOW * WINDOWS:
-        raise SystemExit(f"the text has {len(token_ids)} tokens, and {WINDOW * WINDOWS} are needed")
-    windows = token_ids.unfold(0, WINDOW, len(token_ids) // WINDOWS)[:WINDOWS]
-    results = assembly.engine.generate_iter(Request(token_ids=ids, max_tokens=0, export=["hidden"]) for ids in windows)
-    for ids, result in zip(windows, results, strict=True):
-        logits = linear(result.tensors["hidden"][:-1].to(model.backbone.dtype), model.head)
-        losses.append(torch.nn.functional.cross_entropy(logits.float(), ids[1:]).item())
-    return math.exp(np.mean(losses))
+    with omnirun.load("ar", *QUICK_START, *overrides) as engine:
+        token_ids = torch.tensor(engine.tokenize(text))
+        if len(token_ids) < WINDOW * WINDOWS:
+            raise SystemExit(f"the text has {len(token_ids)} tokens, and {WINDOW * WINDOWS} are needed")
+        windows = token_ids.unfold(0, WINDOW, len(token_ids) // WINDOWS)[:WINDOWS]
+        requests = [Request(token_ids=ids, max_tokens=0, prompt_logprobs=0) for ids in windows]
+        # The windows are equally long, so this is the perplexity of all their tokens.
+        return statistics.geometric_mean(map(quality.perplexity, requests, engine.generate(requests)))
 
 
 def text(overrides: list[str], file: Path | None) -> None:
