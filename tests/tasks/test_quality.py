@@ -283,6 +283,7 @@ def test_a_sweep_tabulates_and_plots_scores_of_the_results_that_it_has(points_he
     [folder] = Path("multirun").iterdir()
     means = [np.mean([result.token_ids[0] for result in omnirun.read_results(folder / name)]) for name in "01"]
     assert [float(row["quality.q"]) for row in table(folder)] == means
+    assert [row["parts.mtp_head"] for row in table(folder)] == ["eager"] * 2
     assert "quality.q" in capsys.readouterr().out
     [axes] = sheets[-1].axes
     assert {label.get_text(): label.xy for label in axes.texts} == {

@@ -24,7 +24,7 @@ Objective = Literal[
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class TaskConfig:
-    name: Literal["generate", "bench", "serve", "save_voice", "warm_up"]
+    name: Literal["generate", "bench", "profile", "serve", "save_voice", "warm_up"]
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)

@@ -134,6 +134,7 @@ def engine_facts(assembly: Assembly) -> dict[str, Any]:
         },
         "implementation": assembly.loop.runner.context.model.backbone.implementation,
         "compile": assembly.compiler.mode,
+        "parts": assembly.parts,
         "dtype": str(backend.dtype).removeprefix("torch."),
         "codec_dtype": codec_dtype and str(codec_dtype).removeprefix("torch."),
         "quantize": backend.quantizer and backend.quantizer.recipe,
