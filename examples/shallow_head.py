@@ -45,4 +45,4 @@ class ShallowHead:
             x = models.linear(x, self.mtp.projection)
         groups = torch.tensor([[len(slots), 1, position + 1]], device="cpu")
         metadata = models.AttentionMetadata(self.tables, slots, torch.full_like(slots, position), groups)
-        return self.mtp.decoder(x, self.cache, metadata)[-1]
+        return self.mtp.decoder.last_state(x, self.cache, metadata)

@@ -34,6 +34,7 @@ examples:
 
 your own config files, and Hydra's plugins:
   --config-dir conf +experiment=mine
+  -m --config-dir conf +runner=ar_mtp runner/sampler=gumbel,mine task=bench
   -m +runner=ar task=bench hydra/launcher=joblib hydra/sweeper=optuna 'threads=range(1,9)'
 
 common keys (--cfg shows them all, with their values):
@@ -48,7 +49,7 @@ common keys (--cfg shows them all, with their values):
   device=...        auto, cpu, cuda, cuda:1
   compile=...       auto, inductor, eager (needs no compiler, runs slower)
   threads=N         the most CPU threads to use
-  task=...          generate, bench, serve, save_voice, warm_up (only compiles, for later starts)
+  task=...          generate, bench, profile, serve, save_voice, warm_up (only compiles, for later starts)
   request.FIELD=... a default for every request: max_tokens, temperature, top_k, top_p, seed, stop,
                     logprobs, json_schema, regex, voice, language, instructions, speed, subtitles, export, ...
 

@@ -114,7 +114,10 @@ def count_step(loop):
     if model.token_rule:
         patches.append(counter.naming("head", type(model.token_rule), "__call__"))
     if parts.mtp_head:
-        patches.append(counter.naming("MTP head", type(parts.mtp_head), "__call__"))
+        patches.append(counter.naming("MTP head", TokenChooser, "complete_frames"))
+        # A fake tensor does not remember which cache it is the handle of.
+        handle = id(parts.mtp_head._cache)
+        patches.append(mock.patch("omnirun.models.layers.decoder.int", return_value=handle, create=True))
     if parts.audio_streamer:
         patches.append(counter.naming("codec", type(parts.audio_streamer), "step"))
 

@@ -17,7 +17,9 @@ from omnirun.compose import compose
 from omnirun.engine.startup import assemble
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.kernels.gpu import choice
+from omnirun.models import AttentionMetadata
 from omnirun.runner.compile import torch_private
+from omnirun.runner.runner import Runner
 from tests.helpers.offline_driver import Driver
 from tests.helpers.simulated_cuda import CUDA, idle_device_guard
 
@@ -65,6 +67,18 @@ class Build:
         return graph.forward
 
 
+def profile_with_the_mtp_decoder(runner, profile=Runner.profile):
+    """Fake tensors only work out the shape of the op that calls that decoder, so this calls it in the op's place."""
+    if speech := runner.context.model.speech:
+        decoder = speech.mtp.decoder
+        cache = decoder.new_cache(runner.context.num_slots, len(speech.mtp.embeddings))
+        slots = torch.arange(runner.context.num_slots, device=CUDA)
+        x = slots.new_zeros(1, decoder.spec.hidden_size, dtype=decoder.dtype)
+        metadata = AttentionMetadata(slots[:, None], slots[:1], slots[:1], torch.tensor([[1, 1, 1]]))
+        decoder._run_layers(x, cache, metadata)
+    return profile(runner)
+
+
 @contextlib.contextmanager
 def offline_engine(overrides, cubins=True):
     """Yields an engine's assembly and its builds. Without `cubins`, Triton does not compile Inductor's kernels."""
@@ -102,6 +116,7 @@ def offline_engine(overrides, cubins=True):
         "omnirun.runner.parts.capture.GraphRecorder": lambda device: lambda run: run,  # a replay calls the unit again
         "torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT": 3,  # so that the host can read an attention group
     }
+    stand_ins["omnirun.runner.runner.Runner.profile"] = profile_with_the_mtp_decoder
     for name in vars(choice):
         if name.startswith("check_"):  # a kernel's check at warm-up needs values
             stand_ins[f"{choice.__name__}.{name}"] = lambda *_: None

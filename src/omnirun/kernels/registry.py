@@ -21,7 +21,7 @@ def define_op(schema: str, shape: Op, implementation: Op | None = None) -> Op:
     torch.library.custom_op does the same, but the first call of its op imports Dynamo, which takes seconds.
     """
     name = _library.define(schema, tags=(torch.Tag.needs_contiguous_strides,))
-    _library.impl(name, shape, "Meta")
+    torch.library.register_fake(f"omnirun::{name}", shape, lib=_library)
     if implementation:
         _library.impl(name, _noting_errors(implementation), "CompositeExplicitAutograd")
     op: Op = getattr(torch.ops.omnirun, name).default

@@ -1,16 +1,18 @@
 """task=bench: times a fixed set of synthetic requests."""
 
 import contextlib
+import functools
 import json
 import logging
 import random
 import time
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 
 from omnirun.engine.frontend.engine import Engine
-from omnirun.engine.startup.assemble import assemble
+from omnirun.engine.startup.assemble import Assembly, assemble
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.errors import ConfigError
 from omnirun.files import user_path
@@ -29,41 +31,60 @@ logger = logging.getLogger(__name__)
 _NUM_TOKEN_IDS = 256
 
 
-def run_bench(job: Job) -> int:
+class Report(NamedTuple):
+    """More files for a benchmark's folder. `make` gets the engine and a function that runs one more repeat."""
+
+    names: Sequence[str]
+    make: Callable[[Assembly, Callable[[], object]], Sequence[bytes]]
+
+
+def run_bench(job: Job, report: Report | None = None) -> int:
     if job.files.text is not None or job.files.input is not None:
-        raise ConfigError("task=bench makes its own prompts. Remove text= and input=, and set bench.input_tokens.")
+        raise ConfigError(
+            f"task={job.task.name} makes its own prompts. Remove text= and input=, and set bench.input_tokens."
+        )
+    report = report or Report((), lambda assembly, run_once: ())
     with contextlib.ExitStack() as stack:
         folder = None
         if job.files.output:
             folder = stack.enter_context(LockedFolder(user_path(job.files.output)))
-            _refuse_others_files(folder, overwrite=job.files.overwrite)
-        metrics = _benchmark(job)
+            _refuse_others_files(folder, report.names, overwrite=job.files.overwrite)
+        metrics, assembly, run_once = _benchmark(job)
         labels = {"model": job.engine.model.path, "concurrency": str(job.bench.concurrency)}
         print_table([Point(labels, metrics)])
+        contents = report.make(assembly, run_once)
         if folder is None:
             # A dated folder is made only now, so that a refused job leaves nothing behind.
             folder = stack.enter_context(LockedFolder(dated_folder()))
         saved_config.save(folder, job.tree)
-        folder.write_json(METRICS, metrics)
+        folder.write_json(METRICS, metrics | {"files": report.names} if report.names else metrics)
+        for name, content in zip(report.names, contents, strict=True):
+            with folder.replacing(name) as file:
+                file.write(content)
+            logger.info("Wrote %s", folder.path / name)
     logger.info("The median of %d repeats is in %s", job.bench.repeats, folder.path / METRICS)
     return 0
 
 
-def _refuse_others_files(folder: LockedFolder, *, overwrite: bool) -> None:
-    """Refuse a folder that holds a job's results or, unless `overwrite`, a metrics.json that no benchmark wrote."""
+def _refuse_others_files(folder: LockedFolder, names: Sequence[str], *, overwrite: bool) -> None:
+    """Refuse a folder that holds a job's results or, unless `overwrite`, a file of these names that is not ours."""
     if folder.has(RESULTS):
         raise ConfigError(f"output '{folder.path}' holds the results of another job. Choose another folder.")
-    if overwrite or not folder.has(METRICS):
-        return
+    ours = []
     with contextlib.suppress(ValueError, OSError):
         match json.loads(folder.read(METRICS)):
-            case {"bench": _, "repeats_wall_s": _}:
-                return
-    raise ConfigError(f"output '{folder.path}' has a {METRICS} that is not a benchmark's. {OVERWRITE_HINT}")
+            case {"bench": _, "repeats_wall_s": _} as metrics:
+                ours = [METRICS, *metrics.get("files", ())]
+    for name in METRICS, *names:
+        if folder.has(name) and name not in ours and not overwrite:
+            raise ConfigError(f"output '{folder.path}' has a {name} that is not a benchmark's. {OVERWRITE_HINT}")
 
 
-def _benchmark(job: Job) -> dict[str, Any]:
-    """Start an engine, run the requests several times, and return the metrics of the median repeat."""
+def _benchmark(job: Job) -> tuple[dict[str, Any], Assembly, Callable[[], Meter]]:
+    """Start an engine and run the requests several times.
+
+    Returns the metrics of the median repeat, the engine, and a function that runs another repeat.
+    """
     bench = job.bench
     started = time.perf_counter()
     requests = _requests(bench)
@@ -72,16 +93,18 @@ def _benchmark(job: Job) -> dict[str, Any]:
         requests = [_for_pipeline(request, assembly.root.input_processor.model) for request in requests]
     startup_s = time.perf_counter() - started
 
+    run_once = functools.partial(_measure, assembly.engine, requests)
     for _ in range(bench.warmup):
-        _measure(assembly.engine, requests)
-    runs = [_measure(assembly.engine, requests) for _ in range(bench.repeats)]
+        run_once()
+    runs = [run_once() for _ in range(bench.repeats)]
     median = sorted(runs, key=lambda run: run.wall_s)[len(runs) // 2]
     metrics = median.report(engine_facts(assembly), startup_s)
-    return metrics | {
+    metrics |= {
         "bench": attrs.asdict(bench),
         "repeats": [run.timings() for run in runs],
         "repeats_wall_s": [run.wall_s for run in runs],
     }
+    return metrics, assembly, run_once
 
 
 def _for_bench(config: EngineConfig, concurrency: int) -> EngineConfig:

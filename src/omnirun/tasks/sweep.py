@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 # This is hydra.run.dir and hydra.sweep.dir in config.yaml, since Hydra makes them even for a job that is then refused.
 UNCHOSEN_DIR = "."
+_MEASURING_TASKS = "bench", "profile"
 _OUTCOMES = ".omnirun-points"  # holds this run's outcomes, until the sweep has ended
 _EARLIER_OUTCOMES = ".omnirun-earlier-points"  # those of runs that were interrupted
 
@@ -181,7 +182,7 @@ def _choose_folder(config: DictConfig, variants: Sequence[DictConfig]) -> Path:
     name = sha256([*map(ascii, jobs), overrides, ascii(params), code, inputs])[:10]
     folders = (Path("multirun", name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
     # The point of running finished benchmarks again is to measure again.
-    measures = all(OmegaConf.select(x, "task.name") == "bench" for x in configs)
+    measures = all(OmegaConf.select(x, "task.name") in _MEASURING_TASKS for x in configs)
     return next(folder for folder in folders if not (measures and (folder / TABLE).exists()))
 
 
@@ -217,7 +218,7 @@ def _labels(config: DictConfig, overrides: Any) -> dict[str, str]:
 def _earlier_benchmark(root: Path, tree: Tree, outcome: dict[str, Any]) -> dict[str, Any] | None:
     """The metrics of this very point from a run of the sweep that was interrupted. A job resumes by itself."""
     path = root / _EARLIER_OUTCOMES / f"{outcome['number']}.json"
-    if tree["task"] != {"name": "bench"} or tree["overwrite"] or not path.exists():
+    if figure(tree, "task.name") not in _MEASURING_TASKS or tree["overwrite"] or not path.exists():
         return None
     earlier = json.loads(path.read_bytes())
     metrics: dict[str, Any] | None = earlier.get("metrics") if earlier.get("digest") == outcome["digest"] else None

@@ -56,10 +56,7 @@ class PartConfig:
                 raise ConfigError(f"{culprit} is an nn.Module. Begin its __init__ with super().__init__().")
             if "__call__" in vars(protocol) and _lacks_forward(part):
                 raise ConfigError(f"{culprit} is an nn.Module without a forward. Add one.")
-            if (
-                type(part).__call__ is _KINDS[self.name].default.__call__
-                and type(part).forward is not nn.Module.forward
-            ):
+            if type(part).__call__ is _KINDS[self.name].default.__call__ and _has_forward(part):
                 raise ConfigError(f"{culprit} inherits a __call__ that hides its forward. Name that __call__.")
             part.to(context.device)
             part.eval()
@@ -164,7 +161,11 @@ def _takes_config_and_context(target: Any) -> bool:
 def _lacks_forward(module: nn.Module) -> bool:
     """Every module has a `__call__`, so the Protocol's check passes even if calling it would raise."""
     is_called_as_module = type(module).__call__ is nn.Module.__call__
-    return is_called_as_module and inspect.getattr_static(module, "forward") is nn.Module.forward
+    return is_called_as_module and not _has_forward(module)
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return inspect.getattr_static(module, "forward") is not nn.Module.forward
 
 
 def _build_processor(name: str, values: object) -> Any:

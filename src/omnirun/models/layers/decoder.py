@@ -178,8 +178,14 @@ class Decoder:
         the final norm if this decoder holds the model's last layer.
         """
         if self._is_one_op and steering is None:
-            return list(_run_decoder(x, cache.handle, *metadata, len(self.layers)).unbind())
+            return list(_run_decoder(x, cache.handle, *metadata, len(self.layers) + 1).unbind())
         return self._run_layers(x, cache, metadata, steering)
+
+    def last_state(self, x: Tensor, cache: DecoderCache, metadata: AttentionMetadata) -> Tensor:
+        """The last of the states that a call returns. Inside a compiled MTP head, this saves a copy of them all."""
+        if self._is_one_op:
+            return _run_decoder(x, cache.handle, *metadata, 1)[0]
+        return self._run_layers(x, cache, metadata)[-1]
 
     def _run_layers(
         self, x: Tensor, cache: DecoderCache, metadata: AttentionMetadata, steering: Steering | None = None
@@ -200,17 +206,20 @@ class Decoder:
 
 
 def _call_decoder(x: Tensor, handle: Tensor, *arguments: Any) -> Tensor:
+    """Returns [num_states, rows, width], which is all the states or only the last."""
+    *metadata, num_states = arguments
     cache = _caches[int(handle)]
-    return torch.stack(cache.owner._run_layers(x, cache, AttentionMetadata(*arguments[:4])))
+    states = cache.owner._run_layers(x, cache, AttentionMetadata(*metadata))
+    return states[-1][None] if num_states == 1 else torch.stack(states)
 
 
 # To a caller that is being compiled, such as an MTP head, a whole decoder is this one op. Its layers keep their own
 # build, where the caller's would hold a copy of them for each pass. The op is said to write to the handle, which stands
 # for the cache, so that no call is dropped or reordered.
 _run_decoder = define_op(
-    "run_decoder(Tensor x, Tensor(a!) handle, Tensor tables, Tensor slots, Tensor positions, Tensor groups, int layers)"
-    " -> Tensor",
-    lambda x, *arguments: x.new_empty(arguments[-1] + 1, *x.shape),
+    "run_decoder(Tensor x, Tensor(a!) handle, Tensor tables, Tensor slots, Tensor positions, Tensor groups,"
+    " int num_states) -> Tensor",
+    lambda x, *arguments: x.new_empty(arguments[-1], *x.shape),
     _call_decoder,
 )
 

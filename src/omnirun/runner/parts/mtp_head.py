@@ -16,8 +16,10 @@ from omnirun.runner.sampling.seeded_draw import DrawConfig, SeededDraw
 
 
 class _FrameLayout(NamedTuple):
-    tables: PerSlot  # [slots, 1]: each slot has one block of KV, which the next frame overwrites
-    positions: PerSlot  # [slots, codebooks]: 0, 1, 2 and so on
+    """Indices that are made once, since a build would spend a launch on each use of an `arange`."""
+
+    tables: PerSlot  # [slots, 1]: 0, 1, 2... Each slot has one block of KV, which the next frame overwrites.
+    positions: PerSlot  # [slots, codebooks]: 0, 1, 2... in each row
 
 
 class CodePredictorHead:
@@ -61,36 +63,32 @@ class CodePredictorHead:
     def __call__(self, hidden: Tensor, first: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """`first` is the sampler's code for each request."""
         batch = len(slots)
-        requests = torch.arange(batch, device=slots.device)
         frame_positions = self._layout.positions[slots].T.contiguous()  # [codebooks, batch]
         x = self._project(torch.stack([hidden, self._first_embeddings[first]], 1).flatten(0, 1))  # [2 * batch, width]
-        codes = [first]
+        # Filling in a column at a time compiles to one launch, where stacking the codes would take one for each.
+        columns = self._layout.positions[0]
+        codes = first[:, None]
         for book, (head, embeddings) in enumerate(zip(self._heads, self._embeddings, strict=True), start=1):
-            if book == 1:
-                length = 2
-                row_slots = slots.repeat_interleave(2)
-                row_positions = frame_positions[:2].T.flatten()
-                last_rows = 2 * requests + 1
-            else:
-                length = 1
-                row_slots = slots
-                row_positions = frame_positions[book]
-                last_rows = requests
+            length = 2 if book == 1 else 1
+            row_slots = slots.repeat_interleave(2) if book == 1 else slots
+            row_positions = frame_positions[:2].T.flatten() if book == 1 else frame_positions[book]
             groups = torch.tensor([[batch, length, book + 1]], device="cpu")
             metadata = AttentionMetadata(self._layout.tables, row_slots, row_positions, groups)
-            x = self._decoder(x, self._cache, metadata)[-1]  # [length * batch, width]
+            x = self._decoder.last_state(x, self._cache, metadata)  # [length * batch, width]
             if self._draw_code is None:
                 code = self._draw(linear(x[length - 1 :: length], head), slots, positions, book)
                 x = embeddings[code]
                 x = self._project(x) if book < len(self._heads) else x
             else:
                 logits = linear(x, head)  # the first pass has rows to spare, which cost less than a launch to drop them
+                requests = self._layout.tables[:, 0].narrow(0, 0, batch)
+                last_rows = 2 * requests + 1 if book == 1 else requests
                 knobs, seeds = self._draw.state
                 code, x = self._draw_code(
                     logits, last_rows, row_slots, row_positions, positions, knobs, seeds, embeddings
                 )
-            codes.append(code)
-        return torch.stack(codes, 1)
+            codes = torch.where(columns == book, code[:, None], codes)
+        return codes
 
     def _project(self, x: Tensor) -> Tensor:
         """From the talker's width and dtype to the decoder's."""

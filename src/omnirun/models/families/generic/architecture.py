@@ -64,7 +64,7 @@ def find_architecture(checkpoint: Checkpoint) -> Architecture:
     return Architecture(cls, config, has_head=class_name != base)
 
 
-def _registered_class(model_type: str) -> type[PreTrainedModel] | None:
+def _registered_class(model_type: str) -> Any:
     """The class that this process has given to `AutoModelForCausalLM.register`, for a model type of its own."""
     if model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or model_type not in transformers.CONFIG_MAPPING:
         return None
