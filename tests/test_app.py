@@ -22,7 +22,7 @@ from omnirun.cli import main
 from omnirun.compose import ConfigSource, compose, compose_for_engine
 from omnirun.tasks import saved_config, sweep
 from omnirun.tasks.own_code import code_digests
-from tests.helpers.support import ROOT, TINY_TTS, overrides
+from tests.helpers.support import ROOT, TINY_TTS, download, overrides
 
 SPEECH = ["+runner=ar_mtp", *overrides(TINY_TTS), "request.max_tokens=2", "request.seed=1"]
 BENCH = [*SPEECH, "task=bench", "bench.input_tokens=2", "bench.output_tokens=2", "bench.warmup=0"]
@@ -66,13 +66,16 @@ def table(folder):
 
 @pytest.mark.extended
 def test_the_manuals_experiment(tmp_path):
-    """Its commands drive the real joblib launcher and Optuna sweeper."""
+    """Its commands drive the real joblib launcher, Optuna sweeper, Whisper and regression gate."""
+    download("openai/whisper-tiny")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for role in "AUTHOR", "COMMITTER":
+        environment |= {f"GIT_{role}_NAME": "A test", f"GIT_{role}_EMAIL": "test@example.com"}
     options = {"env": environment, "capture_output": True, "text": True}
     for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.DOTALL):
         if language == "sh":
             run = subprocess.run(["sh", "-e", "-c", block], **options)
-            assert run.returncode == 0, run.stdout + run.stderr
+            assert run.returncode == int("# fails" in block), run.stdout + run.stderr
         else:
             name, _, content = block.partition("\n")
             write(name.removeprefix("# "), content)
@@ -81,7 +84,17 @@ def test_the_manuals_experiment(tmp_path):
         {"topic": "greeting"},
         {"topic": "travel"},
     ]
-    for row, sigmas in zip(table("speed"), ["0.5", "4"], strict=True):
+    assert re.search(r"test_sampler .* SLOWER", run.stdout)
+
+    ways = {"backbone": "kernel", "sampler": "compiled", "mtp_head": "compiled", "codec": "kernel"}
+    assert json.loads(Path("profile/profile.json").read_text()).keys() > ways.keys()
+    stock, own = table("tradeoff")
+    assert (stock["runner/sampler"], own["runner/sampler"]) == ("gumbel", "sigma")
+    assert {name: own[f"parts.{name}"] for name in ways} == ways
+    assert float(own["quality.wer"]) < float(stock["quality.wer"])
+    assert Path("tradeoff/quality.png").read_bytes().startswith(b"\x89PNG")
+
+    for row, sigmas in zip(table("speed"), ["1", "4"], strict=True):
         times = json.loads(Path("speed", row["folder"], "metrics.json").read_text())["repeats_wall_s"]
         assert row["sigmas"] == sigmas
         assert [float(row[name]) for name in ("wall_s_min", "wall_s", "wall_s_max")] == sorted(times)

@@ -50,10 +50,11 @@ common keys (--cfg shows them all, with their values):
   compile=...       auto, inductor, eager (needs no compiler, runs slower)
   threads=N         the most CPU threads to use
   task=...          generate, bench, profile, serve, save_voice, warm_up (only compiles, for later starts)
+  +quality.NAME._target_=...  score each result, as with omnirun.quality.word_error_rate
   request.FIELD=... a default for every request: max_tokens, temperature, top_k, top_p, seed, stop,
                     logprobs, json_schema, regex, voice, language, instructions, speed, subtitles, export, ...
 
-exit status: 0 done; 1 some requests failed; 2 bad config or checkpoint; 3 a write or the engine failed; 130 Ctrl-C
+exit status: 0 done; 1 a request or score failed; 2 bad config or checkpoint; 3 a write or the engine failed; 130 Ctrl-C
 """
 
 

@@ -195,7 +195,7 @@ def _explain_key(key: str, overrides: Sequence[str], source: ConfigSource) -> st
         to_tree(config)  # It raises, and says how to choose a runner.
     if "stages" in tree and key.partition(".")[0] in ("model", "runner"):
         return f"+runner=omni has two models. Write stages.thinker.{key} or stages.talker.{key}."
-    if key.startswith(("request.chat_template_kwargs.", "request.additional_information.")):
+    if key.startswith(("request.chat_template_kwargs.", "request.additional_information.", "quality.")):
         return f"'{key}' is not in the config yet. Add it with a plus sign, as in +{key}=VALUE."
     parent_key = key.rpartition(".")[0]
     parent = OmegaConf.select(config, parent_key, throw_on_resolution_failure=False)
