@@ -2,13 +2,12 @@
 
 import contextlib
 import json
-import os
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from benchmarks.helpers.paths import ROOT
@@ -38,7 +37,6 @@ class Side:
     module: str  # in sides/
     settings: dict[str, Any]
     python: str = sys.executable
-    environment: dict[str, str] = field(default_factory=dict)
 
 
 class RefusedError(RuntimeError):
@@ -50,14 +48,7 @@ class Worker:
 
     def __init__(self, side: Side) -> None:
         command = [side.python, "-m", "benchmarks.helpers.worker", side.module, json.dumps(side.settings)]
-        self._process = subprocess.Popen(
-            command,
-            cwd=ROOT,
-            env={**os.environ, **side.environment},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
+        self._process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         if (reply := self._reply().strip()) != "ready":
             self._process.communicate()
             raise RefusedError(reply)

@@ -1,7 +1,6 @@
-"""omnirun, through its public API alone, so that any commit can stand here."""
+"""omnirun, through its public API alone."""
 
 import logging
-from pathlib import Path
 
 import torch
 
@@ -14,10 +13,8 @@ def _fail(record: logging.LogRecord) -> bool:
     raise RuntimeError(record.getMessage())
 
 
-def load(runner: str, overrides: list[str], source: str | None = None, fields: dict | None = None) -> Generate:
+def load(runner: str, overrides: list[str], fields: dict | None = None) -> Generate:
     """`fields` go into every request."""
-    if source and not Path(omnirun.__file__).resolve().is_relative_to(Path(source).resolve()):
-        raise RuntimeError(f"omnirun was imported from {omnirun.__file__}, not from {source}")
     engine = omnirun.load(runner, *overrides)
     torch.compiler.set_stance("fail_on_recompile")
     logging.getLogger("omnirun.runner.compile.compiler").addFilter(_fail)
