@@ -29,11 +29,11 @@ class SigmaSampler(parts.GumbelSampler):
 
 
 def step(harness):
-    # Spinning for a share of the step's own time gives a slowdown of a known size.
-    began = time.perf_counter()
+    # The extra work is counted in CPU time. On a busy machine, a wait on the wall clock would overshoot.
+    began = time.thread_time()
     harness.step()
-    ended = time.perf_counter()
-    while time.perf_counter() < ended + EXTRA * (ended - began):
+    ended = time.thread_time()
+    while time.thread_time() < ended + EXTRA * (ended - began):
         pass
 """
 SUITE = """\

@@ -1,9 +1,11 @@
 """How each side's pytest is started, so that it imports its own side's code, and the check that it did."""
 
+import contextlib
 import dataclasses
-import importlib.util
+import itertools
 import os
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import pytest
@@ -65,16 +67,16 @@ def _moved_argument(argument: str, folder: Path, checkout: Checkout) -> str:
 def _editable_folders(checkout: Checkout) -> list[Path]:
     """Some editable installs add an import hook and no path. These are the folders in which such hooks find code."""
     names = {name for path in checkout.tracked for name in _import_names(path, checkout.tree) if name.isidentifier()}
+    # pytest's own hook only searches sys.path.
+    hooks = [hook for hook in sys.meta_path if hook is not PathFinder and not hook.__module__.startswith("_pytest.")]
     folders = set()
-    for name in names:
-        try:
-            spec = importlib.util.find_spec(name)
-        except (ImportError, ValueError):
-            continue
-        if spec and spec.origin and spec.has_location:
-            origin = Path(spec.origin)
-            folders.add(origin.parents[1] if spec.submodule_search_locations else origin.parent)
-    return sorted(folder for folder in folders if checkout.moved(folder) != folder and str(folder) not in sys.path)
+    for hook, name in itertools.product(hooks, names):
+        with contextlib.suppress(AttributeError, ImportError):
+            spec = hook.find_spec(name, None)
+            if spec and spec.origin and spec.has_location:
+                origin = Path(spec.origin)
+                folders.add(origin.parents[1] if spec.submodule_search_locations else origin.parent)
+    return sorted(folder for folder in folders if checkout.moved(folder) != folder)
 
 
 def _import_names(path: Path, root: Path) -> list[str]:
