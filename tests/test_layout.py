@@ -16,8 +16,8 @@ ROOT = Path(__file__).parents[1]
 PUBLIC = omnirun, omnirun.parts, omnirun.models, omnirun.testing
 # Each may import only those after it.
 ORDER = (
-    "__main__ cli app __init__ testing tasks quality serve engine parts runner scheduler models kernels request "
-    "compose given_config part_groups config_tree overrides presets "
+    "__main__ cli app __init__ regression testing tasks quality serve engine parts runner scheduler models kernels "
+    "request compose given_config part_groups config_tree overrides presets "
     "threads machine resources disk_cache files checking errors version"
 )
 

@@ -23,7 +23,7 @@ _CLOCK_TICK_NS = 10_000_000  # A file's timestamp may lag the clock by this much
 _PACKAGE = Path(__file__).parent
 # The source digest leaves these out. Imports point from them to the rest of the package, so nothing in them can change
 # what is compiled or how weights are packed.
-_ABOVE_THE_RUNNER = {"cli.py", "quality.py", "tasks", "serve", "engine"}
+_ABOVE_THE_RUNNER = {"cli.py", "quality.py", "regression", "tasks", "serve", "engine"}
 # The cache folder may hold other files too, so only paths that match these patterns are ever deleted.
 # Version 0.1 wrote quantized/ and torch-*/.
 _ENTRY = re.compile(r"(builds|weights|jit)/(\.?[0-9a-f]{16,32}(\.\w+)?)|quantized/[0-9a-f]{64}\.safetensors")
