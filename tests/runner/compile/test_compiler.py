@@ -86,7 +86,10 @@ def test_one_function_that_fails_to_build_takes_no_other_with_it(builds, monkeyp
 
     compiler.warm_up(call_everything)
     assert [compiler.runs_as(part) for part in functions] == ["eager", "compiled"]
-    assert caplog.messages == ["the sampler cannot be compiled, and runs eagerly: Inductor failed (ptxas failed)"]
+    line = f"{__file__}:{scale.__code__.co_firstlineno}"
+    assert caplog.messages == [
+        f"the sampler cannot be compiled, and runs eagerly: {line}: Inductor failed (ptxas failed)"
+    ]
 
 
 @pytest.mark.extended
@@ -115,6 +118,25 @@ def test_torch_compile_builds_once_whatever_changes_after_warm_up(caplog, monkey
         with torch.compiler.set_stance("fail_on_recompile"):
             assert [fused(x.double(), x.double(), weights)[0].tolist() for _ in "ab"] == [[[1] * 4] * 3] * 2
         assert (compiler.recompiles, caplog.text.count("warm-up did not see these shapes")) == (1, 1)
+
+
+def look_up(rows: Rows, table: tuple[Tensor]) -> tuple[Tensor]:
+    return (torch.multinomial(table[0][rows].softmax(1), 1),)
+
+
+@pytest.mark.extended
+def test_a_build_draws_from_torchs_generator_and_survives_a_bad_index():
+    compiler, table = Compiler(CompileConfig(mode="inductor"), torch.device("cpu")), (torch.randn(4, 30_000),)
+    compiled, rows = compiler.compile(look_up), torch.arange(4)
+    compiler.warm_up(lambda: compiled(rows, table))
+    with pytest.raises(RuntimeError, match="index out of bounds"):
+        compiled(rows + 1, table)
+    draws = []
+    for function in compiled, look_up:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            draws.append(function(rows, table)[0].tolist())
+    assert (draws[0], compiler.runs_as("codec")) == (draws[1], "compiled")
 
 
 def test_ctrl_c_inside_a_python_op_of_a_build_stays_ctrl_c(make_text_model, monkeypatch):

@@ -106,6 +106,7 @@ def description(source):
         ("part.net[0].register_forward_hook(print)", "_forward_hooks"),
         ("part.net.double()", "['weight']"),
         ("part.net[0].weight.data = torch.ones(4, 5)", "['weight']"),
+        ("part.net[0].weight.requires_grad_(False).t_()", "['weight']"),
         ("part.table = torch.ones(1)", "part.table"),
         ("part.other = part.table", "part.other"),
         ("part.other = part.table[:]", "part.other"),

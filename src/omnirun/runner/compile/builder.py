@@ -16,6 +16,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
@@ -36,6 +37,18 @@ STABLE_TORCH_LIBRARY_IMPL({namespace}, CPU, library) {{ library.impl("run", &omn
 """
 
 
+class _MultinomialAsArgmax(torch.overrides.TorchFunctionMode):
+    """That op has no C interface. For one sample, ATen computes it in this way too, so the draws are the same."""
+
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.multinomial, Tensor.multinomial) and args:
+            weights, num_samples, *_ = *args, kwargs.get("num_samples")
+            if num_samples == 1 and "generator" not in kwargs:
+                return (weights / torch.empty_like(weights).exponential_()).argmax(-1, keepdim=True)
+        return function(*args, **kwargs)
+
+
 class _FlatFunction(torch.nn.Module):
     """A graph as a module, for torch.export."""
 
@@ -44,7 +57,8 @@ class _FlatFunction(torch.nn.Module):
         self._function = graph.function()
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return self._function(*tensors)
+        with _MultinomialAsArgmax():
+            return self._function(*tensors)
 
 
 def _end_with_parent(scratch: Path) -> None:

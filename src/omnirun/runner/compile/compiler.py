@@ -25,6 +25,7 @@ from omnirun.runner import sections
 from omnirun.runner.compile import aot, jit
 from omnirun.runner.compile.function import Call, CompiledFunction, PlainFunction, RunsAs, slowest
 from omnirun.runner.compile.progress import build_progress
+from omnirun.runner.compile.reads import at_line
 from omnirun.runner.compile.small_batches import fuse_small_batches
 from omnirun.runner.compile.trace import NeedsPythonError, UntraceableError, trace
 
@@ -177,7 +178,8 @@ class Compiler:
                     self._give_up(one, str(error))
                 except Exception as error:  # Inductor and Triton have no common base class
                     logger.debug("torch.compile failed on the %s", one.part, exc_info=True)
-                    self._give_up(one, f"Inductor failed ({gist(error)})")
+                    cause = f"Inductor failed ({gist(error.__context__ or error)})"
+                    self._give_up(one, at_line(one.call.variant.reads.line_of(), cause))
                     self.fell_back = True
                 report(done)
 

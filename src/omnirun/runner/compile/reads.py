@@ -4,6 +4,7 @@ A compiled build has that code and those values baked in. Dynamo's guards would 
 seconds, and a start that finds its builds must not.
 """
 
+import contextlib
 import dis
 import gc
 import re
@@ -83,19 +84,20 @@ def is_observing() -> bool:
 def observe(function: Callable[..., T], args: Sequence[object]) -> tuple[T, Reads]:
     """Call `function`, and return its result and what it read."""
     tracer = _Tracer()
-    was_observing = _observing.now
-    earlier_tracer = sys.gettrace()  # a debugger's, or that of a tool for coverage
-    gc_was_enabled = gc.isenabled()
-    gc.disable()  # a collection would run other objects' callbacks
-    _observing.now = True
-    sys.settrace(tracer.on_call)
-    try:
-        result = function(*args)
-    finally:
-        sys.settrace(earlier_tracer)
-        _observing.now = was_observing
-        if gc_was_enabled:
-            gc.enable()
+    with contextlib.ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:  # the caller may have compiled a function of its own, which must be seen too
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if gc.isenabled():  # a collection would run other objects' callbacks
+            gc.disable()
+            stack.callback(gc.enable)
+        stack.callback(setattr, _observing, "now", _observing.now)
+        _observing.now = True
+        earlier_tracer = sys.gettrace()  # a debugger's, or that of a tool for coverage
+        sys.settrace(tracer.on_call)
+        try:
+            result = function(*args)
+        finally:
+            sys.settrace(earlier_tracer)
     return result, tracer.reads()
 
 

@@ -69,7 +69,7 @@ class State:
         self._lookups: tuple[list[Any], list[Any], list[Any]] = ([], [], [])  # a function, an owner and a key
         self._values: list[object] = []
         self._measures: tuple[list[Any], list[Any]] = ([], [])  # a function and its argument
-        self._numbers: list[int] = []
+        self._numbers: list[object] = []
 
         for name, (value, hint) in roots.items():
             self._visit(name, value, hint)
@@ -103,9 +103,11 @@ class State:
         for column, item in zip(self._lookups, (lookup, owner, key), strict=True):
             column.append(item)
         self._values.append(value)
+        if isinstance(value, Tensor):
+            self._measure(Tensor.stride, value)  # it changes with `tensor.t_()` and the like
         self._visit(path, value)
 
-    def _measure(self, function: Callable[[Any], int], argument: object) -> None:
+    def _measure(self, function: Callable[[Any], object], argument: object) -> None:
         self._measures[0].append(function)
         self._measures[1].append(argument)
         self._numbers.append(function(argument))

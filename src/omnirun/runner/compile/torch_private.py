@@ -22,6 +22,10 @@ OPTIONS: dict[str, Any] = {
 }
 SIZE_HINT = 16  # the size that Inductor assumes for a dynamic dimension when it tiles and parallelizes loops
 
+_OMP_REGION = re.compile(r"^( *)#pragma omp parallel.*\n(?:.*\n)*?\1\}\n", re.MULTILINE)
+_OMP_WORK = re.compile(
+    r"^( *)#pragma omp (?:for|single)(?:.*collapse\((?P<collapsed>\d+)\))?.*\n(?:.*\n)*?\1\}\n", re.MULTILINE
+)
 _C_TYPES = {"Tensor": "AtenTensorHandle", "int": "int64_t", "float": "double", "bool": "int32_t"}
 
 
@@ -74,7 +78,27 @@ def _without_runtime(generated: str) -> str:
         raise UnsupportedGraphError("it makes a constant tensor, or calls an op that has no C interface")
     dtypes = re.findall(r"^CACHE_TORCH_\w+\(\w+\);", generated, re.MULTILINE)
     loops = generated[end:].partition("#include <torch/csrc/inductor/cpp_prefix.h>")[2]
-    return "\n".join([*dtypes, loops, function])
+    return "\n".join([*dtypes, _with_caught_errors(loops), function])
+
+
+def _with_caught_errors(loops: str) -> str:
+    """Carry an exception, as from an index that is out of range, out of each parallel region.
+
+    One that leaves an OpenMP construct would abort the process. Blocks are found by their indentation.
+    """
+
+    def catch_in_body(match: re.Match[str]) -> str:
+        levels = int(match["collapsed"] or 1)  # the loops that OpenMP shares out must stay directly nested
+        lines = match[0].splitlines(keepends=True)
+        first = [number for number, line in enumerate(lines) if line.strip() == "{"][levels - 1] + 1
+        catch = '} catch (...) { _Pragma("omp critical") error = std::current_exception(); }\n'
+        return "".join([*lines[:first], "try {\n", *lines[first:-levels], catch, *lines[-levels:]])
+
+    def rethrow_after(match: re.Match[str]) -> str:
+        region = _OMP_WORK.sub(catch_in_body, match[0])
+        return f"{{ std::exception_ptr error;\n{region}if (error) std::rethrow_exception(error); }}\n"
+
+    return _OMP_REGION.sub(rethrow_after, loops)
 
 
 def _c_shim(op: Any) -> tuple[str, str]:
@@ -143,4 +167,5 @@ def compile_without_guards(function: Callable[..., Any], device: torch.device) -
     options = OPTIONS | {"guard_filter_fn": lambda guards: [False] * len(guards)}
     if device.type == "cpu":
         options |= {"cpp_wrapper": True, "cpp.vec_isa_ok": True}  # one C++ file a graph, not one a kernel
+        options |= {"cpp.threads": 1}  # in a parallel loop, an index that is out of range would abort the process
     return torch.compile(fresh_copy(function), fullgraph=True, dynamic=False, options=options)

@@ -57,7 +57,7 @@ def first_call(compiled: Callable[..., Any], call: Call) -> tuple[list[Tensor], 
     for tensor, spec in zip(tensors, call.specs, strict=True):
         torch_private.mark_dynamic(tensor, spec.shape)
     try:
-        with torch_private.tracing():
+        with torch_private.tracing(), torch.compiler.set_stance("default"):
             result = compiled(*args)
     except torch_private.tracing_errors() as error:
         raise UntraceableError(_explain(error, call)) from error
