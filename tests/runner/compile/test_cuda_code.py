@@ -36,15 +36,17 @@ def largest_buffer(code, rows, frames):
 
 
 def check_code(builds, *, fused=False):
-    # The two decoders are the talker and the codec's transformer.
-    names = ["_run_pass", "_sample", "run_stack", "run_stack", "run_vocoder"]
-    if fused:  # the talker and the MTP pass each have another build, for small batches
-        names += ["_run_pass", "run_stack"]
+    # The three decoders are the talker, the MTP head's and the codec's transformer.
+    names = ["_run_mtp_head", "_run_sampler", "run_stack", "run_stack", "run_stack", "run_vocoder"]
+    if fused:  # the first two each have another build, for small batches
+        names += ["run_stack", "run_stack"]
     assert sorted(name for name, _ in builds) == sorted(names)
     code = "\n".join(code for _, code in builds)
     ops = set(re.findall(r"= torch\.ops\.omnirun\.(\w+)", code))
     assert ops >= {"store_triton", "attend_triton", "store_and_attend_triton", "draw_triton"}
-    assert not re.findall(r"extern_kernels\.bmm|empty_strided_cpu\(|\.item\(\)", code)
+    assert not re.findall(r"extern_kernels\.bmm|\.item\(\)", code)
+    # The only tensors on the host are the MTP passes' attention groups, of three numbers each.
+    assert set(re.findall(r"empty_strided_cpu\((\(.*?\))", code)) <= {"(3, )", "(1, 3)"}
     assert not re.findall(r"empty_strided_cuda\(\(u\d+, \d+, \w+, (?:32|128)\)", code), "a KV cache is copied"
 
     vocoder = dict(builds)["run_vocoder"]

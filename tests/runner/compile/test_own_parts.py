@@ -21,8 +21,8 @@ REQUESTS = [
     Request(text="Hello" + "!" * n, seed=n, temperature=3, max_tokens=3 + n, ignore_eos=True, export=["codes"])
     for n in range(3)
 ]
-# Compiled code leaves a plain matrix product to the library that eager PyTorch uses, which shows as this.
-INSIDE_A_PRODUCT = {"aten::resolve_conj"}
+# Inductor leaves a matrix product and a scatter-add to the C++ library. These two show from inside those, and do no work.
+BOOKKEEPING = {"aten::resolve_conj", "aten::to"}
 
 
 @pytest.fixture
@@ -69,8 +69,8 @@ def test_they_are_compiled_and_give_what_they_give_eagerly(own_parts, tmp_path):
         harness.parts.mtp_head: (step.hidden, step.tokens, step.slots, step.positions),
     }
     for part, args in calls.items():
-        assert aten_ops(part, *args) - INSIDE_A_PRODUCT
-        assert aten_ops(harness.synchronized(part), *args) <= INSIDE_A_PRODUCT
+        assert aten_ops(part, *args) - BOOKKEEPING
+        assert aten_ops(harness.synchronized(part), *args) <= BOOKKEEPING
 
     code = "import sys, omnirun; print(omnirun.load('ar_mtp', *sys.argv[1:]).info(), 'torch._dynamo' in sys.modules)"
     path = os.pathsep.join([str(tmp_path), str(ROOT / "examples"), os.environ.get("PYTHONPATH", "")])

@@ -130,9 +130,8 @@ class GumbelSampler:
         # Ban a bad phrase's last token if the output ends with the rest of the phrase.
         prefixes = phrases[..., :-1]
         prefix_matches = ((prefixes == recent[:, None]) | (prefixes == _ANY)).all(2)  # [rows, phrases]
-        last_tokens = torch.where(prefix_matches, phrases[..., -1], self._vocab).long()  # the others hit a spare column
-        banned = prefix_matches.new_zeros(len(slots), self._vocab + 1).scatter(1, last_tokens, True)
-        scores = scores.masked_fill(banned[:, :-1], -torch.inf)
+        last_tokens = phrases[..., -1].long()
+        scores = scores.scatter_add(1, last_tokens, torch.where(prefix_matches, -torch.inf, 0.0).float())
 
         top = scores.amax(1, keepdim=True)
         scores = scores.masked_fill(top - scores > min_p_gap, -torch.inf)
