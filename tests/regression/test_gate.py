@@ -64,6 +64,7 @@ class Project:
         (self.site / "clock.py").write_text(CLOCK)
         (self.site / "no_cpu_info.py").write_text(NO_CPU_INFO)
         self.python_path = [Path(omnirun.__file__).parents[1], self.site]
+        self.threads = "1"
         self.git("init", "-q")
 
     def git(self, *arguments):
@@ -85,13 +86,14 @@ class Project:
         environment["PYTHONPATH"] = os.pathsep.join(map(str, self.python_path))
         environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
         environment["TMPDIR"] = str(self.temporary)
+        environment["OMP_NUM_THREADS"] = self.threads
         environment["NOTES"] = str(self.notes_file)
         environment["GIT_CEILING_DIRECTORIES"] = str(self.root.parent)
         plugins = ["-p", PLUGIN, "-p", "pytest_benchmark.plugin", "-p", "no:cacheprovider", "-p", "no_cpu_info"]
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "pytest", *plugins, "--benchmark-timer=clock.now", *map(str, arguments)],
             cwd=folder or self.root,
-            env=environment,
+            env={name: value for name, value in environment.items() if value is not None},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -218,6 +220,25 @@ def test_the_sides_make_the_same_calls_and_never_run_at_once(project):
     assert [rest for pid, *rest in notes if pid == tree] == [rest for pid, *rest in notes if pid == ref]
     assert {rest[-1] for pid, *rest in notes if pid == tree} == {"stopped"}
     assert [pid for pid, *_ in notes[:6]] == [tree, ref, ref, tree, tree, ref]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/stat")
+@pytest.mark.parametrize(("asked", "given"), [(None, "1"), ("2", "2")])
+def test_on_a_busy_machine_the_sides_get_fewer_threads_unless_a_count_is_set(project, asked, given):
+    suite = SUITE + "    import clock, os\n    clock.note(os.environ.get('OMP_NUM_THREADS'))\n"
+    project.commit({"test_it.py": suite, "work.py": costing(0.01)})
+    project.threads = asked
+    cpu = min(os.sched_getaffinity(0))
+    pin = f"import os; os.sched_setaffinity(0, [{cpu}])"
+    (project.site / "sitecustomize.py").write_text(pin)
+    with subprocess.Popen([sys.executable, "-c", f"{pin}\nwhile True: pass"]) as spinner:
+        try:
+            assert project.gate() == (0, {"test_work": "1.00 ok"})
+        finally:
+            spinner.kill()
+    *sides, _ = project.notes()
+    assert {threads for _, threads in sides} == {given}
+    assert ("The machine was busy" in project.output) == (asked is None)
 
 
 FINDER = """

@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 from typing import Any
 
+from omnirun.regression.cores import thread_limit
 from omnirun.regression.launch import ImportCheck, Launch
 from omnirun.regression.side import Side, SideLostError
 from omnirun.regression.verdict import Run, Verdict
@@ -28,6 +29,7 @@ class Comparer:
     """Owns a pair of processes, which it starts when they are needed and replaces after `close`."""
 
     def __init__(self, tree: Launch, ref: Launch, check: ImportCheck, scratch: Path, timeout_s: float) -> None:
+        self.thread_limits: list[int] = []  # one for each pair that started on a busy machine
         self._tree = tree
         self._ref = ref
         self._check = check
@@ -71,10 +73,14 @@ class Comparer:
     def _start(self) -> None:
         if self._cannot_start:
             raise self._cannot_start
-        hash_seed = random.SystemRandom().randrange(2**32)
+        # With equal hash seeds, both sides go through their sets in the same order.
+        variables = {"PYTHONHASHSEED": str(random.SystemRandom().randrange(2**32))}
+        if threads := thread_limit():
+            variables["OMP_NUM_THREADS"] = str(threads)
+            self.thread_limits.append(threads)
         try:
             for launch in self._tree, self._ref:
-                side = Side(launch, self._scratch, hash_seed, self._timeout_s)
+                side = Side(launch, self._scratch, variables, self._timeout_s)
                 self._exits.callback(side.close)
                 self._sides[side] = side.collect()
         except SideLostError as error:

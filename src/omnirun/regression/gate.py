@@ -26,6 +26,7 @@ class Gate:
         self._sys_path = [Path(entry).absolute() for entry in sys.path]  # Collection will add the tests' folders.
         self._verdicts: dict[pytest.Item, Verdict] | None = None
         self._same_files = False
+        self._fewest_threads: int | None = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
@@ -77,6 +78,8 @@ class Gate:
                 write(f"{item.nodeid:{width}}  not compared: {verdict.problem.splitlines()[0]}", yellow=True)
             else:
                 write(f"{item.nodeid:{width}}  {_figures(verdict)}", red=verdict.slower)
+        if self._fewest_threads:
+            write(f"The machine was busy, so both sides ran with OMP_NUM_THREADS={self._fewest_threads}.", yellow=True)
         if not self._compared():
             write("No benchmark was compared, so the gate fails.", red=True)
         elif self._same_files:
@@ -97,6 +100,7 @@ class Gate:
                     again = " again, in new processes" if verdicts[item].pairs else ""
                     self._say(f"timing {item.nodeid} against {self._ref}{again}")
                     comparer.add_pair(key_of(item, self._tree), verdicts[item])
+        self._fewest_threads = min(comparer.thread_limits, default=None)
 
     def _say(self, line: str) -> None:
         reporter = self._config.pluginmanager.get_plugin("terminalreporter")

@@ -34,15 +34,14 @@ class Side:
     after their work, and a fixture's threads and servers would take cores from the other side.
     """
 
-    def __init__(self, launch: Launch, scratch: Path, hash_seed: int, timeout_s: float) -> None:
+    def __init__(self, launch: Launch, scratch: Path, variables: dict[str, str], timeout_s: float) -> None:
         self.launch = launch
         self._timeout_s = timeout_s
         self._answered = True
         self._scratch = Path(tempfile.mkdtemp(dir=scratch))
         self._log = self._scratch / "log"
         self._connection, theirs = multiprocessing.Pipe()
-        # With equal hash seeds, both sides go through their sets in the same order.
-        environment = {"PYTHONHASHSEED": str(hash_seed), **os.environ, "PWD": str(launch.folder)}
+        environment = {**variables, **os.environ, "PWD": str(launch.folder)}
         environment["PYTHONPATH"] = os.pathsep.join(map(str, launch.python_path))
         with theirs, self._log.open("wb") as log:
             self._process = subprocess.Popen(
