@@ -22,7 +22,7 @@ import torch
 import omnirun
 
 DATA = Path(__file__).parents[1] / "data"
-RELEASES = sorted(DATA.glob("release_*"))
+RELEASES = sorted(file.parent for file in DATA.glob("release_*/public.json"))  # those that `pin.py` wrote
 FIRST_RELEASE = DATA / "release_0_1"
 EAGER = "compile=eager", "device=cpu"
 # Paths are relative to a release's folder, since a result folder records them.
@@ -49,7 +49,14 @@ def read_rows(path):
 def working_copy(release, parent):
     """A copy that a test may change, beside the checkpoints that its paths lead to."""
     (parent / "qwen3_tts").symlink_to(DATA / "qwen3_tts")
+    if release != FIRST_RELEASE:
+        (parent / FIRST_RELEASE.name).symlink_to(FIRST_RELEASE)
     return Path(shutil.copytree(release, parent / release.name))
+
+
+def snapshot(paths):
+    """It also tells a file from one that was written again with the same bytes."""
+    return {path: (path.read_bytes(), path.stat().st_ino, path.stat().st_mtime_ns) for path in paths}
 
 
 def command(*arguments):

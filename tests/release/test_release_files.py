@@ -14,6 +14,7 @@ from pinned import (
     each_release,
     read_json,
     read_rows,
+    snapshot,
     working_copy,
 )
 
@@ -27,11 +28,6 @@ def jobs(release, tmp_path, monkeypatch):
     """Each job's command and outcome. The test runs in a copy of the release's files."""
     monkeypatch.chdir(working_copy(release, tmp_path))
     return read_json(release / "jobs.json")
-
-
-def snapshot(paths):
-    """It also tells a file from one that was written again with the same bytes."""
-    return {path: (path.read_bytes(), path.stat().st_ino, path.stat().st_mtime_ns) for path in paths}
 
 
 def outputs(folder):
