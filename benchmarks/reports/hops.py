@@ -71,11 +71,13 @@ def connector(folder: Path, rounds: int) -> Iterator[Row]:
 def ranks(folder: Path, rounds: int) -> Iterator[Row]:
     """One thread for each process, so that both sides have the same arithmetic."""
     job = "omnirun", "+runner=ar", "task=bench", "bench.input_tokens=1", "bench.output_tokens=100"
-    torchrun = "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m"
+    on_loopback = "--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-conf=store_type=file"
+    torchrun = "torch.distributed.run", "--nproc-per-node=2", *on_loopback, "-m"
+    environment = {"OMP_NUM_THREADS": "1", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     seconds = medians(
         rounds,
-        one=lambda _: wall_s(folder, *job, OMP_NUM_THREADS="1"),
-        two=lambda _: wall_s(folder, *torchrun, *job, "ranks.count=2", OMP_NUM_THREADS="1"),
+        one=lambda _: wall_s(folder, *job, **environment),
+        two=lambda _: wall_s(folder, *torchrun, *job, "ranks.count=2", **environment),
     )
     yield (
         "a SmolLM2 step over two ranks of one thread",

@@ -1,7 +1,7 @@
 """Pipeline ranks under torchrun, against one process."""
 
 import json
-import os
+import re
 import shlex
 import signal
 import subprocess
@@ -23,22 +23,29 @@ from omnirun.request.request import given_fields
 from tests.helpers.mixed_requests import assert_same, traffic
 from tests.helpers.omni_requests import GREEDY, sound
 from tests.helpers.serving import serve, until
-from tests.helpers.support import TINY_BASE, TINY_TTS, arguments, load
+from tests.helpers.support import ROOT, TINY_BASE, TINY_TTS, arguments, load
 
 pytestmark = pytest.mark.distributed
 
+MANUAL = (ROOT / "docs" / "scaling.md").read_text().replace("\\\n", "")
+VARIABLE, VALUE, OPTIONS = re.search(r"(\w+)=(\w+) torchrun --nproc-per-node 2 (.*) -m omnirun", MANUAL).groups()
+
+
+@pytest.fixture(autouse=True)
+def manuals_environment(monkeypatch):
+    monkeypatch.setenv(VARIABLE, VALUE)
+
 
 def torchrun(ranks):
-    return "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "-m"
+    """The manual's command, as the arguments of `python -m`."""
+    return "torch.distributed.run", f"--nproc-per-node={ranks}", *OPTIONS.split(), "-m"
 
 
 def run_job(ranks, runner, path, requests, folder, *extra, mode="kernels"):
     (folder / "in.jsonl").write_text("\n".join(json.dumps(given_fields(request)) for request in requests))
     job = *arguments(runner, path, *extra, mode=mode), f"input={folder / 'in.jsonl'}", f"output={folder / 'out'}"
     command = sys.executable, "-m", *torchrun(ranks), "omnirun", f"+runner={runner}", f"ranks.count={ranks}", *job
-    run = subprocess.run(
-        command, capture_output=True, text=True, timeout=900, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    )
+    run = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert (run.returncode, "Traceback" in run.stderr) == (0, False), run.stderr[-3000:]
     return read_results(folder / "out"), json.loads((folder / "out" / "metrics.json").read_text())
 
@@ -75,7 +82,7 @@ def test_two_ranks_speak(runner, tiny_omni, tmp_path):
 def test_ranks_end_with_a_job_that_has_nothing_to_do_and_refuse_to_differ(tiny_llama, tmp_path):
     job = "+runner=ar", *arguments("ar", tiny_llama, mode="pytorch"), "request.token_ids=[5]", f"output={tmp_path}"
     assert main(job) == 0
-    options = {"capture_output": True, "text": True, "timeout": 300, "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}}
+    options = {"capture_output": True, "text": True, "timeout": 300}
     run = subprocess.run([sys.executable, "-m", *torchrun(2), "omnirun", *job, "ranks.count=2"], **options)
     assert (run.returncode, "Nothing to do" in run.stderr) == (0, True)
     own = shlex.join([sys.executable, "-m", "omnirun", *job, "overwrite=true", "ranks.count=2"])
@@ -100,11 +107,13 @@ def test_a_rank_holds_only_its_own_part():
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
-def test_losing_a_rank_hangs_no_client(how, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def test_ranks_listen_only_on_loopback_and_losing_one_hangs_no_client(how):
     keys = "ranks.count=2", "ranks.timeout_s=3", "request.ignore_eos=true"
     with serve("ar_mtp", TINY_TTS, *keys, launcher=torchrun(2)) as served:
         ranks = {child.environ()["RANK"]: child for child in psutil.Process(served.process.pid).children()}
+        processes = psutil.Process(served.process.pid), *ranks.values()
+        sockets = [socket for process in processes for socket in process.net_connections()]
+        assert {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
         assert len(served.speak(max_new_tokens=5).content) == 5 * 3840
         body = {"input": "On.", "max_new_tokens": 2000, "stream": True}
         with served.http.stream("POST", "/v1/audio/speech", json=body) as reply:

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import math
 import os
+import socket
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import NamedTuple
@@ -25,6 +26,12 @@ _FOREVER = timedelta(days=3650)
 # so that the receiver can wait for it, and is long enough for all the integers of most steps.
 _HEADER_LENGTH = 10
 _FIRST_MESSAGE_LENGTH = 2048
+_LOOPBACK = "127.0.0.1"
+# torchrun's own TCP stores listen on every interface, whatever address it is given. This command starts none.
+_COMMAND = (
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --nproc-per-node {size} --local-addr 127.0.0.1 "
+    "--rdzv-backend c10d --rdzv-conf store_type=file -m omnirun"
+)
 
 
 class IntermediateTensors(NamedTuple):
@@ -42,13 +49,29 @@ class IntermediateTensors(NamedTuple):
 def connect(size: int, device: torch.device) -> "Ring":
     """Join the ring of `size` ranks. Once every rank has called this, each notices when another has gone."""
     if os.environ.get("WORLD_SIZE") != str(size):
-        raise ConfigError(f"ranks.count={size} needs processes. Run: torchrun --nproc-per-node {size} -m omnirun")
+        raise ConfigError(f"ranks.count={size} needs processes. Run: {_COMMAND.format(size=size)}")
     if dist.is_initialized():
         raise ConfigError("pipeline ranks need torch.distributed to themselves. Do not start it.")
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):  # all ranks are on this machine
+        loopback_interface = socket.if_indextoname(1)
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback_interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback_interface)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    rank = int(os.environ["RANK"])
+    dist.init_process_group(backend, store=_loopback_store(rank, size), rank=rank, world_size=size)
     if device.type == "cpu":  # NCCL's shutdown would wait for the other ranks, which wait for this one to exit
         atexit.register(dist.destroy_process_group)
     return Ring(size, device)
+
+
+def _loopback_store(rank: int, size: int) -> dist.Store | None:
+    """The store at which the ranks meet, or None if it is torchrun's own or is meant for other machines."""
+    if os.environ.get("MASTER_ADDR") != _LOOPBACK or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return None
+    port = int(os.environ["MASTER_PORT"])
+    # A TCPStore listens on every interface unless it is handed a socket.
+    listener = socket.create_server((_LOOPBACK, port)).detach() if rank == 0 else None
+    return dist.TCPStore(_LOOPBACK, port, size, is_master=rank == 0, master_listen_fd=listener)
 
 
 class Ring:
