@@ -16,7 +16,7 @@ RUN useradd --create-home --uid 1000 omnirun
 USER 1000
 WORKDIR /home/omnirun
 # A volume takes the owner of the folder that it is mounted on, so these must exist.
-RUN mkdir -p .cache/omnirun .local/share/omnirun/voices
+RUN mkdir -p -m 700 .cache/omnirun .local/share/omnirun/voices
 
 # Warming up and serving share these settings, so that the server finds what was built. Spaces separate them.
 ARG SETTINGS="+runner=ar_mtp"
@@ -26,5 +26,7 @@ RUN set -f && omnirun $SETTINGS task=warm_up
 EXPOSE 8000
 HEALTHCHECK --start-period=10m \
     CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
+# The server listens on every interface of the container, so it starts only with OMNIRUN_API_KEY or
+# server.allow_anyone=true.
 # With exec, the server itself gets SIGTERM, and drains. Arguments after the image's name are further settings.
 ENTRYPOINT ["sh", "-fc", "exec omnirun $SETTINGS task=serve server.host=0.0.0.0 \"$@\"", "omnirun"]

@@ -66,6 +66,7 @@ bench:
 server:
   host: 127.0.0.1
   port: 8000
+  allow_anyone: false
   max_queue: 256
   max_body_mb: 16
   max_text: 4096

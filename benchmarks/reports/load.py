@@ -55,7 +55,8 @@ def server(overrides: list[str]) -> Iterator[tuple[Speak, Callable[[], int]]]:
             with contextlib.closing(writer):
                 body = json.dumps({"input": text, "seed": seed, "response_format": "pcm"}).encode()
                 writer.write(
-                    b"POST /v1/audio/speech HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+                    b"POST /v1/audio/speech HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s"
+                    % (len(body), body)
                 )
                 head = await reader.readuntil(b"\r\n\r\n")
                 assert head.startswith(b"HTTP/1.1 200"), head

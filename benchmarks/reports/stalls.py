@@ -27,7 +27,7 @@ Case = Callable[[int], str]  # from the server's port to what the client got
 
 def post(path: str, body: dict) -> bytes:
     content = json.dumps(body, separators=(",", ":")).encode()
-    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {len(content)}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(content)}\r\n\r\n"
     return head.encode() + content
 
 
@@ -45,7 +45,7 @@ def frame(opcode: int, payload: bytes = b"") -> bytes:
 def flood(frames: bytes, port: int) -> str:
     with socket.create_connection(("127.0.0.1", port)) as connection:
         connection.sendall(
-            b"GET /v1/audio/speech/stream HTTP/1.1\r\nHost: x\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+            b"GET /v1/audio/speech/stream HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
             b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: %s\r\n\r\n" % base64.b64encode(os.urandom(16))
         )
         status = connection.recv(4096)[9:12].decode()

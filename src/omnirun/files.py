@@ -10,6 +10,9 @@ from pathlib import Path
 _FORBIDDEN_CATEGORIES = {"Cc", "Cs", "Zl", "Zp"}  # Control characters, surrogates, and line and paragraph separators.
 _MAX_NAME_BYTES = 200
 NAME_RULE = f"Use 1 to {_MAX_NAME_BYTES} bytes, without slashes or control characters."
+# The modes of what only its owner may use.
+PRIVATE_FILE = 0o600
+PRIVATE_FOLDER = 0o700
 
 
 def user_path(name: str | os.PathLike[str]) -> Path:
@@ -41,18 +44,20 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+def write_bytes(path: Path, content: bytes, *, mode: int = 0o666) -> None:
     with replacing(path) as partial:
+        partial.touch(mode)
         partial.write_bytes(content)
 
 
-def write_durably(path: Path, content: bytes, *, overwrite: bool) -> None:
+def write_durably(path: Path, content: bytes, *, overwrite: bool, mode: int = 0o666) -> None:
     """Write a file so that a power cut leaves either the old file or the whole new one.
 
     Unless `overwrite`, raises FileExistsError if the file exists. That check needs a file system with hard links.
     """
     partial = path.parent / partial_name()
     try:
+        partial.touch(mode)
         partial.write_bytes(content)
         sync(partial)
         if overwrite or not _link(partial, path):
@@ -73,10 +78,10 @@ def _link(source: Path, path: Path) -> bool:
     return True
 
 
-def make_folder(path: Path) -> list[Path]:
+def make_folder(path: Path, *, mode: int = 0o777) -> list[Path]:
     """Make a folder and its parents so that they survive a power cut. Returns the new folders, innermost first."""
     missing = [folder for folder in (path, *path.parents) if not folder.exists()]
-    path.mkdir(parents=True, exist_ok=True)
+    path.mkdir(mode, parents=True, exist_ok=True)
     for folder in missing:
         with contextlib.suppress(PermissionError):  # A folder can be writable without being readable.
             sync(folder.parent)

@@ -4,6 +4,9 @@ import pytest
 from pinned import each_release, read_json, working_copy
 from release_client import converse
 
+# These answers differ on purpose, and CHANGELOG.md has the upgrade step for each.
+CHANGED = {"voices: replace it with an embedding": 409}
+
 
 def differences(answer, pinned, where):
     if isinstance(pinned, dict) and isinstance(answer, dict):
@@ -22,5 +25,6 @@ def differences(answer, pinned, where):
 @each_release
 def test_every_route_field_and_message_is_answered_as_it_was(release, tmp_path):
     client = converse(working_copy(release, tmp_path))
-    assert list(differences(client.answers, read_json(release / "answers.json"), "answers")) == []
+    pinned = read_json(release / "answers.json") | {label: {"status": status} for label, status in CHANGED.items()}
+    assert list(differences(client.answers, pinned, "answers")) == []
     assert set(read_json(release / "public.json")["server"]) - client.used == set()

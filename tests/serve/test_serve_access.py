@@ -6,6 +6,7 @@ import re
 import httpx2
 import pytest
 
+from omnirun import ConfigError
 from omnirun.cli import main
 from tests.helpers.reference_audio import recording, wav_bytes
 from tests.helpers.serving import read_until, send, serve, until
@@ -118,3 +119,19 @@ def test_a_setting_that_could_not_work_stops_the_start(setting, cause, capsys, m
     settings = arguments("ar_mtp", TINY_TTS, "task=serve", "server.port=0", setting, mode="pytorch")
     assert main(["+runner=ar_mtp", *settings]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("key", "allow_anyone", "starts"), [("", False, False), ("s3cret", False, True), ("", True, True)]
+)
+def test_other_machines_are_served_only_with_a_key_or_on_purpose(key, allow_anyone, starts, capsys, monkeypatch):
+    def stop_before_listening(config):
+        raise ConfigError("the model would load now")
+
+    monkeypatch.setattr("omnirun.tasks.serve.assemble", stop_before_listening)
+    monkeypatch.delenv("OMNIRUN_API_KEY", raising=False)
+    if key:
+        monkeypatch.setenv("OMNIRUN_API_KEY", key)
+    settings = "server.host=0.0.0.0", "server.port=0", f"server.allow_anyone={allow_anyone}"
+    assert main(["+runner=ar_mtp", "task=serve", *settings]) == 2
+    assert ("would load now" if starts else "or server.allow_anyone=true") in capsys.readouterr().err

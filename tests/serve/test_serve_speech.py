@@ -41,8 +41,9 @@ def spoken():
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    extra = "request.max_tokens=4", f"voices_dir={tmp_path_factory.mktemp('served') / 'voices'}"
-    with serve("ar_mtp", TINY_BASE, *extra, key="s3cret") as served:
+    voices_dir = tmp_path_factory.mktemp("served") / "voices"
+    with serve("ar_mtp", TINY_BASE, "request.max_tokens=4", f"voices_dir={voices_dir}", key="s3cret") as served:
+        served.voices_dir = voices_dir
         yield served
         assert "Traceback" not in served.log()
         assert "s3cret" not in served.log()
@@ -229,6 +230,20 @@ def test_without_a_key_other_sites_pages_are_refused(demo):
     assert status("http://app.example") == 200
 
 
+def test_without_a_key_only_this_machines_names_are_answered(demo, base):
+    def statuses(served, host):
+        paths = "/v1/audio/voices", "/metrics", "/"
+        return {served.http.get(path, headers={"Host": host}).status_code for path in paths}
+
+    for host in "other.example", f"other.example:{demo.port}", "localhost.other.example", "127.0.0.1.other.example":
+        assert (statuses(demo, host), statuses(base, host)) == ({403}, {200}), host
+    for host in "LocalHost", f"localhost:{demo.port}", f"[::1]:{demo.port}", "[::1]", "tts.localhost", "app.example":
+        assert statuses(demo, host) == {200}, host
+    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13"}
+    upgrade |= {"Sec-WebSocket-Key": base64.b64encode(bytes(16)), "Host": "other.example"}
+    assert demo.http.get("/v1/audio/speech/stream", headers=upgrade).status_code == 403
+
+
 def test_a_socket_speaks_before_its_text_ends(demo, spoken):
     with demo.socket() as socket:
         send(socket, "session.config", voice="alloy", stream_audio=True)
@@ -332,20 +347,25 @@ def test_the_server_opens_no_path_and_fetches_no_url(base, tmp_path):
     assert base.metric("responses_total", route="/health") == visits
 
 
-def test_a_voice_that_is_uploaded_again_changes(base):
-    def upload(name, sound):
-        return base.http.post(
-            "/v1/audio/voices", data={"name": name, "consent": "c1", "ref_text": "Hi."}, files={"audio_sample": sound}
-        )
+def test_a_voice_is_private_and_changes_only_with_overwrite(base):
+    def upload(name, sound, **fields):
+        form = {"name": name, "consent": "c1", "ref_text": "Hi.", **fields}
+        return base.http.post("/v1/audio/voices", data=form, files={"audio_sample": sound})
 
     heard = []
     for seed in 1, 2:
         sound = wav_bytes(*recording(seed))
-        assert upload("Zoë", sound).json()["voice"]["name"] == "zoë"
+        assert upload("Zoë", sound, overwrite="true").json()["voice"]["name"] == "zoë"
         heard.append(samples(base.speak(speaker="Zoë").content))
         inline = base.speak(ref_audio=base64.b64encode(sound).decode(), ref_text="Hi.")
         np.testing.assert_allclose(heard[-1], samples(inline.content), atol=STEP)
     assert heard[0].tolist() != heard[1].tolist()
+    [file] = base.voices_dir.iterdir()
+    assert [path.stat().st_mode & 0o777 for path in (base.voices_dir, file)] == [0o700, 0o600]
+    kept = file.read_bytes()
+    other = wav_bytes(*recording(3))
+    clashes = upload("Zoë", other), upload("ZOË", other), upload("zoe\u0308 ", other, overwrite="False")
+    assert ([reply.status_code for reply in clashes], file.read_bytes()) == ([409] * 3, kept)
     refused = upload("../out", sound), upload("a", b"text"), upload("a", wav_bytes(*recording(1, 61, 8000)))
     assert [reply.status_code for reply in refused] == [400] * 3
     assert refused[1].json()["error"]["message"].startswith("audio_sample is damaged")

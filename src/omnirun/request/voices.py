@@ -16,6 +16,10 @@ from omnirun.request.reference import Reference, read_reference
 FORMAT_VERSION = 1
 
 
+class VoiceExistsError(RequestError):
+    """Saving would replace a voice, and the caller did not ask for that."""
+
+
 @attrs.frozen
 class Voice:
     """A voice to clone, as it is saved."""
@@ -38,7 +42,10 @@ class VoiceFolder:
         return self._files().get(_folded(name))
 
     def save(self, name: str, voice: Voice, *, overwrite: bool, notes: Mapping[str, str | None] | None = None) -> Path:
-        """Saves the voice, with `notes` in the file's metadata. Returns the file's path."""
+        """Saves the voice, with `notes` in the file's metadata. Returns the file's path.
+
+        Whoever reads the file can clone the voice, so it is private to its owner, as is a folder that is made for it.
+        """
         stem = _folded(name)
         if not files.can_name_a_file(stem):
             raise RequestError(f"this voice's name cannot name a file. {files.NAME_RULE}")
@@ -47,7 +54,7 @@ class VoiceFolder:
         if path:
             _refuse_other_tensors(path)
             if not overwrite:
-                raise RequestError(taken)
+                raise VoiceExistsError(taken)
         metadata = {"format_version": str(FORMAT_VERSION)}
         texts = {**(notes or {}), "ref_text": voice.text}
         metadata |= {key: text for key, text in texts.items() if text}
@@ -57,12 +64,13 @@ class VoiceFolder:
             metadata["sample_rate"] = str(source.rate)
         else:
             tensors = {"speaker_embedding": source.float().numpy()}
-        files.make_folder(self.path)
+        files.make_folder(self.path, mode=files.PRIVATE_FOLDER)
         path = path or self.path / f"{stem}.safetensors"
+        content = safetensors.numpy.save(tensors, metadata)
         try:
-            files.write_durably(path, safetensors.numpy.save(tensors, metadata), overwrite=overwrite)
+            files.write_durably(path, content, overwrite=overwrite, mode=files.PRIVATE_FILE)
         except FileExistsError:  # another process has saved it meanwhile
-            raise RequestError(taken) from None
+            raise VoiceExistsError(taken) from None
         return path
 
     def load(self, name: str) -> Voice:

@@ -19,6 +19,7 @@ class ServerConfig:
 
     host: Annotated[str, Meta(min_length=1)] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65_535)] = 8000
+    allow_anyone: bool = False  # without an API key, serve other machines and any host name
     max_queue: Count = 256  # how many requests and sockets are admitted on top of scheduler.max_batch
     max_body_mb: Positive = 16
     max_text: Positive = 4096  # the most characters to speak in one request or utterance

@@ -83,17 +83,17 @@ def _estimate_value_count(content: bytes | str) -> int:
     return sum(int(np.count_nonzero(codes == mark)) for mark in b",[{")
 
 
-def parse(fields: dict[str, Any], schema: type[T], refused: Set[str] = frozenset()) -> T:
+def parse(fields: dict[str, Any], schema: type[T], refused: Set[str] = frozenset(), *, strict: bool = True) -> T:
     """Converts `fields` to `schema`. Raises ApiError for a field that is unknown, missing or invalid.
 
-    The error does not suggest the `refused` fields.
+    The error does not suggest the `refused` fields. A form holds only strings, so it is not parsed as `strict`.
     """
     for name in fields:
         if name not in schema.__struct_fields__:
             offered = set(schema.__struct_fields__) - _NEVER_OFFERED - refused
             raise ApiError(400, unknown("or unsupported field", name[:100], offered), name[:100])
     try:
-        return msgspec.convert(fields, schema, str_keys=True)
+        return msgspec.convert(fields, schema, strict=strict, str_keys=True)
     except msgspec.ValidationError as error:
         # msgspec names the field either as a path, `$.name`, or as "field `name`" at the end of its message.
         named = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))

@@ -5,7 +5,7 @@ import contextlib
 import hmac
 import ipaddress
 import logging
-from urllib.parse import urlsplit
+import re
 
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -18,6 +18,10 @@ logger = logging.getLogger(__name__)
 
 _PUBLIC_PATHS = playground.PATHS | {"/health"}
 _CLIENT_LEFT = 499
+_FOREIGN_HOST = (
+    "without an API key, this server answers only to names such as localhost and 127.0.0.1. To use another name, "
+    "start it with OMNIRUN_API_KEY, or add the name's origin to server.allowed_origins."
+)
 
 
 class Gate:
@@ -49,6 +53,7 @@ class Gate:
         try:
             with contextlib.ExitStack() as cleanup:
                 scope.setdefault("state", {})["cleanup"] = cleanup
+                self._check_host(HTTPConnection(scope))
                 self._authorize(HTTPConnection(scope))
                 if scope["type"] == "websocket" or scope["method"] == "POST":
                     await self._admit(scope, cleanup)
@@ -75,6 +80,16 @@ class Gate:
         route = scope["route"].path if "route" in scope else ""
         self._service.metrics.responses.labels(route, status).inc()
 
+    def _check_host(self, client: HTTPConnection) -> None:
+        """Another site can point its own name at 127.0.0.1. Only the Host header tells its pages from this server's."""
+        config = self._service.config
+        if self._api_key or config.allow_anyone or "host" not in client.headers:
+            return
+        name = _host_name(client.headers["host"])
+        listed = [_host_name(_authority(origin)) for origin in config.allowed_origins]
+        if not (is_loopback(name) or name.endswith(".localhost") or name in (config.host.lower(), *listed)):
+            raise ApiError(403, _FOREIGN_HOST)
+
     def _authorize(self, client: HTTPConnection) -> None:
         """Checks the API key and, where CORS would not protect the server, the site of the page that calls it."""
         if client.scope["path"] in _PUBLIC_PATHS and client.scope.get("method") in ("GET", "HEAD"):
@@ -88,18 +103,8 @@ class Gate:
         # A page can send a key over HTTP only after a preflight. A socket has none, so any list is applied here.
         if self._api_key and not (allowed and client.scope["type"] == "websocket"):
             return
-        if not self._is_same_origin(origin, client.headers.get("host")):
+        if _authority(origin) != client.headers.get("host"):
             raise ApiError(403, "a page from another site may use this server only if it is in server.allowed_origins.")
-
-    def _is_same_origin(self, origin: str, host: str | None) -> bool:
-        try:
-            page = urlsplit(origin)
-        except ValueError:
-            return False
-        if page.netloc != host:
-            return False
-        # Another site can point its own name at 127.0.0.1, so without a key, a matching Host is not enough on loopback.
-        return bool(self._api_key) or is_loopback(page.hostname) or not is_loopback(self._service.config.host)
 
     async def _admit(self, scope: Scope, cleanup: contextlib.ExitStack) -> None:
         """Counts the request against the server's capacity until `cleanup` closes, or raises ApiError."""
@@ -165,8 +170,17 @@ def _client_key(client: HTTPConnection) -> str:
     return ""
 
 
-def is_loopback(host: str | None) -> bool:
+def _authority(origin: str) -> str:
+    return origin.partition("://")[2]
+
+
+def _host_name(authority: str) -> str:
+    """Drops the port, and the brackets around an IPv6 address."""
+    return re.sub(r":\d+$", "", authority).strip("[]").lower()
+
+
+def is_loopback(host: str) -> bool:
     try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False

@@ -17,7 +17,7 @@ from omnirun.engine.inputs.conditioning import refuse_own_voice
 from omnirun.errors import RequestError
 from omnirun.models.api import VoiceConditioner
 from omnirun.request.reference import Reference, read_reference
-from omnirun.request.voices import Voice
+from omnirun.request.voices import Voice, VoiceExistsError
 from omnirun.serve.errors import ApiError, parse
 from omnirun.serve.service import Service
 from omnirun.serve.speech_fields import check_length
@@ -37,6 +37,7 @@ class VoiceForm(msgspec.Struct, kw_only=True):
     ref_text: str | None = None
     consent: str | None = None
     speaker_description: str | None = None
+    overwrite: bool = False
 
 
 @router.get("")
@@ -60,7 +61,7 @@ async def create_voice(http: fastapi.Request) -> dict[str, Any]:
     await http.body()
     # The parser is a coroutine that loops in Python without a pause, so it gets a thread and an event loop of its own.
     fields = await asyncio.to_thread(lambda: asyncio.run(_read_form(http)))
-    name = await asyncio.to_thread(_save, parse(fields, VoiceForm), service)
+    name = await asyncio.to_thread(_save, parse(fields, VoiceForm, strict=False), service)
     voice = {"id": name, "name": name, "object": "audio.voice", "created_at": int(time.time())}
     return {"success": True, "voice": voice, **voice}  # vLLM-Omni's shape, and OpenAI's
 
@@ -120,8 +121,10 @@ def _save(form: VoiceForm, service: Service) -> str:
             _require_cloning(service)(voice, in_context=False)  # refuses an embedding that is not this checkpoint's
         else:
             raise ApiError(400, "give either audio_sample, as a file, or speaker_embedding.", "audio_sample")
-        return folder.save(form.name, voice, overwrite=True, notes=notes).stem
+        return folder.save(form.name, voice, overwrite=form.overwrite, notes=notes).stem
     except msgspec.DecodeError:
         raise ApiError(400, "speaker_embedding must be a JSON list of numbers.", "speaker_embedding") from None
+    except VoiceExistsError as error:
+        raise ApiError(409, str(error), "name") from None
     except RequestError as error:
         raise ApiError(400, str(error)) from None

@@ -1,6 +1,5 @@
 """task=serve: runs the HTTP server, in this process or as replicas on Ray."""
 
-import logging
 import os
 import signal
 import socket
@@ -15,8 +14,6 @@ from omnirun.models.loading.checkpoint import find_checkpoint
 from omnirun.request.request import PROMPT_FIELDS, given_fields
 from omnirun.serve.config import ServerConfig
 from omnirun.tasks.job import Job
-
-logger = logging.getLogger(__name__)
 
 
 def run_serve(job: Job) -> int:
@@ -43,8 +40,11 @@ def run_serve(job: Job) -> int:
             "Set OMNIRUN_API_KEY, or name the origins."
         )
     with _bind(job.server) as listener:
-        if not api_key and not is_loopback(listener.getsockname()[0]):
-            logger.warning("anyone who can reach %s can use this server. Set OMNIRUN_API_KEY.", job.server.host)
+        if not (api_key or job.server.allow_anyone or is_loopback(listener.getsockname()[0])):
+            raise ConfigError(
+                f"with server.host={job.server.host} and no key, anyone who can reach this machine could use the "
+                "server and its voices. Set OMNIRUN_API_KEY, or server.allow_anyone=true if it is meant to be open."
+            )
         path = job.engine.model.path
         name = Path(path).resolve().name if user_path(path).is_dir() else path.removeprefix("bundled:")
         if job.ray.workers:

@@ -143,6 +143,16 @@ def test_a_send_that_fails_is_an_error_and_the_folder_keeps_to_its_size(tiny_lla
         assert "connector.role=decode" in next(live).error
 
 
+def test_transfers_are_private_and_another_users_are_not_trusted(tiny_llama, tmp_path, monkeypatch, caplog):
+    folder = tmp_path / "kv"
+    connected("ar", tiny_llama, "prefill", folder).engine.generate(prompts()[:1])
+    assert [path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())] == [0o700, 0o600]
+    receiver = connected("ar", tiny_llama, "decode", folder)
+    monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    [result] = receiver.engine.generate(prompts()[:1])
+    assert (result.error, transfers(receiver), "another user" in caplog.text) == (None, {"failed": 1}, True)
+
+
 def test_half_a_config_is_refused(tiny_llama, tmp_path):
     for keys, cause in {
         ("connector.role=decode",): "go together",

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import zlib
 from collections import OrderedDict
 from pathlib import Path
@@ -24,11 +25,11 @@ class TransferError(Exception):
 
 class Exchange:
     def __init__(self, folder: Path, max_bytes: int, identity: dict[str, object]) -> None:
-        """A file is taken only from an engine with the same `identity`."""
+        """A file is taken only from an engine of the same user, with the same `identity`."""
         self._folder = folder
         self._max_bytes = max_bytes
         self._identity = json.loads(json.dumps(identity))  # as it will be read back from a file
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(files.PRIVATE_FOLDER, parents=True, exist_ok=True)
         found = []
         for path in folder.glob(f"*{_SUFFIX}"):
             with contextlib.suppress(FileNotFoundError):
@@ -52,7 +53,7 @@ class Exchange:
             if not self._warned_full:
                 self._warned_full = True
                 logger.warning("%s has reached connector.max_mb: its oldest transfers go, read or not", self._folder)
-        files.write_bytes(path, content)
+        files.write_bytes(path, content, mode=files.PRIVATE_FILE)
         self._sizes[path] = len(content)
         self._total += len(content)
 
@@ -60,7 +61,11 @@ class Exchange:
         """None if there is no such file. Raises TransferError."""
         path = self._path(digest)
         try:
-            content = path.read_bytes()  # not mapped: a mapped file that shrinks kills its reader
+            with path.open("rb") as file:
+                # Others may be able to write to a folder that omnirun did not make, such as /dev/shm itself.
+                if os.fstat(file.fileno()).st_uid != os.geteuid():
+                    raise TransferError(f"{path} belongs to another user")
+                content = file.read()  # not mapped: a mapped file that shrinks kills its reader
             tensors = safetensors.torch.load(content)
             header_size = int.from_bytes(content[:8], "little")
             metadata = json.loads(content[8 : 8 + header_size])["__metadata__"]
