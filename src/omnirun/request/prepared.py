@@ -177,6 +177,7 @@ class PreparedRequest:
     priority: int = 0
     prompt: Prompt
     max_tokens: int
+    must_end: bool = False  # it is speech, and `max_tokens` is a cap that its caller did not ask for
     sampling: SamplingParams
     export: Export
     audio: AudioParams | None = None  # only for a talker

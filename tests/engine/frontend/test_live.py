@@ -72,8 +72,8 @@ def test_the_frame_cap_grows_with_the_text(speech_engine):
         live.feed(Request(token_ids=[40] * 6))
     live.end()
     result = joined(list(live))
-    assert (len(result.audio), result.finish_reason) == (1920 * 12 * 18, "length")
-    assert len(whole(speech_engine, "Hi", Request(ignore_eos=True)).token_ids) == 192
+    assert (len(result.audio), result.finish_reason) == (1920 * 12 * 18, "error")
+    assert len(whole(speech_engine, "Hi", Request(ignore_eos=True, temperature=0)).token_ids) == 192
 
 
 def test_new_settings_apply_from_where_the_earlier_text_ran_out(speech_engine):

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omnirun import Request
+from omnirun.engine.frontend.attempts import derived_seed
 from omnirun.engine.frontend.engine import generate_by_segment
-from omnirun.engine.frontend.narration import Progress, derived_seed
+from omnirun.engine.frontend.narration import Progress
 from omnirun.request.segments import split, spoken_length
 from tests.helpers.support import DATA, TINY_TTS, assert_idle, build, joined, load
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omnirun import Request
-from omnirun.engine.frontend.narration import derived_seed
+from omnirun.engine.frontend.attempts import derived_seed
 from omnirun.engine.step.audio_filters import audio_filters
 from omnirun.request.prepared import AudioParams
 from omnirun.request.result import join

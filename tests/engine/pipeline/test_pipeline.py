@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from omnirun import ConfigError, Request
 from omnirun.cli import main
 from omnirun.compose import compose
-from omnirun.engine.frontend.narration import derived_seed
+from omnirun.engine.frontend.attempts import derived_seed
 from omnirun.request.result import join
 from omnirun.request.speakable import Unmarked, Utterances
 from tests.helpers.support import SMOLLM2, TINY_BASE, arguments, assert_idle, build, download, joined, load, stepped

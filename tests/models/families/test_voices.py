@@ -43,8 +43,8 @@ def test_the_demo_voice_says_what_it_cannot_do(demo, caplog):
 
 
 def test_a_talker_that_never_ends_stops_at_a_cap_scaled_to_its_text(speech_engine):
-    results = speech_engine.generate(Request(token_ids=[5] * n, ignore_eos=True) for n in (3, 20))
-    assert [(r.finish_reason, len(r.token_ids)) for r in results] == [("length", 192), ("length", 240)]
+    results = speech_engine.generate(Request(token_ids=[5] * n, ignore_eos=True, temperature=0) for n in (3, 20))
+    assert [(r.finish_reason, len(r.token_ids)) for r in results] == [("error", 192), ("error", 240)]
 
 
 def test_a_field_that_the_model_ignores_gets_one_warning(caplog):

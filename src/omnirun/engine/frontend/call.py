@@ -6,7 +6,10 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from typing import Literal
 
+import attrs
+
 from omnirun import machine
+from omnirun.engine.frontend.attempts import Attempt, derived_seed, never_ended
 from omnirun.engine.frontend.channel import Channel
 from omnirun.engine.frontend.driver import Driver
 from omnirun.engine.frontend.narration import Narration, Progress, listener_of
@@ -24,6 +27,15 @@ Narrations = weakref.WeakValueDictionary[int, Narration]
 _MAX_WAITING_BATCHES = 64  # of finished results that wait for an earlier request
 
 
+@attrs.define
+class _Running:
+    """A request that is not a long text, until its last chunk has come."""
+
+    submission: Submission  # of its latest attempt
+    attempt: Attempt
+    seed: int  # the request's own, from which those of later attempts are derived
+
+
 class Call:
     """Prepares requests, submits them to the step loop, and hands their results to one reader."""
 
@@ -34,7 +46,7 @@ class Call:
         self._sink = sink
         self._delivery = delivery
         self._channel: Channel[tuple[Narration | None, Result]] = Channel()
-        self._keys: dict[int, int] = {}  # by index, until the request's last chunk has come
+        self._running: dict[int, _Running] = {}  # by index
         self._narrations: dict[Narration, list[Result]] = {}  # each with its chunks that wait to be joined
         self._unblocked: list[Narration] = []  # those that can go on without the step, when the reader wants more
         self._unsubmitted: list[Submission] = []
@@ -68,15 +80,16 @@ class Call:
             self._all_narrations[id(narration)] = narration
             self._advance(narration)
         else:
+            attempt = Attempt()
             submission = Submission(
                 request=processed,
                 deliver=functools.partial(deliver, None),
                 index=index,
                 streams=streams,
-                first_audio_sink=self._sink,
+                first_audio_sink=attempt.watching(self._sink),
                 listener=listener_of(processed.audio) if streams else None,
             )
-            self._keys[index] = processed.key
+            self._running[index] = _Running(submission, attempt, processed.sampling.seed)
             self._unsubmitted.append(submission)
         return processed
 
@@ -144,7 +157,8 @@ class Call:
 
     def abandon(self) -> None:
         """Abort whatever is still running."""
-        self._abort([*self._keys.values(), *(key for narration in self._narrations for key in narration.keys)])
+        keys = [running.submission.key for running in self._running.values()]
+        self._abort([*keys, *(key for narration in self._narrations for key in narration.keys)])
 
     def _submit(self, *, wake: bool) -> None:
         """All new requests go in one command, so that no step sees only some of them."""
@@ -163,12 +177,29 @@ class Call:
 
     def _route(self, narration: Narration | None, result: Result) -> None:
         if narration is None:
-            self._ready.append(result)
-            if result.finish_reason:
-                del self._keys[result.index]
+            self._receive(self._running[result.index], result)
         elif not narration.finished:
             narration.receive(result)
             self._advance(narration)
+
+    def _receive(self, running: _Running, chunk: Result) -> None:
+        if never_ended(chunk) and running.attempt.can_repeat(running.submission.request) and not self._driver.closed:
+            self._repeat(running)
+            return
+        if running.attempt.number:
+            chunk = attrs.evolve(chunk, seed=running.seed)
+        running.attempt.was_heard = True
+        self._ready.append(chunk)
+        if chunk.finish_reason:
+            del self._running[chunk.index]
+
+    def _repeat(self, running: _Running) -> None:
+        running.attempt = Attempt(running.attempt.number + 1)
+        seed = derived_seed(running.seed, 0, running.attempt.number)
+        request = self._driver.loop.input_processor.reseeded(running.submission.request, seed)
+        sink = running.attempt.watching(self._sink)
+        running.submission = attrs.evolve(running.submission, request=request, first_audio_sink=sink)
+        self._unsubmitted.append(running.submission)
 
     def _advance(self, narration: Narration) -> None:
         """Take the chunks that a narration has ready, and start the segments for which that makes room."""

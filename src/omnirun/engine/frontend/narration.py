@@ -15,21 +15,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from omnirun.engine.frontend.attempts import Attempt, derived_seed, never_ended
 from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.engine.inputs.resolved import LongText
 from omnirun.engine.inputs.voice_keeper import VoiceKeeper
 from omnirun.engine.step.protocols import ABORT, Listener, Stop, Submission
-from omnirun.engine.step.speech_output import CUT_OFF
+from omnirun.engine.step.speech_output import CUT_OFF, NEVER_ENDED
 from omnirun.engine.step.stopwatch import Stopwatch
 from omnirun.errors import Failure, RequestError, SilentTextError
-from omnirun.request.prepared import AudioParams, Prompt
+from omnirun.request.prepared import AudioParams, PreparedRequest, Prompt
 from omnirun.request.result import FinishReason, Result, TimedSegment
 from omnirun.request.script import Line
 
 logger = logging.getLogger(__name__)
 
 VOICE_CODES = "talker.voice"  # in a stored segment that sets the voice of the later ones, its codes
-_MAX_ATTEMPTS = 3  # at a segment that reaches its length limit
 _BATCHES_AHEAD = 2  # of segments that may be started before the reader has taken the first of them
 _MAX_LOGGED = 10  # of one text's warnings about its segments, apart from those that reached their limits
 
@@ -52,12 +52,11 @@ class Progress(NamedTuple):
 
 
 @attrs.define
-class _Attempt:
+class _Attempt(Attempt):
     """One try at a segment. It has no submission if there is nothing to say, or if an earlier take is used."""
 
     prompt: Prompt | None = None
     submission: Submission | None = None
-    number: int = 0
     chunks: deque[Result] = attrs.Factory(deque)  # that wait for the segments before it
 
     @property
@@ -68,7 +67,8 @@ class _Attempt:
 class Narration:
     """Each chunk that it gives is one segment, held back until it is known not to need another attempt.
 
-    If it `streams`, a listener cannot wait for that, so each segment is given as it is made and has one attempt.
+    If it `streams`, a listener cannot wait for that, so each segment is given as it is made. It can then have
+    another attempt only while it waits for the segments before it.
     Where the first segments set the voice, they run one at a time, and the others start when they have ended.
     """
 
@@ -146,13 +146,12 @@ class Narration:
         request = attempt.submission.request
         if chunk.finish_reason == "length" and not request.max_tokens:  # it was only to be prefilled
             chunk = attrs.evolve(chunk, finish_reason="stop")
-        is_random = request.sampling.draw.temperature > 0  # so another seed may do better
-        can_retry = is_random and not attempt.submission.streams and attempt.number + 1 < _MAX_ATTEMPTS
+        is_capped = chunk.finish_reason == "length" and not attempt.submission.streams
         stop = Stop.of(chunk)
-        if stop and stop.reason in ("abort", "error"):
-            self._stop_early(chunk.index, stop)
-        elif chunk.finish_reason == "length" and can_retry:
+        if (is_capped or never_ended(chunk)) and attempt.can_repeat(request):
             self._begin(chunk.index, attempt.number + 1)
+        elif stop and stop.reason in ("abort", "error") and not never_ended(chunk):
+            self._stop_early(chunk.index, stop)
         else:
             attempt.chunks.append(chunk)
 
@@ -161,7 +160,12 @@ class Narration:
         if self._interrupted:
             self._stop_early(self._current, ABORT)
         while (attempt := self._attempts.get(self._current)) and attempt.chunks:
-            yield self._release(attempt.chunks.popleft(), attempt)
+            chunk = attempt.chunks.popleft()
+            if never_ended(chunk):  # it fails the text only now, so that the segments before it are not lost
+                self._stop_early(self._current, Stop.error(NEVER_ENDED))
+            else:
+                attempt.was_heard |= bool(chunk.token_ids)
+                yield self._release(chunk, attempt)
         if self._early_stop and not self.finished:
             self.finished = True
             yield self._stamp(self._early_stop.applied_to(self._empty_chunk()))
@@ -183,16 +187,18 @@ class Narration:
             self._stop_early(segment, Stop.error(Failure("request", str(error))))
             return
 
-        attempt = _Attempt(request.prompt, number=number)
+        attempt = _Attempt(number, prompt=request.prompt)
         self._attempts[segment] = attempt
-        if take := self._earlier_take(request.prompt, line):
+        if take := self._earlier_take(request, line):
             attempt.chunks.append(take)
             return
         if self._listener and line.pause_s:  # the listener can play the pause while the segment is begun
             attempt.chunks.append(self._empty_chunk())
         streams = self._listener is not None
+        # A listener hears its requests in the order in which they are added, and a later attempt is out of that order.
+        listener = listener_of(self._text.audio) if streams and number else self._listener
         attempt.submission = Submission(
-            request=request, deliver=self._deliver, index=segment, streams=streams, listener=self._listener
+            request=request, deliver=self._deliver, index=segment, streams=streams, listener=listener
         )
         self._unsubmitted.append(attempt.submission)
 
@@ -201,10 +207,11 @@ class Narration:
         chunk = attrs.evolve(self._empty_chunk(), warnings=warnings, finish_reason="stop")
         self._attempts[segment] = _Attempt(chunks=deque([chunk]))
 
-    def _earlier_take(self, prompt: Prompt, line: Line) -> Result | None:
+    def _earlier_take(self, request: PreparedRequest, line: Line) -> Result | None:
         """An earlier run's take of this line, as the step would have delivered it."""
+        prompt = request.prompt
         take = self._takes.get(_take_key(prompt, line)) if self._is_stored else None
-        if take is None:
+        if take is None or (take.capped_segments and request.must_end):
             return None
         warnings = [prompt.warning] if prompt.warning else []
         if take.capped_segments:
@@ -327,9 +334,3 @@ def _take_key(prompt: Prompt | None, line: Line) -> str:
         digest.update(prompt.rows.tobytes())
         digest.update(prompt.embeds_key or prompt.embeds_bytes(0, prompt.length))
     return digest.hexdigest()[:32]
-
-
-def derived_seed(seed: int, segment: int, attempt: int) -> int:
-    """The first attempt at the first segment keeps the seed, so a text that needs no cut sounds as it would uncut."""
-    digest = hashlib.sha256(f"{seed} {segment} {attempt}".encode()).digest()
-    return int.from_bytes(digest[:4]) if segment or attempt else seed

@@ -46,7 +46,7 @@ def refusing() -> Iterator[None]:
 
 
 def default_limit(prompt: Prompt, sampling: SamplingParams) -> int:
-    """The output limit of a request that sets none, before it is cut to the room that there is."""
+    """The output limit of a text request that sets none, before it is cut to the room that there is."""
     limit = max(prompt.max_tokens, sampling.min_tokens)
     if not prompt.may_fill_room:
         return limit
@@ -148,6 +148,10 @@ class InputProcessor:
             self.log.request(prepared)
         return prepared
 
+    def reseeded(self, request: PreparedRequest, seed: int) -> PreparedRequest:
+        """The same request with another seed, under a new key."""
+        return attrs.evolve(request, key=next(self._keys), sampling=attrs.evolve(request.sampling, seed=seed))
+
     def with_model_defaults(self, request: Request) -> Request:
         if request.temperature == 0:  # a greedy request has a greedy MTP head too, unless it says otherwise
             request = with_defaults(request, Request(mtp={"temperature": 0.0}))
@@ -186,7 +190,11 @@ class InputProcessor:
     def build(self, request: Request, prompt: Prompt, key: int, request_id: str) -> PreparedRequest:
         """Join a prompt with the request's settings, and check that they fit the model and the cache."""
         sampling = sampling_params(request, self.model)
-        wanted = default_limit(prompt, sampling) if request.max_tokens is None else request.max_tokens
+        wanted = request.max_tokens
+        if wanted is None and self.model.speech:
+            wanted = max(prompt.max_tokens, 2 * sampling.min_tokens)  # it needs room to end after `min_tokens`
+        elif wanted is None:
+            wanted = default_limit(prompt, sampling)
         max_tokens = self._fit(prompt, wanted)
         if request.max_tokens is not None and max_tokens < min(wanted, self.model.max_len - prompt.length):
             raise RequestError(
@@ -212,6 +220,7 @@ class InputProcessor:
             priority=request.priority or 0,
             prompt=prompt,
             max_tokens=max_tokens,
+            must_end=self.model.speech is not None and max_tokens not in (0, request.max_tokens),
             sampling=sampling,
             export=export,
             audio=audio_params(request, self.model),

@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 from torch import Tensor
 
-from omnirun.engine.frontend.narration import derived_seed
+from omnirun.engine.frontend.attempts import Attempt, derived_seed, never_ended
 from omnirun.engine.inputs.resolved import ResolvedRequest
 from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.engine.inputs.voice_keeper import VoiceKeeper
@@ -42,6 +42,8 @@ class _Utterance:
     input: StreamingInput
     state: RequestState  # only to be read
     opened_ms: float
+    attempt: Attempt
+    payloads: list[Payload] = attrs.Factory(list)  # that it has been given
     has_all_text: bool = False
 
     @property
@@ -145,7 +147,7 @@ class Relay:
         elif utterance and utterance.has_all_text and utterance.finished:
             self._utterance = None
         elif self._payloads and (utterance is None or utterance.takes_text):
-            self._feed(utterance or self._open_utterance(self._payloads[0]))
+            self._feed(utterance or self._open_utterance(self._payloads[0], Attempt()))
         elif self._turn_end and not utterance and not self._payloads:
             self._end_turn(self._turn_end)
         else:
@@ -153,6 +155,11 @@ class Relay:
         return True
 
     def _take_speech(self, chunk: Result) -> None:
+        if utterance := self._utterance:
+            if never_ended(chunk) and utterance.attempt.can_repeat(utterance.state.request):
+                self._repeat(utterance)
+                return
+            utterance.attempt.was_heard = True
         self._deliver_speech(chunk)
         stop = Stop.of(chunk)
         if stop is None:
@@ -167,6 +174,13 @@ class Relay:
             self.finish(stop)
         elif stop.reason == "length":
             self._speech_was_capped = True
+
+    def _repeat(self, utterance: _Utterance) -> None:
+        """Put an utterance's payloads back, and open another attempt at it."""
+        self._payloads.extendleft(reversed(utterance.payloads))
+        self._payloads_size += sum(len(payload.text) + len(payload.token_ids) for payload in utterance.payloads)
+        self._num_utterances -= 1
+        self._open_utterance(self._payloads[0], Attempt(utterance.attempt.number + 1))
 
     def _take_text(self, chunk: Result, request: PreparedRequest) -> None:
         self._deliver_text(chunk)
@@ -211,11 +225,12 @@ class Relay:
             taken = max(taken, self._voice_keeper.max_context)
         return TextBridge(processor, request, talker.fields, taken)
 
-    def _open_utterance(self, first: Payload) -> _Utterance:
+    def _open_utterance(self, first: Payload, attempt: Attempt) -> _Utterance:
         processor = self._stages.input_processor
         talker = self._talker_request
         assert talker, "only an answer that is spoken has payloads"
-        fields = attrs.evolve(talker.fields, seed=derived_seed(talker.fields.seed or 0, self._num_utterances, 0))
+        seed = derived_seed(talker.fields.seed or 0, self._num_utterances, attempt.number)
+        fields = attrs.evolve(talker.fields, seed=seed)
         feed = processor.link.open(first.conversation) if processor.link and first.conversation else None
         talker_input = StreamingInput(processor.speaker, fields, self.id, prompter=talker.prompter, feed=feed)
         submission = Submission(
@@ -225,11 +240,11 @@ class Relay:
             streams=self._submission.streams,
             listener=self._listener if self._submission.streams else None,
             is_open=True,
-            first_audio_sink=None if self._num_utterances else self._submission.first_audio_sink,
+            first_audio_sink=None if self._num_utterances else attempt.watching(self._submission.first_audio_sink),
         )
         self._stages.talker.add([submission])
         state = self._stages.talker.requests[submission.key]
-        self._utterance = _Utterance(talker_input, state, self._stopwatch.elapsed_ms())
+        self._utterance = _Utterance(talker_input, state, self._stopwatch.elapsed_ms(), attempt)
         self._num_utterances += 1
         return self._utterance
 
@@ -239,6 +254,7 @@ class Relay:
         token_ids = []
         while self._payloads and not utterance.has_all_text:
             payload = self._payloads.popleft()
+            utterance.payloads.append(payload)
             text += payload.text
             token_ids += payload.token_ids
             utterance.has_all_text = payload.last

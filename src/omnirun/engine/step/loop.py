@@ -272,7 +272,7 @@ class StepLoop:
                 stop = Stop(state.last_turn_reason)
         if stop:
             self.finish(state.key, stop)
-        elif state.has_news:
+        elif state.submission.streams and state.has_news:
             state.deliver()
 
     def _next_update(self, state: RequestState) -> PreparedRequest | None:

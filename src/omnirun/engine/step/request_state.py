@@ -9,7 +9,7 @@ from omnirun.engine.step.call_reader import CallReader
 from omnirun.engine.step.detokenizer import Detokenizer, prompt_context
 from omnirun.engine.step.output_buffer import OutputBuffer
 from omnirun.engine.step.protocols import Stop, Submission
-from omnirun.engine.step.speech_output import SpeechOutput
+from omnirun.engine.step.speech_output import NEVER_ENDED, SpeechOutput
 from omnirun.engine.step.stopwatch import Stopwatch
 from omnirun.errors import Failure
 from omnirun.models.api import Model
@@ -139,6 +139,8 @@ class RequestState:
 
     def deliver(self, stop: Stop | None = None, *, segment_end: FinishReason | None = None) -> None:
         """Hand over all output since the last call. With a `stop`, it is the request's last chunk."""
+        if stop and stop.reason == "length" and self._latest.must_end:
+            stop = Stop.error(NEVER_ENDED)
         text = "" if self._model.vocabulary else None
         calls = None
         if self._detokenizer:

@@ -5,10 +5,16 @@ import functools
 import attrs
 
 from omnirun.engine.step.audio_filters import AudioFilter, audio_filters
+from omnirun.errors import Failure
 from omnirun.request.prepared import AudioParams, PreparedRequest
 from omnirun.request.result import Result, Samples, TimedSegment
 
-CUT_OFF = "the speech reached its length limit (max_tokens or model.max_len), and may be cut off or babble"
+CUT_OFF = "the speech reached its length limit (max_tokens), and may be cut off or babble"
+NEVER_ENDED = Failure(
+    "engine",
+    "the speech did not end within its length limit, so it is cut off or babble. Try another seed, a lower "
+    "temperature or a shorter text. To allow more, set max_tokens, and raise model.max_len if it leaves no room.",
+)
 STOPPED_EARLY = "the voice stopped before it had read all its text"
 
 
