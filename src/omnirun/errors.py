@@ -14,6 +14,10 @@ class RequestError(ValueError):
     """One request cannot run. Other requests are not affected."""
 
 
+class PromptTooLongError(RequestError):
+    """A prompt does not fit the model's context, or the KV cache."""
+
+
 class SilentTextError(RequestError):
     """A talker would say nothing of a text. Where that text is only a part of a request's, the part is skipped."""
 

@@ -18,6 +18,8 @@ def differences(answer, pinned, where):
     elif isinstance(pinned, list) and isinstance(answer, list) and len(answer) == len(pinned):
         for index, value in enumerate(pinned):
             yield from differences(answer[index], value, f"{where} / {index}")
+    elif pinned is None and where.endswith("error / code"):  # an error may gain a code, as an answer may gain a key
+        return
     elif answer != (pytest.approx(pinned, abs=1e-5 + 2**-15) if isinstance(pinned, float) else pinned):
         yield f"{where} was {pinned!r}, and is {answer!r}"
 

@@ -9,6 +9,7 @@ import numpy as np
 from fastapi import Response
 
 from omnirun.checking import unknown
+from omnirun.errors import PromptTooLongError, RequestError
 from omnirun.serve.pacing import then_resting
 
 T = TypeVar("T", bound=msgspec.Struct)
@@ -17,6 +18,17 @@ _MAX_VALUES = 300_000  # in one JSON document, because msgspec holds the GIL whi
 # The schemas have these fields and values only to refuse them with a reason, or to accept their defaults.
 _NEVER_OFFERED = frozenset({"word_timestamps", "split_granularity", "best_of", "image_url", "video_url"})
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ERROR_CODES = {
+    401: "invalid_api_key",
+    403: "permission_denied",
+    404: "not_found",
+    405: "method_not_allowed",
+    408: "request_timeout",
+    409: "conflict",
+    413: "request_too_large",
+    429: "rate_limit_exceeded",
+    503: "service_unavailable",
+}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -24,7 +36,7 @@ class _Error(msgspec.Struct):
     message: str
     type: str
     param: str | None
-    code: None
+    code: str
 
 
 class ErrorResponse(msgspec.Struct):
@@ -34,23 +46,32 @@ class ErrorResponse(msgspec.Struct):
 
 
 class ApiError(Exception):
-    """An error to report to the client. `status` is its HTTP status, and `param` names the field at fault."""
+    """An error to report to the client. `status` is its HTTP status, and `param` names the field at fault.
 
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+    Clients match on `code`, which by default follows from the status.
+    """
+
+    def __init__(self, status: int, message: str, param: str | None = None, *, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
         self.param = param
+        self.code = code or _ERROR_CODES.get(status, "server_error" if status >= 500 else "invalid_value")
         # The message may quote the client's input, which can be long or invalid Unicode.
         self.message = message[:1000].encode(errors="replace").decode()
 
     def body(self) -> dict[str, Any]:
         default_type = "server_error" if self.status >= 500 else "invalid_request_error"
         error_type = _ERROR_TYPES.get(self.status, default_type)
-        return msgspec.structs.asdict(ErrorResponse(_Error(self.message, error_type, self.param, None)))
+        return msgspec.structs.asdict(ErrorResponse(_Error(self.message, error_type, self.param, self.code)))
 
     def response(self) -> Response:
         headers = _ERROR_HEADERS.get(self.status)
         return Response(msgspec.json.encode(self.body()), self.status, headers, "application/json")
+
+
+def refusal(error: RequestError) -> ApiError:
+    """The error to report for a request that the engine has refused."""
+    return ApiError(400, str(error), code="context_length_exceeded" if isinstance(error, PromptTooLongError) else None)
 
 
 def parse_body(content: bytes, schema: type[T]) -> T:
@@ -70,7 +91,7 @@ def json_object(content: bytes | str) -> dict[str, Any]:
     try:
         fields = msgspec.json.decode(content, type=dict[str, Any])
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise ApiError(400, f"expected a JSON object in UTF-8: {error}") from None
+        raise ApiError(400, f"expected a JSON object in UTF-8: {error}", code="invalid_json") from None
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -91,7 +112,8 @@ def parse(fields: dict[str, Any], schema: type[T], refused: Set[str] = frozenset
     for name in fields:
         if name not in schema.__struct_fields__:
             offered = set(schema.__struct_fields__) - _NEVER_OFFERED - refused
-            raise ApiError(400, unknown("or unsupported field", name[:100], offered), name[:100])
+            message = unknown("or unsupported field", name[:100], offered)
+            raise ApiError(400, message, name[:100], code="unknown_parameter")
     try:
         return msgspec.convert(fields, schema, strict=strict, str_keys=True)
     except msgspec.ValidationError as error:
@@ -105,7 +127,14 @@ def parse(fields: dict[str, Any], schema: type[T], refused: Set[str] = frozenset
                 x for x in map(str, _choices(msgspec.inspect.type_info(schema), path)) if x not in _NEVER_OFFERED
             ]
             message = f"{invalid[2]} cannot be {invalid[1][:100]}. Choose from: {', '.join(choices)}."
-        raise ApiError(400, message.replace("$.", ""), param) from None
+        raise ApiError(400, message.replace("$.", ""), param, code=_validation_code(message)) from None
+
+
+def _validation_code(message: str) -> str | None:
+    """msgspec has one class of error, so only its wording tells the kinds apart."""
+    if message.startswith("Object missing required field"):
+        return "missing_required_parameter"
+    return "invalid_type" if re.match(r"Expected `[^`]*`, got", message) else None
 
 
 def _choices(info: msgspec.inspect.Type, path: list[str]) -> Iterator[object]:

@@ -22,7 +22,7 @@ from omnirun.request.result import Result
 from omnirun.serve.aliases import VoiceAliases
 from omnirun.serve.budget import SMALL_CALL, ResponseBudget
 from omnirun.serve.config import ServerConfig
-from omnirun.serve.errors import ApiError
+from omnirun.serve.errors import ApiError, refusal
 from omnirun.serve.metrics import Metrics
 from omnirun.serve.pacing import then_resting
 
@@ -105,7 +105,7 @@ class Service:
             with contextlib.nullcontext() if is_last else then_resting():
                 added = call.add(index, request)
                 if isinstance(added, RequestError):
-                    raise ApiError(400, str(added))
+                    raise refusal(added)
                 if isinstance(added, PreparedRequest):
                     budget.add(added)
             return added

@@ -16,7 +16,7 @@ from omnirun.engine.inputs.resolved import ProcessedRequest, ResolvedRequest
 from omnirun.engine.inputs.settings import audio_params, sampling_params
 from omnirun.engine.inputs.steering import steering_vectors
 from omnirun.engine.inputs.warnings import WarningLog, setting_warnings
-from omnirun.errors import ConfigError, RequestError
+from omnirun.errors import ConfigError, PromptTooLongError, RequestError
 from omnirun.models.api import NO_HEAD, Model, Prompter
 from omnirun.request.lexicon import Respeller
 from omnirun.request.payload import digest, flatten_information, to_tensor
@@ -305,6 +305,6 @@ class InputProcessor:
     def _too_long(self, size: str) -> RequestError:
         limit = min(self.model.max_len, self.settings.cache_positions)
         key = "model.max_len" if limit == self.model.max_len else "cache.num_blocks"
-        return RequestError(
+        return PromptTooLongError(
             f"the prompt is too long: it {size}, and the limit is {limit} positions ({key}). Shorten it or split it."
         )
