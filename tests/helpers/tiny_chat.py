@@ -1,4 +1,4 @@
-"""Tiny chat models with templates in Qwen's and Llama 3's formats, and a way to dictate their answers."""
+"""Tiny chat models with a template for each format of tool calls, and a way to dictate their answers."""
 
 import json
 import re
@@ -48,6 +48,35 @@ LLAMA = """\
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n\\n' }}{% endif %}
 """
+CODER = """\
+{%- if tools %}{{ '<|im_start|>system\\n' + tools | tojson + eos_token }}{% endif %}
+{%- for message in messages if message.role in ['system', 'user', 'assistant', 'tool'] %}
+    {{- '<|im_start|>' + message.role + '\\n' + (message.content or '') }}
+    {%- for call in message.tool_calls or [] %}
+        {{- '<tool_call>\\n<function=' + call.function.name + '>\\n' }}
+        {%- for name, value in call.function.arguments | items %}
+            {{- '<parameter=' + name + '>\\n' + value | string + '\\n</parameter>\\n' }}
+        {%- endfor %}
+        {{- '</function>\\n</tool_call>' }}
+    {%- endfor %}
+    {{- eos_token }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}
+"""
+MISTRAL = """\
+{%- macro checked(id) %}{{ id if id | length == 9 else raise_exception('an id has nine characters') }}{% endmacro %}
+{%- if tools %}{{ '[AVAILABLE_TOOLS]' + tools | tojson }}{% endif %}
+{%- for message in messages %}
+    {%- if message.tool_calls is defined %}
+        {{- '[TOOL_CALLS]' }}
+        {%- for call in message.tool_calls %}{{ call.function | tojson + '#' + checked(call.id) }}{% endfor %}
+    {%- elif message.role == 'tool' %}
+        {{- '[TOOL_RESULTS]#' + checked(message.tool_call_id) + message.content }}
+    {%- else %}
+        {{- '[' + message.role + ']' + message.content }}
+    {%- endif %}
+{%- endfor %}
+"""
 PLAIN = "{% for m in messages %}{{ '<|im_start|>' + m.role + ':' + m.content + eos_token }}{% endfor %}assistant:"
 
 _TAGS = "<tool_call>", "</tool_call>", "<think>", "</think>"
@@ -57,6 +86,8 @@ KINDS = {
     "qwen with special tags": (QWEN, (), _TAGS[:2]),
     "qwen with spelled tags": (QWEN, (), ()),
     "llama": (LLAMA, (), ("<|python_tag|>",)),
+    "coder": (CODER, _TAGS, ()),
+    "mistral": (MISTRAL, (), ("[TOOL_CALLS]",)),
     "plain": (PLAIN, (), ()),
 }
 DICTATION = f"+runner.logits_processors.own._target_={__name__}.Dictation"
@@ -96,7 +127,7 @@ class TinyChat:
             tokenizer_object=tokenizer, eos_token="<|im_end|>", bos_token="<|begin|>", chat_template=template
         )
         self.model, self.folder = make_text_model(
-            vocab_size=len(self.tokenizer), eos_token_id=256, max_position_embeddings=2048
+            vocab_size=len(self.tokenizer), eos_token_id=256, max_position_embeddings=4096
         )
         self.tokenizer.save_pretrained(self.folder)
 
@@ -108,6 +139,15 @@ class TinyChat:
 
 def tagged(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+def listed(*calls):
+    return "[TOOL_CALLS] [" + ", ".join(f'{{"name": "{name}", "arguments": {given}}}' for name, given in calls) + "]"
+
+
+def in_xml(name, **arguments):
+    tags = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{tags}</function>\n</tool_call>"
 
 
 def bare(name, arguments):

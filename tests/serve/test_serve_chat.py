@@ -90,6 +90,30 @@ def test_reasoning_is_split_only_if_the_server_is_told_to(chat, stream):
     assert parts(f"{call}</think>\n{call}", **opened, tools=TOOLS) == (call, "" if stream else None)
 
 
+def test_messages_mean_over_http_what_they_mean_in_python(chat):
+    answer = {"role": "assistant", "content": "So.", "reasoning": "Hm, hm.", "tool_calls": None}
+    question = {"role": "user", "content": [{"type": "text", "text": "A"}, {"type": "text", "text": "B"}]}
+    _, usage = ask(chat, [{"role": "developer", "content": "Hush."}, question, answer, question], False, max_tokens=1)
+    joined = {"role": "user", "content": "A\nB"}
+    meant = [{"role": "system", "content": "Hush."}, joined, answer, joined]
+    text = chat.tokenizer.apply_chat_template(meant, add_generation_prompt=True, tokenize=False)
+    assert usage.prompt_tokens == len(chat.tokenizer.encode(text))
+
+
+def test_errors_have_the_codes_that_clients_match_on(chat):
+    for fields, code in [
+        ({"messages": [{"role": "user", "content": "a" * 5000}]}, "context_length_exceeded"),
+        ({"messages": [{"role": "user", "content": "a" * 50_000}]}, "context_length_exceeded"),
+        ({"messages": None}, "missing_required_parameter"),
+        ({"temprature": 1}, "unknown_parameter"),
+        ({"temperature": "hot"}, "invalid_type"),
+        ({"temperature": -1}, "invalid_value"),
+    ]:
+        with pytest.raises(openai.BadRequestError) as raised:
+            ask(chat, [chat.saying("Hi")], False, extra_body=fields)
+        assert raised.value.code == code
+
+
 @given(st.lists(st.sampled_from(["<think>", "</think>", "<", "think>", "</", "\n", " ", "a"])), st.booleans())
 def test_reasoning_is_split_alike_however_it_arrives(pieces, in_reasoning):
     text = "".join(pieces)

@@ -14,20 +14,25 @@ Schema = dict[str, Any]
 
 
 class CallFormat(NamedTuple):
-    """How a model writes a call: a JSON object with the tool's name and its arguments, between two marks."""
+    """How a model writes a call: a JSON object with the tool's name and its arguments, between two marks.
+
+    Where there is a closer, the call may also have a tag for each argument instead, as Qwen3-Coder's and GLM's do.
+    """
 
     opener: str
     closer: str
     arguments_key: str
+    is_list: bool = False  # one opener is followed by a JSON list of all the calls
 
     @property
     def is_bare(self) -> bool:
         """Whether a call may lack its opener, as long as it begins the answer."""
-        return not self.closer
+        return not self.closer and not self.is_list
 
 
 QWEN_CALLS = CallFormat("<tool_call>", "</tool_call>", "arguments")
 LLAMA_CALLS = CallFormat("<|python_tag|>", "", "parameters")
+MISTRAL_CALLS = CallFormat("[TOOL_CALLS]", "", "arguments", is_list=True)
 
 
 @attrs.frozen(kw_only=True)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from omnirun.models.text.prompt import NO_PICTURES
+from omnirun.models.text.messages import NO_PICTURES
 from omnirun.request.request import CHAT_FIELDS, ExportPositions, Request, given_fields
 from omnirun.serve.budget import SMALL_CALL
 from omnirun.serve.encoder import AudioFormat
@@ -151,33 +151,20 @@ class _Message(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Part] | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # this and the next are other names for the field above
+    thinking: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None
     name: str | None = None
 
     def to_dict(self, recordings: list[bytes]) -> dict[str, Any]:
         """Returns the message in the form that `Request.messages` takes, and appends its audio to `recordings`."""
-        role = "system" if self.role == "developer" else self.role
-        extras = {
-            "reasoning_content": self.reasoning_content,
-            "tool_calls": self.tool_calls,
-            "tool_call_id": self.tool_call_id,
-            "name": self.name if role == "tool" else None,
-        }
-        given = {name: value for name, value in extras.items() if value}
-        return {"role": role, "content": self._content(recordings), **given}
+        fields = msgspec.structs.asdict(self) | {"content": self._content(recordings)}
+        return {name: value for name, value in fields.items() if value is not None}
 
-    def _content(self, recordings: list[bytes]) -> str | list[dict[str, str]]:
-        if self.content is None:
-            if self.tool_calls:
-                return ""
-            raise ApiError(
-                400, "a message needs its content. For an earlier spoken answer, send its transcript.", "messages"
-            )
-        if isinstance(self.content, str):
+    def _content(self, recordings: list[bytes]) -> str | list[dict[str, str]] | None:
+        if not isinstance(self.content, list):
             return self.content
-        if all(part.type == "text" for part in self.content):
-            return "\n".join(part.text for part in self.content)
         parts = []
         for part in self.content:
             if part.type in ("image_url", "video_url"):

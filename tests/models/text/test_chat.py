@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import tracemalloc
 
 import jsonschema
@@ -12,7 +13,20 @@ from omnirun import Request, read_results
 from omnirun.cli import main
 from omnirun.request.result import join, pack, unpack
 from tests.helpers.support import arguments, build, copy_checkpoint, edit_json, load, submit
-from tests.helpers.tiny_chat import CLOCK, DICTATION, KINDS, PLAIN, QWEN, TOOLS, WEATHER, TinyChat, bare, tagged
+from tests.helpers.tiny_chat import (
+    CLOCK,
+    DICTATION,
+    KINDS,
+    PLAIN,
+    QWEN,
+    TOOLS,
+    WEATHER,
+    TinyChat,
+    bare,
+    in_xml,
+    listed,
+    tagged,
+)
 
 OSLO = '{"city": "Oslo"}'
 ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rain in Köln?"}]
@@ -105,12 +119,25 @@ _BARE = [
     ("<|python_tag|>print(1)", "print(1)", []),
     *((x, x, []) for x in (bare("Alice", "{}"), f"Like {bare('clock', '{}')}", ' {"name": "clock", ', "; {}")),
 ]
+_XML = [
+    (f"See.\n\n{in_xml('weather', city='Oslo')}\n{in_xml('clock')}", "See.", [("weather", OSLO), ("clock", "{}")]),
+    ("<tool_call><function=weather><parameter=city>Oslo</parameter></function>", "", [("weather", OSLO)]),
+    ("<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n</tool_call>", "", [("weather", OSLO)]),
+    *((x, x, []) for x in (in_xml("other"), in_xml("weather", city="Oslo")[:-30], "<tool_call>clock")),
+    *((x, x, []) for x in [in_xml("weather", a="1", b="2").replace("</parameter>", "", 1)]),
+]
+_LISTED = [
+    (listed(("weather", OSLO), ("clock", "{}")), "", [("weather", OSLO), ("clock", "{}")]),
+    ('Wait.[TOOL_CALLS][{"name": "clock", "arguments": {}, "id": "a"}]', "Wait.", [("clock", "{}")]),
+    (listed(("other", "{}")), ' [{"name": "other", "arguments": {}}]', []),
+    (bare("clock", "{}"), bare("clock", "{}"), []),
+]
 
 
 @pytest.mark.parametrize("kind", WITH_TOOLS)
 def test_calls_leave_the_text_and_all_else_stays(chats, kind):
     chat, engine = chats(kind)
-    for answer, text, calls in _BARE if kind == "llama" else _TAGGED:
+    for answer, text, calls in {"llama": _BARE, "coder": _XML, "mistral": _LISTED}.get(kind, _TAGGED):
         request = Request(messages=[chat.saying(answer)], tools=TOOLS, seed=1)
         [whole] = engine.generate([request])
         streamed = join(list(engine.stream(request)))
@@ -118,6 +145,45 @@ def test_calls_leave_the_text_and_all_else_stays(chats, kind):
         assert (whole.text, calls_of(whole), whole.finish_reason) == (expected, calls, "stop"), answer
         assert (streamed.text, streamed.tool_calls) == (whole.text, whole.tool_calls)
         assert len({call["id"] for call in whole.tool_calls or ()}) == len(calls)
+
+
+def test_arguments_in_tags_get_the_types_of_their_schema(chats):
+    chat, engine = chats("coder")
+    optional = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    cases = {
+        "zip": ({"type": "string"}, "1234", "1234"),
+        "code": ({"type": "string"}, '  "a" </parameter> b\n', '  "a" </parameter> b\n'),
+        "days": ({"type": "integer"}, "3", 3),
+        "wet": ({"type": "boolean"}, "True", True),
+        "hours": ({"type": "array"}, "['a', None]", ["a", None]),
+        "place": ({"type": "object"}, '{"at": true}', {"at": True}),
+        "note": (optional, "7", "7"),
+        "none": (optional, "null", None),
+        "floor": ({"$ref": "#/$defs/floor"}, "2", "2"),
+        "cycle": ({"$ref": "#/properties/cycle"}, "2", 2),
+        "wrong": ({"type": "number"}, "1e999", "1e999"),
+    }
+    properties = {name: schema for name, (schema, _, _) in cases.items()}
+    parameters = {"properties": properties, "$defs": {"floor": {"enum": ["1", "2"]}}}
+    answer = in_xml("f", **{name: text for name, (_, text, _) in cases.items()})
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    [result] = engine.generate([Request(messages=[chat.saying(answer)], tools=tools)])
+    [(_, given)] = calls_of(result)
+    assert given == json.dumps({name: value for name, (_, _, value) in cases.items()})
+
+
+def test_our_call_ids_go_back_to_a_template_that_takes_only_nine_characters(chats):
+    chat, engine = chats("mistral")
+    question = chat.saying(listed(("weather", OSLO), ("clock", "{}")))
+    fields = {"messages": [question], "tools": TOOLS}
+    both, one = engine.generate([Request(**fields), Request(**fields, parallel_tool_calls=False)])
+    assert calls_of(one) == [("weather", OSLO)]
+    replies = [{"role": "tool", "tool_call_id": call["id"], "content": "Wet."} for call in reversed(both.tool_calls)]
+    messages = [question, {"role": "assistant", "tool_calls": both.tool_calls}, *replies]
+    prompt = chat.tokenizer.decode(prompt_ids(engine, messages=messages, tools=TOOLS))
+    first, second, *answered = re.findall(r"#([a-zA-Z0-9]{9})", prompt.partition("[TOOL_CALLS]")[2])
+    assert first != second
+    assert answered == [second, first]
 
 
 def test_text_and_calls_are_streamed_as_they_come(chats):
@@ -189,9 +255,10 @@ def test_a_talker_warns_that_it_ignores_tools(speech_engine, caplog):
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "whether"}}}, "Did you mean 'weather'"),
         ({"tools": [{"function": {"name": "f", "parameters": {"type": "x"}}}], "tool_choice": "required"}, "grammar"),
         ({"tools": [{"function": {"name": "f", "description": "word " * 9000}}]}, "characters, and the limit"),
-        ({"messages": round_trip("{")}, "must be a JSON object"),
+        ({"messages": [{"role": "user", "content": [{"type": "image", "url": "a.png"}]}]}, "images and video"),
+        ({"messages": [{"role": "user", "content": ["Hi"]}]}, "a part of a message"),
         ({"messages": [{"role": "assistant", "tool_calls": "f"}]}, "must be a list"),
-        ({"messages": [{"role": "assistant", "content": None}]}, "both strings"),
+        ({"messages": [{"role": "assistant", "content": None}]}, "a role and a content"),
     ],
 )
 def test_a_bad_chat_fails_alone(chats, fields, cause):

@@ -15,7 +15,7 @@ VOICE_MAY_DRIFT = (
     "with a model that can, such as a Base checkpoint."
 )
 _NO_CALL_FORMAT = (
-    "this model's chat template has no tools, or none in Qwen's or Llama 3's format. It answers in text, unless "
+    "this model's chat template has no tools, or none in a format that omnirun reads. It answers in text, unless "
     "tool_choice requires a call."
 )
 _NO_VOICE = "without ref_audio or a saved voice, this model speaks in a voice of its choosing"

@@ -1,27 +1,16 @@
 """Takes the tool calls out of an answer, as it is written."""
 
 import hashlib
-import json
 import re
 
-import msgspec
-
+from omnirun.engine.step.call_syntax import Parsed, parse_json, parse_tags
 from omnirun.request.marks import THINK_END, THINK_START, decided_length
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import ToolCall
 from omnirun.request.tools import ToolUse
 
-_JSON = json.JSONDecoder()
 _SPACE = re.compile(r"\s*")
 _SEPARATOR = re.compile(r"[\s;]*")  # between two calls
-
-
-class _Call(msgspec.Struct):
-    """The arguments stay as the model wrote them, under either name."""
-
-    name: str
-    arguments: msgspec.Raw = msgspec.Raw()
-    parameters: msgspec.Raw = msgspec.Raw()
 
 
 class CallReader:
@@ -100,40 +89,46 @@ class CallReader:
         """Read the call whose opener is at `start`. Returns False if that needs more text."""
         body = start + len(opener)
         if parsed := self._parse(body, last):
-            call, end = parsed
-            self._calls.append(call)
-            self.num_calls += 1
+            functions, end = parsed
+            for function in functions if self._tools.parallel else functions[:1]:
+                self._calls.append({"id": self._next_id(), "type": "function", "function": function})
+                self.num_calls += 1
             self._held = self._held[end:]
             self._at_start = True
             return True
         if not last:
             return False
         self._at_start = False
-        if self._tools.format.is_bare:  # its opener is a control token, which is no part of any text
+        if not self._tools.format.closer:  # its opener is a control token, which is no part of any text
             self._held = self._held[:start] + self._held[body:]
         else:
             self._release(body)
         return True
 
-    def _parse(self, body: int, last: bool) -> tuple[ToolCall, int] | None:
-        """The call whose JSON follows `body` in the held text, and where it ends. None unless it is a whole one."""
+    def _parse(self, body: int, last: bool) -> Parsed | None:
+        """The call or the list of calls that follows `body` in the held text. None unless it is a whole one."""
         held = self._held
+        tools = self._tools
         start = _skip(_SPACE, held, body)
-        try:
-            _, end = _JSON.raw_decode(held, start)
-            call = msgspec.json.decode(held[start:end], type=_Call)
-        except (ValueError, msgspec.DecodeError, RecursionError):
+        closer = tools.format.closer
+        if not closer or held.startswith("{", start):
+            parsed = parse_json(held, start, is_list=tools.format.is_list)
+        elif last or closer in held:  # tags are slow to parse, and this runs for each token
+            parsed = parse_tags(held, start, tools.schemas)
+        else:
             return None
-        arguments = bytes(call.arguments or call.parameters).decode() or "{}"
-        if self.is_full or call.name not in self._tools.schemas or not arguments.startswith("{"):
+        if not parsed or self.is_full:
             return None
-        if closer := self._tools.format.closer:
+        functions, end = parsed
+        if any(function["name"] not in tools.schemas for function in functions):
+            return None
+        if closer:
             end = _skip(_SPACE, held, end)
             rest = held[end:]
             if not (rest.startswith(closer) or (last and closer.startswith(rest))):
                 return None
             end += len(closer)
-        return {"id": self._next_id(), "type": "function", "function": {"name": call.name, "arguments": arguments}}, end
+        return functions, end
 
     def _next_id(self) -> str:
         """It follows from the request, like the rest of its output, and differs in each turn of a conversation."""

@@ -24,7 +24,10 @@ def call_grammar(
         bodies.append(f'{_literal(head)} @arguments_{number} "}}"')
 
     opener = mark(call_format.opener)
-    if not call_format.is_bare:
+    if call_format.is_list:
+        calls = 'body (", " body)*' if tools.parallel else "body"
+        start = f'{opener} " "? "[" {calls} "]"'
+    elif call_format.closer:
         call = rf'{opener} "\n" body "\n" {mark(call_format.closer)}'
         start = rf'{call} ("\n" {call})*' if tools.parallel else call
     elif answer:  # only the opener tells a call from an answer in JSON

@@ -1,23 +1,34 @@
-"""Renders a checkpoint's chat template as transformers does, without the seconds that importing it would take."""
+"""Turns messages into a chat's text. Those of every interface come here, to be fitted to the checkpoint's template."""
 
 import functools
-import json
 import re
 from collections.abc import Mapping
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-import jinja2.ext
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from omnirun.errors import RequestError
-from omnirun.request.tools import LLAMA_CALLS, QWEN_CALLS, CallFormat
+from omnirun.models.text.messages import (
+    Message,
+    as_parts,
+    as_string,
+    normalized,
+    saying_only,
+    text_of,
+    with_calls_as_text,
+    with_ending,
+    with_object_arguments,
+    with_short_ids,
+)
+from omnirun.models.text.template_sandbox import compile_template
+from omnirun.request.tools import LLAMA_CALLS, MISTRAL_CALLS, QWEN_CALLS, CallFormat
 
 # Each of these names stands for something that another request field decides, or that none can change.
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"})
 _END = "OMNIRUN_END_OF_TEXT"
+# A mark stands in for a message's text, to show whether a template writes it. Usual filters leave it unchanged.
+_MARK = "@@{}@@"
+_MARKS = re.compile(r"@@(\d{1,9})@@")
 
 
 class ChatTemplate:
@@ -25,17 +36,15 @@ class ChatTemplate:
 
     def __init__(self, source: str, special_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
         """`tool_source` is for chats that have tools, if the checkpoint keeps another template for those."""
-        self._source = source
-        self._tool_source = tool_source or source
-        self._special_tokens = special_tokens
-        # Compiled on first use, so that a model with a broken template can still run raw prompts.
-        self._compile = functools.cache(lambda source: _environment().from_string(source))
-        self.reads_tools = "tools" in self._tool_source
-        self.call_format = _call_format(self._tool_source) if self.reads_tools else None
+        tool_source = tool_source or source
+        self.reads_tools = "tools" in tool_source
+        self.call_format = _call_format(tool_source) if self.reads_tools else None
+        self._plain = _Template(source, special_tokens, self.call_format)
+        self._with_tools = _Template(tool_source, special_tokens, self.call_format)
 
     def __call__(
         self,
-        messages: list[dict[str, Any]],
+        messages: list[Message],
         *,
         tools: list[dict[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
@@ -48,16 +57,93 @@ class ChatTemplate:
                 f"chat_template_kwargs cannot set {min(reserved)}. "
                 "Use the request's own messages, tools and continue_final_message."
             )
+        template = self._with_tools if tools else self._plain
+        messages = [template.fitted(normalized(message)) for message in messages]
         if continue_final_message:
-            *earlier, final = messages
-            messages = [*earlier, {**final, "content": f"{final['content']}{_END} "}]
-        context = {"documents": None, **self._special_tokens, **variables}
-        context |= {"messages": messages, "tools": tools, "add_generation_prompt": not continue_final_message}
+            messages[-1] = with_ending(messages[-1], f"{_END} ")
+        context = {**variables, "tools": tools, "add_generation_prompt": not continue_final_message}
+        text = template.render_all(messages, context)
+        return _before_end(text) if continue_final_message else text
+
+
+class _Template:
+    """One template, and the form in which it takes messages."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str], call_format: CallFormat | None) -> None:
+        self._source = source
+        self._defaults = {"documents": None, "tools": None, "add_generation_prompt": True, **special_tokens}
+        self._call_format = call_format or LLAMA_CALLS
+        self._knows_developer = bool(re.search(r"""["']developer["']""", source))
+        self._reads_calls = "tool_calls" in source
+
+    @functools.cached_property
+    def _compiled(self) -> jinja2.Template:
+        """It is compiled on first use, so that a model with a broken template can still run raw prompts."""
+        return compile_template(self._source)
+
+    @functools.cached_property
+    def _reads_strings(self) -> bool:
+        return self._shown_marks([{"role": "user", "content": _MARK.format(0)}], {}) == {0}
+
+    @functools.cached_property
+    def _reads_parts(self) -> bool:
+        """A template that expects a string may print the whole list, which the second mark gives away."""
+        part = {"type": "text", "text": _MARK.format(0), "unread": _MARK.format(1)}
+        return self._shown_marks([{"role": "user", "content": [part]}], {}) == {0}
+
+    def fitted(self, message: Message) -> Message:
+        if message["role"] == "developer" and not self._knows_developer:
+            message = {**message, "role": "system"}
+        if not self._reads_calls:
+            message = with_calls_as_text(message, self._call_format)
+        if self._reads_parts and not self._reads_strings:
+            return as_parts(message)
+        # Templates that take either form often read only the first part of a message that is not the user's.
+        return message if self._reads_parts and message["role"] == "user" else as_string(message)
+
+    def render_all(self, messages: list[Message], context: Mapping[str, Any]) -> str:
+        """Render the messages, and check that the template leaves none of them out.
+
+        Some templates refuse calls that a client can only send back as it got them. Those are repaired if need be.
+        """
+        repairs = [with_object_arguments, with_short_ids]
+        while True:
+            try:
+                text = self._render(messages, context)
+                break
+            except RequestError:
+                if not repairs:
+                    raise
+                repair = repairs.pop()
+                messages = [repair(message) for message in messages]
+        self._refuse_dropped(messages, context)
+        return text
+
+    def _refuse_dropped(self, messages: list[Message], context: Mapping[str, Any]) -> None:
+        marked = [saying_only(message, _MARK.format(index)) for index, message in enumerate(messages)]
+        shown = self._shown_marks(marked, context)
+        if shown is None:  # it took the real messages and not these, so it has read their text
+            return
+        for index, message in enumerate(messages):
+            if index not in shown and ("tool_calls" in message or text_of(message).strip()):
+                raise RequestError(
+                    f"the model's chat template leaves out a message whose role is {message['role'][:100]!r}, so the "
+                    "model would never see it. Put its text into a user's message, or remove it."
+                )
+
+    def _shown_marks(self, messages: list[Message], context: Mapping[str, Any]) -> set[int] | None:
+        """The numbers of the marks that the template writes, or None if it refuses the messages."""
         try:
-            text: str = self._compile(self._tool_source if tools else self._source).render(context)
+            text = self._render(messages, context)
+        except RequestError:
+            return None
+        return set(map(int, _MARKS.findall(text)))
+
+    def _render(self, messages: list[Message], context: Mapping[str, Any]) -> str:
+        try:
+            return self._compiled.render({**self._defaults, **context, "messages": messages})
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"the model's chat template refused the messages: {error}") from None
-        return _before_end(text) if continue_final_message else text
 
 
 def _before_end(text: str) -> str:
@@ -72,34 +158,8 @@ def _call_format(source: str) -> CallFormat | None:
     """A template spells out the format of calls, both to instruct the model and to write earlier ones."""
     if QWEN_CALLS.opener in source:
         return QWEN_CALLS
+    if MISTRAL_CALLS.opener in source:
+        return None if "[ARGS]" in source else MISTRAL_CALLS  # Mistral's later models write no list
     if LLAMA_CALLS.opener in source or re.search(r'"parameters\\?":', source):
         return LLAMA_CALLS
     return None
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """{% generation %} marks the assistant's text for training, and adds nothing to the output."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> jinja2.nodes.Scope:
-        next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _environment() -> jinja2.Environment:
-    extensions = [_GenerationTag, jinja2.ext.loopcontrols]
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Replaces Jinja's own `tojson` filter, which would escape HTML and sort the keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)

@@ -6,14 +6,13 @@ import numpy as np
 from omnirun.errors import RequestError
 from omnirun.models.api import PromptFeed
 from omnirun.models.text.chat_template import ChatTemplate
-from omnirun.models.text.messages import Message, for_template
+from omnirun.models.text.messages import Message, normalized, text_of
 from omnirun.models.text.vocabulary import Vocabulary
 from omnirun.request.marks import THINK_START, ends_in_reasoning
 from omnirun.request.prepared import Prompt
 from omnirun.request.request import TALKER_FIELDS, Request
 
 DEFAULT_MAX_TOKENS = 512
-NO_PICTURES = "images and video are not supported. Give text or audio."
 _ANSWER = "<the answer so far>"
 
 
@@ -39,11 +38,10 @@ class TextPrompter:
         if template is None:
             raise RequestError("this checkpoint has no chat template. Give text instead of messages.")
 
-        given = request.messages or [{"role": "user", "content": request.text}]
-        messages = [for_template(message) for message in given]
+        messages = request.messages or [{"role": "user", "content": request.text}]
         chat = _render(template, request, messages, continues)
         if request.continue_final_message:
-            opens_reasoning = ends_in_reasoning(messages[-1]["content"])
+            opens_reasoning = ends_in_reasoning(text_of(normalized(messages[-1])))
         else:
             opens_reasoning = chat.rstrip().endswith(THINK_START)
         prompt = self._prompt(vocabulary.encode_plain(chat), continues)

@@ -9,7 +9,8 @@ import numpy as np
 from omnirun.errors import RequestError
 from omnirun.models.families.qwen3_speech.omni.audio_encoder import AudioEncoder
 from omnirun.models.families.qwen3_speech.omni.spec import ThinkerSpec
-from omnirun.models.text.prompt import NO_PICTURES, TextPrompter
+from omnirun.models.text.messages import NO_PICTURES
+from omnirun.models.text.prompt import TextPrompter
 from omnirun.request.prepared import Feature, Prompt
 from omnirun.request.reference import read_recording, recordings
 from omnirun.request.request import Request
