@@ -6,6 +6,7 @@ quantize: null
 codec_dtype: auto
 max_len: null
 weights: pretrained
+strict_generation: true  # false runs without the keys of generation_config.json that cannot be obeyed
 loader:
   _target_: null  # a function that loads a model of your own; see docs/adding-a-model.md
 layer:

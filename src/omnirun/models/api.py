@@ -9,8 +9,9 @@ from torch import Tensor
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.layers.backbone import Backbone
 from omnirun.models.layers.decoder import Decoder
+from omnirun.models.text.pooling import Pooling
 from omnirun.models.text.vocabulary import Vocabulary
-from omnirun.request.prepared import ABSENT, Feature, Prompt
+from omnirun.request.prepared import ABSENT, Feature, PreparedRequest, Prompt
 from omnirun.request.request import Request
 from omnirun.request.voices import Voice
 
@@ -241,10 +242,14 @@ class Model:
     transform_logits: Callable[[Tensor], Tensor] | None = None  # what follows the head, such as a soft cap
     token_rule: TokenRule | None = None
     vocabulary: Vocabulary | None = None  # turns the output into text; None for a talker, or without a tokenizer
+    pooling: Pooling = attrs.Factory(Pooling)  # for the server's embeddings
     encoder: Callable[[Tensor, int], Tensor] | None = None  # a Feature's data and length -> [length, width]
     # What `embed` gets in each channel of a row that is ABSENT there. Its length is every row's number of channels.
     blank_row: tuple[int, ...] = (ABSENT,)
     forbidden_token_ids: frozenset[int] = frozenset()  # the sampler never draws these
+    # The checkpoint's own. It is called as the runner's logits processors are, and before them.
+    logits_processor: Callable[[Tensor, Tensor, PreparedRequest], Tensor] | None = None
+    default_len: int | None = None  # a request without `max_tokens` ends at this length, if its prompt is shorter
     defaults: Request = attrs.Factory(Request)  # for the fields that neither a request nor the engine's config sets
     notice: str | None = None  # a line to log when the engine starts
     has_talker: bool = False  # it is a thinker that was trained with a talker

@@ -30,6 +30,7 @@ from omnirun.tasks.job import Job
 from omnirun.tasks.own_code import code_digests
 
 _DECISIVE_PARTS = ("sampler", "mtp_head", "hidden_exporter", "logits_processors")
+_IDLE_KEYS = ("dims", "strict_generation")  # of the model's config; they change no output
 _TEXT_FIELDS = ("text", "text_file")
 # These change only the words or the pauses that they apply to. So they count for each item that they affect, and not
 # for the whole job, unless a thinker is yet to write the text.
@@ -61,7 +62,9 @@ def _stage_settings(engine: EngineConfig, tree: dict[str, Any]) -> dict[str, Any
     return {
         "runner": {name: tree["runner"].get(name) for name in _DECISIVE_PARTS},
         # Default values are left out, so that older folders stay resumable when the config gains a key.
-        "model": attrs.asdict(engine.model, filter=lambda key, value: key.name != "dims" and value != key.default),
+        "model": attrs.asdict(
+            engine.model, filter=lambda key, value: key.name not in _IDLE_KEYS and value != key.default
+        ),
         "checkpoint_files": fingerprint(engine.model),
     }
 

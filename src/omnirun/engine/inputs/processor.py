@@ -195,6 +195,8 @@ class InputProcessor:
             wanted = max(prompt.max_tokens, 2 * sampling.min_tokens)  # it needs room to end after `min_tokens`
         elif wanted is None:
             wanted = default_limit(prompt, sampling)
+            if (default_len := self.model.default_len or 0) > prompt.length:
+                wanted = min(wanted, default_len - prompt.length)
         max_tokens = self._fit(prompt, wanted)
         if request.max_tokens is not None and max_tokens < min(wanted, self.model.max_len - prompt.length):
             raise RequestError(

@@ -45,6 +45,7 @@ _FINE_TUNED_FILES = [
     _TEMPLATE_FILES,
     ("generation_config.json",),
     ("omnirun.json",),
+    hub.POOLING_FILES,
 ]
 
 
@@ -59,6 +60,7 @@ class ModelConfig:
     quantize: Recipe | None = None
     max_len: Positive | None = None
     weights: Literal["pretrained", "random"] = "pretrained"
+    strict_generation: bool = True  # a key of generation_config.json that cannot be obeyed is an error
     loader: dict[str, Any] | None = None  # a user's own `Loader`: its `_target_`, and the keys that it takes
     layer: dict[str, Any] | None = None  # a user's own decoder layer, in the same form
     # What a preset knows of the hub model that `of` names: the `revision` that was checked, and its JSON files by
@@ -79,6 +81,7 @@ class Checkpoint:
     folder: Path | None  # None where `dims` stands in for the files
     dims: dict[str, Any]
     random: bool
+    strict_generation: bool = True
     is_codec: bool = False  # one that is published apart from its talker, and may have only a pytorch_model.bin
     adapter: Adapter | None = None
 
@@ -165,7 +168,15 @@ def find_checkpoint(config: ModelConfig, *, with_weights: bool, is_codec: bool =
         adapter = Adapter(name, folder)
         if not _holds_a_model(name):
             name, folder = _find_base(adapter, dims, with_weights=with_weights)
-    return Checkpoint(name=name, folder=folder, dims={}, random=random, is_codec=is_codec, adapter=adapter)
+    return Checkpoint(
+        name=name,
+        folder=folder,
+        dims={},
+        random=random,
+        strict_generation=config.strict_generation,
+        is_codec=is_codec,
+        adapter=adapter,
+    )
 
 
 def find_adapter(name: str, *, with_weights: bool) -> Adapter:

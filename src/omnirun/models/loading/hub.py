@@ -15,6 +15,12 @@ _WEIGHT_FILES = ["model*.safetensors", "speech_tokenizer/model*.safetensors"]
 PICKLED_WEIGHTS = "pytorch_model.bin"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+POOLING_FILES = (
+    "modules.json",
+    "1_Pooling/config.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+)
 # These are exact names, not patterns: offline, a cache that lacks any file that was asked for counts as incomplete.
 _SMALL_FILES = [
     "config.json",
@@ -29,6 +35,7 @@ _SMALL_FILES = [
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
     "speech_tokenizer/config.json",
+    *POOLING_FILES,
 ]
 _OLDER_TOKENIZER_FILES = ["vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json"]
 _INDEX_FILES = ["model.safetensors.index.json", "speech_tokenizer/model.safetensors.index.json"]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import attrs
 from torch import Tensor
 
 from omnirun.kernels.linear import Linear
@@ -10,25 +9,12 @@ from omnirun.models.api import Model
 from omnirun.models.layers.backbone import Backbone, Dimensions
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.weights import Reader
+from omnirun.models.text.generation import TextGeneration, read_generation
+from omnirun.models.text.pooling import read_pooling
 from omnirun.models.text.prompt import TextPrompter
 from omnirun.models.text.vocabulary import load_vocabulary
-from omnirun.request.request import Request
 
 Embed = Callable[[Tensor, Tensor], Tensor]
-
-
-@attrs.frozen(kw_only=True)
-class _Generation:
-    """generation_config.json"""
-
-    do_sample: bool | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    max_new_tokens: int | None = None
-    eos_token_id: int | list[int] | None = None
 
 
 def load_embeddings(
@@ -62,26 +48,26 @@ def text_model(
     eos: int | list[int] | None,
 ) -> Model:
     """`eos` is from config.json."""
-    generation = checkpoint.read("generation_config", _Generation, optional=True)
+    # A model without a head generates nothing, so no key can change its output.
+    generation = read_generation(checkpoint, TextGeneration) if head else TextGeneration(max_new_tokens=0)
     if generation.eos_token_id is not None:
         eos = generation.eos_token_id
     listed = [eos] if isinstance(eos, int) else eos or []
     eos_token_ids = frozenset(token_id for token_id in listed if 0 <= token_id < vocab_size)
     vocabulary = load_vocabulary(checkpoint, vocab_size, eos_token_ids)
+    if vocabulary:
+        eos_token_ids = vocabulary.eos_token_ids
     return Model(
         prompter=TextPrompter(vocabulary, vocab_size),
         embed=embed,
         backbone=backbone,
         head=head,
         max_len=max_len,
-        eos_token_ids=vocabulary.eos_token_ids if vocabulary else eos_token_ids,
+        eos_token_ids=eos_token_ids,
         vocabulary=vocabulary,
-        defaults=Request(
-            temperature=generation.temperature if generation.do_sample else 0.0,
-            top_k=generation.top_k,
-            top_p=generation.top_p,
-            min_p=generation.min_p,
-            repetition_penalty=generation.repetition_penalty,
-            max_tokens=generation.max_new_tokens if head else 0,
-        ),
+        pooling=read_pooling(checkpoint),
+        forbidden_token_ids=generation.forbidden_token_ids(vocab_size, eos_token_ids),
+        logits_processor=generation.context_rules(vocab_size, eos_token_ids),
+        defaults=generation.defaults(),
+        default_len=generation.default_len,
     )

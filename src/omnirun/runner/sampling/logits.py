@@ -1,13 +1,14 @@
 """Grammar masks, logits processors and logprobs. Few requests need them, so they run eagerly, outside the graphs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from omnirun.errors import Failure
-from omnirun.runner.parts.protocols import LogitsProcessor, Span
+from omnirun.request.prepared import PreparedRequest
+from omnirun.runner.parts.protocols import Span
 from omnirun.runner.transfer import upload
 from omnirun.runner.user_code import blame
 
@@ -37,7 +38,11 @@ def apply_grammars(logits: Tensor, spans: Sequence[Span], masks: GrammarOutput) 
 
 
 def apply_processors(
-    logits: Tensor, spans: Sequence[Span], depth: int, rows: Tensor, processors: Sequence[LogitsProcessor]
+    logits: Tensor,
+    spans: Sequence[Span],
+    depth: int,
+    rows: Tensor,
+    processors: Sequence[Callable[[Tensor, Tensor, PreparedRequest], Tensor]],
 ) -> dict[int, Failure]:
     """Run the processors on each span's row of `logits`, in place.
 

@@ -36,6 +36,7 @@ class TokenChooser:
 
     def __init__(self, context: RunnerContext, parts: Parts) -> None:
         self._parts = parts
+        self._processors = [x for x in (context.model.logits_processor, *parts.logits_processors) if x is not None]
         self._run_sampler = context.backend.compile(_run_sampler)
         self._run_mtp_head = context.backend.compile(_run_mtp_head)
         device = context.device
@@ -97,9 +98,9 @@ class TokenChooser:
             all_logprobs = logits[logprob_rows].float().log_softmax(1)
 
         errors: dict[int, Failure] = {}
-        if processors := self._parts.logits_processors:
+        if self._processors:
             logits = logits.float()
-            errors = apply_processors(logits, spans, depth, self._parts.request_store.rows, processors)
+            errors = apply_processors(logits, spans, depth, self._parts.request_store.rows, self._processors)
 
         outputs = self._sample(1, logits, inputs.hidden, inputs.slots, inputs.positions)
         tokens = outputs[0].clone()  # [rows, codebooks]; the unit's next call overwrites its outputs

@@ -17,6 +17,7 @@ from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
 from omnirun.models.loading.weights import Reader
+from omnirun.models.text.generation import read_generation
 from omnirun.models.text.speech_text import PlainTokenizer
 from omnirun.request.prepared import ABSENT
 from omnirun.request.request import Request
@@ -95,7 +96,7 @@ def load(context: LoadContext) -> Model:
         speech=speech,
         blank_row=(ABSENT,) * (spec.num_codebooks + 1),
         forbidden_token_ids=frozenset(range(mimi.codebook_size, spec.vocab_size)),
-        defaults=_defaults(checkpoint.read("generation_config", GenerationSpec, optional=True)),
+        defaults=_defaults(read_generation(checkpoint, GenerationSpec)),
     )
     weights.finish(unused=_NOT_THE_DECODERS)
     return model

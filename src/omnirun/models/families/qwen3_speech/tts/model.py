@@ -34,6 +34,7 @@ from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
 from omnirun.models.loading.weights import Reader, Weights
+from omnirun.models.text.generation import read_generation
 from omnirun.request.request import Request
 
 _MIN_FRAMES = 2
@@ -45,7 +46,7 @@ def load(context: LoadContext) -> Model:
     backend = context.backend
     spec = checkpoint.read("config", TTSSpec)
     talker = spec.talker_config
-    generation = checkpoint.read("generation_config", GenerationSpec, optional=True)
+    generation = read_generation(checkpoint, GenerationSpec)
     limits = checkpoint.read("omnirun", Limits, optional=True)
     codec_spec = checkpoint.read("speech_tokenizer/config", CodecSpec)
     tokenizer = SpeechTokenizer(checkpoint)
