@@ -19,6 +19,10 @@ _NO_CALL_FORMAT = (
     "tool_choice requires a call."
 )
 _NO_VOICE = "without ref_audio or a saved voice, this model speaks in a voice of its choosing"
+_TEMPLATE_APPLIED = (
+    "the chat template was applied to the text, so the exported positions include the template's tokens, and the last "
+    "one is the template's. Set raw=true to export the text alone, or raw=false to keep the template."
+)
 
 
 def ignored(name: str) -> str:
@@ -41,6 +45,9 @@ def setting_warnings(model: Model, resolved: ResolvedRequest, prepared: Prepared
     warnings += [ignored(name) + reasons[name] for name in sorted(reasons.keys() & given_fields(request).keys())]
     if speech and speech.conditioner and request.text and resolved.prompter is model.prompter:
         warnings.append(_NO_VOICE)
+    reads_only = request.max_tokens == 0 and prepared.export.by_position
+    if reads_only and prepared.prompt.is_chat and request.text is not None and request.raw is None:
+        warnings.append(_TEMPLATE_APPLIED)
     return warnings
 
 
