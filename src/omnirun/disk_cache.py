@@ -26,7 +26,7 @@ _PACKAGE = Path(__file__).parent
 _ABOVE_THE_RUNNER = {"cli.py", "quality.py", "tasks", "serve", "engine"}
 # The cache folder may hold other files too, so only paths that match these patterns are ever deleted.
 # Version 0.1 wrote quantized/ and torch-*/.
-_ENTRY = re.compile(r"(builds|weights|jit)/(\.?[0-9a-f]{16,32}(\.\w+)?)|quantized/[0-9a-f]{64}\.safetensors")
+_ENTRY = re.compile(r"(builds|weights|jit|notes)/(\.?[0-9a-f]{16,32}(\.\w+)?)|quantized/[0-9a-f]{64}\.safetensors")
 _OLD_BUILDS = re.compile(r"torch-\d\S*-[0-9a-f]{12}")
 
 
@@ -60,7 +60,7 @@ def key(*inputs: object) -> str:
     return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:32]
 
 
-def entry(kind: Literal["builds", "weights", "jit"], *inputs: object, suffix: str = "") -> Path:
+def entry(kind: Literal["builds", "weights", "jit", "notes"], *inputs: object, suffix: str = "") -> Path:
     """The path of the entry that is made from `inputs`. If the entry exists, it is marked as recently used."""
     path = root() / kind / (key(*inputs) + suffix)
     with contextlib.suppress(OSError):

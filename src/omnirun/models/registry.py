@@ -37,6 +37,7 @@ class Family:
     # For a talker that is saved as a text model is: takes a Checkpoint, and says if it is the talker. Its codec is
     # then published apart from it.
     is_talker: str | None = None
+    codec: str | None = None  # names the hub id of such a codec, for a config without `model.codec_path`
 
 
 FAMILIES = {
@@ -47,6 +48,7 @@ FAMILIES = {
         architecture="Llama",
         fits="llama.model:fits",
         is_talker="orpheus.model:is_orpheus",
+        codec="orpheus.model:SNAC",
     ),
     "mistral": Family(load_text="llama.model:load", architecture="Mistral", fits="llama.model:fits"),
     "qwen2": Family(load_text="llama.model:load", architecture="Qwen2", fits="llama.model:fits"),
@@ -75,8 +77,13 @@ class _Identity:
     quantization: dict[str, object] | None = None  # as MLX writes it
 
 
-def load_model(config: ModelConfig, backend: Backend, *, has_mtp_head: bool) -> Model:
-    """`has_mtp_head` is about the runner. It picks the talker from a checkpoint that holds a text model too."""
+def load_model(
+    config: ModelConfig, backend: Backend, *, has_mtp_head: bool, codec_paths: list[str] | None = None
+) -> Model:
+    """`has_mtp_head` is about the runner. It picks the talker from a checkpoint that holds a text model too.
+
+    The path of each codec that the loader asks for is appended to `codec_paths`.
+    """
     if config.loader:
         loader: Loader = _users_function("model.loader", config.loader, "a LoadContext")
         backend = attrs.evolve(backend, weight_cache=None)  # the cache's key does not cover a user's code
@@ -85,7 +92,7 @@ def load_model(config: ModelConfig, backend: Backend, *, has_mtp_head: bool) -> 
     if config.layer:
         backend = attrs.evolve(backend, make_layer=_users_function("model.layer", config.layer, "a LayerContext"))
     checkpoint = find_checkpoint(config, with_weights=True)
-    model = loader(load_context(config, checkpoint, backend))
+    model = loader(load_context(config, checkpoint, backend, [] if codec_paths is None else codec_paths))
     if not isinstance(model, Model):
         raise ConfigError(f"model.loader returned {type(model).__name__}. It must return an omnirun.models.Model.")
     if config.layer and not isinstance(model.backbone, Decoder):
@@ -109,6 +116,13 @@ def has_own_talker(config: ModelConfig) -> bool:
     checkpoint = find_checkpoint(config, with_weights=False)
     family = FAMILIES.get(checkpoint.read("config", _Identity).model_type)
     return bool(family and family.has_talker and _import(family.has_talker)(checkpoint))
+
+
+def default_codecs(config: ModelConfig) -> list[str]:
+    """The codec that a family's talker loads from elsewhere, if the config names none."""
+    checkpoint = find_checkpoint(config, with_weights=False)
+    family = FAMILIES.get(checkpoint.read("config", _Identity).model_type)
+    return [_import(family.codec)] if family and family.codec and _import(family.is_talker)(checkpoint) else []
 
 
 def default_dtype(config: ModelConfig, device: torch.device) -> str:

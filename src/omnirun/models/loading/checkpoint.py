@@ -261,8 +261,12 @@ def fingerprint(config: ModelConfig) -> str | None:
         own = f"{own} {_fingerprint(adapter.name, adapter.folder, hub.ADAPTER_WEIGHTS)}"
     if config.codec_path is None:
         return own
-    codec = find_codec(config, config.codec_path, with_weights=False)
-    return f"{own} {_fingerprint(codec.name, codec.folder, hub.PICKLED_WEIGHTS)}"
+    return f"{own} {codec_fingerprint(config, config.codec_path)}"
+
+
+def codec_fingerprint(config: ModelConfig, path: str) -> str | None:
+    codec = find_codec(config, path, with_weights=False)
+    return _fingerprint(codec.name, codec.folder, hub.PICKLED_WEIGHTS)
 
 
 def _fingerprint(name: str, folder: Path | None, *other_weights: str) -> str | None:
@@ -293,13 +297,13 @@ def content_digest(config: ModelConfig) -> str:
     files = sorted(file for pattern in patterns for file in folder.glob(pattern)) if folder else []
     if checkpoint.adapter and not checkpoint.random:
         files += [checkpoint.adapter.folder / hub.ADAPTER_CONFIG, checkpoint.adapter.weights_file()]
-    listing: list[object] = [config.weights, [*map(_file_digest, files)] if folder else config.dims]
+    listing: list[object] = [config.weights, [*map(file_digest, files)] if folder else config.dims]
     if config.loader:
         listing.append(sorted(config.loader.items()))
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
 
-def _file_digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     """A large file's digest is cached for as long as the file is unchanged."""
     note = disk_cache.entry("weights", disk_cache.file_version(path), suffix=".sha256")
     with contextlib.suppress(OSError):

@@ -17,10 +17,13 @@ class LoadContext:
     backend: Backend
     codec_backend: Backend  # the same device, in the precision that `model.codec_dtype` asks for
     _config: ModelConfig
+    _codec_paths: list[str]  # takes the path of each codec that is asked for
 
     def codec_checkpoint(self, default: str) -> Checkpoint:
         """A codec that is published apart from its talker: `model.codec_path`, or else the hub id `default`."""
-        return find_codec(self._config, self._config.codec_path or default, with_weights=True)
+        path = self._config.codec_path or default
+        self._codec_paths.append(path)
+        return find_codec(self._config, path, with_weights=True)
 
     def max_len(self, spec: DecoderSpec) -> int:
         """The longest sequence to allow for this backbone: `model.max_len`, or else all that it can take."""
@@ -50,7 +53,7 @@ def codec_matrix_dtype(config: ModelConfig, backend: Backend) -> torch.dtype:
     return torch.bfloat16 if narrow else torch.float32
 
 
-def load_context(config: ModelConfig, checkpoint: Checkpoint, backend: Backend) -> LoadContext:
+def load_context(config: ModelConfig, checkpoint: Checkpoint, backend: Backend, codec_paths: list[str]) -> LoadContext:
     # A codec's signals stay in float32. Only what goes through its matrix products may be narrower.
     matrix_dtype = codec_matrix_dtype(config, backend)
     codec_backend = attrs.evolve(
@@ -59,4 +62,6 @@ def load_context(config: ModelConfig, checkpoint: Checkpoint, backend: Backend) 
         matrix_dtype=None if matrix_dtype == torch.float32 else matrix_dtype,
         quantizer=None,
     )
-    return LoadContext(checkpoint=checkpoint, backend=backend, codec_backend=codec_backend, config=config)
+    return LoadContext(
+        checkpoint=checkpoint, backend=backend, codec_backend=codec_backend, config=config, codec_paths=codec_paths
+    )

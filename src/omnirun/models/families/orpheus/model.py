@@ -12,7 +12,7 @@ from .prompt import OrpheusPrompter
 from .snac import Snac
 from .snac_weights import SnacSpec, load_snac
 
-_SNAC = "hubertsiuzdak/snac_24khz"
+SNAC = "hubertsiuzdak/snac_24khz"
 _MAX_ADDED_TOKENS = 1024  # after the codes: the published checkpoints have two, and a fine-tune may add more
 _MAKERS_SAMPLING = models.Request(temperature=0.6, top_p=0.8, repetition_penalty=1.3)
 
@@ -80,12 +80,12 @@ def load(context: models.LoadContext) -> models.Model:
 
 
 def _load_codec(context: models.LoadContext) -> Snac:
-    checkpoint = context.codec_checkpoint(default=_SNAC)
+    checkpoint = context.codec_checkpoint(default=SNAC)
     spec = checkpoint.read("config", SnacSpec)
     is_24khz_kind = spec.depthwise and spec.attn_window_size is None and spec.vq_strides == (4, 2, 1)
     if not is_24khz_kind or spec.codebook_size != tokens.CODEBOOK_SIZE:
         raise models.ConfigError(
-            f"'{checkpoint.name}' is not the SNAC that Orpheus writes codes for. Set model.codec_path={_SNAC}."
+            f"'{checkpoint.name}' is not the SNAC that Orpheus writes codes for. Set model.codec_path={SNAC}."
         )
     weights = checkpoint.weights(published_dtype=torch.float32)
     decoder = load_snac(spec, models.Reader(weights, context.codec_backend))
