@@ -442,6 +442,27 @@ def test_it_runs_a_job_from_the_command_line(toy, tmp_path):
         np.testing.assert_allclose(audio, waveform, atol=2**-15, rtol=0)  # a step of 16-bit audio
 
 
+def test_a_job_knows_that_it_speaks_without_an_mtp_head(toy, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path / "cache"))
+    fields = "request.subtitles=srt", "request.min_tokens=4", "request.max_tokens=4", "request.text_file=book.txt"
+    job = ["+runner=ar", *arguments("ar", toy, TOY, *fields, mode="pytorch")]
+    (tmp_path / "book.txt").write_text("One. Two.")
+    assert (main([*job, "output_file=a.wav"]), main([*job, "output=out"])) == (0, 0)
+    assert "Two." in (tmp_path / "a.srt").read_text()
+    assert (tmp_path / "a.srt").read_text() == (tmp_path / "out/0.srt").read_text()
+    (tmp_path / "book.txt").write_text("One. Three.")
+    assert main([*job, "output=out"]) == 0
+    assert "kept 1 of 2 segments" in capsys.readouterr().err
+
+    assert main([*job, "output_file=a.wav", "model.max_len=99999"]) == 2
+    assert "model.max_len=99999 is more" in capsys.readouterr().err
+
+    loads = []
+    monkeypatch.setattr(toy_talker, "load", loads.append)
+    assert (main([*job, "output=out"]), loads) == (0, [])  # A finished job does not ask the loader again.
+
+
 def test_keys_beside_the_target_are_the_loaders_arguments(toy):
     [result] = load("ar", toy, TOY, "+model.loader.volume=0.5").generate([ending("length", 5)])
     assert_whole(toy, result, volume=0.5)

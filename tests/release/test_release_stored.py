@@ -20,6 +20,7 @@ NEW_PARAGRAPH = "\nThat was the last crossing of the year.\n"
 def jobs(request, tmp_path, monkeypatch):
     """Each job's command and outcome. The test runs in a copy of the files, with each folder where its job left it."""
     monkeypatch.chdir(working_copy(request.param, tmp_path))
+    monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path / "cache"))
     monkeypatch.syspath_prepend(Path.cwd())
     jobs = read_json(Path("jobs.json"))
     for name, job in jobs.items():
@@ -40,10 +41,12 @@ def add_paragraph():
 @pytest.mark.parametrize("name", ["finished_book", "finished_shards", "finished_own_parts"])
 def test_a_finished_folder_opens_whole_and_has_nothing_to_redo(jobs, name):
     folder = Path(jobs[name]["folder"])
-    before, neighbours = snapshot(files(folder)), sorted(folder.parent.iterdir())
+    # job.json gains the files that a user's parts read, and results.jsonl is then written again as it was.
+    rewritten = [folder / "job.json", folder / "results.jsonl"] if name == "finished_own_parts" else []
+    before, neighbours = snapshot(set(files(folder)).difference(rewritten)), sorted(folder.parent.iterdir())
     assert command(*jobs[name]["arguments"]) == 0
     assert command("--rerun", str(folder), f"output={folder}") == 0
-    assert snapshot(files(folder)) == before
+    assert snapshot(set(files(folder)).difference(rewritten)) == before
     assert sorted(folder.parent.iterdir()) == neighbours
     for result, expected in zip(omnirun.read_results(folder), jobs[name]["results"], strict=True):
         assert {field: described(getattr(result, field)) for field in expected} == expected
@@ -63,14 +66,24 @@ def test_shards_stack_and_take_more_rows(jobs):
     torch.testing.assert_close(after.values[3], before.values[1], rtol=0, atol=1e-4)
 
 
-def test_a_folder_of_ones_own_parts_takes_more_lines(jobs):
+def test_a_folder_of_ones_own_parts_takes_more_lines_until_their_weights_change(jobs):
     before = snapshot(Path("finished_own_parts").glob("*.wav"))
     with Path("lines.txt").open("a") as lines:
         lines.write("Good day.\n")
 
     assert command(*jobs["finished_own_parts"]["arguments"]) == 0
     assert read_json(Path("finished_own_parts/metrics.json"))["requests"] == 1
+    Path("bias.safetensors").write_bytes(Path("bias.safetensors").read_bytes()[:-4] + bytes(4))
+    assert command(*jobs["finished_own_parts"]["arguments"]) == 2
     assert snapshot(before) == before
+
+
+def test_audio_that_was_cut_short_is_joined_again_from_its_takes(jobs):
+    audio = Path(jobs["finished_book"]["folder"], "0.wav")
+    before = audio.read_bytes()
+    audio.write_bytes(before[:-2])
+    assert command(*jobs["finished_book"]["arguments"]) == 0
+    assert audio.read_bytes() == before
 
 
 def test_a_half_spoken_text_goes_on_from_its_takes_in_the_saved_voice(jobs):

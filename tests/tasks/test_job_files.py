@@ -97,7 +97,7 @@ def contents(folder):
 
 
 def ids(folder="out"):
-    return [result.id for result in omnirun.read_results(folder) if not result.error]
+    return [result.id for result in omnirun.read_results(folder, partial=True) if not result.error]
 
 
 def interrupt():
@@ -179,8 +179,6 @@ def test_results_that_are_changed_under_a_job_are_noticed(meanwhile, capsys, cha
     message = capsys.readouterr().err
     assert f"changed or removed {name}" in message
     assert "kept" not in message
-    if change == "replaced audio":
-        (OUT / name).unlink()
     assert (main(JOB), ids()) == (0, IDS)
 
 

@@ -98,7 +98,7 @@ def test_a_write_that_fails_leaves_no_row_and_the_same_command_goes_on(tmp_path,
     command = [*SPEECH, "input=in.jsonl"]
     for limit, finished in (10, None), (1000, []), (50_000, ["0"]):
         assert launch([*command, "output=out"], file_limit=limit) == 3
-        assert finished is None or [result.id for result in omnirun.read_results("out")] == finished
+        assert finished is None or [result.id for result in omnirun.read_results("out", partial=True)] == finished
     assert (main([*command, "output=out"]), made(tmp_path / "out"), main([*command, "output=whole"])) == (0, 1, 0)
     assert_same_folder(tmp_path / "out", tmp_path / "whole")
 

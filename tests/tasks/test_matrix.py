@@ -74,21 +74,55 @@ def test_a_matrix_is_in_the_order_of_the_input(job, model, monkeypatch, more, fi
     assert (len(os.listdir(OUT)), format_version()) == (files, version)
 
 
-def test_a_matrix_says_why_it_cannot_be_made(job, caplog):
+def test_a_matrix_says_why_it_cannot_be_made(job):
     write_table(more="bad,[3,0,kept\n")
     assert job() == 1
     assert omnirun.read_results(OUT)[-1].metadata == {"label": "kept"}
     with pytest.raises(omnirun.ConfigError, match=r"1 of the results .* 'bad' \(line 8.*skip_failed"):
         omnirun.read_matrix(OUT, "hidden")
-    (OUT / "metrics.json").unlink()
     assert omnirun.read_matrix(OUT, "hidden", skip_failed=True).ids == IDS
-    assert "has not ended" in caplog.text
     with pytest.raises(omnirun.ConfigError, match=r"no export 'logits'\. It has: hidden"):
         omnirun.read_matrix(OUT, "logits", skip_failed=True)
     Path("in.csv").write_text('prompt,export_positions\n"[3, 4]",all\n')
     assert job("overwrite=true") == 0
     with pytest.raises(omnirun.ConfigError, match="has 2 rows"):
         omnirun.read_matrix(OUT, "hidden")
+
+
+@pytest.mark.parametrize("fate", ["stopped", "lost records"])
+def test_a_job_that_has_not_ended_is_read_only_on_request(job, model, monkeypatch, fate):
+    add = ResultWriter.add
+
+    def stopping(writer, item, *rest):
+        if item.id == "r1":
+            raise KeyboardInterrupt
+        return add(writer, item, *rest)
+
+    with monkeypatch.context() as patch:
+        if fate == "stopped":
+            patch.setattr(ResultWriter, "add", stopping)
+        assert job() == (130 if fate == "stopped" else 0)
+    lines = (OUT / "results.jsonl").read_bytes().splitlines(keepends=True)[:2]
+    (OUT / "results.jsonl").write_bytes(b"".join(lines))
+    with pytest.raises(omnirun.ConfigError, match=r"has not ended, and has 2 of its 6 results.*partial=True"):
+        omnirun.read_matrix(OUT, "hidden")
+    with pytest.raises(omnirun.ConfigError, match="has not ended"):
+        omnirun.read_results(OUT)
+    ids = sorted(json.loads(line)["id"] for line in lines)
+    assert omnirun.read_matrix(OUT, "hidden", partial=True).ids == ids
+    assert [result.id for result in omnirun.read_results(OUT, partial=True)] == ids
+    assert job() == 0
+    assert_whole(model)
+
+
+def test_only_the_spoiled_range_of_a_shard_is_made_again(job, model):
+    assert job(SHARDED) == 0
+    [shard] = shards()
+    shard.write_bytes(shard.read_bytes()[:-16] + bytes(16))
+    with pytest.raises(omnirun.ConfigError, match="is damaged"):
+        omnirun.read_matrix(OUT, "hidden")
+    assert (job(SHARDED), made()) == (0, 1)
+    assert_whole(model)
 
 
 def test_corrected_metadata_reaches_finished_results_without_running_them(job, model, monkeypatch):

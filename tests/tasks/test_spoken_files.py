@@ -175,6 +175,30 @@ def test_a_refused_output_changes_nothing(capsys, given, cause):
     assert {path: path.lstat().st_mtime_ns for path in Path().iterdir()} == before
 
 
+def test_subtitles_beside_an_output_file_replace_only_omniruns_own(capsys):
+    command, srt = [*SPEECH, "request.subtitles=srt", "output_file=b.mp3"], Path("b.srt")
+    mine = "1\n00:00:00,000 --> 00:00:00,240\nMine.\n\n"
+    srt.write_text(mine)
+    assert (main([*command, "text=Hi."]), listing(), srt.read_text()) == (2, ["b.srt"], mine)
+    assert "would replace 'b.srt'" in capsys.readouterr().err
+    assert main([*command, "text=Hi.", "overwrite=true"]) == 0
+    assert (main([*command, "text=Ho."]), cues(srt)[0][0], listing()) == (0, "Ho.", ["b.mp3", "b.srt"])
+    srt.write_text(srt.read_text().replace("Ho.", "Corrected."))
+    assert (main([*command, "text=Ho."]), cues(srt)[0][0]) == (2, "Corrected.")
+
+
+@pytest.mark.parametrize("name", ["b.srt", "b.vtt"])
+def test_a_books_subtitles_are_known_by_its_takes_in_another_cache(monkeypatch, tmp_path_factory, name):
+    Path("book.txt").write_text("Tom & Ann.\n\nTwo.")
+    command, path = [*SPEECH, BOOK, f"request.subtitles={name[2:]}", "output_file=b.wav"], Path(name)
+    assert main(command) == 0
+    ours = path.read_text()
+    for content, status in (ours.replace("Two", "Too"), 2), (ours.replace("00:00:0", "00:00:1"), 2), (ours, 0):
+        monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        path.write_text(content)
+        assert (main(command), path.read_text()) == (status, content)
+
+
 def test_a_text_model_has_no_output_file(capsys):
     assert main(["+runner=ar", "output_file=a.wav"]) == 2
     assert "makes text" in capsys.readouterr().err

@@ -115,8 +115,13 @@ def test_a_cache_that_cannot_be_written_ends_in_speech(tmp_path):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["text=Hi.", "compile.background=false"], ["text=" + "A long text. " * 50], ["input={}"], ["task=warm_up"]],
-    ids=["turned off", "long", "file", "warm_up"],
+    [
+        pytest.param(["text=Hi.", "compile.background=false"], id="turned off"),
+        pytest.param(["text=Hi.", "request.seed=0"], id="seeded"),
+        pytest.param(["text=" + "A long text. " * 50], id="long"),
+        pytest.param(["input={}"], id="file"),
+        pytest.param(["task=warm_up"], id="warm_up"),
+    ],
 )
 def test_other_jobs_build_first(tmp_path, arguments):
     (tmp_path / "in.txt").write_text("Hi.")

@@ -1,8 +1,8 @@
 """A job's result folder: which results can be resumed, which files must be kept, and which are dropped."""
 
 import contextlib
+import functools
 import itertools
-import json
 import logging
 import os
 import stat
@@ -13,33 +13,35 @@ from typing import Any, Self
 from omnirun.errors import ConfigError, RequestError
 from omnirun.files import user_path
 from omnirun.request.request import Request
-from omnirun.tasks import saved_config
+from omnirun.tasks import integrity
 from omnirun.tasks.audio_file import ENCODINGS
 from omnirun.tasks.disk_map import DiskMap
 from omnirun.tasks.footprint import Footprint
 from omnirun.tasks.inputs import Item
+from omnirun.tasks.job_file import JobFile
 from omnirun.tasks.journal import ResultsChangedError
 from omnirun.tasks.locked_folder import LockedFolder
+from omnirun.tasks.origin import Dtypes, Sources
 from omnirun.tasks.stored import (
-    FORMAT_VERSION,
+    CHANGED,
     JOB,
     METRICS,
     OUTDATED,
     OVERWRITE_HINT,
     RESULTS,
+    RETRY_SEED,
     SCORER_DIGESTS,
     SCRATCH,
     SHARD_RANGE,
-    SHARDED_FORMAT_VERSION,
     SUBTITLE_FORMATS,
     TAKES,
     Record,
     files_of,
     is_shard,
-    parse_job,
     parse_outdated,
     parse_records,
     record_line,
+    spoiled_files,
     takes_folder,
 )
 
@@ -56,22 +58,29 @@ class ResultFolder:
     Entering locks the folder. `scan` and `protect_inputs` only read it, and `begin` is the first method to change it.
     """
 
-    def __init__(self, path: Path, settings: dict[str, Any], input_sha256: str | None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        settings: dict[str, Any],
+        input_sha256: str | None,
+        sources: Sources | None = None,
+        num_items: int | None = None,
+    ) -> None:
         self.path = path
         self.locked = LockedFolder(path)
         self.num_finished = 0
+        self.num_capped = 0  # How many of the finished results reached their max_tokens.
         self.had_scores = False  # Whether `scan` found a record that scorers have seen.
         self.is_used = False  # Whether the folder held any file that a job might replace or delete.
         self.initial_versions = DiskMap()  # Name of each such file -> its version when the lock was taken.
-        settings = json.loads(json.dumps(settings))  # The round trip makes them comparable with a stored job.json.
-        self._settings = settings
-        self._job = {"format_version": FORMAT_VERSION, "settings": settings, "input_sha256": input_sha256}
+        self._read_job_file = functools.partial(JobFile, self.locked, settings, input_sha256, sources or {}, num_items)
+        self._retry_seeds = DiskMap()  # Id of each item that needs another seed -> its request's digest, and that seed.
+        self._edited_files: list[str] = []  # Result files that have changed and still open, as after a user's edit.
         self._finished = DiskMap()  # Id of each item that an earlier run completed -> its index in this input.
         self._metadata = DiskMap()  # Id of each of those items -> its metadata in this input, if it has any.
         self.outdated: dict[str, list[str]] = {}  # Id of each edited item -> its files from before the edit.
         self._resumes = False
         self._is_scanned_pipe = False
-        self._was_sharded = False
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -79,8 +88,7 @@ class ResultFolder:
             for name in self._replaceable():
                 self.initial_versions[name] = self.locked.version(name)
                 self.is_used = True
-            stored_job = parse_job(self.locked.read(JOB)) if self.locked.stat(JOB) else None
-            self._was_sharded = stored_job is not None and stored_job["format_version"] == SHARDED_FORMAT_VERSION
+            self.job_file = self._read_job_file()
             if self.locked.stat(OUTDATED):
                 self.outdated = parse_outdated(self.locked.read(OUTDATED))
             self._closing = stack.pop_all()
@@ -96,25 +104,29 @@ class ResultFolder:
 
         `items` is None for a pipe, which cannot be resumed.
         """
-        stored_job = self._stored_job()
-        if stored_job is None:
+        if not self.job_file.exists:
             self._refuse_any(_OWN_FILES)
-        self._resumes = items is not None and self._has_same_settings(stored_job)
-        digests = DiskMap()  # Id of each complete record -> the digests of its request and its revision, and its files.
+        self._resumes = items is not None and self.job_file.has_same_settings
+        has_same_input = self.job_file.has_same_input
+        results = self.locked.stat(RESULTS)
+        digests = DiskMap()  # Id of each complete record -> the arguments of `_compare`.
         failed_ids = DiskMap()
         recorded_files = DiskMap()
         num_complete = 0
         for record in self.records():
             if not self._resumes and record["finish_reason"] != "error":
-                edit = self._edit(stored_job)
+                edit = self.job_file.difference()
                 raise ConfigError(f"output '{self.path}' holds the results of another job{edit}. {OVERWRITE_HINT}")
             if "quality" in record:
                 self.had_scores = True
-            if self._is_complete(record):
+            if RETRY_SEED in record and self._resumes:
+                self._retry_seeds[record["id"]] = [record.get("request_sha256"), record[RETRY_SEED]]
+            if _has_ended(record) and results and self._is_intact(record, results.st_mtime_ns):
                 if digests.get(record["id"]) is None:
                     num_complete += 1
+                is_capped = record["finish_reason"] == "length" and bool(record.get("token_ids"))
                 digest = record.get("request_sha256", "")
-                digests[record["id"]] = [digest, record.get("revision_sha256", digest), files_of(record)]
+                digests[record["id"]] = [digest, record.get("revision_sha256", digest), files_of(record), is_capped]
             else:
                 failed_ids[record["id"]] = True
             for name in files_of(record):
@@ -140,7 +152,7 @@ class ResultFolder:
                     self._compare(item, *recorded)
                     num_asked_for += 1
                     continue
-                if stored_job == self._job and not failed_ids.get(item.id):
+                if has_same_input and not failed_ids.get(item.id):
                     # Any file with this id is the job's own, from a run that was killed before it wrote the record.
                     continue
                 possible = [*(item.id + suffix for suffix in _MEDIA_SUFFIXES), *footprint.outputs(item)]
@@ -168,12 +180,20 @@ class ResultFolder:
                 )
 
     @property
-    def has_this_input(self) -> bool:
-        return self._stored_job() == self._job
+    def has_metrics(self) -> bool:
+        status = self.locked.stat(METRICS)
+        return status is not None and status.st_size > 0  # Version 0.1 did not sync files, so it may be empty.
 
     @property
-    def has_metrics(self) -> bool:
-        return self._has_content(METRICS)
+    def kept_dtypes(self) -> Dtypes:
+        """The dtypes of the work that this job goes on from, if there is any."""
+        has_work = self.num_finished or self.outdated or self._has_segments()
+        return self.job_file.dtypes if self._resumes and has_work else {}
+
+    def retry_seed(self, item: Item) -> int | None:
+        """The seed that an earlier run, in which this very request failed, has left for this one."""
+        digest, seed = self._retry_seeds.get(item.id) or (None, None)
+        return seed if digest == item.sha256 else None
 
     def is_finished(self, item: Item) -> bool:
         return bool(self.num_finished) and self._finished.get(item.id) == item.index
@@ -210,8 +230,7 @@ class ResultFolder:
             if name.endswith(".partial"):
                 folder.remove(name)
 
-        may_hold_shards = sharded or (self._was_sharded and self.num_finished)
-        job = self._job | {"format_version": SHARDED_FORMAT_VERSION if may_hold_shards else FORMAT_VERSION}
+        self._set_aside_edited_files()
         if self._resumes and (self.outdated or folder.has(OUTDATED)):
             folder.write_json(OUTDATED, self.outdated, SCRATCH)
             folder.sync(SCRATCH)
@@ -224,7 +243,8 @@ class ResultFolder:
                 old_lines = stack.enter_context(folder.open(RESULTS, "rb"))
             if folder.has(RESULTS) or self.num_finished:
                 self._rewrite_records()
-            folder.write_json(JOB, job, SCRATCH)
+            may_hold_shards = sharded or (self.job_file.was_sharded and self.num_finished > 0)
+            self.job_file.write(resumes=self._resumes, sharded=may_hold_shards)
             for name in self._dropped_files(parse_records(old_lines, self.path, strict=False)):
                 if folder.version(name) == self.initial_versions.get(name):
                     folder.remove(name)
@@ -253,7 +273,8 @@ class ResultFolder:
         with self.locked.replacing(RESULTS, SCRATCH) as file:
             for record in self.records(strict=False):
                 index = self._finished.get(record["id"])
-                if index is not None and self._is_complete(record) and not kept.get(record["id"]):
+                has_files = all(map(self.locked.stat, files_of(record)))
+                if index is not None and has_files and _has_ended(record) and not kept.get(record["id"]):
                     metadata = self._metadata.get(record["id"])
                     if record.get("metadata") != metadata:
                         num_corrected += 1
@@ -296,37 +317,10 @@ class ResultFolder:
                 needed_shards.add(record["tensors"])
         if not self._resumes:
             yield from itertools.chain.from_iterable(self.outdated.values())
-        if self._was_sharded:
+        if self.job_file.was_sharded:
             yield from [name for name in self.locked.names() if is_shard(name) and name not in needed_shards]
 
-    def _stored_job(self) -> dict[str, Any] | None:
-        """Shards do not change any result, so a job with them compares as equal to the same job without."""
-        job = parse_job(self.locked.read(JOB)) if self.locked.stat(JOB) else None
-        if job and job["format_version"] == SHARDED_FORMAT_VERSION:
-            job["format_version"] = FORMAT_VERSION
-        return job
-
-    def _has_same_settings(self, stored_job: dict[str, Any] | None) -> bool:
-        """Whether the stored job.json matches this job in everything but its input."""
-        if stored_job is None:
-            return False
-        with_this_input = stored_job | {"input_sha256": self._job["input_sha256"]}
-        # A folder without a saved config is from version 0.1, which did not note the user's code either.
-        settings = stored_job.get("settings")
-        if isinstance(settings, dict) and "own_code" in self._settings and not self.locked.has(saved_config.NAME):
-            with_this_input["settings"] = {"own_code": self._settings["own_code"]} | settings
-        return with_this_input == self._job
-
-    def _edit(self, stored_job: dict[str, Any] | None) -> str:
-        """Words for a message that name a module of the user's that has changed since that job, if one has."""
-        match stored_job:
-            case {"settings": {"own_code": dict(digests)}}:
-                for module, digest in self._settings.get("own_code", {}).items():
-                    if digests.get(module, digest) != digest:
-                        return f", from before {module} was edited"
-        return ""
-
-    def _compare(self, item: Item, digest: str, revision: str, names: list[str]) -> None:
+    def _compare(self, item: Item, digest: str, revision: str, names: list[str], is_capped: bool) -> None:
         """Mark an item as finished or as edited, by its record's digests. Raises ConfigError for any other change."""
         if digest != item.sha256:
             text_file = item.request.text_file if isinstance(item.request, Request) else None
@@ -335,7 +329,7 @@ class ResultFolder:
                 self.outdated[item.id] = [name for name in names if name.endswith(_SUFFIXES)]
                 return
             place = f" ({item.place})" if item.place else ""
-            remedy = f"its line in {RESULTS}" if self._was_sharded else "its file (or else its line)"
+            remedy = f"its line in {RESULTS}" if self.job_file.was_sharded else "its file (or else its line)"
             raise ConfigError(
                 f"output '{self.path}' has a result for id {item.id!r}{place}, whose request, text file or reference "
                 f"audio has since changed. To redo that one alone, delete {remedy}. {OVERWRITE_HINT}"
@@ -345,19 +339,22 @@ class ResultFolder:
         if item.metadata:
             self._metadata[item.id] = item.metadata
         self.num_finished += 1
+        self.num_capped += is_capped
 
-    def _is_complete(self, record: Record) -> bool:
-        if SHARD_RANGE in record:
-            _, end = record[SHARD_RANGE]
-            shard = self.locked.stat(record["tensors"])
-            if shard is None or shard.st_size < end:
-                return False
-        return record["finish_reason"] in ("stop", "length") and all(map(self._has_content, files_of(record)))
+    def _is_intact(self, record: Record, recorded_ns: int) -> bool:
+        """Whether a record's files are as the job wrote them. Notes those that someone may have changed on purpose."""
+        spoiled = spoiled_files(self.path, record, recorded_ns)
+        for name in filter(self.locked.stat, spoiled):
+            if not is_shard(name) and integrity.is_well_formed(self.path / name):
+                self._edited_files.append(name)
+        return not spoiled
 
-    def _has_content(self, name: str) -> bool:
-        """Whether the file exists and is not empty. Version 0.1 did not sync files, so a power cut could empty them."""
-        status = self.locked.stat(name)
-        return status is not None and status.st_size > 0
+    def _set_aside_edited_files(self) -> None:
+        for name in filter(self.locked.has, self._edited_files):
+            self.locked.make_folder(CHANGED)
+            kept = f"{CHANGED}/{os.urandom(4).hex()}-{name}"
+            self.locked.rename(name, kept)
+            logger.warning("%s has changed since the job wrote it, and is kept as %s", name, self.path / kept)
 
     def _refuse_any(self, names: Iterable[str]) -> None:
         for name in names:
@@ -365,3 +362,7 @@ class ResultFolder:
                 raise ConfigError(
                     f"output '{self.path}' already has a file {name}, which you could move. {OVERWRITE_HINT}"
                 )
+
+
+def _has_ended(record: Record) -> bool:
+    return record["finish_reason"] in ("stop", "length")

@@ -22,6 +22,7 @@ from omnirun.request.voices import VoiceFolder
 from omnirun.tasks.disk_map import DiskMap
 from omnirun.tasks.inputs import Item
 from omnirun.tasks.job import Job
+from omnirun.tasks.named_files import named_paths
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class Footprint:
 
     A file is identified by its device and inode, which are the same through every link and every spelling of its path.
     The constructor registers what the job reads whatever its items say: its input, its weights and the files named in
-    `request.*`. `add` registers the files of the items.
+    `request.*` or in a part's settings. `add` registers the files of the items.
     """
 
     def __init__(self, job: Job) -> None:
@@ -44,9 +45,10 @@ class Footprint:
             self._read[_identity(os.fstat(sys.stdin.fileno()))] = "standard input"
         elif job.files.input is not None:
             self._add_file(job.files.input)
-        for stage in job.engine, job.engine.talker:
-            if stage is not None:
-                self._add_weights(stage.model)
+        for _, stage, _ in job.stages:
+            self._add_weights(stage.model)
+        for name in named_paths(job.users_settings):
+            self._add_file(name)
         self._add_request(job.request)
 
     def add(self, items: Iterable[Item]) -> None:

@@ -26,10 +26,11 @@ from omnirun.tasks import background, saved_config
 from omnirun.tasks.audio_file import ENCODINGS, rate_problem
 from omnirun.tasks.folder import ResultFolder
 from omnirun.tasks.footprint import Footprint, SavedItems, read_ahead
-from omnirun.tasks.identity import ItemDigests, default_folder, job_settings
+from omnirun.tasks.identity import ItemDigests, default_folder, job_settings, with_same_sources
 from omnirun.tasks.inputs import BAD_ID, InputFile, Item
 from omnirun.tasks.job import Job, dated_folder
-from omnirun.tasks.metrics import Meter, engine_facts, recount
+from omnirun.tasks.metrics import Meter, capped_words, engine_facts, recount
+from omnirun.tasks.origin import dtypes_in, in_dtypes, job_sources, without_written_files
 from omnirun.tasks.segment_store import SegmentStore, is_segment
 from omnirun.tasks.stored import METRICS, SCRATCH
 from omnirun.tasks.writer import ResultWriter
@@ -69,13 +70,15 @@ def run_generate(job: Job) -> int:
     is_pipe = total is None
     footprint = Footprint(job)
     settings = job_settings(job)
+    sources = job_sources(job)
     with_digest = ItemDigests(job, settings)
     input_sha256 = with_digest(source).sha256 if isinstance(source, Item) else source.sha256
 
     with contextlib.ExitStack() as stack:
         folder = None
         if path := _resumable_path(job, source, settings, input_sha256, map(with_digest, items)):
-            folder = stack.enter_context(ResultFolder(path, settings, input_sha256))
+            path = path if job.files.output else with_same_sources(path, sources)
+            folder = stack.enter_context(ResultFolder(path, settings, input_sha256, sources, total))
             if not job.files.overwrite:
                 try:
                     folder.scan(None if is_pipe else map(with_digest, items), footprint)
@@ -91,12 +94,14 @@ def run_generate(job: Job) -> int:
                 _close_finished_job(folder, "generate" if scorers else "do")
                 return 0 if _score(job, scorers, folder, items, with_digest) else 1
         engine_stack = stack.enter_context(contextlib.ExitStack())
-        run, facts = start(job, single, engine_stack)
+        run, facts = start(in_dtypes(job, folder.kept_dtypes if folder else {}), single, engine_stack)
         startup_s = time.perf_counter() - started
 
         if folder is None:
             # A dated folder is made only now, so that a refused job leaves nothing behind.
-            folder = stack.enter_context(ResultFolder(dated_folder(), settings, input_sha256))
+            folder = stack.enter_context(ResultFolder(dated_folder(), settings, input_sha256, sources, total))
+        folder.job_file.dtypes = dtypes_in(facts())
+        stack.callback(folder.job_file.revise_sources, functools.partial(without_written_files, job))
         unfinished: Iterable[Item] = (item for item in items if not folder.is_finished(item))
         if scorers and is_pipe:  # The scorers need the requests again.
             items = SavedItems(())
@@ -115,7 +120,7 @@ def run_generate(job: Job) -> int:
         if job.ray.workers:
             engine_stack.close()  # The scorers run in this process, so the cluster is not kept waiting for them.
         is_scored = _score(job, scorers, folder, items, with_digest)
-    logger.info("%s. Results are in %s", meter.summary(), folder.path)
+    logger.info("%s. Results are in %s", meter.summary(folder.num_capped), folder.path)
     return 0 if is_scored and not meter.errors else 1
 
 
@@ -159,13 +164,13 @@ def _with_checked_rate(item: Item, defaults: Request) -> Item:
 
 def _close_finished_job(folder: ResultFolder, work: str) -> None:
     """Every item is finished already. Do the steps that a run would have missed if killed after its last record."""
-    if not folder.has_this_input or not folder.has_metrics:
+    if not folder.job_file.is_current or not folder.has_metrics:
         folder.begin()  # This renumbers the records, in case the items have moved within the input.
     if not folder.has_metrics:
         folder.locked.write_json(METRICS, recount(folder.locked, folder.records()), SCRATCH)
     folder.end()
-    message = "Nothing to %s: %s already holds all %d results. overwrite=true starts afresh."
-    logger.info(message, work, folder.path, folder.num_finished)
+    message = "Nothing to %s: %s already holds all %d results%s. overwrite=true starts afresh."
+    logger.info(message, work, folder.path, folder.num_finished, capped_words(folder.num_capped))
 
 
 def start(job: Job, probe: Request | None, stack: contextlib.ExitStack) -> tuple[Run, Callable[[], dict[str, Any]]]:
@@ -183,9 +188,12 @@ def start(job: Job, probe: Request | None, stack: contextlib.ExitStack) -> tuple
 
 
 def start_engine(job: Job, probe: Request | None, stack: contextlib.ExitStack) -> Assembly:
-    """Start the engine in this process. A short job leaves the compiling to the background."""
+    """Start the engine in this process. A short job without a seed leaves the compiling to the background."""
     failed_before = background.has_failed()
-    assembly = assemble(job.engine, probe, wait_for_compiler=failed_before or not _is_short(job, probe))
+    # Uncompiled code rounds differently, so a seed would give other samples than it does on every later run.
+    is_seeded = job.request.seed is not None or (job.request.talker or {}).get("seed") is not None
+    wait = failed_before or is_seeded or not _is_short(job, probe)
+    assembly = assemble(job.engine, probe, wait_for_compiler=wait)
     if any(stage.compiler.skipped_builds for stage in assembly.stages):
         logger.info("Running uncompiled, while a background process compiles for next time (compile.background).")
         if background.has_room():
@@ -254,7 +262,7 @@ def read_source(job: Job) -> Item | InputFile:
         if job.files.text is not None:
             prompts = {"text": job.files.text}
         elif job.request.audio is None:
-            prompts = {"text": _DEFAULT_SENTENCE if "mtp_head" in job.engine.parts else _DEFAULT_QUESTION}
+            prompts = {"text": _DEFAULT_SENTENCE if job.speaks and not job.engine.talker else _DEFAULT_QUESTION}
     request_id = "0" if job.request.id is None else job.request.id
     if not files.can_name_a_file(request_id):
         raise ConfigError(f"request.id: {BAD_ID}")

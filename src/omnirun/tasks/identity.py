@@ -5,6 +5,7 @@ Batch sizes and devices are left out, so a job can resume with other ones.
 
 import contextlib
 import functools
+import glob
 import os
 import re
 import unicodedata
@@ -27,7 +28,9 @@ from omnirun.request.voices import VoiceFolder
 from omnirun.tasks.digests import content_digest, sha256
 from omnirun.tasks.inputs import Item
 from omnirun.tasks.job import Job
+from omnirun.tasks.origin import Sources, changed_source
 from omnirun.tasks.own_code import code_digests
+from omnirun.tasks.stored import JOB, parse_object
 
 _DECISIVE_PARTS = ("sampler", "mtp_head", "hidden_exporter", "logits_processors")
 _IDLE_KEYS = ("dims", "strict_generation")  # of the model's config; they change no output
@@ -40,7 +43,7 @@ _LOCAL_FIELDS = ("lexicon", "paragraph_pause_s")
 def job_settings(job: Job) -> dict[str, Any]:
     """The settings that job.json stores. A job resumes a folder only if they are equal."""
     request = given_fields(job.request)
-    if _reads_aloud(job):
+    if _has_local_fields(job):
         request = _without(request, _LOCAL_FIELDS)
     if job.files.text is not None:
         request["text"] = job.files.text
@@ -75,6 +78,7 @@ class ItemDigests:
     def __init__(self, job: Job, settings: dict[str, Any]) -> None:
         self._defaults = job.engine.request
         self._reads_aloud = _reads_aloud(job)
+        self._has_local_fields = _has_local_fields(job)
         self._input = job.files.input
         self._settings = sha256(settings | {"request": _without(settings["request"], _TEXT_FIELDS)})
         self._find_voice = functools.lru_cache(VoiceFolder(job.engine.voices_dir).find)
@@ -88,7 +92,10 @@ class ItemDigests:
             digest = sha256(fields)
             return attrs.evolve(item, sha256=digest, revision_sha256=digest)
 
-        fields = _without(fields, _LOCAL_FIELDS)
+        local = {}
+        if self._has_local_fields:
+            fields = _without(fields, _LOCAL_FIELDS)
+            local = self._local_fields(request)
         settings = _without(fields, _TEXT_FIELDS)
         is_long = isinstance(request.text_file, str)
         if isinstance(request.text, str) and spoken_length(request.text) > LONGEST_UNSPLIT:
@@ -98,7 +105,7 @@ class ItemDigests:
             revision = [settings, _place(self._input), _place(request.text_file)]
         return attrs.evolve(
             item,
-            sha256=sha256(fields | self._local_fields(request)),
+            sha256=sha256(fields | local),
             revision_sha256=sha256(revision),
             settings_sha256=sha256([self._settings, settings]),
             is_long=is_long and self._input != "-",  # A pipe cannot be run again.
@@ -139,6 +146,17 @@ class ItemDigests:
         return content_digest(path, _voice_sha256) if path else None
 
 
+def with_same_sources(folder: Path, sources: Sources) -> Path:
+    """A default folder, or one beside it if that holds the work of the same settings with other sources."""
+    for path in folder, *sorted(folder.parent.glob(f"{glob.escape(folder.name)}-{'[0-9a-f]' * 6}")):
+        if not path.exists():
+            continue
+        noted = parse_object((path / JOB).read_bytes()) if (path / JOB).is_file() else {}
+        if changed_source(noted, sources) is None:
+            return path
+    return folder.with_name(f"{folder.name}-{sha256(sources)[:6]}") if folder.exists() else folder
+
+
 def default_folder(
     name: str | os.PathLike[str], settings: dict[str, Any], input_sha256: str | None, items: Iterable[Item]
 ) -> Path:
@@ -158,6 +176,11 @@ def default_folder(
 def _reads_aloud(job: Job) -> bool:
     """Whether a request's text is what is spoken, and not a prompt."""
     return job.speaks and job.engine.talker is None
+
+
+def _has_local_fields(job: Job) -> bool:
+    """For a talker without an MTP head they count as any other field does, since released folders have them so."""
+    return _reads_aloud(job) and "mtp_head" in job.engine.parts
 
 
 def _without(fields: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

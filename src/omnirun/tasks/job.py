@@ -1,5 +1,6 @@
 """The typed form of a whole command line."""
 
+import functools
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,7 +15,9 @@ from omnirun.errors import ConfigError
 from omnirun.files import new_folder
 from omnirun.request.request import Request
 from omnirun.serve.config import ServerConfig
+from omnirun.tasks import outline
 from omnirun.tasks.columns import InputColumns
+from omnirun.tasks.named_files import file_versions
 
 Objective = Literal[
     "wall_s", "tokens_per_s", "rtf", "startup_s", "first_output_ms.p50", "first_output_ms.p95", "first_output_ms.max",
@@ -87,6 +90,7 @@ class Job:
     request: Request  # Every `request.*` key.
     quality: dict[str, Any]  # Each scorer's `_target_` and settings, by its name.
     tree: dict[str, Any]  # The whole config as plain values.
+    file_versions: dict[str, object]  # Of the files that its parts' settings name, from before any part was built.
 
     def __attrs_post_init__(self) -> None:
         if self.ray.address is not None and not self.ray.workers:
@@ -117,13 +121,33 @@ class Job:
         if self.engine.connector.role in ("encode", "prefill"):
             raise ConfigError(f"connector.role={self.engine.connector.role} makes no output to score. Add '~quality'.")
 
-    @property
+    @functools.cached_property
     def speaks(self) -> bool:
-        return self.engine.talker is not None or "mtp_head" in self.engine.parts
+        speaks = self.engine.talker is not None or outline.speaks(self.engine, self.local_device(self.engine))
+        # If the loader fails, its own error must reach the user, and not a refusal of output_file.
+        return self.files.output_file is not None if speaks is None else speaks
+
+    @property
+    def stages(self) -> list[tuple[str, EngineConfig, dict[str, Any]]]:
+        """For each model: what its keys begin with, its config, and the part of `tree` that holds those keys."""
+        if self.engine.talker is None:
+            return [("", self.engine, self.tree)]
+        configs = {"thinker": self.engine, "talker": self.engine.talker}
+        return [(f"stages.{name}.", config, self.tree["stages"][name]) for name, config in configs.items()]
+
+    @property
+    def users_settings(self) -> list[object]:
+        """The settings of the parts, loaders and layers of all stages."""
+        return _users_settings(self.tree)
+
+    def local_device(self, stage: EngineConfig) -> str:
+        """The stage's device, unless that may be on another machine."""
+        return "cpu" if self.ray.workers else stage.device
 
     @classmethod
     def from_tree(cls, tree: dict[str, Any]) -> "Job":
         return cls(
+            file_versions=file_versions(_users_settings(tree)),
             task=structure(TaskConfig, tree["task"], "task"),
             engine=EngineConfig.from_tree(tree),
             bench=structure(BenchConfig, tree["bench"], "bench"),
@@ -135,6 +159,15 @@ class Job:
             quality=scorer_configs(tree),
             tree=tree,
         )
+
+
+def _users_settings(node: object) -> list[object]:
+    """It accepts any tree, since it runs before that is checked."""
+    if not isinstance(node, dict):
+        return []
+    inner = [node.get(key) for key in ("stages", "thinker", "talker", "model")]
+    own = [node.get(key) for key in ("runner", "loader", "layer")]
+    return own + [settings for child in inner for settings in _users_settings(child)]
 
 
 def dated_folder() -> Path:

@@ -24,7 +24,7 @@ class ResultsChangedError(OSError):
         what = f"{name} and {others} more of its files" if others else name
         super().__init__(
             f"output '{folder.path}' is not as this job wrote it: something else changed or removed {what}. "
-            "Delete any file that is spoiled, and run the job again to make what is missing"
+            "Run the job again to make what is missing or spoiled"
         )
 
 

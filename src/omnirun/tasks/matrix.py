@@ -1,6 +1,5 @@
 """Reads one export of all a job's results as a single tensor."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,9 +8,7 @@ import torch
 from torch import Tensor
 
 from omnirun.errors import ConfigError
-from omnirun.tasks.stored import METRICS, Record, read_records, read_tensors
-
-logger = logging.getLogger(__name__)
+from omnirun.tasks.stored import Record, check_files, read_job, read_tensors, why_incomplete
 
 
 class Matrix(NamedTuple):
@@ -22,15 +19,21 @@ class Matrix(NamedTuple):
     metadata: list[dict[str, Any]]
 
 
-def read_matrix(folder: str | os.PathLike[str], name: str, *, skip_failed: bool = False) -> Matrix:
+def read_matrix(
+    folder: str | os.PathLike[str], name: str, *, skip_failed: bool = False, partial: bool = False
+) -> Matrix:
     """Stack the export `name` of a job's results, each of which must have one row of it. Raises ConfigError.
 
     A result that failed or was aborted is an error too, unless `skip_failed` leaves it out of all three fields.
+    So is a job that has not ended, unless `partial` asks for the rows that it has so far.
     """
     folder = Path(folder)
+    job, all_records = read_job(folder)
+    if not partial and (problem := why_incomplete(folder, job, all_records)):
+        raise ConfigError(problem)
     records = []
     failed = []
-    for record in read_records(folder):
+    for record in all_records:
         if record["finish_reason"] in ("stop", "length"):
             records.append(record)
         else:
@@ -43,8 +46,7 @@ def read_matrix(folder: str | os.PathLike[str], name: str, *, skip_failed: bool 
         )
     if not records:
         raise ConfigError(f"{folder} holds no finished result.")
-    if not (folder / METRICS).exists():
-        logger.warning("The job in %s has not ended, so rows of its input may be missing.", folder)
+    check_files(folder, records)
 
     first = _read_row(folder, records[0], name)
     values = torch.empty(len(records), *first.shape, dtype=first.dtype)

@@ -33,6 +33,7 @@ class Meter:
         self._last = self._started
         self.requests = 0
         self.errors = 0
+        self.capped = 0  # Requests that reached their max_tokens, apart from those that asked for no tokens.
         self.output_tokens = 0
         self.audio_s = 0.0
         self.reused_segments = 0
@@ -48,14 +49,15 @@ class Meter:
         """The words beside a progress bar."""
         return f"Made {timedelta(seconds=round(self.audio_s))} of audio"
 
-    def summary(self) -> str:
-        """The words for the end of a job."""
+    def summary(self, capped_earlier: int = 0) -> str:
+        """The words for the end of a job. `capped_earlier` counts the kept results that reached their max_tokens."""
         made = f"{self.audio_s:.1f} s of audio"
         if not self.audio_s and not self.reused_segments:
             made = f"{self.output_tokens} tokens"
         summary = f"Made {made} in {self.wall_s:.1f} s"
         if self.reused_segments:
             summary += f"; kept {self.reused_segments} of {self._segments} segments from an earlier run"
+        summary += capped_words(self.capped + capped_earlier)
         if self.errors:
             summary += f"; {self.errors} of {self.requests} requests failed"
         return summary
@@ -67,6 +69,8 @@ class Meter:
             self.requests += 1
         if result.finish_reason == "error":
             self.errors += 1
+        if result.finish_reason == "length" and (result.token_ids or is_segment(result)):
+            self.capped += 1
         if is_segment(result):
             self._segments += 1
         if result.metadata.get("reused"):  # An earlier run did this work.
@@ -96,6 +100,7 @@ class Meter:
         return {
             "requests": self.requests,
             "errors": self.errors,
+            "capped": self.capped,
             "startup_s": startup_s,
             "output_tokens": self.output_tokens,
             "audio_s": self.audio_s,
@@ -105,6 +110,13 @@ class Meter:
             **facts["counts"],
             **{name: value for name, value in facts.items() if name != "counts"},
         }
+
+
+def capped_words(count: int) -> str:
+    """The clause of a job's last line that counts the results that were cut off."""
+    if not count:
+        return ""
+    return f"; {count} {'result' if count == 1 else 'results'} reached max_tokens and may be cut off"
 
 
 def recount(folder: LockedFolder, records: Iterable[Record]) -> dict[str, Any]:
@@ -124,6 +136,7 @@ def engine_facts(assembly: Assembly) -> dict[str, Any]:
     """The engine's part of metrics.json: its counters, peak memory, precision, hardware and versions."""
     backend = assembly.loop.runner.context.backend
     codec_dtype = assembly.stages[-1].codec_dtype
+    dtypes = [str(stage.loop.runner.context.backend.dtype).removeprefix("torch.") for stage in assembly.stages]
     cuda = backend.device.type == "cuda"
     return {
         "counts": assembly.counts(),
@@ -135,7 +148,8 @@ def engine_facts(assembly: Assembly) -> dict[str, Any]:
         "implementation": assembly.loop.runner.context.model.backbone.implementation,
         "compile": assembly.compiler.mode,
         "parts": assembly.parts,
-        "dtype": str(backend.dtype).removeprefix("torch."),
+        "dtype": dtypes[0],
+        "talker_dtype": dtypes[1] if len(dtypes) > 1 else None,
         "codec_dtype": codec_dtype and str(codec_dtype).removeprefix("torch."),
         "quantize": backend.quantizer and backend.quantizer.recipe,
         "hardware": {

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import attrs
 
@@ -16,7 +17,7 @@ from omnirun.request.request import Request
 from omnirun.request.result import Result
 from omnirun.request.subtitles import subtitles
 from omnirun.request.wav import to_pcm16, wav_header
-from omnirun.tasks import generate
+from omnirun.tasks import generate, own_subtitles
 from omnirun.tasks.audio_file import ENCODINGS, rate_problem, write_audio
 from omnirun.tasks.footprint import Footprint
 from omnirun.tasks.identity import ItemDigests, job_settings
@@ -25,8 +26,9 @@ from omnirun.tasks.job import Job
 from omnirun.tasks.journal import Entry
 from omnirun.tasks.locked_folder import LockedFolder
 from omnirun.tasks.metrics import Meter
-from omnirun.tasks.segment_store import SegmentStore, is_segment
-from omnirun.tasks.stored import SCRATCH, TAKES
+from omnirun.tasks.origin import changed_source, dtypes_in, in_dtypes, job_sources, without_written_files
+from omnirun.tasks.segment_store import SegmentStore, is_segment, retry_seed, stored_takes
+from omnirun.tasks.stored import RETRY_SEED, SCRATCH, TAKES, parse_object
 
 logger = logging.getLogger(__name__)
 
@@ -49,9 +51,7 @@ def _check_job(job: Job) -> None:
     if job.files.output is not None:
         raise ConfigError("output gives a result folder, and output_file one audio file in its place. Keep one.")
     if not job.speaks:
-        raise ConfigError(
-            "output_file is for audio, and +runner=ar makes text, which it prints. Use +runner=ar_mtp or omni."
-        )
+        raise ConfigError("output_file is for audio, and this model makes text. Use +runner=ar_mtp or omni.")
     if job.request.export or (job.request.talker or {}).get("export"):
         raise ConfigError("output_file holds only audio, so request.export would be lost. Use output=FOLDER.")
 
@@ -85,19 +85,18 @@ def _write(job: Job, item: Item, request: Request, footprint: Footprint) -> int:
 
     with contextlib.ExitStack() as stack:
         work = stack.enter_context(_work_folder(path, footprint))
-        run, _ = generate.start(job, request, stack)
-        if job.files.overwrite:
-            work.remove_tree(TAKES)
-        segments = SegmentStore(work, functools.partial(_commit, work), item)
-        meter = Meter()
-        with generate.progress_bar(hidden=not item.is_long) as progress:
-            bar = progress.add_task("Generating", total=1)
-            for result in run([(segments.seeded(request), segments.progress)]):
-                meter.add(result)
-                if is_segment(result):
-                    segments.append(result)
-                progress.update(bar, description=meter.status(), completed=meter.requests)
+        _refuse_foreign_subtitles(job, work, paths)
+        run, note = _start(job, item, request, work, stack)
+        seed = note.get(RETRY_SEED) if note.get("request_sha256") == item.sha256 else None
+        segments = SegmentStore(work, functools.partial(_commit, work), item, seed)
+        try:
+            result, meter = _speak(run, item, request, segments)
+        finally:
+            note["sources"] = without_written_files(job, note["sources"])
+            _write_note(work, item, note)
         if result.finish_reason not in ("stop", "length"):
+            if (seed := retry_seed(result)) is not None:
+                _write_note(work, item, note | {"request_sha256": item.sha256, RETRY_SEED: seed})
             logger.error("%s", result.error)
             return 1
         if segments.progress.segments:
@@ -106,14 +105,80 @@ def _write(job: Job, item: Item, request: Request, footprint: Footprint) -> int:
         if not segments.num_samples(result):
             logger.error("the request made no audio, so %s was not written.", path)
             return 1
+        _refuse_foreign_subtitles(job, work, paths)  # A file may have come since the job began.
         _save(work, paths, audio_format, result, segments)
-        # An edit leaves nothing of a text that is one segment, so its take is not worth a folder.
-        for name in segments.obsolete() if segments.progress.segments > 1 else [TAKES]:
-            work.remove_tree(name)
+        _tidy(work, item, segments)
     for target in paths:
         logger.info("Wrote %s", target)
     logger.info("%s.", meter.summary())
     return 0
+
+
+def _start(
+    job: Job, item: Item, request: Request, work: LockedFolder, stack: contextlib.ExitStack
+) -> tuple[generate.Run, dict[str, Any]]:
+    """Start an engine that can go on from the stored takes, or else drop them. Also returns the note beside them."""
+    sources = job_sources(job)
+    note = parse_object(work.read(_note_name(item))) if work.has(_note_name(item)) else {}
+    changed = changed_source(note, sources)
+    starts_afresh = job.files.overwrite or changed is not None
+    if starts_afresh:
+        note = {}
+    run, facts = generate.start(in_dtypes(job, dtypes_in(note)), request, stack)
+    if changed:
+        logger.info("%s has changed since the earlier takes, so all of the text is spoken anew.", changed)
+    if starts_afresh:
+        work.remove_tree(TAKES)
+    note = {"sources": sources} | note | dtypes_in(facts())
+    _write_note(work, item, note)
+    return run, note
+
+
+def _note_name(item: Item) -> str:
+    """The file that holds the origin of the takes that have this item's settings."""
+    return f"{TAKES}/{item.settings_sha256}.json"
+
+
+def _write_note(work: LockedFolder, item: Item, note: dict[str, Any]) -> None:
+    if item.is_long:  # Only a long text's takes outlive the job.
+        work.make_folder(TAKES)
+        work.write_json(_note_name(item), note, SCRATCH)
+
+
+def _speak(run: generate.Run, item: Item, request: Request, segments: SegmentStore) -> tuple[Result, Meter]:
+    """Returns the request's last chunk. Those that are segments have gone to the store."""
+    meter = Meter()
+    with generate.progress_bar(hidden=not item.is_long) as progress:
+        bar = progress.add_task("Generating", total=1)
+        for result in run([(segments.seeded(request), segments.progress)]):
+            meter.add(result)
+            if is_segment(result):
+                segments.append(result)
+            progress.update(bar, description=meter.status(), completed=meter.requests)
+    return result, meter
+
+
+def _tidy(work: LockedFolder, item: Item, segments: SegmentStore) -> None:
+    """Keep only what the run after an edit can use."""
+    if segments.progress.segments <= 1:  # An edit leaves nothing of such a text, so its take is not worth a folder.
+        work.remove_tree(TAKES)
+        return
+    for name in segments.obsolete():
+        work.remove_tree(name)
+    if item.is_long:
+        for name in list(work.files_under(TAKES)):
+            if name.endswith(".json") and name != _note_name(item):
+                work.remove(name)
+
+
+def _refuse_foreign_subtitles(job: Job, work: LockedFolder, paths: list[Path]) -> None:
+    """The user has named the audio file, and so agreed to replace it. They have not named the subtitles."""
+    for path in paths[1:]:
+        if path.exists() and not job.files.overwrite and not own_subtitles.is_own(path, stored_takes(work)):
+            raise ConfigError(
+                f"the subtitles would replace '{path}', which omnirun did not write, or which has been edited since. "
+                "Move it, give output_file another name, or add overwrite=true."
+            )
 
 
 def _check_replaceable(path: Path, footprint: Footprint) -> None:
@@ -156,8 +221,10 @@ def _save(work: LockedFolder, paths: list[Path], audio_format: str, result: Resu
     samples = segments.num_samples(result)
     write_audio(partials[audio_path], pieces, samples, result.sample_rate, audio_format, work.opener)
     for path in subtitles_paths:
+        content = subtitles(result.segments or [], "srt" if path.suffix == ".srt" else "vtt").encode()
         with work.open(partials[path], "xb") as file:
-            file.write(subtitles(result.segments or [], "srt" if path.suffix == ".srt" else "vtt").encode())
+            file.write(content)
+        own_subtitles.remember(content)
     _commit(work, Entry({partial: f"../{path.name}" for path, partial in partials.items()}))
     work.sync("..")
 

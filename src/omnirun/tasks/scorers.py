@@ -12,8 +12,9 @@ from omnirun.checking import conform, resolve_target
 from omnirun.errors import ConfigError
 from omnirun.request.request import Request
 from omnirun.request.result import Result
-from omnirun.tasks.digests import content_digest, sha256
+from omnirun.tasks.digests import sha256
 from omnirun.tasks.job import Job
+from omnirun.tasks.named_files import named_files
 from omnirun.tasks.own_code import code_digests
 from omnirun.version import __version__
 
@@ -84,6 +85,6 @@ def _check_shipped(job: Job, target: Callable[..., Any], settings: dict[str, Any
 
 def _digest(values: dict[str, Any]) -> str:
     """It covers the scorer's settings, the files that they name, and its code."""
-    files = [content_digest(value) for value in values.values() if isinstance(value, str)]
+    files = named_files(values)
     code = code_digests({"quality": values}, keys=["quality"]) or __version__
     return sha256([ascii(sorted(values.items())), files, code])[:16]

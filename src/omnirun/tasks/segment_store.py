@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import itertools
 import logging
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ import torch
 from safetensors import SafetensorError
 
 from omnirun.engine.frontend.narration import VOICE_CODES, Progress
+from omnirun.engine.step.speech_output import NEVER_ENDED
+from omnirun.request.payload import raw_bytes
 from omnirun.request.request import Request
 from omnirun.request.result import Result, Samples, join, pack, unpack
 from omnirun.tasks.digests import sha256
@@ -28,6 +31,7 @@ from omnirun.tasks.stored import SCRATCH, TAKES, takes_folder
 logger = logging.getLogger(__name__)
 
 _SUFFIX = ".safetensors"
+_CHECKSUM = "talker.checksum"  # No export can have this name.
 _NEW_VOICE = (
     "this talker takes its voice from the first segments, and one of those has changed, so all that follows it is "
     "spoken anew. To keep the takes through such an edit, give ref_audio and ref_text"
@@ -44,7 +48,7 @@ class Takes(Mapping[str, Result]):
     def __getitem__(self, key: str) -> Result:
         if key in self._keys:
             with contextlib.suppress(FileNotFoundError, SafetensorError, ValueError):
-                return unpack(self._read(key))
+                return _unpack_take(self._read(key))
         raise KeyError(key)
 
     def __iter__(self) -> Iterator[str]:
@@ -65,8 +69,8 @@ class SegmentStore:
     The takes of a long text outlive the job. Those of any other item lie in the scratch folder, and go with it.
     """
 
-    def __init__(self, folder: LockedFolder, commit: Callable[[Entry], None], item: Item) -> None:
-        """`commit` syncs a new file and gives it its final name, at once or later."""
+    def __init__(self, folder: LockedFolder, commit: Callable[[Entry], None], item: Item, seed: int | None) -> None:
+        """`commit` syncs a new file and gives it its final name, at once or later. `seed` is a `retry_seed`."""
         self._folder = folder
         self._commit = commit
         self._id = item.id
@@ -79,6 +83,7 @@ class SegmentStore:
         self._used_files: set[str] = set()
         self._has_tensors = False
         self._seed: int | None = None
+        self._adopt_scratch_takes()
         self._earlier_files = list(folder.files_under(self._name))
         self._has_reused = False
         self._has_explained = False
@@ -92,9 +97,11 @@ class SegmentStore:
                 self._seed = take.seed
                 break
         self._resume_first_release(item)
+        if seed is not None:
+            self._seed = seed
 
     def seeded(self, request: Request) -> Request:
-        """The request with the seed of its earlier segments, which may have been drawn at random."""
+        """The request with the seed of its earlier segments, which may have been drawn at random, or of a retry."""
         return request if self._seed is None else attrs.evolve(request, seed=self._seed)
 
     def append(self, chunk: Result) -> None:
@@ -116,7 +123,7 @@ class SegmentStore:
         """All the segments as one result, without its audio."""
         chunks = []
         for chunk, (name, pause) in zip(self._chunks, self._segments, strict=True):
-            tensors = unpack(self._read(name)).tensors if self._has_tensors else {}
+            tensors = _unpack_take(self._read(name)).tensors if self._has_tensors else {}
             tensors.pop(VOICE_CODES, None)
             if "waveform" in tensors:
                 tensors["waveform"] = torch.nn.functional.pad(tensors["waveform"], (pause, 0))
@@ -136,7 +143,7 @@ class SegmentStore:
             return
         for name, pause in self._segments:
             yield np.zeros(pause, np.float32)
-            audio = unpack(self._read(name)).audio
+            audio = _unpack_take(self._read(name)).audio
             if audio is not None:
                 yield audio
 
@@ -146,6 +153,18 @@ class SegmentStore:
             return [self._name] if self._segments else []
         return [name for name in self._earlier_files if name not in self._used_files]
 
+    def _adopt_scratch_takes(self) -> None:
+        """An earlier release kept the takes of a talker without an MTP head in the scratch folder, with no settings."""
+        if not self._is_lasting:
+            return
+        scratch = f"{SCRATCH}/{takes_folder(self._id)}"
+        prefix = f"{scratch}/{sha256(None)[:16]}-"
+        for name in list(self._folder.files_under(scratch)):
+            if name.startswith(prefix):
+                self._folder.make_folder(self._parent)
+                self._folder.make_folder(self._name)
+                self._folder.rename(name, self._prefix + name.removeprefix(prefix))
+
     def _resume_first_release(self, item: Item) -> None:
         """Version 0.1 numbered a text's segments. Such a text goes on after them, cut by that version's rules."""
         folder = hashlib.sha256(ascii(("0.1.0", item.id, item.sha256)).encode()).hexdigest()[:32]
@@ -154,7 +173,7 @@ class SegmentStore:
             if not self._folder.has(name):
                 return
             try:
-                chunk = unpack(self._folder.read(name))
+                chunk = _unpack_take(self._folder.read(name))
             except (SafetensorError, ValueError):  # This segment is damaged, so generation resumes with it.
                 return
             self.progress = self.progress._replace(rules=1)
@@ -196,7 +215,7 @@ class SegmentStore:
         self._folder.make_folder(self._parent)
         self._folder.make_folder(self._name)
         with self._folder.open(_partial(name), "xb") as file:
-            file.write(pack(take))
+            file.write(pack(attrs.evolve(take, tensors=take.tensors | {_CHECKSUM: _checksum(take)})))
         self._commit(Entry({_partial(name): name}))
 
     def _read(self, name: str) -> bytes:
@@ -209,6 +228,35 @@ class SegmentStore:
 def is_segment(chunk: Result) -> bool:
     """Whether a chunk is one segment of a text, rather than a whole result or a failure."""
     return "take" in chunk.metadata
+
+
+def stored_takes(folder: LockedFolder) -> Iterator[Result]:
+    """Every undamaged take of a long text in the folder, whatever its settings were."""
+    takes = Takes({name for name in folder.files_under(TAKES) if name.endswith(_SUFFIX)}, folder.read)
+    return filter(None, map(takes.get, takes))
+
+
+def retry_seed(result: Result) -> int | None:
+    """The seed for the next run of a request whose speech never ended. With its own, it would fail in the same way."""
+    if NEVER_ENDED.message.removesuffix(".") not in (result.error or ""):
+        return None
+    return int(sha256(["retry", result.seed])[:8], 16)
+
+
+def _unpack_take(content: bytes) -> Result:
+    """Raises SafetensorError or ValueError if it is damaged. A take of an earlier release has no checksum."""
+    take = unpack(content)
+    checksum = take.tensors.pop(_CHECKSUM, None)
+    if checksum is not None and not torch.equal(checksum, _checksum(take)):
+        raise ValueError("a take has been damaged on the disk")
+    return take
+
+
+def _checksum(take: Result) -> torch.Tensor:
+    crc = zlib.crc32(b"" if take.audio is None else take.audio.tobytes())
+    for name in sorted(take.tensors):
+        crc = zlib.crc32(raw_bytes(take.tensors[name]), crc)
+    return torch.tensor([crc])
 
 
 def _partial(name: str) -> str:

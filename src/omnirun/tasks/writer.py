@@ -9,14 +9,15 @@ import safetensors.torch
 from omnirun import files
 from omnirun.request.result import Result
 from omnirun.request.subtitles import subtitles
+from omnirun.tasks import integrity
 from omnirun.tasks.audio_file import write_audio
 from omnirun.tasks.folder import ResultFolder
 from omnirun.tasks.footprint import Footprint
 from omnirun.tasks.inputs import Item
 from omnirun.tasks.journal import Entry, Journal, ResultsChangedError
-from omnirun.tasks.segment_store import SegmentStore
+from omnirun.tasks.segment_store import SegmentStore, retry_seed
 from omnirun.tasks.shards import ShardWriter
-from omnirun.tasks.stored import JOB, METRICS, SCRATCH, SHARD_RANGE, files_of, record_line
+from omnirun.tasks.stored import CHECKSUMS, JOB, METRICS, RETRY_SEED, SCRATCH, SHARD_RANGE, files_of, record_line
 
 
 class ResultWriter:
@@ -51,7 +52,7 @@ class ResultWriter:
                 error.add_note("Finished results are kept.")
 
     def segments(self, item: Item) -> SegmentStore:
-        return SegmentStore(self._locked, self._journal.add, item)
+        return SegmentStore(self._locked, self._journal.add, item, self._folder.retry_seed(item))
 
     def checked(self, item: Item, result: Result, segments: SegmentStore) -> Result:
         """Return the item's final result, or an error result if writing it would replace a file that must stay."""
@@ -76,6 +77,7 @@ class ResultWriter:
         names = self._file_names(item, result, segments)
         partials = {field: f"{SCRATCH}/{files.partial_name()}" for field in names}
         shard = None
+        checksums = {}
         try:
             if names:
                 self._locked.check()
@@ -92,7 +94,12 @@ class ResultWriter:
                     file.write(safetensors.torch.save(result.tensors))
             elif self._shards and result.tensors and not _is_cut_short(result, segments):
                 self._locked.check()
-                shard, shard_range = self._shards.append(safetensors.torch.save(result.tensors))
+                content = safetensors.torch.save(result.tensors)
+                shard, shard_range = self._shards.append(content)
+                checksums["tensors"] = integrity.range_checksum(content)
+            for field, partial in partials.items():
+                with self._locked.open(partial, "rb") as file:
+                    checksums[field] = integrity.file_checksum(file)
         except BaseException:
             for partial in partials.values():
                 self._locked.remove(partial)
@@ -109,6 +116,8 @@ class ResultWriter:
         if shard:
             fields["tensors"] = shard
             fields[SHARD_RANGE] = shard_range
+        fields[CHECKSUMS] = checksums or None
+        fields[RETRY_SEED] = retry_seed(result)
         fields["request_sha256"] = item.sha256
         if item.revision_sha256 != item.sha256:
             fields["revision_sha256"] = item.revision_sha256

@@ -255,6 +255,17 @@ def test_a_job_knows_its_codec(quiet, noisy, tmp_path):
     assert main(command) == 2
 
 
+def test_a_job_knows_the_codec_that_it_does_not_name(quiet, noisy, tmp_path, monkeypatch, capsys):
+    codec = copy_checkpoint(quiet.codec_folder, tmp_path / "snac")
+    monkeypatch.setattr("omnirun.models.families.orpheus.model.SNAC", str(codec))
+    fields = "text=Hi.", "request.max_tokens=7", f"output={tmp_path / 'out'}"
+    job = ["+runner=ar_mtp", *arguments("ar_mtp", quiet.folder, *fields, mode="pytorch")]
+    assert (main(job), main(job)) == (0, 0)
+    (codec / "pytorch_model.bin").write_bytes((noisy.codec_folder / "pytorch_model.bin").read_bytes())
+    assert main(job) == 2
+    assert f"from before {codec} changed" in capsys.readouterr().err
+
+
 def test_without_a_codec_it_is_still_a_text_model(quiet):
     [result] = load("ar", quiet.folder, SMALL).generate([Request(token_ids=[1], max_tokens=2)])
     assert (len(result.token_ids), result.audio) == (2, None)

@@ -1,0 +1,89 @@
+"""Tells whether a result's file still holds what its job wrote."""
+
+import hashlib
+import io
+import os
+from pathlib import Path
+from typing import BinaryIO, NotRequired, TypedDict, cast
+
+import safetensors
+import soundfile
+
+_MAX_OGG_PAGE = 65_307
+
+
+class Checksum(TypedDict):
+    """Describes a file, or one result's range of a shard."""
+
+    sha256: str
+    size: NotRequired[int]  # A shard grows, so its ranges have neither of these.
+    mtime_ns: NotRequired[int]
+
+
+def range_checksum(content: bytes) -> Checksum:
+    return {"sha256": _digest(io.BytesIO(content))}
+
+
+def file_checksum(file: BinaryIO) -> Checksum:
+    status = os.fstat(file.fileno())
+    return {"sha256": _digest(file), "size": status.st_size, "mtime_ns": status.st_mtime_ns}
+
+
+def matches(path: Path, checksum: Checksum, recorded_ns: int, offsets: list[int] | None = None) -> bool:
+    """Whether a file, or the part of it between two `offsets`, has this checksum. Raises OSError.
+
+    A file is read only if it may have changed since `recorded_ns`. Its ctime shows that, and cannot be set back.
+    """
+    status = path.stat()
+    if status.st_size != checksum.get("size", status.st_size):
+        return False
+    has_same_time = status.st_mtime_ns == checksum.get("mtime_ns", status.st_mtime_ns)
+    if has_same_time and status.st_ctime_ns < recorded_ns:
+        return True
+    with path.open("rb") as file:
+        if offsets is None:
+            return _digest(file) == checksum["sha256"]
+        start, end = offsets
+        file.seek(start)
+        return range_checksum(file.read(end - start)) == checksum
+
+
+def is_well_formed(path: Path) -> bool:
+    """Whether a file opens in the format that its suffix names, and is as long as it says. It reads only the ends."""
+    try:
+        if path.suffix == ".safetensors":
+            with safetensors.safe_open(path, "pt"):
+                return True
+        if path.suffix in (".srt", ".vtt"):
+            return path.stat().st_size > 0
+        with soundfile.SoundFile(os.fsencode(path)) as audio, path.open("rb") as file:
+            if audio.format in ("WAV", "RF64"):
+                return _has_whole_riff(file)
+            if audio.format == "OGG":
+                return _has_last_ogg_page(file)
+            audio.seek(-1, os.SEEK_END)
+            return len(audio.read(1)) == 1
+    except (OSError, safetensors.SafetensorError, soundfile.SoundFileError):
+        return False
+
+
+def _has_whole_riff(file: BinaryIO) -> bool:
+    """libsndfile reads a WAV file that is cut short as a shorter one, so its header is compared here."""
+    header = file.read(28)
+    size = header[20:28] if header.startswith(b"RF64") else header[4:8]
+    return 8 + int.from_bytes(size, "little") <= file.seek(0, os.SEEK_END)
+
+
+def _has_last_ogg_page(file: BinaryIO) -> bool:
+    """An Ogg file states no length, but its last page has a flag."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(size - _MAX_OGG_PAGE, 0))
+    _, _, page = file.read().rpartition(b"OggS\0")
+    if len(page) < 22 or not page[0] & 4:
+        return False
+    body = 22 + page[21]  # The header ends with a table of the lengths of the page's pieces.
+    return len(page) >= body + sum(page[22:body])
+
+
+def _digest(file: BinaryIO) -> str:
+    return hashlib.file_digest(cast(io.BufferedIOBase, file), "sha256").hexdigest()[:16]
