@@ -26,6 +26,7 @@ def link(program, arguments):
     program.parent.mkdir(parents=True, exist_ok=True)
     headers = Path(torch.__file__).with_name("include")
     native.run_compiler([*arguments, f"-I{headers}", Path(__file__).with_suffix(".cpp"), "-static", "-o", program])
+    native.seal(program)
 
 
 class Record(ctypes.Structure):

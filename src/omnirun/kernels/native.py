@@ -1,6 +1,7 @@
 """Builds the C++ kernels for this processor on first use, and loads them."""
 
 import contextlib
+import hashlib
 import os
 import subprocess
 import sys
@@ -27,6 +28,7 @@ DTYPES = (torch.float32, torch.bfloat16)
 _FOLDER = Path(__file__).with_name("cpu")
 _TORCH = Path(torch.__file__).parent
 _FLAGS = ("-O3", "-march=native", "-std=c++20", "-fopenmp", "-fno-trapping-math", "-fno-math-errno", "-fPIC")
+_SEAL = "sha256"  # the digest that ends each library, where the system's loader does not look
 SOURCES = sorted(_FOLDER.glob("*.cpp"))
 
 _loaded = False  # a process can register the kernels only once
@@ -82,8 +84,13 @@ def toolchain() -> tuple[object, ...]:
 
 
 def library_path() -> Path:
+    """Where the kernels' library is, or will be. A damaged one is deleted, so that it is built again."""
     sources = [path.read_bytes() for path in sorted(_FOLDER.iterdir())]
-    return disk_cache.entry("builds", toolchain(), _FLAGS, sources, suffix=".so")
+    library = disk_cache.entry("builds", toolchain(), _FLAGS, _SEAL, sources, suffix=".so")
+    with contextlib.suppress(OSError):
+        if not _is_whole(library):
+            discard(library)
+    return library
 
 
 def build(library: Path, report: Callable[[int], None]) -> None:
@@ -106,7 +113,7 @@ def load(library: Path) -> Kernels:
     with _loading:
         if not _loaded:
             try:
-                torch.ops.load_library(str(library))
+                load_library(library)
             except OSError:
                 discard(library)
                 raise
@@ -124,6 +131,27 @@ def load(library: Path) -> Kernels:
     )
 
 
+def load_library(library: Path) -> None:
+    """Load what `link` made. Raises OSError if it is damaged, which the system's loader would answer with a crash."""
+    if not _is_whole(library):
+        raise OSError(f"{library} is damaged")
+    torch.ops.load_library(str(library))
+
+
+def seal(library: Path) -> None:
+    """Append the digest of a library to it. Being in the same file, the two are always replaced together."""
+    digest = hashlib.new(_SEAL, library.read_bytes()).digest()
+    with library.open("ab") as file:
+        file.write(digest)
+
+
+def _is_whole(library: Path) -> bool:
+    content = library.read_bytes()
+    hasher = hashlib.new(_SEAL)
+    hasher.update(content[: -hasher.digest_size])
+    return content.endswith(hasher.digest())
+
+
 def discard(library: Path) -> None:
     """Delete a library that cannot be loaded, so that the next start builds it again."""
     with contextlib.suppress(OSError):
@@ -135,6 +163,7 @@ def link(library: Path, arguments: Sequence[str | Path]) -> None:
     library.parent.mkdir(parents=True, exist_ok=True)
     with files.replacing(library) as partial:
         run_compiler([*arguments, "-shared", f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10", "-o", partial])
+        seal(partial)
         files.sync(partial)
 
 

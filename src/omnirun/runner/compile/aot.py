@@ -56,7 +56,7 @@ def load(library: Path) -> Run:
     namespace = op_namespace(library)
     with _loading:
         if namespace not in _loaded:
-            torch.ops.load_library(str(library))
+            native.load_library(library)
             op = getattr(torch.ops, namespace).run.default
             _loaded[namespace] = functools.partial(_run, op)
         return _loaded[namespace]
