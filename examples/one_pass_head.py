@@ -27,7 +27,9 @@ class OnePassHead:
         weights: str
 
     def __init__(self, config: Config, context: RunnerContext) -> None:
-        self.weights = load_file(config.weights)["weights"].to(context.device)  # [width, codebooks - 1, codes]
+        # It is copied, since what load_file returns changes when the file does.
+        weights = load_file(config.weights)["weights"]  # [width, codebooks - 1, codes]
+        self.weights = weights.to(context.device, copy=True)
 
     def admit(self, slot: int, request: object) -> None:
         """It is greedy, so it keeps nothing for a request."""

@@ -14,6 +14,9 @@ import omnirun
 from omnirun import ConfigError, Request, disk_cache
 from omnirun.kernels import native
 from omnirun.kernels.packing import Packer
+from omnirun.models.loading import checkpoint, weight_cache, weights
+from omnirun.runner.compile import aot
+from omnirun.runner.compile.compiler import CompileConfig, Compiler
 from tests.helpers.support import copy_checkpoint, load
 
 READ = Request(token_ids=list(range(3, 43)), max_tokens=0, export=["hidden"])
@@ -53,6 +56,84 @@ def test_a_warm_start_packs_nothing_and_a_changed_checkpoint_is_seen(cache, tiny
     assert path.stat().st_size == before.st_size
     torch.testing.assert_close(hidden(folder), hidden(folder, mode="pytorch"), atol=1e-4, rtol=1e-4)
     assert (hidden(folder) - cold).abs().max() > 0.01
+
+
+def cut_in_half(content):
+    return content[: len(content) // 2]
+
+
+def with_a_hole(content):
+    return content[:8192] + bytes(4096) + content[8192 + 4096 :]
+
+
+@pytest.mark.parametrize("damage", [cut_in_half, with_a_hole, lambda content: b""])
+def test_damaged_kernels_are_built_again(cache, monkeypatch, damage):
+    library = native.library_path()
+    whole = library.read_bytes()
+    builds = []
+    monkeypatch.setattr(native, "build", lambda path, report: builds.append(path.write_bytes(whole)))
+    for content, count in (whole, 0), (damage(whole), 1):
+        library.write_bytes(content)
+        assert Compiler(CompileConfig(), torch.device("cpu")).kernels(torch.float32).fuses
+        assert (len(builds), library.read_bytes()) == (count, whole)
+
+
+@pytest.mark.parametrize("damage", [cut_in_half, with_a_hole])
+def test_a_damaged_build_never_reaches_the_systems_loader(cache, monkeypatch, damage):
+    """The compiler discards a build whose loading raises OSError, and makes it again."""
+    library = cache / "builds" / "function.so"
+    library.write_bytes(damage(native.library_path().read_bytes()))
+    monkeypatch.setattr(torch.ops, "load_library", pytest.fail)
+    with pytest.raises(OSError, match="is damaged"):
+        aot.load(library)
+
+
+@pytest.mark.parametrize("damage", [cut_in_half, with_a_hole])
+def test_a_large_table_is_mapped_from_the_cache_and_made_again_if_damaged(cache, tiny_llama, monkeypatch, damage):
+    def load_and_read():
+        engine = load("ar", tiny_llama, mode="kernels")
+        return engine, engine.generate([READ])[0].tensors["hidden"]
+
+    _, expected = load_and_read()
+    matrices = set(cache.glob("weights/*/*"))
+    monkeypatch.setattr(weights, "_MAX_COPIED_BYTES", 0)
+    monkeypatch.setattr(weight_cache, "_PIECE_BYTES", 1000)
+    load_and_read()
+    [table] = set(cache.glob("weights/*/*")) - matrices
+    assert not table.stat().st_mode & 0o222
+    whole = table.read_bytes()
+    table.unlink()
+    table.write_bytes(damage(whole))
+
+    engine, actual = load_and_read()
+    assert torch.equal(actual, expected)
+    assert table.read_bytes() == whole
+    assert f"{table}\n" in Path("/proc/self/maps").read_text()
+    shutil.rmtree(cache / "weights")
+    assert torch.equal(engine.generate([READ])[0].tensors["hidden"], expected)
+
+
+def test_a_hub_file_keeps_its_version_in_a_copy_of_the_cache_and_not_when_it_is_rewritten(tmp_path):
+    blob = tmp_path / "hub" / "blobs" / ("a" * 64)
+    blob.parent.mkdir(parents=True)
+    blob.write_bytes(b"one")
+    os.utime(blob, (1.5, 1.5))
+    version = disk_cache.file_version(blob)
+    copy = shutil.copytree(tmp_path / "hub", tmp_path / "copy") / "blobs" / blob.name
+    os.utime(copy, (1, 1))
+    assert disk_cache.file_version(copy) == version
+    blob.write_bytes(b"two")
+    assert disk_cache.file_version(blob) != version
+
+
+def test_a_damaged_note_of_a_digest_is_not_believed(cache, tiny_llama, monkeypatch):
+    monkeypatch.setattr(checkpoint, "_MAX_HASHED_BYTES", 0)
+    config = checkpoint.ModelConfig(path=str(tiny_llama))
+    digest = checkpoint.content_digest(config)
+    one, other = cache.glob("weights/*.sha256")
+    one.write_bytes(b"")
+    other.write_bytes(bytes(64))
+    assert checkpoint.content_digest(config) == digest
 
 
 def test_the_least_recently_used_entries_go_and_nothing_that_is_not_an_entry(tmp_path, monkeypatch):

@@ -73,8 +73,9 @@ def file_version(path: Path) -> tuple[object, ...]:
     resolved = path.resolve()
     stat = path.stat()
     if resolved.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", resolved.name):
-        # The hub's cache names a file by the hash of its content, so this version also holds for a copy of the cache.
-        return resolved.name, stat.st_size
+        # The hub's cache names a file by the hash of its content, but a copy onto a snapshot's link rewrites the file.
+        # Its time shows that. In whole seconds, it also holds for the same cache in an archive or a container image.
+        return resolved.name, stat.st_size, int(stat.st_mtime)
     return str(resolved), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import attrs
 import torch
 
+from omnirun import machine
 from omnirun.checking import resolve_target
 from omnirun.errors import ConfigError
 from omnirun.models.api import Model
@@ -92,6 +93,7 @@ def load_model(
     if config.layer:
         backend = attrs.evolve(backend, make_layer=_users_function("model.layer", config.layer, "a LayerContext"))
     checkpoint = find_checkpoint(config, with_weights=True)
+    checkpoint = attrs.evolve(checkpoint, maps_files=not (config.loader or config.layer))
     model = loader(load_context(config, checkpoint, backend, [] if codec_paths is None else codec_paths))
     if not isinstance(model, Model):
         raise ConfigError(f"model.loader returned {type(model).__name__}. It must return an omnirun.models.Model.")
@@ -126,16 +128,17 @@ def default_codecs(config: ModelConfig) -> list[str]:
 
 
 def default_dtype(config: ModelConfig, device: torch.device) -> str:
-    """`model.dtype`, where "auto" stays only if bfloat16 will do for this model.
+    """`model.dtype`, where "auto" stays only if the 16 bits that it may choose will do for this model.
 
-    Outside our own families, it does only for a model that was published in it. Pythia writes nonsense in bfloat16.
+    Outside our own families, only those do that a model was published in. Pythia writes nonsense in bfloat16, and Gemma
+    overflows float16.
     """
     if config.dtype != "auto" or config.loader:
         return config.dtype
     checkpoint = find_checkpoint(config, with_weights=False)
     identity = checkpoint.read("config", _Identity)
     published = identity.dtype or identity.torch_dtype
-    if identity.model_type in FAMILIES or published == "bfloat16":
+    if identity.model_type in FAMILIES or (published == "bfloat16" and machine.has_bfloat16(device)):
         return "auto"
     return "float16" if published == "float16" and device.type == "cuda" else "float32"
 

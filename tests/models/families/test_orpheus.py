@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
+from safetensors.torch import load_file, save_file
 
 import omnirun
 from omnirun import ConfigError, Request, models
 from omnirun.cli import main
+from omnirun.models.loading.checkpoint import ModelConfig
+from omnirun.models.registry import load_model
 from tests.helpers.serving import read_until, samples, send, serve
 from tests.helpers.support import (
     ROOT,
@@ -264,6 +267,27 @@ def test_a_job_knows_the_codec_that_it_does_not_name(quiet, noisy, tmp_path, mon
     (codec / "pytorch_model.bin").write_bytes((noisy.codec_folder / "pytorch_model.bin").read_bytes())
     assert main(job) == 2
     assert f"from before {codec} changed" in capsys.readouterr().err
+
+
+@pytest.mark.replay
+def test_float32_weights_reach_a_card_sliced_and_in_its_dtype(quiet, tmp_path, monkeypatch):
+    folder = copy_checkpoint(quiet.folder, tmp_path / "talker")
+    tensors = load_file(quiet.folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors, folder / "model.safetensors")
+    uploads = []
+    move = torch.Tensor.to
+
+    def note_upload(tensor, *args, **options):
+        moved = move(tensor, *args, **options)
+        if tensor.is_cpu and moved.is_cuda and len(tensor) > 20_000:
+            uploads.append((len(moved), moved.dtype))
+        return moved
+
+    monkeypatch.setattr(torch.Tensor, "to", note_upload)
+    config = ModelConfig(path=str(folder), codec_path=str(quiet.codec_folder), max_len=64)
+    load_model(config, models.Backend(device=torch.device("cuda", 0), dtype=torch.bfloat16), has_mtp_head=False)
+    assert uploads == [(156_940, torch.bfloat16), (28_680, torch.bfloat16)]
 
 
 def test_without_a_codec_it_is_still_a_text_model(quiet):

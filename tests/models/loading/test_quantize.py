@@ -47,8 +47,10 @@ def test_the_cache_is_used_survives_damage_and_follows_the_checkpoint(wide, tmp_
     assert (count, len(list(cache.glob("*/*")))) == (8, 9)  # the last layer has 8 bits, so one matrix is unquantized
     torch.testing.assert_close(run(), (cold, 0), atol=0, rtol=0)
     damaged = next(path for path in cache.glob("*/*") if b"uint8" in path.read_bytes())
+    damaged.chmod(0o644)
     damaged.write_bytes(damaged.read_bytes()[:-9])
     torch.testing.assert_close(run(), (cold, 1), atol=0, rtol=0)
+    damaged.chmod(0o644)
     damaged.write_bytes(damaged.read_bytes()[:-99] + bytes(99))
     torch.testing.assert_close(run(), (cold, 1), atol=0, rtol=0)
 

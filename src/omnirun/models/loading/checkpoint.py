@@ -24,6 +24,8 @@ from omnirun.models.loading.weights import FileWeights, PickledWeights, RandomWe
 T = TypeVar("T")
 
 _BUNDLED = {"bundled:demo_voice": Path(__file__).parents[2] / "voices" / "demo"}
+# A codec's pin is not in a preset, because every fine-tune of its talker needs it too.
+_CODEC_REVISIONS = {"hubertsiuzdak/snac_24khz": "d73ad176a12188fcf4f360ba3bf2c2fbbe8f58ec"}
 # The files by which a result folder knows its checkpoint, beside the weights.
 _MODEL_FILES = [
     "*config.json",
@@ -84,6 +86,9 @@ class Checkpoint:
     strict_generation: bool = True
     is_codec: bool = False  # one that is published apart from its talker, and may have only a pytorch_model.bin
     adapter: Adapter | None = None
+    # Whether its weights hand out tensors that map their files. That saves reading what the weight cache has, and is
+    # only for omnirun's own families, which keep no such tensor.
+    maps_files: bool = False
 
     @property
     def tokenizer_folder(self) -> Path | None:
@@ -131,7 +136,7 @@ class Checkpoint:
             return RandomWeights(config, published_dtype)
         if self.is_codec and not any(folder.glob("model*.safetensors")):
             return PickledWeights(folder, config)
-        weights = FileWeights(folder, config)
+        weights = FileWeights(folder, config, mapped=self.maps_files)
         if self.adapter is None or subfolder:
             return weights
         return MergedWeights(weights, self.adapter, self.read("config", dict[str, Any]))
@@ -139,7 +144,7 @@ class Checkpoint:
     def base_weights(self) -> FileWeights:
         """The checkpoint's own safetensors, without the adapter."""
         assert self.folder is not None
-        return FileWeights(self.folder, (self.folder / "config.json").read_bytes())
+        return FileWeights(self.folder, (self.folder / "config.json").read_bytes(), mapped=self.maps_files)
 
 
 def _special_float(value: dict[str, Any]) -> object:
@@ -246,7 +251,8 @@ def _holds_a_model(name: str) -> bool:
 
 def find_codec(config: ModelConfig, path: str, *, with_weights: bool) -> Checkpoint:
     """The checkpoint of a codec that is published apart from its talker. A preset describes it in `dims.codec`."""
-    own = ModelConfig(path=path, weights=config.weights, dims=(config.dims or {}).get("codec"))
+    dims = (config.dims or {}).get("codec")
+    own = ModelConfig(path=path, revision=_CODEC_REVISIONS.get(path), weights=config.weights, dims=dims)
     try:
         return find_checkpoint(own, with_weights=with_weights, is_codec=True)
     except ConfigError as error:
@@ -306,8 +312,9 @@ def content_digest(config: ModelConfig) -> str:
 def file_digest(path: Path) -> str:
     """A large file's digest is cached for as long as the file is unchanged."""
     note = disk_cache.entry("weights", disk_cache.file_version(path), suffix=".sha256")
-    with contextlib.suppress(OSError):
-        return note.read_text()
+    with contextlib.suppress(OSError, ValueError):
+        if noted := re.fullmatch("[0-9a-f]{64}", note.read_text()):  # it may have been cut or zeroed
+            return noted[0]
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     if path.stat().st_size > _MAX_HASHED_BYTES:

@@ -167,7 +167,7 @@ class Adapter:
         fields: dict[str, dict[str, Any]] = {}
         for key, tensor in tensors.items():
             name, field = _parse(key)
-            fields.setdefault(name, {})[field] = tensor
+            fields.setdefault(name, {})[field] = tensor.clone()  # the model may keep it, so it must not map the file
             if ".lora_embedding_" in key:
                 fields[name]["transposed"] = True
         return {name: self._scaled(name, Change(**given)) for name, given in fields.items()}

@@ -18,10 +18,13 @@ from omnirun import disk_cache
 from omnirun.errors import ConfigError
 from omnirun.kernels import quantized
 from omnirun.kernels.linear import Linear
+from omnirun.kernels.packing import is_packed
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.hub import PICKLED_WEIGHTS, named_weights
+from omnirun.models.loading.weight_cache import unmapped
 
 REPAIR = "Download or copy the checkpoint again."
+_MAX_COPIED_BYTES = 64 << 20  # a larger table is mapped from the weight cache, if there is one
 
 
 class Weights(Protocol):
@@ -51,12 +54,16 @@ class Weights(Protocol):
 class FileWeights:
     """A folder's safetensors, in one file or in shards."""
 
-    def __init__(self, folder: Path, config: object = None) -> None:
+    def __init__(self, folder: Path, config: object = None, *, mapped: bool = False) -> None:
+        """With `mapped`, a tensor is read only as it is used, and changes if its file does. No model may keep it."""
         self._folder = folder
+        self._mapped = mapped
+        self._stamps: dict[Path, object] = {}  # each file's, from before it was first read
         self._remaining: dict[str, Path] = {}  # the tensors that have not been taken, and the file of each
         versions = []
         for path in self._files():
             try:
+                self._stamps[path] = _stamp(path)
                 versions.append(disk_cache.file_version(path))
                 self._remaining.update(dict.fromkeys(self._names(path), path))
             except FileNotFoundError:
@@ -94,12 +101,18 @@ class FileWeights:
         self._remaining = {name: path for name, path in self._remaining.items() if not name.startswith(prefix)}
 
     def finish(self, unused: Iterable[str]) -> None:
+        for path in self._stamps:
+            self._refuse_changed(path)
         strays = [name for name in self._remaining if not any(fnmatchcase(name, glob) for glob in unused)]
         if strays:
             raise ConfigError(
                 f"{self._folder} holds {len(strays)} tensors that its config.json does not call for, such as "
                 f"{strays[0]}. Use the config that was saved with these weights."
             )
+
+    def _refuse_changed(self, path: Path) -> None:
+        if _stamp(path) != self._stamps[path]:
+            raise ConfigError(f"{path} changed while the model was loading. Start again once it has been written.")
 
     def _files(self) -> list[Path]:
         return _shards(self._folder)
@@ -113,10 +126,11 @@ class FileWeights:
             return {name: tuple(file.get_slice(name).get_shape()) for name in self._names(path)}
 
     def _read(self, path: Path, name: str) -> Tensor:
+        self._refuse_changed(path)
         # The file is mapped anew for each tensor, so that its memory is freed as soon as the tensor is converted.
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(name)
-        return tensor
+        return tensor if self._mapped else tensor.clone()
 
 
 class PickledWeights(FileWeights):
@@ -137,6 +151,13 @@ class PickledWeights(FileWeights):
 
     def _read(self, path: Path, name: str) -> Tensor:
         return self._tensors[name]
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        stat = path.stat()
+        return stat.st_size, stat.st_mtime_ns
+    return None
 
 
 def _why_missing(path: Path) -> str:
@@ -222,7 +243,8 @@ class Reader:
         norm = attention.tensor("q_norm.weight", head_size)
 
     Load matrices with `linear`, `joined` or `layer`, which quantize, pack and cache them as the engine is set to. Load
-    everything else with `tensor`. A tensor that is missing or has another shape raises ConfigError.
+    a large embedding table with `table`, and everything else with `tensor`. None of the results depends on the
+    checkpoint's files. A tensor that is missing or has another shape raises ConfigError.
 
     weights: The source of the tensors.
     backend: The device, dtype and kernels to load for.
@@ -256,12 +278,32 @@ class Reader:
         return attrs.evolve(self, backend=Backend(device=torch.device("meta"), dtype=self.backend.dtype))
 
     def stored(self, name: str, *shape: int) -> Tensor:
-        """A tensor on the backend's device, in the checkpoint's own dtype. On a CPU it may still map the file."""
+        """A tensor on the backend's device, in the checkpoint's own dtype, for `layer` to make a matrix of."""
         return self.weights.take(self.prefix + name, shape).to(self.backend.device)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A copy of a tensor, on the backend's device and in its dtype."""
         return self.stored(name, *shape).to(self.backend.dtype, copy=True)
+
+    def table(self, name: str, *shape: int) -> Tensor:
+        """An embedding table on the backend's device, in the narrower of its own dtype and the backend's."""
+        stored = self.weights.take(self.prefix + name, shape)
+        narrower = min(stored.dtype, self.backend.dtype, key=lambda dtype: dtype.itemsize)
+        return self.keep(name, stored, narrower)
+
+    def keep(self, name: str, stored: Tensor, dtype: torch.dtype) -> Tensor:
+        """Put a tensor that was taken from `weights` on the backend's device, apart from the checkpoint's files.
+
+        A large one is mapped from the weight cache, where `name` is its key, so only the rows in use take memory.
+        """
+        device = self.backend.device
+        cache = self.backend.weight_cache
+        if device.type != "cpu":
+            return stored.to(device, dtype)
+        if cache is None or stored.numel() * dtype.itemsize <= _MAX_COPIED_BYTES:
+            return unmapped(stored.to(dtype))
+        description = (self.prefix + name, tuple(stored.shape), dtype)
+        return cache.get_mapped(self.weights.version, description, lambda: stored.to(dtype).contiguous())
 
     def linear(self, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
         """The `nn.Linear` at this prefix: `weight` [outputs, inputs], and with `bias` also `bias` [outputs]."""
@@ -323,7 +365,8 @@ class Reader:
 
         def pack() -> Tensor:
             weight = quantized.quantize(matrix(), bits) if bits else matrix().to(backend.device, dtype)
-            return backend.kernels.pack(weight)
+            laid_out = backend.kernels.pack(weight)
+            return laid_out if is_packed(laid_out) else unmapped(laid_out)
 
         if backend.weight_cache is None:
             packed = pack()

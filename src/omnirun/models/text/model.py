@@ -28,7 +28,7 @@ def load_embeddings(
     dtype = reader.backend.dtype
     has_own_head = f"{reader.prefix}lm_head.weight" in reader.weights
     tied = tied and not has_own_head
-    table = body.for_embeddings(spec.num_hidden_layers, also_here=tied).stored("embed_tokens.weight", *shape)
+    table = body.for_embeddings(spec.num_hidden_layers, also_here=tied).table("embed_tokens.weight", *shape)
 
     def embed(rows: Tensor, positions: Tensor) -> Tensor:
         return table.index_select(0, rows[:, 0].clamp(min=0)).to(dtype)

@@ -71,7 +71,7 @@ def load(context: LoadContext) -> Model:
     reader = Reader(weights, backend)
     tables_reader = reader.for_embeddings(spec.num_hidden_layers)
     backbone_table, depth_table = _load_code_tables(spec, tables_reader)
-    text_table = tables_reader.stored("embed_text_tokens.weight", spec.text_vocab_size, spec.hidden_size)
+    text_table = tables_reader.table("embed_text_tokens.weight", spec.text_vocab_size, spec.hidden_size)
     holds_only_layers = backend.device.type == "meta"  # as every rank of a pipeline but the first does
     speech = Speech(
         codec=MimiDecoder(mimi, Reader(weights, context.codec_backend) / "codec_model", spec.num_codebooks, max_len),
@@ -115,7 +115,7 @@ def _load_code_tables(spec: CsmSpec, reader: Reader) -> tuple[Tensor, Tensor]:
     names = [_BACKBONE_TABLE, _DEPTH_TABLE]
     if spec.tie_codebooks_embeddings:
         names = [name for name in names if name in reader.weights] or [_BACKBONE_TABLE]
-    tables = [reader.stored(name, spec.num_codebooks * spec.vocab_size, spec.hidden_size) for name in names]
+    tables = [reader.table(name, spec.num_codebooks * spec.vocab_size, spec.hidden_size) for name in names]
     shape = spec.num_codebooks, spec.vocab_size, spec.hidden_size
     return tables[0].view(shape), tables[-1].view(shape)
 

@@ -117,11 +117,12 @@ def load_module(module: nn.Module, prefix: str, source: TensorSource, reader: Re
         return _packed(module, prefix, source, reader)
     if type(module) in _TANH_GELUS:
         return Activation(reader.backend.kernels.gelu)
-    device = reader.backend.device
     stored_names = module.state_dict(keep_vars=True).keys()
     for name, empty in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-        tensor = source(prefix + name, tuple(empty.shape)) if name in stored_names else empty
-        tensor = tensor.to(device, empty.dtype)
+        if name in stored_names:
+            tensor = reader.keep(prefix + name, source(prefix + name, tuple(empty.shape)), empty.dtype)
+        else:
+            tensor = empty.to(reader.backend.device)
         setattr(module, name, nn.Parameter(tensor, requires_grad=False) if isinstance(empty, nn.Parameter) else tensor)
     for name, child in module.named_children():
         setattr(module, name, load_module(child, f"{prefix}{name}.", source, reader))

@@ -54,13 +54,15 @@ def load(context: models.LoadContext) -> models.Model:
     prompter = OrpheusPrompter(tokenizer=tokenizer, voices=voices, vocab_size=spec.vocab_size)
     codec = _load_codec(context)
 
-    weights = checkpoint.weights()
+    weights = checkpoint.weights(published_dtype=torch.float32)
     reader = models.Reader(weights, context.backend)
     backbone = models.load_backbone(spec, models.DecoderFeatures(), reader / "model", max_len)
     shape = spec.vocab_size, spec.hidden_size
-    table = reader.for_embeddings(spec.num_hidden_layers).stored("model.embed_tokens.weight", *shape)
+    table = reader.for_embeddings(spec.num_hidden_layers).table("model.embed_tokens.weight", *shape)
     is_tied = spec.tie_word_embeddings and "lm_head.weight" not in weights
-    head = (table if is_tied else reader.stored("lm_head.weight", *shape))[tokens.DRAWN]
+    # A head of its own is sliced on the host, so that only the rows that can be drawn reach the device.
+    drawn = (table if is_tied else weights.take("lm_head.weight", shape))[tokens.DRAWN]
+    head = reader.layer("speech_head", (len(drawn), spec.hidden_size), drawn.clone)
     weights.finish(unused=["*.rotary_emb.inv_freq"])
 
     def embed(rows: Tensor, positions: Tensor) -> Tensor:
@@ -70,7 +72,7 @@ def load(context: models.LoadContext) -> models.Model:
         prompter=prompter,
         embed=embed,
         backbone=backbone,
-        head=reader.layer("speech_head", (len(head), spec.hidden_size), head.clone),
+        head=head,
         token_rule=tokens.FrameRule(spec.vocab_size, device),
         max_len=max_len,
         eos_token_ids=frozenset({tokens.END_OF_SPEECH}),

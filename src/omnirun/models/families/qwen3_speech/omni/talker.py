@@ -66,7 +66,7 @@ def load(context: LoadContext) -> Model:
     reader = Reader(weights, context.backend) / "talker"
     widths = talker.text_hidden_size, talker.intermediate_size, talker.hidden_size
     embeddings = Reader(weights, context.backend).for_embeddings(talker.num_hidden_layers)
-    table = embeddings.stored("thinker.model.embed_tokens.weight", talker.text_vocab_size, talker.text_hidden_size)
+    table = embeddings.table("thinker.model.embed_tokens.weight", talker.text_vocab_size, talker.text_hidden_size)
     project_text = Projection(embeddings / "talker.text_projection", *widths)
     embed = RowEmbedding(talker, embeddings / "talker", table, project_text)
     project_hidden = Projection(reader / "hidden_projection", *widths)

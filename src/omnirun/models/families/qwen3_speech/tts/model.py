@@ -85,7 +85,7 @@ def load(context: LoadContext) -> Model:
 
 def _load_embedding(talker: TalkerSpec, reader: Reader) -> RowEmbedding:
     width = talker.text_hidden_size
-    table = reader.stored("model.text_embedding.weight", talker.text_vocab_size, width)
+    table = reader.table("model.text_embedding.weight", talker.text_vocab_size, width)
     project = Projection(reader / "text_projection", width, width, talker.hidden_size)
     return RowEmbedding(talker, reader, table, project)
 
