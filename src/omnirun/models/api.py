@@ -253,6 +253,8 @@ class Model:
     defaults: Request = attrs.Factory(Request)  # for the fields that neither a request nor the engine's config sets
     notice: str | None = None  # a line to log when the engine starts
     has_talker: bool = False  # it is a thinker that was trained with a talker
+    # The backbone looks the tokens up itself. `embed` then gives it their ids, and no request can give embeddings.
+    backbone_takes_ids: bool = False
 
     @property
     def vocab_size(self) -> int:

@@ -10,7 +10,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from omnirun import ConfigError, Request
+from omnirun import ConfigError, Request, machine
+from omnirun.models.families.generic.architecture import find_architecture
+from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
+from omnirun.models.registry import default_dtype
 from omnirun.tasks.metrics import engine_facts
 from tests.helpers.support import assert_idle, build, download, edit_json, in_mode, load
 from tests.helpers.text_reference import greedy_reference
@@ -20,12 +23,23 @@ PHI3 = {"pad_token_id": 0, **WINDOW}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [2.0] * 6}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
 GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 20, **WINDOW}
+GEMMA4 = {
+    **WINDOW,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 300,
+}
 VARIANTS = {
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "pythia": ("gpt_neox", {}),
     "gemma2": ("gemma2", {**GEMMA, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0}),
     "gemma2_small_heads": ("gemma2", {**GEMMA, "head_dim": 12, "attn_logit_softcapping": 0.5}),
     "gemma3": ("gemma3_text", {**GEMMA, "layer_types": ["sliding_attention", "full_attention"]}),
+    "gemma4": ("gemma4_text", GEMMA4),
     "mistral": ("mistral", WINDOW),
     "phi3": ("phi3", PHI3),
     "phi3_longrope": ("phi3", {**PHI3, "rope_scaling": LONGROPE, "original_max_position_embeddings": 128}),
@@ -49,7 +63,7 @@ MATRIX = [
     *((name, "kernels") for name in VARIANTS),
     *((name, "pytorch") for name in ("gpt2", "gemma2", "gemma3", "mistral")),
     ("gpt2", "compiled"),
-    *(in_mode(name, "graphs") for name in ("gpt2", "gemma3", "phi3_longrope")),
+    *(in_mode(name, "graphs") for name in ("gpt2", "gemma3", "gemma4", "phi3_longrope")),
     in_mode("gemma2_small_heads", "triton"),
     in_mode("gemma2", "compiled_cuda"),
 ]
@@ -166,6 +180,25 @@ def test_the_language_model_of_a_multimodal_gemma(tmp_path):
     torch.testing.assert_close(result.tensors["logits"], model(torch.tensor([prompt])).logits[0], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_gemma_4_runs_on_its_ids(make_text_model, tmp_path, dtype):
+    """It is multimodal, as published. Two tokens share an embedding, which so cannot tell their ids."""
+    text, _ = make_text_model("gemma4_text", **GEMMA4)
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "position_embedding_size": 8}
+    config = transformers.Gemma4Config(text_config=text.config, vision_config=vision)
+    model = transformers.Gemma4ForConditionalGeneration(config).eval()
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    table = model.get_input_embeddings().weight.data
+    table[5] = table[6]
+    model.save_pretrained(tmp_path)
+    asked = {"token_ids": [4, 5, 6]}, {"prompt_embeds": table[4:7]}
+    engine = load("ar", tmp_path, f"model.dtype={dtype}")
+    result, refused = engine.generate(Request(max_tokens=0, export=["logits"], **fields) for fields in asked)
+    expected = model(torch.tensor([[4, 5, 6]])).logits[0]
+    assert (result.tensors["logits"] - expected).norm() / expected.norm() < (1e-4 if dtype == "float32" else 0.05)
+    assert "layers read token ids" in refused.error
+
+
 def test_a_bfloat16_checkpoint_runs_in_full_float32(make_text_model, tmp_path):
     """Gemma scales its embeddings by a square root, which must not be rounded to the stored dtype."""
     make_text_model("gemma2", **GEMMA)[0].bfloat16().save_pretrained(tmp_path)
@@ -225,6 +258,21 @@ def test_a_base_model_with_tied_embeddings_has_a_head(make_text_model, tmp_path,
 def test_what_cannot_be_run_exactly_is_refused_by_name(make_text_model, family, changes, message):
     with pytest.raises(ConfigError, match=f"unsupported architecture {message}"):
         load("ar", make_text_model(family, **changes)[1])
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"model_type": "llama", "is_causal": False}, "neither causal"),
+        ({"model_type": "olmo2", "is_causal": False}, "neither causal"),
+        ({"model_type": "gemma3", "text_config": {"is_causal": False}}, "neither causal"),
+        ({"model_type": "gemma3n_text"}, "several hidden states"),
+    ],
+)
+def test_the_config_alone_refuses_what_a_trial_run_could_miss(tmp_path, config, reason):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ConfigError, match=reason):
+        find_architecture(find_checkpoint(ModelConfig(path=str(tmp_path)), with_weights=False))
 
 
 def test_a_config_with_an_infinity_is_refused_by_name_too(tmp_path):
@@ -302,6 +350,23 @@ def test_auto_gives_bfloat16_only_to_models_that_stand_it(make_text_model, monke
     _, folder = make_text_model(family)
     edit_json(folder / "config.json", dtype=published, torch_dtype=None)
     assert load("ar", folder, "model.dtype=auto").info()["dtype"] == chosen
+
+
+@pytest.mark.parametrize(
+    ("family", "published", "chosen"),
+    [
+        ("gemma2", "bfloat16", torch.float32),
+        ("gemma3_text", "bfloat16", torch.float32),
+        ("glm4", "bfloat16", torch.float32),
+        ("gpt_neox", "float16", torch.float16),
+        ("llama", "bfloat16", torch.float16),
+    ],
+)
+def test_auto_on_a_card_without_bfloat16(tmp_path, monkeypatch, family, published, chosen):
+    monkeypatch.setattr(machine, "has_bfloat16", lambda device: False)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family, "dtype": published}))
+    card = torch.device("cuda")
+    assert machine.choose_dtype(default_dtype(ModelConfig(path=str(tmp_path)), card), card) == chosen
 
 
 def test_a_base_model_may_have_kept_its_head(make_text_model):

@@ -174,6 +174,8 @@ class InputProcessor:
 
     def embeds_prompt(self, request: Request) -> Prompt:
         """The prompt of a request that gives `prompt_embeds`."""
+        if self.model.backbone_takes_ids:
+            raise RequestError("this model's layers read token ids, which prompt_embeds lacks. Give text or token_ids.")
         backbone = self.model.backbone
         width = backbone.spec.hidden_size
         embeds = to_tensor("prompt_embeds", request.prompt_embeds)

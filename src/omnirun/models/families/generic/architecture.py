@@ -10,6 +10,7 @@ from omnirun.errors import ConfigError, gist
 from omnirun.models.loading.checkpoint import Checkpoint
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
+NOT_CAUSAL = "its attention is neither causal nor a sliding window"
 
 
 class Architecture(NamedTuple):
@@ -61,6 +62,11 @@ def find_architecture(checkpoint: Checkpoint) -> Architecture:
         raise refusal(checkpoint, name, f"it has layers of the type {min(other_layers)}")
     if config.is_encoder_decoder:
         raise refusal(checkpoint, name, "it has an encoder")
+    # Before version 5, transformers' masks ignore this key, so the survey would find them causal.
+    if any(vars(part).get("is_causal") is False for part in (config, text_config)):
+        raise refusal(checkpoint, name, NOT_CAUSAL)
+    if vars(text_config).get("altup_num_inputs"):  # Gemma 3n
+        raise refusal(checkpoint, name, "its layers pass on several hidden states for each token")
     return Architecture(cls, config, has_head=class_name != base)
 
 

@@ -50,6 +50,7 @@ class TransformersBackbone:
     def __call__(
         self, x: Tensor, cache: list[LayerCache], metadata: AttentionMetadata, steering: Steering | None = None
     ) -> list[Tensor]:
+        """`x` is the rows' embeddings, or their token ids [rows] for a decoder that needs those."""
         step = _Step(self, cache, AttentionMetadata(*(x.contiguous() for x in metadata)), steering)
         normed = run_rows(self._decoder, x, metadata.positions, step)
         return [*step.layer_inputs, normed]

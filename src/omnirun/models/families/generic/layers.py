@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 
 ATTENTION = "omnirun"  # the `attn_implementation` under which transformers calls our attention, and builds no mask
 
@@ -42,13 +42,19 @@ def visiting(visitor: Visitor) -> Iterator[None]:
         _visitor.reset(token)
 
 
-def run_rows(decoder: nn.Module, embeddings: Tensor, positions: Tensor, visitor: Visitor) -> Tensor:
-    """Embeddings [rows, width] at `positions` [rows] -> the final normed states [rows, width].
+def needs_ids(decoder: PreTrainedModel) -> bool:
+    """Whether it looks each token up for every layer, as Gemma 4 E2B does, so that embeddings alone are not enough."""
+    return bool(vars(decoder.config).get("hidden_size_per_layer_input"))
+
+
+def run_rows(decoder: nn.Module, inputs: Tensor, positions: Tensor, visitor: Visitor) -> Tensor:
+    """Embeddings [rows, width] or token ids [rows], at `positions` [rows] -> the final normed states [rows, width].
 
     Each row is given as a sequence of one token. So attention is the only way from one row to another.
     """
+    name = "inputs_embeds" if inputs.is_floating_point() else "input_ids"
     with visiting(visitor):
-        output = decoder(inputs_embeds=embeddings[:, None], position_ids=positions[:, None], use_cache=False)
+        output = decoder(**{name: inputs[:, None]}, position_ids=positions[:, None], use_cache=False)
     hidden: Tensor = output[0]
     return hidden[:, 0]
 

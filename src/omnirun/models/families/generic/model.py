@@ -18,7 +18,7 @@ from omnirun.kernels.linear import linear
 from omnirun.models.api import Model
 from omnirun.models.families.generic.architecture import Architecture, find_architecture, refusal
 from omnirun.models.families.generic.backbone import TransformersBackbone
-from omnirun.models.families.generic.layers import watch_layers
+from omnirun.models.families.generic.layers import needs_ids, watch_layers
 from omnirun.models.families.generic.modules import (
     PackedLinear,
     TensorSource,
@@ -76,6 +76,7 @@ def _load(context: LoadContext, architecture: Architecture) -> Model:
             raise UnsupportedError("its head is not a linear layer")
         model.set_output_embeddings(packed)
         head = packed.layer
+    weights.finish(unused=[])
     transform_logits = _logit_transform(config)
     unembed = (lambda hidden: transform_logits(linear(hidden, head))) if head else None
     freeze_rope(decoder, max_len, backend.device)
@@ -83,14 +84,15 @@ def _load(context: LoadContext, architecture: Architecture) -> Model:
     findings = survey(model, decoder, unembed, max_len, backend)
     backbone = TransformersBackbone(decoder, config, findings, backend)
     embeddings = decoder.get_input_embeddings()
+    passes_ids = needs_ids(decoder)
 
     def embed(rows: Tensor, positions: Tensor) -> Tensor:
-        embedded: Tensor = embeddings(rows[:, 0].clamp(min=0))
-        return embedded
+        token_ids = rows[:, 0].clamp(min=0)
+        return token_ids if passes_ids else embeddings(token_ids)
 
     eos = getattr(architecture.config, "eos_token_id", None) or getattr(config, "eos_token_id", None)
     loaded = text_model(context.checkpoint, embed, backbone, head, config.vocab_size, max_len, eos)
-    return attrs.evolve(loaded, transform_logits=transform_logits)
+    return attrs.evolve(loaded, transform_logits=transform_logits, backbone_takes_ids=passes_ids)
 
 
 def _find_decoder(model: PreTrainedModel) -> tuple[PreTrainedModel, nn.ModuleList]:

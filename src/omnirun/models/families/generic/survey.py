@@ -9,13 +9,22 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import attrs
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from omnirun.kernels import AttentionShape
 from omnirun.models.families.generic import arguments
-from omnirun.models.families.generic.layers import ATTENTION, attention_forward, call_layer, run_rows, visiting
+from omnirun.models.families.generic.architecture import NOT_CAUSAL
+from omnirun.models.families.generic.layers import (
+    ATTENTION,
+    attention_forward,
+    call_layer,
+    needs_ids,
+    run_rows,
+    visiting,
+)
 from omnirun.models.loading.backend import Backend
 
 _SURVEY = "omnirun_survey"  # the `attn_implementation` under which transformers says what its masks would be
@@ -42,10 +51,17 @@ class _Call(NamedTuple):
     options: dict[str, Any]
 
 
-class _Mask(NamedTuple):
+@attrs.frozen
+class _Mask:
     """Takes the place of a mask. `rule(batch, head, query, key)` says whether a position sees another."""
 
     rule: Callable[..., Tensor]
+
+    def __getitem__(self, index: tuple[object, ...]) -> "_Mask":
+        """Gemma 4 slices out the queries whose logits are wanted, and the survey wants them all."""
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise UnsupportedError("it changes its attention mask in a way of its own")
+        return self
 
 
 AttentionInterface.register(_SURVEY, attention_forward)
@@ -106,7 +122,8 @@ def survey(
     by_rows = _StandIn()
     model.config._attn_implementation = ATTENTION
     positions = torch.tensor([*range(length), max_len - 1], device=backend.device)
-    embeddings = embed(torch.cat([token_ids, token_ids[:1]]))
+    row_ids = torch.cat([token_ids, token_ids[:1]])
+    embeddings = embed(row_ids)
     final_modules: list[nn.Module] = []
 
     def note_if_final(module: nn.Module, args: object) -> None:
@@ -114,7 +131,7 @@ def survey(
             final_modules.append(module)
 
     hooks = [child.register_forward_pre_hook(note_if_final) for child in decoder.children()]
-    hidden = run_rows(decoder, embeddings, positions, by_rows)
+    hidden = run_rows(decoder, row_ids if needs_ids(decoder) else embeddings, positions, by_rows)
     for hook in hooks:
         hook.remove()
 
@@ -155,7 +172,7 @@ def _window(mask: _Mask, max_len: int, device: torch.device) -> int:
     window = int(seen_by(keys[-1], keys).sum())
     for query in keys[[0, max_len // 3, max(max_len - 2, 0), max_len - 1]]:
         if not torch.equal(seen_by(query, keys), (keys <= query) & (keys > query - window)):
-            raise UnsupportedError("its attention is neither causal nor a sliding window")
+            raise UnsupportedError(NOT_CAUSAL)
     return 0 if window == max_len else window
 
 
