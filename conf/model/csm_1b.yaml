@@ -4,9 +4,10 @@ defaults:
 
 path: sesame/csm-1b
 
-# The config that weights=random needs.
+# The pinned revision, and the config that weights=random needs.
 dims:
   of: sesame/csm-1b
+  revision: c92a71e1c419772e25be7dc14d952c2521a740ab
   config:
     model_type: csm
     num_codebooks: 32

@@ -5,9 +5,10 @@ defaults:
 path: canopylabs/orpheus-3b-0.1-ft
 codec_path: hubertsiuzdak/snac_24khz
 
-# The configs that weights=random needs.
+# The pinned revision, and the configs that weights=random needs.
 dims:
   of: canopylabs/orpheus-3b-0.1-ft
+  revision: 4206a56e5a68cf6cf96900a8a78acd3370c02eb6
   config:
     model_type: llama
     vocab_size: 156940

@@ -4,9 +4,10 @@ defaults:
 
 path: Qwen/Qwen3-Omni-30B-A3B-Instruct
 
-# For weights=random.
+# The pinned revision, and the configs that weights=random needs.
 dims:
   of: Qwen/Qwen3-Omni-30B-A3B-Instruct
+  revision: 26291f793822fb6be9555850f06dfe95f2d7e695
   config:
     model_type: qwen3_omni_moe
     im_start_token_id: 151644

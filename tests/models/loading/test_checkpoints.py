@@ -7,7 +7,9 @@ import shutil
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -17,7 +19,7 @@ from omnirun import ConfigError, Request
 from omnirun.compose import compose
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.models.loading import hub
-from omnirun.models.loading.checkpoint import find_checkpoint
+from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint, find_codec
 from omnirun.models.text import tokenizer_files
 from tests.helpers.adapters import save_adapter
 from tests.helpers.support import SMOLLM2, TINY_TTS, build, copy_checkpoint, download, edit_json, load
@@ -110,6 +112,28 @@ def test_a_preset_pins_its_own_model_and_no_other(monkeypatch, tmp_path):
     assert list(map(revision, presets)) == ["85e237c1", "5d839924", "0c0e3051", "fd4b2543", "5ecdb673"]
     assert revision(presets[0], "model.revision=main") == "main"
     assert revision(presets[0], "model.path=me/my-voice") is None
+    others = "model=csm_1b", "model=orpheus_3b", "model=qwen3_omni_30b"
+    assert list(map(revision, others)) == ["c92a71e1", "4206a56e", "26291f79"]
+
+
+def test_snac_is_pinned_for_any_talker_and_asked_only_for_files_that_it_has(monkeypatch, tmp_path):
+    files = ["README.md", "config.json", "pytorch_model.bin"]
+    asked = []
+
+    def snapshot_download(repository, *, allow_patterns, revision, **_):
+        matches = list(huggingface_hub.utils.filter_repo_objects(files, allow_patterns=allow_patterns))
+        asked.append((revision[:8], matches))
+        (tmp_path / revision).mkdir(exist_ok=True)
+        for name in matches:
+            (tmp_path / revision / name).touch()
+        return tmp_path / revision
+
+    info = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in files])
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(hub, "_download", hub._download.__wrapped__)
+    find_codec(ModelConfig(path="my_fine_tune"), "hubertsiuzdak/snac_24khz", with_weights=True)
+    assert asked == [("d73ad176", ["config.json"]), ("d73ad176", ["pytorch_model.bin"])]
 
 
 def run_from_hub(tmp_path, **environment):

@@ -1,5 +1,6 @@
 """Fetches a checkpoint from the Hugging Face hub, or finds it in the hub's cache."""
 
+import fnmatch
 import functools
 import json
 import re
@@ -83,8 +84,10 @@ def _download(repository: str, revision: str | None, with_weights: bool, may_be_
     # One quick request shows whether the hub can be reached, where a download would retry for half a minute.
     # The hub's client lets its HTTP library's errors through, and that library varies, so any Exception is caught.
     probe_error = None
+    listed = []  # the repository's files, if the hub has named them
     try:
-        model_info(repository, revision=revision, timeout=_PROBE_TIMEOUT_S)
+        info = model_info(repository, revision=revision, timeout=_PROBE_TIMEOUT_S)
+        listed = [file.rfilename for file in info.siblings or ()]
     except Exception as error:
         probe_error = error
     offline = probe_error is not None
@@ -99,17 +102,23 @@ def _download(repository: str, revision: str | None, with_weights: bool, may_be_
     # Asking by the branch's name records its commit for offline use. The other files come from that very commit.
     folder = fetch(_SMALL_FILES, revision)
     commit = folder.name
+
+    def fetch_any(patterns: list[str]) -> None:
+        """The hub's client prints a warning if it is asked only for files that the repository lacks."""
+        if not listed or any(fnmatch.filter(listed, pattern) for pattern in patterns):
+            fetch(patterns, commit)
+
     if not (folder / "tokenizer.json").exists():
-        fetch(_OLDER_TOKENIZER_FILES, commit)
+        fetch_any(_OLDER_TOKENIZER_FILES)
     if with_weights and (folder / ADAPTER_CONFIG).exists():  # as in transformers, its base is the one that it names
-        fetch([ADAPTER_WEIGHTS], commit)
+        fetch_any([ADAPTER_WEIGHTS])
     elif with_weights:
         name = named_weights(folder)
         patterns = weight_patterns(folder)
-        fetch(([name] if name else _INDEX_FILES) + patterns, commit)
+        fetch_any(([name] if name else _INDEX_FILES) + patterns)
         if may_be_pickled and not any(folder.glob(patterns[0])):
             patterns = [PICKLED_WEIGHTS]
-            fetch(patterns, commit)
+            fetch_any(patterns)
         if not any(folder.glob(patterns[0])):
             raise ConfigError(_explain(probe_error, repository, revision))
     return folder
