@@ -84,6 +84,8 @@ output: null
 output_file: null
 overwrite: false
 shard_mb: null
+input_format: null
+input_encoding: null
 input_quoted: null
 
 # Scorers are added as +quality.NAME._target_=. The key is not declared here, since a user's variable may have its name.
@@ -111,6 +113,7 @@ request:
   priority: null
   text: null
   text_file: null
+  text_file_encoding: null
   messages: null
   token_ids: null
   prompt_embeds: null

@@ -182,6 +182,14 @@ def test_standard_input(tmp_path, monkeypatch):
     ]
 
 
+def test_the_speaker_of_a_row_is_heard(tmp_path):
+    lines = [json.dumps({"text": "Hi.", "seed": 1, key: "ryan"}) for key in ("speaker", "voice", "label")]
+    (tmp_path / "in.data").write_text("\n".join(lines), encoding="utf-16-le")
+    assert main([*SPEECH, "input=in.data", "input_format=jsonl", "input_encoding=utf-16le", "output=out"]) == 0
+    by_speaker, by_voice, default = (result.audio.tolist() for result in omnirun.read_results("out"))
+    assert by_speaker == by_voice != default
+
+
 def test_bench_does_the_work_it_was_asked_for(tmp_path):
     work = "bench.requests=3", "bench.concurrency=2", "bench.input_tokens=5", "bench.output_tokens=4", "bench.repeats=2"
     assert main(["+runner=ar_mtp", *overrides(TINY_TTS), "task=bench", *work, "output=out"]) == 0

@@ -71,10 +71,12 @@ def test_a_bad_command(refused, arguments, cause, way_out):
     refused(arguments, cause, way_out)
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "cp1252"])
 def test_input_that_is_not_utf8(refused, tmp_path, encoding):
     (tmp_path / "in.txt").write_text("Café.\n", encoding=encoding)
-    refused([*SPEECH, "input=in.txt"], "not UTF-8", "Save it as UTF-8")
+    refused([*SPEECH, "input=in.txt"], "not UTF-8", "Save it as UTF-8", "input_encoding=")
+    refused([*SPEECH, "input=in.txt", "input_encoding=ansi"], "input_encoding=ansi", "windows-1252")
+    refused([*SPEECH, "input=in.txt", "input_format=pdf"], "input_format must be one of", "csv")
 
 
 def test_a_cache_folder_that_inductor_cannot_use(refused, tmp_path, monkeypatch):

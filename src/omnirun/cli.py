@@ -39,7 +39,7 @@ your own config files, and Hydra's plugins:
 
 common keys (--cfg shows them all, with their values):
   text=...          one request; taken literally, commas and quotes included
-  input=FILE        many requests: .txt (one a line), .jsonl, .csv, .tsv, .parquet, Seed-TTS .lst, or - for a pipe
+  input=FILE        many requests: .txt (one a line), .jsonl, .json, .csv, .tsv, .xlsx, .parquet, .lst, or - for a pipe
   output=DIR        the result folder; the same command resumes it, overwrite=true starts afresh
   output_file=FILE  one request's audio and no folder: .wav, .flac, .mp3, .opus, or - for WAV on standard output
   model=PRESET      {models}

@@ -15,7 +15,7 @@ Tree = dict[str, Any]
 _SHARED_KEYS = frozenset(
     {"compile", "task", "device", "scheduler", "cache", "bench", "server", "voices_dir"}
     | {"text", "input", "request", "output", "overwrite", "connector", "ranks", "ray", "threads"}
-    | {"input_columns", "input_quoted", "shard_mb", "output_file"}
+    | {"input_columns", "input_format", "input_encoding", "input_quoted", "shard_mb", "output_file"}
 )
 GROUPS = "runner", "model", "compile", "task"
 _SCORER_HINT = "Write +quality.NAME._target_=my_module.my_function."
@@ -23,7 +23,8 @@ _SCORER_HINT = "Write +quality.NAME._target_=my_module.my_function."
 
 def is_whole(values: Mapping[Any, Any]) -> bool:
     """Whether a mapping is a config that was composed before, such as a result folder's."""
-    return values.keys() >= _SHARED_KEYS - {"output_file"}  # Older folders lack that key.
+    later_keys = {"output_file", "input_format", "input_encoding"}  # Older folders lack these.
+    return values.keys() >= _SHARED_KEYS - later_keys
 
 
 def to_tree(config: DictConfig) -> Tree:

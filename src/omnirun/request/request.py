@@ -73,11 +73,12 @@ class Request:
     The prompt is one of these five:
 
     text: What to speak; or for a text model, a user's turn.
-    text_file: The path of a UTF-8 file that holds the text.
+    text_file: The path of a file that holds the text.
     messages: A chat, as [{"role": ..., "content": ...}].
     token_ids: The prompt, tokenized already.
     prompt_embeds: The backbone's whole input, [length, width].
 
+    text_file_encoding: That of a `text_file` that is not UTF-8 and has no byte order mark, such as "windows-1252".
     audio: Recordings, for a model that listens.
     raw: True takes `text` as it stands, without the chat template.
     chat_template_kwargs: Variables for the chat template, such as {"enable_thinking": False}.
@@ -139,6 +140,7 @@ class Request:
 
     text: str | None = None
     text_file: str | os.PathLike[str] | None = None
+    text_file_encoding: Name | None = None
     messages: list[dict[str, Any]] | None = None
     token_ids: list[Count] | None = None
     prompt_embeds: Any = None

@@ -10,13 +10,17 @@ import attrs
 from omnirun.checking import unknown
 from omnirun.errors import ConfigError
 from omnirun.request.request import PROMPT_FIELDS, Request
+from omnirun.tasks.aliases import ALIASES, EVERYDAY_ALIASES
 
 _FIELDS = tuple(attrs.fields_dict(Request))
 # These are close to a field's name, but are far more often a data set's own column than a slip.
 _EVERYDAY_NAMES = {"expert", "invoice", "logits", "min", "ntokens", "report", "tokens", "tool", "top"}
-_EVERYDAY_NAMES |= {"samplingrate", "spend", "subtitle"}
+_EVERYDAY_NAMES |= {"samplingrate", "spend", "subtitle", "fileencoding", "textencoding"}
 # In a table these usually describe a recording, so they are request fields only if `input_columns` says so.
 _DESCRIPTIVE_FIELDS = ("speed", "sample_rate")
+# OpenAI's API takes no higher temperature. Above it, a model stays coherent only if its unlikely tokens are cut off.
+_MAX_PLAIN_TEMPERATURE = 2
+_CUTOFF_FIELDS = ("top_k", "top_p", "min_p")
 
 
 @attrs.frozen
@@ -27,6 +31,7 @@ class Layout:
     metadata: list[str]
     near_miss: str | None  # The message for a column whose name seems to be a misspelled field.
     unused_fields: dict[str, str]  # Request field -> the table's column that is named like it, but is metadata.
+    aliases: list[str]  # The metadata columns whose names the server takes for request fields.
 
     @property
     def has_prompt(self) -> bool:
@@ -69,6 +74,7 @@ class InputColumns:
         near_miss = None
         descriptive = _DESCRIPTIVE_FIELDS if is_table else ()
         unused_fields = {}
+        aliases = []
         for column in columns:
             if column in named:
                 if column in self.metadata:
@@ -80,6 +86,12 @@ class InputColumns:
                 fields[field] = column
                 continue
             metadata.append(column)
+            if is_table and respelled == "speaker" and "voice" not in fields and "voice" not in columns:
+                unused_fields["voice"] = column
+            if column in ALIASES:
+                if not (is_table and column in EVERYDAY_ALIASES):
+                    aliases.append(column)
+                continue
             meant = None if field in self.fields else _nearest_field(column)
             if meant is None or meant in self.fields:
                 continue
@@ -87,7 +99,22 @@ class InputColumns:
                 unused_fields[meant] = column
             else:
                 near_miss = f"unknown request field {column!r}. Did you mean '{meant}'? {metadata_hint(column)}"
-        return Layout(fields, metadata, near_miss, unused_fields)
+        aliases.sort()  # So the order of a row's keys decides nothing, and `references` comes before `speaker`.
+        return Layout(fields, metadata, near_miss, unused_fields, aliases)
+
+    def doubtful_temperature(self, layout: Layout, temperature: object) -> str | None:
+        """The reason to refuse a temperature that is more likely the weather's than the sampler's."""
+        if "temperature" in self.fields or not layout.fields.keys().isdisjoint(_CUTOFF_FIELDS):
+            return None
+        if not isinstance(temperature, int | float) or 0 <= temperature <= _MAX_PLAIN_TEMPERATURE:
+            return None
+        column = layout.fields.get("temperature")
+        if column is None:
+            return None
+        return (
+            f"{column} is {temperature}, and a sampling temperature is normally from 0 to {_MAX_PLAIN_TEMPERATURE}. "
+            f"{metadata_hint(column)} To sample with it, add input_columns.temperature={column}."
+        )
 
 
 def metadata_hint(column: str) -> str:

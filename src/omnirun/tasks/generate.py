@@ -255,7 +255,14 @@ def read_source(job: Job) -> Item | InputFile:
     if job.files.input is not None:
         if job.request.id is not None:
             raise ConfigError("request.id would give every request one id. Put an id in each line of a .jsonl file.")
-        return InputFile(job.files.input, job.input_columns, job.files.input_quoted)
+        return InputFile(
+            job.files.input,
+            job.input_columns,
+            job.files.input_quoted,
+            file_format=job.files.input_format,
+            encoding=job.files.input_encoding,
+            speaks=job.speaks,
+        )
     if job.input_columns.named:
         raise ConfigError("input_columns names the columns of an input file. Add input=FILE, or remove it.")
     if not prompts:

@@ -127,7 +127,7 @@ class ItemDigests:
         has_tags = (request.markup or self._defaults.markup) == "tags"
         if not any(lexicons) and pause is None and not has_tags:
             return {}
-        text = _text(request)
+        text = _text(request, self._defaults)
         letters = _letters(text)
         fields: dict[str, Any] = {}
         for name, lexicon in zip(("lexicon", "default_lexicon"), lexicons, strict=True):
@@ -192,10 +192,11 @@ def _place(name: object) -> str | None:
     return os.path.relpath(user_path(name)) if isinstance(name, str) and name else None
 
 
-def _text(request: Request) -> str:
+def _text(request: Request, defaults: Request) -> str:
     if isinstance(request.text_file, str):
         with contextlib.suppress(RequestError):  # The request's own error will say what is wrong with the file.
-            return read_text_file(request.text_file)
+            encoding = request.text_file_encoding or defaults.text_file_encoding
+            return read_text_file(request.text_file, encoding if isinstance(encoding, str) else None)
     return request.text if isinstance(request.text, str) else ""
 
 

@@ -59,6 +59,8 @@ class FilesConfig:
 
     text: str | None
     input: str | None
+    input_format: str | None
+    input_encoding: str | None
     input_quoted: bool | None
     output: str | None
     output_file: str | None

@@ -142,7 +142,9 @@ class Scoring:
         if self._with_digest(item).sha256 != record.get("request_sha256"):
             raise _NoScoreError("its request, or a file that it names, has changed since it ran")
         request = with_defaults(validated(item.request), self._job.engine.request)
-        text = request.text if request.text_file is None else read_text_file(str(request.text_file))
+        text = request.text
+        if request.text_file is not None:
+            text = read_text_file(str(request.text_file), request.text_file_encoding)
         return attrs.evolve(request, id=item.id, seed=result.seed, text=text)
 
     def _write_records(self) -> None:

@@ -194,7 +194,8 @@ def test_a_segment_that_cannot_run_fails_its_text_alone():
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("Café".encode("cp1252"), "not UTF-8"),
+        ("Café".encode("cp1252"), "request.text_file_encoding=windows-1252"),
+        (b"PK\3\4\0\0", "pandoc -t gfm -f docx"),
         ("Hi".encode("utf-16-le"), "not UTF-8"),
         (b" \r\n", "is empty"),
         (None, "not a file"),
@@ -238,6 +239,14 @@ def test_what_is_said_of_a_file(demo, tmp_path, name, content, said):
     (tmp_path / name).write_text(content, encoding="utf-8")
     script = demo.loop.input_processor.process(Request(text_file=tmp_path / name, split="sentence"), "")
     assert [segment.text for segment in script.segments] == said
+
+
+@pytest.mark.parametrize(("encoding", "named"), [("utf-16", None), ("cp1252", "windows-1252")])
+def test_a_text_file_in_another_encoding(demo, tmp_path, encoding, named):
+    (tmp_path / "a.txt").write_bytes("Café.\r\n\r\nIt’s hot.".encode(encoding))
+    request = Request(text_file=tmp_path / "a.txt", text_file_encoding=named, split="sentence")
+    script = demo.loop.input_processor.process(request, "")
+    assert [segment.text for segment in script.segments] == ["Café.", "It’s hot."]
 
 
 def test_the_language_of_the_request_cuts_its_text(speech_engine):

@@ -264,7 +264,7 @@ class InputProcessor:
 
     def _read_text_file(self, request: Request, rules: int) -> str:
         path = str(request.text_file)
-        text = read_text_file(path)
+        text = read_text_file(path, request.text_file_encoding)
         if self.model.speech:
             return spoken_text(path, text) if rules > 1 else text
         return text if request.raw else text.strip()
