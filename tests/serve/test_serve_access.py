@@ -78,6 +78,9 @@ def test_an_alias_is_its_voice_on_the_route_in_a_tag_and_on_the_socket(served):
         assert speak("alloy") == speak("anna") != speak("")
     assert "maps 'boss' to the unknown voice 'gone'" in served.speak(voice="boss").json()["error"]["message"]
     assert served.http.get("/v1/audio/voices").json()["aliases"] == {"alloy": "anna", "boss": "gone"}
+    sample = {"audio_sample": wav_bytes(*recording(1))}
+    hidden = served.http.post("/v1/audio/voices", data={"name": "ALLOY"}, files=sample)
+    assert (hidden.status_code, "is an alias" in hidden.text) == (400, True)
 
 
 @pytest.mark.parametrize(("audio_format", "rate"), [("wav", 44_100), ("opus", 48_000), ("ulaw", 8000)])

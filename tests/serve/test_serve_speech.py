@@ -15,6 +15,7 @@ import pytest
 import soundfile
 
 from omnirun import Request
+from omnirun.serve.encoder import MEDIA_TYPES
 from omnirun.serve.speech import _warnings_header
 from tests.helpers.reference_audio import GOLDENS, recording, wav_bytes
 from tests.helpers.serving import decode, read_until, samples, send, serve, sse_events
@@ -22,6 +23,7 @@ from tests.helpers.support import TINY_BASE, load
 
 TEXT = "The quick brown fox jumps over the lazy dog."
 LONG = " ".join([TEXT] * 13)
+RUNAWAY = {"input": "Hi.", "temperature": 50, "top_k": 250, "seed": 4}  # it never samples the end of speech
 STEP = 1.1 / 32767
 
 
@@ -191,6 +193,27 @@ def test_warnings_reach_every_kind_of_client(demo):
         (start, done), _ = read_until(socket, "audio.done")
     assert (start["warnings"], done["warnings"]) == (warnings[:2], warnings)
     assert "x-warnings" not in demo.speak().headers
+
+
+@pytest.mark.parametrize("audio_format", MEDIA_TYPES)
+def test_a_stream_that_never_ends_fails_in_the_clients_sight(demo, audio_format):
+    fields = RUNAWAY | {"response_format": audio_format}
+    with pytest.raises(httpx2.RemoteProtocolError, match="incomplete"):
+        demo.speak(**fields, stream_format="audio")
+    *deltas, last = sse_events(demo.speak(**fields, stream_format="sse"))
+    assert ({event["type"] for event in deltas}, last["type"]) == ({"speech.audio.delta"}, "speech.audio.error")
+
+
+def test_a_proxy_that_speaks_http_1_0_can_tell_a_failed_stream_from_one_at_the_clients_limit(demo):
+    def read(**fields):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", demo.port, timeout=120)) as connection:
+            connection._http_vsn, connection._http_vsn_str = 10, "HTTP/1.0"
+            connection.request("POST", "/v1/audio/speech", json.dumps(RUNAWAY | {"response_format": "pcm"} | fields))
+            return connection.getresponse().read()
+
+    assert len(read(max_new_tokens=5)) == 5 * 3840
+    with pytest.raises(http.client.IncompleteRead):
+        read()
 
 
 def test_the_warnings_header_is_printable_and_bounded():

@@ -107,10 +107,13 @@ def _require_cloning(service: Service) -> VoiceConditioner:
 def _save(form: VoiceForm, service: Service) -> str:
     folder = service.input_processor.settings.voices
     notes = {"consent": form.consent, "speaker_description": form.speaker_description}
-    for name, text in (*notes.items(), ("ref_text", form.ref_text)):
-        check_length(name, len(text or ""), service)
+    for field, text in (*notes.items(), ("ref_text", form.ref_text)):
+        check_length(field, len(text or ""), service)
     if len(folder.names()) >= _MAX_VOICES and not folder.find(form.name):
         raise ApiError(400, f"the server holds its limit of {_MAX_VOICES:,} voices. Delete one.")
+    name = form.name.strip().lower()
+    if service.aliases.voices.get(name, name).lower() != name:
+        raise ApiError(400, f"{name!r} is an alias for another voice, which would hide yours. Choose another.", "name")
     try:
         refuse_own_voice(form.name, service.speech)
         if isinstance(form.audio_sample, bytes) and form.speaker_embedding is None:
