@@ -93,6 +93,7 @@ def _model_card(service: Service) -> dict[str, Any]:
     """OpenAI's description of a model, and what a client needs to know of this one."""
     talker = service.speaker.speech
     chats = service.model.speech is None
+    vocabulary = service.model.vocabulary
     return {
         "id": service.model_name,
         "object": "model",
@@ -102,6 +103,7 @@ def _model_card(service: Service) -> dict[str, Any]:
         "takes_instructions": service.takes_instructions,
         "clones": talker is not None and talker.conditioner is not None,
         "chats": chats,
+        "has_chat_template": chats and vocabulary is not None and vocabulary.render_chat is not None,
         "listens": chats and service.model.encoder is not None,
         "max_text": service.config.max_text,
         "max_len": service.input_processor.max_len,

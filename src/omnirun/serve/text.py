@@ -101,12 +101,18 @@ class _Reply:
             for index in range(len(self._requests)):
                 delta = {"role": "assistant", "content": ""}
                 opening = {"index": index, "finish_reason": None, "delta": delta, "logprobs": None}
-                yield {**self._head, "choices": [opening]}
+                yield self._event(opening)
         async for chunk in self._chunks:
-            yield {**self._head, "choices": [await self._streamed_choice(chunk)]}
+            yield self._event(await self._streamed_choice(chunk))
         if self._fields.stream_options.include_usage:
             yield {**self._head, "choices": [], "usage": self._usage()}
         yield "[DONE]"
+
+    def _event(self, choice: Json | msgspec.Raw) -> Json:
+        event = {**self._head, "choices": [choice]}
+        if self._fields.stream_options.continuous_usage_stats:
+            event["usage"] = self._usage()
+        return event
 
     async def _streamed_choice(self, chunk: Result) -> Json | msgspec.Raw:
         """A first chunk may cover the whole prompt, which is too much work for the event loop."""

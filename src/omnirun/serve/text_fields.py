@@ -60,6 +60,7 @@ class _Ignored(_PassedThrough, kw_only=True):
 
 class _StreamOptions(msgspec.Struct):
     include_usage: bool = False
+    continuous_usage_stats: bool = False  # as in vLLM, every chunk then has the usage so far
 
 
 class _Schema(msgspec.Struct):
