@@ -2,7 +2,7 @@
 
 const NO_KEY = "This server needs an API key. Enter the value of OMNIRUN_API_KEY that it was started with.";
 const WRONG_KEY = "The server refused that key. Enter the value of OMNIRUN_API_KEY that it was started with.";
-const GONE = "The server is not answering. Check that omnirun is still running, or start it again. Then press Connect.";
+const GONE = "The server is not answering. Check that omnirun is still running, or start it again.";
 
 let apiKey = "";
 
@@ -13,6 +13,18 @@ export class ConnectionError extends Error {
     this.needsKey = needsKey;
   }
 }
+
+/** An error that the server reported. `code` says what kind it is, and an error within a stream has no `status`. */
+export class ServerError extends Error {
+  constructor({message, code}, status) {
+    super(`The server says: ${message}`);
+    this.code = code;
+    this.status = status;
+  }
+}
+
+/** Dispatches "answer" whenever the server shows that it is running and accepts the key. */
+export const server = new EventTarget();
 
 export function setKey(key) {
   if (/[^ -~]/.test(key)) {
@@ -42,7 +54,7 @@ export async function* postForEvents(path, fields, signal) {
       signal.throwIfAborted();
       if (!line.startsWith("data: {")) continue;
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Error(asSentence(event.error.message));
+      if (event.error) throw new ServerError(event.error);
       yield event;
     }
   }
@@ -52,10 +64,11 @@ async function call(path, options) {
   const headers = {...options.headers};
   if (apiKey) headers.Authorization = `Bearer ${apiKey}`;
   const response = await fetch(path, {...options, headers}).catch(asGone);
-  if (response.ok) return response;
   if (response.status === 401) throw new ConnectionError(apiKey ? WRONG_KEY : NO_KEY, {needsKey: true});
+  if (response.status < 500) server.dispatchEvent(new Event("answer"));
+  if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  if (body?.error?.message) throw new Error(asSentence(body.error.message));
+  if (body?.error?.message) throw new ServerError(body.error, response.status);
   // omnirun's own errors are JSON, so this one is from a proxy.
   if (response.status >= 502) throw new ConnectionError(GONE);
   throw new Error(`A proxy in front of the server refused the request, with status ${response.status}.`);
@@ -64,5 +77,3 @@ async function call(path, options) {
 function asGone(error) {
   throw error.name === "AbortError" ? error : new ConnectionError(GONE);
 }
-
-const asSentence = message => `The server says: ${message}`;

@@ -1,6 +1,6 @@
 // The controls that take a clip of audio from a file or the microphone, for a new voice or a spoken question.
 
-import {fromTemplate} from "./dom.js";
+import {askBeforeLeaving, fromTemplate} from "./dom.js";
 import {LONGEST_S, startRecording} from "./microphone.js";
 import {pauseAll} from "./player.js";
 import {reporting} from "./problems.js";
@@ -11,6 +11,7 @@ export class ClipPicker {
   #stopRecording = null; // set while the microphone is on
   #busy = null; // a promise, while the microphone is starting or stopping
   #timer;
+  #timesSet = 0; // A recording counts only if the clip has not been set since it was asked for.
 
   constructor(parent) {
     const input = this.#part("input");
@@ -25,6 +26,11 @@ export class ClipPicker {
       this.#part(".record").focus();
     });
     parent.append(this.#element);
+    askBeforeLeaving(() => !this.isEmpty);
+  }
+
+  get isEmpty() {
+    return !(this.#clip || this.#stopRecording);
   }
 
   /** Returns the clip, a Blob, or null if there is none. A recording that is under way is ended first. */
@@ -34,7 +40,11 @@ export class ClipPicker {
     return this.#clip;
   }
 
+  /** Replaces the clip, and discards a recording that is under way. */
   set(clip) {
+    this.#timesSet += 1;
+    this.#busy = null;
+    if (this.#stopRecording) discard(this.#endRecording());
     this.#clip = clip;
     const audio = this.#part("audio");
     audio.pause();
@@ -50,14 +60,20 @@ export class ClipPicker {
 
   async #toggle() {
     if (this.#busy) return;
-    this.#busy = reporting(this.#part(".problem"), () => this.#stopRecording ? this.#stop() : this.#start());
-    await this.#busy;
-    this.#busy = null;
+    const busy = reporting(this.#part(".problem"), () => this.#stopRecording ? this.#stop() : this.#start());
+    this.#busy = busy;
+    await busy;
+    if (this.#busy === busy) this.#busy = null;
   }
 
   async #start() {
     pauseAll();
-    this.#stopRecording = await startRecording();
+    const timesSet = this.#timesSet;
+    const stopRecording = await startRecording();
+    if (timesSet !== this.#timesSet) return discard(stopRecording());
+    this.#stopRecording = stopRecording;
+    this.#part("audio").pause();
+    this.#part(".chosen").hidden = true;
     const startedAt = performance.now();
     const showTime = () => {
       const seconds = Math.floor((performance.now() - startedAt) / 1000);
@@ -70,13 +86,26 @@ export class ClipPicker {
   }
 
   async #stop() {
+    const timesSet = this.#timesSet;
+    const recording = await this.#endRecording();
+    if (timesSet === this.#timesSet) this.set(recording);
+  }
+
+  /** Turns the microphone off, and returns a promise of the recording. */
+  #endRecording() {
     const stopRecording = this.#stopRecording;
     this.#stopRecording = null;
     clearInterval(this.#timer);
     this.#part(".record").textContent = "Record";
     this.#part(".record").classList.remove("recording");
-    this.set(await stopRecording());
+    this.#part(".chosen").hidden = !this.#clip;
+    return stopRecording();
   }
+}
+
+/** Nobody needs to hear that an unwanted recording was too short to decode. */
+function discard(recording) {
+  recording.catch(() => {});
 }
 
 export function toDataUrl(clip) {

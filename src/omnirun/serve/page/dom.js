@@ -29,4 +29,11 @@ export function setStoppable(button, stoppable, next) {
   button.disabled = !stoppable;
 }
 
+/** Has the browser ask before the page is reloaded or closed, whenever `wouldLose()` is true. */
+export function askBeforeLeaving(wouldLose) {
+  addEventListener("beforeunload", event => {
+    if (wouldLose()) event.preventDefault();
+  });
+}
+
 export const formatCount = count => count.toLocaleString("en");

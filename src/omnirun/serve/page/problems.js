@@ -9,16 +9,27 @@ export async function reporting(element, action) {
   try {
     await action();
   } catch (error) {
-    if (error instanceof ConnectionError) askToConnect(error);
-    else if (error.name !== "AbortError") element.textContent = error.message;
+    if (error instanceof ConnectionError) {
+      askToConnect(error);
+    } else if (error.name !== "AbortError") {
+      element.textContent = error.message;
+      element.scrollIntoView({block: "nearest"});
+    }
   }
 }
 
+/** Clears the failure in `element` when the user edits the form around it, or a setting. */
+export function clearOnEdit(element) {
+  for (const form of [element.closest("form"), byId("settings-form")]) {
+    form.addEventListener("input", () => element.replaceChildren());
+  }
+}
+
+/** Shows the banner. It leaves the focus alone, since the user may be typing. */
 export function askToConnect(error) {
   byId("connection").hidden = false;
   byId("connection-problem").textContent = error.message;
   byId("key-field").hidden = !error.needsKey;
-  byId(error.needsKey ? "key" : "connect").focus();
 }
 
 /** Returns the warning to leave on an answer that `error` ended early. */

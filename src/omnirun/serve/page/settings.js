@@ -6,11 +6,15 @@ import {SAMPLE_RATE} from "./wav.js";
 /** The model's entry in /v1/models, which is filled in on connecting. */
 export const card = {};
 
-/** Shows the settings that apply to this model and this view. */
+/** Whether a message is sent as a plain text to continue, which is all that a model without a template can take. */
+export const continuesText = () => !card.has_chat_template || byId("raw").value === "raw";
+
+/** Shows the controls that apply to this model and this view. `data-needs` lists the flags that one depends on. */
 export function showSettings(view) {
-  for (const element of byId("settings").querySelectorAll("[data-needs], [data-view]")) {
-    const {needs, lacks, view: ownView = view} = element.dataset;
-    const applies = ownView === view && (!needs || card[needs]) && !card[lacks];
+  const flags = {...card, continues_text: continuesText(), sends_chat: !continuesText()};
+  for (const element of document.querySelectorAll("[data-needs], [data-view]")) {
+    const {needs, view: ownView = view} = element.dataset;
+    const applies = ownView === view && (!needs || needs.split(" ").every(need => flags[need]));
     element.hidden = !applies;
     // A disabled field is left out of validation, which could not point at a hidden one.
     if (element.control) element.control.disabled = !applies;

@@ -1,11 +1,10 @@
 // The Speak view, which sends a text to /v1/audio/speech and lists the takes, newest first.
 
-import {postForEvents} from "./api.js";
 import {byId, formatCount, fromTemplate, setStoppable, warn} from "./dom.js";
 import {isPlaying, pauseAll, playback} from "./player.js";
-import {cutShort, reporting} from "./problems.js";
-import {card, checkSettings, setting, speechFields} from "./settings.js";
-import {Take} from "./take.js";
+import {clearOnEdit, cutShort, reporting} from "./problems.js";
+import {card, checkSettings, setting} from "./settings.js";
+import {Take, requestSpeech} from "./take.js";
 
 let running = null; // the AbortController of the request in flight
 
@@ -27,11 +26,10 @@ async function speak() {
   const request = new AbortController();
   running = request;
   const input = byId("text").value;
-  const fields = {...speechFields(), input, markup: setting("markup"), response_format: "pcm", stream_format: "sse"};
-  const take = new Take();
+  const take = new Take({captioned: true});
   const item = addItem(take, input, request);
   try {
-    for await (const event of postForEvents("v1/audio/speech", fields, request.signal)) {
+    for await (const event of requestSpeech(input, request.signal)) {
       take.append(event.audio, event.segments);
       warn(item, ...event.warnings ?? []);
     }
@@ -73,6 +71,7 @@ function showStop() {
   setStoppable(byId("speak-stop"), running !== null || isPlaying(), byId("speak"));
 }
 
+clearOnEdit(byId("speak-problem"));
 byId("text").addEventListener("input", showTextLimit);
 byId("text").addEventListener("keydown", event => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("speak-form").requestSubmit();

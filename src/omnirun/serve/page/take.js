@@ -1,13 +1,23 @@
 // A take is the audio of one request, with its controls and its timings. It plays as it arrives.
 
-import {fromTemplate, setText} from "./dom.js";
+import {postForEvents} from "./api.js";
+import {askBeforeLeaving, fromTemplate, setText} from "./dom.js";
 import {Player} from "./player.js";
+import {setting, speechFields} from "./settings.js";
 import {fromBase64, toWav} from "./wav.js";
 import {Waveform} from "./waveform.js";
 
 const REFRESH_MS = 50;
 
 let takesMade = 0;
+const unsaved = new Set();
+askBeforeLeaving(() => unsaved.size > 0);
+
+/** Yields the events in which the server speaks `input`. */
+export function requestSpeech(input, signal) {
+  const fields = {...speechFields(), input, markup: setting("markup"), response_format: "pcm", stream_format: "sse"};
+  return postForEvents("v1/audio/speech", fields, signal);
+}
 
 export class Take {
   element = fromTemplate("take-template");
@@ -15,12 +25,15 @@ export class Take {
   #waveform = new Waveform(this.#part("canvas"));
   #segments = new Map(); // by start time, because a stream's last event repeats them all
   #fileName = `take-${++takesMade}.wav`;
+  #captioned;
   #requestedAt;
   #timer;
   #resizes = new ResizeObserver(() => this.#refresh());
   #listeners = new AbortController();
 
-  constructor() {
+  /** With `captioned`, it shows the text of the segment that is playing. */
+  constructor({captioned}) {
+    this.#captioned = captioned;
     this.#part(".play").addEventListener("click", () => this.#toggle());
     this.#part(".save").addEventListener("click", () => this.#save());
     this.#part(".seek").addEventListener("input", event => {
@@ -41,6 +54,7 @@ export class Take {
     if (!piece.length) return;
     const elapsedMs = performance.now() - this.#requestedAt;
     if (!this.player.length) this.#part(".first").textContent = `First audio ${elapsedMs.toFixed(0)} ms`;
+    unsaved.add(this);
     this.player.append(piece);
     this.#waveform.append(piece);
     this.#part(".rtf").textContent = `Real-time factor ${(elapsedMs / 1000 / this.player.length).toFixed(2)}`;
@@ -59,6 +73,7 @@ export class Take {
   }
 
   remove() {
+    unsaved.delete(this);
     this.player.pause();
     this.#resizes.disconnect();
     this.#listeners.abort();
@@ -81,6 +96,7 @@ export class Take {
     link.download = this.#fileName;
     link.click();
     URL.revokeObjectURL(link.href);
+    unsaved.delete(this);
   }
 
   /** Shows the player's state, and goes on doing so for as long as it plays. */
@@ -96,7 +112,8 @@ export class Take {
     setText(this.#part(".length"), length ? `${length.toFixed(2)} s` : "");
     setText(this.#part(".state"), this.#state());
     const heard = [...this.#segments.values()].find(({start_s, end_s}) => start_s <= position && position < end_s);
-    setText(this.#part(".caption"), playing && heard && this.#segments.size > 1 ? heard.text : "");
+    const showsCaption = this.#captioned && playing && heard && this.#segments.size > 1;
+    setText(this.#part(".caption"), showsCaption ? heard.text : "");
     clearTimeout(this.#timer);
     if (playing) this.#timer = setTimeout(() => this.#refresh(), REFRESH_MS);
   }
