@@ -11,7 +11,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -64,14 +64,14 @@ def connect(size: int, device: torch.device) -> "Ring":
     return Ring(size, device)
 
 
-def _loopback_store(rank: int, size: int) -> dist.Store | None:
+def _loopback_store(rank: int, size: int) -> Any:
     """The store at which the ranks meet, or None if it is torchrun's own or is meant for other machines."""
     if os.environ.get("MASTER_ADDR") != _LOOPBACK or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return None
     port = int(os.environ["MASTER_PORT"])
     # A TCPStore listens on every interface unless it is handed a socket.
     listener = socket.create_server((_LOOPBACK, port)).detach() if rank == 0 else None
-    return dist.TCPStore(_LOOPBACK, port, size, is_master=rank == 0, master_listen_fd=listener)
+    return dist.TCPStore(_LOOPBACK, port, size, is_master=rank == 0, master_listen_fd=listener)  # type: ignore[attr-defined]
 
 
 class Ring:
