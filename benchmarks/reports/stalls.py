@@ -91,6 +91,7 @@ def speech_cases() -> dict[str, Case]:
         "a `voice` of 15 MB": speech(voice="abc" * 5_000_000),
         "`ref_audio` of 15 MB, with spaces": speech(ref_audio="ab " * 5_000_000),
         "100,000 empty `input.text`": partial(flood, frame(1, b'{"type":"input.text","text":""}') * 100_000),
+        "100,000 `session.config`": partial(flood, frame(1, b'{"type":"session.config"}') * 100_000),
         "100,000 WebSocket pings": partial(flood, frame(9) * 100_000),
     }
 

@@ -1,5 +1,6 @@
 """A real server process among clients that leave, stall or crowd it, and with an engine that breaks."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -20,7 +21,8 @@ from websockets.server import ServerProtocol
 
 from omnirun.cli import main
 from omnirun.parts import GumbelSampler
-from omnirun.serve import pacing
+from omnirun.serve import pacing, speech_socket
+from omnirun.serve.config import ServerConfig
 from omnirun.serve.socket_protocol import SocketProtocol
 from tests.helpers.serving import read_until, samples, send, serve, until
 from tests.helpers.support import TINY_TTS
@@ -175,10 +177,37 @@ def test_frames_past_the_rate_wait_unparsed(monkeypatch):
     while len(written) < 2 * 20_000:
         transport.resume_reading.assert_not_called()
         delay, parse = loop.call_later.call_args.args
+        assert delay >= 0.05  # the steps have that long to themselves
         now += delay
         parse()
     assert 20_000 / (now - 1) == pytest.approx(2000, rel=0.02)  # by the made-up clock
     transport.resume_reading.assert_called_once()
+
+
+@pytest.mark.parametrize(
+    ("message", "per_s"), [({"type": "input.text", "text": ""}, 2000), ({"type": "input.cancel"}, 100), ({}, 100)]
+)
+def test_a_flood_is_handled_in_bursts_with_long_rests(monkeypatch, message, per_s):
+    rests = []
+    inbox = [{"type": "websocket.disconnect"}] + [{"type": "websocket.receive", "text": json.dumps(message)}] * per_s
+
+    async def receive():
+        return inbox.pop()
+
+    async def sleep(seconds):
+        rests.append(seconds)
+
+    async def read():
+        socket = types.SimpleNamespace(receive=receive, send_text=mock.AsyncMock(), state=types.SimpleNamespace())
+        session = speech_socket._Session(socket, mock.Mock(config=ServerConfig(), busy=0, draining=False))
+        await session.run()
+        await session.drop_utterances()
+
+    monkeypatch.setattr(pacing, "time", types.SimpleNamespace(monotonic=lambda: 1 + sum(rests)))
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    asyncio.run(read())
+    assert min(rests) >= 0.05
+    assert sum(rests) == pytest.approx(1, abs=0.06)
 
 
 def test_json_of_too_many_values_is_refused_unparsed(tight):

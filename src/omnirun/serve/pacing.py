@@ -22,8 +22,9 @@ class MessageRate:
         self._paid_until = max(self._paid_until, time.monotonic()) + messages / MESSAGES_PER_S
 
     def delay_s(self) -> float:
-        """How long to wait before reading more."""
-        return max(self._paid_until - time.monotonic() - _BURST / MESSAGES_PER_S, 0)
+        """How long to wait before reading more. A whole burst is paid for at once, since each waking delays a step."""
+        owed_s = self._paid_until - time.monotonic()
+        return owed_s if owed_s > _BURST / MESSAGES_PER_S else 0
 
 
 @contextlib.contextmanager

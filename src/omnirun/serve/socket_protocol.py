@@ -9,7 +9,8 @@ from omnirun.serve.pacing import MessageRate
 
 _SLICE_BYTES = 1024  # a slice holds at most 170 frames
 _SLICES_PER_PASS = 64  # how many are parsed before the event loop runs other work
-_RETRY_S = 0.001
+_NEXT_PASS_S = 0.001
+_RETRY_S = 0.01  # while the route has messages to read
 
 
 class SocketProtocol(WebSocketsSansIOProtocol):
@@ -54,6 +55,7 @@ class SocketProtocol(WebSocketsSansIOProtocol):
         if self._unparsed:
             self.read_paused = False  # otherwise uvicorn would resume reading when the route takes a message
             self.transport.pause_reading()
-            self.loop.call_later(max(self._rate.delay_s(), _RETRY_S), self._parse)
+            least_s = _RETRY_S if route_is_behind else _NEXT_PASS_S
+            self.loop.call_later(max(self._rate.delay_s(), least_s), self._parse)
         elif not self.read_paused:
             self.transport.resume_reading()

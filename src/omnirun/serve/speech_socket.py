@@ -31,6 +31,7 @@ router = fastapi.APIRouter()
 
 _MAX_UTTERANCES = 16  # the most that can wait to be spoken on one socket
 _MAX_INLINE_JSON = 2**16  # a longer message is parsed in a worker thread
+_COMMAND_COST = 20  # any message but an accepted `input.text` counts as so many against the rate
 _POLICY_VIOLATION = 1008  # a WebSocket close code
 
 
@@ -101,9 +102,7 @@ class _Session:
 
     async def run(self) -> None:
         while (content := await self._receive()) is not None:
-            self._rate.count(1)
-            # Sleep even for 0 s: receiving a message that has already arrived does not yield to other tasks.
-            await asyncio.sleep(self._rate.delay_s())
+            is_text = False
             try:
                 if len(content) > _MAX_INLINE_JSON:
                     fields = await asyncio.to_thread(json_object, content)
@@ -115,8 +114,13 @@ class _Session:
                     await self.drop_utterances()
                     await self._socket.close()
                     return
+                is_text = kind == "input.text"
             except ApiError as error:
                 await self._send("error", message=error.message, **error.body())
+            self._rate.count(1 if is_text else _COMMAND_COST)
+            # Receiving a message that has already arrived does not yield to other tasks, so a burst is read at once.
+            if delay_s := self._rate.delay_s():
+                await asyncio.sleep(delay_s)
 
     async def drop_utterances(self) -> None:
         """Discards every utterance, and waits for the speaker task to stop."""

@@ -213,3 +213,15 @@ def test_load_leaves_globals_alone_inside_another_hydra_app(tiny_llama, tmp_path
         assert hydra.compose("app").mine == 1
     with pytest.raises(RuntimeError, match="closed"):
         engine.generate(prompts(3))
+
+
+def test_commands_that_keep_coming_do_not_hold_up_the_steps(text_engine):
+    reposts = iter(range(1000))
+
+    def command(loop):
+        if next(reposts, None) is not None:
+            text_engine._driver.post(command)
+
+    text_engine._driver.post(command)
+    text_engine.generate(prompts(4, max_tokens=3))
+    assert len(list(reposts)) > 990

@@ -139,7 +139,8 @@ class Driver:
             raise RuntimeError("a sink or a part cannot wait for the engine that is calling it. Use another thread.")
 
     def _commands(self) -> Iterator[Command]:
-        while self._inbox:
+        """Those that have been posted by now. Later ones wait a step, so that a busy sender cannot hold it up."""
+        for _ in range(len(self._inbox)):
             yield self._inbox.popleft()
 
     def _run_in_background(self) -> None:
