@@ -121,6 +121,7 @@ def assert_idle(loop):
     owners = (
         loop,
         scheduler,
+        scheduler._waiting,
         runner,
         runner.parts.request_store,
         runner.parts.hidden_exporter,
@@ -128,7 +129,8 @@ def assert_idle(loop):
     )
     maps = {name: x for owner in filter(None, owners) for name, x in vars(owner).items() if isinstance(x, dict | set)}
     assert {name: len(x) for name, x in maps.items() if x and name != "_reference_states"} == {}
-    assert (scheduler._waiting, scheduler._running, scheduler.pool._holders) == ([], [], {})
+    assert (scheduler._waiting._heap, scheduler._running, scheduler.pool._holders) == ([], [], {})
+    assert scheduler._share.guest is None
 
 
 def tts_folder(name):

@@ -14,7 +14,8 @@ class Urgency(enum.IntEnum):
 
 
 class StepLimit(NamedTuple):
-    """The largest step that a request may join. Both are at least 1, so that a step always has room for someone."""
+    """The largest step that a request may join. Both sizes are at least 1, so that someone always has room."""
 
     num_requests: int
     num_prefill_tokens: int
+    is_tight: bool  # a listener could run dry if the request took a seat that it is owed

@@ -1,7 +1,7 @@
-"""Continuous batching with chunked prefill, by priority, then by urgency, then by arrival."""
+"""Continuous batching with chunked prefill, by priority, urgency and arrival, with a least share for all."""
 
 import bisect
-import heapq
+import itertools
 from collections.abc import Callable, Set
 
 import attrs
@@ -12,7 +12,9 @@ from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.encoder_budget import EncoderBudget
 from omnirun.scheduler.output import NewRequestData, SchedulerOutput
 from omnirun.scheduler.pacing import StepLimit, Urgency
+from omnirun.scheduler.queue import WaitingQueue
 from omnirun.scheduler.sequence import Sequence
+from omnirun.scheduler.share import LeastShare
 from omnirun.scheduler.status import Event, RequestStatus
 
 # Takes a sequence that is about to be admitted and the positions that the prefix cache has of it. Returns how many
@@ -62,15 +64,17 @@ class Scheduler:
         self.pool = BlockPool(self.pool.size, self.pool.block_size, self.pool.max_idle)
         self.encoder.clear()
         self.sequences: dict[int, Sequence] = {}
-        self._waiting: list[tuple[tuple[int, ...], Sequence]] = []  # a heap; stale entries are dropped from its top
+        self._waiting = WaitingQueue()
         self._running: list[Sequence] = []  # all that have a slot, paused ones too, by their order
         self._paused: dict[int, Sequence] = {}  # those among them that are paused, the longest paused first
         self._updated: dict[int, Sequence] = {}  # resumed in their slots since the last plan
         self._finished: list[int] = []  # since the last plan
+        self._share = LeastShare(self._waiting)
+        self._num_steps = 0
 
     @property
     def has_work(self) -> bool:
-        return bool(self._finished or len(self._running) > len(self._paused) or self._next_waiting())
+        return bool(self._finished or len(self._running) > len(self._paused) or self._waiting.first)
 
     @property
     def num_running(self) -> int:
@@ -82,7 +86,7 @@ class Scheduler:
 
     def add(self, request: PreparedRequest, *, has_prompt: bool = True) -> Sequence:
         """A request that has no prompt yet waits for `start`."""
-        sequence = Sequence(request)
+        sequence = Sequence(request, self._num_steps)
         self.sequences[request.key] = sequence
         if has_prompt:
             self.start(request)
@@ -91,6 +95,7 @@ class Scheduler:
     def start(self, request: PreparedRequest) -> None:
         sequence = self.sequences[request.key]
         sequence.start(request)
+        sequence.waits_since = self._num_steps
         self._move(sequence, Event.START)
 
     def pause(self, key: int) -> None:
@@ -103,6 +108,7 @@ class Scheduler:
         """Let a paused request go on, with more input."""
         sequence = self.sequences[request.key]
         sequence.update(request)
+        sequence.waits_since = self._num_steps
         self._move(sequence, Event.RESUME)
         if sequence.status.has_slot:
             self._updated[sequence.key] = sequence
@@ -136,9 +142,7 @@ class Scheduler:
         if sequence.status.has_slot:
             self._running.sort(key=lambda other: other.order)
         elif sequence.status is RequestStatus.WAITING:
-            heapq.heappush(self._waiting, (sequence.order, sequence))
-            if len(self._waiting) > 4 * len(self.sequences):  # in a queue that never empties, they never reach the top
-                self._waiting = sorted({entry for entry in self._waiting if not _is_stale(*entry)})
+            self._waiting.put(sequence)
 
     def rewind(self, key: int, plan: SchedulerOutput) -> None:
         """Take back a request's positions in `plan`, because nothing was sampled from them. They will be fed again."""
@@ -148,7 +152,7 @@ class Scheduler:
         """Decodes come first, then prefills under way, then new requests, then drafts.
 
         The running requests whose keys are `held` keep their slots, and sit this step out. So do those for which
-        `limits` leaves no room after the ones before them in order.
+        `limits` leaves no room after the ones before them in order, unless they are owed a seat.
         """
         plan = SchedulerOutput(finished_keys=self._finished)
         self._finished = []
@@ -156,26 +160,37 @@ class Scheduler:
         while victim := self._displaced():
             self._preempt(victim, plan)
 
-        if limits:
-            held = held | self._over_limit(held, limits)
-        decodes, prefills = self._runnable(held, plan)
+        ready = [sequence for sequence in self._running if sequence.can_run and sequence.key not in held]
+        over_limit = self._over_limit(ready, limits) if limits else set()
+        passed_over = self._passed_over(ready, over_limit)
+        self._num_steps += 1
+        defers = limits is not None and bool(ready) and any(limits(sequence).is_tight for sequence in passed_over)
+        owed = self._share.choose(passed_over, self._num_steps, defers=defers)
+        joining = [sequence for sequence in ready if sequence not in over_limit or sequence in owed]
+        decodes, prefills = self._runnable(joining, plan)
         plan.updated_requests.extend(sequence.snapshot() for sequence in self._updated.values())
         self._updated.clear()
 
         budget = self.config.max_step_tokens
-        decodes = decodes[:budget]
+        owed_prefills = [sequence for sequence in owed if sequence not in decodes]
+        if owed:
+            decodes.sort(key=lambda sequence: sequence not in owed)
+        decodes = decodes[: budget - bool(owed_prefills)]
         for sequence in decodes:
             self._advance(sequence, 1, plan)
         budget -= len(decodes)
-        budget -= self._schedule_prefills(prefills, budget, plan, limits)
+        budget -= self._schedule_prefills(owed_prefills, prefills, budget, plan, limits)
         for index, sequence in enumerate(decodes):
             if sequence.drafts:
                 budget -= self._add_drafts(sequence, budget, plan, plan.cached_requests.new_block_ids[index])
+        scheduled = plan.num_scheduled_tokens.keys()
+        self._share.settle(scheduled, owed, passed_over=bool(passed_over), is_limited=bool(limits))
         return plan
 
     def _move(self, sequence: Sequence, event: Event) -> None:
         """The one place where a status changes. It also moves the sequence to the lists that go with the new one."""
         had_slot = sequence.status.has_slot
+        was_waiting = sequence.status is RequestStatus.WAITING
         status = sequence.status.after(event)
         sequence.status = status
         if status.has_slot and not had_slot:
@@ -192,57 +207,65 @@ class Scheduler:
         else:
             self._paused.pop(sequence.key, None)
         if status is RequestStatus.WAITING:
-            heapq.heappush(self._waiting, (sequence.order, sequence))
+            self._waiting.put(sequence)
+        elif was_waiting:
+            self._waiting.remove(sequence)
+        if had_slot and sequence is self._share.guest:
+            self._share.guest = None
 
-    def _over_limit(self, held: Set[int], limits: StepLimits) -> set[int]:
-        """The keys that a limited step has no room for. The first waiting request has its place among the running."""
-        contenders = [
-            sequence
-            for sequence in self._running
-            if sequence.status is RequestStatus.RUNNING
-            and sequence.key not in held
-            and sequence.num_computed < sequence.request.max_positions
-        ]
-        waiting = self._next_waiting()
-        if waiting and self._cached_blocks_if_fits(waiting) is not None:
+    def _over_limit(self, ready: list[Sequence], limits: StepLimits) -> set[Sequence]:
+        """Those that a limited step has no room for. The first waiting request has its place among the running."""
+        contenders = ready.copy()
+        waiting = self._waiting.first
+        if waiting and self._fits(waiting):
             bisect.insort(contenders, waiting, key=lambda other: other.order)
-        return {sequence.key for place, sequence in enumerate(contenders) if place >= limits(sequence).num_requests}
+        return {sequence for place, sequence in enumerate(contenders) if place >= limits(sequence).num_requests}
 
-    def _runnable(self, held: Set[int], plan: SchedulerOutput) -> tuple[list[Sequence], list[Sequence]]:
-        """The running requests that can decode, and those in a prefill. Each is given the blocks that it needs."""
-        decodes = []
-        prefills = []
-        for sequence in self._running.copy():  # `_grow` may preempt later ones
-            computed = sequence.num_computed
-            request = sequence.request
-            if sequence.status is not RequestStatus.RUNNING or sequence.key in held:
-                continue
-            if computed == request.max_positions:  # its last step is in flight
-                continue
+    def _passed_over(self, ready: list[Sequence], over_limit: set[Sequence]) -> list[Sequence]:
+        """Those with a slot that this step or the last has no room for, and the waiting one that could start now."""
+        passed = [sequence for sequence in ready if sequence in over_limit or sequence.waits_since < self._num_steps]
+        if (next_guest := self._share.next_guest) and self._fits(next_guest):
+            passed.append(next_guest)
+        elif (first := self._waiting.first) and first in over_limit:
+            passed.append(first)
+        return [sequence for sequence in passed if sequence.has_claim]
+
+    def _runnable(self, joining: list[Sequence], plan: SchedulerOutput) -> tuple[list[Sequence], list[Sequence]]:
+        """Those that can decode, and those in a prefill. Each is given the blocks that it needs, or is preempted."""
+        for sequence in joining:
             room = len(sequence.block_ids) * self.pool.block_size
-            if (sequence.num_tokens > room or computed == room) and not self._grow(sequence, plan):
-                continue
-            if sequence.num_tokens - computed > 1 or computed < request.first_captured:
-                prefills.append(sequence)
-            else:
-                decodes.append(sequence)
+            if (sequence.num_tokens > room or sequence.num_computed == room) and sequence.status.has_slot:
+                self._grow(sequence, plan)
+        decodes: list[Sequence] = []
+        prefills: list[Sequence] = []
+        for sequence in joining:
+            if sequence.status is RequestStatus.RUNNING:
+                (prefills if sequence.in_prefill else decodes).append(sequence)
         return decodes, prefills
 
     def _schedule_prefills(
-        self, under_way: list[Sequence], budget: int, plan: SchedulerOutput, limits: StepLimits | None
+        self,
+        owed: list[Sequence],
+        under_way: list[Sequence],
+        budget: int,
+        plan: SchedulerOutput,
+        limits: StepLimits | None,
     ) -> int:
-        """Go on with the prefills under way, and start waiting requests. Returns the positions that they take."""
+        """Prefill for those owed a seat, then those under way, then waiting ones. Returns the positions taken."""
         spent = 0
 
         def room_for(sequence: Sequence) -> int:
             allowed = min(budget, limits(sequence).num_prefill_tokens) if limits else budget
             return max(allowed - spent, 0)
 
-        for sequence in under_way:
-            if count := self._chunk_size(sequence, sequence.num_computed, room_for(sequence), plan):
-                self._advance(sequence, count, plan)
-                spent += count
-        while (waiting := self._next_waiting()) and (room := room_for(waiting)):
+        for sequence in dict.fromkeys(owed + under_way):
+            if sequence.status.has_slot:
+                if count := self._chunk_size(sequence, sequence.num_computed, room_for(sequence), plan):
+                    self._advance(sequence, count, plan)
+                    spent += count
+            elif sequence.key not in plan.preempted_keys and (room := room_for(sequence)):
+                spent += self._admit(sequence, room, plan)
+        while (waiting := self._waiting.first) and (room := room_for(waiting)):
             if limits and len(plan.num_scheduled_tokens) >= limits(waiting).num_requests:
                 break
             count = self._admit(waiting, room, plan)
@@ -252,7 +275,7 @@ class Scheduler:
         return spent
 
     def _admit(self, sequence: Sequence, budget: int, plan: SchedulerOutput) -> int:
-        """Start the first waiting request, if it fits. Returns the positions that it takes of the budget, or 0."""
+        """Start a waiting request, if it fits. Returns the positions that it takes of the budget, or 0."""
         hits = self._cached_blocks_if_fits(sequence)
         if hits is None:
             return 0
@@ -264,7 +287,7 @@ class Scheduler:
         if not count:
             return 0
 
-        heapq.heappop(self._waiting)
+        self._share.admit(sequence)
         self._move(sequence, Event.ADMIT)
         self.pool.share(hits)
         sequence.block_ids = hits + self.pool.take(self.pool.blocks_for(sequence.num_tokens) - len(hits))
@@ -292,55 +315,59 @@ class Scheduler:
             new_block_ids += taken
         return count
 
-    def _next_waiting(self) -> Sequence | None:
-        while self._waiting and _is_stale(*self._waiting[0]):
-            heapq.heappop(self._waiting)
-        return self._waiting[0][1] if self._waiting else None
-
-    def _next_victim(self) -> Sequence:
-        """The request to preempt first: the longest paused one, or else the last in order."""
-        return next(iter(self._paused.values()), self._running[-1])
+    def _next_victim(self) -> Sequence | None:
+        """The request to preempt first: the longest paused one, or else the last in order. It is never the guest."""
+        candidates = itertools.chain(self._paused.values(), reversed(self._running))
+        return next((sequence for sequence in candidates if sequence is not self._share.guest), None)
 
     def _displaced(self) -> Sequence | None:
         """The running request that must make way for the first waiting one, if any must."""
-        if self._running and (waiting := self._next_waiting()):
-            victim = self._next_victim()
-            if victim.yields_to(waiting) and self._cached_blocks_if_fits(waiting) is None:
-                return victim
+        waiting = self._waiting.first
+        if waiting and (victim := self._next_victim()) and victim.yields_to(waiting) and not self._fits(waiting):
+            return victim
         return None
+
+    def _fits(self, sequence: Sequence) -> bool:
+        return self._cached_blocks_if_fits(sequence) is not None
 
     def _cached_blocks_if_fits(self, sequence: Sequence) -> list[int] | None:
         """A waiting request's hits in the prefix cache. None if there is no slot for it, or too few blocks."""
-        if len(self._running) == self.config.max_batch:
-            return None
         pool = self.pool
+        free_slots = self.config.max_batch - len(self._running)
+        free_blocks = pool.num_free
+        if (next_guest := self._share.next_guest) and next_guest is not sequence:
+            free_slots -= 1
+            free_blocks -= pool.blocks_for(next_guest.num_tokens)
+        if free_slots < 1:
+            return None
         hits = []
         if pool.max_idle:
             hits = pool.find(sequence.block_hashes(0, sequence.num_reusable // pool.block_size, pool.block_size))
         needed = pool.blocks_for(sequence.num_tokens) - pool.num_held(hits)
-        return hits if needed <= pool.num_free else None
+        return hits if needed <= free_blocks else None
 
     def _blocks_lacking(self, sequence: Sequence) -> int:
-        if sequence.status is RequestStatus.PAUSED or sequence.num_computed == sequence.request.max_positions:
+        if not sequence.can_run:
             return 0
         needed = self.pool.blocks_for(max(sequence.num_tokens, sequence.num_computed + 1))
         return max(needed - len(sequence.block_ids), 0)
 
-    def _grow(self, sequence: Sequence, plan: SchedulerOutput) -> bool:
-        """Give a request the blocks that it lacks, preempting others if need be. False if it was preempted itself."""
+    def _grow(self, sequence: Sequence, plan: SchedulerOutput) -> None:
+        """Give a request the blocks that it lacks, preempting others if need be, or else the request itself."""
         count = self._blocks_lacking(sequence)
         while count > self.pool.num_free:
-            victim = self._next_victim()
+            victim = self._next_victim() or sequence
             self._preempt(victim, plan)
             if victim is sequence:
-                return False
+                return
         sequence.block_ids += self.pool.take(count)
-        return True
 
     def _preempt(self, sequence: Sequence, plan: SchedulerOutput) -> None:
         self.counts.preemptions += 1
         plan.preempted_keys.append(sequence.key)
         sequence.num_fed_before = max(sequence.num_fed_before, sequence.num_computed)
+        if sequence.in_prefill:  # this slot has gained it nothing
+            sequence.waits_since = sequence.arrival
         self._move(sequence, Event.PREEMPT)
 
     def _chunk_size(self, sequence: Sequence, computed: int, budget: int, plan: SchedulerOutput) -> int:
@@ -358,6 +385,7 @@ class Scheduler:
 
     def _feed(self, sequence: Sequence, count: int, plan: SchedulerOutput) -> None:
         plan.num_scheduled_tokens[sequence.key] = count
+        sequence.waits_since = self._num_steps
         sequence.num_sent_blocks = len(sequence.block_ids)
         sequence.num_computed += count
         # A layer writes every row's KV before any row attends, so a block can be shared in the step that fills it.
@@ -368,8 +396,3 @@ class Scheduler:
             sequence.num_cached_blocks = num_full
             for index, content_hash in enumerate(sequence.block_hashes(first, num_full, pool.block_size), start=first):
                 pool.remember(sequence.block_ids[index], content_hash)
-
-
-def _is_stale(order: tuple[int, ...], sequence: Sequence) -> bool:
-    """Whether an entry of the queue is left over from a request that has since ended, started or changed its place."""
-    return sequence.status is not RequestStatus.WAITING or order != sequence.order

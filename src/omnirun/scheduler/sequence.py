@@ -17,8 +17,10 @@ class Sequence:
     Others may read it, and only the scheduler writes to it.
     """
 
-    def __init__(self, request: PreparedRequest) -> None:
+    def __init__(self, request: PreparedRequest, arrival: int) -> None:
         self.key = request.key
+        self.arrival = arrival  # the number of steps that had been planned when it was added
+        self.waits_since = arrival  # the same, when it last ran or was given input
         self.urgency = Urgency.NORMAL
         self.order = request.priority, self.urgency, request.key  # the lowest runs first
         self.status = RequestStatus.WAITING_FOR_PROMPT
@@ -52,6 +54,20 @@ class Sequence:
     def num_reusable(self) -> int:
         """The first positions, whose hidden states nobody needs, so that their KV may come from a cache."""
         return min(self.num_tokens - 1, max(self.request.first_read, self.num_fed_before))
+
+    @property
+    def can_run(self) -> bool:
+        """Whether it has a slot and work to do. It has none left while its last step is in flight."""
+        return self.status is RequestStatus.RUNNING and self.num_computed < self.request.max_positions
+
+    @property
+    def in_prefill(self) -> bool:
+        return self.num_tokens - self.num_computed > 1 or self.num_computed < self.request.first_captured
+
+    @property
+    def has_claim(self) -> bool:
+        """Whether waiting earns it seats. A stream's buffered and later audio becomes urgent by waiting instead."""
+        return self.urgency in (Urgency.URGENT, Urgency.NORMAL)
 
     def yields_to(self, waiting: "Sequence") -> bool:
         """Whether it must give up its slot and its blocks, if that is what `waiting` lacks."""

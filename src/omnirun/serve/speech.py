@@ -87,7 +87,7 @@ def _parse_body(content: bytes, service: Service) -> tuple[SpeechBody, Request, 
         # Many readers cannot open a FLAC file that lacks its length.
         streams = audio_format != "flac" and not body.subtitles
     if not streams and spoken_length(body.input) > LONGEST_UNSPLIT:
-        request = attrs.evolve(request, priority=1)  # a long text that is not streamed runs after other requests
+        request = attrs.evolve(request, priority=service.priority + 1)  # a long text that is not streamed yields
     encoder = ChunkEncoder(service, body, audio_format, streams=streams)
     return body, request, encoder, streams
 

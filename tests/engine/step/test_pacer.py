@@ -1,9 +1,10 @@
 """Listeners' audio comes in time. The clock is the test's own, and a step moves it by what the step would cost."""
 
+import contextlib
 import itertools
 import math
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import pytest
 from omnirun import Request
 from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.pacer import Pacer
-from omnirun.engine.step.protocols import ABORT, Listener, Submission
+from omnirun.engine.step.protocols import ABORT, Listener, Submission, abort
 from omnirun.runner.parts.audio_streamer import ChunkedAudioStreamer
 from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.scheduler import Scheduler, SchedulerConfig
@@ -140,6 +141,24 @@ class Simulation:
         while self.scheduler.has_work and self.now < end:
             self.step()
 
+    def beside_streams(self, num_clients, add_others):
+        """Clients stream short sentences back to back, until the others end. Returns their time and the slack."""
+        sentences = []
+        current = {}
+        others = []
+        for step in range(3000):
+            for client in range(min(num_clients, step // 7 + 1)):
+                if client not in current or current[client].status is RequestStatus.FINISHED:
+                    current[client] = self.add(self.random.randint(20, 45), Listener())
+                    sentences.append(current[client])
+            if step == 60:
+                others = add_others(self)
+                asked_at = self.now
+            self.step()
+            if others and all(other.status is RequestStatus.FINISHED for other in others):
+                return self.now - asked_at, min(least_slack([x.chunks]) for x in sentences if x.chunks)
+        pytest.fail("a request waited for as long as the streams went on")
+
     def play(self, text, speed=1):
         while any(spoken.status is not RequestStatus.FINISHED for spoken in text):
             self.step()
@@ -236,8 +255,9 @@ def test_a_listener_holds_no_request_with_a_lower_priority_number():
     heard = simulation.add(100, Listener(), priority=1)
     simulation.run(1)
     before, equal = simulation.add_job(5, priority=0), simulation.add_job(5, priority=1)
-    for _ in range(20):
-        assert set(simulation.step().num_scheduled_tokens) == {spoken.key for spoken in [heard, *before]}
+    steps = [set(simulation.step().num_scheduled_tokens) for _ in range(20)]
+    assert all(keys >= {spoken.key for spoken in [heard, *before]} for keys in steps)
+    assert all(len(keys & {spoken.key for spoken in equal}) <= 2 for keys in steps)
     simulation.run()
     assert all(spoken.status is RequestStatus.FINISHED for spoken in equal)
 
@@ -272,6 +292,65 @@ def test_a_listener_that_waits_for_text_holds_nobody():
     assert set(simulation.step().num_scheduled_tokens) == {spoken.key for spoken in job}
 
 
+def time_alone(cost, add):
+    simulation = Simulation(cost)
+    add(simulation)
+    simulation.run()
+    return simulation.now
+
+
+@pytest.mark.parametrize(
+    ("num_clients", "rtf", "max_batch", "have_time_to_spare"),
+    [
+        (1, 0.6, 32, True),
+        (1, 1.5, 32, False),
+        (2, 0.3, 32, True),
+        (2, 0.5, 32, False),
+        (2, 0.7, 32, False),
+        (6, 0.15, 32, True),
+        (6, 0.7, 32, False),
+        (6, 0.1, 4, True),
+        (6, 0.7, 4, False),
+    ],
+)
+@pytest.mark.parametrize(("prompt", "priority"), [(None, 0), (400, 0), (None, 1)])
+def test_a_request_beside_endless_streams_ends_within_ten_times_its_time_alone(
+    num_clients, rtf, max_batch, have_time_to_spare, prompt, priority
+):
+    def add(simulation):
+        return [simulation.add(50, prompt=prompt, priority=priority)]
+
+    took_s, slack_s = Simulation(cpu(rtf), max_batch).beside_streams(num_clients, add)
+    assert took_s < 10 * time_alone(cpu(rtf), add)
+    assert slack_s > 0 or not have_time_to_spare
+
+
+def test_a_short_request_does_not_wait_for_a_long_one_beside_streams():
+    simulation = Simulation(cpu(0.7))
+    long = simulation.add(2000, prompt=10)
+    simulation.beside_streams(2, lambda simulation: [simulation.add(20)])
+    assert 20 < long.num_samples < 200
+
+
+def test_every_request_with_a_slot_has_its_least_share_beside_a_stream_that_never_keeps_up():
+    simulation = Simulation(cpu(1.5), max_batch=6)
+    job = [simulation.add(500, prompt=4) for _ in range(5)]
+    simulation.step()
+    heard = simulation.add(500, Listener())
+    seats = Counter(key for _ in range(350) for key in simulation.step().num_scheduled_tokens)
+    assert seats[heard.key] == 350
+    assert all(9 <= seats[spoken.key] <= 11 for spoken in job)  # five share one seat for every seven of the stream's
+
+
+def test_the_queue_keeps_its_place_in_the_rotation_while_streams_are_admitted():
+    simulation = Simulation(cpu(0.7))
+    for _ in range(20):
+        simulation.add(2000, prompt=4)
+    simulation.step()
+    simulation.beside_streams(6, lambda simulation: [simulation.add(3, prompt=4)])
+    assert simulation.now < 100
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_everything_ends_on_a_machine_that_is_too_slow_and_too_small(seed):
     draw = random.Random(seed)
@@ -301,8 +380,9 @@ def talker():
     return build("ar_mtp", TINY_TTS, "scheduler.max_batch=4", mode="kernels").loop
 
 
-def speak(talker, monkeypatch, *, paced, overlap):
-    """Five segments through a real step loop, and a sixth that is aborted. Returns the least slack and the audio."""
+@contextlib.contextmanager
+def timed_loop(talker, monkeypatch, rtf, overlap):
+    """A real step loop, and the clock that its steps move."""
     codec = talker.runner.context.model.speech.codec
     frame_s = codec.samples_per_frame / codec.sample_rate
     clock = SimpleNamespace(now=0.0, plan=None)
@@ -315,29 +395,40 @@ def speak(talker, monkeypatch, *, paced, overlap):
     def sample(*arguments):
         output = sample_tokens(*arguments)
         chunks = [len(samples) // codec.samples_per_frame for samples in output.get_output().audio.values()]
-        clock.now += cpu(0.55).of(clock.plan, chunks) * frame_s / FRAME_S
+        clock.now += cpu(rtf).of(clock.plan, chunks) * frame_s / FRAME_S
         return output
 
     config = attrs.evolve(talker.scheduler.config, overlap=overlap)
     scheduler = Scheduler(config, BlockPool(talker.scheduler.pool.size, talker.scheduler.pool.block_size))
     loop = StepLoop(scheduler, talker.runner, talker.input_processor, clock=lambda: clock.now)
+    with monkeypatch.context() as patch:
+        patch.setattr(talker.runner, "execute_model", execute)
+        patch.setattr(talker.runner, "sample_tokens", sample)
+        yield loop, clock
+    assert_idle(loop)
+
+
+def say(loop, frames, deliver, seed=0, listener=None):
+    prepared = loop.input_processor.process(
+        Request(text="Hello there.", seed=seed, max_tokens=frames, ignore_eos=True), ""
+    )
+    loop.add([Submission(request=prepared, deliver=deliver, index=seed, streams=True, listener=listener)])
+    return prepared.key
+
+
+def speak(talker, monkeypatch, *, paced, overlap):
+    """Five segments through a real step loop, and a sixth that is aborted. Returns the least slack and the audio."""
     listener = Listener() if paced else None
     chunks, arrivals = defaultdict(list), defaultdict(list)
 
     def deliver(chunk):
         chunks[chunk.index].append(chunk)
-        arrivals[chunk.index].append((clock.now, len(chunk.audio) / codec.sample_rate))
+        arrivals[chunk.index].append((clock.now, len(chunk.audio) / chunk.sample_rate))
 
-    for index in range(6):
-        segment = Request(text="Hello there.", seed=index, max_tokens=36, ignore_eos=True)
-        prepared = loop.input_processor.process(segment, "")
-        loop.add([Submission(request=prepared, deliver=deliver, index=index, streams=True, listener=listener)])
-    with monkeypatch.context() as patch:
-        patch.setattr(talker.runner, "execute_model", execute)
-        patch.setattr(talker.runner, "sample_tokens", sample)
+    with timed_loop(talker, monkeypatch, 0.55, overlap) as (loop, clock):
+        keys = [say(loop, 36, deliver, index, listener) for index in range(6)]
         for step in itertools.takewhile(lambda _: loop.has_work, range(1000)):
-            loop.step([lambda loop: loop.finish(prepared.key, ABORT)] if step == 5 else [])
-    assert_idle(loop)
+            loop.step([lambda loop: loop.finish(keys[-1], ABORT)] if step == 5 else [])
     return least_slack([arrivals[index] for index in range(5)]), [joined(chunks[index]).audio for index in range(5)]
 
 
@@ -348,3 +439,25 @@ def test_the_step_loop_paces_a_real_talker_and_changes_no_audio(talker, monkeypa
     assert unpaced_slack < 0 < slack
     np.testing.assert_allclose(audio, expected, atol=1e-5)
     np.testing.assert_allclose(overlapped_audio, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("num_clients", "overlap"), [(2, False), (6, True)])
+def test_the_step_loop_ends_a_request_beside_endless_streams(talker, monkeypatch, num_clients, overlap):
+    alone, beside = [], []
+    with timed_loop(talker, monkeypatch, 0.7, overlap) as (loop, clock):
+        say(loop, 12, alone.append)
+        while loop.has_work:
+            loop.step()
+        alone_s = clock.now
+        key = None
+        while key is None or key in loop.requests:
+            assert clock.now < 11 * alone_s
+            while len(loop.requests.keys() - {key}) < num_clients:
+                say(loop, 8, lambda chunk: None, listener=Listener())
+            if key is None:
+                key = say(loop, 12, beside.append)
+            loop.step()
+        abort(loop, loop.keys())
+        while loop.has_work:
+            loop.step()
+    np.testing.assert_allclose(joined(beside).audio, joined(alone).audio, atol=1e-5)

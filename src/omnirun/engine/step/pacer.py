@@ -26,6 +26,8 @@ _HARMLESS_RTF = 0.2  # a step this fast starves no listener, however little slac
 _DECODE_SHARE = 1 / 50
 _PREFILL_SHARE = 1 / 16
 _URGENT_PREFILL_SHARE = 1 / 8
+_TIGHT_STEPS = 3  # a listener whose last chunk came less than so many steps early has no time to spare
+_LEAST_SEAT = 1 / 2  # of a step's time, which a prefill may take for its seat
 _MAX_GROWTH = 1.25  # of the batch from one step to the next
 _SMOOTHING = 1 / 8  # the weight of the last step in the mean, which so spans about one chunk
 _UNLIMITED = sys.maxsize
@@ -40,6 +42,7 @@ class _Playback:
     requests: deque[RequestState] = attrs.Factory(deque)  # the first is being heard, and the others follow it
     num_counted: int = 0  # of the first request's samples
     dry_at: float = -math.inf  # when the buffer runs out
+    margin_s: float = 0.0  # how long before it ran out the last audio came; negative if that was late
     ended_at: float = -math.inf  # when a request was last seen to have ended
 
     @property
@@ -51,6 +54,7 @@ class _Playback:
         while self.requests:
             state = self.requests[0]
             if num_new := state.num_samples - self.num_counted:
+                self.margin_s = self.dry_at - now if self.has_begun else 0
                 self.dry_at = max(self.dry_at, now) + num_new / self.samples_per_s
                 self.num_counted = state.num_samples
             if state.status is not RequestStatus.FINISHED:
@@ -67,13 +71,15 @@ class _Need(NamedTuple):
     slack_s: float  # the audio that it has left to play
     harmless_s: float  # a step of this length is short enough even without slack
     is_decoding: bool  # the request that it hears is past its prefill
+    margin_s: float  # that of its playback
 
 
 class Pacer:
     """Tells the scheduler which requests listeners need soon, and how much other work may share a step with those.
 
     It has no model of what a step costs. The batch grows while steps are short beside every listener's slack, and
-    shrinks in proportion when they are not. A listener never limits a request with a lower priority number.
+    shrinks in proportion when they are not. A listener never limits a request with a lower priority number,
+    and the scheduler's least share comes on top of any limit.
     """
 
     def __init__(
@@ -133,7 +139,7 @@ class Pacer:
                 is_decoding = False
             if wants_steps:
                 harmless_s = _HARMLESS_RTF * self._samples_per_step / playback.samples_per_s
-                needs.append(_Need(playback.priority, slack_s, harmless_s, is_decoding))
+                needs.append(_Need(playback.priority, slack_s, harmless_s, is_decoding, playback.margin_s))
             if not stays_watched:
                 del self._watched[listener]
         return self._limits(needs) if needs else None
@@ -166,10 +172,20 @@ class Pacer:
 
     def _limit(self, needs: list[_Need], is_urgent: bool) -> StepLimit:
         """An urgent request always runs. Only its prefill is spread out, for the sake of those that are decoding."""
+        is_tight = self._is_tight(needs)
         if is_urgent:
             decoding = [need for need in needs if need.is_decoding]
-            return StepLimit(_UNLIMITED, self._num_prefill_tokens(decoding, _URGENT_PREFILL_SHARE))
-        return StepLimit(self._num_requests(needs), self._num_prefill_tokens(needs, _PREFILL_SHARE))
+            return StepLimit(_UNLIMITED, self._num_prefill_tokens(decoding, _URGENT_PREFILL_SHARE), is_tight)
+        # A seat is worth as much time to a prefill as to a decode, or long prompts would get less than their share.
+        seat_s = 0 if is_tight else self._mean_step_s * max(1 / (self._last_batch or 1), _LEAST_SEAT)
+        return StepLimit(self._num_requests(needs), self._num_prefill_tokens(needs, _PREFILL_SHARE, seat_s), is_tight)
+
+    def _is_tight(self, needs: list[_Need]) -> bool:
+        """Whether a listener's audio comes only just in time. Once steps are too slow for real time, that is moot."""
+        step_s = self._mean_step_s
+        if any(need.margin_s < 0 and need.harmless_s < _HARMLESS_RTF * step_s for need in needs):
+            return False
+        return any(need.margin_s < _TIGHT_STEPS * step_s for need in needs)
 
     def _num_requests(self, needs: list[_Need]) -> int:
         if not needs:
@@ -181,10 +197,10 @@ class Pacer:
             return max(int(self._last_batch * headroom), 1)
         return int(self._last_batch * min(headroom, _MAX_GROWTH)) + 1
 
-    def _num_prefill_tokens(self, needs: list[_Need], share: float) -> int:
+    def _num_prefill_tokens(self, needs: list[_Need], share: float, least_s: float = 0) -> int:
         if not needs:
             return _UNLIMITED
-        return max(int(_affordable_s(needs, share) * self._most_tokens_per_s), 1)
+        return max(int(max(_affordable_s(needs, share), least_s) * self._most_tokens_per_s), 1)
 
 
 def _affordable_s(needs: list[_Need], share: float) -> float:
