@@ -111,6 +111,20 @@ def test_what_may_be_a_table_is_refused_until_the_user_decides(tmp_path, pipe, l
     assert pipe(content, columns=InputColumns({"text": prompt})) == [("0", "One.")]
 
 
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('[\n{"text": "One."},\n]', "not valid JSON"),
+        ('// Exported today\n[{"text": "One."}]', "not valid JSON"),
+        ("[]", "is empty"),
+        ("id,text\n", "only a header"),
+    ],
+)
+def test_a_pipe_without_a_readable_request_is_refused(pipe, content, cause):
+    with pytest.raises(ConfigError, match=cause):
+        pipe(content)
+
+
 def test_a_piped_list_without_a_header_needs_its_format(pipe):
     with pytest.raises(ConfigError, match="input_format=lst"):
         pipe("a|One.\nb|Two.\n")

@@ -23,6 +23,7 @@ _HEAD_LINES = 5
 _HEADING = re.compile(r"[A-Za-zÀ-ž_][\dA-Za-zÀ-ž_-]*(?:(?::? |\.)[\dA-Za-zÀ-ž_()-]+){0,2}")
 _STARTS_WITH_ID = re.compile(r"[\w.-]+\|\S|[\w-]*\d\t", re.ASCII)
 _STARTS_JSON_LIST = re.compile(r'\{$|\[\s*(?:$|[{"])')
+_SURELY_JSON_LIST = re.compile(r'\[\s*(?:\]?$|\{\s*(?:"|$))')
 
 
 def open_source(
@@ -90,6 +91,8 @@ def _by_content(text: InputText, columns: InputColumns, *, is_pipe: bool) -> str
             JsonList(text)
             return "json"
     head = text.head(_HEAD_LINES)
+    if is_pipe and any(map(_SURELY_JSON_LIST.match, head)):
+        return "json"  # It is not valid, and its reader says where.
     # Other markup is allowed, since a prompt may well begin like HTML or LaTeX.
     markup = markup_format("\n".join(head[:2])) or ""
     if markup == "RTF" or markup.endswith("subtitles"):

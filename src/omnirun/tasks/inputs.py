@@ -109,6 +109,8 @@ class InputFile:
             self._check_header(header)
             self._check_temperatures(self._layout(tuple(header)))
         if self.path is None:
+            if header is not None and not any(self._source):
+                raise ConfigError("standard input has only a header. Pipe in one request in each row below it.")
             return
         if header is None:
             self._check_keys()

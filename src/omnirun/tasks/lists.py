@@ -137,6 +137,8 @@ class JsonList(Source):
             except (ValueError, RecursionError) as error:
                 raise ConfigError(f"input '{text.name}' is not valid JSON ({error}). Correct it.") from None
             self._items += value if isinstance(value, list) else [value]
+        if not self._items:
+            raise ConfigError(f"input '{text.name}' is empty. Write a JSON list of requests.")
 
     def __iter__(self) -> Iterator[Row]:
         for number, item in enumerate(self._items, start=1):
