@@ -146,6 +146,27 @@ def test_a_bad_file_is_refused_with_its_cause(make, cause):
         read_reference(make())
 
 
+@pytest.mark.parametrize("noise", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: written(NOISE.ravel()[:96_000] / 2, format="MP3"),
+        lambda: written(NOISE.ravel()[:96_000] / 2, format="OGG"),
+        lambda: written(NOISE.ravel()[:96_000] / 2, format="OGG", subtype="OPUS"),
+        lambda: written(NOISE.ravel()[:96_000] / 2, format="FLAC"),
+    ],
+    ids=["mp3", "vorbis", "opus", "flac"],
+)
+def test_damage_in_the_middle_is_refused_with_its_time(make, noise):
+    content = bytearray(make())
+    whole = read_reference(bytes(content))
+    assert len(whole.samples) / whole.rate == pytest.approx(4, abs=0.1)
+    middle = len(content) * 3 // 5  # at 2.4 s, in an Ogg page of up to 1 s or a FLAC block of 0.2 s
+    content[middle : middle + 2000] = np.random.default_rng(0).bytes(2000) if noise else bytes(2000)
+    with pytest.raises(RequestError, match=r"is damaged at (1\.[5-9]|2\.[0-6]) s"):
+        read_reference(bytes(content))
+
+
 def test_a_file_that_may_not_be_read_is_refused_with_that_cause(tmp_path, monkeypatch):
     (tmp_path / "me.wav").write_bytes(written(sweep(24_000)))
 

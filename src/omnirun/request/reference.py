@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -26,6 +27,11 @@ _MAX_CHANNELS = 8
 _MAX_VALUES = 60 * _MAX_RATE * _MAX_CHANNELS
 _SILENT = 1e-4  # -80 dBFS
 _VORBIS_BLOCK = 4096  # the most samples that a packet holds
+# FFmpeg skips a damaged stretch of these containers without an error, which leaves a gap in the packets' times. Each
+# has the shortest gap, in seconds, that counts as damage. A browser's WebM has short ones when its machine is busy.
+_DAMAGED_GAP_S = {"ogg": 0.1, "flac": 0.01, "matroska,webm": 0.5}
+_TAG = re.compile(b"ID3|TAG|LYRICSBEGIN")  # one of these lies between MP3 files that were joined
+_ZEROS = bytes(256)
 _CANCELLED = 0.05  # channels have opposite signs if their sum keeps less than this share of their energy
 # FFmpeg's names for the containers that hold their own sound. Playlists and scripts, which name other files and URLs,
 # must stay off this list, because a recording may be a stranger's upload.
@@ -118,7 +124,7 @@ def _decode(file: BinaryIO, name: str, max_seconds: int) -> tuple[Samples, int]:
         with av.open("fd:", container_options=options, **tag_options) as container:
             if not container.streams.audio:
                 raise RequestError(f"{name} has no audio track. Give a recording of speech.")
-            samples, rate = _join_frames(_frames(container), name, max_seconds)
+            samples, rate = _join_frames(_frames(container, name), name, max_seconds)
             stream = container.streams.audio[0]
             is_vorbis = (container.format.name, stream.codec_context.name) == ("ogg", "vorbis")
             stated_length = stream.duration or 0
@@ -126,31 +132,48 @@ def _decode(file: BinaryIO, name: str, max_seconds: int) -> tuple[Samples, int]:
             if is_vorbis and stated_length and 0 < len(samples) - stated_length < _VORBIS_BLOCK:
                 samples = samples[:stated_length]
             return samples, rate
-    except (av.FFmpegError, EOFError):
+    except av.FFmpegError:
         raise RequestError(
             f"{name} is damaged, or is not WAV, FLAC, MP3, M4A, Ogg or WebM. Save it as one of those."
         ) from None
 
 
-def _frames(container: "av.container.InputContainer") -> Iterator["av.AudioFrame"]:
-    """Yields the first audio track's frames. Raises EOFError if a part of the sound is known to be missing."""
+def _frames(container: "av.container.InputContainer", name: str) -> Iterator["av.AudioFrame"]:
+    """Yields the first audio track's frames. Raises RequestError if a part of the sound is known to be missing."""
     import av
 
     stream = container.streams.audio[0]
     kind = container.format.name
-    length = 0
+    seconds = 0.0
+    expected_pts = None
+    skipped = b""  # the first of the packets since the last sound that held none
     for packet in container.demux(stream):
+        if packet.pts is not None and kind in _DAMAGED_GAP_S:
+            if expected_pts is not None and (packet.pts - expected_pts) * packet.time_base > _DAMAGED_GAP_S[kind]:
+                raise _damaged(name, seconds)
+            expected_pts = packet.pts + packet.duration if packet.duration else None
         try:
             frames = stream.decode(packet)
         except av.InvalidDataError:
             # In these formats a tag, some padding or half of a last sample can arrive as an audio packet.
-            if kind in ("mp3", "aac", "wav"):
-                continue
-            raise
-        length += sum(frame.samples for frame in frames)
+            if kind not in ("mp3", "aac", "wav"):
+                raise _damaged(name, seconds) from None
+            skipped = skipped or bytes(packet)
+            continue
+        if kind == "mp3" and bytes(packet).startswith(_ZEROS):  # the decoder passes over them in silence
+            skipped = skipped or bytes(packet)
+        if frames:
+            if skipped and seconds and not _TAG.search(skipped):
+                raise _damaged(name, seconds)
+            skipped = b""
+        seconds += sum(frame.samples / frame.sample_rate for frame in frames)
         yield from frames
-    if kind == "flac" and length < (stream.duration or 0):  # FFmpeg skips a damaged stretch without an error
-        raise EOFError
+    if kind == "flac" and round(seconds * stream.rate) < (stream.duration or 0):
+        raise _damaged(name, seconds)
+
+
+def _damaged(name: str, seconds: float) -> RequestError:
+    return RequestError(f"{name} is damaged at {seconds:.1f} s, where a part of its sound is lost. Export it again.")
 
 
 def _join_frames(frames: Iterable["av.AudioFrame"], name: str, max_seconds: int) -> tuple[Samples, int]:
