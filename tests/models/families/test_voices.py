@@ -36,9 +36,9 @@ def test_every_byte_reaches_the_demo_voice(text):
 
 
 def test_the_demo_voice_says_what_it_cannot_do(demo, caplog):
-    signs, whole = demo.generate([Request(text="A + b = é", max_tokens=1), Request(text="Hi", text_layout="whole")])
+    signs, whole = demo.generate([Request(text="A < b ~ é", max_tokens=1), Request(text="Hi", text_layout="whole")])
     assert signs.error is None
-    assert "will skip 3 of the text's 9 characters" in caplog.text
+    assert "will skip 3 of the text's characters (< ~ é)" in caplog.text
     assert "only text_layout=incremental" in whole.error
 
 

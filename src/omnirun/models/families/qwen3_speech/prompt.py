@@ -21,6 +21,8 @@ from omnirun.request.prepared import ABSENT, Prompt
 from omnirun.request.request import CLONING_FIELDS, Request
 
 _READS_ONLY = "the voice reads only English letters, numbers and punctuation."
+_SPOKEN_MARKS = "%&@#§¶‰"  # other punctuation has no sound to miss
+_MAX_NAMED = 10  # of the characters that a warning says are skipped
 _LEADING_BREAKS = re.compile(r"\A\s*[\r\n]")  # in the makers' template they would merge with the one that ends the role
 
 
@@ -180,11 +182,13 @@ class TalkerPrompter:
         skipped = [
             character
             for character in self._silent.findall(text)
-            if unicodedata.category(character)[0] in "LNS" or character in "%&@#"  # other marks have no sound to miss
+            if unicodedata.category(character)[0] in "LNS" or character in _SPOKEN_MARKS
         ]
         if not skipped:
             return None
-        return f"this voice will skip {len(skipped)} of the text's {len(text)} characters: {_READS_ONLY}"
+        distinct = list(dict.fromkeys(skipped))
+        named = " ".join(distinct[:_MAX_NAMED]) + (" ..." if len(distinct) > _MAX_NAMED else "")
+        return f"this voice will skip {len(skipped)} of the text's characters ({named}): {_READS_ONLY}"
 
     def _instructions(self, request: Request) -> list[int]:
         if not request.instructions or "instructions" in self.ignored_fields:
