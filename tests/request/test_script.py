@@ -1,11 +1,12 @@
 """Markup, the lexicon, numbers and subtitles, without a model."""
 
 import io
+import itertools
 import re
 
 import av
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omnirun import Request
@@ -14,6 +15,7 @@ from omnirun.models.families.qwen3_speech.numbers import spelled_out
 from omnirun.request.lexicon import Respeller
 from omnirun.request.markdown import without_markdown
 from omnirun.request.script import script
+from omnirun.request.speakable import Unmarked
 from omnirun.request.subtitles import subtitles
 
 
@@ -37,6 +39,13 @@ def test_tags_give_pauses_and_voices():
         ("Now.", 0, "Ann"),
         ("", 2, None),
     ]
+
+
+@pytest.mark.parametrize("symbol", ["&", "%", "+ $", "🙂"])
+def test_a_symbol_between_tags_is_spoken_as_in_plain_text(symbol):
+    assert lines(f"A [pause:1s] {symbol} [pause:1s] B") == [("A", 0, None), (symbol, 1, None), ("B", 1, None)]
+    assert lines(f"{symbol}[voice:x]B[voice:y]{symbol}") == [(symbol, 0, None), ("B", 0, "x"), (symbol, 0, "y")]
+    assert lines(f"A [voice:x]\n\n{symbol}\n\n[voice:y], [voice:z] B") == [("A", 0, None), ("B", 1.8, "z")]
 
 
 def test_plain_text_stays_plain():
@@ -95,6 +104,38 @@ def test_paragraphs_count_toward_the_limit_on_pauses():
 )
 def test_markdown_is_spoken_as_it_would_be_shown(written, said):
     assert " ".join(without_markdown(written).split()) == said
+
+
+@pytest.mark.parametrize(
+    ("written", "said"),
+    [
+        ("**提示：**请先关上盖子。", "提示：请先关上盖子。"),
+        (
+            'これは**「重要」**です。他说*"好"*了，~~旧。~~新，__注：__看',
+            'これは「重要」です。他说"好"了，旧。新，注：看',
+        ),
+        ("**注意(1)**는 变量_名称_值", "注意(1)는 变量_名称_值"),
+    ],
+)
+def test_emphasis_needs_no_spaces_in_scripts_that_have_none(written, said):
+    assert without_markdown(written) == Unmarked(in_reasoning=False).feed(written, last=True) == said
+
+
+@pytest.mark.parametrize(
+    ("whole", "broken", "cause"),
+    [
+        ("- " * 49 + "word", "- " * 50 + "word", "The limit is 49 levels of lists"),
+        ("> " * 99 + "word", "> " * 100 + "word", "or 99 of quotes"),
+        ("<!-- a -->\nword", "<!-- a\nword", "<!-- that is never closed"),
+        ("<style>a</style>\nword", "<style>a -->\nword", "<style> that is never closed"),
+        ("1. a | b\n   --|--\n   c | word", "a | b\n--|--\nc | d | word", "more cells than its head"),
+    ],
+    ids=lambda text: text[:12],
+)
+def test_markdown_that_would_lose_words_is_refused(whole, broken, cause):
+    assert without_markdown(f"{whole}\n\nEnd.").split()[-2:] == ["word", "End."]
+    with pytest.raises(RequestError, match=cause):
+        without_markdown(f"{broken}\n\nEnd.")
 
 
 def test_a_tag_in_markdown_is_refused_and_not_spoken():
@@ -160,7 +201,19 @@ def test_a_lexicon_does_not_depend_on_the_pieces(pieces):
         ("3.14, 007 and 0", "three point one four, zero zero seven and zero"),
         ("the 1st, 12th, 20th and 23rd", "the first, twelfth, twentieth and twenty third"),
         ("$1, $20 or 5%", "one dollar, twenty dollars or five percent"),
-        ("MP3s at 10:30", "MP three s at ten: thirty"),
+        ("MP3s at 10:30", "MP three s at ten thirty"),
+        (
+            "-5°C, 1 °F or (\u22122.5°)",
+            "minus five degrees Celsius, one degree Fahrenheit or (minus two point five degrees)",
+        ),
+        ("$7.4 million, £20, €1bn", "seven point four million dollars, twenty pounds, one billion euros"),
+        ("$3.50, £0.01, 2 € or -$4.00", "three dollars and fifty cents, one penny, two euros or minus four dollars"),
+        ("the 1980s, 90s, 1900s and 2000s", "the nineteen eighties, nineties, nineteen hundreds and two thousands"),
+        ("In 1905 or 1500", "In nineteen oh five or fifteen hundred"),
+        ("9:00, 9:05, 9:00 pm, 14:00", "nine o'clock, nine oh five, nine pm, fourteen hundred"),
+        ("COVID-19, 5\u20137, .5, 1.2.3", "COVID-nineteen, five to seven, point five, one point two point three"),
+        ("1/2, 3/4, ½, 24/7", "one half, three quarters, one half, twenty four/ seven"),
+        ("R&D: 1+1 = 2, #1", "R and D: one plus one equals two, number one"),
         ("9" * 5000, " ".join(["nine"] * 5000)),
     ],
     ids=lambda text: text[:20],
@@ -169,12 +222,14 @@ def test_numbers_are_spelled_out(written, said):
     assert spelled_out(written) == said
 
 
-@given(st.text("0129,.$%sth a", max_size=14))
-def test_a_number_is_not_spelled_before_it_has_ended(text):
-    whole = spelled_out(text)
-    assert not re.search("[0-9]", whole)
-    for end in range(len(text)):
-        assert whole.startswith(spelled_out(text[:end], last=False))
+@settings(max_examples=400)
+@given(st.lists(st.sampled_from([*"019,.$€%s a-:/°C&#(\n", "th", "00", " million", " pm", "1.50"]), max_size=9))
+def test_a_number_is_not_spelled_before_it_has_ended(pieces):
+    text = "".join(pieces)
+    readings = [*(spelled_out(text[:end], last=False) for end in range(len(text) + 1)), spelled_out(text)]
+    assert not re.search("[0-9]", readings[-1])
+    for earlier, later in itertools.pairwise(readings):
+        assert later.startswith(earlier)
 
 
 @pytest.mark.parametrize(("kind", "container"), [("srt", "srt"), ("vtt", "webvtt")])

@@ -222,6 +222,7 @@ class Speech:
     # For a prompt and the codes [steps, codes_per_step] that it led to, this gives a prompter that goes on in the same
     # voice. The first segments of a long text then set the voice of the others, if the request gives none.
     keep_voice: Callable[[Prompt, Tensor], Prompter] | None = None
+    max_letters: int | None = None  # the longest text that it reads well in one go, if that is under 600 letters
     stop_codes: tuple[int, ...] = ()  # a step that begins with all of these ends the speech, as an EOS token does
     task_type: str = "CustomVoice"  # the value of the server's field `task_type` that it accepts
     link: ThinkerLink | None = None

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 from omnirun.errors import RequestError
 from omnirun.request.script import TAG
+from omnirun.request.sentences import WIDE
 
 if TYPE_CHECKING:
+    from markdown_it.rules_inline import StateInline
     from markdown_it.token import Token
 
 SCENE_BREAK = "⁂"  # it stands for a rule, as a paragraph without words
@@ -17,9 +19,13 @@ SCENE_BREAK = "⁂"  # it stands for a rule, as a paragraph without words
 _FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(?:(?:#.*)?\n)*+[\w-]+:.*\n(?:.*\n){0,200}?---[ \t]*$", re.MULTILINE)
 _REASONING = re.compile(r"\A\s*<(think(?:ing)?)>.*?</\1>", re.DOTALL)
 _FOOTNOTE_MARK = re.compile(r"^\[\^[\w-]{1,50}\]: *|\[\^[\w-]{1,50}\](?!\()", re.MULTILINE)
+_ITEM_NUMBER = re.compile(r"\A[\s>*+-]*[0-9]+[.)]\s")
 _CHECKBOX_OR_ID = re.compile(r"\A\[[ xX]\] | \{#[\w-]{1,200}\}\Z")
 
-_HIDDEN_HTML = re.compile(r"<!--.*?(?:-->|\Z)|<(script|style)\b.*?(?:</\1>|\Z)", re.DOTALL | re.IGNORECASE)
+_MAX_NESTING = 100  # markdown-it drops all that follows a deeper block. A quote takes one level, and a list two
+_WIDE = re.compile(f"[{WIDE}]")
+
+_HIDDEN_HTML = re.compile(r"(?:<!--.*?|<(script|style)\b.*?)(?:(?(1)</\1>|-->)|(?P<open>\Z))", re.DOTALL | re.I)
 _HTML_TAG = re.compile(r"</?[A-Za-z][^<>]*>")
 
 
@@ -30,8 +36,56 @@ def without_markdown(text: str) -> str:
     text = _FRONT_MATTER.sub("", text.replace("\r\n", "\n"))
     text = _REASONING.sub("", text)
     text = _FOOTNOTE_MARK.sub("", text)
-    tokens = MarkdownIt("js-default", {"html": True}).parse(text)  # CommonMark, with tables and strikethrough
+    # This is CommonMark, with tables and strikethrough.
+    parser = MarkdownIt("js-default", {"html": True, "maxNesting": _MAX_NESTING})
+    parser.inline.ruler.before("strikethrough", "unspaced_emphasis", _unspaced_emphasis)
+    tokens = parser.parse(text)
+    _refuse_lost_cells(tokens, text)
     return "".join(_blocks(tokens)).strip()
+
+
+def _unspaced_emphasis(state: "StateInline", silent: bool) -> bool:
+    """An inline rule for Chinese, Japanese and Korean, in which a mark of emphasis needs no space beside it.
+
+    CommonMark takes a mark between punctuation and a letter for text, such as one that closes a bold label.
+    """
+    from markdown_it.rules_inline import emphasis, strikethrough
+
+    start = state.pos
+    num_earlier = len(state.delimiters)
+    if not (strikethrough.tokenize(state, silent) or emphasis.tokenize(state, silent)):
+        return False
+    neighbours = (state.src[start - 1 : start] + state.src[state.pos : state.pos + 1]).strip()
+    is_in_a_name = state.src[start] == "_" and neighbours.isalnum()
+    if len(neighbours) == 2 and _WIDE.search(neighbours) and not is_in_a_name:
+        for delimiter in state.delimiters[num_earlier:]:
+            delimiter.open = True
+            delimiter.close = True
+    return True
+
+
+def _refuse_lost_cells(tokens: list["Token"], text: str) -> None:
+    """The parser drops the cells of a row that go beyond its table's head."""
+    lines = text.replace("\r", "\n").split("\n")
+    row = ""
+    cells = ""
+    for token in tokens:
+        if token.type == "tr_open" and token.map:
+            row = lines[token.map[0]]
+            cells = ""
+        elif token.type == "inline" and row:
+            cells += token.content
+        elif token.type == "tr_close":
+            if sum(map(str.isalnum, _ITEM_NUMBER.sub("", row))) > sum(map(str.isalnum, cells)):
+                raise RequestError("a row of a Markdown table has more cells than its head. Add a column for them.")
+            row = ""
+
+
+def _without_hidden(hidden: re.Match[str]) -> str:
+    if hidden["open"] is not None:
+        opening = f"<{hidden[1]}>" if hidden[1] else "<!--"
+        raise RequestError(f"the Markdown has a {opening} that is never closed, and hides all after it. Close it.")
+    return ""
 
 
 def _blocks(tokens: list["Token"]) -> Iterator[str]:
@@ -39,6 +93,11 @@ def _blocks(tokens: list["Token"]) -> Iterator[str]:
         match token.type:
             case "inline":
                 yield _CHECKBOX_OR_ID.sub("", "".join(_words(token)))
+            case "list_item_open" | "blockquote_open" if token.level + 1 >= _MAX_NESTING:
+                raise RequestError(
+                    f"the Markdown is nested too deeply. The limit is {_MAX_NESTING // 2 - 1} levels of lists, or "
+                    f"{_MAX_NESTING - 1} of quotes. Flatten it, or set markup=plain."
+                )
             case "list_item_open" if token.info:  # the item's number
                 yield f"{token.info}. "
             case "th_close" | "td_close":
@@ -48,7 +107,7 @@ def _blocks(tokens: list["Token"]) -> Iterator[str]:
             case "fence" | "code_block":
                 yield f"{token.content}\n\n"
             case "html_block":
-                visible = _HTML_TAG.sub(" ", _HIDDEN_HTML.sub("", token.content))
+                visible = _HTML_TAG.sub(" ", _HIDDEN_HTML.sub(_without_hidden, token.content))
                 yield f"{html.unescape(visible)}\n\n"
             case "hr":
                 yield f"{SCENE_BREAK}\n\n"

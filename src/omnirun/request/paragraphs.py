@@ -79,12 +79,17 @@ def _ends_with_stop(line: str) -> bool:
     return _FINAL_STOP.search(line[-8:]) is not None
 
 
+def runs_on(line: str, following: str) -> bool:
+    """Whether a sentence plainly goes on across a line break. Neither text has white space at the break."""
+    if following[0].islower() or line[-1] in ",;，、；" + _SOFT_HYPHEN:
+        return True
+    return line[-1] == "-" and line[-2:-1].isalnum() and following[0].isalnum()
+
+
 def _ends_paragraph(line: str, following: str, width: int | None) -> bool:
     """Whether the line break after `line` is the author's, and not an editor's wrap."""
     word = following.split(maxsplit=1)[0]
-    if word[0].islower() or line[-1] in ",;，、；" + _SOFT_HYPHEN:
-        return False
-    if line[-1] == "-" and line[-2:-1].isalnum() and word[0].isalnum():
+    if runs_on(line, word):
         return False
     if width is None or _BULLET.match(following):
         return True

@@ -1,7 +1,8 @@
 """Cuts a long text into segments that a talker reads well.
 
 A text that stopped half way resumes by counting its finished segments, so the rules that cut it have a version. These
-are version 2. A change that moves any cut needs a new version, with the old one kept as `segments_v1` is.
+are version 3, which differs from 2 only in that a model may have shorter segments. A change that moves any cut needs a
+new version, with the old one kept as `segments_v1` is.
 """
 
 import math
@@ -16,9 +17,10 @@ from omnirun.request.languages import detect_language, language_code
 from omnirun.request.paragraphs import paragraphs
 from omnirun.request.sentences import CLOSERS, LOOKAHEAD, NUMBER, STOP, WIDE, abbreviates, cut_outside, sentences
 
+RULES = 3
 # Lengths are in Latin letters. A Chinese character takes about as long to say as three.
 LONGEST_UNSPLIT = 600
-_LONGEST_SEGMENT = 300
+LONGEST_SEGMENT = 300
 _WIDE_RUN = re.compile(f"[{WIDE}]+")
 _CLAUSE_END = re.compile(f"[;:,—]{CLOSERS} |[，、；：]")
 _WORD_END = re.compile(r"(?<!\.) ")  # skips a space after a full stop, to keep an abbreviation with its word
@@ -38,13 +40,20 @@ def spoken_length(text: str) -> int:
     return len(text) + 2 * sum(map(len, _WIDE_RUN.findall(text)))
 
 
+def has_sound(text: str) -> bool:
+    """Whether a text has more than punctuation and white space."""
+    return any(unicodedata.category(character)[0] in "LNS" or character in "%&@" for character in text)
+
+
 def refuse_silent(text: str) -> None:
-    """Raises SilentTextError for a text that has only punctuation and white space."""
-    if not any(unicodedata.category(character)[0] in "LNS" or character in "%&@" for character in text):
+    """Raises SilentTextError for a text that has no sound."""
+    if not has_sound(text):
         raise SilentTextError("the text has no words, so it would be all silence. Give something to say.")
 
 
-def split(text: str, *, pack: bool, language: str | None = None, rules: int = 2) -> list[Segment]:
+def split(
+    text: str, *, pack: bool, language: str | None = None, rules: int = RULES, longest: int = LONGEST_SEGMENT
+) -> list[Segment]:
     """Splits a text into sentences or, with `pack`, into runs of sentences.
 
     A segment without a letter or a digit, such as `* * *`, is left out. `language` is the request's. Without one, each
@@ -61,9 +70,9 @@ def split(text: str, *, pack: bool, language: str | None = None, rules: int = 2)
             code = detect_language(paragraph, default=code)
         pieces: list[str] = []
         for sentence in sentences(paragraph, code):
-            pieces += _split_sentence(sentence, code)
+            pieces += _split_sentence(sentence, code, longest)
         if pack:
-            pieces = _pack(pieces)
+            pieces = _pack(pieces, longest)
         spoken = [piece for piece in pieces if any(map(str.isalnum, piece))]
         for index, piece in enumerate(spoken):
             segments.append(Segment(piece.strip(), opens_paragraph=index == 0, opens_scene=after_break and index == 0))
@@ -71,11 +80,11 @@ def split(text: str, *, pack: bool, language: str | None = None, rules: int = 2)
     return segments
 
 
-def _split_sentence(sentence: str, language: str) -> Iterator[str]:
+def _split_sentence(sentence: str, language: str, longest: int) -> Iterator[str]:
     """Yields the sentence in pieces that each fit a segment."""
     start = 0
     while True:
-        room = _characters_that_fit(sentence[start : start + _LONGEST_SEGMENT])
+        room = _characters_that_fit(sentence[start : start + longest], longest)
         if start + room >= len(sentence):
             break
         cut = _forced_cut(sentence[start : start + room + LOOKAHEAD], room, language)
@@ -84,13 +93,13 @@ def _split_sentence(sentence: str, language: str) -> Iterator[str]:
     yield sentence[start:]
 
 
-def _characters_that_fit(text: str) -> int:
+def _characters_that_fit(text: str, longest: int) -> int:
     """Returns how many of the text's first characters fit a segment."""
     count = len(text)
-    excess = spoken_length(text) - _LONGEST_SEGMENT
+    excess = spoken_length(text) - longest
     while excess > 0:
         count -= math.ceil(excess / 3)  # a character counts as three at most, so this never removes too many
-        excess = spoken_length(text[:count]) - _LONGEST_SEGMENT
+        excess = spoken_length(text[:count]) - longest
     return count
 
 
@@ -105,15 +114,15 @@ def _forced_cut(text: str, room: int, language: str) -> int:
     return cut_outside(_NUMBER_OR_WORD, text, room) or room
 
 
-def _pack(pieces: list[str]) -> list[str]:
+def _pack(pieces: list[str], longest: int) -> list[str]:
     """Joins consecutive pieces into runs that each fit a segment."""
     runs = [""]
-    room = _LONGEST_SEGMENT
+    room = longest
     for piece in pieces:
         length = spoken_length(piece)
         if length > room:
             runs.append("")
-            room = _LONGEST_SEGMENT
+            room = longest
         runs[-1] += piece
         room -= length
     return runs

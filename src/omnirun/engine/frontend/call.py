@@ -56,9 +56,10 @@ class Call:
         """`progress` is how far an earlier run got in a long text. A request that cannot run gets an error result."""
         loop = self._driver.loop
         progress = progress or Progress()
+        rules = progress.rules_for(loop.input_processor.model.speech)
         try:
             with self._driver.preparing():
-                processed = loop.input_processor.process(checked(request), id_of(request, index), rules=progress.rules)
+                processed = loop.input_processor.process(checked(request), id_of(request, index), rules=rules)
         except RequestError as error:
             self._ready.append(refusal(request, index, error))
             return error

@@ -23,9 +23,11 @@ from omnirun.engine.step.protocols import ABORT, Listener, Stop, Submission
 from omnirun.engine.step.speech_output import CUT_OFF, NEVER_ENDED
 from omnirun.engine.step.stopwatch import Stopwatch
 from omnirun.errors import Failure, RequestError, SilentTextError
+from omnirun.models.api import Speech
 from omnirun.request.prepared import AudioParams, PreparedRequest, Prompt
 from omnirun.request.result import FinishReason, Result, TimedSegment
 from omnirun.request.script import Line
+from omnirun.request.segments import RULES, spoken_length
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +41,17 @@ class Progress(NamedTuple):
 
     segments: int = 0  # how many of its first segments are finished
     samples: int = 0
-    rules: int = 2  # the version of the rules that cut the text; see request/segments.py
+    rules: int = RULES  # the version of the rules that cut the text; see request/segments.py
     voice_codes: tuple[tuple[int, Tensor], ...] = ()  # the number and codes of each segment that set the voice
     takes: Mapping[str, Result] = {}  # segments of an earlier version of the text, without their pauses, by `_take_key`
+
+    def rules_for(self, speech: Speech | None) -> int:
+        """A take that is longer than the model's segments was cut by version 2, and its text goes on in that way."""
+        if speech and speech.max_letters and self.rules > 2:
+            for take in filter(None, map(self.takes.get, self.takes)):
+                if any(spoken_length(segment["text"]) > speech.max_letters for segment in take.segments or ()):
+                    return 2
+        return self.rules
 
     def after(self, segment: Result) -> "Progress":
         length = 0 if segment.audio is None else len(segment.audio)

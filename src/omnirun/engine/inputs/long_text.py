@@ -14,17 +14,20 @@ from omnirun.request.paragraphs import paragraphs
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
 from omnirun.request.script import Line, has_tags, script
-from omnirun.request.segments import LONGEST_UNSPLIT, refuse_silent, spoken_length
+from omnirun.request.segments import LONGEST_SEGMENT, LONGEST_UNSPLIT, refuse_silent, spoken_length
 from omnirun.request.text_file import MAX_CHARACTERS, is_markdown
 
 if TYPE_CHECKING:
     from omnirun.engine.inputs.processor import InputProcessor
 
 
-def read_script(request: Request, path: str | None, *, one_sequence: bool, rules: int) -> tuple[str, list[Line]]:
+def read_script(
+    request: Request, path: str | None, *, one_sequence: bool, rules: int, max_letters: int | None
+) -> tuple[str, list[Line]]:
     """Returns the text to speak in one go, and the lines that take its place if it has any.
 
     `path` is that of the file that held the text. With `one_sequence`, its length is no reason to cut it.
+    `max_letters` is the model's.
     """
     text = request.text or ""
     if len(text) > MAX_CHARACTERS:
@@ -37,10 +40,16 @@ def read_script(request: Request, path: str | None, *, one_sequence: bool, rules
         refuse_silent(text)
 
     is_tagged = has_tags(request)
+    longest_unsplit = max_letters if max_letters and rules > 2 else LONGEST_UNSPLIT
     cuts = request.split == "sentence"
     if request.split in (None, "auto") and not one_sequence:
-        cuts = bool(path) or is_tagged or spoken_length(text) > LONGEST_UNSPLIT
-    lines = script(attrs.evolve(request, text=text), cuts=cuts, rules=rules) if cuts or is_tagged else []
+        cuts = bool(path) or is_tagged or spoken_length(text) > longest_unsplit
+    lines = []
+    if cuts or is_tagged or request.paragraph_pause_s:
+        longest = min(longest_unsplit, LONGEST_SEGMENT)
+        lines = script(attrs.evolve(request, text=text), cuts=cuts, rules=rules, longest=longest)
+    if len(lines) == 1 and not (cuts or is_tagged):  # it has no place for the pause
+        lines = []
     if is_tagged and not lines:
         raise SilentTextError("the text has only tags, so it would be all silence. Give something to say.")
     if markup == "markdown":  # a talker would try to read a scene break's mark

@@ -22,7 +22,7 @@ from omnirun.request.lexicon import Respeller
 from omnirun.request.payload import digest, flatten_information, to_tensor
 from omnirun.request.prepared import ABSENT, Export, InputRows, PreparedRequest, Prompt, SamplingParams
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated, with_defaults
-from omnirun.request.segments import refuse_silent
+from omnirun.request.segments import RULES, refuse_silent
 from omnirun.request.text_file import read_text_file, spoken_text
 from omnirun.request.voices import VoiceFolder
 
@@ -94,7 +94,9 @@ class InputProcessor:
         return Request(token_ids=[0], max_tokens=0 if self.model.head is None else 1)
 
     @refusing()
-    def process(self, request: Request, request_id: str, *, quiet: bool = False, rules: int = 2) -> ProcessedRequest:
+    def process(
+        self, request: Request, request_id: str, *, quiet: bool = False, rules: int = RULES
+    ) -> ProcessedRequest:
         """Resolve a request, and either prepare it or, if it is a long text to speak, cut it into segments.
 
         `quiet` logs no warnings. `rules` is the version of the rules that cut a long text.
@@ -110,7 +112,10 @@ class InputProcessor:
         # Someone who reads a text's hidden states wants those of one sequence.
         exports = export_params(resolved.fields, self.model, self.settings.extra_exports)
         one_sequence = resolved.fields.max_tokens == 0 or exports.by_position
-        text, lines = read_script(resolved.fields, path, one_sequence=one_sequence, rules=rules)
+        max_letters = self.model.speech.max_letters
+        text, lines = read_script(
+            resolved.fields, path, one_sequence=one_sequence, rules=rules, max_letters=max_letters
+        )
         if not lines:
             return self.prepare(resolved.with_fields(text=text), request_id, quiet=quiet)
         long = long_text(self, resolved.with_fields(text=None), lines, request_id)
