@@ -178,12 +178,12 @@ def test_a_lexicon_and_markdown_change_what_is_read(demo):
 
 
 def test_warnings_reach_every_kind_of_client(demo):
-    fields = {"instructions": "Shout.", "initial_codec_chunk_frames": 4, "seed": -2}
+    fields = {"initial_codec_chunk_frames": 4, "seed": -2}
     text = "Hi 世界 there."
     reply = demo.speak(input=text, **fields)
     warnings = json.loads(reply.headers["x-warnings"])
     assert reply.headers["x-warnings"].isascii()
-    assert [any(word in x for x in warnings) for word in ("instructions", "initial_codec", "skip")] == [True] * 3
+    assert [any(word in x for x in warnings) for word in ("initial_codec", "skip")] == [True] * 2
     first, *_, done = sse_events(demo.speak(input=text, **fields, stream=True))
     assert first["warnings"] == done["warnings"] == warnings
     with demo.socket() as socket:
@@ -191,7 +191,7 @@ def test_warnings_reach_every_kind_of_client(demo):
         send(socket, "input.text", text=text)
         send(socket, "input.done")
         (start, done), _ = read_until(socket, "audio.done")
-    assert (start["warnings"], done["warnings"]) == (warnings[:2], warnings)
+    assert (start["warnings"], done["warnings"]) == (warnings[:1], warnings)
     assert "x-warnings" not in demo.speak().headers
 
 

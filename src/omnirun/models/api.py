@@ -37,10 +37,7 @@ class Prompter(Protocol):
 
     @property
     def ignored_fields(self) -> frozenset[str]:
-        """The request fields that mean nothing to this model. Giving one logs a warning.
-
-        A talker without a conditioner should list `ref_audio` and `speaker_embedding`, which nothing else reports.
-        """
+        """The request fields that mean nothing to this model. A request that gives one is refused."""
 
     def __call__(self, request: Request, /) -> Prompt:
         """The request has one of `text`, `messages` and `token_ids`. Raises RequestError for what cannot be read.

@@ -50,7 +50,7 @@ async def create_speech(http: fastapi.Request) -> Response:
     content = await http.body()
     body, request, encoder, streams = await asyncio.to_thread(_parse_body, content, service)
     running = await service.start([request], http.state.cleanup, streams=streams, is_speech=True)
-    warnings = field_warnings(body, service)
+    warnings = field_warnings(body)
     headers = {SAMPLE_RATE: str(encoder.sample_rate)} | _warnings_header([*warnings, *running.first.warnings])
     summary = _Summary(body, len(service.speech.tokenize(body.input)), warnings)
     if body.sends_events:

@@ -129,7 +129,7 @@ def to_request(fields: SpeechFields, service: Service, text: str | None, audio_f
         text=text and _text(text, fields, service),
         voice=_voice(fields, service),
         language=fields.language or None,
-        instructions=fields.instructions if fields.instructions and service.takes_instructions else None,
+        instructions=fields.instructions or None,
         ref_audio=inline_audio(ref_audio, "ref_audio") if ref_audio else None,
         ref_text=ref_text or None,
         clone="embedding" if fields.x_vector_only_mode else None,
@@ -152,11 +152,9 @@ def to_request(fields: SpeechFields, service: Service, text: str | None, audio_f
     return request
 
 
-def field_warnings(fields: SpeechFields, service: Service) -> list[str]:
+def field_warnings(fields: SpeechFields) -> list[str]:
     """Says which fields `to_request` leaves out. Ordinary clients send these unasked, so they are not refused."""
     warnings = []
-    if fields.instructions and not service.takes_instructions:
-        warnings.append("this model cannot follow instructions, so they were ignored.")
     if fields.initial_codec_chunk_frames != 1:
         warnings.append("initial_codec_chunk_frames was ignored. The first audio is always sent as soon as it is made.")
     return warnings

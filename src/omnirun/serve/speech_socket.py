@@ -255,7 +255,7 @@ class _Session:
         indices = {"utterance_index": utterance.index, "sentence_index": 0}
         encoding = {"format": encoder.format, "sample_rate": encoder.sample_rate}
         sent = utterance.sent
-        sent.warnings += field_warnings(utterance.config, self._service)
+        sent.warnings += field_warnings(utterance.config)
         await self._send("audio.start", **indices, sentence_text=utterance.text, **encoding, warnings=sent.warnings)
         with await asyncio.to_thread(self._service.speech_engine.open, utterance.request) as live:
             feeder = asyncio.create_task(_feed(live, utterance))

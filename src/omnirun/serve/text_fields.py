@@ -243,7 +243,7 @@ class ChatFields(TextFields, kw_only=True):
         return ChunkEncoder(service, audio, audio.audio_format, streams=self.stream)
 
     def warnings(self, service: Service) -> list[str]:
-        return field_warnings(self.audio, service) if self.audio and self.speaks(service) else []
+        return field_warnings(self.audio) if self.audio and self.speaks(service) else []
 
 
 class CompletionFields(TextFields, kw_only=True):

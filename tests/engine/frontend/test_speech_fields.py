@@ -1,5 +1,6 @@
 """A talker's segments, warnings, markup and audio filters, through the engine."""
 
+import attrs
 import numpy as np
 import pytest
 import scipy.signal
@@ -9,8 +10,10 @@ from hypothesis import strategies as st
 from omnirun import Request
 from omnirun.engine.frontend.attempts import derived_seed
 from omnirun.engine.step.audio_filters import audio_filters
+from omnirun.request.cutter import Cutter
 from omnirun.request.prepared import AudioParams
 from omnirun.request.result import join
+from tests.helpers.serving import until
 from tests.helpers.support import load
 
 RATE = 24_000
@@ -113,22 +116,20 @@ def test_markdown_a_lexicon_and_digits_change_what_is_said_and_not_what_is_shown
         assert ([segment["text"] for segment in result.segments], result.warnings) == (["Run nginx 12 times."], [])
 
 
-def test_what_is_skipped_ignored_or_cut_off_reaches_the_caller_every_time(demo):
+def test_what_is_skipped_or_cut_off_reaches_the_caller_every_time(demo):
     for _ in range(2):
-        chunks = list(demo.stream(Request(text="A café (here).", instructions="Shout.", max_tokens=9)))
-        ignored, skipped = chunks[0].warnings
-        assert "ignores the request field 'instructions'" in ignored
+        chunks = list(demo.stream(Request(text="A café (here).", max_tokens=9)))
+        [skipped] = chunks[0].warnings
         assert "skip 1 of" in skipped
         [cut_off] = [warning for chunk in chunks[1:] for warning in chunk.warnings]
         assert "length limit" in cut_off
 
 
 def test_a_silent_sentence_is_skipped_with_a_warning(demo):
-    result = speak(demo, "Привет. Hello.\n\nПока.", subtitles="srt", instructions="Shout.")
+    result = speak(demo, "Привет. Hello.\n\nПока.", subtitles="srt")
     hello = speak(demo, "Hello.", seed=derived_seed(1, 1, 0)).audio
     np.testing.assert_allclose(result.audio, np.pad(hello, (0, 14_400)), atol=1e-5)
     assert [warning[:30] for warning in result.warnings] == [
-        "this model ignores the request",
         "in the segment at 0.0 s, the t",
         f"in the segment at {len(result.audio) / RATE:.1f} s, the t",
     ]
@@ -149,6 +150,58 @@ def test_a_text_that_would_be_all_silence_is_an_error(demo, text, fields):
     assert "all silence" in speak(demo, text, **fields).error
     if fields.get("markup") != "tags":
         assert fed(demo, [text], **fields).error_kind == "request"
+
+
+def test_a_paragraph_pause_is_obeyed_in_a_short_text_and_in_one_that_arrives_in_pieces(demo):
+    text = "One,\ntwo.\n\nGo.\n\n* * *\n\nДа.\n\nEnd."
+    fields = {"paragraph_pause_s": 0.5, "export": ["waveform"]}
+    said = {0: "One, two.", 1: "Go.", 3: "End."}
+    one, go, end = (speak(demo, x, seed=derived_seed(1, n, 0)).audio for n, x in said.items())
+    expected = np.concatenate([one, np.zeros(RATE // 2), go, np.zeros(2 * RATE), end])
+    whole = speak(demo, text, **fields)
+    np.testing.assert_allclose(whole.audio, expected, atol=1e-5)
+    text = text.replace(",\n", ", ")
+    for result in fed(demo, [text], **fields), fed(demo, text, **fields):
+        np.testing.assert_allclose(result.audio, expected, atol=1e-5)
+        assert result.tensors["waveform"].tolist() == result.audio.tolist()
+        assert (result.seed, result.finish_reason) == (1, "stop")
+        assert [x["text"] for x in result.segments] == list(said.values())
+        assert result.segments[-1] == pytest.approx(whole.segments[-1])
+        assert any("was not spoken" in warning for warning in result.warnings)
+    assert "all silence" in fed(demo, ["Да.\n\nНет."], **fields).error
+
+
+@given(st.lists(st.sampled_from(["Go.", "on", ",", " ", "\n", "\r\n", "*"]), max_size=12))
+def test_paragraphs_do_not_depend_on_the_pieces(pieces):
+    def utterances(pieces):
+        cutter = Cutter(Request(paragraph_pause_s=1), None, None)
+        cut = [*(x for piece in pieces for x in cutter.feed(piece, last=False)), *cutter.feed("", last=True)]
+        return "".join("#" * int(x.pause_s) + x.text + "|" * x.ends_utterance for x in cut)
+
+    assert utterances("".join(pieces)) == utterances(["".join(pieces)])
+
+
+@pytest.mark.parametrize("ending", ["abort", "abort by id", "bad piece"])
+def test_an_open_request_can_be_ended_between_its_utterances(speech_engine, ending):
+    live = speech_engine.open(Request(id="talk", text="One. Two. Three. Four", split="sentence", max_tokens=1))
+    until(live._started._utterance._finished.is_set)
+    if ending == "bad piece":
+        live.feed(Request(voice="another"))
+    else:
+        live.abort() if ending == "abort" else speech_engine.abort("talk")
+    result = join(list(live))
+    assert (result.finish_reason, len(result.token_ids)) == ("error" if ending == "bad piece" else "abort", 1)
+
+
+def test_an_utterance_that_ends_early_does_not_end_those_after_it(speech_engine):
+    early = Request(paragraph_pause_s=1, min_tokens=0, stop_token_ids=[5], allowed_token_ids=[5])
+    with speech_engine.open(attrs.evolve(early, text="Some words of it")) as live:
+        assert next(live).finish_reason is None
+        live.feed(Request(text=" are lost.\n\nNext.", allowed_token_ids=[6], max_tokens=2))
+        live.end()
+        rest = join(list(live))
+    assert (rest.token_ids, len(rest.audio), rest.segments[-1]["text"]) == ([6, 6], RATE + 2 * 1920, "Next.")
+    assert any("stopped before" in warning for warning in rest.warnings)
 
 
 def test_a_lexicon_cannot_blow_up_an_open_request(demo):

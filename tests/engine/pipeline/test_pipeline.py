@@ -66,7 +66,7 @@ def assert_sounds_like(result, audio):
 def test_a_spoken_answer_has_segments_warnings_and_the_talkers_fields(dictated, voice):
     make, saying = dictated
     fields = {"speed": 2, "sample_rate": 16_000, "lexicon": {"cat": "kitten"}}
-    request = saying("A **cat** sat. Да. It left.", subtitles="srt", markup="tags", instructions="Purr.", **fields)
+    request = saying("A **cat** sat. Да.\n\nIt left.", subtitles="srt", paragraph_pause_s=2, **fields)
     asked = {0: "A kitten sat.", 2: "It left."}
     first, last = (
         voice.generate([Request(text=text, seed=derived_seed(3, number, 0), speed=2, sample_rate=16_000)])[0].audio
@@ -80,8 +80,9 @@ def test_a_spoken_answer_has_segments_warnings_and_the_talkers_fields(dictated, 
             assert segment["text"] == text
             np.testing.assert_allclose(result.audio[start:end], audio, atol=1e-4, strict=True)
         assert end == len(result.audio)
-        for warning, about in zip(result.warnings, ["'markup'", "'instructions'", "was not spoken"], strict=True):
-            assert about in warning
+        assert result.segments[-1]["start_s"] == pytest.approx(result.segments[0]["end_s"] + 2)
+        [warning] = result.warnings
+        assert "was not spoken" in warning
 
 
 @pytest.mark.slow

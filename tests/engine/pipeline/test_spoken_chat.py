@@ -28,7 +28,7 @@ def folder(tiny_omni, tmp_path_factory):
 
 
 @pytest.mark.parametrize("talker", [[], ["stages.talker.model.path=bundled:demo_voice"]], ids=["its own", "another"])
-def test_calls_are_delivered_and_not_spoken(tiny_omni, folder, talker):
+def test_calls_and_stop_strings_are_not_spoken(tiny_omni, folder, talker):
     processor = f"+stages.thinker.runner.logits_processors.own._target_={__name__}.Dictation"
     engine = load("omni", folder, processor, *talker, mode="kernels")
 
@@ -44,7 +44,8 @@ def test_calls_are_delivered_and_not_spoken(tiny_omni, folder, talker):
     assert [len(x.tool_calls or ()) for x in (plain, called, broken, silent)] == [0, 1, 0, 1]
     assert streamed.tool_calls == called.tool_calls
     assert (len(plain.audio) > 0, len(silent.audio), silent.finish_reason) == (True, 0, "stop")
-    for result in called, broken, streamed:
+    [stopped] = engine.generate([attrs.evolve(saying(f"{answers[0]} No more."), tools=None, stop=" No m")])
+    for result in called, broken, streamed, stopped:
         np.testing.assert_allclose(result.audio, plain.audio, atol=1e-5, rtol=0, strict=True)
 
     [scored] = engine.generate([attrs.evolve(saying(""), max_tokens=0)])

@@ -285,6 +285,8 @@ def test_a_fine_tuned_voice_speaks_like_the_recording_that_it_was_made_from(base
         assert_same(result, expected)
 
 
-def test_a_checkpoint_that_cannot_clone_says_so(caplog):
-    load("ar_mtp", DATA / "qwen3_tts/voice_design/checkpoint").generate([ask(ref_audio=recording(1))])
-    assert "ignores the request field 'ref_audio'" in caplog.text
+def test_a_checkpoint_that_cannot_clone_says_so():
+    engine = load("ar_mtp", DATA / "qwen3_tts/voice_design/checkpoint")
+    recorded, named = engine.generate([ask(ref_audio=recording(1)), ask(voice="me")])
+    assert "cannot clone a voice" in recorded.error
+    assert "cannot honour voice" in named.error

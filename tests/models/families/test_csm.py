@@ -237,6 +237,10 @@ def test_the_first_four_seconds_of_a_long_text_are_the_context_of_the_rest(tiny,
     assert streamed.tensors == {}
     np.testing.assert_allclose(streamed.audio, whole.audio, atol=1e-6)
 
+    with engine.open(ask(LONG, split="sentence", **ending_after(frames))) as live:
+        live.end()
+        assert joined(list(live)).tensors["codes"].tolist() == whole.tensors["codes"].tolist()
+
 
 @pytest.mark.parametrize("fields", [{"max_tokens": 5}, ending_after(50)], ids=["never ends", "leaves no room"])
 def test_a_segment_that_would_spoil_the_others_is_not_their_context(tiny, fields, caplog):

@@ -13,8 +13,12 @@ from safetensors.torch import load_file, save_file
 import omnirun
 from omnirun import ConfigError, Request, models
 from omnirun.cli import main
+from omnirun.engine.frontend.engine import generate_by_segment
+from omnirun.engine.frontend.narration import Progress
+from omnirun.errors import RequestError
 from omnirun.models.loading.checkpoint import ModelConfig
 from omnirun.models.registry import load_model
+from omnirun.request.result import join
 from tests.helpers.serving import read_until, samples, send, serve
 from tests.helpers.support import (
     ROOT,
@@ -188,9 +192,28 @@ def test_a_fine_tune_has_its_own_voices_or_none(quiet, tmp_path, caplog):
     for voices, expected in (["Amelie"], "Amelie: Hi"), ([], "Hi"):
         (folder / "omnirun.json").write_text(json.dumps({"voices": voices}))
         assert prompt_of(quiet, greedy("Hi"), folder) == ids(expected)
+    (folder / "omnirun.json").write_text(json.dumps({"voices": ["Amelie"]}))
+    with pytest.raises(RequestError, match="unknown voice 'tara'"):
+        prompt_of(quiet, greedy("Hi", voice="tara"), folder)
     (folder / "omnirun.json").write_text(json.dumps({"voice": ["Amelie"]}))
     with pytest.raises(ConfigError, match="unknown field `voice`"):
         prompt_of(quiet, greedy("Hi"), folder)
+
+
+def test_it_speaks_200_letters_at_most_unless_longer_takes_are_stored(engine):
+    request = greedy("Some more words go here. " * 20, tokens=7)
+    with engine.open(request) as live:
+        live.end()
+        fed = join(list(live))
+    for result in fed, engine.generate([request])[0]:
+        assert " ".join(segment["text"] for segment in result.segments) == request.text.strip()
+        assert max(len(segment["text"]) for segment in result.segments) <= 200
+
+    request = greedy(request.text * 2, tokens=7)
+    first, *rest = generate_by_segment(engine, [(request, Progress(rules=2))])
+    resumed = generate_by_segment(engine, [(request, Progress(takes={first.metadata["take"]: first}))])
+    assert len(first.segments[0]["text"]) == 299
+    assert [segment.metadata.get("reused") for segment in resumed] == [True] + [None] * len(rest)
 
 
 def test_a_tag_that_a_fine_tune_has_added_is_one_token(quiet, tmp_path):

@@ -9,7 +9,7 @@ import omnirun
 from omnirun import Request
 from omnirun.models.families.qwen3_speech.tokenizer import SpeechTokenizer
 from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
-from tests.helpers.support import TINY_TTS, load
+from tests.helpers.support import TINY_TTS
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +47,14 @@ def test_a_talker_that_never_ends_stops_at_a_cap_scaled_to_its_text(speech_engin
     assert [(r.finish_reason, len(r.token_ids)) for r in results] == [("error", 192), ("error", 240)]
 
 
-def test_a_field_that_the_model_ignores_gets_one_warning(caplog):
-    load("ar_mtp", TINY_TTS).generate([Request(text="Hi", instructions="Shout.", max_tokens=1)] * 2)
-    assert caplog.text.count("ignores the request field 'instructions'") == 1
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"text": "Hi", "ref_audio": "nowhere.mp3"}, "cannot clone a voice. Remove ref_audio"),
+        ({"text": "Hi", "instructions": "Shout."}, "cannot honour instructions"),
+        ({"token_ids": [5], "lexicon": {"a": "b"}}, "lexicon has no effect on token_ids"),
+        ({"prompt_embeds": [[0.0]], "language": "English"}, "language has no effect on prompt_embeds"),
+    ],
+)
+def test_a_field_that_would_have_no_effect_is_refused(speech_engine, fields, cause):
+    assert cause in speech_engine.generate([Request(**fields)])[0].error

@@ -230,19 +230,17 @@ def test_beside_a_schema_the_answer_is_a_call_or_matches(chats, kind):
     assert (answered.text, answered.tool_calls) == ('{"n": 1}', None)
 
 
-def test_a_template_without_tools_answers_in_text(chats, caplog):
+def test_a_template_without_tools_refuses_them(chats):
     chat, _ = chats("plain")
     large = {"type": "function", "function": {"name": "large", "description": "word " * 9000}}
     engine = load("ar", chat.folder, DICTATION, mode="kernels")
     [result] = engine.generate([Request(messages=[chat.saying(bare("clock", "{}"))], tools=[CLOCK, large])])
-    assert (result.text, result.tool_calls) == (bare("clock", "{}"), None)
-    assert "chat template has no tools" in caplog.text
+    assert "chat template has no tools" in result.error
 
 
-def test_a_talker_warns_that_it_ignores_tools(speech_engine, caplog):
+def test_a_talker_refuses_tools(speech_engine):
     [result] = speech_engine.generate([Request(text="Hi.", max_tokens=1, tools=TOOLS, tool_choice="required")])
-    assert result.error is None
-    assert "ignores the request field 'tool_choice'" in caplog.text
+    assert "cannot honour tools" in result.error
 
 
 @pytest.mark.parametrize(

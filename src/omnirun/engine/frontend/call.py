@@ -13,6 +13,7 @@ from omnirun.engine.frontend.attempts import Attempt, derived_seed, never_ended
 from omnirun.engine.frontend.channel import Channel
 from omnirun.engine.frontend.driver import Driver
 from omnirun.engine.frontend.narration import Narration, Progress, listener_of
+from omnirun.engine.frontend.recital import Recital
 from omnirun.engine.inputs.resolved import LongText, ProcessedRequest
 from omnirun.engine.step.protocols import ABORT, FirstAudioSink, Stop, Submission, abort
 from omnirun.errors import Failure, RequestError
@@ -22,7 +23,7 @@ from omnirun.request.result import Result, join
 # "whole": one result for each request. "segments": the same, but a long text gives one for each segment.
 # "chunks": every chunk, as it comes.
 Delivery = Literal["whole", "segments", "chunks"]
-Narrations = weakref.WeakValueDictionary[int, Narration]
+Narrations = weakref.WeakValueDictionary[int, Narration | Recital]
 
 _MAX_WAITING_BATCHES = 64  # of finished results that wait for an earlier request
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-import threading
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from typing import Any, Self
@@ -13,11 +12,13 @@ from omnirun.engine.frontend import inspection
 from omnirun.engine.frontend.call import Call, Delivery, Narrations, checked, id_of, refusal
 from omnirun.engine.frontend.channel import Channel
 from omnirun.engine.frontend.driver import Driver
-from omnirun.engine.frontend.live import LiveRequest, Started
+from omnirun.engine.frontend.live import LiveRequest
 from omnirun.engine.frontend.narration import Progress, listener_of
+from omnirun.engine.frontend.recital import Recital, needs_recital
+from omnirun.engine.frontend.started import Started
 from omnirun.engine.inputs.conditioning import refuse_own_voice
 from omnirun.engine.inputs.streaming import StreamingInput
-from omnirun.engine.step.protocols import FirstAudioSink, Loop, Submission, abort
+from omnirun.engine.step.protocols import FirstAudioSink, Loop, abort
 from omnirun.errors import RequestError
 from omnirun.request.reference import read_reference
 from omnirun.request.request import Request, validated
@@ -97,23 +98,14 @@ class Engine:
         except RequestError as error:
             channel.put(refusal(request, 0, error))
             return LiveRequest(channel, None)
-        finished = threading.Event()
-
-        def deliver(chunk: Result) -> None:
-            if chunk.finish_reason:
-                finished.set()
-            channel.put(chunk)
-
-        submission = Submission(
-            request=streaming_input.placeholder,
-            deliver=deliver,
-            streams=True,
-            is_open=True,
-            first_audio_sink=self._first_audio,
-            listener=listener_of(streaming_input.placeholder.audio),
-        )
-        self._driver.submit(lambda loop: loop.add([submission]))
-        live = LiveRequest(channel, Started(self._driver, streaming_input, finished))
+        started: Started | Recital
+        if needs_recital(processor, streaming_input.request.fields):
+            started = Recital(self._driver, streaming_input, channel.put, self._first_audio)
+            self._narrations[id(started)] = started
+        else:
+            listener = listener_of(streaming_input.placeholder.audio)
+            started = Started.submit(self._driver, streaming_input, channel.put, self._first_audio, listener)
+        live = LiveRequest(channel, started)
         live.feed(request)
         return live
 

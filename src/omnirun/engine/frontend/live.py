@@ -5,35 +5,13 @@ import threading
 import weakref
 from typing import Self
 
-import attrs
-
 from omnirun.engine.frontend.channel import Channel
-from omnirun.engine.frontend.driver import Driver
-from omnirun.engine.inputs.streaming import StreamingInput
-from omnirun.engine.step.protocols import ABORT, Command, Loop, Stop
+from omnirun.engine.frontend.recital import Recital
+from omnirun.engine.frontend.started import Started
+from omnirun.engine.step.protocols import ABORT, Stop
 from omnirun.errors import Failure, RequestError
 from omnirun.request.request import Request
 from omnirun.request.result import Result
-
-
-@attrs.frozen
-class Started:
-    """An open request that the engine has accepted."""
-
-    driver: Driver
-    input: StreamingInput
-    finished: threading.Event  # set as soon as the last chunk is delivered, which may be long before it is read
-
-    @property
-    def key(self) -> int:
-        return self.input.placeholder.key
-
-    def abort(self, loop: Loop) -> None:
-        loop.finish(self.key, ABORT)
-
-    def send(self, command: Command) -> None:
-        self.driver.post(command)
-        self.driver.wake()
 
 
 class LiveRequest:
@@ -42,14 +20,13 @@ class LiveRequest:
     `feed`, `end` and `abort` are safe in any thread. Dropping it, or leaving its `with` block, aborts it.
     """
 
-    def __init__(self, channel: Channel[Result], started: Started | None) -> None:
+    def __init__(self, channel: Channel[Result], started: Started | Recital | None) -> None:
         """`started` is None for a request that was refused. Its channel then holds the error."""
         self._channel = channel
         self._started = started
         self._lock = threading.Lock()
         self._input_ended = False
         self._exhausted = False
-        self._num_steps = 0  # in the chunks that have been taken
         self._final_characters_read = 0
         self._finalizer = weakref.finalize(self, started.driver.post, started.abort) if started else None
 
@@ -65,13 +42,13 @@ class LiveRequest:
 
     def abort(self) -> None:
         if started := self._started:
-            started.send(started.abort)
+            started.finish(ABORT)
 
     @property
     def characters_read(self) -> int:
         """About how many of the characters fed so far a talker had read, when it made the last chunk taken."""
         started = self._started
-        return started.input.characters_read(self._num_steps) if started else self._final_characters_read
+        return started.characters_read if started else self._final_characters_read
 
     def __iter__(self) -> Self:
         return self
@@ -102,7 +79,8 @@ class LiveRequest:
             started.driver.check_process()
 
     def _note(self, chunk: Result) -> Result:
-        self._num_steps += len(chunk.token_ids)
+        if started := self._started:
+            chunk = started.take(chunk)
         if chunk.finish_reason:
             self._final_characters_read = self.characters_read
             self._exhausted = True
@@ -118,12 +96,9 @@ class LiveRequest:
                 raise RuntimeError("feed was called after end. Open another request.")
             ended_before = self._input_ended
             self._input_ended = last
-            if ended_before or not started or started.finished.is_set():
+            if ended_before or not started:
                 return
             try:
-                update = started.input(more, last=last)
+                started.feed(more, last=last)
             except RequestError as error:
-                stop = Stop.error(Failure("request", str(error)))
-                started.send(lambda loop: loop.finish(started.key, stop))
-            else:
-                started.send(lambda loop: loop.update(started.key, update, last=last))
+                started.finish(Stop.error(Failure("request", str(error))))

@@ -17,8 +17,11 @@ def refuse_own_voice(name: str, speech: Speech | None) -> None:
 
 
 def cloned_prompter(request: Request, speech: Speech, voices: VoiceFolder) -> Prompter | None:
-    """A prompter that speaks in the request's voice, or None if there is none to clone or the model cannot."""
+    """A prompter that speaks in the request's voice, or None if there is none to clone."""
     if speech.conditioner is None:
+        name = request.voice
+        if name and name.lower() not in map(str.lower, speech.voices) and voices.find(name):
+            raise RequestError(f"{name!r} is a saved voice, and this model cannot clone one. Use one of its own.")
         return None
     if request.voice is not None and speech.is_own_voice(request.voice):
         request = attrs.evolve(request, voice=None)  # the prompter reads it

@@ -15,6 +15,7 @@ from omnirun.engine.inputs.long_text import long_text, read_script
 from omnirun.engine.inputs.resolved import ProcessedRequest, ResolvedRequest
 from omnirun.engine.inputs.settings import audio_params, sampling_params
 from omnirun.engine.inputs.steering import steering_vectors
+from omnirun.engine.inputs.unused_fields import refuse_pointless, refuse_unusable, unusable_fields
 from omnirun.engine.inputs.warnings import WarningLog, setting_warnings
 from omnirun.errors import ConfigError, PromptTooLongError, RequestError
 from omnirun.models.api import NO_HEAD, Model, Prompter
@@ -77,6 +78,7 @@ class InputProcessor:
         self.max_len = min(model.max_len, settings.cache_positions + 1)  # the last token needs no place in the cache
         self._template = model.vocabulary.render_chat if model.vocabulary else None
         self._keys = itertools.count()
+        self.unusable_fields = unusable_fields(model)
         self.log = WarningLog()
         try:
             self._model_defaults = validated(model.defaults)
@@ -102,6 +104,7 @@ class InputProcessor:
         `quiet` logs no warnings. `rules` is the version of the rules that cut a long text.
         """
         resolved = self.resolve(request)
+        refuse_pointless(request, resolved.fields, self.model)
         path = None
         if self.prompt_field(resolved.fields, any_length=True) == "text_file":
             path = str(resolved.fields.text_file)
@@ -126,6 +129,7 @@ class InputProcessor:
     def resolve(self, request: Request, prompter: Prompter | None = None) -> ResolvedRequest:
         """Check the fields, add the engine's defaults and a seed, and clone the voice, unless `prompter` has it."""
         fields = with_defaults(validated(request), self.settings.defaults)
+        refuse_unusable(fields, self.unusable_fields)
         if fields.seed is None:
             fields = attrs.evolve(fields, seed=secrets.randbits(32))
         speech = self.model.speech
@@ -148,7 +152,7 @@ class InputProcessor:
             request = self._as_spoken(request, text)
         prompt = self.embeds_prompt(request) if name == "prompt_embeds" else resolved.prompter(request)
         prepared = self.build(request, prompt, next(self._keys), request_id)
-        prepared = attrs.evolve(prepared, text=text, warnings=self.setting_warnings(resolved, prepared))
+        prepared = attrs.evolve(prepared, text=text, warnings=tuple(setting_warnings(self.model, resolved, prepared)))
         if not quiet:
             self.log.request(prepared)
         return prepared
@@ -158,6 +162,9 @@ class InputProcessor:
         return attrs.evolve(request, key=next(self._keys), sampling=attrs.evolve(request.sampling, seed=seed))
 
     def with_model_defaults(self, request: Request) -> Request:
+        narrows_the_draw = (request.top_k or 0) > 0 or (request.top_p or 1) < 1 or (request.min_p or 0) > 0
+        if narrows_the_draw and request.temperature is None and self._model_defaults.temperature == 0:
+            request = attrs.evolve(request, temperature=1.0)  # it asks to sample, where the checkpoint would not
         if request.temperature == 0:  # a greedy request has a greedy MTP head too, unless it says otherwise
             request = with_defaults(request, Request(mtp={"temperature": 0.0}))
         return with_defaults(request, self._model_defaults)
@@ -253,9 +260,6 @@ class InputProcessor:
             continues=False,
         )
         return attrs.evolve(update, prompt=prompt, max_tokens=self._fit(prompt, update.max_tokens))
-
-    def setting_warnings(self, resolved: ResolvedRequest, prepared: PreparedRequest) -> tuple[str, ...]:
-        return tuple(setting_warnings(self.model, resolved, prepared))
 
     def _as_spoken(self, request: Request, text: str) -> Request:
         """A talker's request with its lexicon applied."""

@@ -5,6 +5,8 @@ import torch
 
 from omnirun.engine.inputs.processor import InputProcessor, refusing
 from omnirun.engine.inputs.resolved import ResolvedRequest
+from omnirun.engine.inputs.unused_fields import refuse_pointless, refuse_unusable
+from omnirun.engine.inputs.warnings import setting_warnings
 from omnirun.errors import RequestError
 from omnirun.models.api import Prompter, PromptFeed
 from omnirun.request.lexicon import Respeller
@@ -18,7 +20,7 @@ from omnirun.request.speakable import Unmarked
 _FIXED = dict.fromkeys({"id", "priority", "export", "export_positions", "steer", "talker", *TALKER_FIELDS})
 _FIXED_IN_A_TALKER = {name: None for name in _FIXED if name != "mtp"}
 _PER_PIECE = dict.fromkeys((*PROMPT_FIELDS, "audio", "additional_information", "continue_final_message"))
-# An open request's text is not cut into segments, so a lexicon may make it only so much longer.
+# An open request's text is not cut again after its lexicon, so a lexicon may make it only so much longer.
 _MAX_GROWTH = 4
 _MAX_GROWTH_CHARACTERS = 1000
 
@@ -81,6 +83,7 @@ class StreamingInput:
                 raise RequestError("text that arrives in pieces needs text_layout=incremental. Leave the field unset.")
             if "text_layout" not in resolved.prompter.ignored_fields:
                 resolved = resolved.with_fields(text_layout="incremental")
+        self.request = resolved  # as it was opened, without any input
         self._words = _Words(resolved.fields) if processor.model.speech else None
         self._processor = processor
         self._prompter = resolved.prompter
@@ -92,43 +95,45 @@ class StreamingInput:
         steering = self.placeholder.steering
         if steering and not processor.model.speech and not torch.equal(*steering.vectors):
             raise RequestError("in an open text request, each answer becomes part of the prompt. Steer all positions.")
-        self._latest = self.placeholder
+        self.latest = self.placeholder  # with all the input so far
         self._started = False
 
     @refusing()
     def __call__(self, piece: Request, *, last: bool) -> PreparedRequest | None:
         """The update that this piece makes. None while the pieces so far give the model nothing new to do."""
         processor = self._processor
-        fields = self._with_settings(validated(piece))
+        fields = self.with_settings(piece)
         request = processor.with_model_defaults(fields)
         prompt = self._prompt(request, last)
 
-        earlier = self._latest
+        earlier = self.latest
         update = processor.build(request, prompt or self.placeholder.prompt, earlier.key, earlier.id)
         information = {**earlier.additional_information, **update.additional_information}
         cache_salt = digest(information) if update.cache_salt else earlier.cache_salt
-        self._latest = attrs.evolve(update, additional_information=information, cache_salt=cache_salt)
+        self.latest = attrs.evolve(update, additional_information=information, cache_salt=cache_salt)
         if prompt is None:
             if last and not self._started:
                 raise RequestError("the text is empty. Feed some before calling end.")
             return None
         self._started = True
-        warnings = processor.setting_warnings(ResolvedRequest(fields, self._prompter), update)
-        self._latest = attrs.evolve(self._latest, text=self._words.written if self._words else "", warnings=warnings)
-        processor.log.request(self._latest)
-        return self._latest
+        warnings = tuple(setting_warnings(processor.model, ResolvedRequest(fields, self._prompter), update))
+        self.latest = attrs.evolve(self.latest, text=self._words.written if self._words else "", warnings=warnings)
+        processor.log.request(self.latest)
+        return self.latest
 
     def characters_read(self, num_steps: int) -> int:
         """About how many of the characters that a talker was fed it has read, after this many steps."""
         speech = self._processor.model.speech
         if not (speech and self._words and num_steps):
             return 0
-        latest = self._latest
+        latest = self.latest
         num_tokens = max(len(speech.tokenize(latest.text)), latest.prompt.num_unread_rows(0), 1)
         return round(self._words.num_fed * (1 - latest.prompt.num_unread_rows(num_steps) / num_tokens))
 
-    def _with_settings(self, piece: Request) -> Request:
+    def with_settings(self, piece: Request) -> Request:
         """The piece with the settings that are in force, which its own then become."""
+        piece = validated(piece)
+        refuse_unusable(piece, self._processor.unusable_fields)
         fixed = _FIXED_IN_A_TALKER if self._processor.model.speech else _FIXED
         if piece.text_file is not None:
             raise RequestError("an open request cannot take text_file. Feed its text, or use stream.")
@@ -139,6 +144,7 @@ class StreamingInput:
             if name in fixed and value is not original and value != original:
                 raise RequestError(f"{name} cannot change in an update. Set it when opening the request.")
         fields = with_defaults(attrs.evolve(piece, **fixed), self._settings)
+        refuse_pointless(piece, fields, self._processor.model)
         self._settings = attrs.evolve(fields, **_PER_PIECE)
         return fields
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from omnirun.engine.inputs.resolved import ResolvedRequest
 from omnirun.models.api import Model
 from omnirun.request.prepared import PreparedRequest
-from omnirun.request.request import CHAT_FIELDS, given_fields
 
 logger = logging.getLogger(__name__)
 
@@ -25,24 +24,14 @@ _TEMPLATE_APPLIED = (
 )
 
 
-def ignored(name: str) -> str:
-    return f"this model ignores the request field '{name}'"
-
-
 def setting_warnings(model: Model, resolved: ResolvedRequest, prepared: PreparedRequest) -> list[str]:
     """The warnings that follow from the request's settings, and not from its text."""
     request = resolved.fields
     speech = model.speech
     template = model.vocabulary.render_chat if model.vocabulary else None
     warnings = []
-    reasons = dict.fromkeys(model.prompter.ignored_fields, "")  # each ignored field with the end of its message
-    if speech:
-        reasons |= dict.fromkeys(CHAT_FIELDS, "")
-    elif request.tools and not (template and template.call_format):
+    if request.tools and not (template and template.call_format):
         warnings.append(_NO_CALL_FORMAT)
-    if request.temperature is None and prepared.sampling.draw.temperature == 0:
-        reasons |= dict.fromkeys(("top_k", "top_p", "min_p"), " while it is greedy. Set a temperature.")
-    warnings += [ignored(name) + reasons[name] for name in sorted(reasons.keys() & given_fields(request).keys())]
     if speech and speech.conditioner and request.text and resolved.prompter is model.prompter:
         warnings.append(_NO_VOICE)
     reads_only = request.max_tokens == 0 and prepared.export.by_position

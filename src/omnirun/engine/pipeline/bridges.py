@@ -1,7 +1,6 @@
 """From a thinker's output to what its talker reads. A bridge serves one answer."""
 
 import re
-import sys
 from typing import NamedTuple, Protocol
 
 import attrs
@@ -11,12 +10,13 @@ from torch import Tensor
 from omnirun.engine.pipeline.processor import RELAYED, ThinkerInputProcessor
 from omnirun.models.api import Conversation, ThinkerLink
 from omnirun.models.text.vocabulary import Vocabulary
+from omnirun.request.cutter import Cutter
 from omnirun.request.marks import ends_in_reasoning
 from omnirun.request.prepared import ABSENT, Feature, PreparedRequest, Prompt
 from omnirun.request.request import Request
 from omnirun.request.result import Result
 from omnirun.request.segments import LONGEST_UNSPLIT
-from omnirun.request.speakable import Unmarked, Utterances
+from omnirun.request.speakable import Unmarked
 
 # The share of a talker's positions that an utterance's limit may take. An utterance can run to one and a half times
 # its limit, and a byte of text takes about a frame.
@@ -31,6 +31,7 @@ class Payload(NamedTuple):
     token_ids: list[int]
     conversation: Conversation | None  # for a talker that follows its own thinker
     last: bool
+    pause_s: float = 0.0  # the silence before it, if it begins its utterance
 
 
 class Bridge(Protocol):
@@ -53,13 +54,11 @@ class TextBridge:
         speech = processor.speaker.model.speech
         frames = (processor.speaker.max_len - taken) // (speech.layout.steps_per_frame if speech else 1)
         limit = max(min(LONGEST_UNSPLIT, int(_USABLE * frames)), 4)
-        if talker.split == "none":
-            limit = sys.maxsize // 2
-        self._utterances = Utterances(limit, every_sentence=talker.split == "sentence", language=talker.language)
+        self._cutter = Cutter(talker, limit, speech.max_letters if speech else None)
 
     def __call__(self, chunk: Result, *, last: bool) -> list[Payload]:
-        pieces = self._utterances.feed(self._unmarked.feed(chunk.text or "", last=last), last=last)
-        return [Payload(text, [], None, ends) for text, ends in pieces]
+        pieces = self._cutter.feed(self._unmarked.feed(chunk.text or "", last=last), last=last)
+        return [Payload(piece.text, [], None, piece.ends_utterance, piece.pause_s) for piece in pieces]
 
 
 class StateBridge:
@@ -92,18 +91,19 @@ class StateBridge:
         return [Payload("", fed, self._conversation, last)] if fed or (last and self._started) else []
 
 
-class WithoutCalls:
-    """Keeps an answer's tool calls from another bridge. A chunk's text lacks the whole ones, but its tokens do not."""
+class TextOnly:
+    """Keeps tool calls and stop strings from another bridge. A chunk's text lacks them, but its tokens do not."""
 
-    def __init__(self, bridge: Bridge, vocabulary: Vocabulary) -> None:
+    def __init__(self, bridge: Bridge, vocabulary: Vocabulary, *, has_tools: bool) -> None:
+        self._has_tools = has_tools
         self._bridge = bridge
         self._vocabulary = vocabulary
-        self._held: list[int] = []  # the tokens that may yet turn out to be part of a call
+        self._held: list[int] = []  # the tokens that may yet turn out to be part of a call or of a stop string
         self._text = ""  # what has been seen of their text
 
     def __call__(self, chunk: Result, *, last: bool) -> list[Payload]:
         text = chunk.text or ""
-        if last:  # a call that could not be read comes as text, and always in the last chunk
+        if last and self._has_tools:  # a call that could not be read comes as text, and always in the last chunk
             text = _BROKEN_CALL.sub("", text)
         self._held += chunk.token_ids
         self._text += text

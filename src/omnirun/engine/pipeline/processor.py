@@ -5,7 +5,7 @@ import attrs
 from omnirun.engine.inputs.processor import InputProcessor, default_limit, refusing
 from omnirun.engine.inputs.resolved import ResolvedRequest
 from omnirun.engine.inputs.streaming import StreamingInput
-from omnirun.engine.inputs.warnings import ignored
+from omnirun.engine.inputs.unused_fields import refuse_unusable
 from omnirun.errors import ConfigError, RequestError
 from omnirun.request.prepared import PreparedRequest, Prompt
 from omnirun.request.request import TALKER_FIELDS, Request, given_fields, with_defaults
@@ -44,6 +44,7 @@ class ThinkerInputProcessor(InputProcessor):
             raise ConfigError("this talker was trained with another thinker. Give both stages the same model.path.")
         if not (self.link or model.vocabulary):
             raise ConfigError("the thinker has no tokenizer files, so it has no text to speak. Add them.")
+        self.unusable_fields -= {*TALKER_FIELDS, "talker"}  # the talker checks them
 
     @property
     def speaker(self) -> InputProcessor:
@@ -58,6 +59,7 @@ class ThinkerInputProcessor(InputProcessor):
             return prepared
         if fields.logprobs is not None or fields.prompt_logprobs is not None:
             raise RequestError("a result has only the thinker's logprobs. Remove the talker's.")
+        self._refuse_unspoken(fields)
         exports = [*(fields.export or ()), *(name for name in request.export or () if name in TALKER_EXPORTS)]
         talker = self._talker.resolve(attrs.evolve(fields, export=exports, markup="plain"))
         # Opening a request that is never submitted checks the talker's settings before the thinker starts.
@@ -79,11 +81,9 @@ class ThinkerInputProcessor(InputProcessor):
             raise RequestError("the talker reads the thinker's states for audio. Use export_positions all or prompt.")
         return attrs.evolve(prepared, export=attrs.evolve(export, layers={**export.layers, RELAYED: self.link.layer}))
 
-    def setting_warnings(self, resolved: ResolvedRequest, prepared: PreparedRequest) -> tuple[str, ...]:
-        """The talker gives its own warnings. These add the talker's fields that mean nothing in a spoken answer."""
-        fields = given_fields(resolved.fields) | (resolved.fields.talker or {})
-        unused = ["split", "lexicon"] if self.link else []  # such a talker reads tokens, and not text
-        if self.link or fields.get("markup") != "markdown":  # any other always gets the answer without its Markdown
-            unused.append("markup")
-        own = super().setting_warnings(resolved.with_fields(talker=None, **dict.fromkeys(TALKER_FIELDS)), prepared)
-        return (*own, *(ignored(name) for name in unused if name in fields))
+    def _refuse_unspoken(self, talker: Request) -> None:
+        """Refuses the talker's fields that mean nothing in a spoken answer."""
+        if self.link:
+            refuse_unusable(talker, ("markup", "lexicon", "split", "paragraph_pause_s"))  # it reads tokens, not text
+        elif talker.markup not in (None, "markdown"):
+            raise RequestError("an answer is always spoken without its Markdown, and has no tags. Remove markup.")

@@ -12,12 +12,12 @@ from omnirun.engine.frontend.attempts import Attempt, derived_seed, never_ended
 from omnirun.engine.inputs.resolved import ResolvedRequest
 from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.engine.inputs.voice_keeper import VoiceKeeper
-from omnirun.engine.pipeline.bridges import Bridge, Payload, StateBridge, TextBridge, WithoutCalls
+from omnirun.engine.pipeline.bridges import Bridge, Payload, StateBridge, TextBridge, TextOnly
 from omnirun.engine.pipeline.processor import RELAYED, TALKER_EXPORTS, SpokenRequest, ThinkerInputProcessor
 from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.protocols import ABORT, Listener, Stop, Submission
 from omnirun.engine.step.request_state import RequestState
-from omnirun.engine.step.speech_output import STOPPED_EARLY
+from omnirun.engine.step.speech_output import STOPPED_EARLY, not_spoken, silence
 from omnirun.engine.step.stopwatch import Stopwatch
 from omnirun.errors import Failure, RequestError, SilentTextError
 from omnirun.request.prepared import PreparedRequest
@@ -194,8 +194,9 @@ class Relay:
             if self._bridge is None:
                 self._bridge = self._new_bridge(request, self._talker_request)
                 vocabulary = self._stages.input_processor.model.vocabulary
-                if request.sampling.tools and vocabulary:
-                    self._bridge = WithoutCalls(self._bridge, vocabulary)
+                has_tools = request.sampling.tools is not None
+                if (has_tools or request.sampling.stop) and vocabulary:
+                    self._bridge = TextOnly(self._bridge, vocabulary, has_tools=has_tools)
             payloads = self._bridge(chunk, last=last)
             self._payloads += payloads
             self._payloads_size += sum(len(payload.text) + len(payload.token_ids) for payload in payloads)
@@ -246,6 +247,10 @@ class Relay:
         state = self._stages.talker.requests[submission.key]
         self._utterance = _Utterance(talker_input, state, self._stopwatch.elapsed_ms(), attempt)
         self._num_utterances += 1
+        if first.pause_s and not attempt.number:
+            pause, pause_s = silence(submission.request, first.pause_s)
+            self._spoken_s += pause_s
+            self._deliver(pause)
         return self._utterance
 
     def _feed(self, utterance: _Utterance) -> None:
@@ -268,7 +273,7 @@ class Relay:
             update = utterance.input(Request(text=text or None, token_ids=token_ids or None), last=last)
         except SilentTextError as error:
             self._stages.talker.finish(utterance.state.key, Stop("stop"))
-            self._warn([f"a part of the answer was not spoken, because {error}"])
+            self._warn([not_spoken(error)])
         else:
             self._stages.talker.update(utterance.state.key, update, last=last)
 

@@ -3,9 +3,11 @@
 import functools
 
 import attrs
+import numpy as np
+import torch
 
 from omnirun.engine.step.audio_filters import AudioFilter, audio_filters
-from omnirun.errors import Failure
+from omnirun.errors import Failure, SilentTextError
 from omnirun.request.prepared import AudioParams, PreparedRequest
 from omnirun.request.result import Result, Samples, TimedSegment
 
@@ -16,6 +18,20 @@ NEVER_ENDED = Failure(
     "temperature or a shorter text. To allow more, set max_tokens, and raise model.max_len if it leaves no room.",
 )
 STOPPED_EARLY = "the voice stopped before it had read all its text"
+
+
+def not_spoken(error: SilentTextError) -> str:
+    """The warning about an utterance that is skipped."""
+    return f"a part of the text was not spoken, because {error}"
+
+
+def silence(request: PreparedRequest, seconds: float) -> tuple[Result, float]:
+    """The chunk of a pause between this request's utterances, and its exact length in seconds."""
+    assert request.audio, "only a talker pauses"
+    rate = request.audio.sample_rate
+    audio = np.zeros(round(seconds * rate), np.float32)
+    tensors = {"waveform": torch.tensor(audio)} if "waveform" in request.export.names else {}
+    return Result(id=request.id, audio=audio, sample_rate=rate, tensors=tensors), len(audio) / rate
 
 
 class SpeechOutput:

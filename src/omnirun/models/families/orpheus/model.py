@@ -13,6 +13,9 @@ from .snac import Snac
 from .snac_weights import SnacSpec, load_snac
 
 SNAC = "hubertsiuzdak/snac_24khz"
+_ENGLISH = "canopylabs/orpheus-3b-0.1-ft"
+_ENGLISH_VOICES = "tara", "leah", "jess", "leo", "dan", "mia", "zac", "zoe"
+_MAX_LETTERS = 200  # they take about 1,100 tokens, and its makers stop at 1,200
 _MAX_ADDED_TOKENS = 1024  # after the codes: the published checkpoints have two, and a fine-tune may add more
 _MAKERS_SAMPLING = models.Request(temperature=0.6, top_p=0.8, repetition_penalty=1.3)
 
@@ -29,9 +32,9 @@ class _Spec(models.DecoderSpec):
 
 
 class _Voices(msgspec.Struct, forbid_unknown_fields=True):
-    """omnirun.json, in which a fine-tune can list its voices. These are the English checkpoint's."""
+    """omnirun.json, in which a fine-tune can list its voices."""
 
-    voices: tuple[str, ...] = ("tara", "leah", "jess", "leo", "dan", "mia", "zac", "zoe")
+    voices: tuple[str, ...] | None = None
 
 
 def is_orpheus(checkpoint: models.Checkpoint) -> bool:
@@ -49,9 +52,13 @@ def load(context: models.LoadContext) -> models.Model:
             "To run it as a text model, set model.codec_path=null."
         )
     max_len = context.max_len(spec)
-    voices = checkpoint.read("omnirun", _Voices, optional=True).voices
+    listed = checkpoint.read("omnirun", _Voices, optional=True).voices
+    voices = _ENGLISH_VOICES if listed is None else listed
+    has_no_others = bool(listed) or (checkpoint.name == _ENGLISH and checkpoint.adapter is None)
     tokenizer = models.PlainTokenizer(checkpoint, reads_tags=True)
-    prompter = OrpheusPrompter(tokenizer=tokenizer, voices=voices, vocab_size=spec.vocab_size)
+    prompter = OrpheusPrompter(
+        tokenizer=tokenizer, voices=voices, has_no_others=has_no_others, vocab_size=spec.vocab_size
+    )
     codec = _load_codec(context)
 
     weights = checkpoint.weights(published_dtype=torch.float32)
@@ -76,7 +83,13 @@ def load(context: models.LoadContext) -> models.Model:
         token_rule=tokens.FrameRule(spec.vocab_size, device),
         max_len=max_len,
         eos_token_ids=frozenset({tokens.END_OF_SPEECH}),
-        speech=models.Speech(codec=codec, layout=tokens.CodeLayout(device), tokenize=prompter.tokenize, voices=voices),
+        speech=models.Speech(
+            codec=codec,
+            layout=tokens.CodeLayout(device),
+            tokenize=prompter.tokenize,
+            voices=voices,
+            max_letters=_MAX_LETTERS,
+        ),
         defaults=_MAKERS_SAMPLING,
     )
 

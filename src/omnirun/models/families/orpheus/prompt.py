@@ -26,6 +26,7 @@ class OrpheusPrompter:
 
     tokenizer: PlainTokenizer
     voices: tuple[str, ...]  # the first is the default; a checkpoint with none was trained without names
+    has_no_others: bool  # it is known to have only those voices
     vocab_size: int
 
     ignored_fields = frozenset({"raw", "stop", "json_schema", "regex", "talker", "instructions", "text_layout", "mtp"})
@@ -33,11 +34,6 @@ class OrpheusPrompter:
     def __call__(self, request: Request, /) -> Prompt:
         if request.messages is not None:
             raise RequestError("a speech model cannot read messages. Give text.")
-        if any(x is not None for x in (request.ref_audio, request.ref_text, request.speaker_embedding, request.clone)):
-            raise RequestError(
-                "Orpheus cannot clone a voice here, since only SNAC's decoder is loaded. "
-                "Give one of its own as voice, or use CSM or a Qwen3-TTS Base checkpoint."
-            )
         voice = self._voice(request.voice)
         text = request.text or ""
         if voice:
@@ -64,12 +60,14 @@ class OrpheusPrompter:
         return [token_id for piece in _WITHIN_A_CODES_NAME.split(text) for token_id in self.tokenizer(piece)]
 
     def _voice(self, asked: str | None) -> str | None:
-        """The name to put in the prompt. Any name is taken, since a fine-tune does not list its own."""
+        """The name to put in the prompt. A fine-tune that does not list its voices may have any."""
         if not asked:
             return next(iter(self.voices), None)
         for voice in self.voices:
             if voice.lower() == asked.lower():
                 return voice
+        if self.has_no_others:
+            raise RequestError(f"unknown voice {asked!r}. This checkpoint has: {', '.join(self.voices)}.")
         _warn_once(asked, self.voices)
         return asked
 

@@ -191,7 +191,7 @@ class TalkerPrompter:
         return f"this voice will skip {len(skipped)} of the text's characters ({named}): {_READS_ONLY}"
 
     def _instructions(self, request: Request) -> list[int]:
-        if not request.instructions or "instructions" in self.ignored_fields:
+        if not request.instructions:
             return []
         opening, closing = map(self._tokenizer.template, ("<|im_start|>", "<|im_end|>\n"))
         return opening + self._tokenizer.text(f"user\n{request.instructions}") + closing

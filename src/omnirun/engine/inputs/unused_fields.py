@@ -1,0 +1,69 @@
+"""Refuses a field that would have no effect, so that no caller takes a result for what was asked."""
+
+from collections.abc import Collection
+
+from omnirun.errors import RequestError
+from omnirun.models.api import Model
+from omnirun.request.request import CHAT_FIELDS, CLONING_FIELDS, VOICE_FIELDS, Request, given_fields
+
+_TEXT_FIELDS = "markup", "lexicon", "paragraph_pause_s", "split", "subtitles"
+_PROMPT_SETTINGS = "voice", "language", "instructions", "text_layout", *CLONING_FIELDS
+_TEMPLATE_FIELDS = "chat_template_kwargs", "continue_final_message"
+_NEUTRAL = {"tool_choice": ("none",), "markup": ("plain",), "split": ("auto", "none")}
+
+
+def unusable_fields(model: Model) -> frozenset[str]:
+    """The fields that mean nothing to this model."""
+    names = set(model.prompter.ignored_fields)
+    if model.speech:
+        names.update(CHAT_FIELDS)
+        if model.speech.conditioner is None:
+            names.update(CLONING_FIELDS)
+    return frozenset(names)
+
+
+def refuse_unusable(request: Request, names: Collection[str]) -> None:
+    """`request` has been validated, and `names` are the fields that its model cannot use."""
+    if name := _first_asked(request, [name for name in names if name in CLONING_FIELDS]):
+        raise RequestError(
+            f"this model cannot clone a voice. Remove {name}, or use CSM or a Qwen3-TTS Base checkpoint."
+        )
+    if name := _first_asked(request, names):
+        raise RequestError(f"this model cannot honour {name}. Remove it, or use another model.")
+
+
+def refuse_pointless(own: Request, fields: Request, model: Model) -> None:
+    """Refuses those of a request's `own` fields that its prompt leaves no use for. `fields` include the defaults.
+
+    The engine's defaults are not refused, since they serve requests with other prompts too.
+    """
+    template = model.vocabulary.render_chat if model.vocabulary else None
+    unread: list[str] = []
+    prompt = "token_ids" if fields.token_ids is not None else "prompt_embeds"
+    is_text = fields.token_ids is None and fields.prompt_embeds is None
+    if model.speech and not is_text:
+        unread += _TEXT_FIELDS
+        unread += _PROMPT_SETTINGS if prompt == "prompt_embeds" else ()
+    elif not is_text:
+        unread += _TEMPLATE_FIELDS
+    elif fields.messages is not None:
+        prompt = "messages"
+        unread.append("raw")
+    elif fields.raw or template is None:
+        prompt = "a text that gets no chat template"
+        unread += _TEMPLATE_FIELDS
+    if name := _first_asked(own, unread):
+        raise RequestError(f"{name} has no effect on {prompt}. Remove it.")
+    if own.tools and fields.tool_choice in (None, "auto") and not (template and template.reads_tools):
+        raise RequestError("this model's chat template has no tools. Remove tools, or set tool_choice to force a call.")
+    if own.clone and given_fields(fields).keys().isdisjoint(VOICE_FIELDS):
+        raise RequestError("clone says how to clone a voice, and there is none. Give ref_audio, or remove clone.")
+
+
+def _first_asked(request: Request, names: Collection[str]) -> str | None:
+    """The first of these fields whose value asks for something."""
+    for name, value in given_fields(request).items():
+        is_empty = value is False or (isinstance(value, str | list | dict) and not value)
+        if name in names and not is_empty and not (isinstance(value, str) and value in _NEUTRAL.get(name, ())):
+            return name
+    return None
