@@ -167,6 +167,15 @@ def test_damage_in_the_middle_is_refused_with_its_time(make, noise):
         read_reference(bytes(content))
 
 
+@pytest.mark.parametrize(("place", "time"), [(0.2, "0.0"), (0.9, "3.0")])
+def test_damage_at_either_end_of_an_ogg_file_is_refused(place, time):
+    content = bytearray(written(NOISE.ravel()[:96_000] / 2, format="OGG", subtype="OPUS"))
+    assert len(read_reference(bytes(content) + b"TAG" + bytes(125)).samples) == 4 * 48_000
+    content[int(place * len(content))] ^= 1
+    with pytest.raises(RequestError, match=f"is damaged at {time} s"):
+        read_reference(bytes(content))
+
+
 def test_a_file_that_may_not_be_read_is_refused_with_that_cause(tmp_path, monkeypatch):
     (tmp_path / "me.wav").write_bytes(written(sweep(24_000)))
 

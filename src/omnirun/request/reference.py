@@ -14,6 +14,7 @@ import numpy as np
 
 from omnirun.errors import RequestError
 from omnirun.files import user_path
+from omnirun.request.ogg import first_damaged_page
 from omnirun.request.payload import to_tensor
 from omnirun.request.result import Samples
 
@@ -124,7 +125,7 @@ def _decode(file: BinaryIO, name: str, max_seconds: int) -> tuple[Samples, int]:
         with av.open("fd:", container_options=options, **tag_options) as container:
             if not container.streams.audio:
                 raise RequestError(f"{name} has no audio track. Give a recording of speech.")
-            samples, rate = _join_frames(_frames(container, name), name, max_seconds)
+            samples, rate = _join_frames(_frames(container, file, name), name, max_seconds)
             stream = container.streams.audio[0]
             is_vorbis = (container.format.name, stream.codec_context.name) == ("ogg", "vorbis")
             stated_length = stream.duration or 0
@@ -138,7 +139,7 @@ def _decode(file: BinaryIO, name: str, max_seconds: int) -> tuple[Samples, int]:
         ) from None
 
 
-def _frames(container: "av.container.InputContainer", name: str) -> Iterator["av.AudioFrame"]:
+def _frames(container: "av.container.InputContainer", file: BinaryIO, name: str) -> Iterator["av.AudioFrame"]:
     """Yields the first audio track's frames. Raises RequestError if a part of the sound is known to be missing."""
     import av
 
@@ -147,7 +148,10 @@ def _frames(container: "av.container.InputContainer", name: str) -> Iterator["av
     seconds = 0.0
     expected_pts = None
     skipped = b""  # the first of the packets since the last sound that held none
+    damaged_page = first_damaged_page(file.fileno()) if kind == "ogg" else None
     for packet in container.demux(stream):
+        if damaged_page is not None and (packet.pos or 0) >= damaged_page:
+            break
         if packet.pts is not None and kind in _DAMAGED_GAP_S:
             if expected_pts is not None and (packet.pts - expected_pts) * packet.time_base > _DAMAGED_GAP_S[kind]:
                 raise _damaged(name, seconds)
@@ -168,7 +172,7 @@ def _frames(container: "av.container.InputContainer", name: str) -> Iterator["av
             skipped = b""
         seconds += sum(frame.samples / frame.sample_rate for frame in frames)
         yield from frames
-    if kind == "flac" and round(seconds * stream.rate) < (stream.duration or 0):
+    if damaged_page is not None or (kind == "flac" and round(seconds * stream.rate) < (stream.duration or 0)):
         raise _damaged(name, seconds)
 
 
