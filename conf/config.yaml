@@ -66,6 +66,7 @@ bench:
 server:
   host: 127.0.0.1
   port: 8000
+  allow_anyone: false
   max_queue: 256
   max_body_mb: 16
   max_text: 4096
@@ -83,6 +84,8 @@ output: null
 output_file: null
 overwrite: false
 shard_mb: null
+input_format: null
+input_encoding: null
 input_quoted: null
 
 # Scorers are added as +quality.NAME._target_=. The key is not declared here, since a user's variable may have its name.
@@ -110,6 +113,7 @@ request:
   priority: null
   text: null
   text_file: null
+  text_file_encoding: null
   messages: null
   token_ids: null
   prompt_embeds: null

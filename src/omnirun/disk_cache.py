@@ -26,7 +26,7 @@ _PACKAGE = Path(__file__).parent
 _ABOVE_THE_RUNNER = {"cli.py", "quality.py", "regression", "tasks", "serve", "engine"}
 # The cache folder may hold other files too, so only paths that match these patterns are ever deleted.
 # Version 0.1 wrote quantized/ and torch-*/.
-_ENTRY = re.compile(r"(builds|weights|jit)/(\.?[0-9a-f]{16,32}(\.\w+)?)|quantized/[0-9a-f]{64}\.safetensors")
+_ENTRY = re.compile(r"(builds|weights|jit|notes)/(\.?[0-9a-f]{16,32}(\.\w+)?)|quantized/[0-9a-f]{64}\.safetensors")
 _OLD_BUILDS = re.compile(r"torch-\d\S*-[0-9a-f]{12}")
 
 
@@ -60,7 +60,7 @@ def key(*inputs: object) -> str:
     return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:32]
 
 
-def entry(kind: Literal["builds", "weights", "jit"], *inputs: object, suffix: str = "") -> Path:
+def entry(kind: Literal["builds", "weights", "jit", "notes"], *inputs: object, suffix: str = "") -> Path:
     """The path of the entry that is made from `inputs`. If the entry exists, it is marked as recently used."""
     path = root() / kind / (key(*inputs) + suffix)
     with contextlib.suppress(OSError):
@@ -73,8 +73,9 @@ def file_version(path: Path) -> tuple[object, ...]:
     resolved = path.resolve()
     stat = path.stat()
     if resolved.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", resolved.name):
-        # The hub's cache names a file by the hash of its content, so this version also holds for a copy of the cache.
-        return resolved.name, stat.st_size
+        # The hub's cache names a file by the hash of its content, but a copy onto a snapshot's link rewrites the file.
+        # Its time shows that. In whole seconds, it also holds for the same cache in an archive or a container image.
+        return resolved.name, stat.st_size, int(stat.st_mtime)
     return str(resolved), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 

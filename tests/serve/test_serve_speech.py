@@ -15,6 +15,7 @@ import pytest
 import soundfile
 
 from omnirun import Request
+from omnirun.serve.encoder import MEDIA_TYPES
 from omnirun.serve.speech import _warnings_header
 from tests.helpers.reference_audio import GOLDENS, recording, wav_bytes
 from tests.helpers.serving import decode, read_until, samples, send, serve, sse_events
@@ -22,6 +23,7 @@ from tests.helpers.support import TINY_BASE, load
 
 TEXT = "The quick brown fox jumps over the lazy dog."
 LONG = " ".join([TEXT] * 13)
+RUNAWAY = {"input": "Hi.", "temperature": 50, "top_k": 250, "seed": 4}  # it never samples the end of speech
 STEP = 1.1 / 32767
 
 
@@ -41,8 +43,9 @@ def spoken():
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    extra = "request.max_tokens=4", f"voices_dir={tmp_path_factory.mktemp('served') / 'voices'}"
-    with serve("ar_mtp", TINY_BASE, *extra, key="s3cret") as served:
+    voices_dir = tmp_path_factory.mktemp("served") / "voices"
+    with serve("ar_mtp", TINY_BASE, "request.max_tokens=4", f"voices_dir={voices_dir}", key="s3cret") as served:
+        served.voices_dir = voices_dir
         yield served
         assert "Traceback" not in served.log()
         assert "s3cret" not in served.log()
@@ -175,12 +178,12 @@ def test_a_lexicon_and_markdown_change_what_is_read(demo):
 
 
 def test_warnings_reach_every_kind_of_client(demo):
-    fields = {"instructions": "Shout.", "initial_codec_chunk_frames": 4, "seed": -2}
+    fields = {"initial_codec_chunk_frames": 4, "seed": -2}
     text = "Hi 世界 there."
     reply = demo.speak(input=text, **fields)
     warnings = json.loads(reply.headers["x-warnings"])
     assert reply.headers["x-warnings"].isascii()
-    assert [any(word in x for x in warnings) for word in ("instructions", "initial_codec", "skip")] == [True] * 3
+    assert [any(word in x for x in warnings) for word in ("initial_codec", "skip")] == [True] * 2
     first, *_, done = sse_events(demo.speak(input=text, **fields, stream=True))
     assert first["warnings"] == done["warnings"] == warnings
     with demo.socket() as socket:
@@ -188,8 +191,29 @@ def test_warnings_reach_every_kind_of_client(demo):
         send(socket, "input.text", text=text)
         send(socket, "input.done")
         (start, done), _ = read_until(socket, "audio.done")
-    assert (start["warnings"], done["warnings"]) == (warnings[:2], warnings)
+    assert (start["warnings"], done["warnings"]) == (warnings[:1], warnings)
     assert "x-warnings" not in demo.speak().headers
+
+
+@pytest.mark.parametrize("audio_format", MEDIA_TYPES)
+def test_a_stream_that_never_ends_fails_in_the_clients_sight(demo, audio_format):
+    fields = RUNAWAY | {"response_format": audio_format}
+    with pytest.raises(httpx2.RemoteProtocolError, match="incomplete"):
+        demo.speak(**fields, stream_format="audio")
+    *deltas, last = sse_events(demo.speak(**fields, stream_format="sse"))
+    assert ({event["type"] for event in deltas}, last["type"]) == ({"speech.audio.delta"}, "speech.audio.error")
+
+
+def test_a_proxy_that_speaks_http_1_0_can_tell_a_failed_stream_from_one_at_the_clients_limit(demo):
+    def read(**fields):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", demo.port, timeout=120)) as connection:
+            connection._http_vsn, connection._http_vsn_str = 10, "HTTP/1.0"
+            connection.request("POST", "/v1/audio/speech", json.dumps(RUNAWAY | {"response_format": "pcm"} | fields))
+            return connection.getresponse().read()
+
+    assert len(read(max_new_tokens=5)) == 5 * 3840
+    with pytest.raises(http.client.IncompleteRead):
+        read()
 
 
 def test_the_warnings_header_is_printable_and_bounded():
@@ -227,6 +251,20 @@ def test_without_a_key_other_sites_pages_are_refused(demo):
         403,
     ]
     assert status("http://app.example") == 200
+
+
+def test_without_a_key_only_this_machines_names_are_answered(demo, base):
+    def statuses(served, host):
+        paths = "/v1/audio/voices", "/metrics", "/"
+        return {served.http.get(path, headers={"Host": host}).status_code for path in paths}
+
+    for host in "other.example", f"other.example:{demo.port}", "localhost.other.example", "127.0.0.1.other.example":
+        assert (statuses(demo, host), statuses(base, host)) == ({403}, {200}), host
+    for host in "LocalHost", f"localhost:{demo.port}", f"[::1]:{demo.port}", "[::1]", "tts.localhost", "app.example":
+        assert statuses(demo, host) == {200}, host
+    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13"}
+    upgrade |= {"Sec-WebSocket-Key": base64.b64encode(bytes(16)), "Host": "other.example"}
+    assert demo.http.get("/v1/audio/speech/stream", headers=upgrade).status_code == 403
 
 
 def test_a_socket_speaks_before_its_text_ends(demo, spoken):
@@ -332,20 +370,25 @@ def test_the_server_opens_no_path_and_fetches_no_url(base, tmp_path):
     assert base.metric("responses_total", route="/health") == visits
 
 
-def test_a_voice_that_is_uploaded_again_changes(base):
-    def upload(name, sound):
-        return base.http.post(
-            "/v1/audio/voices", data={"name": name, "consent": "c1", "ref_text": "Hi."}, files={"audio_sample": sound}
-        )
+def test_a_voice_is_private_and_changes_only_with_overwrite(base):
+    def upload(name, sound, **fields):
+        form = {"name": name, "consent": "c1", "ref_text": "Hi.", **fields}
+        return base.http.post("/v1/audio/voices", data=form, files={"audio_sample": sound})
 
     heard = []
     for seed in 1, 2:
         sound = wav_bytes(*recording(seed))
-        assert upload("Zoë", sound).json()["voice"]["name"] == "zoë"
+        assert upload("Zoë", sound, overwrite="true").json()["voice"]["name"] == "zoë"
         heard.append(samples(base.speak(speaker="Zoë").content))
         inline = base.speak(ref_audio=base64.b64encode(sound).decode(), ref_text="Hi.")
         np.testing.assert_allclose(heard[-1], samples(inline.content), atol=STEP)
     assert heard[0].tolist() != heard[1].tolist()
+    [file] = base.voices_dir.iterdir()
+    assert [path.stat().st_mode & 0o777 for path in (base.voices_dir, file)] == [0o700, 0o600]
+    kept = file.read_bytes()
+    other = wav_bytes(*recording(3))
+    clashes = upload("Zoë", other), upload("ZOË", other), upload("zoe\u0308 ", other, overwrite="False")
+    assert ([reply.status_code for reply in clashes], file.read_bytes()) == ([409] * 3, kept)
     refused = upload("../out", sound), upload("a", b"text"), upload("a", wav_bytes(*recording(1, 61, 8000)))
     assert [reply.status_code for reply in refused] == [400] * 3
     assert refused[1].json()["error"]["message"].startswith("audio_sample is damaged")

@@ -9,8 +9,9 @@ from torch import Tensor
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.layers.backbone import Backbone
 from omnirun.models.layers.decoder import Decoder
+from omnirun.models.text.pooling import Pooling
 from omnirun.models.text.vocabulary import Vocabulary
-from omnirun.request.prepared import ABSENT, Feature, Prompt
+from omnirun.request.prepared import ABSENT, Feature, PreparedRequest, Prompt
 from omnirun.request.request import Request
 from omnirun.request.voices import Voice
 
@@ -36,10 +37,7 @@ class Prompter(Protocol):
 
     @property
     def ignored_fields(self) -> frozenset[str]:
-        """The request fields that mean nothing to this model. Giving one logs a warning.
-
-        A talker without a conditioner should list `ref_audio` and `speaker_embedding`, which nothing else reports.
-        """
+        """The request fields that mean nothing to this model. A request that gives one is refused."""
 
     def __call__(self, request: Request, /) -> Prompt:
         """The request has one of `text`, `messages` and `token_ids`. Raises RequestError for what cannot be read.
@@ -221,6 +219,7 @@ class Speech:
     # For a prompt and the codes [steps, codes_per_step] that it led to, this gives a prompter that goes on in the same
     # voice. The first segments of a long text then set the voice of the others, if the request gives none.
     keep_voice: Callable[[Prompt, Tensor], Prompter] | None = None
+    max_letters: int | None = None  # the longest text that it reads well in one go, if that is under 600 letters
     stop_codes: tuple[int, ...] = ()  # a step that begins with all of these ends the speech, as an EOS token does
     task_type: str = "CustomVoice"  # the value of the server's field `task_type` that it accepts
     link: ThinkerLink | None = None
@@ -241,13 +240,19 @@ class Model:
     transform_logits: Callable[[Tensor], Tensor] | None = None  # what follows the head, such as a soft cap
     token_rule: TokenRule | None = None
     vocabulary: Vocabulary | None = None  # turns the output into text; None for a talker, or without a tokenizer
+    pooling: Pooling = attrs.Factory(Pooling)  # for the server's embeddings
     encoder: Callable[[Tensor, int], Tensor] | None = None  # a Feature's data and length -> [length, width]
     # What `embed` gets in each channel of a row that is ABSENT there. Its length is every row's number of channels.
     blank_row: tuple[int, ...] = (ABSENT,)
     forbidden_token_ids: frozenset[int] = frozenset()  # the sampler never draws these
+    # The checkpoint's own. It is called as the runner's logits processors are, and before them.
+    logits_processor: Callable[[Tensor, Tensor, PreparedRequest], Tensor] | None = None
+    default_len: int | None = None  # a request without `max_tokens` ends at this length, if its prompt is shorter
     defaults: Request = attrs.Factory(Request)  # for the fields that neither a request nor the engine's config sets
     notice: str | None = None  # a line to log when the engine starts
     has_talker: bool = False  # it is a thinker that was trained with a talker
+    # The backbone looks the tokens up itself. `embed` then gives it their ids, and no request can give embeddings.
+    backbone_takes_ids: bool = False
 
     @property
     def vocab_size(self) -> int:

@@ -50,7 +50,7 @@ async def create_speech(http: fastapi.Request) -> Response:
     content = await http.body()
     body, request, encoder, streams = await asyncio.to_thread(_parse_body, content, service)
     running = await service.start([request], http.state.cleanup, streams=streams, is_speech=True)
-    warnings = field_warnings(body, service)
+    warnings = field_warnings(body)
     headers = {SAMPLE_RATE: str(encoder.sample_rate)} | _warnings_header([*warnings, *running.first.warnings])
     summary = _Summary(body, len(service.speech.tokenize(body.input)), warnings)
     if body.sends_events:
@@ -87,7 +87,7 @@ def _parse_body(content: bytes, service: Service) -> tuple[SpeechBody, Request, 
         # Many readers cannot open a FLAC file that lacks its length.
         streams = audio_format != "flac" and not body.subtitles
     if not streams and spoken_length(body.input) > LONGEST_UNSPLIT:
-        request = attrs.evolve(request, priority=1)  # a long text that is not streamed runs after other requests
+        request = attrs.evolve(request, priority=service.priority + 1)  # a long text that is not streamed yields
     encoder = ChunkEncoder(service, body, audio_format, streams=streams)
     return body, request, encoder, streams
 

@@ -17,7 +17,7 @@ from omnirun.engine.inputs.conditioning import refuse_own_voice
 from omnirun.errors import RequestError
 from omnirun.models.api import VoiceConditioner
 from omnirun.request.reference import Reference, read_reference
-from omnirun.request.voices import Voice
+from omnirun.request.voices import Voice, VoiceExistsError
 from omnirun.serve.errors import ApiError, parse
 from omnirun.serve.service import Service
 from omnirun.serve.speech_fields import check_length
@@ -37,6 +37,7 @@ class VoiceForm(msgspec.Struct, kw_only=True):
     ref_text: str | None = None
     consent: str | None = None
     speaker_description: str | None = None
+    overwrite: bool = False
 
 
 @router.get("")
@@ -60,7 +61,7 @@ async def create_voice(http: fastapi.Request) -> dict[str, Any]:
     await http.body()
     # The parser is a coroutine that loops in Python without a pause, so it gets a thread and an event loop of its own.
     fields = await asyncio.to_thread(lambda: asyncio.run(_read_form(http)))
-    name = await asyncio.to_thread(_save, parse(fields, VoiceForm), service)
+    name = await asyncio.to_thread(_save, parse(fields, VoiceForm, strict=False), service)
     voice = {"id": name, "name": name, "object": "audio.voice", "created_at": int(time.time())}
     return {"success": True, "voice": voice, **voice}  # vLLM-Omni's shape, and OpenAI's
 
@@ -106,10 +107,13 @@ def _require_cloning(service: Service) -> VoiceConditioner:
 def _save(form: VoiceForm, service: Service) -> str:
     folder = service.input_processor.settings.voices
     notes = {"consent": form.consent, "speaker_description": form.speaker_description}
-    for name, text in (*notes.items(), ("ref_text", form.ref_text)):
-        check_length(name, len(text or ""), service)
+    for field, text in (*notes.items(), ("ref_text", form.ref_text)):
+        check_length(field, len(text or ""), service)
     if len(folder.names()) >= _MAX_VOICES and not folder.find(form.name):
         raise ApiError(400, f"the server holds its limit of {_MAX_VOICES:,} voices. Delete one.")
+    name = form.name.strip().lower()
+    if service.aliases.voices.get(name, name).lower() != name:
+        raise ApiError(400, f"{name!r} is an alias for another voice, which would hide yours. Choose another.", "name")
     try:
         refuse_own_voice(form.name, service.speech)
         if isinstance(form.audio_sample, bytes) and form.speaker_embedding is None:
@@ -120,8 +124,10 @@ def _save(form: VoiceForm, service: Service) -> str:
             _require_cloning(service)(voice, in_context=False)  # refuses an embedding that is not this checkpoint's
         else:
             raise ApiError(400, "give either audio_sample, as a file, or speaker_embedding.", "audio_sample")
-        return folder.save(form.name, voice, overwrite=True, notes=notes).stem
+        return folder.save(form.name, voice, overwrite=form.overwrite, notes=notes).stem
     except msgspec.DecodeError:
         raise ApiError(400, "speaker_embedding must be a JSON list of numbers.", "speaker_embedding") from None
+    except VoiceExistsError as error:
+        raise ApiError(409, str(error), "name") from None
     except RequestError as error:
         raise ApiError(400, str(error)) from None

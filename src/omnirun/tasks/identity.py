@@ -5,6 +5,7 @@ Batch sizes and devices are left out, so a job can resume with other ones.
 
 import contextlib
 import functools
+import glob
 import os
 import re
 import unicodedata
@@ -27,9 +28,12 @@ from omnirun.request.voices import VoiceFolder
 from omnirun.tasks.digests import content_digest, sha256
 from omnirun.tasks.inputs import Item
 from omnirun.tasks.job import Job
+from omnirun.tasks.origin import Sources, changed_source
 from omnirun.tasks.own_code import code_digests
+from omnirun.tasks.stored import JOB, parse_object
 
 _DECISIVE_PARTS = ("sampler", "mtp_head", "hidden_exporter", "logits_processors")
+_IDLE_KEYS = ("dims", "strict_generation")  # of the model's config; they change no output
 _TEXT_FIELDS = ("text", "text_file")
 # These change only the words or the pauses that they apply to. So they count for each item that they affect, and not
 # for the whole job, unless a thinker is yet to write the text.
@@ -39,7 +43,7 @@ _LOCAL_FIELDS = ("lexicon", "paragraph_pause_s")
 def job_settings(job: Job) -> dict[str, Any]:
     """The settings that job.json stores. A job resumes a folder only if they are equal."""
     request = given_fields(job.request)
-    if _reads_aloud(job):
+    if _has_local_fields(job):
         request = _without(request, _LOCAL_FIELDS)
     if job.files.text is not None:
         request["text"] = job.files.text
@@ -61,7 +65,9 @@ def _stage_settings(engine: EngineConfig, tree: dict[str, Any]) -> dict[str, Any
     return {
         "runner": {name: tree["runner"].get(name) for name in _DECISIVE_PARTS},
         # Default values are left out, so that older folders stay resumable when the config gains a key.
-        "model": attrs.asdict(engine.model, filter=lambda key, value: key.name != "dims" and value != key.default),
+        "model": attrs.asdict(
+            engine.model, filter=lambda key, value: key.name not in _IDLE_KEYS and value != key.default
+        ),
         "checkpoint_files": fingerprint(engine.model),
     }
 
@@ -72,6 +78,7 @@ class ItemDigests:
     def __init__(self, job: Job, settings: dict[str, Any]) -> None:
         self._defaults = job.engine.request
         self._reads_aloud = _reads_aloud(job)
+        self._has_local_fields = _has_local_fields(job)
         self._input = job.files.input
         self._settings = sha256(settings | {"request": _without(settings["request"], _TEXT_FIELDS)})
         self._find_voice = functools.lru_cache(VoiceFolder(job.engine.voices_dir).find)
@@ -85,7 +92,10 @@ class ItemDigests:
             digest = sha256(fields)
             return attrs.evolve(item, sha256=digest, revision_sha256=digest)
 
-        fields = _without(fields, _LOCAL_FIELDS)
+        local = {}
+        if self._has_local_fields:
+            fields = _without(fields, _LOCAL_FIELDS)
+            local = self._local_fields(request)
         settings = _without(fields, _TEXT_FIELDS)
         is_long = isinstance(request.text_file, str)
         if isinstance(request.text, str) and spoken_length(request.text) > LONGEST_UNSPLIT:
@@ -95,7 +105,7 @@ class ItemDigests:
             revision = [settings, _place(self._input), _place(request.text_file)]
         return attrs.evolve(
             item,
-            sha256=sha256(fields | self._local_fields(request)),
+            sha256=sha256(fields | local),
             revision_sha256=sha256(revision),
             settings_sha256=sha256([self._settings, settings]),
             is_long=is_long and self._input != "-",  # A pipe cannot be run again.
@@ -117,7 +127,7 @@ class ItemDigests:
         has_tags = (request.markup or self._defaults.markup) == "tags"
         if not any(lexicons) and pause is None and not has_tags:
             return {}
-        text = _text(request)
+        text = _text(request, self._defaults)
         letters = _letters(text)
         fields: dict[str, Any] = {}
         for name, lexicon in zip(("lexicon", "default_lexicon"), lexicons, strict=True):
@@ -134,6 +144,17 @@ class ItemDigests:
     def _voice_digest(self, voice: object) -> str | None:
         path = self._find_voice(voice) if isinstance(voice, str) else None
         return content_digest(path, _voice_sha256) if path else None
+
+
+def with_same_sources(folder: Path, sources: Sources) -> Path:
+    """A default folder, or one beside it if that holds the work of the same settings with other sources."""
+    for path in folder, *sorted(folder.parent.glob(f"{glob.escape(folder.name)}-{'[0-9a-f]' * 6}")):
+        if not path.exists():
+            continue
+        noted = parse_object((path / JOB).read_bytes()) if (path / JOB).is_file() else {}
+        if changed_source(noted, sources) is None:
+            return path
+    return folder.with_name(f"{folder.name}-{sha256(sources)[:6]}") if folder.exists() else folder
 
 
 def default_folder(
@@ -157,6 +178,11 @@ def _reads_aloud(job: Job) -> bool:
     return job.speaks and job.engine.talker is None
 
 
+def _has_local_fields(job: Job) -> bool:
+    """For a talker without an MTP head they count as any other field does, since released folders have them so."""
+    return _reads_aloud(job) and "mtp_head" in job.engine.parts
+
+
 def _without(fields: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name not in names}
 
@@ -166,10 +192,11 @@ def _place(name: object) -> str | None:
     return os.path.relpath(user_path(name)) if isinstance(name, str) and name else None
 
 
-def _text(request: Request) -> str:
+def _text(request: Request, defaults: Request) -> str:
     if isinstance(request.text_file, str):
         with contextlib.suppress(RequestError):  # The request's own error will say what is wrong with the file.
-            return read_text_file(request.text_file)
+            encoding = request.text_file_encoding or defaults.text_file_encoding
+            return read_text_file(request.text_file, encoding if isinstance(encoding, str) else None)
     return request.text if isinstance(request.text, str) else ""
 
 

@@ -8,10 +8,17 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
+from safetensors.torch import load_file, save_file
 
 import omnirun
 from omnirun import ConfigError, Request, models
 from omnirun.cli import main
+from omnirun.engine.frontend.engine import generate_by_segment
+from omnirun.engine.frontend.narration import Progress
+from omnirun.errors import RequestError
+from omnirun.models.loading.checkpoint import ModelConfig
+from omnirun.models.registry import load_model
+from omnirun.request.result import join
 from tests.helpers.serving import read_until, samples, send, serve
 from tests.helpers.support import (
     ROOT,
@@ -185,9 +192,28 @@ def test_a_fine_tune_has_its_own_voices_or_none(quiet, tmp_path, caplog):
     for voices, expected in (["Amelie"], "Amelie: Hi"), ([], "Hi"):
         (folder / "omnirun.json").write_text(json.dumps({"voices": voices}))
         assert prompt_of(quiet, greedy("Hi"), folder) == ids(expected)
+    (folder / "omnirun.json").write_text(json.dumps({"voices": ["Amelie"]}))
+    with pytest.raises(RequestError, match="unknown voice 'tara'"):
+        prompt_of(quiet, greedy("Hi", voice="tara"), folder)
     (folder / "omnirun.json").write_text(json.dumps({"voice": ["Amelie"]}))
     with pytest.raises(ConfigError, match="unknown field `voice`"):
         prompt_of(quiet, greedy("Hi"), folder)
+
+
+def test_it_speaks_200_letters_at_most_unless_longer_takes_are_stored(engine):
+    request = greedy("Some more words go here. " * 20, tokens=7)
+    with engine.open(request) as live:
+        live.end()
+        fed = join(list(live))
+    for result in fed, engine.generate([request])[0]:
+        assert " ".join(segment["text"] for segment in result.segments) == request.text.strip()
+        assert max(len(segment["text"]) for segment in result.segments) <= 200
+
+    request = greedy(request.text * 2, tokens=7)
+    first, *rest = generate_by_segment(engine, [(request, Progress(rules=2))])
+    resumed = generate_by_segment(engine, [(request, Progress(takes={first.metadata["take"]: first}))])
+    assert len(first.segments[0]["text"]) == 299
+    assert [segment.metadata.get("reused") for segment in resumed] == [True] + [None] * len(rest)
 
 
 def test_a_tag_that_a_fine_tune_has_added_is_one_token(quiet, tmp_path):
@@ -253,6 +279,38 @@ def test_a_job_knows_its_codec(quiet, noisy, tmp_path):
     np.testing.assert_allclose(result.tensors["waveform"], quiet.decode(result.token_ids), atol=1e-5, rtol=0)
     shutil.copy(noisy.codec_folder / "pytorch_model.bin", codec)
     assert main(command) == 2
+
+
+def test_a_job_knows_the_codec_that_it_does_not_name(quiet, noisy, tmp_path, monkeypatch, capsys):
+    codec = copy_checkpoint(quiet.codec_folder, tmp_path / "snac")
+    monkeypatch.setattr("omnirun.models.families.orpheus.model.SNAC", str(codec))
+    fields = "text=Hi.", "request.max_tokens=7", f"output={tmp_path / 'out'}"
+    job = ["+runner=ar_mtp", *arguments("ar_mtp", quiet.folder, *fields, mode="pytorch")]
+    assert (main(job), main(job)) == (0, 0)
+    (codec / "pytorch_model.bin").write_bytes((noisy.codec_folder / "pytorch_model.bin").read_bytes())
+    assert main(job) == 2
+    assert f"from before {codec} changed" in capsys.readouterr().err
+
+
+@pytest.mark.replay
+def test_float32_weights_reach_a_card_sliced_and_in_its_dtype(quiet, tmp_path, monkeypatch):
+    folder = copy_checkpoint(quiet.folder, tmp_path / "talker")
+    tensors = load_file(quiet.folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors, folder / "model.safetensors")
+    uploads = []
+    move = torch.Tensor.to
+
+    def note_upload(tensor, *args, **options):
+        moved = move(tensor, *args, **options)
+        if tensor.is_cpu and moved.is_cuda and len(tensor) > 20_000:
+            uploads.append((len(moved), moved.dtype))
+        return moved
+
+    monkeypatch.setattr(torch.Tensor, "to", note_upload)
+    config = ModelConfig(path=str(folder), codec_path=str(quiet.codec_folder), max_len=64)
+    load_model(config, models.Backend(device=torch.device("cuda", 0), dtype=torch.bfloat16), has_mtp_head=False)
+    assert uploads == [(156_940, torch.bfloat16), (28_680, torch.bfloat16)]
 
 
 def test_without_a_codec_it_is_still_a_text_model(quiet):

@@ -9,7 +9,7 @@ import omnirun
 from omnirun import Request
 from omnirun.models.families.qwen3_speech.tokenizer import SpeechTokenizer
 from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
-from tests.helpers.support import TINY_TTS, load
+from tests.helpers.support import TINY_TTS
 
 
 @pytest.fixture(scope="module")
@@ -36,17 +36,25 @@ def test_every_byte_reaches_the_demo_voice(text):
 
 
 def test_the_demo_voice_says_what_it_cannot_do(demo, caplog):
-    signs, whole = demo.generate([Request(text="A + b = é", max_tokens=1), Request(text="Hi", text_layout="whole")])
+    signs, whole = demo.generate([Request(text="A < b ~ é", max_tokens=1), Request(text="Hi", text_layout="whole")])
     assert signs.error is None
-    assert "will skip 3 of the text's 9 characters" in caplog.text
+    assert "will skip 3 of the text's characters (< ~ é)" in caplog.text
     assert "only text_layout=incremental" in whole.error
 
 
 def test_a_talker_that_never_ends_stops_at_a_cap_scaled_to_its_text(speech_engine):
-    results = speech_engine.generate(Request(token_ids=[5] * n, ignore_eos=True) for n in (3, 20))
-    assert [(r.finish_reason, len(r.token_ids)) for r in results] == [("length", 192), ("length", 240)]
+    results = speech_engine.generate(Request(token_ids=[5] * n, ignore_eos=True, temperature=0) for n in (3, 20))
+    assert [(r.finish_reason, len(r.token_ids)) for r in results] == [("error", 192), ("error", 240)]
 
 
-def test_a_field_that_the_model_ignores_gets_one_warning(caplog):
-    load("ar_mtp", TINY_TTS).generate([Request(text="Hi", instructions="Shout.", max_tokens=1)] * 2)
-    assert caplog.text.count("ignores the request field 'instructions'") == 1
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"text": "Hi", "ref_audio": "nowhere.mp3"}, "cannot clone a voice. Remove ref_audio"),
+        ({"text": "Hi", "instructions": "Shout."}, "cannot honour instructions"),
+        ({"token_ids": [5], "lexicon": {"a": "b"}}, "lexicon has no effect on token_ids"),
+        ({"prompt_embeds": [[0.0]], "language": "English"}, "language has no effect on prompt_embeds"),
+    ],
+)
+def test_a_field_that_would_have_no_effect_is_refused(speech_engine, fields, cause):
+    assert cause in speech_engine.generate([Request(**fields)])[0].error

@@ -15,14 +15,15 @@ from omnirun.engine.inputs.long_text import long_text, read_script
 from omnirun.engine.inputs.resolved import ProcessedRequest, ResolvedRequest
 from omnirun.engine.inputs.settings import audio_params, sampling_params
 from omnirun.engine.inputs.steering import steering_vectors
+from omnirun.engine.inputs.unused_fields import refuse_pointless, refuse_unusable, unusable_fields
 from omnirun.engine.inputs.warnings import WarningLog, setting_warnings
-from omnirun.errors import ConfigError, RequestError
+from omnirun.errors import ConfigError, PromptTooLongError, RequestError
 from omnirun.models.api import NO_HEAD, Model, Prompter
 from omnirun.request.lexicon import Respeller
 from omnirun.request.payload import digest, flatten_information, to_tensor
 from omnirun.request.prepared import ABSENT, Export, InputRows, PreparedRequest, Prompt, SamplingParams
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated, with_defaults
-from omnirun.request.segments import refuse_silent
+from omnirun.request.segments import RULES, refuse_silent
 from omnirun.request.text_file import read_text_file, spoken_text
 from omnirun.request.voices import VoiceFolder
 
@@ -46,7 +47,7 @@ def refusing() -> Iterator[None]:
 
 
 def default_limit(prompt: Prompt, sampling: SamplingParams) -> int:
-    """The output limit of a request that sets none, before it is cut to the room that there is."""
+    """The output limit of a text request that sets none, before it is cut to the room that there is."""
     limit = max(prompt.max_tokens, sampling.min_tokens)
     if not prompt.may_fill_room:
         return limit
@@ -77,6 +78,7 @@ class InputProcessor:
         self.max_len = min(model.max_len, settings.cache_positions + 1)  # the last token needs no place in the cache
         self._template = model.vocabulary.render_chat if model.vocabulary else None
         self._keys = itertools.count()
+        self.unusable_fields = unusable_fields(model)
         self.log = WarningLog()
         try:
             self._model_defaults = validated(model.defaults)
@@ -94,12 +96,15 @@ class InputProcessor:
         return Request(token_ids=[0], max_tokens=0 if self.model.head is None else 1)
 
     @refusing()
-    def process(self, request: Request, request_id: str, *, quiet: bool = False, rules: int = 2) -> ProcessedRequest:
+    def process(
+        self, request: Request, request_id: str, *, quiet: bool = False, rules: int = RULES
+    ) -> ProcessedRequest:
         """Resolve a request, and either prepare it or, if it is a long text to speak, cut it into segments.
 
         `quiet` logs no warnings. `rules` is the version of the rules that cut a long text.
         """
         resolved = self.resolve(request)
+        refuse_pointless(request, resolved.fields, self.model)
         path = None
         if self.prompt_field(resolved.fields, any_length=True) == "text_file":
             path = str(resolved.fields.text_file)
@@ -110,7 +115,10 @@ class InputProcessor:
         # Someone who reads a text's hidden states wants those of one sequence.
         exports = export_params(resolved.fields, self.model, self.settings.extra_exports)
         one_sequence = resolved.fields.max_tokens == 0 or exports.by_position
-        text, lines = read_script(resolved.fields, path, one_sequence=one_sequence, rules=rules)
+        max_letters = self.model.speech.max_letters
+        text, lines = read_script(
+            resolved.fields, path, one_sequence=one_sequence, rules=rules, max_letters=max_letters
+        )
         if not lines:
             return self.prepare(resolved.with_fields(text=text), request_id, quiet=quiet)
         long = long_text(self, resolved.with_fields(text=None), lines, request_id)
@@ -121,6 +129,7 @@ class InputProcessor:
     def resolve(self, request: Request, prompter: Prompter | None = None) -> ResolvedRequest:
         """Check the fields, add the engine's defaults and a seed, and clone the voice, unless `prompter` has it."""
         fields = with_defaults(validated(request), self.settings.defaults)
+        refuse_unusable(fields, self.unusable_fields)
         if fields.seed is None:
             fields = attrs.evolve(fields, seed=secrets.randbits(32))
         speech = self.model.speech
@@ -143,12 +152,19 @@ class InputProcessor:
             request = self._as_spoken(request, text)
         prompt = self.embeds_prompt(request) if name == "prompt_embeds" else resolved.prompter(request)
         prepared = self.build(request, prompt, next(self._keys), request_id)
-        prepared = attrs.evolve(prepared, text=text, warnings=self.setting_warnings(resolved, prepared))
+        prepared = attrs.evolve(prepared, text=text, warnings=tuple(setting_warnings(self.model, resolved, prepared)))
         if not quiet:
             self.log.request(prepared)
         return prepared
 
+    def reseeded(self, request: PreparedRequest, seed: int) -> PreparedRequest:
+        """The same request with another seed, under a new key."""
+        return attrs.evolve(request, key=next(self._keys), sampling=attrs.evolve(request.sampling, seed=seed))
+
     def with_model_defaults(self, request: Request) -> Request:
+        narrows_the_draw = (request.top_k or 0) > 0 or (request.top_p or 1) < 1 or (request.min_p or 0) > 0
+        if narrows_the_draw and request.temperature is None and self._model_defaults.temperature == 0:
+            request = attrs.evolve(request, temperature=1.0)  # it asks to sample, where the checkpoint would not
         if request.temperature == 0:  # a greedy request has a greedy MTP head too, unless it says otherwise
             request = with_defaults(request, Request(mtp={"temperature": 0.0}))
         return with_defaults(request, self._model_defaults)
@@ -170,6 +186,8 @@ class InputProcessor:
 
     def embeds_prompt(self, request: Request) -> Prompt:
         """The prompt of a request that gives `prompt_embeds`."""
+        if self.model.backbone_takes_ids:
+            raise RequestError("this model's layers read token ids, which prompt_embeds lacks. Give text or token_ids.")
         backbone = self.model.backbone
         width = backbone.spec.hidden_size
         embeds = to_tensor("prompt_embeds", request.prompt_embeds)
@@ -186,7 +204,13 @@ class InputProcessor:
     def build(self, request: Request, prompt: Prompt, key: int, request_id: str) -> PreparedRequest:
         """Join a prompt with the request's settings, and check that they fit the model and the cache."""
         sampling = sampling_params(request, self.model)
-        wanted = default_limit(prompt, sampling) if request.max_tokens is None else request.max_tokens
+        wanted = request.max_tokens
+        if wanted is None and self.model.speech:
+            wanted = max(prompt.max_tokens, 2 * sampling.min_tokens)  # it needs room to end after `min_tokens`
+        elif wanted is None:
+            wanted = default_limit(prompt, sampling)
+            if (default_len := self.model.default_len or 0) > prompt.length:
+                wanted = min(wanted, default_len - prompt.length)
         max_tokens = self._fit(prompt, wanted)
         if request.max_tokens is not None and max_tokens < min(wanted, self.model.max_len - prompt.length):
             raise RequestError(
@@ -212,6 +236,7 @@ class InputProcessor:
             priority=request.priority or 0,
             prompt=prompt,
             max_tokens=max_tokens,
+            must_end=self.model.speech is not None and max_tokens not in (0, request.max_tokens),
             sampling=sampling,
             export=export,
             audio=audio_params(request, self.model),
@@ -236,9 +261,6 @@ class InputProcessor:
         )
         return attrs.evolve(update, prompt=prompt, max_tokens=self._fit(prompt, update.max_tokens))
 
-    def setting_warnings(self, resolved: ResolvedRequest, prepared: PreparedRequest) -> tuple[str, ...]:
-        return tuple(setting_warnings(self.model, resolved, prepared))
-
     def _as_spoken(self, request: Request, text: str) -> Request:
         """A talker's request with its lexicon applied."""
         if request.lexicon:
@@ -251,7 +273,7 @@ class InputProcessor:
 
     def _read_text_file(self, request: Request, rules: int) -> str:
         path = str(request.text_file)
-        text = read_text_file(path)
+        text = read_text_file(path, request.text_file_encoding)
         if self.model.speech:
             return spoken_text(path, text) if rules > 1 else text
         return text if request.raw else text.strip()
@@ -296,6 +318,6 @@ class InputProcessor:
     def _too_long(self, size: str) -> RequestError:
         limit = min(self.model.max_len, self.settings.cache_positions)
         key = "model.max_len" if limit == self.model.max_len else "cache.num_blocks"
-        return RequestError(
+        return PromptTooLongError(
             f"the prompt is too long: it {size}, and the limit is {limit} positions ({key}). Shorten it or split it."
         )

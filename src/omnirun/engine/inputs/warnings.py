@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from omnirun.engine.inputs.resolved import ResolvedRequest
 from omnirun.models.api import Model
 from omnirun.request.prepared import PreparedRequest
-from omnirun.request.request import CHAT_FIELDS, given_fields
 
 logger = logging.getLogger(__name__)
 
@@ -15,14 +14,14 @@ VOICE_MAY_DRIFT = (
     "with a model that can, such as a Base checkpoint."
 )
 _NO_CALL_FORMAT = (
-    "this model's chat template has no tools, or none in Qwen's or Llama 3's format. It answers in text, unless "
+    "this model's chat template has no tools, or none in a format that omnirun reads. It answers in text, unless "
     "tool_choice requires a call."
 )
 _NO_VOICE = "without ref_audio or a saved voice, this model speaks in a voice of its choosing"
-
-
-def ignored(name: str) -> str:
-    return f"this model ignores the request field '{name}'"
+_TEMPLATE_APPLIED = (
+    "the chat template was applied to the text, so the exported positions include the template's tokens, and the last "
+    "one is the template's. Set raw=true to export the text alone, or raw=false to keep the template."
+)
 
 
 def setting_warnings(model: Model, resolved: ResolvedRequest, prepared: PreparedRequest) -> list[str]:
@@ -31,16 +30,13 @@ def setting_warnings(model: Model, resolved: ResolvedRequest, prepared: Prepared
     speech = model.speech
     template = model.vocabulary.render_chat if model.vocabulary else None
     warnings = []
-    reasons = dict.fromkeys(model.prompter.ignored_fields, "")  # each ignored field with the end of its message
-    if speech:
-        reasons |= dict.fromkeys(CHAT_FIELDS, "")
-    elif request.tools and not (template and template.call_format):
+    if request.tools and not (template and template.call_format):
         warnings.append(_NO_CALL_FORMAT)
-    if request.temperature is None and prepared.sampling.draw.temperature == 0:
-        reasons |= dict.fromkeys(("top_k", "top_p", "min_p"), " while it is greedy. Set a temperature.")
-    warnings += [ignored(name) + reasons[name] for name in sorted(reasons.keys() & given_fields(request).keys())]
     if speech and speech.conditioner and request.text and resolved.prompter is model.prompter:
         warnings.append(_NO_VOICE)
+    reads_only = request.max_tokens == 0 and prepared.export.by_position
+    if reads_only and prepared.prompt.is_chat and request.text is not None and request.raw is None:
+        warnings.append(_TEMPLATE_APPLIED)
     return warnings
 
 

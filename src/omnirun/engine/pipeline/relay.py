@@ -8,16 +8,16 @@ import attrs
 import numpy as np
 from torch import Tensor
 
-from omnirun.engine.frontend.narration import derived_seed
+from omnirun.engine.frontend.attempts import Attempt, derived_seed, never_ended
 from omnirun.engine.inputs.resolved import ResolvedRequest
 from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.engine.inputs.voice_keeper import VoiceKeeper
-from omnirun.engine.pipeline.bridges import Bridge, Payload, StateBridge, TextBridge, WithoutCalls
+from omnirun.engine.pipeline.bridges import Bridge, Payload, StateBridge, TextBridge, TextOnly
 from omnirun.engine.pipeline.processor import RELAYED, TALKER_EXPORTS, SpokenRequest, ThinkerInputProcessor
 from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.protocols import ABORT, Listener, Stop, Submission
 from omnirun.engine.step.request_state import RequestState
-from omnirun.engine.step.speech_output import STOPPED_EARLY
+from omnirun.engine.step.speech_output import STOPPED_EARLY, not_spoken, silence
 from omnirun.engine.step.stopwatch import Stopwatch
 from omnirun.errors import Failure, RequestError, SilentTextError
 from omnirun.request.prepared import PreparedRequest
@@ -42,6 +42,8 @@ class _Utterance:
     input: StreamingInput
     state: RequestState  # only to be read
     opened_ms: float
+    attempt: Attempt
+    payloads: list[Payload] = attrs.Factory(list)  # that it has been given
     has_all_text: bool = False
 
     @property
@@ -145,7 +147,7 @@ class Relay:
         elif utterance and utterance.has_all_text and utterance.finished:
             self._utterance = None
         elif self._payloads and (utterance is None or utterance.takes_text):
-            self._feed(utterance or self._open_utterance(self._payloads[0]))
+            self._feed(utterance or self._open_utterance(self._payloads[0], Attempt()))
         elif self._turn_end and not utterance and not self._payloads:
             self._end_turn(self._turn_end)
         else:
@@ -153,6 +155,11 @@ class Relay:
         return True
 
     def _take_speech(self, chunk: Result) -> None:
+        if utterance := self._utterance:
+            if never_ended(chunk) and utterance.attempt.can_repeat(utterance.state.request):
+                self._repeat(utterance)
+                return
+            utterance.attempt.was_heard = True
         self._deliver_speech(chunk)
         stop = Stop.of(chunk)
         if stop is None:
@@ -168,6 +175,13 @@ class Relay:
         elif stop.reason == "length":
             self._speech_was_capped = True
 
+    def _repeat(self, utterance: _Utterance) -> None:
+        """Put an utterance's payloads back, and open another attempt at it."""
+        self._payloads.extendleft(reversed(utterance.payloads))
+        self._payloads_size += sum(len(payload.text) + len(payload.token_ids) for payload in utterance.payloads)
+        self._num_utterances -= 1
+        self._open_utterance(self._payloads[0], Attempt(utterance.attempt.number + 1))
+
     def _take_text(self, chunk: Result, request: PreparedRequest) -> None:
         self._deliver_text(chunk)
         stop = Stop.of(chunk)
@@ -180,8 +194,9 @@ class Relay:
             if self._bridge is None:
                 self._bridge = self._new_bridge(request, self._talker_request)
                 vocabulary = self._stages.input_processor.model.vocabulary
-                if request.sampling.tools and vocabulary:
-                    self._bridge = WithoutCalls(self._bridge, vocabulary)
+                has_tools = request.sampling.tools is not None
+                if (has_tools or request.sampling.stop) and vocabulary:
+                    self._bridge = TextOnly(self._bridge, vocabulary, has_tools=has_tools)
             payloads = self._bridge(chunk, last=last)
             self._payloads += payloads
             self._payloads_size += sum(len(payload.text) + len(payload.token_ids) for payload in payloads)
@@ -211,11 +226,12 @@ class Relay:
             taken = max(taken, self._voice_keeper.max_context)
         return TextBridge(processor, request, talker.fields, taken)
 
-    def _open_utterance(self, first: Payload) -> _Utterance:
+    def _open_utterance(self, first: Payload, attempt: Attempt) -> _Utterance:
         processor = self._stages.input_processor
         talker = self._talker_request
         assert talker, "only an answer that is spoken has payloads"
-        fields = attrs.evolve(talker.fields, seed=derived_seed(talker.fields.seed or 0, self._num_utterances, 0))
+        seed = derived_seed(talker.fields.seed or 0, self._num_utterances, attempt.number)
+        fields = attrs.evolve(talker.fields, seed=seed)
         feed = processor.link.open(first.conversation) if processor.link and first.conversation else None
         talker_input = StreamingInput(processor.speaker, fields, self.id, prompter=talker.prompter, feed=feed)
         submission = Submission(
@@ -225,12 +241,16 @@ class Relay:
             streams=self._submission.streams,
             listener=self._listener if self._submission.streams else None,
             is_open=True,
-            first_audio_sink=None if self._num_utterances else self._submission.first_audio_sink,
+            first_audio_sink=None if self._num_utterances else attempt.watching(self._submission.first_audio_sink),
         )
         self._stages.talker.add([submission])
         state = self._stages.talker.requests[submission.key]
-        self._utterance = _Utterance(talker_input, state, self._stopwatch.elapsed_ms())
+        self._utterance = _Utterance(talker_input, state, self._stopwatch.elapsed_ms(), attempt)
         self._num_utterances += 1
+        if first.pause_s and not attempt.number:
+            pause, pause_s = silence(submission.request, first.pause_s)
+            self._spoken_s += pause_s
+            self._deliver(pause)
         return self._utterance
 
     def _feed(self, utterance: _Utterance) -> None:
@@ -239,6 +259,7 @@ class Relay:
         token_ids = []
         while self._payloads and not utterance.has_all_text:
             payload = self._payloads.popleft()
+            utterance.payloads.append(payload)
             text += payload.text
             token_ids += payload.token_ids
             utterance.has_all_text = payload.last
@@ -252,7 +273,7 @@ class Relay:
             update = utterance.input(Request(text=text or None, token_ids=token_ids or None), last=last)
         except SilentTextError as error:
             self._stages.talker.finish(utterance.state.key, Stop("stop"))
-            self._warn([f"a part of the answer was not spoken, because {error}"])
+            self._warn([not_spoken(error)])
         else:
             self._stages.talker.update(utterance.state.key, update, last=last)
 

@@ -24,6 +24,8 @@ from omnirun.models.loading.weights import FileWeights, PickledWeights, RandomWe
 T = TypeVar("T")
 
 _BUNDLED = {"bundled:demo_voice": Path(__file__).parents[2] / "voices" / "demo"}
+# A codec's pin is not in a preset, because every fine-tune of its talker needs it too.
+_CODEC_REVISIONS = {"hubertsiuzdak/snac_24khz": "d73ad176a12188fcf4f360ba3bf2c2fbbe8f58ec"}
 # The files by which a result folder knows its checkpoint, beside the weights.
 _MODEL_FILES = [
     "*config.json",
@@ -45,6 +47,7 @@ _FINE_TUNED_FILES = [
     _TEMPLATE_FILES,
     ("generation_config.json",),
     ("omnirun.json",),
+    hub.POOLING_FILES,
 ]
 
 
@@ -59,6 +62,7 @@ class ModelConfig:
     quantize: Recipe | None = None
     max_len: Positive | None = None
     weights: Literal["pretrained", "random"] = "pretrained"
+    strict_generation: bool = True  # a key of generation_config.json that cannot be obeyed is an error
     loader: dict[str, Any] | None = None  # a user's own `Loader`: its `_target_`, and the keys that it takes
     layer: dict[str, Any] | None = None  # a user's own decoder layer, in the same form
     # What a preset knows of the hub model that `of` names: the `revision` that was checked, and its JSON files by
@@ -79,8 +83,12 @@ class Checkpoint:
     folder: Path | None  # None where `dims` stands in for the files
     dims: dict[str, Any]
     random: bool
+    strict_generation: bool = True
     is_codec: bool = False  # one that is published apart from its talker, and may have only a pytorch_model.bin
     adapter: Adapter | None = None
+    # Whether its weights hand out tensors that map their files. That saves reading what the weight cache has, and is
+    # only for omnirun's own families, which keep no such tensor.
+    maps_files: bool = False
 
     @property
     def tokenizer_folder(self) -> Path | None:
@@ -128,7 +136,7 @@ class Checkpoint:
             return RandomWeights(config, published_dtype)
         if self.is_codec and not any(folder.glob("model*.safetensors")):
             return PickledWeights(folder, config)
-        weights = FileWeights(folder, config)
+        weights = FileWeights(folder, config, mapped=self.maps_files)
         if self.adapter is None or subfolder:
             return weights
         return MergedWeights(weights, self.adapter, self.read("config", dict[str, Any]))
@@ -136,7 +144,7 @@ class Checkpoint:
     def base_weights(self) -> FileWeights:
         """The checkpoint's own safetensors, without the adapter."""
         assert self.folder is not None
-        return FileWeights(self.folder, (self.folder / "config.json").read_bytes())
+        return FileWeights(self.folder, (self.folder / "config.json").read_bytes(), mapped=self.maps_files)
 
 
 def _special_float(value: dict[str, Any]) -> object:
@@ -165,7 +173,15 @@ def find_checkpoint(config: ModelConfig, *, with_weights: bool, is_codec: bool =
         adapter = Adapter(name, folder)
         if not _holds_a_model(name):
             name, folder = _find_base(adapter, dims, with_weights=with_weights)
-    return Checkpoint(name=name, folder=folder, dims={}, random=random, is_codec=is_codec, adapter=adapter)
+    return Checkpoint(
+        name=name,
+        folder=folder,
+        dims={},
+        random=random,
+        strict_generation=config.strict_generation,
+        is_codec=is_codec,
+        adapter=adapter,
+    )
 
 
 def find_adapter(name: str, *, with_weights: bool) -> Adapter:
@@ -235,7 +251,8 @@ def _holds_a_model(name: str) -> bool:
 
 def find_codec(config: ModelConfig, path: str, *, with_weights: bool) -> Checkpoint:
     """The checkpoint of a codec that is published apart from its talker. A preset describes it in `dims.codec`."""
-    own = ModelConfig(path=path, weights=config.weights, dims=(config.dims or {}).get("codec"))
+    dims = (config.dims or {}).get("codec")
+    own = ModelConfig(path=path, revision=_CODEC_REVISIONS.get(path), weights=config.weights, dims=dims)
     try:
         return find_checkpoint(own, with_weights=with_weights, is_codec=True)
     except ConfigError as error:
@@ -250,8 +267,12 @@ def fingerprint(config: ModelConfig) -> str | None:
         own = f"{own} {_fingerprint(adapter.name, adapter.folder, hub.ADAPTER_WEIGHTS)}"
     if config.codec_path is None:
         return own
-    codec = find_codec(config, config.codec_path, with_weights=False)
-    return f"{own} {_fingerprint(codec.name, codec.folder, hub.PICKLED_WEIGHTS)}"
+    return f"{own} {codec_fingerprint(config, config.codec_path)}"
+
+
+def codec_fingerprint(config: ModelConfig, path: str) -> str | None:
+    codec = find_codec(config, path, with_weights=False)
+    return _fingerprint(codec.name, codec.folder, hub.PICKLED_WEIGHTS)
 
 
 def _fingerprint(name: str, folder: Path | None, *other_weights: str) -> str | None:
@@ -282,17 +303,18 @@ def content_digest(config: ModelConfig) -> str:
     files = sorted(file for pattern in patterns for file in folder.glob(pattern)) if folder else []
     if checkpoint.adapter and not checkpoint.random:
         files += [checkpoint.adapter.folder / hub.ADAPTER_CONFIG, checkpoint.adapter.weights_file()]
-    listing: list[object] = [config.weights, [*map(_file_digest, files)] if folder else config.dims]
+    listing: list[object] = [config.weights, [*map(file_digest, files)] if folder else config.dims]
     if config.loader:
         listing.append(sorted(config.loader.items()))
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
 
-def _file_digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     """A large file's digest is cached for as long as the file is unchanged."""
     note = disk_cache.entry("weights", disk_cache.file_version(path), suffix=".sha256")
-    with contextlib.suppress(OSError):
-        return note.read_text()
+    with contextlib.suppress(OSError, ValueError):
+        if noted := re.fullmatch("[0-9a-f]{64}", note.read_text()):  # it may have been cut or zeroed
+            return noted[0]
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     if path.stat().st_size > _MAX_HASHED_BYTES:

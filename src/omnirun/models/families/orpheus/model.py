@@ -12,7 +12,10 @@ from .prompt import OrpheusPrompter
 from .snac import Snac
 from .snac_weights import SnacSpec, load_snac
 
-_SNAC = "hubertsiuzdak/snac_24khz"
+SNAC = "hubertsiuzdak/snac_24khz"
+_ENGLISH = "canopylabs/orpheus-3b-0.1-ft"
+_ENGLISH_VOICES = "tara", "leah", "jess", "leo", "dan", "mia", "zac", "zoe"
+_MAX_LETTERS = 200  # they take about 1,100 tokens, and its makers stop at 1,200
 _MAX_ADDED_TOKENS = 1024  # after the codes: the published checkpoints have two, and a fine-tune may add more
 _MAKERS_SAMPLING = models.Request(temperature=0.6, top_p=0.8, repetition_penalty=1.3)
 
@@ -29,9 +32,9 @@ class _Spec(models.DecoderSpec):
 
 
 class _Voices(msgspec.Struct, forbid_unknown_fields=True):
-    """omnirun.json, in which a fine-tune can list its voices. These are the English checkpoint's."""
+    """omnirun.json, in which a fine-tune can list its voices."""
 
-    voices: tuple[str, ...] = ("tara", "leah", "jess", "leo", "dan", "mia", "zac", "zoe")
+    voices: tuple[str, ...] | None = None
 
 
 def is_orpheus(checkpoint: models.Checkpoint) -> bool:
@@ -49,18 +52,24 @@ def load(context: models.LoadContext) -> models.Model:
             "To run it as a text model, set model.codec_path=null."
         )
     max_len = context.max_len(spec)
-    voices = checkpoint.read("omnirun", _Voices, optional=True).voices
+    listed = checkpoint.read("omnirun", _Voices, optional=True).voices
+    voices = _ENGLISH_VOICES if listed is None else listed
+    has_no_others = bool(listed) or (checkpoint.name == _ENGLISH and checkpoint.adapter is None)
     tokenizer = models.PlainTokenizer(checkpoint, reads_tags=True)
-    prompter = OrpheusPrompter(tokenizer=tokenizer, voices=voices, vocab_size=spec.vocab_size)
+    prompter = OrpheusPrompter(
+        tokenizer=tokenizer, voices=voices, has_no_others=has_no_others, vocab_size=spec.vocab_size
+    )
     codec = _load_codec(context)
 
-    weights = checkpoint.weights()
+    weights = checkpoint.weights(published_dtype=torch.float32)
     reader = models.Reader(weights, context.backend)
     backbone = models.load_backbone(spec, models.DecoderFeatures(), reader / "model", max_len)
     shape = spec.vocab_size, spec.hidden_size
-    table = reader.for_embeddings(spec.num_hidden_layers).stored("model.embed_tokens.weight", *shape)
+    table = reader.for_embeddings(spec.num_hidden_layers).table("model.embed_tokens.weight", *shape)
     is_tied = spec.tie_word_embeddings and "lm_head.weight" not in weights
-    head = (table if is_tied else reader.stored("lm_head.weight", *shape))[tokens.DRAWN]
+    # A head of its own is sliced on the host, so that only the rows that can be drawn reach the device.
+    drawn = (table if is_tied else weights.take("lm_head.weight", shape))[tokens.DRAWN]
+    head = reader.layer("speech_head", (len(drawn), spec.hidden_size), drawn.clone)
     weights.finish(unused=["*.rotary_emb.inv_freq"])
 
     def embed(rows: Tensor, positions: Tensor) -> Tensor:
@@ -70,22 +79,28 @@ def load(context: models.LoadContext) -> models.Model:
         prompter=prompter,
         embed=embed,
         backbone=backbone,
-        head=reader.layer("speech_head", (len(head), spec.hidden_size), head.clone),
+        head=head,
         token_rule=tokens.FrameRule(spec.vocab_size, device),
         max_len=max_len,
         eos_token_ids=frozenset({tokens.END_OF_SPEECH}),
-        speech=models.Speech(codec=codec, layout=tokens.CodeLayout(device), tokenize=prompter.tokenize, voices=voices),
+        speech=models.Speech(
+            codec=codec,
+            layout=tokens.CodeLayout(device),
+            tokenize=prompter.tokenize,
+            voices=voices,
+            max_letters=_MAX_LETTERS,
+        ),
         defaults=_MAKERS_SAMPLING,
     )
 
 
 def _load_codec(context: models.LoadContext) -> Snac:
-    checkpoint = context.codec_checkpoint(default=_SNAC)
+    checkpoint = context.codec_checkpoint(default=SNAC)
     spec = checkpoint.read("config", SnacSpec)
     is_24khz_kind = spec.depthwise and spec.attn_window_size is None and spec.vq_strides == (4, 2, 1)
     if not is_24khz_kind or spec.codebook_size != tokens.CODEBOOK_SIZE:
         raise models.ConfigError(
-            f"'{checkpoint.name}' is not the SNAC that Orpheus writes codes for. Set model.codec_path={_SNAC}."
+            f"'{checkpoint.name}' is not the SNAC that Orpheus writes codes for. Set model.codec_path={SNAC}."
         )
     weights = checkpoint.weights(published_dtype=torch.float32)
     decoder = load_snac(spec, models.Reader(weights, context.codec_backend))
