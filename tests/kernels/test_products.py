@@ -99,6 +99,9 @@ def launches(monkeypatch):
         return products.project(x, layer, **around)
 
     monkeypatch.setattr(choice, "project", counted)
+    # Under CUDA graphs, counting in Python would be refused as a side effect.
+    monkeypatch.setattr("omnirun.runner.compile.compiler._refuse_side_effects", lambda missing: None)
+    monkeypatch.setattr(Compiler, "refuse_changes", lambda compiler: None)
     return seen
 
 

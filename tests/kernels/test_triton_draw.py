@@ -132,8 +132,8 @@ def test_an_mtp_pass_neither_projects_nor_gathers():
     def frame(kernels):
         backend = attrs.evolve(context.backend, kernels=kernels)
         head = CodePredictorHead(CodePredictorHead.Config(), attrs.evolve(context, backend=backend))
-        head._state.knobs[:3] = torch.tensor([[0.9, 20, 1], [0, 1, 1], [2, 5, 1]])
-        head._state.seeds[:3] = torch.tensor([5, 6, 7])
+        head._draw.state.knobs[:3] = torch.tensor([[0.9, 20, 1], [0, 1, 1], [2, 5, 1]])
+        head._draw.state.seeds[:3] = torch.tensor([5, 6, 7])
         hidden = noise(2, projection.shape[1])
         with Ops() as ops:
             codes = head(hidden, torch.tensor([3, 8]), torch.tensor([2, 1]), torch.tensor([17, 4]))
@@ -146,4 +146,5 @@ def test_an_mtp_pass_neither_projects_nor_gathers():
     assert codes == expected
     assert (plain_projections, projections) == (passes, 1)
     assert ops["draw_code_triton"] == passes
-    assert plain_ops["index"] - ops["index"] == 6 * passes  # of rows, slots, positions, knobs, seeds and embeddings
+    # Only the frame's positions and its first code are looked up. Each plain pass adds its knobs, seeds and embeddings.
+    assert (ops["index"], plain_ops["index"]) == (2, 2 + 3 * passes)

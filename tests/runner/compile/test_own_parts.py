@@ -21,7 +21,7 @@ REQUESTS = [
     Request(text="Hello" + "!" * n, seed=n, temperature=3, max_tokens=3 + n, ignore_eos=True, export=["codes"])
     for n in range(3)
 ]
-# Inductor leaves a matrix product and a scatter-add to the C++ library. These two show from inside those, and do no work.
+# Inductor leaves a matrix product and a scatter-add to the C++ library. These show from inside, and do no work.
 BOOKKEEPING = {"aten::resolve_conj", "aten::to"}
 
 
@@ -169,13 +169,19 @@ class Counts(parts.GumbelSampler):
         return super().__call__(logits, slots, positions)
 
 
+class KeepsItsInput(parts.GumbelSampler):
+    def __call__(self, logits, slots, positions):
+        self.last = logits  # here
+        return super().__call__(logits, slots, positions)
+
+
 def marked_line(cls):
     lines, first = inspect.getsourcelines(cls)
     return f"{__file__}:{first + next(n for n, line in enumerate(lines) if '# here' in line)}:"
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("cls", [ReadsAValue, BranchesOnTheBatch, Counts])
+@pytest.mark.parametrize("cls", [ReadsAValue, BranchesOnTheBatch, Counts, KeepsItsInput])
 def test_a_part_that_cannot_be_compiled_runs_eagerly_by_itself(cls, caplog, monkeypatch):
     override = f"runner.sampler._target_={__name__}.{cls.__name__}"
     expected = load("ar_mtp", TINY_TTS, override, mode="kernels").generate(REQUESTS)

@@ -7,11 +7,12 @@ import types
 import pytest
 import torch
 
+from omnirun import parts
 from omnirun.runner.compile.reads import observe
 from omnirun.runner.compile.state import State
 
 SOURCE = """
-import collections, dataclasses, functools, types
+import functools, types
 import attrs, torch
 
 OFFSET = 1.0
@@ -78,7 +79,7 @@ def module_of(source):
 def snapshots(part):
     """A function that takes one, after a call of the part."""
     with torch.no_grad():
-        _, reads = observe(part, [torch.ones(2, 4)])
+        _, reads = observe(part, [torch.ones(2, 4)], may_repeat=True)
     return lambda: State({"part": (part, None)}, reads)
 
 
@@ -202,3 +203,94 @@ def test_a_debuggers_tracer_is_put_back():
         assert sys.gettrace() is tracer
     finally:
         sys.settrace(earlier)
+
+
+OTHER_WAYS = """
+import dataclasses, enum, functools, os, weakref
+
+SCALE = 2.0
+
+@functools.cache
+def cached():
+    return SCALE
+
+def helper():
+    return helper.scale
+helper.scale = 2.0
+
+class Mode(enum.Enum):
+    SOFT = functools.partial(helper)
+Mode.SOFT.scale = 2.0
+
+@dataclasses.dataclass
+class Settings:
+    factor: float = 2.0
+
+class Part:
+    scale_a = 2.0
+
+    def __init__(self):
+        self.mode, self.kind, self.ready, self.late = "a", Mode.SOFT, False, 2.0
+        self.settings, self.values = Settings(), {"k": 2.0}
+        self.ref, self.get = weakref.ref(self.settings), self.values.get
+        self.sparse = torch.eye(4).to_sparse()
+        cached()
+
+    def __call__(self, x):
+        if not self.ready:
+            self.ready = True
+            return x
+        BODY
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "change"),
+    [
+        ("return x * self.late", "part.late = 3.0"),
+        ("from knobs import GAIN; return x * GAIN", "knobs.GAIN = 3.0"),
+        ("return x * float(os.getenv('OMNIRUN_TEST_GAIN', 1))", "patch.setenv('OMNIRUN_TEST_GAIN', '3')"),
+        ("return x * sum(dataclasses.asdict(self.settings).values())", "part.settings.factor = 3.0"),
+        ("return x * getattr(self, f'scale_{self.mode}')", "Part.scale_a = 3.0"),
+        ("return x * cached()", "SCALE = 3.0"),
+        ("return x * helper()", "helper.scale = 3.0"),
+        ("return x * self.kind.scale", "Mode.SOFT.scale = 3.0"),
+        ("return x * self.ref().factor", "part.settings.factor = 3.0"),
+        ("return x * self.get('k')", "part.values['k'] = 3.0"),
+        ("return x @ self.sparse * self.late", "part.late = 3.0"),
+    ],
+)
+def test_a_value_that_is_read_in_a_roundabout_way_is_watched(body, change, monkeypatch):
+    knobs = types.ModuleType("knobs")
+    knobs.GAIN = 2.0
+    monkeypatch.setitem(sys.modules, "knobs", knobs)
+    module = module_of("import torch" + OTHER_WAYS.replace("BODY", body))
+    vars(module).update(part=module.Part(), knobs=knobs, patch=monkeypatch)
+    snapshot = snapshots(module.part)
+    before = snapshot()
+    assert "0x" not in str(before.description)
+    monkeypatch.setenv("OMNIRUN_TEST_OTHER", "1")
+    module.late = "a global that only has the name of an attribute"
+    assert snapshot().difference(before) is None
+    exec(change, vars(module))
+    assert before.has_changed()
+    assert snapshot().difference(before)
+
+
+class TakesNotes(parts.GumbelSampler):
+    def __init__(self, config, context):
+        super().__init__(config, context)
+        self.counts, self.seeds = {}, {}
+
+    def __call__(self, logits, slots, positions):
+        return super().__call__(-logits, slots, positions)
+
+
+def test_a_parts_notes_may_have_names_that_the_default_part_reads_elsewhere(text_engine):
+    sampler = TakesNotes(TakesNotes.Config(), text_engine._driver.loop.runner.context)
+    zero = torch.zeros(1, dtype=torch.int64)
+    _, reads = observe(sampler, [torch.zeros(1, 300), zero, zero])
+    before = State({"sampler": (sampler, None)}, reads)
+    sampler.counts[0] = sampler.seeds[0] = 1
+    assert not before.has_changed()
+    assert {"sampler._metadata.counts", "sampler._draw.state.seeds"} <= before.description.keys()

@@ -58,7 +58,8 @@ class Call(NamedTuple):
     def find_side_effect(self) -> str | None:
         """Run it eagerly once more. If that changes Python state, returns what and where, since no graph would."""
         before = self.read_state()
-        self.variant.function(*self.args)
+        # The inputs are copies, so that a part which keeps its last input shows a change.
+        self.variant.function(*(x.clone() if isinstance(x, Tensor) else x for x in self.args))
         path = self.read_state().difference(before, same_memory=True)
         if path is None:
             return None
@@ -174,7 +175,7 @@ class CompiledFunction(PlainFunction):
             self._owner.note_new_variant(earlier.read_state().difference(earlier.state))
         elif self._owner.warmed_up:
             self._owner.note_new_variant(None)
-        result, reads = observe(self._function, args)
+        result, reads = observe(self._function, args, may_repeat=not self._owner.warmed_up)
         inputs, roots = self._split(args)
         call = _new_call(Variant(self._function, reads, inputs, {}), args, roots)
         call.variant.description = call.state.description

@@ -5,8 +5,12 @@ seconds, and a start that finds its builds must not.
 """
 
 import contextlib
+import dataclasses
 import dis
+import functools
 import gc
+import itertools
+import os
 import re
 import sys
 import sysconfig
@@ -28,6 +32,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 # A graph holds an op and not its implementation. Imports and finalizers only happen to run during the call.
 _OP_CALLS = {type(op).__call__.__code__ for op in (torch.ops.aten.add, torch.ops.aten.add.default)}
 _OUTSIDE_THE_GRAPH = {"__torch_dispatch__", "_find_and_load", "__del__"}
+_ENVIRONMENT_LOOKUP = type(os.environ).__getitem__.__code__
 _LOOKUPS_BY_STRING = {"getattr", "hasattr", "vars", "attrgetter", "__dict__"}
 _VARIABLE = r"LOAD_(FAST\w*|DEREF) (LOAD_ATTR )*"
 _CONSTANT_AS_SECOND_ARGUMENT = re.compile(rf"{_VARIABLE}LOAD_CONST (LOAD_CONST |{_VARIABLE})?(PRECALL|CALL)\b")
@@ -50,7 +55,10 @@ class OutsideCode(NamedTuple):
 
     code: CodeType
     globals: dict[str, Any]
-    names: dict[str, Line]  # on the lines that ran
+    # These three are of the lines that ran.
+    names: dict[str, Line]
+    global_names: list[str]
+    imports: list[str]
 
 
 @attrs.frozen
@@ -60,13 +68,14 @@ class Reads:
     codes: set[CodeType]  # of every function that ran
     outside: list[OutsideCode]
     names: set[str]  # of the attributes that any of that code may read
+    environment: list[str]  # the variables that it looked up
     reads_any_name: bool  # whether it looks up an attribute whose name it computes
 
     def line_of(self, name: str | None = None) -> Line | None:
         """A line of outside code that uses this name, or else the start of the first such function."""
         lines = [code.names[name] for code in self.outside if name in code.names]
-        lines += [Line(code.co_filename, code.co_firstlineno) for code, _, _ in self.outside]
-        return lines[0] if lines else None
+        lines += [Line(code.co_filename, code.co_firstlineno) for code, *_ in self.outside]
+        return next((line for line in lines if line.file != "<string>"), None)  # generated code, as of a dataclass
 
 
 class _Observing(threading.local):
@@ -81,8 +90,11 @@ def is_observing() -> bool:
     return _observing.now
 
 
-def observe(function: Callable[..., T], args: Sequence[object]) -> tuple[T, Reads]:
-    """Call `function`, and return its result and what it read."""
+def observe(function: Callable[..., T], args: Sequence[object], *, may_repeat: bool = False) -> tuple[T, Reads]:
+    """Call `function`, and return its result and what it read.
+
+    With `may_repeat`, a function that runs outside code is called twice, since its first call may take another path.
+    """
     tracer = _Tracer()
     with contextlib.ExitStack() as stack:
         if "torch._dynamo" in sys.modules:  # the caller may have compiled a function of its own, which must be seen too
@@ -96,6 +108,8 @@ def observe(function: Callable[..., T], args: Sequence[object]) -> tuple[T, Read
         sys.settrace(tracer.on_call)
         try:
             result = function(*args)
+            if may_repeat and tracer.has_seen_outside_code:
+                function(*args)
         finally:
             sys.settrace(earlier_tracer)
     return result, tracer.reads()
@@ -104,7 +118,7 @@ def observe(function: Callable[..., T], args: Sequence[object]) -> tuple[T, Read
 def is_outside(code: CodeType, namespace: dict[str, Any]) -> bool:
     """Whether this function's code is from outside omnirun, torch and the standard library."""
     package = str(namespace.get("__name__")).partition(".")[0]
-    if package in _VERSIONED_PACKAGES:
+    if package in _VERSIONED_PACKAGES or package.startswith("namedtuple_"):  # the latter is a NamedTuple's constructor
         return False
     file = code.co_filename
     is_standard = file.startswith("<frozen") or Path(file).is_relative_to(_STANDARD_LIBRARY)
@@ -116,6 +130,11 @@ class _Tracer:
         self._is_outside: dict[CodeType, bool] = {}
         self._globals: dict[CodeType, dict[str, Any]] = {}  # of outside code, in the order in which it first ran
         self._lines: defaultdict[CodeType, set[int]] = defaultdict(set)
+        self._environment: set[str] = set()
+
+    @property
+    def has_seen_outside_code(self) -> bool:
+        return bool(self._globals)
 
     def on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         """Returns the function that is to follow this frame's lines and its return, if any."""
@@ -125,6 +144,8 @@ class _Tracer:
         if code in _OP_CALLS or code.co_name in _OUTSIDE_THE_GRAPH:
             _observing.now = False
             return self._until_return
+        if code is _ENVIRONMENT_LOOKUP:
+            self._environment.add(frame.f_locals["key"])
         if code not in self._is_outside:
             self._is_outside[code] = is_outside(code, frame.f_globals)
         if not self._is_outside[code]:
@@ -149,15 +170,30 @@ class _Tracer:
                 names.update(code.co_names)
                 names.update(constant for constant in code.co_consts if isinstance(constant, str))
         outside_codes = []
-        reads_any_name = False
+        reads_any_name = any(code.co_filename == dataclasses.__file__ for code in self._is_outside)  # as in `asdict`
         for code, namespace in self._globals.items():
             lines = self._lines[code]
             instructions = [x for x in dis.get_instructions(code) if x.positions and x.positions.lineno in lines]
             used = _names_in(instructions, code.co_filename)
             reads_any_name = reads_any_name or _computes_a_name(instructions)
             names.update(used)
-            outside_codes.append(OutsideCode(code, namespace, used))
-        return Reads(set(self._is_outside), outside_codes, names, reads_any_name)
+            global_names = [x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")]
+            imports = [x.argval for x in instructions if x.opname == "IMPORT_NAME"]
+            outside_codes.append(OutsideCode(code, namespace, used, global_names, imports))
+        return Reads(set(self._is_outside), outside_codes, names, sorted(self._environment), reads_any_name)
+
+
+@functools.cache
+def attributes_of_self(method: CodeType) -> set[str]:
+    """The names that a method uses as `self.name`, or as strings."""
+    names = {constant for constant in method.co_consts if isinstance(constant, str)}
+    for before, instruction in itertools.pairwise(dis.get_instructions(method)):
+        variable = before.argval
+        if isinstance(variable, tuple) and "LOAD_FAST" in before.opname:  # from Python 3.13, one may load two
+            variable = variable[-1]
+        if instruction.opcode in dis.hasname and variable == "self":
+            names.add(instruction.argval)
+    return names
 
 
 def _names_in(instructions: list[Any], file: str) -> dict[str, Line]:

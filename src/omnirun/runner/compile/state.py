@@ -9,20 +9,28 @@ import collections
 import enum
 import functools
 import hashlib
+import importlib.util
+import logging
 import operator
+import os
 import re
+import sys
 import typing
-from collections.abc import Callable, Mapping
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from omnirun.runner.compile.reads import Reads, is_outside
+from omnirun.runner.compile.reads import Reads, attributes_of_self, is_outside
 
-_CONSTANTS = type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, torch.dtype, torch.device
+_CONSTANTS = type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, torch.device
+# Their insides change by themselves, and mean nothing to a build. The variables that a call looks up count separately.
+_OPAQUE = logging.Logger, type(os.environ)
 _OPS = type(torch.ops.aten.add), type(torch.ops.aten.add.default)
+_CACHED_FUNCTION = type(functools.cache(len))
 # The attributes in which these built-in types hold what they call.
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
@@ -30,7 +38,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     property: ("fget",),
-    type(functools.cache(len)): ("__wrapped__",),
+    _CACHED_FUNCTION: ("__wrapped__",),
 }
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
@@ -63,6 +71,9 @@ class State:
         self.specs: list[TensorSpec] = []
         self.sizes: set[tuple[str, int]] = set()
         self._reads = reads
+        self._names = set(reads.names)
+        self._outside_names = {name for code in reads.outside for name in code.names}
+        self._roots = {id(value) for value, _ in roots.values()}
         self._seen: dict[int, tuple[object, str]] = {}  # by id: each object, which must keep that id, and its path
         self._storages: dict[object, str] = {}  # the path of the first tensor on each
         # `has_changed` runs in every step, so what it checks is laid out in columns for `map`.
@@ -73,12 +84,14 @@ class State:
 
         for name, (value, hint) in roots.items():
             self._visit(name, value, hint)
-        for number, (code, namespace, names) in enumerate(reads.outside):
+        for number, (code, namespace, _, global_names, imports) in enumerate(reads.outside):
             self.description[f"code {number}"] = _digest(code)
-            module = namespace.get("__name__")
-            for name in names:
-                if name in namespace and f"{module}.{name}" not in self.description:
-                    self._follow(f"{module}.{name}", operator.getitem, namespace, name)
+            self._visit_globals(namespace, global_names)
+            for name in imports:
+                self._visit_import(name, namespace.get("__package__"))
+        for name in reads.environment:
+            self.description[f"os.environ[{name!r}]"] = repr(os.environ.get(name))
+            self._measure(os.environ.get, name)
 
     def has_changed(self) -> bool:
         """Whether anything that was found has been replaced, even by an equal value. A write into a tensor is not."""
@@ -103,11 +116,11 @@ class State:
         for column, item in zip(self._lookups, (lookup, owner, key), strict=True):
             column.append(item)
         self._values.append(value)
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and value.layout == torch.strided:
             self._measure(Tensor.stride, value)  # it changes with `tensor.t_()` and the like
         self._visit(path, value)
 
-    def _measure(self, function: Callable[[Any], object], argument: object) -> None:
+    def _measure(self, function: Callable[..., object], argument: object) -> None:
         self._measures[0].append(function)
         self._measures[1].append(argument)
         self._numbers.append(function(argument))
@@ -115,6 +128,8 @@ class State:
     def _visit(self, path: str, value: Any, hint: Any = None) -> None:
         if isinstance(value, _CONSTANTS + _OPS):
             self.description[path] = repr(value)
+        elif isinstance(value, _OPAQUE) or (isinstance(value, Tensor) and value.layout != torch.strided):
+            self.description[path] = type(value).__qualname__  # Dynamo refuses a sparse tensor, so no build holds one
         elif isinstance(value, tuple):
             self._visit_tuple(path, value, hint)
         elif id(value) in self._seen:
@@ -162,7 +177,8 @@ class State:
         self._measure(len, vars(cls))
         for name, value in vars(cls).items():
             has_run = isinstance(value, FunctionType) and value.__code__ in self._reads.codes
-            if has_run or self._is_read(name):
+            is_setting = self._reads.reads_any_name and not name.startswith("_") and not callable(value)
+            if has_run or is_setting or self._is_read(name):
                 self._follow(f"{path}.{name}", operator.getitem, vars(cls), name)
         for index, base in enumerate(cls.__bases__):
             self._visit(f"{path}.__bases__[{index}]", base)
@@ -173,19 +189,43 @@ class State:
         if is_outside(code, function.__globals__):
             for name in "__code__", "__defaults__", "__kwdefaults__":
                 self._follow(f"{path}.{name}", getattr, function, name)
+            if vars(function):
+                self._visit_attributes(path, function)
         if code in self._reads.codes:
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 if cell != type(cell)():  # a cell is empty until its variable is assigned
                     self._follow(f"{path}.{name}", getattr, cell, "cell_contents")
+
+    def _visit_cached_function(self, function: Any) -> None:
+        """Dynamo runs its body, which the observed call did not if the result was cached. So all its names count."""
+        if isinstance(function, FunctionType) and is_outside(function.__code__, function.__globals__):
+            self._names.update(function.__code__.co_names)
+            self._outside_names.update(function.__code__.co_names)
+            self._visit_globals(function.__globals__, function.__code__.co_names)
+
+    def _visit_globals(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
+        module = namespace.get("__name__")
+        for name in names:
+            if name in namespace and f"{module}.{name}" not in self.description:
+                self._follow(f"{module}.{name}", operator.getitem, namespace, name)
+
+    def _visit_import(self, name: str, package: str | None) -> None:
+        """A module that a function imports for itself. The name may be relative, by any number of levels."""
+        levels = range(package.count(".") + 2 if package else 1)
+        for level in levels:
+            absolute = importlib.util.resolve_name("." * level + name, package)
+            for candidate in absolute, absolute.partition(".")[0]:
+                if candidate in sys.modules and candidate not in self.description:
+                    self._visit(candidate, sys.modules[candidate])
 
     def _visit_module(self, path: str, module: ModuleType) -> None:
         """What outside code reads as `settings.scale`. A library's other names mean nothing to the call."""
         self.description[path] = module.__name__
         if module.__name__.partition(".")[0] in ("omnirun", "torch", "sys"):
             return
-        used = {name for code in self._reads.outside for name in code.names}
-        for name in sorted(used & vars(module).keys()):
-            if not name.startswith("__"):
+        for name, value in vars(module).items():
+            is_setting = self._reads.reads_any_name and isinstance(value, _CONSTANTS) and not name.startswith("_")
+            if is_setting or (name in self._outside_names and not name.startswith("__")):
                 self._follow(f"{path}.{name}", operator.getitem, vars(module), name)
 
     def _visit_object(self, path: str, value: Any) -> None:
@@ -194,7 +234,14 @@ class State:
         if kind in _WRAPPERS:
             for name in _WRAPPERS[kind]:
                 self._visit(f"{path}.{name}", getattr(value, name))
+            if kind is _CACHED_FUNCTION:
+                self._visit_cached_function(value.__wrapped__)
             return
+        if isinstance(value, weakref.ref):
+            self._visit(f"{path}()", value())
+            return
+        if isinstance(value, BuiltinMethodType) and isinstance(value.__self__, dict | list | set | Tensor):
+            self._visit(f"{path}.__self__", value.__self__)
         if isinstance(value, CodeType):
             self.description[path] = _digest(value)
         elif isinstance(value, dict):
@@ -213,24 +260,36 @@ class State:
         elif not kind.__dictoffset__ and "__slots__" not in dir(kind):  # it is written in C, and shows no more
             self.description[path] = _plain_repr(value)
             return
+        if isinstance(value, enum.Enum):
+            self.description[path] = _plain_repr(value)
         if kind.__module__ not in ("builtins", "collections"):
             self._visit_attributes(path, value)
 
     def _visit_attributes(self, path: str, value: object) -> None:
         kind = type(value)
+        names = self._names_read_from(kind) if id(value) in self._roots else self._names
         if kind.__dictoffset__:
             attributes = vars(value)
             self._measure(len, attributes)
             for name in attributes:
-                if self._is_read(name) or self._reads.reads_any_name:
+                if (name in names or self._reads.reads_any_name) and not name.startswith("__"):
                     self._follow(f"{path}.{name}", operator.getitem, attributes, name)
         for name in _slot_names(kind):
-            if (self._is_read(name) or self._reads.reads_any_name) and hasattr(value, name):
+            if (name in names or self._reads.reads_any_name) and not name.startswith("__") and hasattr(value, name):
                 self._follow(f"{path}.{name}", getattr, value, name)
         self._visit(f"type({path})", kind)
 
+    def _names_read_from(self, part: type) -> set[str]:
+        """A user's part may keep notes on requests under any name, even one that our code reads from another object."""
+        if part.__module__.partition(".")[0] in ("omnirun", "torch"):
+            return self._names
+        prefixes = tuple(f"{base.__qualname__}." for base in part.__mro__)
+        ours = self._reads.codes.difference(outside.code for outside in self._reads.outside)
+        methods = [code for code in ours if code.co_qualname.startswith(prefixes)]
+        return self._outside_names.union(*map(attributes_of_self, methods))
+
     def _is_read(self, name: str) -> bool:
-        return name in self._reads.names and not name.startswith("__")
+        return name in self._names and not name.startswith("__")
 
 
 def dynamic_names(hint: Any) -> tuple[str, ...]:
