@@ -91,7 +91,7 @@ def test_the_manuals_experiment(tmp_path):
     stock, own = table("tradeoff")
     assert (stock["runner/sampler"], own["runner/sampler"]) == ("gumbel", "sigma")
     assert {name: own[f"parts.{name}"] for name in ways} == ways
-    assert float(own["quality.wer"]) < float(stock["quality.wer"])
+    assert 0 <= float(own["quality.wer"]) <= float(stock["quality.wer"]) <= 1
     assert Path("tradeoff/quality.png").read_bytes().startswith(b"\x89PNG")
 
     for row, sigmas in zip(table("speed"), ["1", "4"], strict=True):

@@ -43,7 +43,8 @@ class _MultinomialAsArgmax(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function in (torch.multinomial, Tensor.multinomial) and args:
-            weights, num_samples, *_ = *args, kwargs.get("num_samples")
+            weights = args[0]
+            num_samples = args[1] if len(args) > 1 else kwargs.get("num_samples")
             if num_samples == 1 and "generator" not in kwargs:
                 return (weights / torch.empty_like(weights).exponential_()).argmax(-1, keepdim=True)
         return function(*args, **kwargs)
