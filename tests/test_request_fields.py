@@ -27,6 +27,7 @@ A, B, C = LETTERS = [64, 65, 66]  # ids that every model here has
 EOS = "EOS"  # in a logit_bias, it stands for the model's own
 FEW = {"allowed_token_ids": [A, B, C, *range(70, 79)], "max_tokens": 10}
 GREEDY = {"temperature": 0}
+ECHO = {"export": ["token_ids"]}  # a text model then shows its prompt, as a talker does in its segments
 HOT = {"temperature": 100}
 SURE = {"logit_bias": {A: 100}}
 SAYS = {"regex": r"a\. B\.\n\n\*C\*\.", "max_tokens": 20}  # a thinker's answer, which is the talkers' text too
@@ -57,7 +58,8 @@ ROWS = {
     "id": Row("mine", PYTHON),
     "priority": Row(1, SAMPLED),
     "text": Row("Other words", EVERY, GREEDY),
-    "text_file": Row("text.txt", PYTHON, GREEDY),
+    "text_file": Row("text.txt", PYTHON, ECHO),
+    "text_file_encoding": Row("windows-1252", PYTHON, ECHO | {"text": None, "text_file": "text.txt"}),
     "messages": Row([{"role": "system", "content": "Hush."}, {"role": "user", "content": "Why?"}], WRITTEN),
     "token_ids": Row([5, 6, 7], PYTHON),
     "prompt_embeds": Row([[0.5, -1.0] * 24] * 2, "text.python text.file"),
@@ -66,7 +68,7 @@ ROWS = {
     "chat_template_kwargs": Row({"enable_thinking": False}, CHAT, moot_on=TINY_OMNI),
     "continue_final_message": Row(True, "text.python text.file text.http"),
     "tools": Row([CLOCK], CHAT),
-    "tool_choice": Row("required", WRITTEN, {"tools": [CLOCK]}),
+    "tool_choice": Row("required", WRITTEN, {"tools": [CLOCK], "tool_choice": "none"}),
     "parallel_tool_calls": Row(False, "text.python text.file", TWO_CALLS, moot_on=TINY_OMNI),
     "max_tokens": Row(2, EVERY),
     "min_tokens": Row(3, SAMPLED, SURE | {"stop_token_ids": [A]}),
@@ -180,7 +182,7 @@ class Paths:
             without["logit_bias"] = {self.eos: 100}
         prompt = {"text": None} if name in PROMPT_FIELDS else {}
         changed = without | prompt | {name: row.value}
-        return without, {name: value for name, value in changed.items() if value is not None}
+        return [{name: value for name, value in fields.items() if value is not None} for fields in (without, changed)]
 
     def python(self, fields):
         return outcome(self.engine.generate([Request(**fields)])[0])
@@ -199,7 +201,8 @@ class Paths:
         lines = list(dict.fromkeys(json.dumps(fields) for name in ROWS for fields in self.requests(name)))
         with open(f"{self.kind}.jsonl", "w") as file:
             file.write("\n".join(lines))
-        assert main([*self.command, f"input={self.kind}.jsonl", f"output={self.kind}"]) == 1
+        job = f"input={self.kind}.jsonl", "input_columns.temperature=temperature", f"output={self.kind}"
+        assert main([*self.command, *job]) == 1
         with open(f"{self.kind}/results.jsonl") as file:
             suffixes = {row["index"]: row.get("audio", "")[-4:] for row in map(json.loads, file)}
         for line, result in zip(lines, omnirun.read_results(self.kind), strict=True):
@@ -252,8 +255,8 @@ def paths(tmp_path_factory, make_text_model, tiny_omni):
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setattr(audio_filters, "_QUIET", 2)  # a random codec is never silent
         soundfile.write("voice.wav", sound(0.3), 16_000)
-        with open("text.txt", "w") as file:
-            file.write("Other words")
+        with open("text.txt", "w", encoding="utf-8") as file:
+            file.write("Un café, ou un thé très léger")
         speech = Paths("speech", "ar_mtp", TINY_BASE, (), stack)
         text = Paths("text", "ar", chat.folder, ["runner.steering.layers=[1]"], stack)
         omni = Paths("omni", "omni", tiny_omni.folder, [designer], stack)
@@ -284,7 +287,10 @@ def test_a_field_is_obeyed_or_refused_on_every_path(paths, name):
         without, given = model.requests(name)
         result = run(given)
         if not isinstance(result, Refused):
-            if result == run(without) and path not in ROWS[name].moot_on.split():
+            baseline = run(without)
+            if isinstance(baseline, Refused):
+                faults[path] = f"there is nothing to compare with: {baseline.message}"
+            elif result == baseline and path not in ROWS[name].moot_on.split():
                 faults[path] = "ignored"
         elif path in obeyed_on:
             faults[path] = result.message

@@ -109,7 +109,7 @@ def test_requests_may_share_an_id(text_engine):
 def test_reprs_and_logs_show_no_text_and_no_tokens(caplog):
     caplog.set_level(logging.DEBUG, "omnirun")
     loop = build("ar_mtp", TINY_TTS).loop
-    private = {"additional_information": {"note": "secret"}, "stop": "secret", "allowed_token_ids": [123]}
+    private = {"additional_information": {"note": "secret"}, "allowed_token_ids": [123]}
     requests = [Request(seed=0, max_tokens=2, **private, **x) for x in ({"text": "secret"}, {"token_ids": [123]})]
     chunks = [submit(loop, request)[1] for request in requests]
     plan = loop.scheduler.schedule()
@@ -117,7 +117,8 @@ def test_reprs_and_logs_show_no_text_and_no_tokens(caplog):
     spans = loop.runner._pending.batch.spans
     output = loop.runner.sample_tokens().get_output()
     abort(loop, loop.keys())
-    shown = repr([requests, plan, spans, chunks]) + caplog.text + repr(output).partition(" at 0x")[0]
+    stopped = attrs.evolve(plan.new_requests[0].request.sampling, stop=("secret",)), Request(stop="secret")
+    shown = repr([stopped, requests, plan, spans, chunks]) + caplog.text + repr(output).partition(" at 0x")[0]
     assert "text=<length 6>" in shown
     assert "secret" not in shown
     assert "123" not in shown

@@ -7,7 +7,7 @@ from omnirun.models.api import Model
 from omnirun.request.request import CHAT_FIELDS, CLONING_FIELDS, VOICE_FIELDS, Request, given_fields
 
 _TEXT_FIELDS = "markup", "lexicon", "paragraph_pause_s", "split", "subtitles"
-_PROMPT_SETTINGS = "voice", "language", "instructions", "text_layout", *CLONING_FIELDS
+_PROMPT_SETTINGS = "voice", "language", "instructions", *CLONING_FIELDS
 _TEMPLATE_FIELDS = "chat_template_kwargs", "continue_final_message"
 _NEUTRAL = {"tool_choice": ("none",), "markup": ("plain",), "split": ("auto", "none")}
 
@@ -43,7 +43,10 @@ def refuse_pointless(own: Request, fields: Request, model: Model) -> None:
     is_text = fields.token_ids is None and fields.prompt_embeds is None
     if model.speech and not is_text:
         unread += _TEXT_FIELDS
-        unread += _PROMPT_SETTINGS if prompt == "prompt_embeds" else ()
+        if prompt == "prompt_embeds":
+            unread += _PROMPT_SETTINGS
+            if own.text_layout != "whole":  # embeddings are read whole
+                unread.append("text_layout")
     elif not is_text:
         unread += _TEMPLATE_FIELDS
     elif fields.messages is not None:
@@ -56,6 +59,8 @@ def refuse_pointless(own: Request, fields: Request, model: Model) -> None:
         raise RequestError(f"{name} has no effect on {prompt}. Remove it.")
     if own.tools and fields.tool_choice in (None, "auto") and not (template and template.reads_tools):
         raise RequestError("this model's chat template has no tools. Remove tools, or set tool_choice to force a call.")
+    if own.text_file_encoding and fields.text_file is None:
+        raise RequestError("text_file_encoding is that of a text_file, and there is none. Remove it.")
     if own.clone and given_fields(fields).keys().isdisjoint(VOICE_FIELDS):
         raise RequestError("clone says how to clone a voice, and there is none. Give ref_audio, or remove clone.")
 
