@@ -138,6 +138,11 @@ def test_markdown_that_would_lose_words_is_refused(whole, broken, cause):
         without_markdown(f"{broken}\n\nEnd.")
 
 
+@pytest.mark.parametrize("hidden", ["<!-- old\n\n- badges\n\n<img> -->", "<STYLE>\na {}\n\nb {}\n</style>"])
+def test_hidden_html_may_span_a_blank_line(hidden):
+    assert without_markdown(f"<div>One\n{hidden} two\n</div>\n\nEnd.").split() == ["One", "two", "End."]
+
+
 def test_a_tag_in_markdown_is_refused_and_not_spoken():
     with pytest.raises(RequestError, match="Set markup=tags"):
         without_markdown("One. [pause:2s] Two.")

@@ -41,7 +41,7 @@ def without_markdown(text: str) -> str:
     parser.inline.ruler.before("strikethrough", "unspaced_emphasis", _unspaced_emphasis)
     tokens = parser.parse(text)
     _refuse_lost_cells(tokens, text)
-    return "".join(_blocks(tokens)).strip()
+    return "".join(_blocks(iter(tokens))).strip()
 
 
 def _unspaced_emphasis(state: "StateInline", silent: bool) -> bool:
@@ -81,14 +81,24 @@ def _refuse_lost_cells(tokens: list["Token"], text: str) -> None:
             row = ""
 
 
-def _without_hidden(hidden: re.Match[str]) -> str:
-    if hidden["open"] is not None:
-        opening = f"<{hidden[1]}>" if hidden[1] else "<!--"
-        raise RequestError(f"the Markdown has a {opening} that is never closed, and hides all after it. Close it.")
-    return ""
+def _without_hidden(source: str, later: Iterator["Token"]) -> str:
+    """A block of HTML without its comments, scripts and styles.
+
+    A blank line can end the block within one of those. The `later` tokens are then used up as far as its end.
+    """
+    shown = [_HIDDEN_HTML.sub("", source)]
+    while unclosed := next((x for x in _HIDDEN_HTML.finditer(source) if x["open"] is not None), None):
+        tag = unclosed[1]
+        opening, closing = (f"<{tag}>", f"</{tag.lower()}>") if tag else ("<!--", "-->")
+        ending = next((token.content for token in later if closing in token.content.lower()), None)
+        if ending is None:
+            raise RequestError(f"the Markdown has a {opening} that is never closed, and hides all after it. Close it.")
+        source = opening + ending
+        shown.append(_HIDDEN_HTML.sub("", source))
+    return "".join(shown)
 
 
-def _blocks(tokens: list["Token"]) -> Iterator[str]:
+def _blocks(tokens: Iterator["Token"]) -> Iterator[str]:
     for token in tokens:
         match token.type:
             case "inline":
@@ -107,7 +117,7 @@ def _blocks(tokens: list["Token"]) -> Iterator[str]:
             case "fence" | "code_block":
                 yield f"{token.content}\n\n"
             case "html_block":
-                visible = _HTML_TAG.sub(" ", _HIDDEN_HTML.sub(_without_hidden, token.content))
+                visible = _HTML_TAG.sub(" ", _without_hidden(token.content, tokens))
                 yield f"{html.unescape(visible)}\n\n"
             case "hr":
                 yield f"{SCENE_BREAK}\n\n"
