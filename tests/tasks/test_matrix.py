@@ -115,6 +115,15 @@ def test_a_job_that_has_not_ended_is_read_only_on_request(job, model, monkeypatc
     assert_whole(model)
 
 
+def test_a_matrix_needs_none_of_a_results_other_files(job):
+    assert job() == 0
+    records = map(json.loads, (OUT / "results.jsonl").read_text().splitlines())
+    (OUT / "results.jsonl").write_text("".join(f"{json.dumps(x | {'audio': 'deleted.wav'})}\n" for x in records))
+    assert omnirun.read_matrix(OUT, "hidden").ids == IDS
+    with pytest.raises(omnirun.ConfigError, match=r"deleted\.wav is damaged, changed or missing"):
+        omnirun.read_results(OUT)
+
+
 def test_only_the_spoiled_range_of_a_shard_is_made_again(job, model):
     assert job(SHARDED) == 0
     [shard] = shards()

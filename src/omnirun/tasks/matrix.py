@@ -46,7 +46,7 @@ def read_matrix(
         )
     if not records:
         raise ConfigError(f"{folder} holds no finished result.")
-    check_files(folder, records)
+    check_files(folder, records, ["tensors"])
 
     first = _read_row(folder, records[0], name)
     values = torch.empty(len(records), *first.shape, dtype=first.dtype)

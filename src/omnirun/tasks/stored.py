@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -95,20 +95,20 @@ def why_incomplete(folder: Path, job: dict[str, Any], records: list[Record]) -> 
     )
 
 
-def check_files(folder: Path, records: list[Record]) -> None:
-    """Raise ConfigError unless every file of these records is as the job wrote it."""
+def check_files(folder: Path, records: list[Record], fields: Sequence[str] = _FILE_FIELDS) -> None:
+    """Raise ConfigError unless every file that these `fields` of the records name is as the job wrote it."""
     recorded_ns = (folder / RESULTS).stat().st_mtime_ns if records else 0
     for record in records:
-        for name in spoiled_files(folder, record, recorded_ns):
+        for name in spoiled_files(folder, record, recorded_ns, fields):
             raise ConfigError(
                 f"{folder / name} is damaged, changed or missing, at result {record['id']!r}. "
                 "Run the job again to make that result anew."
             )
 
 
-def spoiled_files(folder: Path, record: Record, recorded_ns: int) -> list[str]:
+def spoiled_files(folder: Path, record: Record, recorded_ns: int, fields: Sequence[str] = _FILE_FIELDS) -> list[str]:
     """Those of a record's files that are not as the job wrote them. `recorded_ns` is the time of results.jsonl."""
-    names = {field: os.path.basename(record[field]) for field in _FILE_FIELDS if field in record}
+    names = {field: os.path.basename(record[field]) for field in fields if field in record}
     return [name for field, name in names.items() if not _is_intact(folder / name, record, field, recorded_ns)]
 
 
