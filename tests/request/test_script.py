@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omnirun import Request
+from omnirun.engine.inputs.long_text import read_script
 from omnirun.errors import RequestError
 from omnirun.models.families.qwen3_speech.numbers import spelled_out
 from omnirun.request.lexicon import Respeller
@@ -141,6 +142,13 @@ def test_markdown_that_would_lose_words_is_refused(whole, broken, cause):
 @pytest.mark.parametrize("hidden", ["<!-- old\n\n- badges\n\n<img> -->", "<STYLE>\na {}\n\nb {}\n</style>"])
 def test_hidden_html_may_span_a_blank_line(hidden):
     assert without_markdown(f"<div>One\n{hidden} two\n</div>\n\nEnd.").split() == ["One", "two", "End."]
+
+
+@pytest.mark.parametrize(("max_tokens", "num_lines"), [(0, 0), (None, 2)])
+def test_a_pause_does_not_cut_a_text_that_is_only_read(max_tokens, num_lines):
+    request = Request(text="One.\n\nTwo.", paragraph_pause_s=1, max_tokens=max_tokens)
+    _, lines = read_script(request, None, one_sequence=True, rules=3, max_letters=None)
+    assert len(lines) == num_lines
 
 
 def test_a_tag_in_markdown_is_refused_and_not_spoken():

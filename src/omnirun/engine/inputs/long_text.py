@@ -44,8 +44,9 @@ def read_script(
     cuts = request.split == "sentence"
     if request.split in (None, "auto") and not one_sequence:
         cuts = bool(path) or is_tagged or spoken_length(text) > longest_unsplit
+    pauses = request.paragraph_pause_s and request.max_tokens != 0  # a text that is only read has no audio to pause
     lines = []
-    if cuts or is_tagged or request.paragraph_pause_s:
+    if cuts or is_tagged or pauses:
         longest = min(longest_unsplit, LONGEST_SEGMENT)
         lines = script(attrs.evolve(request, text=text), cuts=cuts, rules=rules, longest=longest)
     if len(lines) == 1 and not (cuts or is_tagged):  # it has no place for the pause
