@@ -18,7 +18,7 @@ from omnirun import Request
 from omnirun.serve.encoder import MEDIA_TYPES
 from omnirun.serve.speech import _warnings_header
 from tests.helpers.reference_audio import GOLDENS, recording, wav_bytes
-from tests.helpers.serving import decode, read_until, samples, send, serve, sse_events
+from tests.helpers.serving import decode, read_until, samples, send, serve, sse_events, until
 from tests.helpers.support import TINY_BASE, load
 
 TEXT = "The quick brown fox jumps over the lazy dog."
@@ -202,6 +202,28 @@ def test_a_stream_that_never_ends_fails_in_the_clients_sight(demo, audio_format)
         demo.speak(**fields, stream_format="audio")
     *deltas, last = sse_events(demo.speak(**fields, stream_format="sse"))
     assert ({event["type"] for event in deltas}, last["type"]) == ({"speech.audio.delta"}, "speech.audio.error")
+
+
+def test_events_that_end_in_an_error_are_logged_and_counted_as_that_error(demo):
+    failures = demo.metric("responses_total", status="500")
+    reply = demo.speak(**RUNAWAY, stream_format="sse")
+    until(lambda: f"{reply.headers['x-request-id']} POST /v1/audio/speech 500" in demo.log(), 20)
+    assert demo.metric("responses_total", status="500") > failures
+
+
+def test_the_servers_default_format_and_subtitles_apply_to_a_client_that_names_none():
+    defaults = "request.audio_format=opus", "request.sample_rate=44100", "request.subtitles=vtt"
+    with serve("ar_mtp", "bundled:demo_voice", *defaults) as served:
+        assert served.speak(response_format=None).content[:4] == b"OggS"
+        wav = served.speak(response_format="wav", stream=False).content
+        assert wav[:4] == b"RIFF"
+        assert sse_events(served.speak(stream_format="sse"))[-1]["subtitles"].startswith("WEBVTT")
+        with served.socket() as socket:
+            send(socket, "input.text", text="Hello.")
+            send(socket, "input.done")
+            (start, done), audio = read_until(socket, "audio.done")
+    assert (start["format"], start["sample_rate"], audio[:4]) == ("opus", 48_000, b"OggS")
+    assert done["audio_s"] == pytest.approx(done["segments"][-1]["end_s"], abs=0.005)
 
 
 def test_a_proxy_that_speaks_http_1_0_can_tell_a_failed_stream_from_one_at_the_clients_limit(demo):

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
+import fastapi
 import msgspec
 from fastapi.responses import StreamingResponse
 
@@ -12,7 +13,7 @@ UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
 
 def event_stream(
-    events: AsyncIterator[Any], on_error: Callable[[ApiError], object], *, named: bool = False
+    http: fastapi.Request, events: AsyncIterator[Any], on_error: Callable[[ApiError], object], *, named: bool = False
 ) -> StreamingResponse:
     """Streams `events`: a string is sent as it is, and anything else as JSON.
 
@@ -30,6 +31,7 @@ def event_stream(
             async for event in events:
                 yield line(event)
         except ApiError as error:
+            http.state.error_status = error.status  # the gate counts and logs this in place of the 200 that was sent
             yield line(on_error(error))
 
     return StreamingResponse(lines(), headers=UNBUFFERED, media_type="text/event-stream")

@@ -76,6 +76,7 @@ class Gate:
             if status is None:
                 await api_error.response()(scope, receive, send)
             status = api_error.status
+        status = scope["state"].get("error_status", status)  # a stream of events may have ended with an error
         scope["state"]["status"] = status  # for the access log
         route = scope["route"].path if "route" in scope else ""
         self._service.metrics.responses.labels(route, status).inc()

@@ -18,7 +18,14 @@ from omnirun.serve.encoder import MEDIA_TYPES
 from omnirun.serve.errors import ApiError, json_object, parse
 from omnirun.serve.events import UNBUFFERED, event_stream
 from omnirun.serve.service import Service
-from omnirun.serve.speech_fields import ChunkEncoder, SpeechFields, field_warnings, refused_fields, to_request
+from omnirun.serve.speech_fields import (
+    ChunkEncoder,
+    SpeechFields,
+    default_format,
+    field_warnings,
+    refused_fields,
+    to_request,
+)
 
 router = fastapi.APIRouter()
 
@@ -55,7 +62,7 @@ async def create_speech(http: fastapi.Request) -> Response:
     summary = _Summary(body, len(service.speech.tokenize(body.input)), warnings)
     if body.sends_events:
         events = _events(running.chunks, encoder, summary)
-        response = event_stream(events, lambda error: {"type": "speech.audio.error", **error.body()}, named=True)
+        response = event_stream(http, events, lambda error: {"type": "speech.audio.error", **error.body()}, named=True)
         response.headers.update(headers)
         return response
     media_type = MEDIA_TYPES[encoder.format]
@@ -73,7 +80,9 @@ async def create_speech(http: fastapi.Request) -> Response:
 def _parse_body(content: bytes, service: Service) -> tuple[SpeechBody, Request, ChunkEncoder, bool]:
     """Returns the parsed body, its request, the encoder for its audio, and whether the response is streamed."""
     body = parse(json_object(content), SpeechBody, refused_fields(service))
-    audio_format = body.response_format or "mp3"
+    audio_format = body.response_format or default_format(service, "mp3")
+    if body.sends_events and not body.subtitles:  # a client that expects audio bytes must not get JSON unasked
+        body.subtitles = service.speech_processor.settings.defaults.subtitles
     request = attrs.evolve(to_request(body, service, body.input, audio_format), subtitles=body.subtitles)
     if body.subtitles and body.stream_format == "audio":
         raise ApiError(

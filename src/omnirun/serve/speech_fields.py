@@ -182,6 +182,17 @@ def _text(text: str, fields: SpeechFields, service: Service) -> str:
     return service.aliases.resolve_tags(text) if markup == "tags" else text
 
 
+def default_format(service: Service, otherwise: AudioFormat) -> AudioFormat:
+    """The format for a client that names none: the server's `request.audio_format`, or else the route's own."""
+    return service.speech_processor.settings.defaults.audio_format or otherwise
+
+
+def unasked_rate(service: Service, audio_format: AudioFormat) -> Any:
+    """The `sample_rate` of a request without settings. It is None unless the format cannot hold the default rate."""
+    rate = _sample_rate(SpeechFields(), service, audio_format)
+    return None if rate == _default_rate(service) else rate
+
+
 def _default_rate(service: Service) -> int:
     return service.speech_processor.settings.defaults.sample_rate or service.speech.codec.sample_rate
 

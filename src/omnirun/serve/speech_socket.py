@@ -22,9 +22,11 @@ from omnirun.serve.speech_fields import (
     ChunkEncoder,
     SpeechFields,
     check_length,
+    default_format,
     field_warnings,
     refused_fields,
     to_request,
+    unasked_rate,
 )
 
 router = fastapi.APIRouter()
@@ -38,9 +40,8 @@ _POLICY_VIOLATION = 1008  # a WebSocket close code
 class _Config(SpeechFields, kw_only=True):
     stream_audio: bool | None = None
 
-    @property
-    def audio_format(self) -> AudioFormat:
-        return self.response_format or ("pcm" if self.stream_audio else "wav")
+    def audio_format(self, service: Service) -> AudioFormat:
+        return self.response_format or default_format(service, "pcm" if self.stream_audio else "wav")
 
 
 class _Text(msgspec.Struct):
@@ -93,7 +94,7 @@ class _Session:
         self._socket = socket
         self._service = service
         self._config = _Config()
-        self._request = Request()
+        self._request = Request(sample_rate=unasked_rate(service, self._config.audio_format(service)))
         self._utterances: list[_Utterance] = []  # the first is being spoken, and the last may still take text
         self._speaker: asyncio.Task[None] | None = None
         self._next_index = 0
@@ -205,7 +206,7 @@ class _Session:
 
     def _read_config(self, fields: dict[str, Any]) -> tuple[_Config, Request]:
         config = parse(fields, _Config, refused_fields(self._service))
-        request = to_request(config, self._service, None, config.audio_format)
+        request = to_request(config, self._service, None, config.audio_format(self._service))
         # The input is built only to check the settings, so that a bad config is refused at once.
         try:
             StreamingInput(self._service.speech_processor, request, "")
@@ -214,10 +215,11 @@ class _Session:
         return config, request
 
     def _new_encoder(self, config: _Config) -> ChunkEncoder:
+        audio_format = config.audio_format(self._service)
         streams = config.stream_audio
         if streams is None:
-            streams = config.audio_format != "flac"  # many readers cannot open a FLAC file that lacks its length
-        return ChunkEncoder(self._service, config, config.audio_format, streams=streams)
+            streams = audio_format != "flac"  # many readers cannot open a FLAC file that lacks its length
+        return ChunkEncoder(self._service, config, audio_format, streams=streams)
 
     def _has_open_utterance(self) -> bool:
         return bool(self._utterances) and not self._utterances[-1].ended

@@ -46,7 +46,7 @@ async def _complete(http: fastapi.Request, schema: type[ChatFields] | type[Compl
     running = await service.start(requests, http.state.cleanup, streams=fields.stream)
     reply = _Reply(service, fields, requests, running, encoders)
     if fields.stream:
-        return event_stream(reply.events(), ApiError.body)
+        return event_stream(http, reply.events(), ApiError.body)
     results = [result async for result in running.chunks]
     results.sort(key=lambda result: result.index)
     return fastapi.Response(await reply.whole(results), media_type="application/json")

@@ -11,7 +11,14 @@ from omnirun.serve.budget import SMALL_CALL
 from omnirun.serve.encoder import AudioFormat
 from omnirun.serve.errors import ApiError
 from omnirun.serve.service import Service
-from omnirun.serve.speech_fields import ChunkEncoder, SpeechFields, field_warnings, inline_audio, to_request
+from omnirun.serve.speech_fields import (
+    ChunkEncoder,
+    SpeechFields,
+    default_format,
+    field_warnings,
+    inline_audio,
+    to_request,
+)
 
 _MAX_BATCH = 2048  # prompts, times n
 _MAX_GRAMMAR_BYTES = 65_536
@@ -180,11 +187,10 @@ class _Message(msgspec.Struct):
 
 
 class _Audio(SpeechFields, kw_only=True):
-    format: AudioFormat | Literal["pcm16"] = "wav"
+    format: AudioFormat | Literal["pcm16"] | None = None
 
-    @property
-    def audio_format(self) -> AudioFormat:
-        name = self.response_format or self.format
+    def audio_format(self, service: Service) -> AudioFormat:
+        name = self.response_format or self.format or default_format(service, "wav")
         return "pcm" if name == "pcm16" else name
 
 
@@ -229,7 +235,7 @@ class ChatFields(TextFields, kw_only=True):
         talker = None
         if self.speaks(service):
             audio = self.audio or _Audio()
-            talker = given_fields(to_request(audio, service, None, audio.audio_format))
+            talker = given_fields(to_request(audio, service, None, audio.audio_format(service)))
         return self._requests([prompt], service, talker, max_tokens=limit, logprobs=logprobs)
 
     def speaks(self, service: Service) -> bool:
@@ -240,7 +246,7 @@ class ChatFields(TextFields, kw_only=True):
         if not self.speaks(service):
             return None
         audio = self.audio or _Audio()
-        return ChunkEncoder(service, audio, audio.audio_format, streams=self.stream)
+        return ChunkEncoder(service, audio, audio.audio_format(service), streams=self.stream)
 
     def warnings(self, service: Service) -> list[str]:
         return field_warnings(self.audio) if self.audio and self.speaks(service) else []
