@@ -212,6 +212,45 @@ def test_speech_that_never_ends_fails_and_each_rerun_tries_other_seeds(monkeypat
     assert len(set.union(*seeds)) == sum(map(len, seeds))
 
 
+@pytest.mark.parametrize("where", ["output=out", "output_file=a.wav"])
+def test_a_rerun_keeps_the_takes_before_a_segment_that_never_ends_and_not_their_seed(monkeypatch, where):
+    build, seeds = InputProcessor.build, []
+
+    def with_endless_second_segment(processor, request, prompt, *rest):
+        if request.text == "Two.":
+            seeds[-1].add(request.seed)
+            request, prompt = attrs.evolve(request, max_tokens=None), attrs.evolve(prompt, max_tokens=2)
+        return build(processor, request, prompt, *rest)
+
+    monkeypatch.setattr(InputProcessor, "build", with_endless_second_segment)
+    takes = set()
+    for _ in range(3):
+        seeds.append(set())
+        assert main([*SPEECH, "request.ignore_eos=true", BOOK, where]) == 1
+        takes |= {(path, path.stat().st_mtime_ns) for path in Path().rglob("*.safetensors")}
+    assert (len(takes), len(set.union(*seeds))) == (1, 9)
+
+
+def test_a_job_that_a_release_began_goes_on_without_a_field_that_is_now_refused(monkeypatch, capsys):
+    command = [*SPEECH, *LINES, "request.regex=a"]
+    assert main(command) == 2
+    with monkeypatch.context() as release:
+        release.setattr("omnirun.engine.inputs.processor.refuse_unusable", lambda *_: None)
+        assert main(command) == 0
+    job = json.loads((OUT / "job.json").read_text())
+    del job["items"]
+    (OUT / "job.json").write_text(json.dumps(job))
+    expected = omnirun.read_results(OUT)[1].token_ids
+    for _ in range(2):  # The second run finds a job.json that the first has written.
+        (OUT / "1.wav").unlink()
+        assert (main(command), metrics()["requests"], omnirun.read_results(OUT)[1].token_ids) == (0, 1, expected)
+    assert "An earlier release began this job" in capsys.readouterr().err
+    Path("in.txt").write_text("One.\nTwo.\nThree.\n")
+    for extra in [], ["overwrite=true"]:
+        assert main([*command, *extra]) != 0
+        assert "cannot honour regex. Remove it" in capsys.readouterr().err
+
+
 def test_a_job_says_that_an_export_has_the_chat_templates_positions(tiny_omni, capsys):
     fields = "request.export=[hidden]", "request.export_positions=last", "request.max_tokens=0"
     write_rows(Path("in.jsonl"), {"text": "Hi"}, {"text": "Hi", "raw": True}, {"text": "Hi", "raw": False})

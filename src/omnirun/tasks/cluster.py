@@ -29,12 +29,14 @@ class Recipe:
     tree: dict[str, Any]
     folder: str
     module_path: list[str]
+    ignores_unusable_fields: bool = False
 
     def assemble(self, probe: Request | None = None) -> Assembly:
         with contextlib.suppress(OSError):  # Another machine may lack this folder. Only absolute paths work there.
             os.chdir(self.folder)
         sys.path += self.module_path
-        return assemble(EngineConfig.from_tree(self.tree), probe)
+        config = EngineConfig.from_tree(self.tree)
+        return assemble(config.ignoring_unusable_fields() if self.ignores_unusable_fields else config, probe)
 
 
 @contextlib.contextmanager
@@ -55,7 +57,7 @@ def joined(job: Job) -> Iterator[tuple[Recipe, dict[str, Any]]]:
         try:
             logger.info("Starting %d engines on Ray, as soon as it has room for them.", job.ray.workers)
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-            recipe = Recipe(job.tree, os.getcwd(), sys.path)
+            recipe = Recipe(job.tree, os.getcwd(), sys.path, job.engine.ignores_unusable_fields)
             yield recipe, _worker_resources(job, nodes, fixed_size=local)
         finally:
             ray.shutdown()

@@ -185,10 +185,14 @@ class ResultFolder:
         return status is not None and status.st_size > 0  # Version 0.1 did not sync files, so it may be empty.
 
     @property
+    def goes_on(self) -> bool:
+        """Whether this job builds on results or segments that an earlier run has stored."""
+        return self._resumes and bool(self.num_finished or self.outdated or self._has_segments())
+
+    @property
     def kept_dtypes(self) -> Dtypes:
         """The dtypes of the work that this job goes on from, if there is any."""
-        has_work = self.num_finished or self.outdated or self._has_segments()
-        return self.job_file.dtypes if self._resumes and has_work else {}
+        return self.job_file.dtypes if self.goes_on else {}
 
     def retry_seed(self, item: Item) -> int | None:
         """The seed that an earlier run, in which this very request failed, has left for this one."""

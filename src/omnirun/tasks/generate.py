@@ -94,7 +94,7 @@ def run_generate(job: Job) -> int:
                 _close_finished_job(folder, "generate" if scorers else "do")
                 return 0 if _score(job, scorers, folder, items, with_digest) else 1
         engine_stack = stack.enter_context(contextlib.ExitStack())
-        run, facts = start(in_dtypes(job, folder.kept_dtypes if folder else {}), single, engine_stack)
+        run, facts = start(_as_it_began(job, folder) if folder else job, single, engine_stack)
         startup_s = time.perf_counter() - started
 
         if folder is None:
@@ -122,6 +122,13 @@ def run_generate(job: Job) -> int:
         is_scored = _score(job, scorers, folder, items, with_digest)
     logger.info("%s. Results are in %s", meter.summary(folder.num_capped), folder.path)
     return 0 if is_scored and not meter.errors else 1
+
+
+def _as_it_began(job: Job, folder: ResultFolder) -> Job:
+    """The job for starting an engine whose results are like those that the folder already holds."""
+    if folder.goes_on and folder.job_file.ignores_unusable_fields:
+        job = attrs.evolve(job, engine=job.engine.ignoring_unusable_fields())
+    return in_dtypes(job, folder.kept_dtypes)
 
 
 def _find_scorers(job: Job) -> "list[Scorer]":

@@ -9,6 +9,8 @@ from omnirun.tasks.locked_folder import LockedFolder
 from omnirun.tasks.origin import Dtypes, Sources, changed_source, dtypes_in
 from omnirun.tasks.stored import FORMAT_VERSION, JOB, METRICS, SCRATCH, SHARDED_FORMAT_VERSION, parse_job, parse_object
 
+_IGNORES_FIELDS = "ignores_unusable_fields"
+
 
 class JobFile:
     """Compares a job with the one that a locked folder held when this was constructed."""
@@ -56,6 +58,14 @@ class JobFile:
         return self.has_same_settings and self._stored.get("input_sha256") == self._input_sha256
 
     @property
+    def ignores_unusable_fields(self) -> bool:
+        """Whether this very job was begun by a release that ignored such fields. Those wrote no `items`.
+
+        Refusing the fields would strand its results, since removing one makes another job.
+        """
+        return self.has_same_input and bool(self._stored.get(_IGNORES_FIELDS, "items" not in self._stored))
+
+    @property
     def is_current(self) -> bool:
         """Whether writing the file again would tell a later run nothing new."""
         lacks_sources = "sources" not in self._stored and any(self._sources.values())
@@ -80,6 +90,8 @@ class JobFile:
             "items": self._num_items,
             "sources": self._stored.get("sources", self._sources) if resumes else self._sources,
         }
+        if resumes and self.ignores_unusable_fields:
+            content[_IGNORES_FIELDS] = True
         self._written = content | self.dtypes
         self._folder.write_json(JOB, self._written, SCRATCH)
 

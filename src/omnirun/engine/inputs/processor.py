@@ -16,7 +16,7 @@ from omnirun.engine.inputs.resolved import ProcessedRequest, ResolvedRequest
 from omnirun.engine.inputs.settings import audio_params, sampling_params
 from omnirun.engine.inputs.steering import steering_vectors
 from omnirun.engine.inputs.unused_fields import refuse_pointless, refuse_unusable, unusable_fields
-from omnirun.engine.inputs.warnings import WarningLog, setting_warnings
+from omnirun.engine.inputs.warnings import WarningLog, setting_warnings, still_ignored
 from omnirun.errors import ConfigError, PromptTooLongError, RequestError
 from omnirun.models.api import NO_HEAD, Model, Prompter
 from omnirun.request.lexicon import Respeller
@@ -64,6 +64,7 @@ class InputSettings:
     extra_exports: tuple[str, ...] = ()  # the names that a user's exporter has declared
     steered_layers: tuple[int, ...] = ()
     prefill_only: bool = False  # another engine will decode, so requests here sample and export nothing
+    ignores_unusable_fields: bool = False  # such fields are dropped with a warning, and not refused
 
 
 class InputProcessor:
@@ -104,7 +105,8 @@ class InputProcessor:
         `quiet` logs no warnings. `rules` is the version of the rules that cut a long text.
         """
         resolved = self.resolve(request)
-        refuse_pointless(request, resolved.fields, self.model)
+        if not self.settings.ignores_unusable_fields:
+            refuse_pointless(request, resolved.fields, self.model)
         path = None
         if self.prompt_field(resolved.fields, any_length=True) == "text_file":
             path = str(resolved.fields.text_file)
@@ -129,6 +131,10 @@ class InputProcessor:
     def resolve(self, request: Request, prompter: Prompter | None = None) -> ResolvedRequest:
         """Check the fields, add the engine's defaults and a seed, and clone the voice, unless `prompter` has it."""
         fields = with_defaults(validated(request), self.settings.defaults)
+        if self.settings.ignores_unusable_fields:
+            names = sorted(self.unusable_fields & given_fields(fields).keys())
+            self.log.once(map(still_ignored, names))
+            fields = attrs.evolve(fields, **dict.fromkeys(names))
         refuse_unusable(fields, self.unusable_fields)
         if fields.seed is None:
             fields = attrs.evolve(fields, seed=secrets.randbits(32))

@@ -24,6 +24,10 @@ _TEMPLATE_APPLIED = (
 )
 
 
+def still_ignored(name: str) -> str:
+    return f"this model cannot honour {name}. An earlier release began this job without it, and so the job goes on."
+
+
 def setting_warnings(model: Model, resolved: ResolvedRequest, prepared: PreparedRequest) -> list[str]:
     """The warnings that follow from the request's settings, and not from its text."""
     request = resolved.fields
