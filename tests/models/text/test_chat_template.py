@@ -100,6 +100,17 @@ def test_a_message_that_the_template_drops_is_an_error(source, messages, role):
         ours(source, messages)
 
 
+def test_the_advice_for_a_system_message_that_is_dropped_after_a_call_lets_the_chat_go_on():
+    source = "{% if messages[-1].role == 'user' %}{{ messages[0].content }}{% endif %}" + MISTRAL.replace(
+        "in messages", "in messages if message.role != 'system'"
+    )
+    question, *round_trip = calling("{}")
+    assert "Hush." in ours(source, [said("system", "Hush."), question])
+    with pytest.raises(RequestError, match=r"'system'.*Put its text into a user's message"):
+        ours(source, [said("system", "Hush."), question, *round_trip])
+    assert "Hush." in ours(source, [said("user", "Hush. Rain?"), *round_trip])
+
+
 def test_a_template_may_change_a_text_and_leave_out_what_is_empty_or_past_reasoning():
     source = "{% for m in messages if m.role != 'system' %}{{ m.content.split('</think>')[-1] | upper }}{% endfor %}"
     messages = [
