@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import signal
 
 import pytest
 import torch
@@ -15,6 +16,9 @@ from tests.helpers.tiny_omni import TinyOmni
 if "PYTEST_XDIST_WORKER" in os.environ:  # tiny models gain little from threads, and the workers share the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+# A shell starts a background job with Ctrl-C ignored, which the tests that send it would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if HAS_TRITON and not HAS_GPU:

@@ -148,7 +148,7 @@ def golden_cases(name):
             text=asked["text"],
             voice=asked.get("speaker"),
             language=asked["language"],
-            instructions=asked.get("instruct"),
+            instructions=None if case_name == "instruct_ignored" else asked.get("instruct"),  # omnirun refuses them
             ref_audio=(golden["ref_audio"], 24_000) if "ref_audio" in golden else None,
             ref_text=asked.get("ref_text"),
             text_layout="whole" if asked["non_streaming_mode"] else "incremental",

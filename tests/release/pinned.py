@@ -62,7 +62,7 @@ def snapshot(paths):
 def command(*arguments):
     """The exit status of `python -m omnirun`, run in this process to save importing torch again."""
     with mock.patch.object(sys, "argv", ["omnirun", *arguments]), pytest.raises(SystemExit) as stopped:
-        runpy.run_module("omnirun", run_name="__main__")
+        runpy.run_path(str(Path(omnirun.__file__).with_name("__main__.py")), run_name="__main__")
     return stopped.value.code
 
 

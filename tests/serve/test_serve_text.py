@@ -136,21 +136,25 @@ def test_a_json_schema(client):
     assert (choice.finish_reason, json.loads(choice.message.content)) in [("stop", {"blue": x}) for x in (True, False)]
 
 
-def test_a_model_whose_template_has_no_tools_answers_in_text_unless_it_must_call(client, greedy):
+def test_a_model_whose_template_has_no_tools_refuses_them_unless_it_must_call(client):
     fields = {"model": "m", "tools": [WEATHER], "temperature": 0}
-    [choice] = client.chat.completions.create(**fields, messages=CHAT, max_tokens=4).choices
-    assert (choice.message.content, choice.message.tool_calls) == (greedy(CHAT, 4)[1], None)
+    with pytest.raises(openai.BadRequestError, match="has no tools"):
+        client.chat.completions.create(**fields, messages=CHAT, max_tokens=4)
     [choice] = client.chat.completions.create(**fields, messages=CHAT, tool_choice="required").choices
     [call] = choice.message.tool_calls
     assert (call.function.name, list(json.loads(call.function.arguments))) == ("weather", ["city"])
     messages = [*CHAT, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Wet."}]
-    assert client.chat.completions.create(**fields, messages=messages, max_tokens=4).choices[0].message.content
+    assert (
+        client.chat.completions.create(model="m", messages=messages, max_tokens=4, temperature=0)
+        .choices[0]
+        .message.content
+    )
 
 
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"tools": [{"type": "function"}]}, "missing required field `function`"),
+        ({"tools": [{"type": "function"}], "tool_choice": "required"}, "missing required field `function`"),
         ({"messages": [{"role": "user", "content": "word " * 3_000_000}]}, "has 15000005 characters"),
         ({"messages": [{"role": "user", "content": ""}] * 50_000}, "has 299999 characters"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),

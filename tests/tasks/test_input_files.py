@@ -101,6 +101,11 @@ def test_neither_a_header_nor_an_id_is_spoken(tmp_path, pipe, name, content):
         assert pipe(data, encoding=encoding) == expected
 
 
+def test_a_line_that_passes_for_a_header_does_not_drop_the_lines_above_it(tmp_path):
+    with pytest.raises(ConfigError, match=r"'Text,images'.*input_format=txt"):
+        read(tmp_path / "a.txt", "Welcome to the shop.\nText,images\nBooks,games")
+
+
 @pytest.mark.parametrize("lines", [["Name\tSentence", "a\tOne."], ["name,sentence", "a,One."], ["text", "One."]])
 def test_what_may_be_a_table_is_refused_until_the_user_decides(tmp_path, pipe, lines):
     content = "\n".join(lines)

@@ -102,20 +102,26 @@ def _by_content(text: InputText, columns: InputColumns, *, is_pipe: bool) -> str
     if SEPARATOR_LINE.fullmatch(first) or first.strip('"') in columns.named:
         return "csv"
     for separator in SEPARATORS:
-        if _has_header(head, separator, columns):
+        if _has_header(text.name, head, separator, columns):
             return "tsv" if separator == "\t" else "csv"
     if len(head) > 1 and not columns.named:
         _refuse_doubtful(text.name, head, is_pipe=is_pipe)
     return "txt"
 
 
-def _has_header(head: list[str], separator: str, columns: InputColumns) -> bool:
+def _has_header(name: str, head: list[str], separator: str, columns: InputColumns) -> bool:
     """Whether one of the lines consists of headings, one of which names the prompt."""
     for position, line in enumerate(head):
         headings = _headings(line, separator)
         layout = columns.layout(headings, is_table=True, any_case=True)
         is_spaced = f"{separator} " in line  # So is a line of prose, such as "Text, audio, video".
-        if layout.has_prompt and (not is_spaced or (position == 0 and ("id" in layout.fields or columns.named))):
+        is_certain = "id" in layout.fields or bool(columns.named)
+        if layout.has_prompt and (not is_spaced or (position == 0 and is_certain)):
+            if position and not is_certain and separator != "\t":  # the lines above it would be dropped as titles
+                raise ConfigError(
+                    f"input '{name}' has the line {line[:100]!r}, which looks like a table's header. If it is one, add "
+                    "input_format=csv. If every line is a text, add input_format=txt."
+                )
             return True
     return False
 

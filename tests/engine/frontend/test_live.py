@@ -241,3 +241,10 @@ def test_the_first_audio_sink(override, frames):
     for audio in (np.concatenate([first, routed.audio]), declined.audio):
         np.testing.assert_allclose(audio, expected.audio, atol=1e-5, rtol=0, strict=True)
     assert "sink raised KeyError" in failed.error
+
+
+def test_an_engines_default_that_an_utterance_has_no_use_for_is_not_refused():
+    engine = load("ar_mtp", TINY_TTS, "request.text_file_encoding=gbk")
+    live = engine.open(Request(text="One. Two.", split="sentence", max_tokens=2, ignore_eos=True))
+    live.end()
+    assert joined(list(live)).error is None

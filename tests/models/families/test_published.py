@@ -108,8 +108,9 @@ def test_prompts_hold_the_ids_of_the_makers_tokenizer(name, tmp_path):
     for text in TEXTS:
         # The makers tokenize a whole chat turn, then slice the role and the text out of it.
         turn = theirs.encode(f"<|im_start|>assistant\n{text}<|im_end|>\n<|im_start|>assistant\n")
-        instructions = theirs.encode(f"<|im_start|>user\n{text}<|im_end|>\n") if name.startswith("1.7B") else []
-        ids = prompter(Request(text=text, instructions=text, text_layout="whole")).rows[:, -1].tolist()
+        given = text if name.startswith("1.7B") else None  # the 0.6B cannot follow any, so they are refused
+        instructions = theirs.encode(f"<|im_start|>user\n{text}<|im_end|>\n") if given else []
+        ids = prompter(Request(text=text, instructions=given, text_layout="whole")).rows[:, -1].tolist()
         assert ids[ids.index(spec.tts_bos_token_id) + 1 : ids.index(spec.tts_eos_token_id)] == turn[3:-5]
         if not text.startswith("\n"):  # there, the makers' role ends in a token for two line breaks
             assert ids[: ids.index(spec.tts_pad_token_id)] == instructions + turn[:3]

@@ -184,26 +184,28 @@ def test_a_sweep_takes_any_folders_name_and_null(monkeypatch, tmp_path):
 
 
 def test_files_beside_the_adapter_win(base, adapter, reference, tmp_path):
+    content = "{{ messages[0].content }}"
     folder = copy_checkpoint(base[1], tmp_path / "base")
     tokenizer = byte_tokenizer()
-    tokenizer.chat_template = "base"
+    tokenizer.chat_template = "ba" + content
     tokenizer.save_pretrained(folder)
 
     def lengths():
         engine = load("ar", folder, f"model.adapter={adapter}")
         [result] = engine.generate([Request(text="Hi", ignore_eos=True, export=["hidden"], export_positions="prompt")])
+        assert result.error is None
         return len(result.tensors["hidden"]), len(result.token_ids)
 
     edit_json(folder / "generation_config.json", max_new_tokens=2)
     assert lengths() == (4, 2)
     (adapter / "generation_config.json").write_text('{"max_new_tokens": 3}')
-    (adapter / "chat_template.jinja").write_text("<think>")
-    assert lengths() == (7, 3)
+    (adapter / "chat_template.jinja").write_text("<think>" + content)
+    assert lengths() == (9, 3)
     byte_tokenizer(added=["<think>"]).save_pretrained(adapter)
-    assert lengths() == (1, 3)
+    assert lengths() == (3, 3)
     (adapter / "chat_template.jinja").unlink()
     assert lengths() == (4, 3)
-    edit_json(adapter / "tokenizer_config.json", chat_template="<think>!")  # where transformers 4 saved it
+    edit_json(adapter / "tokenizer_config.json", chat_template="<think>!" + content)  # where transformers 4 saved it
     assert lengths() == (2, 3)
 
 

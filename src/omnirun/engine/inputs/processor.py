@@ -106,7 +106,7 @@ class InputProcessor:
         """
         resolved = self.resolve(request)
         if not self.settings.ignores_unusable_fields:
-            refuse_pointless(request, resolved.fields, self.model)
+            refuse_pointless(request, resolved.fields, self.settings.defaults, self.model)
         path = None
         if self.prompt_field(resolved.fields, any_length=True) == "text_file":
             path = str(resolved.fields.text_file)

@@ -144,7 +144,7 @@ class StreamingInput:
             if name in fixed and value is not original and value != original:
                 raise RequestError(f"{name} cannot change in an update. Set it when opening the request.")
         fields = with_defaults(attrs.evolve(piece, **fixed), self._settings)
-        refuse_pointless(piece, fields, self._processor.model)
+        refuse_pointless(piece, fields, self._processor.settings.defaults, self._processor.model)
         self._settings = attrs.evolve(fields, **_PER_PIECE)
         return fields
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+import attrs
+
 from omnirun.errors import RequestError
 from omnirun.models.api import Model
 from omnirun.request.request import CHAT_FIELDS, CLONING_FIELDS, VOICE_FIELDS, Request, given_fields
@@ -32,11 +34,14 @@ def refuse_unusable(request: Request, names: Collection[str]) -> None:
         raise RequestError(f"this model cannot honour {name}. Remove it, or use another model.")
 
 
-def refuse_pointless(own: Request, fields: Request, model: Model) -> None:
+def refuse_pointless(own: Request, fields: Request, defaults: Request, model: Model) -> None:
     """Refuses those of a request's `own` fields that its prompt leaves no use for. `fields` include the defaults.
 
-    The engine's defaults are not refused, since they serve requests with other prompts too.
+    The engine's defaults are not refused, since they serve requests with other prompts too. Nor is a field that
+    only repeats one, as those of an open request's utterances do.
     """
+    repeated = [name for name, value in given_fields(defaults).items() if getattr(own, name) is value]
+    own = attrs.evolve(own, **dict.fromkeys(repeated))
     template = model.vocabulary.render_chat if model.vocabulary else None
     unread: list[str] = []
     prompt = "token_ids" if fields.token_ids is not None else "prompt_embeds"

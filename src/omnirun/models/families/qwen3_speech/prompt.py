@@ -96,7 +96,7 @@ class TalkerPrompter:
             if token_ids:
                 body.extend(token_ids)
                 tokenize = self._tokenizer.stream()
-            if not body:
+            if not body or (not started and not ends_text and self._is_all_silent(readable)):
                 return None
             prompt = self._layout(request, body, last, self._warning(readable) if last else None, conversation)
             # Each frame of a reference is read beside a text token, so the prompt may have to wait for more text.
@@ -173,11 +173,15 @@ class TalkerPrompter:
         text = _LEADING_BREAKS.sub("", text)
         return spelled_out(text, last=last) if self._silent and self._silent.match("0") else text
 
+    def _is_all_silent(self, text: str) -> bool:
+        """Whether the voice would skip every word. An open request waits for one that it can say."""
+        return self._silent is not None and not any(map(str.isalnum, self._silent.sub("", text)))
+
     def _warning(self, text: str) -> str | None:
         """Says what the voice will skip of a text. Raises SilentTextError if that is every word."""
         if self._silent is None or not text.strip():
             return None
-        if not any(map(str.isalnum, self._silent.sub("", text))):
+        if self._is_all_silent(text):
             raise SilentTextError(f"the text would be all silence: {_READS_ONLY} Use another model for it.")
         skipped = [
             character
