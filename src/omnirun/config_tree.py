@@ -62,6 +62,12 @@ def scorer_configs(tree: Tree) -> Tree:
     return {name: values for name, values in quality.items() if values is not None}
 
 
+def removed_scorers(tree: Tree) -> set[str]:
+    """The names under `quality` that are null."""
+    quality = tree.get("quality")
+    return {name for name, values in quality.items() if values is None} if isinstance(quality, dict) else set()
+
+
 def _has_target(node: object) -> bool:
     return isinstance(node, dict) and ("_target_" in node or any(map(_has_target, node.values())))
 

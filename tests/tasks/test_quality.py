@@ -126,8 +126,39 @@ def test_a_finished_folder_follows_its_scorers_without_generating(monkeypatch):
     Path("mine.py").write_text(Path("mine.py").read_text() + " + 100")
     assert mean() == 130
 
-    assert main(JOB) == 0
+    assert main([*JOB, "+quality.q=null"]) == 0
+    del plain["omnirun.yaml"]
+    assert saved_config.read(Path("out")).quality == {"q": None}
     assert {name: Path("out", name).read_bytes() for name in plain} == plain
+
+
+def test_the_scores_of_a_scorer_that_is_not_named_are_kept(monkeypatch):
+    def summary():
+        return [read_metrics()[key] for key in ("quality", "quality_items", "quality_errors")]
+
+    other = "+quality.r._target_=tests.helpers.scorers.characters", "+quality.r.scale=2"
+    assert main([*JOB, scorer("characters")]) == 0
+    assert main(JOB) == 0
+    assert (scores(), summary()) == ([{"q": 3}, {"q": 6}], [{"q": 4.5}, {"q": 2}, 0])
+    assert main([*JOB, *other]) == 0
+    assert summary() == [{"q": 4.5, "r": 9}, {"q": 2, "r": 2}, 0]
+
+    # A result loses its scores when it is made again, and when its metadata changes.
+    next(path for path in sorted(Path("out").rglob("*.wav")) if path.stem == "1").unlink()
+    assert main([*JOB, *other]) == 0
+    assert scores() == [{"q": 3, "r": 6}, {"r": 12}]
+    assert summary() == [{"q": None, "r": 9}, {"q": 1, "r": 2}, 0]
+    forbid_engines(monkeypatch)
+    write_rows(Path("in.jsonl"), {"text": "Hi."}, {"text": "Hello.", "topic": "a"})
+    scorers.CALLS.clear()
+    assert main([*JOB, scorer("characters")]) == 0
+    assert [request.id for request, _ in scorers.CALLS] == ["1"]
+    assert summary() == [{"q": 4.5, "r": None}, {"q": 2, "r": 1}, 0]
+
+    assert main(["--rerun", "out", "output=out", "quality.q=null"]) == 0
+    assert (scores(), summary()) == ([{"r": 6}, {}], [{"r": None}, {"r": 1}, 0])
+    assert main(["--rerun", "out", "output=out", scorer("characters")]) == 0
+    assert scores() == [{"q": 3, "r": 6}, {"q": 6}]
 
 
 def test_a_scorer_that_fails_loses_nothing_and_runs_again(capsys, monkeypatch):

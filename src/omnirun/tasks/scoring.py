@@ -17,6 +17,7 @@ import numpy as np
 from rich.progress import Progress
 from torch import Tensor
 
+from omnirun.config_tree import removed_scorers
 from omnirun.errors import ConfigError
 from omnirun.request.request import Request, validated, with_defaults
 from omnirun.request.result import Result
@@ -39,7 +40,7 @@ _METRICS_KEYS = "quality", "quality_items", "quality_errors"
 
 
 class Scoring:
-    """Leaves a folder with the scores of exactly these scorers. A stored score is kept if its scorer is unchanged."""
+    """Brings these scorers' scores up to date, and keeps those of any other scorer that the job does not remove."""
 
     def __init__(self, job: Job, scorers: Sequence[Scorer], folder: ResultFolder, with_digest: ItemDigests) -> None:
         self._job = job
@@ -51,14 +52,20 @@ class Scoring:
         self._records = DiskMap()  # Id of each finished item -> its record, with the scores that are valid now.
         self._num_records = 0
         self._num_unscored: Counter[str] = Counter()  # By scorer.
+        self._num_kept: Counter[str] = Counter()  # The scores of each scorer that this job does not name.
         self._has_dropped_scores = False
+
+    @property
+    def _names(self) -> list[str]:
+        """The scorers that the folder has after this job."""
+        return [*(scorer.name for scorer in self._scorers), *self._num_kept]
 
     def run(self, items: Iterable[Item], progress: Progress) -> bool:
         """Returns whether every scorer worked on every finished item. `items` is iterated once for each scorer."""
         self._read_records()
         stored = self._stored_metrics()
         metrics = {key: value for key, value in stored.items() if key not in _METRICS_KEYS}
-        has_same_names = list(stored.get("quality", ())) == [scorer.name for scorer in self._scorers]
+        has_same_names = list(stored.get("quality", ())) == self._names
         self._locked.make_folder(SCRATCH)
         if self._num_unscored or self._has_dropped_scores or not has_same_names:
             self._locked.write_json(METRICS, metrics, SCRATCH)  # A kill must not leave the earlier means.
@@ -72,26 +79,32 @@ class Scoring:
                 raise
             finally:
                 self._write_records()
-        if self._scorers:
+        if self._names:
             metrics |= self._summary()
         self._locked.write_json(METRICS, metrics, SCRATCH)
         return not self._num_unscored.total()
 
     def _read_records(self) -> None:
         digests = {scorer.name: scorer.sha256 for scorer in self._scorers}
-        dropped: set[str] = set()
+        removed = removed_scorers(self._job.tree)
+        dropped: Counter[str] = Counter()
         for record in filter(_is_finished, self._folder.records()):
             scores = record.get("quality", {})
             stored_digests = record.get(SCORER_DIGESTS, {})
-            dropped.update(scores.keys() - digests.keys())
+            others = [name for name in scores if name not in digests]
+            # A record loses its digests when its metadata changes, and its scores are then out of date.
+            kept = [name for name in others if name in stored_digests and name not in removed]
+            dropped.update(name for name in others if name not in kept)
             valid = [name for name, digest in digests.items() if name in scores and stored_digests.get(name) == digest]
-            record["quality"] = {name: scores[name] for name in valid}
-            record[SCORER_DIGESTS] = {name: digests[name] for name in valid}
+            record["quality"] = {name: scores[name] for name in valid + kept}
+            record[SCORER_DIGESTS] = {name: stored_digests[name] for name in valid + kept}
             self._records[record["id"]] = record
             self._num_records += 1
             self._num_unscored.update(digests.keys() - valid)
-        for name in sorted(dropped):
-            logger.info("Dropping the scores of quality.%s, since this job has no such scorer.", name)
+            self._num_kept.update(kept)
+        for name, count in sorted(dropped.items()):
+            reason = "it is null" if name in removed else "their items' metadata has changed"
+            logger.info("Dropping %d scores of quality.%s, since %s.", count, name, reason)
         self._has_dropped_scores = bool(dropped)
 
     def _stored_metrics(self) -> dict[str, Any]:
@@ -153,14 +166,14 @@ class Scoring:
         with self._locked.replacing(RESULTS, SCRATCH) as file:
             for stored in self._folder.records():
                 record = self._records.get(stored["id"]) if _is_finished(stored) else stored
-                if not self._scorers:
+                if not self._names:
                     record.pop("quality", None)
                     record.pop(SCORER_DIGESTS, None)
                 file.write(record_line(record))
 
     def _summary(self) -> dict[str, Any]:
-        """Log and return the means. A scorer that failed has none, since it may lack the bad takes."""
-        counts = dict.fromkeys((scorer.name for scorer in self._scorers), 0)
+        """Log and return the means. A scorer that has not seen every result has none, as it may lack the bad takes."""
+        counts = dict.fromkeys(self._names, 0)
         totals = dict.fromkeys(counts, 0.0)
         for record in self._folder.records():
             for name, score in record.get("quality", {}).items():
@@ -172,6 +185,9 @@ class Scoring:
             if self._num_unscored[name]:
                 message = "quality.%s has no mean: %d of %d results lack a score. The same command scores them again."
                 logger.error(message, name, self._num_unscored[name], self._num_records)
+            elif 0 < self._num_kept[name] < self._num_records:
+                message = "quality.%s has no mean: %d of %d results lack a score. Name the scorer again to score them."
+                logger.warning(message, name, self._num_records - self._num_kept[name], self._num_records)
             elif count:
                 means[name] = totals[name] / count
                 logger.info(
