@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 from omnirun import Request
+from omnirun.engine.frontend import attempts
 from omnirun.engine.inputs.processor import InputProcessor, InputSettings
 from omnirun.engine.step.loop import StepLoop
 from omnirun.kernels.draw import draw
@@ -39,6 +40,12 @@ RUNNERS = {
         ("kernels", "cache.block_size=4", "runner.audio_streamer.chunk_frames=[2,5]", "runner.capture.buckets=[3]"),
     ],
 }
+
+
+@pytest.fixture(autouse=True)
+def one_attempt(monkeypatch):
+    """The traffic goes straight to the step loop, which makes one attempt. A solo run must not make more."""
+    monkeypatch.setattr(attempts, "_MAX_ATTEMPTS", 1)
 
 
 def some(**choices):

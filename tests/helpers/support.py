@@ -141,6 +141,7 @@ def tts_folder(name):
 def golden_cases(name):
     """Each case's name, its request in omnirun's terms, the makers' tensors and the expected finish reason."""
     folder = tts_folder(name) / "goldens"
+    eos = json.loads((tts_folder(name) / "checkpoint/config.json").read_text())["talker_config"]["codec_eos_token_id"]
     for case_name, case in json.loads((folder / "index.json").read_text())["cases"].items():
         asked = case["request"]
         golden = load_file(folder / case["file"])
@@ -153,6 +154,8 @@ def golden_cases(name):
             ref_text=asked.get("ref_text"),
             text_layout="whole" if asked["non_streaming_mode"] else "incremental",
             max_tokens=asked["max_new_tokens"] - 1,
+            # The makers return what there is at EOS, even with text unread. omnirun does so only if it is asked to.
+            stop_token_ids=[eos] if case["ended_by"] == "eos" else None,
             temperature=0,
             repetition_penalty=1.05,
             export=["codes", "hidden", "hidden.0"],

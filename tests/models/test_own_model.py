@@ -217,6 +217,7 @@ def ending(reason, steps, **fields):
     """A request that samples this many steps, and then draws EOS ("stop") or is at its limit ("length")."""
     if reason == "stop":
         fields |= {"min_tokens": steps, "logit_bias": {EOS: 100}, "max_tokens": steps + 9}
+        fields["stop_token_ids"] = [EOS]  # the stop is asked for, since it may come before the end of the text
     else:
         fields |= {"max_tokens": steps, "ignore_eos": True}
     return Request(**{"text": TEXT, "seed": steps, "export": ["codes"], **fields})
@@ -266,8 +267,9 @@ def test_it_draws_eos_by_itself(toy, engine):
     results = engine.generate(Request(text=TEXT, seed=seed, export=["codes"]) for seed in range(8))
     assert "stop" in {result.finish_reason for result in results}
     for result in results:
-        assert (result.finish_reason == "stop") == (result.token_ids[-1] == EOS)
-        assert_whole(toy, result)
+        drew_eos = result.token_ids[-1] == EOS
+        assert (result.finish_reason == "stop") == (drew_eos and len(result.token_ids) >= len(TEXT.encode()))
+        assert_same_audio(result.audio, whole_decode(toy, result.tensors["codes"]))
 
 
 def test_what_it_cannot_read_fails_alone(engine):
@@ -412,10 +414,10 @@ def test_it_speaks_a_thinkers_answer(toy, engine, tiny_omni):
 
 
 def test_it_is_served(toy, engine):
-    [expected] = engine.generate([Request(text=TEXT, seed=1, export=["codes"])])
+    [expected] = engine.generate([Request(text=TEXT, seed=1, stop_token_ids=[EOS], export=["codes"])])
     audio = whole_decode(toy, expected.tensors["codes"])
     assert len(audio) > 3 * FRAME
-    with serve("ar", toy, TOY) as server:
+    with serve("ar", toy, TOY, f"request.stop_token_ids=[{EOS}]") as server:
         response = server.speak(input=TEXT, voice="alloy")
         assert response.status_code == 200, response.text
         with server.socket() as socket:
@@ -432,6 +434,7 @@ def test_it_runs_a_job_from_the_command_line(toy, tmp_path):
     lines = [json.dumps({"id": f"n{n}", "text": TEXT[n:], "seed": n, "min_tokens": 4}) for n in range(3)]
     (tmp_path / "in.jsonl").write_text("\n".join(lines))
     job = f"input={tmp_path / 'in.jsonl'}", f"output={tmp_path / 'out'}", "request.export=[codes,waveform]"
+    job += (f"request.stop_token_ids=[{EOS}]",)  # the random weights may end before the text does
     assert main(["+runner=ar", *arguments("ar", toy, TOY, *job, mode="pytorch")]) == 0
     results = omnirun.read_results(tmp_path / "out")
     assert len(results) == 3

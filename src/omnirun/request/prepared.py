@@ -70,6 +70,10 @@ class Prompt:
         """The rows of text that a talker has yet to read, after this many steps."""
         return max(len(self.rows) - self.length - num_steps, 0)
 
+    def has_text_left(self, num_steps: int) -> bool:
+        """Whether a talker has text that is unread or still to come, after this many steps."""
+        return self.num_ready_rows != sys.maxsize or self.num_unread_rows(num_steps) > 0
+
     def embeds_within(self, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
         """The parts of `embeds` at these positions, each with its first position."""
         for first, embeds in self.embeds:
@@ -109,6 +113,7 @@ class SamplingParams:
     logprobs: int | None  # how many of the best tokens to report beside the sampled one
     prompt_logprobs: int | None = None  # the same for each token of the prompt
     stop_token_ids: frozenset[int] = attrs.field(repr=False)  # they end the output; forbidden before `min_tokens`
+    asked_stop_ids: frozenset[int] = attrs.field(default=frozenset(), repr=False)  # those that the request itself lists
     stop_codes: tuple[int, ...] = attrs.field(default=(), repr=False)  # see `ends_speech`
     stop: tuple[str, ...] = attrs.field(repr=False)
     logit_bias: Mapping[int, float] = attrs.field(repr=False)  # -inf bans a token

@@ -18,7 +18,7 @@ import torch
 from safetensors import SafetensorError
 
 from omnirun.engine.frontend.narration import VOICE_CODES, Progress
-from omnirun.engine.step.speech_output import NEVER_ENDED
+from omnirun.engine.step.speech_output import FLAWS
 from omnirun.request.payload import raw_bytes
 from omnirun.request.request import Request
 from omnirun.request.result import Result, Samples, join, pack, unpack
@@ -237,8 +237,8 @@ def stored_takes(folder: LockedFolder) -> Iterator[Result]:
 
 
 def retry_seed(result: Result) -> int | None:
-    """The seed for the next run of a request whose speech never ended. With its own, it would fail in the same way."""
-    if NEVER_ENDED.message.removesuffix(".") not in (result.error or ""):
+    """The seed for the next run of a request whose speech was flawed. With its own, it would fail in the same way."""
+    if not any(flaw.message.removesuffix(".") in (result.error or "") for flaw in FLAWS):
         return None
     return int(sha256(["retry", result.seed])[:8], 16)
 

@@ -201,7 +201,7 @@ def test_an_utterance_that_ends_early_does_not_end_those_after_it(speech_engine)
         live.end()
         rest = join(list(live))
     assert (rest.token_ids, len(rest.audio), rest.segments[-1]["text"]) == ([6, 6], RATE + 2 * 1920, "Next.")
-    assert any("stopped before" in warning for warning in rest.warnings)
+    assert any("before the voice had read" in warning for warning in rest.warnings)
 
 
 def test_a_lexicon_cannot_blow_up_an_open_request(demo):

@@ -1,8 +1,10 @@
 """Qwen3-TTS against what the makers' package computes."""
 
+import attrs
 import pytest
 import torch
 
+from omnirun.engine.step.speech_output import DROPPED_TEXT
 from omnirun.runner.compile import aot
 from omnirun.runner.compile.compiler import Compiler
 from tests.helpers.support import HAS_GPU, TINY_TTS, build, golden_cases, in_mode, needs_reference, tts_folder
@@ -47,6 +49,14 @@ def test_every_case_alone_and_batched(checkpoint, mode):
         for (name, _, golden, reason), result in zip(cases, results, strict=True):
             check(name, result, golden, reason)
     assert assembly.compiler.recompiles == 0
+
+
+def test_a_voice_that_stops_with_text_unread_makes_what_the_makers_does_and_fails(speech_engine):
+    [(_, request, golden, _)] = [case for case in golden_cases("custom_voice") if case[3] == "stop"]
+    [result] = speech_engine.generate([attrs.evolve(request, stop_token_ids=None, export=["codes"])])
+    assert (result.finish_reason, result.error) == ("error", DROPPED_TEXT.message)
+    assert torch.equal(result.tensors["codes"], golden["codes"].long())
+    torch.testing.assert_close(torch.from_numpy(result.audio), golden["waveform"], atol=1e-5, rtol=0)
 
 
 @pytest.mark.triton

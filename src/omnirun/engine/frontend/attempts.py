@@ -1,11 +1,12 @@
-"""When speech that never ended is made again, and with which seed."""
+"""When speech that never ended, or that dropped text, is made again, and with which seed."""
 
 import hashlib
 
 import attrs
 
 from omnirun.engine.step.protocols import FirstAudioSink, Stop
-from omnirun.engine.step.speech_output import NEVER_ENDED
+from omnirun.engine.step.speech_output import FLAWS
+from omnirun.errors import Failure
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import Result, Samples
 
@@ -38,8 +39,10 @@ class Attempt:
         return offer
 
 
-def never_ended(chunk: Result) -> bool:
-    return Stop.of(chunk) == Stop.error(NEVER_ENDED)
+def flaw_of(chunk: Result) -> Failure | None:
+    """The failure that this chunk reports, if another seed may avoid it."""
+    stop = Stop.of(chunk)
+    return stop.failure if stop and stop.failure in FLAWS else None
 
 
 def derived_seed(seed: int, segment: int, attempt: int) -> int:

@@ -9,7 +9,7 @@ from typing import Literal
 import attrs
 
 from omnirun import machine
-from omnirun.engine.frontend.attempts import Attempt, derived_seed, never_ended
+from omnirun.engine.frontend.attempts import Attempt, derived_seed, flaw_of
 from omnirun.engine.frontend.channel import Channel
 from omnirun.engine.frontend.driver import Driver
 from omnirun.engine.frontend.narration import Narration, Progress, listener_of
@@ -185,7 +185,7 @@ class Call:
             self._advance(narration)
 
     def _receive(self, running: _Running, chunk: Result) -> None:
-        if never_ended(chunk) and running.attempt.can_repeat(running.submission.request) and not self._driver.closed:
+        if flaw_of(chunk) and running.attempt.can_repeat(running.submission.request) and not self._driver.closed:
             self._repeat(running)
             return
         if running.attempt.number:

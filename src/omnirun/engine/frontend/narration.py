@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnirun.engine.frontend.attempts import Attempt, derived_seed, never_ended
+from omnirun.engine.frontend.attempts import Attempt, derived_seed, flaw_of
 from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.engine.inputs.resolved import LongText
 from omnirun.engine.inputs.voice_keeper import VoiceKeeper
 from omnirun.engine.step.protocols import ABORT, Listener, Stop, Submission
-from omnirun.engine.step.speech_output import CUT_OFF, NEVER_ENDED
+from omnirun.engine.step.speech_output import CUT_OFF
 from omnirun.engine.step.stopwatch import Stopwatch
 from omnirun.errors import Failure, RequestError, SilentTextError
 from omnirun.models.api import Speech
@@ -158,9 +158,9 @@ class Narration:
             chunk = attrs.evolve(chunk, finish_reason="stop")
         is_capped = chunk.finish_reason == "length" and not attempt.submission.streams
         stop = Stop.of(chunk)
-        if (is_capped or never_ended(chunk)) and attempt.can_repeat(request):
+        if (is_capped or flaw_of(chunk)) and attempt.can_repeat(request):
             self._begin(chunk.index, attempt.number + 1)
-        elif stop and stop.reason in ("abort", "error") and not never_ended(chunk):
+        elif stop and stop.reason in ("abort", "error") and not flaw_of(chunk):
             self._stop_early(chunk.index, stop)
         else:
             attempt.chunks.append(chunk)
@@ -171,8 +171,8 @@ class Narration:
             self._stop_early(self._current, ABORT)
         while (attempt := self._attempts.get(self._current)) and attempt.chunks:
             chunk = attempt.chunks.popleft()
-            if never_ended(chunk):  # it fails the text only now, so that the segments before it are not lost
-                self._stop_early(self._current, Stop.error(NEVER_ENDED))
+            if flaw := flaw_of(chunk):  # it fails the text only now, so that the segments before it are not lost
+                self._stop_early(self._current, Stop.error(flaw))
             else:
                 attempt.was_heard |= bool(chunk.token_ids)
                 yield self._release(chunk, attempt)
@@ -226,6 +226,9 @@ class Narration:
         warnings = [prompt.warning] if prompt.warning else []
         if take.capped_segments:
             return attrs.evolve(take, id=self.id, finish_reason="length", warnings=[*warnings, CUT_OFF])
+        stopped_unasked = take.token_ids and take.token_ids[-1] not in request.sampling.asked_stop_ids
+        if stopped_unasked and prompt.has_text_left(len(take.token_ids) - 1):
+            return None
         return attrs.evolve(take, id=self.id, finish_reason="stop", warnings=warnings)
 
     def _empty_chunk(self) -> Result:

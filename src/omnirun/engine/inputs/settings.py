@@ -48,9 +48,7 @@ def sampling_params(request: Request, model: Model) -> SamplingParams:
     banned = {word[0] for word in words if len(word) == 1}
     if request.ignore_eos and model.speech:  # a talker's EOS is not audio, so it cannot be passed over
         banned |= model.eos_token_ids
-    stop_token_ids = frozenset(request.stop_token_ids or ())
-    if not request.ignore_eos:
-        stop_token_ids |= model.eos_token_ids
+    asked_stop_ids = frozenset(request.stop_token_ids or ())
     return SamplingParams(
         draw=_draw_settings(given_fields(request)),
         mtp=_draw_settings(request.mtp or {}),
@@ -62,7 +60,8 @@ def sampling_params(request: Request, model: Model) -> SamplingParams:
         min_tokens=request.min_tokens or 0,
         logprobs=vocab if request.logprobs == -1 else request.logprobs,
         prompt_logprobs=vocab if request.prompt_logprobs == -1 else request.prompt_logprobs,
-        stop_token_ids=stop_token_ids,
+        stop_token_ids=asked_stop_ids if request.ignore_eos else asked_stop_ids | model.eos_token_ids,
+        asked_stop_ids=asked_stop_ids,
         stop_codes=model.speech.stop_codes if model.speech and not request.ignore_eos else (),
         stop=(stop,) if isinstance(stop, str) else tuple(stop),
         logit_bias={**(request.logit_bias or {}), **dict.fromkeys(banned, -math.inf)},

@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 from torch import Tensor
 
-from omnirun.engine.frontend.attempts import Attempt, derived_seed, never_ended
+from omnirun.engine.frontend.attempts import Attempt, derived_seed, flaw_of
 from omnirun.engine.inputs.resolved import ResolvedRequest
 from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.engine.inputs.voice_keeper import VoiceKeeper
@@ -156,7 +156,7 @@ class Relay:
 
     def _take_speech(self, chunk: Result) -> None:
         if utterance := self._utterance:
-            if never_ended(chunk) and utterance.attempt.can_repeat(utterance.state.request):
+            if flaw_of(chunk) and utterance.attempt.can_repeat(utterance.state.request):
                 self._repeat(utterance)
                 return
             utterance.attempt.was_heard = True

@@ -9,7 +9,7 @@ from omnirun.engine.step.call_reader import CallReader
 from omnirun.engine.step.detokenizer import Detokenizer, prompt_context
 from omnirun.engine.step.output_buffer import OutputBuffer
 from omnirun.engine.step.protocols import Stop, Submission
-from omnirun.engine.step.speech_output import NEVER_ENDED, SpeechOutput
+from omnirun.engine.step.speech_output import DROPPED_TEXT, NEVER_ENDED, SpeechOutput
 from omnirun.engine.step.stopwatch import Stopwatch
 from omnirun.errors import Failure
 from omnirun.models.api import Model
@@ -53,6 +53,7 @@ class RequestState:
         self._latest = submission.request  # with all the input that has come, whether or not its turn has begun
         self._delivered_warnings: set[str] = set()
         self._stopwatch = Stopwatch(submission.submitted)
+        self._stopped_unasked = False  # a talker has drawn a stop token that its request does not list
         self._steps_after_stop: int | None = None  # those still needed, once a talker has drawn its stop token
         self.begin_turn()
 
@@ -139,8 +140,8 @@ class RequestState:
 
     def deliver(self, stop: Stop | None = None, *, segment_end: FinishReason | None = None) -> None:
         """Hand over all output since the last call. With a `stop`, it is the request's last chunk."""
-        if stop and stop.reason == "length" and self._latest.must_end:
-            stop = Stop.error(NEVER_ENDED)
+        if stop and (flaw := self._flaw(stop)):
+            stop = Stop.error(flaw)
         text = "" if self._model.vocabulary else None
         calls = None
         if self._detokenizer:
@@ -166,6 +167,15 @@ class RequestState:
             result = attrs.evolve(result, segment_end=segment_end)
         self.submission.deliver(self._stopwatch.stamp(result))
 
+    def _flaw(self, stop: Stop) -> Failure | None:
+        """Why speech that ends in this way is no success, if it is none."""
+        if stop.reason == "length" and self._latest.must_end:
+            return NEVER_ENDED
+        has_text_left = self._latest.prompt.has_text_left(self.num_output_tokens)
+        if stop.reason == "stop" and self._stopped_unasked and has_text_left:
+            return DROPPED_TEXT
+        return None
+
     def _new_warnings(self) -> list[str]:
         warnings = filter(None, [*self._latest.warnings, self._latest.prompt.warning])
         new = [warning for warning in warnings if warning not in self._delivered_warnings]
@@ -175,6 +185,7 @@ class RequestState:
     def _add_codes(self, codes: list[int], delay_steps: int) -> Stop | None:
         """A talker whose codebooks are delayed goes on after its stop token, until its last frame is complete."""
         if self._steps_after_stop is None and self.request.sampling.ends_speech(self.num_output_tokens, codes):
+            self._stopped_unasked = codes[0] not in self.request.sampling.asked_stop_ids
             self._steps_after_stop = delay_steps
         if self._steps_after_stop != 0:
             self.num_output_tokens += 1

@@ -17,7 +17,13 @@ NEVER_ENDED = Failure(
     "the speech did not end within its length limit, so it is cut off or babble. Try another seed, a lower "
     "temperature or a shorter text. To allow more, set max_tokens, and raise model.max_len if it leaves no room.",
 )
-STOPPED_EARLY = "the voice stopped before it had read all its text"
+DROPPED_TEXT = Failure(
+    "engine",
+    "the voice stopped before it had read all its text, so the rest is not spoken. Try another seed, a lower "
+    "temperature or a shorter text.",
+)
+FLAWS = NEVER_ENDED, DROPPED_TEXT  # the failures that another seed may avoid
+STOPPED_EARLY = "a stop that the request asked for ended the speech before the voice had read all its text"
 
 
 def not_spoken(error: SilentTextError) -> str:
@@ -55,7 +61,7 @@ class SpeechOutput:
         return samples
 
     def described(self, last_chunk: Result, request: PreparedRequest, num_steps: int) -> Result:
-        """The last chunk with the request's one segment, and a warning if its text was not spoken to the end."""
+        """The last chunk with the request's one segment, and a warning if it asked for a stop that cut it off."""
         if last_chunk.finish_reason not in ("stop", "length") or not num_steps:
             return last_chunk
         warnings = list(last_chunk.warnings)
