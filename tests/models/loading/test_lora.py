@@ -205,8 +205,8 @@ def test_files_beside_the_adapter_win(base, adapter, reference, tmp_path):
     assert lengths() == (3, 3)
     (adapter / "chat_template.jinja").unlink()
     assert lengths() == (4, 3)
-    edit_json(adapter / "tokenizer_config.json", chat_template="<think>!" + content)  # where transformers 4 saved it
-    assert lengths() == (2, 3)
+    edit_json(adapter / "tokenizer_config.json", chat_template="<think>!!" + content)  # as transformers 4 saved it
+    assert lengths() == (5, 3)
 
 
 @pytest.mark.parametrize("recipe", ["null", "int8"])
