@@ -69,6 +69,7 @@ def test_the_manuals_experiment(tmp_path):
     """Its commands drive the real joblib launcher, Optuna sweeper, Whisper and regression gate."""
     download("openai/whisper-tiny")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    environment.pop("PYTEST_XDIST_WORKER", None)  # pytest-benchmark would time nothing
     for role in "AUTHOR", "COMMITTER":
         environment |= {f"GIT_{role}_NAME": "A test", f"GIT_{role}_EMAIL": "test@example.com"}
     options = {"env": environment, "capture_output": True, "text": True}
