@@ -14,6 +14,7 @@ import omnirun
 from omnirun import Request
 from omnirun.cli import main
 from omnirun.engine.step import audio_filters
+from omnirun.engine.step.speech_output import DROPPED_TEXT
 from omnirun.request.request import PROMPT_FIELDS, TALKER_FIELDS
 from omnirun.request.result import join
 from omnirun.serve.app import make_app
@@ -288,6 +289,8 @@ def test_a_field_is_obeyed_or_refused_on_every_path(paths, name):
         result = run(given)
         if not isinstance(result, Refused):
             baseline = run(without)
+            if name == "ignore_eos" and isinstance(baseline, Refused) and DROPPED_TEXT.message in baseline.message:
+                continue  # without it, the forced EOS cuts the text short
             if isinstance(baseline, Refused):
                 faults[path] = f"there is nothing to compare with: {baseline.message}"
             elif result == baseline and path not in ROWS[name].moot_on.split():

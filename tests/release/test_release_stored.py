@@ -39,7 +39,8 @@ def add_paragraph():
 
 
 @pytest.mark.parametrize("name", ["finished_book", "finished_shards", "finished_own_parts"])
-def test_a_finished_folder_opens_whole_and_has_nothing_to_redo(jobs, name):
+def test_a_finished_folder_opens_whole_and_has_nothing_to_redo(jobs, name, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # importing the user's parts would add a __pycache__
     folder = Path(jobs[name]["folder"])
     # job.json gains the files that a user's parts read, and results.jsonl is then written again as it was.
     rewritten = [folder / "job.json", folder / "results.jsonl"] if name == "finished_own_parts" else []
