@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from filelock import FileLock, Timeout
 from torch import Tensor
 
@@ -37,11 +38,17 @@ STABLE_TORCH_LIBRARY_IMPL({namespace}, CPU, library) {{ library.impl("run", &omn
 """
 
 
-class _MultinomialAsArgmax(torch.overrides.TorchFunctionMode):
-    """That op has no C interface. For one sample, ATen computes it in this way too, so the draws are the same."""
+class _OpsAsLoops(torch.overrides.TorchFunctionMode):
+    """Rewrites two ops that Inductor would leave to a library, so that they fuse with the loops around them."""
 
     def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # A product with one output, such as a gate's, costs less than the library takes to prepare for it.
+        if function is F.linear and len(args) == 3 and args[1].shape[:-1] == (1,):
+            x, weight, bias = args
+            product = (x.float() * weight[0].float()).sum(-1, keepdim=True)
+            return (product if bias is None else product + bias).to(x.dtype)
+        # This op has no C interface. For one sample, ATen computes it in this way too, so the draws are the same.
         if function in (torch.multinomial, Tensor.multinomial) and args:
             weights = args[0]
             num_samples = args[1] if len(args) > 1 else kwargs.get("num_samples")
@@ -58,7 +65,7 @@ class _FlatFunction(torch.nn.Module):
         self._function = graph.function()
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with _MultinomialAsArgmax():
+        with _OpsAsLoops():
             return self._function(*tensors)
 
 

@@ -44,6 +44,10 @@ AOTITorchError call_op(const char* name, AtenTensorHandle* result, Arguments... 
   return error;
 }
 
+// A call whose first input has fewer elements is a few rows, whose loops end sooner than threads would start and join.
+constexpr int64_t MIN_PARALLEL_ELEMENTS = 8192;
+inline thread_local bool is_small_call = false;
+
 // The op `run(Tensor[] inputs) -> (Tensor, ...)`, which is how Python calls the generated model.
 inline void run(StableIValue* stack, uint64_t, uint64_t num_outputs) {
   const auto list = torch::stable::detail::to<StableListHandle>(stack[0]);
@@ -56,6 +60,9 @@ inline void run(StableIValue* stack, uint64_t, uint64_t num_outputs) {
     inputs[i] = torch::stable::detail::to<AtenTensorHandle>(item);
   }
   TORCH_ERROR_CODE_CHECK(torch_delete_list(list));
+  int64_t elements;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_numel(inputs[0], &elements));
+  is_small_call = elements < MIN_PARALLEL_ELEMENTS;
   AOTInductorModel().run_impl(inputs.data(), outputs.data(), nullptr, nullptr);
   for (size_t i = 0; i < num_outputs; i++) stack[i] = torch::stable::detail::from(outputs[i]);
 }
@@ -63,4 +70,4 @@ inline void run(StableIValue* stack, uint64_t, uint64_t num_outputs) {
 }  // namespace omnirun
 
 // Inductor writes the most threads that a loop may have. The step's own count applies when that is lower.
-#define num_threads(most) num_threads(std::min(most, omp_get_max_threads()))
+#define num_threads(most) num_threads(omnirun::is_small_call ? 1 : std::min(most, omp_get_max_threads()))
