@@ -25,6 +25,7 @@ from torch import Tensor
 
 from omnirun import disk_cache, files
 from omnirun.kernels import native
+from omnirun.models.layers import decoder  # noqa: F401  # it defines the op through which an MTP head calls its decoder
 from omnirun.runner.compile import torch_private
 from omnirun.runner.compile.aot import MAX_THREADS, BuildJob, is_done, op_namespace, refusal_path
 from omnirun.runner.compile.trace import FlatGraph
