@@ -19,7 +19,7 @@ hydra:
   output_subdir: null
   callbacks:
     omnirun:
-      _target_: omnirun.app.SweepStart
+      _target_: omnirun.cli.app.SweepStart
 
 device: auto
 threads: null

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from omnirun.cli import main
+from omnirun.cli.main import main
 from omnirun.parts import GumbelSampler
 from tests.helpers.support import TINY_TTS, copy_checkpoint, edit_json, overrides
 

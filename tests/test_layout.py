@@ -16,9 +16,8 @@ ROOT = Path(__file__).parents[1]
 PUBLIC = omnirun, omnirun.parts, omnirun.models, omnirun.testing
 # Each may import only those after it.
 ORDER = (
-    "__main__ cli app __init__ regression testing tasks quality serve engine parts runner scheduler models kernels "
-    "request compose given_config part_groups config_tree overrides presets "
-    "threads machine resources disk_cache files checking errors version"
+    "__main__ cli __init__ regression testing jobs quality serve api omni narrator scale engine parts runner scheduler "
+    "models kernels audio request config system errors version"
 )
 
 
@@ -62,7 +61,7 @@ def test_the_step_is_neither_subclassed_nor_aware_of_its_collaborators():
     bases = {ast.unparse(base) for x in classes if isinstance(x, ast.ClassDef) for base in x.bases}
     assert bases.isdisjoint({"Runner", "StepLoop", "Scheduler", "RequestState"})
     step = [*source.glob("engine/step/*.py"), *source.glob("scheduler/*.py"), *source.glob("runner/*.py")]
-    around = "omnirun.engine.frontend", "omnirun.engine.pipeline", "omnirun.engine.connector", "omnirun.runner.ranks"
+    around = "omnirun.api", "omnirun.omni", "omnirun.scale"
     assert [name for path in step for name in imports(path) if name.startswith(around)] == []
 
 

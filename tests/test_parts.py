@@ -10,10 +10,10 @@ import torch
 from msgspec import Meta
 
 from omnirun import ConfigError, Request, parts, read_results
-from omnirun.cli import main
-from omnirun.compose import compose
+from omnirun.cli.main import main
+from omnirun.config.compose import compose
+from omnirun.config.presets import PARTS
 from omnirun.engine.startup.parts import read_runner
-from omnirun.presets import PARTS
 from omnirun.testing import Harness
 from tests.helpers.job_folders import write_rows
 from tests.helpers.manual import import_example

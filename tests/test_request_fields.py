@@ -12,8 +12,8 @@ from starlette.testclient import TestClient
 
 import omnirun
 from omnirun import Request
-from omnirun.cli import main
-from omnirun.engine.step import audio_filters
+from omnirun.audio import filters as audio_filters
+from omnirun.cli.main import main
 from omnirun.engine.step.speech_output import DROPPED_TEXT
 from omnirun.request.request import PROMPT_FIELDS, TALKER_FIELDS
 from omnirun.request.result import join

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-from omnirun import disk_cache, machine
+from omnirun.system import disk_cache, machine
 
 LLAMA_CPP, QWEN_TTS = "llama-cpp-python==0.3.38", "qwen-tts==0.1.1"
 # qwen-tts pins an older transformers. Of its other requirements, these are the ones that it imports.

@@ -19,8 +19,8 @@ import omnirun
 from benchmarks.helpers import floors
 from benchmarks.helpers.alternate import RefusedError, Side, Work, Worker, alternate
 from benchmarks.helpers.ceilings import Ceilings
-from omnirun import machine
-from omnirun.compose import compose
+from omnirun.config.compose import compose
+from omnirun.system import machine
 
 INPUT_TOKENS = 24
 CHECKED = "scheduler.max_batch=4", "scheduler.max_step_tokens=64", "model.max_len=128"

@@ -8,8 +8,8 @@ import torch
 
 from benchmarks.helpers.alternate import Side, Work, against_fastest, alternate, started
 from benchmarks.helpers.tables import print_table
-from omnirun import machine
-from omnirun.compose import compose
+from omnirun.config.compose import compose
+from omnirun.system import machine
 
 TALKER = ["model=csm_1b", "model.weights=random"]
 NATIVE_DTYPE = str(machine.choose_dtype("auto", torch.device("cpu"))).removeprefix("torch.")

@@ -15,8 +15,8 @@ import omnirun
 from benchmarks.helpers.alternate import ratio
 from benchmarks.helpers.tables import print_table
 from omnirun import Request
-from omnirun.compose import compose
-from omnirun.engine.startup.assemble import assemble
+from omnirun.api.assemble import assemble
+from omnirun.config.compose import compose
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.engine.step.protocols import Submission
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.helpers.paths import ROOT
-from omnirun import machine
+from omnirun.system import machine
 
 PAGE = ROOT / "docs" / "performance.md"
 PART = re.compile(

@@ -17,7 +17,7 @@ import omnirun
 from benchmarks.helpers.paths import SENTENCES_FILE
 from benchmarks.helpers.tables import print_table
 from omnirun import Request
-from omnirun.engine.connector.exchange import Exchange
+from omnirun.scale.connector.exchange import Exchange
 
 Row = tuple[str, str, str]  # a hop, and the time without it and with it
 

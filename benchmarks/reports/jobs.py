@@ -19,7 +19,7 @@ import omnirun
 from benchmarks.helpers.listening import Listener
 from benchmarks.helpers.paths import SENTENCES_FILE
 from benchmarks.helpers.tables import print_table
-from omnirun.request.segments import split
+from omnirun.narrator.text.segments import split
 
 SENTENCES = SENTENCES_FILE.read_text().splitlines()
 SPEECH = "+runner=ar_mtp", "request.seed=0"
@@ -29,8 +29,8 @@ Rows = Iterator[tuple[str, str]]  # each a job and its result
 # This runs in a process of its own, whose peak memory is therefore that of reading alone.
 READ_ALL = """
 import sys
-from omnirun.resources import peak_bytes
-from omnirun.tasks.inputs import InputFile
+from omnirun.system.resources import peak_bytes
+from omnirun.jobs.inputs.items import InputFile
 print(sum(not isinstance(item.request, Exception) for item in InputFile(sys.argv[1])), peak_bytes() >> 20)
 """
 # A child starts with its parent's peak on Linux, so a small process stands between this one and the reader.

@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 from benchmarks.helpers import ceilings, environments, floors
 from benchmarks.helpers.alternate import Side, Work, against_fastest, alternate, started
 from benchmarks.helpers.tables import print_table
-from omnirun import machine
-from omnirun.compose import compose
+from omnirun.config.compose import compose
+from omnirun.system import machine
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TALKER = ["model=qwen3_tts_0_6b", "model.weights=random"]

@@ -23,7 +23,7 @@ from safetensors.torch import save_file
 from benchmarks.helpers.alternate import Side, Work, ratio, started
 from benchmarks.helpers.paths import ROOT
 from benchmarks.helpers.tables import print_table
-from omnirun.compose import compose
+from omnirun.config.compose import compose
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.weights import RandomWeights

@@ -13,12 +13,12 @@ from omnirun.errors import ConfigError
 from omnirun.version import __version__
 
 if TYPE_CHECKING:
-    from omnirun.engine.frontend.engine import Engine
-    from omnirun.engine.frontend.live import LiveRequest
+    from omnirun.api.engine import Engine
+    from omnirun.api.live import LiveRequest
+    from omnirun.jobs.store.matrix import Matrix, read_matrix
+    from omnirun.jobs.store.stored import read_results
     from omnirun.request.request import Request
     from omnirun.request.result import Result
-    from omnirun.tasks.matrix import Matrix, read_matrix
-    from omnirun.tasks.stored import read_results
 
 __all__ = [
     "ConfigError",
@@ -35,13 +35,13 @@ __all__ = [
 
 # These need torch, which `omnirun --help` should not wait for, so each is imported when it is first used.
 _MODULES = {
-    "Engine": "omnirun.engine.frontend.engine",
-    "LiveRequest": "omnirun.engine.frontend.live",
-    "Matrix": "omnirun.tasks.matrix",
+    "Engine": "omnirun.api.engine",
+    "LiveRequest": "omnirun.api.live",
+    "Matrix": "omnirun.jobs.store.matrix",
     "Request": "omnirun.request.request",
     "Result": "omnirun.request.result",
-    "read_matrix": "omnirun.tasks.matrix",
-    "read_results": "omnirun.tasks.stored",
+    "read_matrix": "omnirun.jobs.store.matrix",
+    "read_results": "omnirun.jobs.store.stored",
 }
 _SUBMODULES = "models", "parts", "quality", "testing"
 
@@ -57,8 +57,8 @@ def load(
         omnirun.load("ar", "model.path=openai-community/gpt2")
         omnirun.load({"runner": "ar", "model": {"path": "openai-community/gpt2"}})
     """
-    from omnirun.compose import compose_for_engine
-    from omnirun.engine.startup.assemble import assemble
+    from omnirun.api.assemble import assemble
+    from omnirun.config.compose import compose_for_engine
     from omnirun.engine.startup.config import EngineConfig
 
     return assemble(EngineConfig.from_tree(compose_for_engine(runner, overrides, config_dir))).engine

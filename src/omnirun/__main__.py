@@ -1,5 +1,5 @@
 import sys
 
-from omnirun.cli import main
+from omnirun.cli.main import main
 
 sys.exit(main())

@@ -16,10 +16,10 @@ import numpy as np
 import soxr
 
 from omnirun.errors import ConfigError, RequestError, gist
-from omnirun.files import user_path
 from omnirun.request.languages import language_name
 from omnirun.request.request import Request
 from omnirun.request.result import Result, Samples
+from omnirun.system.files import user_path
 
 __all__ = ["perplexity", "word_error_rate"]
 

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from omnirun import machine
-from omnirun.compose import compose_for_engine
-from omnirun.engine.startup.assemble import assemble
+from omnirun.api.assemble import assemble
+from omnirun.config.compose import compose_for_engine
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.engine.step.protocols import Submission, abort
 from omnirun.errors import ConfigError
 from omnirun.parts import Parts, RunnerContext, Span
 from omnirun.request.request import Request
 from omnirun.request.result import Result
+from omnirun.system import machine
 
 __all__ = ["Harness", "StepInputs"]
 

@@ -17,11 +17,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 from omnirun import Request
-from omnirun.engine.frontend import attempts
+from omnirun.audio.voices import VoiceFolder
+from omnirun.engine import attempts
 from omnirun.engine.inputs.processor import InputProcessor, InputSettings
 from omnirun.engine.step.loop import StepLoop
 from omnirun.kernels.draw import draw
-from omnirun.request.voices import VoiceFolder
 from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.scheduler import Scheduler, SchedulerConfig
 from tests.helpers.support import HAS_GPU, TINY_TTS, assert_idle, build, joined, stepped, submit

@@ -13,8 +13,8 @@ import torch
 import triton
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from omnirun.compose import compose
-from omnirun.engine.startup import assemble
+from omnirun.api import assemble
+from omnirun.config.compose import compose
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.kernels.gpu import choice
 from omnirun.models import AttentionMetadata
@@ -106,9 +106,9 @@ def offline_engine(overrides, cubins=True):
         "torch._dynamo.device_interface.CudaInterface.exchange_device": lambda index: -1,
         "torch._dynamo.device_interface.CudaInterface.maybe_exchange_device": lambda index: -1,
         "torch._dynamo.device_interface.CudaInterface.synchronize": lambda device=None: None,
-        "omnirun.machine.choose_device": lambda name, **_: CUDA,
-        "omnirun.machine.own_modes": lambda device: contextlib.nullcontext(),
-        "omnirun.machine.memory_bytes": lambda device: H100.total_memory,
+        "omnirun.system.machine.choose_device": lambda name, **_: CUDA,
+        "omnirun.system.machine.own_modes": lambda device: contextlib.nullcontext(),
+        "omnirun.system.machine.memory_bytes": lambda device: H100.total_memory,
         "omnirun.runner.compile.torch_private.compile_without_guards": build_only,
         "torch._dynamo.device_interface.CudaInterface.is_bf16_supported": lambda **_: True,
         "torch._inductor.runtime.triton_helpers.set_driver_to_gpu": lambda: None,

@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 import omnirun
-from omnirun.compose import compose
-from omnirun.engine.frontend.engine import Engine
-from omnirun.engine.startup.assemble import assemble
+from omnirun.api.assemble import assemble
+from omnirun.api.engine import Engine
+from omnirun.config.compose import compose
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.engine.step.protocols import Submission
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from omnirun import machine
 from omnirun.kernels import native
+from omnirun.system import machine
 from tests.helpers import emulated_arm
 
 TESTS = Path(__file__).parents[1]

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import omnirun
 from omnirun import ConfigError, Request, models
-from omnirun.cli import main
+from omnirun.cli.main import main
 from tests.helpers.serving import decode, read_until, samples, send, serve
 from tests.helpers.support import ROOT, arguments, assert_idle, build, in_mode, joined, load, stepped, submit
 

@@ -8,9 +8,10 @@ import pytest
 import torch
 import transformers
 
-from omnirun import ConfigError, Request, machine, parts
+from omnirun import ConfigError, Request, parts
 from omnirun.kernels import PYTORCH, AttentionShape
 from omnirun.runner.compile.compiler import CompileConfig, Compiler
+from omnirun.system import machine
 from tests.helpers.mixed_requests import assert_same, traffic
 from tests.helpers.support import HAS_GPU, TINY_TTS, assert_idle, build, joined, load, submit
 
@@ -138,7 +139,7 @@ def test_what_a_card_cannot_do_is_refused(card, tiny_llama, total, capability, o
 def test_sixteen_bits_stay_close(capability, dtype, error, monkeypatch):
     if HAS_GPU and torch.cuda.get_device_capability() < capability:
         pytest.skip("this card is older")
-    monkeypatch.setattr("omnirun.machine.has_bfloat16", lambda device: capability >= (8, 0))
+    monkeypatch.setattr("omnirun.system.machine.has_bfloat16", lambda device: capability >= (8, 0))
     sizes = "scheduler.max_batch=1", "runner.audio_streamer.chunk_frames=[1]"
     assembly = build("ar_mtp", TINY_TTS, "model.dtype=auto", *sizes, mode="triton" if HAS_GPU else "graphs")
     model = assembly.loop.runner.context.model

@@ -17,8 +17,8 @@ import pytest
 import soundfile
 from playwright.sync_api import Error, expect, sync_playwright
 
-from omnirun.request.reference import read_reference
-from omnirun.request.voices import VoiceFolder
+from omnirun.audio.recordings import read_reference
+from omnirun.audio.voices import VoiceFolder
 from tests.helpers.firefox import firefox_tab
 from tests.helpers.omni_requests import AUDIO, FRAMES, TOKENS, sound, user
 from tests.helpers.reference_audio import recording, wav_bytes

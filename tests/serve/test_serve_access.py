@@ -7,7 +7,7 @@ import httpx2
 import pytest
 
 from omnirun import ConfigError
-from omnirun.cli import main
+from omnirun.cli.main import main
 from tests.helpers.reference_audio import recording, wav_bytes
 from tests.helpers.serving import read_until, send, serve, until
 from tests.helpers.support import TINY_BASE, TINY_TTS, arguments
@@ -131,7 +131,7 @@ def test_other_machines_are_served_only_with_a_key_or_on_purpose(key, allow_anyo
     def stop_before_listening(config):
         raise ConfigError("the model would load now")
 
-    monkeypatch.setattr("omnirun.tasks.serve.assemble", stop_before_listening)
+    monkeypatch.setattr("omnirun.cli.tasks.serve.assemble", stop_before_listening)
     monkeypatch.delenv("OMNIRUN_API_KEY", raising=False)
     if key:
         monkeypatch.setenv("OMNIRUN_API_KEY", key)

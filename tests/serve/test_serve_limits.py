@@ -19,7 +19,7 @@ from uvicorn.server import ServerState
 from websockets.protocol import State
 from websockets.server import ServerProtocol
 
-from omnirun.cli import main
+from omnirun.cli.main import main
 from omnirun.parts import GumbelSampler
 from omnirun.serve import pacing, speech_socket
 from omnirun.serve.config import ServerConfig

@@ -13,7 +13,7 @@ import pytest
 import soundfile
 
 from omnirun import Request
-from omnirun.engine.pipeline.talker_alone import TalkerAlone
+from omnirun.omni.talker_alone import TalkerAlone
 from tests.helpers.omni_requests import AUDIO, FRAMES, TOKENS, sound, user
 from tests.helpers.serving import decode, read_until, samples, send, serve
 from tests.helpers.support import build, load

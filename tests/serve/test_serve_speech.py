@@ -15,7 +15,7 @@ import pytest
 import soundfile
 
 from omnirun import Request
-from omnirun.serve.encoder import MEDIA_TYPES
+from omnirun.audio.encoder import MEDIA_TYPES
 from omnirun.serve.speech import _warnings_header
 from tests.helpers.reference_audio import GOLDENS, recording, wav_bytes
 from tests.helpers.serving import decode, read_until, samples, send, serve, sse_events, until

@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnirun import disk_cache, files, machine, resources
 from omnirun.kernels import Attention, Kernels
 from omnirun.kernels.attention import attend_shape
 from omnirun.kernels.draw import draw_shape
 from omnirun.kernels.packing import Packer
 from omnirun.kernels.registry import define_op
 from omnirun.kernels.store import store
+from omnirun.system import disk_cache, files, machine, resources
 
 DTYPES = (torch.float32, torch.bfloat16)
 

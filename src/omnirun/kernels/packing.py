@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirun import machine
 from omnirun.kernels.quantized import PANEL, bits_of
+from omnirun.system import machine
 
 STRIPES = 4
 _HUGE_PAGE = 2 << 20

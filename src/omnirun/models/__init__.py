@@ -3,6 +3,8 @@
 The names here are public. The modules below this package are not.
 """
 
+from omnirun.audio.recordings import Reference
+from omnirun.audio.voices import Voice
 from omnirun.errors import ConfigError, RequestError
 from omnirun.kernels import AttentionShape
 from omnirun.kernels.draw import normal_noise
@@ -33,9 +35,7 @@ from omnirun.models.loading.weights import Reader, Weights
 from omnirun.models.registry import Loader
 from omnirun.models.text.speech_text import PlainTokenizer, WholeTextFeed
 from omnirun.request.prepared import ABSENT, Prompt
-from omnirun.request.reference import Reference
 from omnirun.request.request import Request
-from omnirun.request.voices import Voice
 
 __all__ = [
     "ABSENT",

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import attrs
 from torch import Tensor
 
+from omnirun.audio.voices import Voice
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.layers.backbone import Backbone
 from omnirun.models.layers.decoder import Decoder
@@ -13,7 +14,6 @@ from omnirun.models.text.pooling import Pooling
 from omnirun.models.text.vocabulary import Vocabulary
 from omnirun.request.prepared import ABSENT, Feature, PreparedRequest, Prompt
 from omnirun.request.request import Request
-from omnirun.request.voices import Voice
 
 NO_HEAD = "this checkpoint has no language-model head, so it has no logits."
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnirun.checking import Count, conform
+from omnirun.config.checking import Count, conform
 from omnirun.errors import RequestError
 
 _PAYLOAD_KEYS = ({"data", "shape", "dtype"}, {"tensor_data", "tensor_shape", "tensor_dtype"})

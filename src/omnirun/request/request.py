@@ -9,7 +9,7 @@ import attrs
 import msgspec
 from msgspec import Meta
 
-from omnirun.checking import Count, Fraction, conform, unknown
+from omnirun.config.checking import Count, Fraction, conform, unknown
 from omnirun.errors import RequestError
 
 Temperature = Annotated[float, Meta(ge=0, le=1e6)]

@@ -6,7 +6,7 @@ import attrs
 import msgspec
 from msgspec import Meta
 
-from omnirun.checking import conform, unknown
+from omnirun.config.checking import conform, unknown
 from omnirun.errors import RequestError
 from omnirun.request.request import Request
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from omnirun import machine
 from omnirun.models.layers.backbone import AttentionMetadata
 from omnirun.request.prepared import Export
 from omnirun.runner.compile.compiler import Compiler
@@ -27,6 +26,7 @@ from omnirun.runner.sections import Section
 from omnirun.runner.steering import SteeringTable
 from omnirun.runner.transfer import write
 from omnirun.scheduler.output import SchedulerOutput
+from omnirun.system import machine
 
 
 class ExecuteModelState(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Set
 
 import attrs
 
-from omnirun.checking import Positive, checked
+from omnirun.config.checking import Positive, checked
 from omnirun.request.prepared import PreparedRequest
 from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.encoder_budget import EncoderBudget

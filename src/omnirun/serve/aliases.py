@@ -3,10 +3,10 @@
 import logging
 import re
 
-from omnirun.engine.frontend.engine import Engine
+from omnirun.api.engine import Engine
 from omnirun.errors import ConfigError
 from omnirun.models.api import Speech
-from omnirun.request.script import VOICE_TAG
+from omnirun.narrator.text.script import VOICE_TAG
 from omnirun.serve.config import ServerConfig
 from omnirun.serve.errors import ApiError
 

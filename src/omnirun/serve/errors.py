@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from fastapi import Response
 
-from omnirun.checking import unknown
+from omnirun.config.checking import unknown
 from omnirun.errors import PromptTooLongError, RequestError
 from omnirun.serve.pacing import then_resting
 

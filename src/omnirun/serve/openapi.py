@@ -5,8 +5,8 @@ from typing import Any
 import fastapi
 import msgspec
 
+from omnirun.audio.encoder import MEDIA_TYPES
 from omnirun.serve.embeddings import EmbeddingFields
-from omnirun.serve.encoder import MEDIA_TYPES
 from omnirun.serve.errors import ErrorResponse
 from omnirun.serve.speech import SpeechBody
 from omnirun.serve.text_fields import ChatFields, CompletionFields

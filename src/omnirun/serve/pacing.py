@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from omnirun.threads import side_work
+from omnirun.system.threads import side_work
 
 MESSAGES_PER_S = 2000  # on one socket
 _BURST = 100  # messages

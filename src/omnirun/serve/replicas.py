@@ -11,7 +11,7 @@ import ray
 from ray import serve
 from starlette.types import ASGIApp
 
-from omnirun.engine.startup.assemble import Assembly
+from omnirun.api.assemble import Assembly
 from omnirun.errors import ConfigError, gist
 from omnirun.serve import access_log
 from omnirun.serve.app import make_app

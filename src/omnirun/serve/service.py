@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 
-from omnirun.engine.frontend.call import Call
-from omnirun.engine.frontend.engine import new_call
+from omnirun.api.assemble import Assembly
+from omnirun.api.call import Call
+from omnirun.api.engine import new_call
 from omnirun.engine.inputs.resolved import ProcessedRequest
-from omnirun.engine.pipeline.loop import Pipeline
-from omnirun.engine.pipeline.talker_alone import TalkerAlone
-from omnirun.engine.startup.assemble import Assembly
 from omnirun.errors import RequestError
 from omnirun.models.api import Speech
+from omnirun.omni.pipeline import Pipeline
+from omnirun.omni.talker_alone import TalkerAlone
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
 from omnirun.request.result import Result

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from omnirun.request.lexicon import Respeller
+from omnirun.audio.encoder import AudioFormat, Encoder
+from omnirun.narrator.text.lexicon import Respeller
 from omnirun.request.request import Lexicon, Markup, PauseSeconds, Request, SampleRate, Speed, TextLayout, given_fields
 from omnirun.request.result import Result
-from omnirun.serve.encoder import AudioFormat, Encoder
 from omnirun.serve.errors import ApiError
 from omnirun.serve.service import Service
 

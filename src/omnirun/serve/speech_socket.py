@@ -9,12 +9,12 @@ import attrs
 import fastapi
 import msgspec
 
-from omnirun.engine.frontend.live import LiveRequest
+from omnirun.api.live import LiveRequest
+from omnirun.audio.encoder import AudioFormat
 from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.errors import RequestError
 from omnirun.request.request import Request
 from omnirun.request.result import TimedSegment
-from omnirun.serve.encoder import AudioFormat
 from omnirun.serve.errors import ApiError, json_object, parse
 from omnirun.serve.pacing import MessageRate, then_resting
 from omnirun.serve.service import Service

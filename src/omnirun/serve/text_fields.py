@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from omnirun.audio.encoder import AudioFormat
 from omnirun.models.text.messages import NO_PICTURES
 from omnirun.request.request import CHAT_FIELDS, ExportPositions, Request, given_fields
 from omnirun.serve.budget import SMALL_CALL
-from omnirun.serve.encoder import AudioFormat
 from omnirun.serve.errors import ApiError
 from omnirun.serve.service import Service
 from omnirun.serve.speech_fields import (

@@ -13,11 +13,11 @@ import torch
 from msgspec import Meta
 from starlette.datastructures import UploadFile
 
+from omnirun.audio.recordings import Reference, read_reference
+from omnirun.audio.voices import Voice, VoiceExistsError
 from omnirun.engine.inputs.conditioning import refuse_own_voice
 from omnirun.errors import RequestError
 from omnirun.models.api import VoiceConditioner
-from omnirun.request.reference import Reference, read_reference
-from omnirun.request.voices import Voice, VoiceExistsError
 from omnirun.serve.errors import ApiError, parse
 from omnirun.serve.service import Service
 from omnirun.serve.speech_fields import check_length

@@ -13,11 +13,11 @@ import torch
 import transformers
 
 from omnirun import Request
-from omnirun.cli import main
+from omnirun.audio.recordings import read_reference
+from omnirun.cli.main import main
 from omnirun.models import CodecBatch
 from omnirun.models.codecs.mimi.encoder import CodecEncoder
 from omnirun.models.families.qwen3_speech.tts.speaker_encoder import SpeakerEncoder
-from omnirun.request.reference import read_reference
 from tests.helpers.reference_audio import GOLDENS, recording, wav_bytes
 from tests.helpers.support import (
     DATA,

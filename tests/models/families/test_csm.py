@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 import omnirun
 from omnirun import ConfigError, Request
-from omnirun.cli import main
-from omnirun.engine.frontend.narration import Narration
+from omnirun.cli.main import main
 from omnirun.models.loading.checkpoint import ModelConfig, fingerprint
+from omnirun.narrator.narration import Narration
 from tests.helpers.serving import read_until, samples, send, serve
 from tests.helpers.support import (
     arguments,
@@ -265,7 +265,7 @@ def test_a_long_text_that_resumes_keeps_its_voice(tiny, engine, tmp_path, monkey
 
     with monkeypatch.context() as patch:
         patch.setattr(Narration, "_release", interrupt)
-        patch.setattr("omnirun.engine.frontend.narration._BATCHES_AHEAD", 1)
+        patch.setattr("omnirun.narrator.narration._BATCHES_AHEAD", 1)
         assert main([*command, "scheduler.max_batch=1"]) == 130
     spoken = set()
     receive = Narration.receive

@@ -10,11 +10,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from omnirun import ConfigError, Request, machine
+from omnirun import ConfigError, Request
+from omnirun.jobs.metrics import engine_facts
 from omnirun.models.families.generic.architecture import find_architecture
 from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
 from omnirun.models.registry import default_dtype
-from omnirun.tasks.metrics import engine_facts
+from omnirun.system import machine
 from tests.helpers.support import assert_idle, build, download, edit_json, in_mode, load
 from tests.helpers.text_reference import greedy_reference
 
@@ -346,7 +347,7 @@ def test_every_tensor_is_accounted_for(make_text_model, change, message):
     ],
 )
 def test_auto_gives_bfloat16_only_to_models_that_stand_it(make_text_model, monkeypatch, family, published, chosen):
-    monkeypatch.setattr("omnirun.machine.has_bfloat16", lambda device: True)
+    monkeypatch.setattr("omnirun.system.machine.has_bfloat16", lambda device: True)
     _, folder = make_text_model(family)
     edit_json(folder / "config.json", dtype=published, torch_dtype=None)
     assert load("ar", folder, "model.dtype=auto").info()["dtype"] == chosen

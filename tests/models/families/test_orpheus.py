@@ -12,12 +12,12 @@ from safetensors.torch import load_file, save_file
 
 import omnirun
 from omnirun import ConfigError, Request, models
-from omnirun.cli import main
-from omnirun.engine.frontend.engine import generate_by_segment
-from omnirun.engine.frontend.narration import Progress
+from omnirun.api.engine import generate_by_segment
+from omnirun.cli.main import main
 from omnirun.errors import RequestError
 from omnirun.models.loading.checkpoint import ModelConfig
 from omnirun.models.registry import load_model
+from omnirun.narrator.narration import Progress
 from omnirun.request.result import join
 from tests.helpers.serving import read_until, samples, send, serve
 from tests.helpers.support import (

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from omnirun import ConfigError, Request
-from omnirun.compose import compose
+from omnirun.config.compose import compose
 from omnirun.models.codecs.qwen3.spec import CodecSpec
 from omnirun.models.families.qwen3_speech.prompt import TalkerPrompter
 from omnirun.models.families.qwen3_speech.spec import (

@@ -12,8 +12,8 @@ import transformers
 
 import omnirun
 from omnirun import ConfigError, Request
-from omnirun.cli import main
-from omnirun.compose import compose
+from omnirun.cli.main import main
+from omnirun.config.compose import compose
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import Checkpoint, ModelConfig
 from omnirun.models.registry import load_model

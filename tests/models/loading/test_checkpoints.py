@@ -16,7 +16,7 @@ import transformers
 from safetensors.torch import load_file
 
 from omnirun import ConfigError, Request
-from omnirun.compose import compose
+from omnirun.config.compose import compose
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.models.loading import hub
 from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint, find_codec

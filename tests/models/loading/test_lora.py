@@ -12,15 +12,15 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from omnirun import ConfigError, Request
-from omnirun.cli import main
-from omnirun.compose import compose
+from omnirun.cli.main import main
+from omnirun.config.compose import compose
+from omnirun.jobs.sweeps import sweep
 from omnirun.models.families.llama import model as llama
 from omnirun.models.loading import hub
 from omnirun.models.loading.backend import Backend, LayerShard
 from omnirun.models.loading.checkpoint import ModelConfig, content_digest, find_checkpoint, fingerprint
 from omnirun.models.loading.lora import Adapter
 from omnirun.models.registry import load_model
-from omnirun.tasks import sweep
 from tests.helpers.adapters import adapted_copy, save_adapter
 from tests.helpers.support import SMOLLM2, arguments, copy_checkpoint, edit_json, load
 from tests.helpers.tiny_talkers import byte_tokenizer, randomize

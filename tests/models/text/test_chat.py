@@ -10,7 +10,7 @@ import pytest
 import transformers
 
 from omnirun import Request, read_results
-from omnirun.cli import main
+from omnirun.cli.main import main
 from omnirun.request.result import join, pack, unpack
 from tests.helpers.support import arguments, build, copy_checkpoint, edit_json, load, submit
 from tests.helpers.tiny_chat import (

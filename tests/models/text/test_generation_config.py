@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from omnirun import ConfigError, Request
-from omnirun.cli import main
+from omnirun.cli.main import main
 from tests.helpers.support import TINY_TTS, arguments, copy_checkpoint, edit_json, load
 from tests.helpers.tiny_chat import TinyChat
 

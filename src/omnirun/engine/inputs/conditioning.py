@@ -2,12 +2,12 @@
 
 import attrs
 
+from omnirun.audio.recordings import Reference, read_reference
+from omnirun.audio.voices import Voice, VoiceFolder
 from omnirun.errors import RequestError
 from omnirun.models.api import Prompter, Speech
 from omnirun.request.payload import to_tensor
-from omnirun.request.reference import Reference, read_reference
 from omnirun.request.request import VOICE_FIELDS, Request, given_fields
-from omnirun.request.voices import Voice, VoiceFolder
 
 
 def refuse_own_voice(name: str, speech: Speech | None) -> None:

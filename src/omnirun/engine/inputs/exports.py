@@ -2,7 +2,7 @@
 
 import re
 
-from omnirun.checking import unknown
+from omnirun.config.checking import unknown
 from omnirun.errors import RequestError
 from omnirun.models.api import NO_HEAD, Model
 from omnirun.request.prepared import Export

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
+from omnirun.audio.voices import VoiceFolder
 from omnirun.engine.inputs.conditioning import cloned_prompter
 from omnirun.engine.inputs.exports import export_params
-from omnirun.engine.inputs.long_text import long_text, read_script
 from omnirun.engine.inputs.resolved import ProcessedRequest, ResolvedRequest
 from omnirun.engine.inputs.settings import audio_params, sampling_params
 from omnirun.engine.inputs.steering import steering_vectors
@@ -19,13 +19,13 @@ from omnirun.engine.inputs.unused_fields import refuse_pointless, refuse_unusabl
 from omnirun.engine.inputs.warnings import WarningLog, setting_warnings, still_ignored
 from omnirun.errors import ConfigError, PromptTooLongError, RequestError
 from omnirun.models.api import NO_HEAD, Model, Prompter
-from omnirun.request.lexicon import Respeller
+from omnirun.narrator.long_text import long_text, read_script
+from omnirun.narrator.text.lexicon import Respeller
+from omnirun.narrator.text.segments import RULES, refuse_silent
 from omnirun.request.payload import digest, flatten_information, to_tensor
 from omnirun.request.prepared import ABSENT, Export, InputRows, PreparedRequest, Prompt, SamplingParams
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated, with_defaults
-from omnirun.request.segments import RULES, refuse_silent
-from omnirun.request.text_file import read_text_file, spoken_text
-from omnirun.request.voices import VoiceFolder
+from omnirun.system.text_file import read_text_file, spoken_text
 
 _PIECE = 16_384  # characters. Tokenizing takes hundreds of bytes for each, so a longer text is first sized up in pieces
 _MAX_LOGPROBS = 4_000_000  # about a gigabyte of Python objects

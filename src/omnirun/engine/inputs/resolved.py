@@ -5,9 +5,9 @@ from typing import Any
 import attrs
 
 from omnirun.models.api import Prompter
+from omnirun.narrator.text.script import Line
 from omnirun.request.prepared import AudioParams, PreparedRequest
 from omnirun.request.request import Request
-from omnirun.request.script import Line
 
 
 @attrs.frozen

@@ -7,7 +7,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from omnirun.checking import conform, unknown
+from omnirun.config.checking import conform, unknown
 from omnirun.errors import RequestError
 from omnirun.models.api import Model
 from omnirun.request.payload import digest, to_tensor

@@ -9,12 +9,12 @@ from omnirun.engine.inputs.unused_fields import refuse_pointless, refuse_unusabl
 from omnirun.engine.inputs.warnings import setting_warnings
 from omnirun.errors import RequestError
 from omnirun.models.api import Prompter, PromptFeed
-from omnirun.request.lexicon import Respeller
+from omnirun.narrator.text.lexicon import Respeller
+from omnirun.narrator.text.segments import refuse_silent
+from omnirun.narrator.text.speakable import Unmarked
 from omnirun.request.payload import digest
 from omnirun.request.prepared import PreparedRequest, Prompt
 from omnirun.request.request import PROMPT_FIELDS, TALKER_FIELDS, Request, given_fields, validated, with_defaults
-from omnirun.request.segments import refuse_silent
-from omnirun.request.speakable import Unmarked
 
 # Each of these is a set of fields, as the changes that clear them.
 _FIXED = dict.fromkeys({"id", "priority", "export", "export_positions", "steer", "talker", *TALKER_FIELDS})

@@ -2,10 +2,10 @@
 
 import torch
 
-from omnirun import machine
 from omnirun.engine.startup.config import CacheConfig, EngineConfig
 from omnirun.errors import ConfigError
 from omnirun.models.api import Model
+from omnirun.system import machine
 
 
 def count_blocks(config: EngineConfig, model: Model, device: torch.device, reserved: int = 0) -> int:

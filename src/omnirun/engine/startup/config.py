@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import attrs
 from msgspec import Meta
 
-from omnirun.checking import Count, Fraction, Positive, checked, conform, structure, unknown
+from omnirun.config.checking import Count, Fraction, Positive, checked, conform, structure, unknown
 from omnirun.engine.startup.parts import PartConfig, read_runner
 from omnirun.errors import ConfigError, RequestError
 from omnirun.models.loading.checkpoint import ModelConfig, find_adapter

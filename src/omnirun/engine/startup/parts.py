@@ -9,7 +9,7 @@ import attrs
 from torch import nn
 
 from omnirun import parts
-from omnirun.checking import resolve_target, structure, unknown
+from omnirun.config.checking import resolve_target, structure, unknown
 from omnirun.errors import ConfigError
 from omnirun.parts import LogitsProcessor, Parts, RunnerContext, StreamerContext
 

@@ -2,11 +2,11 @@
 
 import torch
 
-from omnirun import machine
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.errors import ConfigError
 from omnirun.models.api import Model
 from omnirun.request.prepared import MAX_BAD_PHRASES, MAX_PHRASE_TOKENS
+from omnirun.system import machine
 
 _BYTES_PER_TOKEN = 13  # for each token of the vocabulary: its logit, and the sampler's bias, count and stop flag
 _ALLOCATOR_SAYS = "can't allocate memory", "Storage size calculation overflowed", "integer multiplication overflow"

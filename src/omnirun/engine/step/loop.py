@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import attrs
 
-from omnirun import machine
 from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.engine.step import drafts
 from omnirun.engine.step.grammar_masks import GrammarMasks
@@ -23,7 +22,8 @@ from omnirun.runner.user_code import blame
 from omnirun.scheduler.output import SchedulerOutput
 from omnirun.scheduler.scheduler import Scheduler
 from omnirun.scheduler.status import RequestStatus
-from omnirun.threads import ThreadGovernor
+from omnirun.system import machine
+from omnirun.system.threads import ThreadGovernor
 
 
 class _InFlight(NamedTuple):

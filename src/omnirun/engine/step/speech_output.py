@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 import torch
 
-from omnirun.engine.step.audio_filters import AudioFilter, audio_filters
+from omnirun.audio.filters import AudioFilter, audio_filters
 from omnirun.errors import Failure, SilentTextError
 from omnirun.request.prepared import AudioParams, PreparedRequest
 from omnirun.request.result import Result, Samples, TimedSegment

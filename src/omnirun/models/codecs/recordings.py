@@ -8,8 +8,8 @@ import soxr
 import torch
 from torch import Tensor
 
-from omnirun import machine
-from omnirun.request.reference import Reference
+from omnirun.audio.recordings import Reference
+from omnirun.system import machine
 
 _CACHED_ENCODINGS = 1024  # each takes at most 200 kB
 

@@ -10,7 +10,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from omnirun.checking import Positive
+from omnirun.config.checking import Positive
 from omnirun.kernels import Op
 from omnirun.kernels.linear import linear
 from omnirun.kernels.norm import rms_norm

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirun.checking import Count, Positive
+from omnirun.config.checking import Count, Positive
 from omnirun.errors import ConfigError
 from omnirun.kernels import MixtureShape, Op
 from omnirun.kernels.linear import Linear, linear

@@ -11,15 +11,15 @@ import attrs
 import msgspec
 import torch
 
-from omnirun import disk_cache
-from omnirun.checking import Positive, checked
+from omnirun.config.checking import Positive, checked
 from omnirun.errors import ConfigError
-from omnirun.files import user_path, write_bytes
 from omnirun.models.loading import hub
 from omnirun.models.loading.lora import Adapter
 from omnirun.models.loading.merged_weights import MergedWeights
 from omnirun.models.loading.quantizer import Recipe
 from omnirun.models.loading.weights import FileWeights, PickledWeights, RandomWeights, Weights, why_unreadable
+from omnirun.system import disk_cache
+from omnirun.system.files import user_path, write_bytes
 
 T = TypeVar("T")
 

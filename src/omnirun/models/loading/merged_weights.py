@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from omnirun import disk_cache
 from omnirun.errors import ConfigError
 from omnirun.models.loading.lora import Adapter, Shapes
 from omnirun.models.loading.weights import FileWeights
+from omnirun.system import disk_cache
 
 # CSM and Qwen3-Omni keep their codecs in the same files as their talkers.
 _CODECS = "codec_model.", "code2wav."

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from omnirun import disk_cache, files
+from omnirun.system import disk_cache, files
 
 Bytes = NDArray[np.uint8]
 

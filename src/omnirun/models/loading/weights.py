@@ -14,7 +14,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from omnirun import disk_cache
 from omnirun.errors import ConfigError
 from omnirun.kernels import quantized
 from omnirun.kernels.linear import Linear
@@ -22,6 +21,7 @@ from omnirun.kernels.packing import is_packed
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.hub import PICKLED_WEIGHTS, named_weights
 from omnirun.models.loading.weight_cache import unmapped
+from omnirun.system import disk_cache
 
 REPAIR = "Download or copy the checkpoint again."
 _MAX_COPIED_BYTES = 64 << 20  # a larger table is mapped from the weight cache, if there is one

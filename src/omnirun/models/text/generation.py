@@ -8,7 +8,7 @@ import attrs
 from msgspec import Meta
 from torch import Tensor
 
-from omnirun.checking import Count
+from omnirun.config.checking import Count
 from omnirun.errors import ConfigError
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.request.prepared import ABSENT, PreparedRequest

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from omnirun.errors import RequestError
 from omnirun.models.text.call_grammar import call_grammar
 from omnirun.request.tools import ToolUse
-from omnirun.threads import side_work
+from omnirun.system.threads import side_work
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

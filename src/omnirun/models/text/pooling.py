@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import attrs
 
-from omnirun.checking import Positive
+from omnirun.config.checking import Positive
 from omnirun.errors import ConfigError
 from omnirun.models.loading.checkpoint import Checkpoint
 

@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from omnirun import disk_cache, resources
 from omnirun.kernels import native, registry
 from omnirun.runner.compile.function import Run, Variant
 from omnirun.runner.compile.trace import FlatGraph
+from omnirun.system import disk_cache, resources
 
 MAX_THREADS = os.cpu_count() or 1  # the most that a build's loops may use
 LOWEST_PRIORITY = 19

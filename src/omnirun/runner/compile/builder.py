@@ -23,12 +23,12 @@ import torch.nn.functional as F
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from omnirun import disk_cache, files
 from omnirun.kernels import native
 from omnirun.models.layers import decoder  # noqa: F401  # it defines the op through which an MTP head calls its decoder
 from omnirun.runner.compile import torch_private
 from omnirun.runner.compile.aot import MAX_THREADS, BuildJob, is_done, op_namespace, refusal_path
 from omnirun.runner.compile.trace import FlatGraph
+from omnirun.system import disk_cache, files
 
 _PRELUDE = Path(__file__).with_name("prelude.h")
 # Added to Inductor's own flags. Every build defines the same symbols, so none may be visible outside its library.

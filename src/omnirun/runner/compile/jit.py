@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from omnirun import disk_cache
 from omnirun.kernels import native
 from omnirun.runner.compile import torch_private
 from omnirun.runner.compile.build_guard import guarded_build
 from omnirun.runner.compile.function import Call, Run
 from omnirun.runner.compile.trace import first_call
+from omnirun.system import disk_cache
 
 
 def _cache_folder() -> Path:

@@ -14,13 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from omnirun import disk_cache
 from omnirun.runner.compile import torch_private
 from omnirun.runner.compile.function import Call
 from omnirun.runner.compile.reads import Line, at_line
 from omnirun.runner.compile.state import TensorSpec
 
-_LIBRARY_FOLDERS = Path(torch.__file__).parent, Path(disk_cache.__file__).parent
+_LIBRARY_FOLDERS = Path(torch.__file__).parent, Path(__file__).parents[2]
 
 
 class UntraceableError(Exception):

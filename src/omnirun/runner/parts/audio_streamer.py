@@ -9,7 +9,7 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from omnirun.checking import Positive, checked
+from omnirun.config.checking import Positive, checked
 from omnirun.models.api import CodecBatch
 from omnirun.request.prepared import ABSENT, PreparedRequest, Prompt
 from omnirun.runner.parts.protocols import AudioChunk, StreamerContext

@@ -9,11 +9,11 @@ import attrs
 import torch
 from torch import Tensor
 
-from omnirun import machine
-from omnirun.checking import Positive, checked
+from omnirun.config.checking import Positive, checked
 from omnirun.errors import ConfigError, gist
 from omnirun.runner.graph_recorder import GraphRecorder
 from omnirun.runner.parts.protocols import CaptureCounts, RunnerContext, Unit
+from omnirun.system import machine
 
 Run = Callable[[], tuple[Tensor, ...]]
 

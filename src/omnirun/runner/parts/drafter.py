@@ -4,7 +4,7 @@ import attrs
 import numpy as np
 import numpy.typing as npt
 
-from omnirun.checking import Count, Positive, checked
+from omnirun.config.checking import Count, Positive, checked
 from omnirun.runner.parts.protocols import RunnerContext
 
 _LONGEST_DRAFT = 4096  # a step has no use for more, and a larger setting would only fill the memory

@@ -8,7 +8,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from omnirun.checking import checked
+from omnirun.config.checking import checked
 from omnirun.runner.parts.protocols import RunnerContext, Span
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnirun.checking import Count, Positive, checked
+from omnirun.config.checking import Count, Positive, checked
 from omnirun.models.layers.backbone import AttentionMetadata
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.parts.protocols import Batch, RunnerContext, Span

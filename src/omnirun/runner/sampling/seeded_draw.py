@@ -7,7 +7,7 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from omnirun.checking import checked
+from omnirun.config.checking import checked
 from omnirun.kernels.draw import DRAWS_PER_POSITION
 from omnirun.models.loading.backend import PerSlot
 from omnirun.request.prepared import DrawSettings

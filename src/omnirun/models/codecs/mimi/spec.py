@@ -4,7 +4,7 @@ from typing import Literal
 
 import attrs
 
-from omnirun.checking import Positive
+from omnirun.config.checking import Positive
 from omnirun.models.layers.rope import RopeSpec
 
 

@@ -2,7 +2,7 @@
 
 import attrs
 
-from omnirun.checking import Positive
+from omnirun.config.checking import Positive
 from omnirun.models.layers.decoder_layer import DecoderSpec
 
 

@@ -10,15 +10,15 @@ import attrs
 import numpy as np
 from torch import Tensor
 
+from omnirun.audio.recordings import Reference
+from omnirun.audio.voices import Voice
 from omnirun.errors import RequestError
 from omnirun.models.codecs.mimi.encoder import CodecEncoder
 from omnirun.models.codecs.recordings import EncodingCache
 from omnirun.models.families.csm.spec import CsmSpec
 from omnirun.models.text.speech_text import PlainTokenizer, WholeTextFeed, frame_cap, refuse_messages
 from omnirun.request.prepared import ABSENT, InputRows, Prompt
-from omnirun.request.reference import Reference
 from omnirun.request.request import Request
-from omnirun.request.voices import Voice
 
 
 def is_speaker(name: str) -> bool:

@@ -2,7 +2,7 @@
 
 import attrs
 
-from omnirun.checking import Count, Positive
+from omnirun.config.checking import Count, Positive
 from omnirun.models.codecs.mimi.spec import MimiSpec
 from omnirun.models.layers.decoder_layer import DecoderSpec
 

@@ -12,7 +12,6 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from omnirun import disk_cache
 from omnirun.errors import ConfigError, gist
 from omnirun.kernels.linear import linear
 from omnirun.models.api import Model
@@ -32,6 +31,7 @@ from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
 from omnirun.models.loading.weights import Reader, Weights
 from omnirun.models.text.model import text_model
+from omnirun.system import disk_cache
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from omnirun.checking import Positive
+from omnirun.config.checking import Positive
 from omnirun.models.api import Model
 from omnirun.models.layers.decoder import load_backbone
 from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderSpec

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 from torch import Tensor
 
-from omnirun.checking import unknown
+from omnirun.config.checking import unknown
 from omnirun.errors import RequestError, SilentTextError
 from omnirun.models.api import Conversation, PromptFeed
 from omnirun.models.families.qwen3_speech.numbers import spelled_out

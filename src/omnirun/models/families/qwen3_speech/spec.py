@@ -4,7 +4,7 @@ from typing import Literal
 
 import attrs
 
-from omnirun.checking import Positive
+from omnirun.config.checking import Positive
 from omnirun.models.codecs.mimi.spec import MimiSpec
 from omnirun.models.layers.decoder_layer import DecoderSpec
 from omnirun.request.request import TextLayout

@@ -14,12 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
+from omnirun.audio.recordings import Reference
 from omnirun.kernels.attention import SDPA_BACKENDS
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.families.qwen3_speech.omni.spec import AudioEncoderSpec, MelSpec
 from omnirun.models.loading.weights import Reader
 from omnirun.request.prepared import Feature
-from omnirun.request.reference import Reference
 
 _STRIDE = 8  # mel frames for each token: each of the three convolutions halves the length
 

@@ -6,13 +6,13 @@ from typing import Any
 import attrs
 import numpy as np
 
+from omnirun.audio.recordings import read_recording, recordings
 from omnirun.errors import RequestError
 from omnirun.models.families.qwen3_speech.omni.audio_encoder import AudioEncoder
 from omnirun.models.families.qwen3_speech.omni.spec import ThinkerSpec
 from omnirun.models.text.messages import NO_PICTURES
 from omnirun.models.text.prompt import TextPrompter
 from omnirun.request.prepared import Feature, Prompt
-from omnirun.request.reference import read_recording, recordings
 from omnirun.request.request import Request
 
 _RECORDING = "<|audio_start|><|audio_pad|><|audio_end|>"

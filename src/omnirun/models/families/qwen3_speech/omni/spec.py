@@ -4,7 +4,7 @@ from typing import Literal
 
 import attrs
 
-from omnirun.checking import Count, Positive
+from omnirun.config.checking import Count, Positive
 from omnirun.models.codecs.qwen3.spec import VocoderSpec
 from omnirun.models.families.qwen3_speech.spec import PredictorSpec
 from omnirun.models.layers.decoder_layer import DecoderSpec

@@ -4,13 +4,13 @@ import functools
 
 from torch import Tensor
 
+from omnirun.audio.recordings import Reference
+from omnirun.audio.voices import Voice
 from omnirun.errors import RequestError
 from omnirun.models.codecs.mimi.encoder import CodecEncoder
 from omnirun.models.codecs.recordings import EncodingCache
 from omnirun.models.families.qwen3_speech.prompt import ClonedVoice, TalkerPrompter
 from omnirun.models.families.qwen3_speech.tts.speaker_encoder import SpeakerEncoder
-from omnirun.request.reference import Reference
-from omnirun.request.voices import Voice
 
 
 class Cloner:

@@ -1,0 +1,114 @@
+"""Builds an engine from its config."""
+
+from collections import Counter
+
+import attrs
+
+from omnirun.api.engine import Engine
+from omnirun.api.stage import Stage, load_stage, warm_up_stage
+from omnirun.engine.inputs.processor import InputProcessor
+from omnirun.engine.startup.config import EngineConfig
+from omnirun.engine.step.loop import StepLoop
+from omnirun.engine.step.protocols import Loop
+from omnirun.errors import ConfigError, RequestError
+from omnirun.models.loading.checkpoint import ModelConfig
+from omnirun.omni.pipeline import Pipeline
+from omnirun.omni.processor import ThinkerInputProcessor
+from omnirun.omni.relay import Stages
+from omnirun.request.request import Request
+from omnirun.runner.compile.compiler import Compiler
+from omnirun.system import disk_cache, machine
+from omnirun.system.threads import limit_threads
+
+
+@attrs.frozen
+class Assembly:
+    """An engine, and the insides that tasks report on."""
+
+    engine: Engine
+    root: Loop  # what the engine drives: the one stage's loop, or the pipeline
+    stages: list[Stage]
+
+    @property
+    def loop(self) -> StepLoop:
+        return self.stages[0].loop
+
+    @property
+    def compiler(self) -> Compiler:
+        return self.stages[0].compiler
+
+    @property
+    def graph_bytes(self) -> int:
+        return sum(stage.graph_bytes for stage in self.stages)
+
+    @property
+    def fell_back(self) -> bool:
+        """Whether some stage runs without a build that its config asks for."""
+        return any(stage.compiler.fell_back for stage in self.stages)
+
+    @property
+    def parts(self) -> dict[str, str]:
+        return dict(self.root.describe_parts())
+
+    def counts(self) -> dict[str, int]:
+        """The sums over all stages. The encoder's counts are those of the first stage alone."""
+        total: Counter[str] = Counter()
+        for stage in self.stages:
+            total.update(stage.loop.counts(), recompiles=stage.compiler.recompiles)
+        encoder = attrs.asdict(self.loop.scheduler.encoder.stats)
+        return dict(total) | {f"encoder_{name}": count for name, count in encoder.items()}
+
+
+def assemble(config: EngineConfig, probe: Request | None = None, *, wait_for_compiler: bool = True) -> Assembly:
+    """Load, build and warm up. A `probe` that could not run is refused before the time to compile is spent.
+
+    Every model is loaded before any cache takes its share of the memory that is left.
+    """
+    limit_threads(config.threads)
+    configs: dict[str | None, EngineConfig] = {None: config}
+    if config.talker:
+        configs = {"thinker": config, "talker": config.talker}
+    with disk_cache.within_limit():
+        loaded = [load_stage(name, own, wait_for_compiler) for name, own in configs.items()]
+        _checked_processor([stage.input_processor(stage.count_blocks()) for stage in loaded], probe)
+        stages = [warm_up_stage(stage) for stage in loaded]
+    loops = [stage.loop for stage in stages]
+    processor = _checked_processor([loop.input_processor for loop in loops], probe)  # the caches may have shrunk
+    root: Loop = loops[0]
+    if isinstance(processor, ThinkerInputProcessor) and config.talker:
+        root = Pipeline(Stages(processor, *loops), config.talker.max_lead)
+    machine.release_worker_threads()
+    forkable = all(stage.backend.device.type == "cpu" and stage.ring is None for stage in loaded)
+    description = " spoken by ".join(_describe(stage.config.model) for stage in loaded)
+    return Assembly(Engine(root, forkable=forkable, description=description), root, stages)
+
+
+def _describe(model: ModelConfig) -> str:
+    """What an engine's repr calls a model."""
+    words = [model.path]
+    if model.adapter:
+        words.append(f"with {model.adapter}")
+    if model.weights == "random":
+        words.append("with random weights")
+    if model.quantize:
+        words.append(f"in {model.quantize}")
+    return " ".join(words)
+
+
+def _checked_processor(processors: list[InputProcessor], probe: Request | None) -> InputProcessor:
+    """The input processor of the whole engine, from those of its stages. It must accept the `probe`."""
+    processor = ThinkerInputProcessor(*processors) if len(processors) > 1 else processors[0]
+    try:
+        processor.process(probe or processor.probe, "", quiet=True)
+    except RequestError as error:
+        raise ConfigError(str(error)) from None
+    return processor
+
+
+def meet_ranks(config: EngineConfig) -> None:
+    """Connect the ranks before a command's task, since that may end without an engine. It returns only on rank 0."""
+    if config.ranks.count > 1:
+        from omnirun.scale.ranks.ring import connect
+
+        if connect(config.ranks.count, machine.choose_device(config.device, by_rank=True)).rank:
+            assemble(config)

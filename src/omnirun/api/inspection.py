@@ -1,0 +1,79 @@
+"""The Engine's methods that look at the model without running a step. They run in the caller's thread."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnirun.engine.inputs.exports import require_logits
+from omnirun.engine.inputs.processor import InputProcessor
+from omnirun.errors import RequestError
+from omnirun.models.api import Model
+from omnirun.request.payload import to_tensor
+from omnirun.request.prepared import PreparedRequest
+from omnirun.request.request import Request, validated
+from omnirun.system import machine
+
+_NO_TOKENIZER = "this model has no tokenizer for its output. It is a talker, or its checkpoint lacks the files."
+
+
+def tokenize(processor: InputProcessor, prompt: str | Request) -> list[int]:
+    model = processor.model
+    if isinstance(prompt, Request):
+        if model.speech:
+            raise RequestError("a talker's prompt is more than one row of ids. Give only its text.")
+        prepared = processor.process(prompt, "", quiet=True)
+        assert isinstance(prepared, PreparedRequest), "only a talker's text is cut into segments"
+        token_ids: list[int] = prepared.prompt.rows[:, 0].tolist()
+        return token_ids
+    text = validated(Request(text=prompt)).text
+    if text is None:
+        raise RequestError("there is nothing to tokenize. Give a string or a Request.")
+    if model.speech:
+        return model.speech.tokenize(text)
+    if model.vocabulary is None:
+        raise RequestError(_NO_TOKENIZER)
+    return model.vocabulary.encode(text)
+
+
+def detokenize(model: Model, token_ids: Any, skip_special_tokens: bool) -> str:
+    vocabulary = model.vocabulary
+    if vocabulary is None:
+        raise RequestError(_NO_TOKENIZER)
+    ids = validated(Request(token_ids=token_ids)).token_ids or []
+    if model.head and max(ids, default=0) >= model.vocab_size:
+        raise RequestError(f"token_ids holds an id beyond the vocabulary. Use ids below {model.vocab_size}.")
+    return vocabulary.decode(ids) if skip_special_tokens else vocabulary.spell(ids)
+
+
+def unembed(model: Model, device: torch.device, hidden: object, *, norm: bool) -> Tensor:
+    require_logits(model)
+    backbone = model.backbone
+    width = backbone.spec.hidden_size
+    states = to_tensor("hidden", hidden)
+    if states.shape[-1:] != (width,):
+        raise RequestError(f"hidden has shape {list(states.shape)}. This model's states are [..., {width}].")
+    with machine.own_modes(device):
+        rows = states.view(-1, width).to(device, backbone.dtype)
+        logits = model.unembed(backbone.final_norm(rows) if norm else rows).float().cpu()
+    machine.release_worker_threads()
+    return logits.reshape(*states.shape[:-1], model.vocab_size)
+
+
+def info(processor: InputProcessor, device: torch.device) -> dict[str, Any]:
+    model = processor.model
+    backbone = model.backbone
+    speech = processor.speaker.model.speech
+    return {
+        "implementation": backbone.implementation,
+        "device": str(device),
+        "dtype": str(backbone.dtype).removeprefix("torch."),
+        "num_layers": backbone.spec.num_hidden_layers,
+        "hidden_size": backbone.spec.hidden_size,
+        "vocab_size": model.vocab_size if model.head else None,
+        "max_len": processor.max_len,
+        "eos_token_ids": sorted(model.eos_token_ids),
+        "has_chat_template": model.vocabulary is not None and model.vocabulary.render_chat is not None,
+        "steering_layers": list(processor.settings.steered_layers),
+        "sample_rate": speech.codec.sample_rate if speech else None,
+    }

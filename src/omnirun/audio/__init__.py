@@ -1,0 +1,1 @@
+"""Sound outside the models: recordings, saved voices, filters and encoded files."""

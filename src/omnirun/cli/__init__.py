@@ -1,0 +1,1 @@
+"""The command line: its flags, its Hydra app, and a module for each `task`."""

@@ -1,0 +1,177 @@
+"""Decides which thread runs the steps.
+
+A caller that only waits for whole results runs them itself, where a profiler or a debugger sees them. Streams and
+coroutines get a background thread, which lives as long as there is work.
+"""
+
+import atexit
+import contextlib
+import logging
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator
+
+from omnirun.engine.channel import Channel, T
+from omnirun.engine.step.protocols import Command, Loop, abort
+from omnirun.system import machine
+from omnirun.system.threads import side_work
+
+logger = logging.getLogger(__name__)
+
+_drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
+
+
+class Driver:
+    """Queues commands for a Loop, and has exactly one thread at a time run its steps."""
+
+    def __init__(self, loop: Loop, *, forkable: bool = True) -> None:
+        """`forkable` is False for a loop that has a GPU or other ranks, which a child process cannot inherit."""
+        self._loop: Loop | None = loop
+        self._inbox: deque[Command] = deque()
+        self._step_lock = threading.Lock()  # held by the thread that runs the steps
+        self._needs_thread = False  # someone relies on a background thread
+        self._closing = False
+        self._stepper: threading.Thread | None = None
+        self._forkable = forkable
+        self._preparing: list[None] = []  # an entry for each thread that is checking a request
+        self._lost_in_fork: str | None = None  # why this process cannot use its copy of the engine
+        _drivers.add(self)
+
+    @property
+    def closed(self) -> bool:
+        return self._closing
+
+    @property
+    def loop(self) -> Loop:
+        self.check_process()
+        if self._closing or self._loop is None:
+            raise RuntimeError("this engine is closed. Make another with omnirun.load.")
+        return self._loop
+
+    def check_process(self) -> None:
+        """Raises in a forked child in which no result would ever come."""
+        if self._lost_in_fork:
+            raise RuntimeError(
+                f"this process was forked from one whose engine {self._lost_in_fork}, so it cannot use that engine. "
+                "Call omnirun.load in the child, or start processes with 'spawn'."
+            )
+
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Surrounds the checking of a request, which takes locks that a forked child would never see released."""
+        self.check_process()
+        self._preparing.append(None)
+        try:
+            with side_work():
+                yield
+        finally:
+            self._preparing.pop()
+
+    def post(self, command: Command) -> None:
+        """Have `command` run before the next step. It takes no lock, so it is safe in a finalizer."""
+        if self._loop is not None:
+            self._inbox.append(command)
+
+    def submit(self, command: Command) -> None:
+        """Like `post`, for a command whose sender will wait for an answer. Raises if none would come."""
+        self._refuse_reentry()
+        self.post(command)
+        _ = self.loop  # raises if the engine is closed
+
+    def wake(self) -> None:
+        """Have the steps run, without the calling thread, until no work is left."""
+        if self._lost_in_fork:
+            return
+        self._needs_thread = True
+        machine.release_worker_threads()
+        if self._step_lock.acquire(blocking=False):
+            threading.Thread(target=self._run_in_background, name="omnirun", daemon=True).start()
+
+    def wait(self, channel: Channel[T]) -> T:
+        """The channel's next result. The caller runs the steps until it comes, unless another thread does."""
+        if channel.empty:
+            if self._step_lock.acquire(blocking=False):
+                try:
+                    while channel.empty:
+                        if not self._step_once():
+                            break
+                finally:
+                    self._stop_stepping()
+            else:
+                self.wake()
+        return channel.get()
+
+    def close(self) -> None:
+        if self._lost_in_fork:
+            return
+        self._refuse_reentry()
+        self._closing = True
+        with self._step_lock:
+            if self._loop is not None:
+                self._inbox.append(lambda loop: abort(loop, loop.keys()))
+                self._loop.step(self._commands())
+            self._loop = None
+
+    def _step_once(self) -> bool:
+        """Run one step, if there is work. Returns whether there was."""
+        if self._closing or self._loop is None or not (self._inbox or self._loop.has_work):
+            return False
+        self._stepper = threading.current_thread()
+        try:
+            self._loop.step(self._commands())
+        finally:
+            self._stepper = None
+        return True
+
+    def _note_fork(self) -> None:
+        """Runs in a forked child, which has none of the other threads. Only an engine that was idle survives that."""
+        if self._loop is None:
+            return
+        if not self._forkable:
+            self._lost_in_fork = "uses a GPU or pipeline ranks"
+        elif self._step_lock.locked() or self._preparing or self._loop.has_grammar_threads:
+            self._lost_in_fork = "was in the middle of a request"
+
+    def _refuse_reentry(self) -> None:
+        if self._stepper is threading.current_thread():
+            raise RuntimeError("a sink or a part cannot wait for the engine that is calling it. Use another thread.")
+
+    def _commands(self) -> Iterator[Command]:
+        """Those that have been posted by now. Later ones wait a step, so that a busy sender cannot hold it up."""
+        for _ in range(len(self._inbox)):
+            yield self._inbox.popleft()
+
+    def _run_in_background(self) -> None:
+        try:
+            self._needs_thread = False
+            while self._step_once():
+                pass
+        except BaseException:
+            logger.exception("a step failed, and with it the requests that the engine held")
+            self._needs_thread = bool(self._inbox)
+        finally:
+            self._stop_stepping()
+
+    def _stop_stepping(self) -> None:
+        self._step_lock.release()
+        if self._needs_thread:
+            self.wake()
+
+
+def _note_fork() -> None:
+    for driver in list(_drivers):
+        driver._note_fork()
+
+
+# A child would wait forever for the GNU OpenMP workers of the thread that forked it, so they are let go first.
+os.register_at_fork(before=machine.release_worker_threads, after_in_child=_note_fork)
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread that is inside torch when the interpreter ends takes the process down."""
+    for driver in list(_drivers):
+        if driver._step_lock.locked():
+            driver.close()

@@ -1,0 +1,263 @@
+"""Reads a file of requests, an item at a time."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import logging
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from omnirun.config.checking import unknown
+from omnirun.errors import ConfigError, RequestError
+from omnirun.jobs.disk_map import DiskMap
+from omnirun.jobs.inputs.aliases import aliased_fields
+from omnirun.jobs.inputs.cells import field_value, json_value, metadata_value
+from omnirun.jobs.inputs.columns import InputColumns, Layout, metadata_hint
+from omnirun.jobs.inputs.formats import open_source
+from omnirun.jobs.inputs.lists import SeedList
+from omnirun.request.request import PROMPT_FIELDS, Request, lifted, with_files
+from omnirun.system import files
+
+logger = logging.getLogger(__name__)
+
+BAD_ID = f"this id cannot name a file. {files.NAME_RULE}"
+_MAX_NAMES_LOGGED = 100
+
+
+@attrs.frozen
+class Item:
+    """One request of a job's input. If its line was refused, `request` holds the error."""
+
+    index: int  # Position among the input's items, from 0.
+    place: str | None  # Such as "line 3", or "row 3" of a Parquet file. None for a request on the command line.
+    id: str
+    request: Request | RequestError
+    characters: int = 0  # Length of the line, or of a table's row.
+    # `ItemDigests` fills in the next four.
+    sha256: str | None = None  # Digest of all that the item asks for.
+    revision_sha256: str | None = None  # Digest of what an edit must leave as it is, if it is to replace a result.
+    settings_sha256: str | None = None  # Digest of all that decides a segment's audio, apart from its text.
+    is_long: bool = False  # Whether it is a long text to speak, whose segments are kept for the run after an edit.
+    files: tuple[str, ...] = ()  # Every file that the line names, even if the item is refused or does not read it.
+    metadata: dict[str, Any] = attrs.Factory(dict)
+    columns: dict[str, str] = attrs.Factory(dict)  # Request field -> the column that gave it.
+    aliases: dict[str, str] = attrs.Factory(dict)  # The same, for the columns that have the server's name for it.
+
+    def explain(self, error: str) -> str:
+        """Add the item's place to its error, and a way out if one of its columns may have been taken the wrong way."""
+        for field, column in self.columns.items():
+            is_everyday_word = field == column.lower() and field.isalpha() and field != "text"
+            may_be_data = is_everyday_word or field in self.aliases
+            if may_be_data and re.search(rf"\b{field}\b", error) and "input_columns" not in error:
+                error = f"{error.removesuffix('.')}. {metadata_hint(column)}"
+        if self.metadata and self.columns.keys().isdisjoint((*PROMPT_FIELDS, "audio")) and "input_columns" not in error:
+            error = f"{error} If another key holds the prompt, name it, as in input_columns.text=question."
+        if self.place and "is not valid Unicode" in error:
+            error = f"{error} If the input has another encoding, name it, as in input_encoding=windows-1252."
+        return f"{self.place}: {error}" if self.place else error
+
+
+@attrs.define
+class _SplitRow:
+    """A row's values, sorted by their use."""
+
+    problem: str | None  # The reason to refuse the row.
+    fields: dict[str, Any] = attrs.Factory(dict)
+    metadata: dict[str, Any] = attrs.Factory(dict)
+    aliases: dict[str, str] = attrs.Factory(dict)
+
+
+class InputFile:
+    """Iterates over the items of a file, or of standard input if the name is "-".
+
+    A file can be iterated many times. Standard input can be iterated only once, so its `sha256` and `count` are None.
+    Only for a job that `speaks` are keys such as `speaker` request fields.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        columns: InputColumns | None = None,
+        quoted: bool | None = None,
+        *,
+        file_format: str | None = None,
+        encoding: str | None = None,
+        speaks: bool = True,
+    ) -> None:
+        self.path = None if name == "-" else files.user_path(name)
+        self.sha256: str | None = None
+        self.count: int | None = None
+        self._name = name
+        self._folder = self.path.parent if self.path else Path()
+        self._columns = columns or InputColumns()
+        self._speaks = speaks
+        self._logged: set[str] = set()
+        self._source = open_source(self.path, self._columns, file_format, encoding, quoted)
+        header = self._source.header
+        layout = functools.partial(self._columns.layout, is_table=header is not None, any_case=self._source.any_case)
+        self._layout = functools.lru_cache(layout)
+        if self._columns.named and not self._source.has_names:
+            raise ConfigError(f"input '{name}' has no named columns. Remove input_columns, or give a table.")
+        if header is not None:
+            self._check_header(header)
+            self._check_temperatures(self._layout(tuple(header)))
+        if self.path is None:
+            if header is not None and not any(self._source):
+                raise ConfigError("standard input has only a header. Pipe in one request in each row below it.")
+            return
+        if header is None:
+            self._check_keys()
+        digest = hashlib.sha256()
+        if self._columns.named:  # The same rows are another input if their columns are used in another way.
+            digest.update(json.dumps(attrs.asdict(self._columns), sort_keys=True).encode())
+        self.count = 0
+        for text in self._source.contents():
+            digest.update(f"{text}\n".encode())
+            self.count += 1
+        self.sha256 = digest.hexdigest()
+        if not self.count:
+            raise ConfigError(f"input '{name}' is empty. Write one request on each line.")
+
+    def __iter__(self) -> Iterator[Item]:
+        first_places = DiskMap()  # Id -> the place of the first item that has it.
+        for index, row in enumerate(self._source):
+            place = f"{self._source.unit} {row.number}"
+            if isinstance(row.values, RequestError):
+                yield Item(index, place, str(index), row.values)
+            else:
+                yield self._item(index, place, row.values, row.characters, first_places)
+
+    def _item(self, index: int, place: str, row: dict[str, Any], characters: int, first_places: DiskMap) -> Item:
+        """An item that is refused keeps its id, its metadata and the files that it names, as far as they are known."""
+        folder = self._folder
+        is_list = isinstance(self._source, SeedList)
+        true_audio = row.pop("true_audio", None) if is_list else None
+        layout = self._layout(tuple(row))
+        split = self._split(row, layout)
+        fields = split.fields
+        columns = {} if is_list and not self._source.has_names else layout.fields | split.aliases
+        self._log_columns(columns, layout)
+        named = _named_files(fields | {"true_audio": true_audio}, folder)
+        if split.metadata:
+            named += _named_files(split.metadata, folder)
+        item_id = str(index)
+        request: Request | RequestError
+        try:
+            if type(fields.get("id")) in (int, str):
+                item_id = str(fields["id"])
+                fields["id"] = item_id
+            elif fields.get("id") is not None:
+                raise RequestError("id must be a string or a whole number.")
+            if not files.can_name_a_file(item_id):
+                raise RequestError(BAD_ID)
+            if first := first_places.get(item_id):
+                raise RequestError(f"{first} has the same id. Give each its own.")
+            first_places[item_id] = place
+            if split.problem:
+                raise RequestError(split.problem)
+            fields = with_files(lifted(fields), lambda path: str(folder / files.user_path(path)))
+            request = Request(**fields)
+        except RequestError as error:
+            request = error
+        origin: dict[str, Any] = {"metadata": split.metadata, "columns": columns, "aliases": split.aliases}
+        return Item(index, place, item_id, request, characters, files=tuple(named), **origin)
+
+    def _split(self, row: dict[str, Any], layout: Layout) -> _SplitRow:
+        split = _SplitRow(layout.near_miss)
+        for field, column in layout.fields.items():
+            self._set_field(split, field, self._source.as_written(field, column, row[column]))
+        for column in layout.aliases:
+            value = self._source.as_written(column, column, row[column])
+            for field, setting in aliased_fields(column, value, split.fields, speaks=self._speaks).items():
+                if field not in self._columns.fields:
+                    self._set_field(split, field, setting)
+                    split.aliases[field] = column
+        split.problem = split.problem or self._columns.doubtful_temperature(layout, split.fields.get("temperature"))
+        try:
+            split.metadata = {column: metadata_value(row[column]) for column in layout.metadata}
+        except RecursionError:
+            split.problem = "its metadata is nested too deeply."
+        return split
+
+    def _set_field(self, split: _SplitRow, field: str, value: Any) -> None:
+        try:
+            split.fields[field] = json_value(field, value) if self._source.header is None else field_value(field, value)
+        except RequestError as error:
+            split.problem = str(error)
+
+    def _log_columns(self, columns: dict[str, str], layout: Layout) -> None:
+        """One line says which columns set fields, and which are carried along. Only JSON can bring new ones later."""
+        if not self._source.has_names or layout.near_miss or len(self._logged) > _MAX_NAMES_LOGGED:
+            return
+        fields = [field if field == column else f"{field} (from {column})" for field, column in columns.items()]
+        if self._logged.issuperset(fields + layout.metadata):
+            return
+        self._logged.update(fields + layout.metadata)
+        message = "Request fields: %s. Columns carried into each result's metadata: %s."
+        logger.info(message, ", ".join(fields) or "(none)", ", ".join(layout.metadata) or "(none)")
+        if not self._speaks:
+            return
+        for field, column in layout.unused_fields.items():
+            message = "Column %r does not change the audio. To make it a request field, add %s."
+            logger.info(message, column, shlex.quote(f"input_columns.{field}={column}"))
+
+    def _check_header(self, header: list[str]) -> None:
+        layout = self._layout(tuple(header))
+        titles = " If that row is not the header, remove any title above it." if self._source.any_case else ""
+        if missing := self._columns.named.difference(header):
+            raise ConfigError(f"input '{self._name}': {unknown('column', min(missing), header)}{titles}")
+        if not layout.has_prompt:
+            raise ConfigError(
+                f"input '{self._name}' has no column for the prompt among {str(header)[:300]}. "
+                f"Name one, as in input_columns.text=question.{titles}"
+            )
+        for name, count in Counter(header).items():
+            if count > 1:
+                raise ConfigError(f"input '{self._name}' has {count} columns named {name!r}. Rename or remove one.")
+        if layout.near_miss:
+            raise ConfigError(f"input '{self._name}': {layout.near_miss}")
+
+    def _check_temperatures(self, layout: Layout) -> None:
+        """One row of weather condemns the whole column, since a cold day would pass for a sampling temperature."""
+        column = layout.fields.get("temperature")
+        if column is None:
+            return
+        for row in self._source:
+            if isinstance(row.values, RequestError):
+                continue
+            with contextlib.suppress(RequestError):  # The row's own error will say what is wrong with the cell.
+                temperature = field_value("temperature", row.values[column])
+                if problem := self._columns.doubtful_temperature(layout, temperature):
+                    raise ConfigError(f"input '{self._name}', {self._source.unit} {row.number}: {problem}")
+
+    def _check_keys(self) -> None:
+        """An object may lack a key that `input_columns` names, but a key that all of them lack is a mistake."""
+        missing = self._columns.named
+        if not missing:
+            return
+        keys: list[str] = []
+        for row in self._source:
+            if not isinstance(row.values, RequestError):
+                keys = list(row.values)
+            missing.difference_update(keys)
+            if not missing:
+                return
+        raise ConfigError(f"input '{self._name}': {unknown('column', min(missing), keys)}")
+
+
+def _named_files(fields: dict[str, Any], folder: Path) -> list[str]:
+    """The paths of all the files that a line names. The fields are not validated yet, so they may have any type."""
+    given = lifted(fields)
+    paths = []
+    for field in "text_file", "ref_audio", "audio", "true_audio":
+        value = given.get(field)
+        names = value if isinstance(value, list) else [value]
+        paths += [str(folder / files.user_path(name)) for name in names if isinstance(name, str)]
+    return paths

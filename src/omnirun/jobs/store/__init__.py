@@ -1,0 +1,1 @@
+"""The result folder: its format, its writer and its readers."""

@@ -1,0 +1,97 @@
+"""What a job's results depend on beyond its settings: the things that those only name, and the dtypes that ran.
+
+The settings name default folders and takes, so they must stay as every release computes them. An origin is noted
+beside the stored work instead. Work that a release stored without one is taken to match.
+"""
+
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from omnirun.engine.startup.config import EngineConfig
+from omnirun.errors import ConfigError
+from omnirun.jobs import outline
+from omnirun.jobs.job import Job
+from omnirun.jobs.store.named_files import is_written, named_files
+from omnirun.models.loading.checkpoint import codec_fingerprint
+from omnirun.system import machine
+
+logger = logging.getLogger(__name__)
+
+Sources = dict[str, dict[str, Any]]  # Under "files", "parts" and "codecs": each one's name -> what identifies it.
+Dtypes = dict[str, str]  # Under the keys that metrics.json has for them.
+
+_DTYPE_KEYS = "dtype", "talker_dtype"  # One for each stage.
+# omnirun's own classes for these parts never change a result, so a job's settings leave them out.
+_NEUTRAL_PARTS = "request_store", "input_batch", "audio_streamer", "capture"
+_BATCH_SIZES = "max_batch", "buckets", "context_buckets"
+
+
+def job_sources(job: Job) -> Sources:
+    sources: Sources = {"files": named_files(job.users_settings), "parts": {}, "codecs": {}}
+    for prefix, stage, tree in job.stages:
+        for name in _NEUTRAL_PARTS:
+            part = tree["runner"].get(name) or {}
+            if not part.get("_target_", "omnirun.").startswith("omnirun."):
+                settings = {key: value for key, value in part.items() if key not in _BATCH_SIZES}
+                sources["parts"][f"{prefix}runner.{name}"] = json.loads(json.dumps(settings))
+        for path in outline.default_codecs(stage, job.local_device(stage)):
+            sources["codecs"][path] = codec_fingerprint(stage.model, path)
+    return without_written_files(job, sources)
+
+
+def without_written_files(job: Job, sources: Sources) -> Sources:
+    """A file that changes while the job runs is a part's output, such as a trace, and must not bar a resume."""
+    files = {name: digest for name, digest in sources["files"].items() if not is_written(name, job.file_versions)}
+    return sources | {"files": files}
+
+
+def changed_source(noted: Mapping[str, Any], sources: Sources) -> str | None:
+    """The name of a source that differs from the one in `noted`, which is a job.json or the note beside some takes."""
+    for kind, earlier in noted.get("sources", {}).items():
+        current = sources.get(kind, {})
+        # A file that did not exist when the job began is one that a part writes.
+        names = earlier if kind == "files" else earlier | current
+        for name in names:
+            if earlier.get(name) != current.get(name):
+                return str(name)
+    return None
+
+
+def dtypes_in(noted: Mapping[str, Any]) -> Dtypes:
+    """`noted` may also be an engine's facts, or a metrics.json."""
+    return {key: noted[key] for key in _DTYPE_KEYS if noted.get(key) in ("float32", "bfloat16", "float16")}
+
+
+def in_dtypes(job: Job, dtypes: Dtypes) -> Job:
+    """The job with these dtypes wherever it has "auto". It is only for starting the engine that goes on with a job."""
+    stages = []
+    trees = []
+    for key, (_, stage, tree) in zip(_DTYPE_KEYS, job.stages, strict=False):
+        dtype = stage.model.dtype
+        if dtype == "auto" and key in dtypes:
+            dtype = dtypes[key]  # type: ignore[assignment]
+            _check_device(stage, dtype, job.local_device(stage))
+        stages.append(attrs.evolve(stage, model=attrs.evolve(stage.model, dtype=dtype)))
+        trees.append(tree | {"model": tree["model"] | {"dtype": dtype}})
+    if job.engine.talker is None:
+        return attrs.evolve(job, engine=stages[0], tree=trees[0])
+    tree = job.tree | {"stages": {"thinker": trees[0], "talker": trees[1]}}
+    return attrs.evolve(job, engine=attrs.evolve(stages[0], talker=stages[1]), tree=tree)
+
+
+def _check_device(stage: EngineConfig, dtype: str, device_name: str) -> None:
+    if dtype != "bfloat16" or device_name != stage.device:
+        return
+    device = machine.choose_device(device_name)
+    if machine.has_bfloat16(device):
+        return
+    if device.type == "cuda":
+        raise ConfigError(
+            f"this job began in bfloat16, and {device} has none. "
+            "Finish it with device=cpu or on another GPU, or add overwrite=true to start it afresh."
+        )
+    logger.info("Going on in bfloat16, as this job began, although that is slow on this processor.")

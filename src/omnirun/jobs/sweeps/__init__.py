@@ -1,0 +1,1 @@
+"""Runs a job for each point of a sweep, and compares them."""

@@ -1,0 +1,1 @@
+"""Turns written text into lines to speak: Markdown, tags, paragraphs, sentences and lexicons."""

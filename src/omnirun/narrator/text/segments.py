@@ -1,0 +1,128 @@
+"""Cuts a long text into segments that a talker reads well.
+
+A text that stopped half way resumes by counting its finished segments, so the rules that cut it have a version. These
+are version 3, which differs from 2 only in that a model may have shorter segments. A change that moves any cut needs a
+new version, with the old one kept as `segments_v1` is.
+"""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from omnirun.errors import SilentTextError
+from omnirun.narrator.text import segments_v1
+from omnirun.narrator.text.paragraphs import paragraphs
+from omnirun.narrator.text.sentences import CLOSERS, LOOKAHEAD, NUMBER, STOP, WIDE, abbreviates, cut_outside, sentences
+from omnirun.request.languages import detect_language, language_code
+
+RULES = 3
+# Lengths are in Latin letters. A Chinese character takes about as long to say as three.
+LONGEST_UNSPLIT = 600
+LONGEST_SEGMENT = 300
+_WIDE_RUN = re.compile(f"[{WIDE}]+")
+_CLAUSE_END = re.compile(f"[;:,—]{CLOSERS} |[，、；：]")
+_WORD_END = re.compile(r"(?<!\.) ")  # skips a space after a full stop, to keep an abbreviation with its word
+_NUMBER_OR_WORD = re.compile(f"{NUMBER.pattern} | [A-Za-z]+ | [ァ-ー]+", re.VERBOSE)
+
+
+class Segment(NamedTuple):
+    """A piece of a long text, which is spoken as one request."""
+
+    text: str
+    opens_paragraph: bool
+    opens_scene: bool = False  # it follows a paragraph without words, such as `* * *`
+
+
+def spoken_length(text: str) -> int:
+    """Returns the text's length in Latin letters, counting each wide character as three."""
+    return len(text) + 2 * sum(map(len, _WIDE_RUN.findall(text)))
+
+
+def has_sound(text: str) -> bool:
+    """Whether a text has more than punctuation and white space."""
+    return any(unicodedata.category(character)[0] in "LNS" or character in "%&@" for character in text)
+
+
+def refuse_silent(text: str) -> None:
+    """Raises SilentTextError for a text that has no sound."""
+    if not has_sound(text):
+        raise SilentTextError("the text has no words, so it would be all silence. Give something to say.")
+
+
+def split(
+    text: str, *, pack: bool, language: str | None = None, rules: int = RULES, longest: int = LONGEST_SEGMENT
+) -> list[Segment]:
+    """Splits a text into sentences or, with `pack`, into runs of sentences.
+
+    A segment without a letter or a digit, such as `* * *`, is left out. `language` is the request's. Without one, each
+    paragraph is cut by its own language, or else by that of the paragraph before. `rules` is the version of the rules.
+    """
+    if rules == 1:
+        return [Segment(*segment) for segment in segments_v1.split(text, pack=pack)]
+    given = language_code(language)
+    code = given or detect_language(text)
+    segments = []
+    after_break = False
+    for paragraph in paragraphs(text):
+        if not given and ". " in paragraph:  # only full stops depend on the language
+            code = detect_language(paragraph, default=code)
+        pieces: list[str] = []
+        for sentence in sentences(paragraph, code):
+            pieces += _split_sentence(sentence, code, longest)
+        if pack:
+            pieces = _pack(pieces, longest)
+        spoken = [piece for piece in pieces if any(map(str.isalnum, piece))]
+        for index, piece in enumerate(spoken):
+            segments.append(Segment(piece.strip(), opens_paragraph=index == 0, opens_scene=after_break and index == 0))
+        after_break = not spoken
+    return segments
+
+
+def _split_sentence(sentence: str, language: str, longest: int) -> Iterator[str]:
+    """Yields the sentence in pieces that each fit a segment."""
+    start = 0
+    while True:
+        room = _characters_that_fit(sentence[start : start + longest], longest)
+        if start + room >= len(sentence):
+            break
+        cut = _forced_cut(sentence[start : start + room + LOOKAHEAD], room, language)
+        yield sentence[start : start + cut]
+        start += cut
+    yield sentence[start:]
+
+
+def _characters_that_fit(text: str, longest: int) -> int:
+    """Returns how many of the text's first characters fit a segment."""
+    count = len(text)
+    excess = spoken_length(text) - longest
+    while excess > 0:
+        count -= math.ceil(excess / 3)  # a character counts as three at most, so this never removes too many
+        excess = spoken_length(text[:count]) - longest
+    return count
+
+
+def _forced_cut(text: str, room: int, language: str) -> int:
+    """Returns the last place within `room` that ends a sentence, else a clause, else a word, and is not in a number."""
+    stops = (stop for stop in STOP.finditer(text) if not abbreviates(stop, language))
+    for ends in stops, _CLAUSE_END.finditer(text), _WORD_END.finditer(text):
+        cuts = [end.end() for end in ends if end.end() <= room]
+        for cut in reversed(cuts):
+            if cut_outside(NUMBER, text, cut) == cut:
+                return cut
+    return cut_outside(_NUMBER_OR_WORD, text, room) or room
+
+
+def _pack(pieces: list[str], longest: int) -> list[str]:
+    """Joins consecutive pieces into runs that each fit a segment."""
+    runs = [""]
+    room = longest
+    for piece in pieces:
+        length = spoken_length(piece)
+        if length > room:
+            runs.append("")
+            room = longest
+        runs[-1] += piece
+        room -= length
+    return runs

@@ -1,0 +1,137 @@
+"""From a thinker's output to what its talker reads. A bridge serves one answer."""
+
+import re
+from typing import NamedTuple, Protocol
+
+import attrs
+import numpy as np
+from torch import Tensor
+
+from omnirun.models.api import Conversation, ThinkerLink
+from omnirun.models.text.vocabulary import Vocabulary
+from omnirun.narrator.text.cutter import Cutter
+from omnirun.narrator.text.segments import LONGEST_UNSPLIT
+from omnirun.narrator.text.speakable import Unmarked
+from omnirun.omni.processor import RELAYED, ThinkerInputProcessor
+from omnirun.request.marks import ends_in_reasoning
+from omnirun.request.prepared import ABSENT, Feature, PreparedRequest, Prompt
+from omnirun.request.request import Request
+from omnirun.request.result import Result
+
+# The share of a talker's positions that an utterance's limit may take. An utterance can run to one and a half times
+# its limit, and a byte of text takes about a frame.
+_USABLE = 0.6
+_BROKEN_CALL = re.compile(r'<tool_call>.*?(?:</tool_call>|\Z)|\{\s*"name"\s*:.*', re.DOTALL)
+
+
+class Payload(NamedTuple):
+    """A piece of an utterance."""
+
+    text: str
+    token_ids: list[int]
+    conversation: Conversation | None  # for a talker that follows its own thinker
+    last: bool
+    pause_s: float = 0.0  # the silence before it, if it begins its utterance
+
+
+class Bridge(Protocol):
+    """Turns the chunks of one answer into payloads. `last` marks the answer's last chunk."""
+
+    def __call__(self, chunk: Result, *, last: bool) -> list[Payload]: ...
+
+
+class TextBridge:
+    """For any talker: it gets the answer's text, without reasoning or Markdown, cut into utterances that fit it."""
+
+    def __init__(self, processor: ThinkerInputProcessor, request: PreparedRequest, talker: Request, taken: int) -> None:
+        """The talker's prompt has `taken` positions before any text."""
+        model = processor.model
+        # The prompt may have begun the answer, and with it a <think> block. That is the text after its last EOS.
+        ids = request.prompt.rows[:, 0]
+        last_eos = np.flatnonzero(np.isin(ids, [ABSENT, *model.eos_token_ids])).max(initial=-1)
+        begun = model.vocabulary.decode(ids[last_eos + 1 :].tolist()) if model.vocabulary else ""
+        self._unmarked = Unmarked(in_reasoning=ends_in_reasoning(begun))
+        speech = processor.speaker.model.speech
+        frames = (processor.speaker.max_len - taken) // (speech.layout.steps_per_frame if speech else 1)
+        limit = max(min(LONGEST_UNSPLIT, int(_USABLE * frames)), 4)
+        self._cutter = Cutter(talker, limit, speech.max_letters if speech else None)
+
+    def __call__(self, chunk: Result, *, last: bool) -> list[Payload]:
+        pieces = self._cutter.feed(self._unmarked.feed(chunk.text or "", last=last), last=last)
+        return [Payload(piece.text, [], None, piece.ends_utterance, piece.pause_s) for piece in pieces]
+
+
+class StateBridge:
+    """For a talker that was trained with its thinker: it gets token ids, and hidden states where audio was heard.
+
+    The talker holds the thinker's embedding table, so ids stand for embeddings. It reads only tokens that the thinker
+    has fed, and so never an answer's last, which is usually the stop token.
+    """
+
+    def __init__(self, link: ThinkerLink, request: PreparedRequest, heard: dict[int, Tensor]) -> None:
+        """`heard` lasts for the whole request: the hidden states of each feature so far, by its start."""
+        self._link = link
+        self._prompt = request.prompt
+        self._heard = heard
+        self._conversation: Conversation | None = None
+        self._unfed: list[int] = []
+        self._started = False
+
+    def __call__(self, chunk: Result, *, last: bool) -> list[Payload]:
+        if self._conversation is None:
+            if (hidden := chunk.tensors.get(RELAYED)) is not None:  # these end where the prompt ends
+                first = self._prompt.length - len(hidden)
+                new = self._prompt.features_within(first, self._prompt.length)
+                self._heard.update({x.start: hidden[x.start - first : x.end - first] for x in new if x.start >= first})
+            self._conversation, self._unfed = _conversation(self._link, self._prompt, self._heard)
+        self._unfed += chunk.token_ids
+        fed = self._unfed[:-1]
+        self._unfed = self._unfed[-1:]
+        self._started |= bool(fed)
+        return [Payload("", fed, self._conversation, last)] if fed or (last and self._started) else []
+
+
+class TextOnly:
+    """Keeps tool calls and stop strings from another bridge. A chunk's text lacks them, but its tokens do not."""
+
+    def __init__(self, bridge: Bridge, vocabulary: Vocabulary, *, has_tools: bool) -> None:
+        self._has_tools = has_tools
+        self._bridge = bridge
+        self._vocabulary = vocabulary
+        self._held: list[int] = []  # the tokens that may yet turn out to be part of a call or of a stop string
+        self._text = ""  # what has been seen of their text
+
+    def __call__(self, chunk: Result, *, last: bool) -> list[Payload]:
+        text = chunk.text or ""
+        if last and self._has_tools:  # a call that could not be read comes as text, and always in the last chunk
+            text = _BROKEN_CALL.sub("", text)
+        self._held += chunk.token_ids
+        self._text += text
+        if (text or last) and self._vocabulary.decode(self._held) == self._text:
+            token_ids = self._held
+        elif chunk.tool_calls or last:
+            token_ids = self._vocabulary.encode_plain(self._text)
+            if last:  # it stands for the answer's last token, which is never read
+                token_ids.append(0)
+        else:
+            return self._bridge(attrs.evolve(chunk, text=text, token_ids=[]), last=False)
+        self._held = []
+        self._text = ""
+        return self._bridge(attrs.evolve(chunk, text=text, token_ids=token_ids), last=last)
+
+
+def _conversation(link: ThinkerLink, prompt: Prompt, heard: dict[int, Tensor]) -> tuple[Conversation, list[int]]:
+    """The user's messages, and the tokens with which the prompt begins the answer, if it does."""
+    ids = np.maximum(prompt.rows[: prompt.length, 0], 0)
+    turns = np.maximum.accumulate(
+        np.where(ids == link.turn_id, np.arange(len(ids)), 0)
+    )  # where each id's message began
+    of_user = ids[np.minimum(turns + 1, len(ids) - 1)] == link.user_id
+    answers = np.flatnonzero((ids[:-1] == link.turn_id) & (ids[1:] == link.assistant_id))
+    answer = ids[answers[-1] :].tolist() if len(answers) else [link.turn_id, link.assistant_id]
+    places = np.cumsum(of_user) - 1  # each position's index once the other messages are left out
+    features = tuple(
+        Feature.of(int(places[x.start]), x.length, heard[x.start]) for x in prompt.features if of_user[x.start]
+    )
+    # The answer opens with three tokens: the message's mark, the role and a line break.
+    return Conversation(ids[of_user].tolist() + answer[:3], features), answer[3:]

@@ -1,0 +1,1 @@
+"""The machine: threads, memory, files and the cache on disk."""

@@ -1,0 +1,274 @@
+"""Cutting a long text up, and reading it as one."""
+
+import asyncio
+import textwrap
+
+import attrs
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omnirun import Request
+from omnirun.api.engine import generate_by_segment
+from omnirun.engine.attempts import derived_seed
+from omnirun.narrator.narration import Progress
+from omnirun.narrator.text.segments import split, spoken_length
+from tests.helpers.support import DATA, TINY_TTS, assert_idle, build, joined, load
+
+SENTENCES = (DATA / "sentences.txt").read_text().splitlines()
+ENGLISH = [
+    "Chapter 1",
+    'Mr. J. R. Hale paid $3.50, i.e. too much, for No. 7. "Why?" she asked. It was a well-known trick... Nobody knew!',
+    " ".join(SENTENCES[:12]),
+    " ".join(SENTENCES[12:15]),
+]
+CHINESE = ["第一章", "他说：“今天下雨了。”我们没有出门！你呢？" * 9, "山不在高，有仙则名。水不在深，有龙则灵。" * 3]
+
+
+def texts(text, pack=False):
+    return [segment.text for segment in split(text, pack=pack)]
+
+
+def test_sentences_end_where_a_reader_would_end_them():
+    assert texts(ENGLISH[1]) == [
+        "Mr. J. R. Hale paid $3.50, i.e. too much, for No. 7.",
+        '"Why?" she asked.',
+        "It was a well-known trick...",
+        "Nobody knew!",
+    ]
+    assert texts("他说：“下雨了。”真的吗？！iPhone没电了。") == ["他说：“下雨了。”", "真的吗？！", "iPhone没电了。"]
+    assert split("One. Two.\n\n* * *\n\n---\n\nThree.", pack=False) == [
+        ("One.", True, False),
+        ("Two.", False, False),
+        ("Three.", True, True),
+    ]
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["1. Mme. Roux came.", "2. Go."],
+        ["« Oui ! »", "Il part."],
+        ["„Ja.“", "Er ging."],
+        ["「行くの？」と聞いた。", "“好。”"],
+        ["你来吗?", "来!"],
+    ],
+)
+def test_sentences_in_other_conventions(sentences):
+    assert texts(("" if spoken_length(sentences[1]) > len(sentences[1]) else " ").join(sentences)) == sentences
+
+
+def test_lower_case_text_is_still_cut_at_full_stops():
+    assert {text[-7:] for text in texts("then it rained, and rained. " * 40)} == {"rained."}
+
+
+@pytest.mark.parametrize(
+    ("lines", "count"),
+    [
+        (["\u3000\u3000" + "山不在高，有仙则名。" * 3] * 3, 3),
+        (['"Are you coming?" she asked.'] * 6, 6),
+        (["第一章", "他走了。"], 2),
+        (["CHAPTER I", "The Period", "- Milk", "- Eggs"], 4),
+        (["4. You may reproduce and distribute copies of the", "   Work in any medium."], 1),
+        (
+            [
+                "It was there, on the last page, said Mr.",
+                "Lorry to the young gentleman, Charles",
+                "Darnay: " + "x" * 90,
+            ],
+            1,
+        ),
+    ],
+)
+def test_paragraphs_without_blank_lines(lines, count):
+    assert sum(segment.opens_paragraph for segment in split("\n".join(lines), pack=True)) == count
+
+
+@pytest.mark.parametrize("book", [ENGLISH, CHINESE])
+@pytest.mark.parametrize("width", [30, 53, 72, 80])
+@pytest.mark.parametrize(("between", "indent"), [("\n\n", ""), ("\r\n \r\n\r\n", ""), ("\n", "\u3000\u3000")])
+def test_a_hard_wrapped_text_equals_a_clean_one(book, width, between, indent):
+    ending = "\r\n" if "\r" in between else " \n"
+    wrapped = [ending.join(textwrap.wrap(x, width, initial_indent=indent if n else "")) for n, x in enumerate(book)]
+    clean = split("\n\n".join(book), pack=True)
+    assert sum(segment.opens_paragraph for segment in clean) == len(book) < len(clean)
+    assert split(between.join(wrapped), pack=True) == split("\n".join(book), pack=True) == clean
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["word ", "End. ", "字", "。", ", ", "\n", "x", "\n\n", "* "]), st.integers(1, 400))
+    ),
+    st.booleans(),
+)
+def test_no_word_is_lost_and_no_segment_is_too_long(runs, pack):
+    text = "".join(piece * count for piece, count in runs)
+    segments = texts(text, pack)
+    assert list(filter(str.isalnum, "".join(segments))) == list(filter(str.isalnum, text))
+    assert all(0 < spoken_length(segment) <= 300 for segment in segments)
+
+
+@pytest.fixture(scope="module")
+def demo():
+    return build("ar_mtp", "bundled:demo_voice", "scheduler.max_batch=2", mode="kernels")
+
+
+def test_a_file_is_its_segments_in_order_with_pauses_at_paragraphs(demo, tmp_path):
+    (tmp_path / "a.txt").write_bytes("\ufeffOne, two. Three\r\nand four. Go.\r\n\r\nFive. Six.\r\n".encode())
+    request = Request(text_file=tmp_path / "a.txt", split="sentence", seed=5, export=["codes", "waveform"])
+    said = "One, two.", "Three and four.", "Go.", "Five.", "Six."
+    alone = demo.engine.generate(Request(text=text, seed=derived_seed(5, n, 0)) for n, text in enumerate(said))
+    audio = [result.audio for result in alone]
+    expected = np.concatenate([*audio[:3], np.zeros(14_400, np.float32), *audio[3:]])
+
+    async def streamed():
+        return [chunk async for chunk in demo.engine.astream(request)]
+
+    [_, whole] = demo.engine.generate([Request(text="Hi."), request])
+    chunks = list(demo.engine.stream(request))
+    assert len(chunks[0].audio) == 1920
+    for result in whole, joined(chunks), joined(asyncio.run(streamed())):
+        assert (result.finish_reason, result.seed, result.capped_segments) == ("stop", 5, None)
+        np.testing.assert_allclose(result.audio, expected, atol=1e-5)
+        assert result.tensors["waveform"].tolist() == result.audio.tolist()
+        assert len(result.tensors["codes"]) * 1920 == len(expected) - 14_400
+    assert (whole.id, whole.index) == ("1", 1)
+
+
+def test_only_a_long_text_is_split_unasked(speech_engine):
+    def segments(text, **fields):
+        return len(speech_engine.generate([Request(text=text, max_tokens=1, **fields)])[0].token_ids)
+
+    long = "Some words go here. " * 31
+    assert [segments(long[:600]), segments(long), segments("好的。" * 70)] == [1, 3, 3]
+    assert [segments(long, split="none"), segments(long, export=["hidden"]), segments("+", split="sentence")] == [1] * 3
+
+
+def test_a_segment_that_reaches_its_cap_is_tried_again_and_then_reported(speech_engine, caplog):
+    eos = next(iter(speech_engine._driver.loop.input_processor.model.eos_token_ids))
+    base = Request(max_tokens=3, allowed_token_ids=[eos, 1, 2], temperature=1e5)
+    said, expected, capped, attempts = [f"Line {n}." for n in range(30)], [], [], set()
+    for number, text in enumerate(said):
+        tries = speech_engine.generate(attrs.evolve(base, text=text, seed=derived_seed(1, number, n)) for n in range(3))
+        attempt = next((n for n, x in enumerate(tries) if x.finish_reason == "stop"), None)
+        start = sum(map(len, expected)) / 24_000
+        capped += [{"text": text, "start_s": start, "end_s": pytest.approx(start + 0.24)}] * (attempt is None)
+        expected.append(tries[-1 if attempt is None else attempt].audio)
+        attempts.add(attempt)
+    assert attempts == {0, 1, 2, None}
+
+    [result] = speech_engine.generate([attrs.evolve(base, text=" ".join(said), split="sentence", seed=1)])
+    np.testing.assert_allclose(result.audio, np.concatenate(expected), atol=1e-5)
+    assert (result.finish_reason, result.capped_segments) == ("length", capped)
+    assert caplog.text.count("reached its length limit") == len(capped)
+
+
+@pytest.mark.parametrize("ending", ["abort", "leave", "close"])
+def test_an_unread_stream_stops_ahead_and_ends_cleanly(ending):
+    assembly = build("ar_mtp", TINY_TTS, "scheduler.max_batch=2", mode="kernels")
+    stream = assembly.engine.stream(
+        Request(id="book", text="Go on. " * 500, split="sentence", max_tokens=1, temperature=0)
+    )
+    next(stream)
+    assembly.engine.generate([Request(text="After all that was started.", priority=9, max_tokens=2)])
+    assert next(assembly.loop.input_processor._keys) < 10
+    {"abort": lambda: assembly.engine.abort("book"), "leave": stream.close, "close": assembly.engine.close}[ending]()
+    assert [chunk.finish_reason for chunk in stream][-1:] == ([] if ending == "leave" else ["abort"])
+    if ending != "close":
+        assembly.engine.generate([Request(text="Done.", max_tokens=1)])
+    with assembly.engine._driver._step_lock:
+        assert_idle(assembly.loop)
+
+
+def test_a_segment_that_cannot_run_fails_its_text_alone():
+    assembly = build("ar_mtp", TINY_TTS, "model.max_len=60", "scheduler.max_batch=1")
+    text = "Short. " * 5 + "Long " * 50 + "one. Short."
+    bad, good = assembly.engine.generate(Request(text=x, split="sentence", max_tokens=2) for x in (text, "Fine. Too."))
+    assert bad.error.startswith("segment 6 of 7: the prompt is too long")
+    assert len(good.audio) == 4 * 1920
+    assembly.engine.generate([Request(text="Done.", max_tokens=1)])
+    assert_idle(assembly.loop)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("Café".encode("cp1252"), "request.text_file_encoding=windows-1252"),
+        (b"PK\3\4\0\0", "pandoc -t gfm -f docx"),
+        ("Hi".encode("utf-16-le"), "not UTF-8"),
+        (b" \r\n", "is empty"),
+        (None, "not a file"),
+    ],
+)
+def test_a_bad_text_file_is_refused_with_its_cause(speech_engine, tmp_path, content, cause):
+    if content:
+        (tmp_path / "a.txt").write_bytes(content)
+    assert cause in speech_engine.generate([Request(text_file=tmp_path / "a.txt")])[0].error
+
+
+@pytest.mark.parametrize(
+    ("start", "kind"),
+    [
+        (b"1\r\n00:00:01,000 --> 00:00:02,500\r\n", "SRT subtitles"),
+        (b"\xef\xbb\xbf\nWEBVTT\n\n00:01.000 --> 00:02.000\n", "WebVTT subtitles"),
+        (b"0:00:01.000,0:00:02.000\n", "SBV subtitles"),
+        (b"[Script Info]\n", "SubStation Alpha subtitles"),
+        (b"[ar:Someone]\n[00:12.00]", "LRC lyrics"),
+        (b"{\\rtf1\\ansi ", "RTF"),
+        (b"<!DOCTYPE html>\n<p>", "HTML"),
+        (b"% A paper\n\\documentclass{article}", "LaTeX"),
+        (b"%PDF-1.7\n%\xe2\xe3\n", "PDF"),
+        (b"PK\3\4\0\0", "DOCX"),
+    ],
+)
+def test_a_file_with_more_than_words_is_refused_by_its_format(speech_engine, tmp_path, start, kind):
+    (tmp_path / "a.txt").write_bytes(start + b"Hello there.")
+    assert f"is {kind}" in speech_engine.generate([Request(text_file=tmp_path / "a.txt")])[0].error
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("a.txt", "\ufeffOne.\n\ufeff\nTwo.\ufeffThree.", ["One.", "Two.", "Three."]),
+        ("a.txt", "1\n\n12:30 came. [Laughs]", ["1", "12:30 came.", "[Laughs]"]),
+        ("a.md", "<p> One.\n\nA <think> tag.\n\nTwo!\ufeffThree.", ["One.", "A tag.", "Two!", "Three."]),
+    ],
+)
+def test_what_is_said_of_a_file(demo, tmp_path, name, content, said):
+    (tmp_path / name).write_text(content, encoding="utf-8")
+    script = demo.loop.input_processor.process(Request(text_file=tmp_path / name, split="sentence"), "")
+    assert [segment.text for segment in script.segments] == said
+
+
+@pytest.mark.parametrize(("encoding", "named"), [("utf-16", None), ("cp1252", "windows-1252")])
+def test_a_text_file_in_another_encoding(demo, tmp_path, encoding, named):
+    (tmp_path / "a.txt").write_bytes("Café.\r\n\r\nIt’s hot.".encode(encoding))
+    request = Request(text_file=tmp_path / "a.txt", text_file_encoding=named, split="sentence")
+    script = demo.loop.input_processor.process(request, "")
+    assert [segment.text for segment in script.segments] == ["Café.", "It’s hot."]
+
+
+def test_the_language_of_the_request_cuts_its_text(speech_engine):
+    request = Request(text="Termin: 14. August.", split="sentence", max_tokens=1)
+    results = speech_engine.generate(attrs.evolve(request, language=name) for name in ("German", "English"))
+    assert [len(result.token_ids) for result in results] == [1, 2]
+
+
+@pytest.mark.parametrize(("rules", "rest"), [(1, ["August im Hof.", "Kommt alle."]), (2, ["Kommt alle."])])
+def test_a_text_resumes_under_the_rules_that_it_began_with(demo, rules, rest):
+    request = Request(text="Es ist am 14. August im Hof. Kommt alle.", split="sentence", seed=5, max_tokens=40)
+    chunks = list(generate_by_segment(demo.engine, [(request, Progress(1, 1920, rules))]))
+    alone = demo.engine.generate(Request(text=text, seed=derived_seed(5, n, 0)) for n, text in enumerate(rest, 1))
+    assert len(chunks) == len(rest)
+    for chunk, expected in zip(chunks, alone, strict=True):
+        np.testing.assert_allclose(chunk.audio, expected.audio, atol=1e-5)
+    assert Progress(1, 1920, rules).after(chunks[0]) == Progress(2, 1920 + len(chunks[0].audio), rules)
+
+
+def test_only_a_voice_that_may_change_gets_a_warning(speech_engine, caplog):
+    request = Request(text="One. Two.", split="sentence", max_tokens=1)
+    speech_engine.generate([request])
+    assert "voice may change" not in caplog.text
+    load("ar_mtp", DATA / "qwen3_tts/voice_design/checkpoint").generate([request])
+    assert caplog.text.count("voice may change") == 1
