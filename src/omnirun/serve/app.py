@@ -10,12 +10,17 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from omnirun.serve import embeddings, playground, speech, speech_socket, text, voices
 from omnirun.serve.access_log import REQUEST_ID, AccessLog
 from omnirun.serve.errors import ApiError
 from omnirun.serve.gate import Gate
 from omnirun.serve.openapi import openapi_document
+from omnirun.serve.page import routes as playground
 from omnirun.serve.service import Service
+from omnirun.serve.speech import routes as speech
+from omnirun.serve.speech import socket as speech_socket
+from omnirun.serve.speech import voices
+from omnirun.serve.text import embeddings
+from omnirun.serve.text import routes as text
 from omnirun.version import __version__
 
 

@@ -10,8 +10,8 @@ import re
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from omnirun.serve import playground
 from omnirun.serve.errors import ApiError
+from omnirun.serve.page import routes as playground
 from omnirun.serve.service import Service
 
 logger = logging.getLogger(__name__)

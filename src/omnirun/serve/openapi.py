@@ -6,11 +6,11 @@ import fastapi
 import msgspec
 
 from omnirun.audio.encoder import MEDIA_TYPES
-from omnirun.serve.embeddings import EmbeddingFields
 from omnirun.serve.errors import ErrorResponse
-from omnirun.serve.speech import SpeechBody
-from omnirun.serve.text_fields import ChatFields, CompletionFields
-from omnirun.serve.voices import VoiceForm
+from omnirun.serve.speech.routes import SpeechBody
+from omnirun.serve.speech.voices import VoiceForm
+from omnirun.serve.text.embeddings import EmbeddingFields
+from omnirun.serve.text.fields import ChatFields, CompletionFields
 
 _JSON = "application/json"
 _EVENTS = "text/event-stream"

@@ -12,7 +12,7 @@ import uvicorn
 from omnirun.serve.app import make_app
 from omnirun.serve.config import url_of
 from omnirun.serve.service import Service
-from omnirun.serve.socket_protocol import SocketProtocol
+from omnirun.serve.speech.socket_protocol import SocketProtocol
 
 logger = logging.getLogger(__name__)
 

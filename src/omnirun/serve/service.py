@@ -19,12 +19,12 @@ from omnirun.omni.talker_alone import TalkerAlone
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
 from omnirun.request.result import Result
-from omnirun.serve.aliases import VoiceAliases
 from omnirun.serve.budget import SMALL_CALL, ResponseBudget
 from omnirun.serve.config import ServerConfig
 from omnirun.serve.errors import ApiError, refusal
 from omnirun.serve.metrics import Metrics
 from omnirun.serve.pacing import then_resting
+from omnirun.serve.speech.aliases import VoiceAliases
 
 _PROBE_S = 2
 # A step takes the GIL back after each of its hundreds of ops, and by default a busy thread keeps it 5 ms each time.

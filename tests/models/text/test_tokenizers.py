@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from omnirun import Request, Result
 from omnirun.engine.step.detokenizer import Detokenizer, prompt_context
-from omnirun.serve.echo import echo_of
-from omnirun.serve.logprobs import LogprobsWriter
+from omnirun.serve.text.echo import echo_of
+from omnirun.serve.text.logprobs import LogprobsWriter
 from tests.helpers.support import copy_checkpoint, joined, load
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"

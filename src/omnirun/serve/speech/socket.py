@@ -18,7 +18,7 @@ from omnirun.request.result import TimedSegment
 from omnirun.serve.errors import ApiError, json_object, parse
 from omnirun.serve.pacing import MessageRate, then_resting
 from omnirun.serve.service import Service
-from omnirun.serve.speech_fields import (
+from omnirun.serve.speech.fields import (
     ChunkEncoder,
     SpeechFields,
     check_length,

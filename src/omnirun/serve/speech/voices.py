@@ -20,7 +20,7 @@ from omnirun.errors import RequestError
 from omnirun.models.api import VoiceConditioner
 from omnirun.serve.errors import ApiError, parse
 from omnirun.serve.service import Service
-from omnirun.serve.speech_fields import check_length
+from omnirun.serve.speech.fields import check_length
 
 router = fastapi.APIRouter(prefix="/v1/audio/voices")
 

@@ -9,7 +9,7 @@ from omnirun.engine.step.detokenizer import Detokenizer, prompt_context
 from omnirun.models.text.vocabulary import Vocabulary
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import Result, TokenLogprob
-from omnirun.serve.echo import Echo
+from omnirun.serve.text.echo import Echo
 
 Json = dict[str, Any]
 

@@ -14,13 +14,13 @@ from omnirun.request.payload import raw_bytes
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
 from omnirun.request.result import Result
-from omnirun.serve.choices import ChatChoice, CompletionChoice
 from omnirun.serve.errors import ApiError, parse_body
 from omnirun.serve.events import event_stream
 from omnirun.serve.pacing import then_resting
 from omnirun.serve.service import Running, Service
-from omnirun.serve.speech_fields import ChunkEncoder
-from omnirun.serve.text_fields import ChatFields, CompletionFields
+from omnirun.serve.speech.fields import ChunkEncoder
+from omnirun.serve.text.choices import ChatChoice, CompletionChoice
+from omnirun.serve.text.fields import ChatFields, CompletionFields
 
 router = fastapi.APIRouter()
 

@@ -11,7 +11,7 @@ from omnirun.request.request import CHAT_FIELDS, ExportPositions, Request, given
 from omnirun.serve.budget import SMALL_CALL
 from omnirun.serve.errors import ApiError
 from omnirun.serve.service import Service
-from omnirun.serve.speech_fields import (
+from omnirun.serve.speech.fields import (
     ChunkEncoder,
     SpeechFields,
     default_format,

@@ -18,7 +18,7 @@ from omnirun.request.result import Result, TimedSegment
 from omnirun.serve.errors import ApiError, json_object, parse
 from omnirun.serve.events import UNBUFFERED, event_stream
 from omnirun.serve.service import Service
-from omnirun.serve.speech_fields import (
+from omnirun.serve.speech.fields import (
     ChunkEncoder,
     SpeechFields,
     default_format,

@@ -1,4 +1,4 @@
-"""GET /, the playground, and the files that it loads. They are the folder `page`, served as they are."""
+"""GET /, the playground, and the files that it loads. They are the folder `static`, served as they are."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import fastapi
 
 router = fastapi.APIRouter(include_in_schema=False)
 
-_FOLDER = Path(__file__).with_name("page")
+_FOLDER = Path(__file__).with_name("static")
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _FILES = {path.name: path for path in _FOLDER.iterdir() if path.suffix in _MEDIA_TYPES}
 _POLICY = (

@@ -21,9 +21,10 @@ from websockets.server import ServerProtocol
 
 from omnirun.cli.main import main
 from omnirun.parts import GumbelSampler
-from omnirun.serve import pacing, speech_socket
+from omnirun.serve import pacing
 from omnirun.serve.config import ServerConfig
-from omnirun.serve.socket_protocol import SocketProtocol
+from omnirun.serve.speech import socket as speech_socket
+from omnirun.serve.speech.socket_protocol import SocketProtocol
 from tests.helpers.serving import read_until, samples, send, serve, until
 from tests.helpers.support import TINY_TTS
 

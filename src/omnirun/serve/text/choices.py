@@ -4,10 +4,10 @@ from typing import Any
 
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import Result
-from omnirun.serve.echo import echo_of
-from omnirun.serve.logprobs import LogprobsWriter
-from omnirun.serve.reasoning import ReasoningSplitter
 from omnirun.serve.service import Service
+from omnirun.serve.text.echo import echo_of
+from omnirun.serve.text.logprobs import LogprobsWriter
+from omnirun.serve.text.reasoning import ReasoningSplitter
 
 Json = dict[str, Any]
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omnirun.serve.reasoning import ReasoningSplitter
+from omnirun.serve.text.reasoning import ReasoningSplitter
 from tests.helpers.serving import serve
 from tests.helpers.tiny_chat import DICTATION, TOOLS, TinyChat, bare, tagged
 

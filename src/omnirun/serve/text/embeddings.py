@@ -17,7 +17,7 @@ from omnirun.request.result import Result
 from omnirun.serve.errors import ApiError, parse_body
 from omnirun.serve.pacing import then_resting
 from omnirun.serve.service import Service
-from omnirun.serve.text_fields import RawPrompts, raw_prompts
+from omnirun.serve.text.fields import RawPrompts, raw_prompts
 
 router = fastapi.APIRouter()
 

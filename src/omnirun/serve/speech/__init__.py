@@ -1,0 +1,1 @@
+"""The routes that speak: HTTP, the WebSocket and the voices."""

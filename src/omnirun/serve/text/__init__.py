@@ -1,0 +1,1 @@
+"""The routes of a text model: chat, completions and embeddings."""
