@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import inspect
 import json
 import os
 import re
@@ -22,7 +21,7 @@ import torch
 import omnirun
 
 DATA = Path(__file__).parents[1] / "data"
-RELEASES = sorted(file.parent for file in DATA.glob("release_*/public.json"))  # those that `pin.py` wrote
+RELEASES = sorted(file.parent for file in DATA.glob("release_*/answers.json"))  # those that `pin.py` wrote
 FIRST_RELEASE = DATA / "release_0_1"
 EAGER = "compile=eager", "device=cpu"
 # Paths are relative to a release's folder, since a result folder records them.
@@ -110,16 +109,6 @@ def flattened(tree, prefix=""):
         else:
             values[f"{prefix}{key}"] = value
     return values
-
-
-def parameters(function):
-    """Each parameter's name, kind and default, as JSON can hold them. A class stands for its `__init__`."""
-    if inspect.isclass(function):
-        return parameters(function.__init__)[1:]
-    return [
-        {"name": x.name, "kind": x.kind.name, "default": None if x.default is x.empty else repr(x.default)}
-        for x in inspect.signature(function).parameters.values()
-    ]
 
 
 def described(value):

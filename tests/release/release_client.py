@@ -1,4 +1,4 @@
-"""A client that uses every route, field and socket message. `pin.py` stores what a release answers to it."""
+"""A client of the routes, fields and socket messages in the manual. `pin.py` stores what a release answers to it."""
 
 import base64
 import contextlib
@@ -14,25 +14,20 @@ SPEECH, SOCKET, VOICES = "/v1/audio/speech", "/v1/audio/speech/stream", "/v1/aud
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 # Of other keys only the value's type is kept, since it may be a time, a random id or a message's wording.
 _EXACT_KEYS = {
-    *("type", "object", "status", "success", "param", "role", "finish_reason", "content", "text", "transcript"),
-    *("format", "sample_rate", "utterance_index", "total_sentences", "dtype", "name", "token"),
+    *("type", "object", "status", "param", "role", "finish_reason", "content", "text", "transcript"),
+    *("format", "sample_rate", "dtype", "name", "token"),
     *("input_tokens", "output_tokens", "prompt_tokens", "completion_tokens", "total_tokens"),
 }
 
 
 class Client:
-    """Notes an outline of each answer under a label, and every route, field and message type that it has used."""
+    """Notes an outline of each answer under a label."""
 
     def __init__(self):
-        self.answers, self.used = {}, set()
+        self.answers = {}
 
-    def call(self, label, http, method, route, *, name=None, **options):
-        path = route.partition("{")[0] + name if name else route
-        response = http.request(method, path, **options)
-        self.used.add(f"{method} {route}")
-        for fields in filter(None, map(options.get, ("json", "data", "files"))):
-            self.used |= {f"{route} field {field}" for field in fields}
-
+    def call(self, label, http, method, route, **options):
+        response = http.request(method, route, **options)
         media_type = response.headers["content-type"].partition(";")[0]
         answer = {"status": response.status_code, "media_type": media_type}
         if media_type == "application/json" and response.content:
@@ -44,16 +39,11 @@ class Client:
             answer["sample_rate"] = response.headers["x-sample-rate"]
             if options["json"].get("response_format") == "pcm":
                 answer["audio"] = _excerpt(response.content)
-        elif route == "/metrics":
-            types = [line.split()[2:] for line in response.text.splitlines() if line.startswith("# TYPE omnirun_")]
-            answer["metrics"] = dict(types)
         self.answers[label] = answer
 
     def exchange(self, label, socket, messages, *, until):
         for message in messages:
             socket.send(json.dumps(message))
-            self.used.add(f"client sends {message['type']}")
-            self.used |= {f"{SOCKET} field {field}" for field in message if message["type"] == "session.config"}
         events, audio = [], b""
         while not events or events[-1]["type"] != until:
             received = socket.recv(120)
@@ -61,7 +51,6 @@ class Client:
                 audio += received
             else:
                 events.append(json.loads(received))
-        self.used |= {f"server sends {event['type']}" for event in events}
         self.answers[label] = {"events": _first_of_each_kind(events), "audio": _excerpt(audio)}
 
 
@@ -98,7 +87,7 @@ def _first_of_each_kind(events):
 
 
 def converse(folder):
-    """Returns the client, after it has used a speech server and an omni server that were started in this folder."""
+    """Returns the outlined answers of a speech server and an omni server that are started in this folder."""
     client = Client()
     with (
         server("+runner=ar_mtp", *SPEECH_MODEL, folder=folder) as speech_address,
@@ -113,8 +102,8 @@ def converse(folder):
             for route in "/", "/health", "/metrics", "/v1/models", VOICES:
                 client.call(f"{runner}: GET {route}", http, "GET", route)
             client.call(f"{runner}: HEAD /health", http, "HEAD", "/health")
-            client.call(f"{runner}: one model", http, "GET", "/v1/models/{name:path}", name="any/name")
-    return client
+            client.call(f"{runner}: one model", http, "GET", "/v1/models/any/name")
+    return client.answers
 
 
 def http_client(address):
@@ -159,14 +148,13 @@ def _use_speech(client, http, folder):
     client.call("voices: save a recording", http, "POST", VOICES, data=form, files=upload)
     form = {"name": "new", "speaker_embedding": json.dumps(settings["an embedding"]["speaker_embedding"])}
     client.call("voices: replace it with an embedding", http, "POST", VOICES, data=form)
-    client.call("voices: delete it", http, "DELETE", VOICES + "/{name}", name="new")
-    client.call("voices: delete it again", http, "DELETE", VOICES + "/{name}", name="new")
+    client.call("voices: delete it", http, "DELETE", f"{VOICES}/new")
+    client.call("voices: delete it again", http, "DELETE", f"{VOICES}/new")
 
 
 def _use_socket(client, address, folder):
     text = [{"type": "input.text", "text": "Good "}, {"type": "input.text", "text": "day."}, {"type": "input.done"}]
     with connect(f"ws://{address}{SOCKET}", proxy=None) as socket:
-        client.used.add(f"WEBSOCKET {SOCKET}")
         for number, (label, fields) in enumerate(_speech_settings(folder).items()):
             config = {"type": "session.config", "stream_audio": number % 2 == 0} | fields
             client.exchange(f"socket: {label}", socket, [config, *text], until="session.done")

@@ -1,4 +1,4 @@
-"""Parts as a user of release 0.1 writes them. Each implements its Protocol and no more, and notes what it is given."""
+"""Parts as the release's manual has them. Each implements its Protocol and no more, and notes what it is given."""
 
 import operator
 from typing import ClassVar

@@ -1,4 +1,4 @@
-"""A release's config keys, groups, presets and flags are still taken.
+"""The config keys, groups, presets and flags in the manual of commit 91ee38a are still taken.
 
 `--cfg` shows only that Hydra knows a key. `task=save_voice` also checks every value's type, and loads no model.
 """
@@ -10,19 +10,40 @@ from pathlib import Path
 
 import pytest
 import yaml
-from pinned import EAGER, TEXT_MODEL, command, each_release, flattened, read_json, working_copy
+from pinned import DATA, EAGER, FIRST_RELEASE, TEXT_MODEL, command, flattened, read_json, working_copy
 
 import omnirun
 
-pytestmark = each_release
-
+# That release saved these configs, and they have every key that its manual lists.
+SAVED_CONFIGS = {
+    "ar": DATA / "release_91ee38a/finished_shards/omnirun.yaml",
+    "ar_mtp": DATA / "release_91ee38a/finished_book/omnirun.yaml",
+}
+STAGE_GROUPS = "model", "runner", "device", "compile", "scheduler", "cache"
+PRESETS = {
+    "smollm2_135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "demo_voice": "bundled:demo_voice",
+    "qwen3_tts_0_6b": "Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice",
+    "qwen3_tts_1_7b": "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice",
+    "qwen3_tts_0_6b_base": "Qwen/Qwen3-TTS-12Hz-0.6B-Base",
+    "qwen3_tts_1_7b_base": "Qwen/Qwen3-TTS-12Hz-1.7B-Base",
+    "qwen3_tts_1_7b_design": "Qwen/Qwen3-TTS-12Hz-1.7B-VoiceDesign",
+    "qwen3_omni_30b": "Qwen/Qwen3-Omni-30B-A3B-Instruct",
+    "csm_1b": "sesame/csm-1b",
+    "orpheus_3b": "canopylabs/orpheus-3b-0.1-ft",
+}
 SAVE_VOICE = "task=save_voice", "request.voice=new", "request.ref_audio=recording.wav", "overwrite=true"
 SAMPLING = {"temperature": 0.5, "top_k": 5, "top_p": 0.9}
 SHARED_WITH_TALKER = SAMPLING | {
     **{"max_tokens": 4, "min_tokens": 1, "ignore_eos": True, "min_p": 0.1, "seed": 1, "export": ["hidden"]},
     **{"repetition_penalty": 1.1, "frequency_penalty": 0.1, "presence_penalty": 0.1, "voice": "new"},
+    "steer": [{"layer": 0, "vector": [0.5]}],
 }
-# A value for each key that has none by default. A stage's keys take the same ones.
+COLUMNS = (
+    *("id", "text", "text_file", "messages", "token_ids", "audio", "max_tokens", "seed"),
+    *("voice", "language", "instructions", "ref_audio", "ref_text"),
+)
+# A value for each key that has a null default. A stage's keys take the same ones.
 VALUES = {
     **{"text": "Hello.", "input": "text.jsonl", "output": "out", "voices_dir": "voices"},
     **{"model.revision": "main", "model.quantize": "int8", "model.max_len": 64, "model.path": "text_model"},
@@ -42,9 +63,16 @@ VALUES = {
     **{"request.language": "English", "request.instructions": "Calm.", "request.text_layout": "whole"},
     **{"request.split": "none", "request.audio_format": "opus", "request.clone": "in_context"},
     **{"request.ref_audio": "recording.wav", "request.ref_text": "Hello.", "request.speaker_embedding": [0.5]},
+    **{"threads": 1, "shard_mb": 1, "input_quoted": True, "server.voice_aliases": {"alloy": "new"}},
+    **{"model.codec_path": "codec", "model.loader._target_": "json.loads", "input_columns.metadata": "topic"},
+    **{f"input_columns.{field}": "column" for field in COLUMNS},
+    **{"request.chat_template_kwargs": {"a": 1}, "request.continue_final_message": True, "request.prompt_logprobs": 1},
+    **{"request.tools": [{"type": "function"}], "request.tool_choice": "auto", "request.parallel_tool_calls": False},
+    **{"request.markup": "plain", "request.lexicon": {"a": "b"}, "request.paragraph_pause_s": 0.5},
+    **{"request.speed": 2.0, "request.sample_rate": 8000, "request.trim_silence": True, "request.subtitles": "srt"},
 }
-# The first two have no other value in a text model, and `ray.address` has a test of its own.
-LEFT_EMPTY = "runner.mtp_head", "runner.logits_processors", "ray.address"
+# These take no other value beside those above. The test sees only that they are there.
+LEFT_EMPTY = "runner.mtp_head", "runner.logits_processors", "ray.address", "output_file", "model.adapter"
 OTHER_CHOICES = [
     ("model.dtype=float32", "model.codec_dtype=float32", "model.quantize=int4", "model.weights=random", "device=cpu"),
     ("model.dtype=bfloat16", "model.codec_dtype=bfloat16", "runner.hidden_exporter.dtype=model", "device=cuda"),
@@ -54,11 +82,21 @@ OTHER_CHOICES = [
 ]
 
 
-@pytest.fixture
-def public(release, tmp_path, monkeypatch):
-    """What was public in the release. The test runs in a copy of its files."""
-    monkeypatch.chdir(working_copy(release, tmp_path))
-    return read_json(release / "public.json")
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(working_copy(FIRST_RELEASE, tmp_path))
+
+
+def saved_values(runner):
+    """The release's keys, each with the value that it saved. A stage has the keys of the runner that it is like."""
+    if runner != "omni":
+        return flattened(yaml.safe_load(SAVED_CONFIGS[runner].read_text()))
+    values = {key: value for key, value in saved_values("ar").items() if not key.startswith(("model.", "runner."))}
+    for stage, like in ("thinker", "ar"), ("talker", "ar_mtp"):
+        for key, value in saved_values(like).items():
+            if key.partition(".")[0] in STAGE_GROUPS:
+                values[f"stages.{stage}.{key}"] = value
+    return values | {"stages.talker.max_lead": 512}
 
 
 def override(key, value):
@@ -73,15 +111,18 @@ def printed_config(capsys, *arguments):
 
 
 @pytest.mark.parametrize("runner", ["ar", "ar_mtp", "omni"])
-def test_every_key_takes_a_value(public, runner, capsys):
+def test_every_key_takes_a_value(runner, capsys):
+    saved = {key: value for key, value in saved_values(runner).items() if ".dims." not in key}  # these vary by preset
     values = {}
-    for key, default in public["keys"][runner].items():
+    for key, value in saved.items():
         in_stage = re.sub(r"^stages\.\w+\.", "", key)
-        if in_stage not in LEFT_EMPTY and ".dims." not in key:  # the test of presets has those
-            values[key] = VALUES[in_stage] if default is None else default
+        if in_stage not in LEFT_EMPTY:
+            values[key] = VALUES.get(in_stage, value)
+    assert None not in values.values()
     values["task.name"] = "save_voice"
     overrides = [override(key, value) for key, value in values.items()]
 
+    assert saved.keys() <= printed_config(capsys, "--cfg", f"+runner={runner}").keys()
     assert flattened(values).items() <= printed_config(capsys, "--cfg", f"+runner={runner}", *overrides).items()
     assert command(f"+runner={runner}", *overrides) == 0
     assert Path("voices/new.safetensors").exists()
@@ -94,29 +135,27 @@ def test_every_key_takes_a_value(public, runner, capsys):
         *("stages.talker.model.max_len", "server.port", "bench.repeats", "ray.cpus", "ranks.count", "request.top_k"),
     ],
 )
-def test_saving_a_voice_checks_the_whole_config(public, key, capsys):
+def test_saving_a_voice_checks_the_whole_config(key, capsys):
     """The other tests here rely on it."""
     assert command("+runner=omni", *SAVE_VOICE, "voices_dir=voices", f"{key}=wrong") == 2
     assert key.rpartition(".")[2] in capsys.readouterr().err
 
 
-def test_every_choice_of_a_key_or_a_group_is_taken(public):
-    groups = [(f"compile={name}",) for name in public["groups"]["compile"]]
+def test_every_choice_of_a_key_or_a_group_is_taken():
+    groups = [(f"compile={name}",) for name in ("auto", "inductor", "eager")]
     stages = "stages.thinker.model=qwen3_omni_30b", "stages.talker.model=qwen3_tts_0_6b"
     for overrides in *OTHER_CHOICES, *groups:
         assert command("+runner=ar_mtp", *SAVE_VOICE, "voices_dir=voices", *overrides) == 0, overrides
     assert command("+runner=omni", *SAVE_VOICE, "voices_dir=voices", *stages) == 0
 
 
-def test_every_preset_names_its_model_and_takes_its_keys(public, capsys):
-    for name, pinned in public["presets"].items():
-        config = printed_config(capsys, "--cfg", "+runner=ar", f"model={name}")
-        assert config["model.path"] == pinned["model.path"]
-        assert pinned.keys() <= config.keys()
+def test_every_preset_names_its_model(capsys):
+    for name, path in PRESETS.items():
+        assert printed_config(capsys, "--cfg", "+runner=ar", f"model={name}")["model.path"] == path
         assert command("+runner=ar", f"model={name}", *SAVE_VOICE, "voices_dir=voices") == 0
 
 
-def test_a_finished_folder_is_finished_for_ray_too(public):
+def test_a_finished_folder_is_finished_for_ray_too():
     """So no cluster is joined. The address is that of a socket which this test holds."""
     arguments = read_json(Path("jobs.json"))["finished_omni"]["arguments"]
     with socket.socket() as unused:
@@ -124,19 +163,18 @@ def test_a_finished_folder_is_finished_for_ray_too(public):
         assert command(*arguments, "ray.workers=2", f"ray.address=127.0.0.1:{unused.getsockname()[1]}") == 0
 
 
-def test_every_flag_and_task_is_taken(public, capsys):
-    assert public["flags"] == ["-h", "--help", "-m", "--multirun", "-c", "--cfg", "--version"]
+def test_every_flag_and_task_is_taken(capsys):
     for flag in "-h", "--help":
         assert command(flag) == 0
         assert "+runner=" in capsys.readouterr().out
     assert command("--version") == 0
     assert capsys.readouterr().out.strip() == omnirun.__version__
-    for task in public["groups"]["task"]:
+    for task in "generate", "bench", "serve", "save_voice", "warm_up":
         assert printed_config(capsys, "-c", "+runner=ar", f"task={task}")["task.name"] == task
     assert printed_config(capsys, "+runner=ar", "--multirun", "--cfg", "job")["task.name"] == "generate"
 
 
-def test_a_sweep_of_benchmarks_writes_the_metrics_that_a_job_wrote(public, monkeypatch):
+def test_a_sweep_of_benchmarks_writes_the_metrics_that_a_job_wrote(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(omnirun.__file__).parents[1]))
     bench = "bench.input_tokens=3", "bench.output_tokens=2", "bench.requests=2", "bench.warmup=0", "bench.repeats=1"
     assert command("-m", "+runner=ar_mtp", "task=bench", *bench, *EAGER, "output=sweep") == 0
@@ -147,7 +185,7 @@ def test_a_sweep_of_benchmarks_writes_the_metrics_that_a_job_wrote(public, monke
 
 
 @pytest.mark.parametrize("source", ["text=Why?", "input=in.txt", "input=in.lst", "input=-"])
-def test_every_kind_of_input_is_taken(public, source, monkeypatch):
+def test_every_kind_of_input_is_taken(source, monkeypatch):
     Path("in.txt").write_text("Why?\n")
     Path("in.lst").write_text("0|Why?\n")
     fields = "request.seed=1", "request.max_tokens=12", "request.temperature=1"
