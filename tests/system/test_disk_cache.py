@@ -14,7 +14,7 @@ import omnirun
 from omnirun import ConfigError, Request
 from omnirun.kernels import native
 from omnirun.kernels.packing import Packer
-from omnirun.models.loading import checkpoint, weight_cache, weights
+from omnirun.models.loading import weight_cache, weights
 from omnirun.runner.compile import aot
 from omnirun.runner.compile.compiler import CompileConfig, Compiler
 from omnirun.system import disk_cache
@@ -127,14 +127,17 @@ def test_a_hub_file_keeps_its_version_in_a_copy_of_the_cache_and_not_when_it_is_
     assert disk_cache.file_version(blob) != version
 
 
-def test_a_damaged_note_of_a_digest_is_not_believed(cache, tiny_llama, monkeypatch):
-    monkeypatch.setattr(checkpoint, "_MAX_HASHED_BYTES", 0)
-    config = checkpoint.ModelConfig(path=str(tiny_llama))
-    digest = checkpoint.content_digest(config)
-    one, other = cache.glob("weights/*.sha256")
-    one.write_bytes(b"")
-    other.write_bytes(bytes(64))
-    assert checkpoint.content_digest(config) == digest
+def test_a_large_files_digest_is_noted_and_a_damaged_note_is_not_believed(cache, tmp_path):
+    path = tmp_path / "large"
+    path.touch()
+    os.truncate(path, 65 << 20)
+    digest = disk_cache.file_digest(path)
+    [note] = cache.glob("weights/*.sha256")
+    note.write_text("a" * 64)
+    assert disk_cache.file_digest(path) == "a" * 64  # The file is not read again.
+    for damaged in b"", bytes(64):
+        note.write_bytes(damaged)
+        assert disk_cache.file_digest(path) == digest
 
 
 def test_the_least_recently_used_entries_go_and_nothing_that_is_not_an_entry(tmp_path, monkeypatch):

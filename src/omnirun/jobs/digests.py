@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
+from omnirun.system import disk_cache
 from omnirun.system.files import user_path
 
 
@@ -15,8 +16,7 @@ def sha256(value: object) -> str:
 
 @functools.lru_cache(1024)
 def _file_sha256(path: Path, *version: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return disk_cache.file_digest(path)
 
 
 def content_digest(name: str | Path, digest: Callable[..., str] = _file_sha256) -> str:

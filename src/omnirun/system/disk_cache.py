@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Literal
 
 from omnirun.errors import ConfigError
-from omnirun.system.files import user_path
+from omnirun.system.files import user_path, write_bytes
 
 _DEFAULT_LIMIT_GB = 20
+_MAX_REREAD_BYTES = 64 << 20  # A file up to this size is hashed whenever its digest is needed.
 _CLOCK_TICK_NS = 10_000_000  # A file's timestamp may lag the clock by this much.
 _PACKAGE = Path(__file__).parents[1]
 # The runner and the packages that it imports. No other source can change what is compiled or how weights are packed.
@@ -76,6 +77,21 @@ def file_version(path: Path) -> tuple[object, ...]:
         # Its time shows that. In whole seconds, it also holds for the same cache in an archive or a container image.
         return resolved.name, stat.st_size, int(stat.st_mtime)
     return str(resolved), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def file_digest(path: Path) -> str:
+    """The hash of a file's content. A large file's is cached for as long as the file is unchanged."""
+    note = entry("weights", file_version(path), suffix=".sha256")
+    with contextlib.suppress(OSError, ValueError):
+        if noted := re.fullmatch("[0-9a-f]{64}", note.read_text()):  # It may have been cut or zeroed.
+            return noted[0]
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if path.stat().st_size > _MAX_REREAD_BYTES:
+        with contextlib.suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            write_bytes(note, digest.encode())
+    return digest
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from omnirun.jobs.digests import content_digest
-from omnirun.models.loading.checkpoint import file_digest
 from omnirun.system import disk_cache
 from omnirun.system.files import user_path
 
@@ -31,7 +30,7 @@ def named_paths(settings: object) -> Iterator[str]:
 
 def named_files(settings: object) -> dict[str, str]:
     """The digest of each of the `named_paths`. A large file is read only when it has changed."""
-    return {name: content_digest(name, lambda path, *_: file_digest(path)) for name in named_paths(settings)}
+    return {name: content_digest(name) for name in named_paths(settings)}
 
 
 def file_versions(settings: object) -> dict[str, object]:

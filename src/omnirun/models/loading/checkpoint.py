@@ -1,9 +1,9 @@
 """Finds a checkpoint and its adapter, and reads their JSON files."""
 
-import contextlib
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -19,9 +19,10 @@ from omnirun.models.loading.merged_weights import MergedWeights
 from omnirun.models.loading.quantizer import Recipe
 from omnirun.models.loading.weights import FileWeights, PickledWeights, RandomWeights, Weights, why_unreadable
 from omnirun.system import disk_cache
-from omnirun.system.files import user_path, write_bytes
+from omnirun.system.files import user_path
 
 T = TypeVar("T")
+FileVersion = Callable[[Path], object]  # tells one content of a file from another
 
 _BUNDLED = {"bundled:demo_voice": Path(__file__).parents[2] / "voices" / "demo"}
 # A codec's pin is not in a preset, because every fine-tune of its talker needs it too.
@@ -38,7 +39,6 @@ _MODEL_FILES = [
     "tokenizer.model",
     "*/config.json",
 ]
-_MAX_HASHED_BYTES = 64 << 20
 # The files that a fine-tuner may save beside an adapter. If one of a group is there, it hides all the base's.
 _TEMPLATE_FILES = "chat_template.jinja", "chat_template.json"
 _FINE_TUNED_FILES = [
@@ -259,34 +259,28 @@ def find_codec(config: ModelConfig, path: str, *, with_weights: bool) -> Checkpo
         raise ConfigError(str(error).replace("model.path", "model.codec_path")) from None
 
 
-def fingerprint(config: ModelConfig) -> str | None:
+def fingerprint(config: ModelConfig, version: FileVersion = disk_cache.file_digest) -> str | None:
     """Changes when the checkpoint does, or its adapter, or the codec in `codec_path`."""
     checkpoint = find_checkpoint(config, with_weights=False)
-    own = _fingerprint(checkpoint.name, checkpoint.folder)
+    own = _fingerprint(checkpoint.name, checkpoint.folder, version)
     if adapter := checkpoint.adapter:
-        own = f"{own} {_fingerprint(adapter.name, adapter.folder, hub.ADAPTER_WEIGHTS)}"
+        own = f"{own} {_fingerprint(adapter.name, adapter.folder, version, hub.ADAPTER_WEIGHTS)}"
     if config.codec_path is None:
         return own
-    return f"{own} {codec_fingerprint(config, config.codec_path)}"
+    return f"{own} {codec_fingerprint(config, config.codec_path, version)}"
 
 
-def codec_fingerprint(config: ModelConfig, path: str) -> str | None:
+def codec_fingerprint(config: ModelConfig, path: str, version: FileVersion = disk_cache.file_digest) -> str | None:
     codec = find_codec(config, path, with_weights=False)
-    return _fingerprint(codec.name, codec.folder, hub.PICKLED_WEIGHTS)
+    return _fingerprint(codec.name, codec.folder, version, hub.PICKLED_WEIGHTS)
 
 
-def _fingerprint(name: str, folder: Path | None, *other_weights: str) -> str | None:
-    """A hub model is known by its commit, and a large file by its time."""
+def _fingerprint(name: str, folder: Path | None, version: FileVersion, *other_weights: str) -> str | None:
+    """A hub model is known by its commit, and a folder by the `version` of each of its files."""
     if folder is None:
         return None
     if not _is_folder(name):
         return folder.name
-
-    def version(file: Path) -> object:
-        stat = file.stat()
-        large = stat.st_size > _MAX_HASHED_BYTES
-        return (stat.st_size, stat.st_mtime_ns) if large else hashlib.sha256(file.read_bytes()).hexdigest()
-
     patterns = [*_MODEL_FILES, *hub.weight_patterns(folder), *other_weights]
     files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
     listing = [(str(file.relative_to(folder)), version(file)) for file in sorted(files)]
@@ -303,22 +297,7 @@ def content_digest(config: ModelConfig) -> str:
     files = sorted(file for pattern in patterns for file in folder.glob(pattern)) if folder else []
     if checkpoint.adapter and not checkpoint.random:
         files += [checkpoint.adapter.folder / hub.ADAPTER_CONFIG, checkpoint.adapter.weights_file()]
-    listing: list[object] = [config.weights, [*map(file_digest, files)] if folder else config.dims]
+    listing: list[object] = [config.weights, [*map(disk_cache.file_digest, files)] if folder else config.dims]
     if config.loader:
         listing.append(sorted(config.loader.items()))
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    """A large file's digest is cached for as long as the file is unchanged."""
-    note = disk_cache.entry("weights", disk_cache.file_version(path), suffix=".sha256")
-    with contextlib.suppress(OSError, ValueError):
-        if noted := re.fullmatch("[0-9a-f]{64}", note.read_text()):  # it may have been cut or zeroed
-            return noted[0]
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if path.stat().st_size > _MAX_HASHED_BYTES:
-        with contextlib.suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            write_bytes(note, digest.encode())
-    return digest
