@@ -15,7 +15,7 @@ from omnirun.version import __version__
 if TYPE_CHECKING:
     from omnirun.api.engine import Engine
     from omnirun.api.live import LiveRequest
-    from omnirun.jobs.store.matrix import Matrix, read_matrix
+    from omnirun.jobs.store.reading import Matrix, read_matrix
     from omnirun.jobs.store.stored import read_results
     from omnirun.request.request import Request
     from omnirun.request.result import Result
@@ -37,10 +37,10 @@ __all__ = [
 _MODULES = {
     "Engine": "omnirun.api.engine",
     "LiveRequest": "omnirun.api.live",
-    "Matrix": "omnirun.jobs.store.matrix",
+    "Matrix": "omnirun.jobs.store.reading",
     "Request": "omnirun.request.request",
     "Result": "omnirun.request.result",
-    "read_matrix": "omnirun.jobs.store.matrix",
+    "read_matrix": "omnirun.jobs.store.reading",
     "read_results": "omnirun.jobs.store.stored",
 }
 _SUBMODULES = "models", "parts", "quality", "testing"

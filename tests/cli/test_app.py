@@ -20,8 +20,8 @@ import omnirun
 from omnirun import ConfigError, Request
 from omnirun.cli.main import main
 from omnirun.config.compose import ConfigSource, compose, compose_for_engine
+from omnirun.jobs.identity.own_code import code_digests
 from omnirun.jobs.store import saved_config
-from omnirun.jobs.store.own_code import code_digests
 from omnirun.jobs.sweeps import sweep
 from tests.helpers.support import ROOT, TINY_TTS, download, overrides
 

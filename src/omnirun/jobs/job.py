@@ -12,9 +12,9 @@ from omnirun.config.checking import Count, Positive, checked, conform, structure
 from omnirun.config.tree import scorer_configs
 from omnirun.engine.startup.config import EngineConfig, configured_request
 from omnirun.errors import ConfigError
-from omnirun.jobs import outline
+from omnirun.jobs.identity import outline
+from omnirun.jobs.identity.named_files import file_versions
 from omnirun.jobs.inputs.columns import InputColumns
-from omnirun.jobs.store.named_files import file_versions
 from omnirun.request.request import Request
 from omnirun.serve.config import ServerConfig
 from omnirun.system.files import new_folder

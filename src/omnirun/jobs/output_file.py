@@ -16,15 +16,15 @@ from omnirun.audio.subtitles import subtitles
 from omnirun.audio.wav import to_pcm16, wav_header
 from omnirun.cli.tasks import generate
 from omnirun.errors import ConfigError
+from omnirun.jobs.identity.footprint import Footprint
+from omnirun.jobs.identity.job_identity import ItemDigests, job_settings
+from omnirun.jobs.identity.origin import changed_source, dtypes_in, in_dtypes, job_sources, without_written_files
 from omnirun.jobs.inputs.items import Item
 from omnirun.jobs.job import Job
 from omnirun.jobs.metrics import Meter
 from omnirun.jobs.store import own_subtitles
-from omnirun.jobs.store.footprint import Footprint
-from omnirun.jobs.store.identity import ItemDigests, job_settings
 from omnirun.jobs.store.journal import Entry
 from omnirun.jobs.store.locked_folder import LockedFolder
-from omnirun.jobs.store.origin import changed_source, dtypes_in, in_dtypes, job_sources, without_written_files
 from omnirun.jobs.store.segment_store import SegmentStore, is_segment, retry_seed, stored_takes
 from omnirun.jobs.store.stored import RETRY_SEED, SCRATCH, TAKES, parse_object
 from omnirun.request.request import Request

@@ -11,9 +11,9 @@ from omnirun import quality
 from omnirun.config.checking import conform, resolve_target
 from omnirun.errors import ConfigError
 from omnirun.jobs.digests import sha256
+from omnirun.jobs.identity.named_files import named_files
+from omnirun.jobs.identity.own_code import code_digests
 from omnirun.jobs.job import Job
-from omnirun.jobs.store.named_files import named_files
-from omnirun.jobs.store.own_code import code_digests
 from omnirun.request.request import Request
 from omnirun.request.result import Result
 from omnirun.version import __version__

@@ -20,13 +20,13 @@ from torch import Tensor
 from omnirun.config.tree import removed_scorers
 from omnirun.errors import ConfigError
 from omnirun.jobs.disk_map import DiskMap
+from omnirun.jobs.identity.job_identity import ItemDigests
 from omnirun.jobs.inputs.items import Item
 from omnirun.jobs.job import Job
 from omnirun.jobs.metrics import recount
 from omnirun.jobs.scorers import Scorer
 from omnirun.jobs.store import saved_config
 from omnirun.jobs.store.folder import ResultFolder
-from omnirun.jobs.store.identity import ItemDigests
 from omnirun.jobs.store.journal import ResultsChangedError
 from omnirun.jobs.store.stored import METRICS, RESULTS, SCORER_DIGESTS, SCRATCH, Record, read_result, record_line
 from omnirun.request.request import Request, validated, with_defaults

@@ -20,14 +20,14 @@ from omnirun.api.engine import generate_by_segment
 from omnirun.audio.audio_file import ENCODINGS, rate_problem
 from omnirun.errors import ConfigError, RequestError
 from omnirun.jobs import background
+from omnirun.jobs.identity.footprint import Footprint, SavedItems, read_ahead
+from omnirun.jobs.identity.job_identity import ItemDigests, default_folder, job_settings, with_same_sources
+from omnirun.jobs.identity.origin import dtypes_in, in_dtypes, job_sources, without_written_files
 from omnirun.jobs.inputs.items import BAD_ID, InputFile, Item
 from omnirun.jobs.job import Job, dated_folder
 from omnirun.jobs.metrics import Meter, capped_words, engine_facts, recount
 from omnirun.jobs.store import saved_config
 from omnirun.jobs.store.folder import ResultFolder
-from omnirun.jobs.store.footprint import Footprint, SavedItems, read_ahead
-from omnirun.jobs.store.identity import ItemDigests, default_folder, job_settings, with_same_sources
-from omnirun.jobs.store.origin import dtypes_in, in_dtypes, job_sources, without_written_files
 from omnirun.jobs.store.segment_store import SegmentStore, is_segment
 from omnirun.jobs.store.stored import METRICS, SCRATCH
 from omnirun.jobs.store.writer import ResultWriter

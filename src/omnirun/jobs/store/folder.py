@@ -13,13 +13,13 @@ from typing import Any, Self
 from omnirun.audio.audio_file import ENCODINGS
 from omnirun.errors import ConfigError, RequestError
 from omnirun.jobs.disk_map import DiskMap
+from omnirun.jobs.identity.footprint import Footprint
+from omnirun.jobs.identity.origin import Dtypes, Sources
 from omnirun.jobs.inputs.items import Item
 from omnirun.jobs.store import integrity
-from omnirun.jobs.store.footprint import Footprint
 from omnirun.jobs.store.job_file import JobFile
 from omnirun.jobs.store.journal import ResultsChangedError
 from omnirun.jobs.store.locked_folder import LockedFolder
-from omnirun.jobs.store.origin import Dtypes, Sources
 from omnirun.jobs.store.stored import (
     CHANGED,
     JOB,

@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from omnirun.jobs.identity.origin import Dtypes, Sources, changed_source, dtypes_in
 from omnirun.jobs.store import saved_config
 from omnirun.jobs.store.locked_folder import LockedFolder
-from omnirun.jobs.store.origin import Dtypes, Sources, changed_source, dtypes_in
 from omnirun.jobs.store.stored import (
     FORMAT_VERSION,
     JOB,

@@ -8,10 +8,10 @@ import safetensors.torch
 
 from omnirun.audio.audio_file import write_audio
 from omnirun.audio.subtitles import subtitles
+from omnirun.jobs.identity.footprint import Footprint
 from omnirun.jobs.inputs.items import Item
 from omnirun.jobs.store import integrity
 from omnirun.jobs.store.folder import ResultFolder
-from omnirun.jobs.store.footprint import Footprint
 from omnirun.jobs.store.journal import Entry, Journal, ResultsChangedError
 from omnirun.jobs.store.segment_store import SegmentStore, retry_seed
 from omnirun.jobs.store.shards import ShardWriter

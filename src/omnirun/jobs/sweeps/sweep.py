@@ -26,9 +26,9 @@ from omnirun.config.overrides import escaped, is_literal_key, quoted, split, wri
 from omnirun.config.tree import Tree, scorer_configs, to_tree
 from omnirun.errors import ConfigError
 from omnirun.jobs.digests import content_digest, sha256
+from omnirun.jobs.identity.own_code import code_digests
 from omnirun.jobs.store import saved_config
 from omnirun.jobs.store.locked_folder import LockedFolder
-from omnirun.jobs.store.own_code import code_digests
 from omnirun.jobs.sweeps.report import TABLE, Point, figure, has_errors, objectives, print_table, write_report
 from omnirun.system import files
 

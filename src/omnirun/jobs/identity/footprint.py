@@ -16,9 +16,9 @@ from typing import Literal
 from omnirun.audio.voices import VoiceFolder
 from omnirun.errors import ConfigError
 from omnirun.jobs.disk_map import DiskMap
+from omnirun.jobs.identity.named_files import named_paths
 from omnirun.jobs.inputs.items import Item
 from omnirun.jobs.job import Job
-from omnirun.jobs.store.named_files import named_paths
 from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
 from omnirun.models.loading.hub import ADAPTER_CONFIG
 from omnirun.request.request import Request, given_fields, with_files

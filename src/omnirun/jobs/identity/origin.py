@@ -13,9 +13,9 @@ import attrs
 
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.errors import ConfigError
-from omnirun.jobs import outline
+from omnirun.jobs.identity import outline
+from omnirun.jobs.identity.named_files import is_written, named_files
 from omnirun.jobs.job import Job
-from omnirun.jobs.store.named_files import is_written, named_files
 from omnirun.models.loading.checkpoint import codec_fingerprint
 from omnirun.system import machine
 

@@ -8,8 +8,8 @@ import attrs
 import msgspec
 
 from omnirun.engine.startup.config import EngineConfig
-from omnirun.jobs.store.named_files import named_files
-from omnirun.jobs.store.own_code import code_digests
+from omnirun.jobs.identity.named_files import named_files
+from omnirun.jobs.identity.own_code import code_digests
 from omnirun.models import registry
 from omnirun.models.loading.backend import Backend, LayerShard
 from omnirun.models.loading.checkpoint import ModelConfig, fingerprint

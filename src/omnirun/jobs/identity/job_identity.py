@@ -20,10 +20,10 @@ from omnirun.audio.voices import VoiceFolder
 from omnirun.engine.startup.config import EngineConfig, naming_stage
 from omnirun.errors import RequestError
 from omnirun.jobs.digests import content_digest, sha256
+from omnirun.jobs.identity.origin import Sources, changed_source
+from omnirun.jobs.identity.own_code import code_digests
 from omnirun.jobs.inputs.items import Item
 from omnirun.jobs.job import Job
-from omnirun.jobs.store.origin import Sources, changed_source
-from omnirun.jobs.store.own_code import code_digests
 from omnirun.jobs.store.stored import JOB, parse_object
 from omnirun.models.loading.checkpoint import fingerprint
 from omnirun.narrator.text.script import VOICE_TAG
