@@ -163,7 +163,7 @@ def test_damage_in_the_middle_is_refused_with_its_time(make, noise):
     assert len(whole.samples) / whole.rate == pytest.approx(4, abs=0.1)
     middle = len(content) * 3 // 5  # at 2.4 s, in an Ogg page of up to 1 s or a FLAC block of 0.2 s
     content[middle : middle + 2000] = np.random.default_rng(0).bytes(2000) if noise else bytes(2000)
-    with pytest.raises(RequestError, match=r"is damaged at (1\.[5-9]|2\.[0-6]) s"):
+    with pytest.raises(RequestError, match=r"is damaged or cut short at (1\.[5-9]|2\.[0-6]) s"):
         read_reference(bytes(content))
 
 
@@ -172,8 +172,91 @@ def test_damage_at_either_end_of_an_ogg_file_is_refused(place, time):
     content = bytearray(written(NOISE.ravel()[:96_000] / 2, format="OGG", subtype="OPUS"))
     assert len(read_reference(bytes(content) + b"TAG" + bytes(125)).samples) == 4 * 48_000
     content[int(place * len(content))] ^= 1
-    with pytest.raises(RequestError, match=f"is damaged at {time} s"):
+    with pytest.raises(RequestError, match=f"is damaged or cut short at {time} s"):
         read_reference(bytes(content))
+
+
+CHROME = {"live": "1"}
+SAFARI = {"movflags": "empty_moov", "frag_duration": "500000"}
+
+
+def memo_with_its_index_first(folder):
+    """FFmpeg moves the index only in a file that it can open again."""
+    path = folder / "memo.m4a"
+    with av.open(DATA / "recordings/memo.m4a") as memo, av.open(path, "w", options={"movflags": "faststart"}) as output:
+        stream = output.add_stream_from_template(memo.streams.audio[0])
+        for packet in filter(lambda packet: packet.size, memo.demux(audio=0)):
+            packet.stream = stream
+            output.mux(packet)
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(
+            pytest.param(lambda _, name=name: written(NOISE.ravel()[:48_000] / 2, format=name), id=name)
+            for name in ("WAV", "RF64", "W64", "AIFF", "AU", "CAF", "NIST", "FLAC", "MP3", "OGG")
+        ),
+        pytest.param(lambda _: b"ID3\3\0\0\0\0\x20\0" + bytes(4096) + encoded("mp3", "mp3", 48_000), id="tagged MP3"),
+        pytest.param(lambda _: encoded("ogg", "libopus", 48_000), id="Opus"),
+        pytest.param(lambda _: encoded("adts", "aac", 44_100, write_id3v2="1"), id="AAC"),
+        pytest.param(memo_with_its_index_first, id="M4A"),
+        pytest.param(lambda _: encoded("mp4", "aac", 48_000, **SAFARI), id="Safari"),
+        pytest.param(lambda _: encoded("webm", "libopus", 48_000), id="WebM"),
+        pytest.param(lambda _: encoded("webm", "libopus", 48_000, **CHROME), id="Chrome"),
+    ],
+)
+def test_a_recording_that_is_cut_short_is_refused(tmp_path, make):
+    content = make(tmp_path)
+    whole = read_reference(content)
+    assert len(whole.samples) / whole.rate > 1.99
+    for share in 0.6, 0.75, 0.9:
+        with pytest.raises(RequestError, match="is damaged"):
+            read_reference(content[: int(share * len(content)) // 4 * 4])
+
+
+def test_a_cut_between_two_pieces_is_refused_with_its_time():
+    wav = written(NOISE.ravel()[:96_000])
+    opus = written(NOISE.ravel()[:96_000] / 2, format="OGG", subtype="OPUS")
+    for content in wav[: 44 + 2 * 72_000], opus[: opus.index(b"OggS", int(0.7 * len(opus)))]:
+        with pytest.raises(RequestError, match=r"cut short at 3\.0 s"):
+            read_reference(content)
+
+
+def test_a_whole_file_whose_container_does_not_say_where_it_ends_is_read():
+    wav = written(NOISE[:, 0])
+    for size in 0xFFFFFFFF, 0x7FFFF000, len(wav):  # FFmpeg and SoX on a pipe, and a program that counts the header
+        stated = size.to_bytes(4, "little")
+        assert read_reference(wav[:4] + stated + wav[8:40] + stated + wav[44:]).digest == read_reference(wav).digest
+    memo = (DATA / "recordings/memo.m4a").read_bytes()
+    assert read_reference(memo + b"\0\0\1\n\x0e\0\0\0Phone's own data").digest == read_reference(memo).digest
+    unflagged = read_reference(DATA / "recordings/no_end_flag.opus")  # as a phone's voice message ends
+    assert round(len(unflagged.samples) / unflagged.rate, 1) == 1.0
+
+
+@pytest.mark.parametrize("noise", [False, True])
+@pytest.mark.parametrize(
+    ("container", "codec", "options", "hole"),
+    [
+        ("adts", "aac", {}, 500),
+        ("ipod", "aac", {}, 500),
+        ("mp4", "aac", SAFARI, 500),
+        ("webm", "libopus", {}, 1000),
+        ("webm", "libopus", CHROME, 1000),
+    ],
+)
+def test_a_small_hole_in_aac_or_webm_is_refused(container, codec, options, hole, noise):
+    content = encoded(container, codec, 48_000, **options)
+    filling = np.random.default_rng(0).bytes(hole) if noise else bytes(hole)
+    for start in range(len(content) // 4, 3 * len(content) // 4, len(content) // 16):
+        with pytest.raises(RequestError, match=r"is damaged or cut short at (0\.[3-9]|1\.[0-7]) s"):
+            read_reference(content[:start] + filling + content[start + hole :])
+
+
+def test_blank_packets_of_opus_are_refused_in_a_container_that_cannot_show_them():
+    with pytest.raises(RequestError, match=r"is damaged or cut short at (0\.9|1\.[01]) s"):
+        read_reference(with_a_hole(encoded("mp4", "libopus", 48_000)))
 
 
 def test_a_file_that_may_not_be_read_is_refused_with_that_cause(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import attrs
 import numpy as np
 
-from omnirun.audio.ogg import first_damaged_page
+from omnirun.audio import containers
 from omnirun.errors import RequestError
 from omnirun.request.payload import to_tensor
 from omnirun.request.result import Samples
@@ -31,8 +31,11 @@ _VORBIS_BLOCK = 4096  # the most samples that a packet holds
 # FFmpeg skips a damaged stretch of these containers without an error, which leaves a gap in the packets' times. Each
 # has the shortest gap, in seconds, that counts as damage. A browser's WebM has short ones when its machine is busy.
 _DAMAGED_GAP_S = {"ogg": 0.1, "flac": 0.01, "matroska,webm": 0.5}
+# A header may promise this much more than its file holds, since programs estimate a length, or count the header too.
+_SPARE_SECONDS = 0.1
+_SPARE_MP3_FRAMES = 2
 _TAG = re.compile(b"ID3|TAG|LYRICSBEGIN")  # one of these lies between MP3 files that were joined
-_ZEROS = bytes(256)
+_ZEROS = bytes(32)
 _CANCELLED = 0.05  # channels have opposite signs if their sum keeps less than this share of their energy
 # FFmpeg's names for the containers that hold their own sound. Playlists and scripts, which name other files and URLs,
 # must stay off this list, because a recording may be a stranger's upload.
@@ -148,10 +151,13 @@ def _frames(container: "av.container.InputContainer", file: BinaryIO, name: str)
     seconds = 0.0
     expected_pts = None
     skipped = b""  # the first of the packets since the last sound that held none
-    damaged_page = first_damaged_page(file.fileno()) if kind == "ogg" else None
+    offsets = []  # of the packets in the file
+    fault = containers.first_fault(file.fileno(), kind)
     for packet in container.demux(stream):
-        if damaged_page is not None and (packet.pos or 0) >= damaged_page:
-            break
+        if packet.pos is not None:
+            if fault is not None and packet.pos >= fault:
+                break
+            offsets.append(packet.pos)
         if packet.pts is not None and kind in _DAMAGED_GAP_S:
             if expected_pts is not None and (packet.pts - expected_pts) * packet.time_base > _DAMAGED_GAP_S[kind]:
                 raise _damaged(name, seconds)
@@ -164,7 +170,8 @@ def _frames(container: "av.container.InputContainer", file: BinaryIO, name: str)
                 raise _damaged(name, seconds) from None
             skipped = skipped or bytes(packet)
             continue
-        if kind == "mp3" and bytes(packet).startswith(_ZEROS):  # the decoder passes over them in silence
+        is_blank = bytes(packet).startswith(_ZEROS)
+        if is_blank and (kind == "mp3" or stream.codec_context.name == "opus"):  # these decoders do not object to it
             skipped = skipped or bytes(packet)
         if frames:
             if skipped and seconds and not _TAG.search(skipped):
@@ -172,12 +179,31 @@ def _frames(container: "av.container.InputContainer", file: BinaryIO, name: str)
             skipped = b""
         seconds += sum(frame.samples / frame.sample_rate for frame in frames)
         yield from frames
-    if damaged_page is not None or (kind == "flac" and round(seconds * stream.rate) < (stream.duration or 0)):
+    if fault is not None or _is_cut_short(container, file.fileno(), seconds, offsets):
         raise _damaged(name, seconds)
 
 
+def _is_cut_short(
+    container: "av.container.InputContainer", descriptor: int, seconds: float, packet_offsets: list[int]
+) -> bool:
+    """Whether the file's header promises more than the `seconds` and the packets that it held.
+
+    FFmpeg's own figure for a stream's length comes from the header in only a few formats. In others it is a guess.
+    """
+    stream = container.streams.audio[0]
+    if container.format.name in ("flac", "nistsphere"):
+        return round(seconds * stream.rate) < (stream.duration or 0)
+    if container.format.name == "mp3" and packet_offsets:
+        stated_frames = containers.stated_mp3_frames(descriptor, packet_offsets[0])
+        return stated_frames > len(packet_offsets) + _SPARE_MP3_FRAMES
+    stated_seconds = seconds * containers.stated_size(descriptor) / os.fstat(descriptor).st_size
+    return stated_seconds > seconds + _SPARE_SECONDS
+
+
 def _damaged(name: str, seconds: float) -> RequestError:
-    return RequestError(f"{name} is damaged at {seconds:.1f} s, where a part of its sound is lost. Export it again.")
+    return RequestError(
+        f"{name} is damaged or cut short at {seconds:.1f} s, where a part of its sound is lost. Export it again."
+    )
 
 
 def _join_frames(frames: Iterable["av.AudioFrame"], name: str, max_seconds: int) -> tuple[Samples, int]:
