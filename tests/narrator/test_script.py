@@ -130,6 +130,7 @@ def test_emphasis_needs_no_spaces_in_scripts_that_have_none(written, said):
         ("<!-- a -->\nword", "<!-- a\nword", "<!-- that is never closed"),
         ("<style>a</style>\nword", "<style>a -->\nword", "<style> that is never closed"),
         ("1. a | b\n   --|--\n   c | word", "a | b\n--|--\nc | d | word", "more cells than its head"),
+        ("a | b\n--|--\nc | `d \\| word`", "a | b\n--|--\nc | `d | word`", r"write \\\| for a bar"),
     ],
     ids=lambda text: text[:12],
 )

@@ -77,7 +77,10 @@ def _refuse_lost_cells(tokens: list["Token"], text: str) -> None:
             cells += token.content
         elif token.type == "tr_close":
             if sum(map(str.isalnum, _ITEM_NUMBER.sub("", row))) > sum(map(str.isalnum, cells)):
-                raise RequestError("a row of a Markdown table has more cells than its head. Add a column for them.")
+                raise RequestError(
+                    "a row of a Markdown table has more cells than its head. Add a column for them, or write \\| for a "
+                    "bar that is part of a cell, even within backticks."
+                )
             row = ""
 
 
