@@ -9,7 +9,7 @@ from typing import BinaryIO, NotRequired, TypedDict, cast
 import safetensors
 import soundfile
 
-_MAX_OGG_PAGE = 65_307
+from omnirun.audio.containers import first_fault
 
 
 class Checksum(TypedDict):
@@ -49,7 +49,7 @@ def matches(path: Path, checksum: Checksum, recorded_ns: int, offsets: list[int]
 
 
 def is_well_formed(path: Path) -> bool:
-    """Whether a file opens in the format that its suffix names, and is as long as it says. It reads only the ends."""
+    """Whether a file opens in the format that its suffix names, and is as long as it says."""
     try:
         if path.suffix == ".safetensors":
             with safetensors.safe_open(path, "pt"):
@@ -60,7 +60,7 @@ def is_well_formed(path: Path) -> bool:
             if audio.format in ("WAV", "RF64"):
                 return _has_whole_riff(file)
             if audio.format == "OGG":
-                return _has_last_ogg_page(file)
+                return first_fault(file.fileno(), "ogg") is None
             audio.seek(-1, os.SEEK_END)
             return len(audio.read(1)) == 1
     except (OSError, safetensors.SafetensorError, soundfile.SoundFileError):
@@ -72,17 +72,6 @@ def _has_whole_riff(file: BinaryIO) -> bool:
     header = file.read(28)
     size = header[20:28] if header.startswith(b"RF64") else header[4:8]
     return 8 + int.from_bytes(size, "little") <= file.seek(0, os.SEEK_END)
-
-
-def _has_last_ogg_page(file: BinaryIO) -> bool:
-    """An Ogg file states no length, but its last page has a flag."""
-    size = file.seek(0, os.SEEK_END)
-    file.seek(max(size - _MAX_OGG_PAGE, 0))
-    _, _, page = file.read().rpartition(b"OggS\0")
-    if len(page) < 22 or not page[0] & 4:
-        return False
-    body = 22 + page[21]  # The header ends with a table of the lengths of the page's pieces.
-    return len(page) >= body + sum(page[22:body])
 
 
 def _digest(file: BinaryIO) -> str:
