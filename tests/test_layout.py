@@ -17,7 +17,7 @@ PUBLIC = omnirun, omnirun.parts, omnirun.models, omnirun.testing
 # Each may import only those after it.
 ORDER = (
     "__main__ cli __init__ regression testing jobs quality serve api omni narrator scale engine parts runner scheduler "
-    "models kernels audio request config system errors version"
+    "models kernels audio config request system errors version"
 )
 
 

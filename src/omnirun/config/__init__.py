@@ -1,1 +1,1 @@
-"""Composes a config with Hydra, and checks settings against their types."""
+"""The config: its keys as attrs classes, and how Hydra composes their values."""

@@ -25,12 +25,12 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from omnirun.config import part_groups
-from omnirun.config.checking import unknown
 from omnirun.config.given import primary_config
 from omnirun.config.overrides import for_hydra, is_nested_group, split, written_key
 from omnirun.config.presets import CONF
 from omnirun.config.tree import GROUPS, Tree, check_variables, dotted_keys, to_tree
 from omnirun.errors import ConfigError
+from omnirun.system.checking import unknown
 from omnirun.system.files import user_path
 
 HYDRA_ERRORS = HydraException, OmegaConfBaseException, YAMLError, ValueError

@@ -8,10 +8,10 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from omnirun.config.checking import unknown
 from omnirun.config.overrides import is_nested_group, split, written_key
 from omnirun.config.presets import PARTS
 from omnirun.errors import ConfigError
+from omnirun.system.checking import unknown
 
 _ONLY_IN = {"mtp_head": "ar_mtp", "drafter": "ar"}
 

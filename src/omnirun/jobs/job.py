@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 import attrs
 from msgspec import Meta
 
-from omnirun.config.checking import Count, Positive, checked, conform, structure
 from omnirun.config.tree import scorer_configs
 from omnirun.engine.startup.config import EngineConfig, configured_request
 from omnirun.errors import ConfigError
@@ -17,6 +16,7 @@ from omnirun.jobs.identity.named_files import file_versions
 from omnirun.jobs.inputs.columns import InputColumns
 from omnirun.request.request import Request
 from omnirun.serve.config import ServerConfig
+from omnirun.system.checking import Count, Positive, checked, conform, structure
 from omnirun.system.files import new_folder
 
 Objective = Literal[

@@ -8,7 +8,6 @@ from typing import Any, cast, get_type_hints
 import attrs
 
 from omnirun import quality
-from omnirun.config.checking import conform, resolve_target
 from omnirun.errors import ConfigError
 from omnirun.jobs.digests import sha256
 from omnirun.jobs.identity.named_files import named_files
@@ -16,6 +15,7 @@ from omnirun.jobs.identity.own_code import code_digests
 from omnirun.jobs.job import Job
 from omnirun.request.request import Request
 from omnirun.request.result import Result
+from omnirun.system.checking import conform, resolve_target
 from omnirun.version import __version__
 
 Score = Callable[[Request, Result], object]

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 import attrs
 import torch
 
-from omnirun.config.checking import resolve_target
 from omnirun.errors import ConfigError
 from omnirun.models.api import Model
 from omnirun.models.layers.decoder import Decoder
@@ -16,6 +15,7 @@ from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import Checkpoint, ModelConfig, find_checkpoint
 from omnirun.models.loading.context import LoadContext, load_context
 from omnirun.system import machine
+from omnirun.system.checking import resolve_target
 
 
 class Loader(Protocol):

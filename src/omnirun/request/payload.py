@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnirun.config.checking import Count, conform
 from omnirun.errors import RequestError
+from omnirun.system.checking import Count, conform
 
 _PAYLOAD_KEYS = ({"data", "shape", "dtype"}, {"tensor_data", "tensor_shape", "tensor_dtype"})
 

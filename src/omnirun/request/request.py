@@ -9,8 +9,8 @@ import attrs
 import msgspec
 from msgspec import Meta
 
-from omnirun.config.checking import Count, Fraction, conform, unknown
 from omnirun.errors import RequestError
+from omnirun.system.checking import Count, Fraction, conform, unknown
 
 Temperature = Annotated[float, Meta(ge=0, le=1e6)]
 TopK = Annotated[int, Meta(ge=-1)]  # 0 and -1 keep every token

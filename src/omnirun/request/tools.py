@@ -6,9 +6,9 @@ import attrs
 import msgspec
 from msgspec import Meta
 
-from omnirun.config.checking import conform, unknown
 from omnirun.errors import RequestError
 from omnirun.request.request import Request
+from omnirun.system.checking import conform, unknown
 
 Schema = dict[str, Any]
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Set
 
 import attrs
 
-from omnirun.config.checking import Positive, checked
 from omnirun.request.prepared import PreparedRequest
 from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.encoder_budget import EncoderBudget
@@ -16,6 +15,7 @@ from omnirun.scheduler.queue import WaitingQueue
 from omnirun.scheduler.sequence import Sequence
 from omnirun.scheduler.share import LeastShare
 from omnirun.scheduler.status import Event, RequestStatus
+from omnirun.system.checking import Positive, checked
 
 # Takes a sequence that is about to be admitted and the positions that the prefix cache has of it. Returns how many
 # further positions will have their KV put in place before the step runs.

@@ -6,7 +6,7 @@ from typing import Annotated
 import attrs
 from msgspec import Meta
 
-from omnirun.config.checking import Count, Positive, checked
+from omnirun.system.checking import Count, Positive, checked
 
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 # An origin as a browser writes it: in lower case, without a path, and without its scheme's default port.

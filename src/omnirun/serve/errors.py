@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 from fastapi import Response
 
-from omnirun.config.checking import unknown
 from omnirun.errors import PromptTooLongError, RequestError
 from omnirun.serve.pacing import then_resting
+from omnirun.system.checking import unknown
 
 T = TypeVar("T", bound=msgspec.Struct)
 

@@ -1,1 +1,1 @@
-"""The machine: threads, memory, files and the cache on disk."""
+"""The machine and the basics: threads, memory, files, the cache on disk, and checks of values."""

@@ -2,11 +2,11 @@
 
 import re
 
-from omnirun.config.checking import unknown
 from omnirun.errors import RequestError
 from omnirun.models.api import NO_HEAD, Model
 from omnirun.request.prepared import Export
 from omnirun.request.request import Request
+from omnirun.system.checking import unknown
 
 
 def export_params(request: Request, model: Model, extra: tuple[str, ...]) -> Export:

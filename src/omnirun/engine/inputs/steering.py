@@ -7,12 +7,12 @@ import msgspec
 import torch
 from torch import Tensor
 
-from omnirun.config.checking import conform, unknown
 from omnirun.errors import RequestError
 from omnirun.models.api import Model
 from omnirun.request.payload import digest, to_tensor
 from omnirun.request.prepared import Prompt, SteeringVectors
 from omnirun.request.request import Request
+from omnirun.system.checking import conform, unknown
 
 _KEYS = "layer", "vector", "scale", "positions"
 _PHASES = {"all": slice(0, 2), "prompt": slice(0, 1), "output": slice(1, 2)}

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 import attrs
 from msgspec import Meta
 
-from omnirun.config.checking import Count, Fraction, Positive, checked, conform, structure, unknown
 from omnirun.engine.startup.parts import PartConfig, read_runner
 from omnirun.errors import ConfigError, RequestError
 from omnirun.models.loading.checkpoint import ModelConfig, find_adapter
@@ -16,6 +15,7 @@ from omnirun.parts import ChunkedAudioStreamer, LogitsProcessor
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated
 from omnirun.runner.compile.compiler import CompileConfig
 from omnirun.scheduler.scheduler import SchedulerConfig
+from omnirun.system.checking import Count, Fraction, Positive, checked, conform, structure, unknown
 
 _SHARED_KEYS = "threads", "voices_dir", "request", "connector", "ranks"
 _THINKER_KEYS = {"model", "runner", "device", "compile", "scheduler", "cache"}

@@ -9,9 +9,9 @@ import attrs
 from torch import nn
 
 from omnirun import parts
-from omnirun.config.checking import resolve_target, structure, unknown
 from omnirun.errors import ConfigError
 from omnirun.parts import LogitsProcessor, Parts, RunnerContext, StreamerContext
+from omnirun.system.checking import resolve_target, structure, unknown
 
 
 class _Kind(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Self
 
 import attrs
 
-from omnirun.config.checking import unknown
 from omnirun.errors import ConfigError
 from omnirun.jobs.inputs.aliases import ALIASES, EVERYDAY_ALIASES
 from omnirun.request.request import PROMPT_FIELDS, Request
+from omnirun.system.checking import unknown
 
 _FIELDS = tuple(attrs.fields_dict(Request))
 # These are close to a field's name, but are far more often a data set's own column than a slip.

@@ -14,7 +14,6 @@ from typing import Any
 
 import attrs
 
-from omnirun.config.checking import unknown
 from omnirun.errors import ConfigError, RequestError
 from omnirun.jobs.disk_map import DiskMap
 from omnirun.jobs.inputs.aliases import aliased_fields
@@ -24,6 +23,7 @@ from omnirun.jobs.inputs.formats import open_source
 from omnirun.jobs.inputs.lists import SeedList
 from omnirun.request.request import PROMPT_FIELDS, Request, lifted, with_files
 from omnirun.system import files
+from omnirun.system.checking import unknown
 
 logger = logging.getLogger(__name__)
 

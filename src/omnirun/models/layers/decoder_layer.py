@@ -10,7 +10,6 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from omnirun.config.checking import Positive
 from omnirun.kernels import Op
 from omnirun.kernels.linear import linear
 from omnirun.kernels.norm import rms_norm
@@ -18,6 +17,7 @@ from omnirun.models.layers.mlp import MLP, Mixture, MixtureSpec, load_mixture, l
 from omnirun.models.layers.paged_attention import PagedAttention
 from omnirun.models.layers.rope import RopeSpec
 from omnirun.models.loading.weights import Reader
+from omnirun.system.checking import Positive
 
 
 @attrs.frozen(kw_only=True)

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirun.config.checking import Count, Positive
 from omnirun.errors import ConfigError
 from omnirun.kernels import MixtureShape, Op
 from omnirun.kernels.linear import Linear, linear
@@ -15,6 +14,7 @@ from omnirun.kernels.packing import is_packed
 from omnirun.kernels.products import project
 from omnirun.kernels.quantized import PANEL
 from omnirun.models.loading.weights import Reader
+from omnirun.system.checking import Count, Positive
 
 
 @attrs.frozen(kw_only=True)

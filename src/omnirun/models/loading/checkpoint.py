@@ -11,7 +11,6 @@ import attrs
 import msgspec
 import torch
 
-from omnirun.config.checking import Positive, checked
 from omnirun.errors import ConfigError
 from omnirun.models.loading import hub
 from omnirun.models.loading.lora import Adapter
@@ -19,6 +18,7 @@ from omnirun.models.loading.merged_weights import MergedWeights
 from omnirun.models.loading.quantizer import Recipe
 from omnirun.models.loading.weights import FileWeights, PickledWeights, RandomWeights, Weights, why_unreadable
 from omnirun.system import disk_cache
+from omnirun.system.checking import Positive, checked
 from omnirun.system.files import user_path
 
 T = TypeVar("T")

@@ -14,11 +14,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from omnirun.config.checking import Positive
 from omnirun.errors import ConfigError
 from omnirun.models.loading.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from omnirun.models.loading.weights import why_unreadable
 from omnirun.system import disk_cache
+from omnirun.system.checking import Positive
 
 Shapes = Mapping[str, tuple[int, ...]]
 Ties = Collection[tuple[str, str]]  # pairs of names for one tensor

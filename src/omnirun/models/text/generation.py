@@ -8,11 +8,11 @@ import attrs
 from msgspec import Meta
 from torch import Tensor
 
-from omnirun.config.checking import Count
 from omnirun.errors import ConfigError
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.request.prepared import ABSENT, PreparedRequest
 from omnirun.request.request import Request
+from omnirun.system.checking import Count
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 import attrs
 
-from omnirun.config.checking import Positive
 from omnirun.errors import ConfigError
 from omnirun.models.loading.checkpoint import Checkpoint
+from omnirun.system.checking import Positive
 
 Positions = Literal["last", "mean"]
 

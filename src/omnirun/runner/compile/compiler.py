@@ -16,7 +16,6 @@ from typing import Literal, NamedTuple, TypeVar, cast
 import attrs
 import torch
 
-from omnirun.config.checking import checked
 from omnirun.errors import ConfigError, gist
 from omnirun.kernels import PYTORCH, Kernels, native
 from omnirun.models.loading.backend import Function
@@ -28,6 +27,7 @@ from omnirun.runner.compile.reads import at_line
 from omnirun.runner.compile.small_batches import fuse_small_batches
 from omnirun.runner.compile.trace import NeedsPythonError, UntraceableError, trace
 from omnirun.system import disk_cache, files
+from omnirun.system.checking import checked
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from omnirun.config.checking import Positive, checked
 from omnirun.models.api import CodecBatch
 from omnirun.request.prepared import ABSENT, PreparedRequest, Prompt
 from omnirun.runner.parts.protocols import AudioChunk, StreamerContext
 from omnirun.runner.transfer import upload, write
+from omnirun.system.checking import Positive, checked
 
 _CACHED_REFERENCES = 16  # a codec's state takes 6 MB at Qwen3-TTS's published size
 

@@ -9,11 +9,11 @@ import attrs
 import torch
 from torch import Tensor
 
-from omnirun.config.checking import Positive, checked
 from omnirun.errors import ConfigError, gist
 from omnirun.runner.graph_recorder import GraphRecorder
 from omnirun.runner.parts.protocols import CaptureCounts, RunnerContext, Unit
 from omnirun.system import machine
+from omnirun.system.checking import Positive, checked
 
 Run = Callable[[], tuple[Tensor, ...]]
 

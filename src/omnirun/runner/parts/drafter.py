@@ -4,8 +4,8 @@ import attrs
 import numpy as np
 import numpy.typing as npt
 
-from omnirun.config.checking import Count, Positive, checked
 from omnirun.runner.parts.protocols import RunnerContext
+from omnirun.system.checking import Count, Positive, checked
 
 _LONGEST_DRAFT = 4096  # a step has no use for more, and a larger setting would only fill the memory
 

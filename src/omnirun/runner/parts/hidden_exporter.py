@@ -8,8 +8,8 @@ import attrs
 import torch
 from torch import Tensor
 
-from omnirun.config.checking import checked
 from omnirun.runner.parts.protocols import RunnerContext, Span
+from omnirun.system.checking import checked
 
 
 @attrs.define

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnirun.config.checking import Count, Positive, checked
 from omnirun.models.layers.backbone import AttentionMetadata
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.parts.protocols import Batch, RunnerContext, Span
 from omnirun.runner.transfer import upload
 from omnirun.scheduler.block_pool import SCRATCH_BLOCK
+from omnirun.system.checking import Count, Positive, checked
 
 _GATHERED_CONTEXTS = [256, 1024, 4096]  # the context buckets for PyTorch's attention, which gathers a whole bucket
 _SHORT_SPAN = 512 * 512

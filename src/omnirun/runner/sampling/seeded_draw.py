@@ -7,12 +7,12 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from omnirun.config.checking import checked
 from omnirun.kernels.draw import DRAWS_PER_POSITION
 from omnirun.models.loading.backend import PerSlot
 from omnirun.request.prepared import DrawSettings
 from omnirun.runner.parts.protocols import RunnerContext
 from omnirun.runner.transfer import write
+from omnirun.system.checking import checked
 
 _GREEDY_BELOW = 1e-5
 

@@ -4,8 +4,8 @@ from typing import Literal
 
 import attrs
 
-from omnirun.config.checking import Positive
 from omnirun.models.layers.rope import RopeSpec
+from omnirun.system.checking import Positive
 
 
 @attrs.frozen(kw_only=True)

@@ -2,8 +2,8 @@
 
 import attrs
 
-from omnirun.config.checking import Positive
 from omnirun.models.layers.decoder_layer import DecoderSpec
+from omnirun.system.checking import Positive
 
 
 @attrs.frozen(kw_only=True)

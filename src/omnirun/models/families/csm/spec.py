@@ -2,9 +2,9 @@
 
 import attrs
 
-from omnirun.config.checking import Count, Positive
 from omnirun.models.codecs.mimi.spec import MimiSpec
 from omnirun.models.layers.decoder_layer import DecoderSpec
+from omnirun.system.checking import Count, Positive
 
 
 @attrs.frozen(kw_only=True)

@@ -5,7 +5,6 @@ from typing import Any
 
 import attrs
 
-from omnirun.config.checking import Positive
 from omnirun.models.api import Model
 from omnirun.models.layers.decoder import load_backbone
 from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderSpec
@@ -14,6 +13,7 @@ from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
 from omnirun.models.loading.weights import Reader
 from omnirun.models.text.model import load_embeddings, text_model
+from omnirun.system.checking import Positive
 
 _FEATURES = {
     "llama": DecoderFeatures(),

@@ -9,7 +9,6 @@ import attrs
 import numpy as np
 from torch import Tensor
 
-from omnirun.config.checking import unknown
 from omnirun.errors import RequestError, SilentTextError
 from omnirun.models.api import Conversation, PromptFeed
 from omnirun.models.families.qwen3_speech.numbers import spelled_out
@@ -19,6 +18,7 @@ from omnirun.models.text.speech_text import frame_cap, refuse_messages
 from omnirun.request.languages import language_name
 from omnirun.request.prepared import ABSENT, Prompt
 from omnirun.request.request import CLONING_FIELDS, Request
+from omnirun.system.checking import unknown
 
 _READS_ONLY = "the voice reads only English letters, numbers and punctuation."
 _SPOKEN_MARKS = "%&@#§¶‰"  # other punctuation has no sound to miss

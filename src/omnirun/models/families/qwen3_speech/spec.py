@@ -4,10 +4,10 @@ from typing import Literal
 
 import attrs
 
-from omnirun.config.checking import Positive
 from omnirun.models.codecs.mimi.spec import MimiSpec
 from omnirun.models.layers.decoder_layer import DecoderSpec
 from omnirun.request.request import TextLayout
+from omnirun.system.checking import Positive
 
 
 @attrs.frozen(kw_only=True)

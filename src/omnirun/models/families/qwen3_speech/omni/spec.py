@@ -4,10 +4,10 @@ from typing import Literal
 
 import attrs
 
-from omnirun.config.checking import Count, Positive
 from omnirun.models.codecs.qwen3.spec import VocoderSpec
 from omnirun.models.families.qwen3_speech.spec import PredictorSpec
 from omnirun.models.layers.decoder_layer import DecoderSpec
+from omnirun.system.checking import Count, Positive
 
 
 @attrs.frozen(kw_only=True)
