@@ -12,7 +12,7 @@ from msgspec import Meta
 from omnirun import ConfigError, Request, parts, read_results
 from omnirun.cli.main import main
 from omnirun.config.compose import compose
-from omnirun.config.presets import PARTS
+from omnirun.config.parts import PARTS
 from omnirun.engine.startup.parts import read_runner
 from omnirun.testing import Harness
 from tests.helpers.job_folders import write_rows

@@ -14,11 +14,11 @@ import omnirun
 from omnirun import Request
 from omnirun.audio import filters as audio_filters
 from omnirun.cli.main import main
+from omnirun.config.schema import ServerConfig
 from omnirun.engine.step.speech_output import DROPPED_TEXT
 from omnirun.request.request import PROMPT_FIELDS, TALKER_FIELDS
 from omnirun.request.result import join
 from omnirun.serve.app import make_app
-from omnirun.serve.config import ServerConfig
 from omnirun.serve.service import Service
 from tests.helpers.omni_requests import sound
 from tests.helpers.support import DATA, TINY_BASE, arguments, build

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.helpers import ceilings
+from omnirun.config.schema import CompileConfig
 from omnirun.kernels.packing import format_of
 from omnirun.kernels.quantized import quantize
-from omnirun.runner.compile.compiler import CompileConfig, Compiler
+from omnirun.runner.compile.compiler import Compiler
 
 SHAPES = [(4096, 1024), (1024, 2048), (6144, 1024), (1024, 3072)]
 LAYERS = 28

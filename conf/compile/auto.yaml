@@ -1,7 +1,1 @@
-mode: auto
-cpu_kernels: true
-fused_decoder: true
-gpu_kernels: true
-fused_products: false
-cuda_graphs: true
-background: true
+# This preset changes none of the defaults.

@@ -1,7 +1,5 @@
 mode: eager
 cpu_kernels: false
-fused_decoder: true
 gpu_kernels: false
-fused_products: false
 cuda_graphs: false
 background: false

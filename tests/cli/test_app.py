@@ -184,7 +184,7 @@ def test_info_names_the_files_that_were_read():
         ({}, ["--config-dir", "conf"], "is not a folder"),
         ({}, ["--rerun", "."], "omnirun.yaml' is missing"),
         ({}, ["+experiment=x"], "--config-dir"),
-        ({"conf/config.yaml": ""}, ["-cd", "conf"], "would never be read"),
+        ({"conf/config.yaml": ""}, ["-cd", "conf"], "has a config of that name"),
         ({"conf/experiment/x.yaml": ""}, ["-cd", "conf", "experiment=x"], "+experiment=NAME"),
         ({"conf/experiment/x.yaml": "a: [1"}, ["-cd", "conf", "+experiment=x"], "not valid YAML"),
         ({"conf/experiment/x.yaml": "runner: {}"}, ["-cd", "conf", "+experiment=x"], "# @package _global_"),

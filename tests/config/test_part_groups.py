@@ -250,5 +250,5 @@ def test_a_wrong_choice_says_what_to_change(capsys, arguments, message):
 
 def test_a_users_file_cannot_have_a_stock_parts_name():
     write("conf/runner/sampler/gumbel.yaml", yaml.dump(MINE))
-    with pytest.raises(ConfigError, match="would never be read"):
+    with pytest.raises(ConfigError, match="has a config of that name"):
         compose_for_engine("ar", [], "conf")

@@ -18,12 +18,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from omnirun import Request
 from omnirun.audio.voices import VoiceFolder
+from omnirun.config.schema import SchedulerConfig
 from omnirun.engine import attempts
 from omnirun.engine.inputs.processor import InputProcessor, InputSettings
 from omnirun.engine.step.loop import StepLoop
 from omnirun.kernels.draw import draw
 from omnirun.scheduler.block_pool import BlockPool
-from omnirun.scheduler.scheduler import Scheduler, SchedulerConfig
+from omnirun.scheduler.scheduler import Scheduler
 from tests.helpers.support import HAS_GPU, TINY_TTS, assert_idle, build, joined, stepped, submit
 
 NEAR_TIE = 1e-4

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from omnirun.config.schema import CompileConfig
 from omnirun.kernels import PYTORCH
-from omnirun.runner.compile.compiler import CompileConfig, Compiler
+from omnirun.runner.compile.compiler import Compiler
 
 
 @pytest.fixture(scope="module")

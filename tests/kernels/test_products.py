@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from omnirun import Request
+from omnirun.config.schema import CompileConfig
 from omnirun.kernels import PYTORCH
 from omnirun.kernels.linear import Linear
 from omnirun.models.layers.backbone import AttentionMetadata, Steering
@@ -12,7 +13,7 @@ from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderSpec
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.weights import RandomWeights, Reader
 from omnirun.runner.compile import jit
-from omnirun.runner.compile.compiler import CompileConfig, Compiler
+from omnirun.runner.compile.compiler import Compiler
 from tests.helpers.support import HAS_GPU, TINY_TTS, build, load
 from tests.kernels.conftest import noise
 

@@ -9,8 +9,9 @@ import torch
 import transformers
 
 from omnirun import ConfigError, Request, parts
+from omnirun.config.schema import CompileConfig
 from omnirun.kernels import PYTORCH, AttentionShape
-from omnirun.runner.compile.compiler import CompileConfig, Compiler
+from omnirun.runner.compile.compiler import Compiler
 from omnirun.system import machine
 from tests.helpers.mixed_requests import assert_same, traffic
 from tests.helpers.support import HAS_GPU, TINY_TTS, assert_idle, build, joined, load, submit

@@ -16,8 +16,8 @@ import torch
 from omnirun import Request, read_results
 from omnirun.cli.main import main
 from omnirun.config.compose import compose
+from omnirun.config.schema import ModelConfig
 from omnirun.models.loading.backend import Backend, LayerShard
-from omnirun.models.loading.checkpoint import ModelConfig
 from omnirun.models.registry import load_model
 from omnirun.request.request import given_fields
 from tests.helpers.mixed_requests import assert_same, traffic

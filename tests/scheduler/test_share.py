@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from omnirun.config.schema import SchedulerConfig
 from omnirun.scheduler.block_pool import BlockPool
-from omnirun.scheduler.scheduler import Scheduler, SchedulerConfig
+from omnirun.scheduler.scheduler import Scheduler
 from tests.helpers.bare_requests import request
 
 

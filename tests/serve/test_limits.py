@@ -20,9 +20,9 @@ from websockets.protocol import State
 from websockets.server import ServerProtocol
 
 from omnirun.cli.main import main
+from omnirun.config.schema import ServerConfig
 from omnirun.parts import GumbelSampler
 from omnirun.serve import pacing
-from omnirun.serve.config import ServerConfig
 from omnirun.serve.speech import socket as speech_socket
 from omnirun.serve.speech.socket_protocol import SocketProtocol
 from tests.helpers.serving import read_until, samples, send, serve, until

@@ -12,11 +12,12 @@ from safetensors.torch import load_file, save_file
 
 import omnirun
 from omnirun import ConfigError, Request
+from omnirun.config.schema import CompileConfig
 from omnirun.kernels import native
 from omnirun.kernels.packing import Packer
 from omnirun.models.loading import weight_cache, weights
 from omnirun.runner.compile import aot
-from omnirun.runner.compile.compiler import CompileConfig, Compiler
+from omnirun.runner.compile.compiler import Compiler
 from omnirun.system import disk_cache
 from tests.helpers.support import copy_checkpoint, load
 

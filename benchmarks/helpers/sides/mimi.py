@@ -4,11 +4,12 @@ import torch
 import transformers
 
 from benchmarks.helpers.sides import Generate
+from omnirun.config.schema import CompileConfig, ModelConfig
 from omnirun.models import Backend, CodecBatch, Reader
 from omnirun.models.codecs.mimi.decoder import MimiDecoder
 from omnirun.models.codecs.mimi.spec import MimiSpec
-from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
-from omnirun.runner.compile.compiler import CompileConfig, Compiler
+from omnirun.models.loading.checkpoint import find_checkpoint
+from omnirun.runner.compile.compiler import Compiler
 
 MIMI = "kyutai/mimi"
 CODEBOOKS = 32

@@ -6,12 +6,12 @@ import attrs
 
 from omnirun.api.engine import Engine
 from omnirun.api.stage import Stage, load_stage, warm_up_stage
+from omnirun.config.schema import ModelConfig
 from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.protocols import Loop
 from omnirun.errors import ConfigError, RequestError
-from omnirun.models.loading.checkpoint import ModelConfig
 from omnirun.omni.pipeline import Pipeline
 from omnirun.omni.processor import ThinkerInputProcessor
 from omnirun.omni.relay import Stages

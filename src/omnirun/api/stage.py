@@ -10,6 +10,7 @@ import attrs
 import torch
 
 from omnirun.audio.voices import VoiceFolder
+from omnirun.config.schema import ModelConfig
 from omnirun.engine.inputs.processor import InputProcessor, InputSettings
 from omnirun.engine.startup.cache_size import count_blocks, count_idle_blocks
 from omnirun.engine.startup.config import EngineConfig, naming_stage
@@ -20,7 +21,7 @@ from omnirun.errors import ConfigError
 from omnirun.kernels import PYTORCH, Kernels
 from omnirun.models.api import Model
 from omnirun.models.loading.backend import Backend, LayerShard
-from omnirun.models.loading.checkpoint import ModelConfig, content_digest
+from omnirun.models.loading.checkpoint import content_digest
 from omnirun.models.loading.context import codec_matrix_dtype
 from omnirun.models.loading.quantizer import Quantizer
 from omnirun.models.loading.weight_cache import WeightCache

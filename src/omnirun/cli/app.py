@@ -17,11 +17,9 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from omnirun.config.compose import HYDRA_ERRORS, ConfigSource, explained, own_hydra
+from omnirun.config.compose import HYDRA_ERRORS, ConfigSource, checked_tree, explained, own_hydra
 from omnirun.config.overrides import for_hydra, split
-from omnirun.config.part_groups import check_part_choices
 from omnirun.config.presets import CONF
-from omnirun.config.tree import check_variables, to_tree
 from omnirun.errors import ConfigError, gist
 from omnirun.jobs.sweeps import sweep
 from omnirun.jobs.sweeps.plan import SweepPlan, config_asks_for_a_sweep, plan_sweep
@@ -142,9 +140,7 @@ def _task_function(config: DictConfig) -> object:
     from_job = False
     try:
         _check_single_run(settings)
-        check_part_choices(config, settings)
-        check_variables(config, settings, command.source.values)
-        tree = to_tree(config)
+        tree = checked_tree(config, settings, command.source)
         if tree["output"] is None and settings.run.dir != UNCHOSEN_DIR:
             tree["output"] = settings.run.dir
 

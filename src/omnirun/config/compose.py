@@ -11,7 +11,6 @@ from typing import Any, ClassVar, cast
 import attrs
 import hydra
 from hydra.core.config_search_path import ConfigSearchPath
-from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -25,6 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from omnirun.config import part_groups
+from omnirun.config.defaults import CONFIGS, registered_defaults
 from omnirun.config.given import primary_config
 from omnirun.config.overrides import for_hydra, is_nested_group, split, written_key
 from omnirun.config.presets import CONF
@@ -51,10 +51,12 @@ class ConfigSource:
             return
         if not self.directory.is_dir():
             raise ConfigError(f"the config directory '{self.directory}' is not a folder.")
-        for name in sorted(path.relative_to(CONF) for path in CONF.rglob("*.yaml")):
+        files = [path.relative_to(CONF) for path in CONF.rglob("*.yaml")]
+        registered = [Path(f"{path}.yaml") for path in CONFIGS]
+        for name in sorted(files + registered):
             if (self.directory / name).exists() and not self.directory.samefile(CONF):
                 raise ConfigError(
-                    f"'{self.directory / name}' would never be read, since omnirun has a {name} of its own. "
+                    f"'{self.directory / name}' cannot be used, since omnirun has a config of that name. "
                     f"Rename it. To build on omnirun's, list `{name.stem}` in its defaults."
                 )
 
@@ -77,11 +79,16 @@ def compose(overrides: Sequence[str], source: ConfigSource | None = None) -> Tre
         with initialized_hydra(source, overrides) as name:
             config = hydra.compose(name, arguments, return_hydra_config=True)
             HydraConfig.instance().set_config(config)  # for `${hydra:...}`
-            part_groups.check_part_choices(config, config.hydra)
-            check_variables(config, config.hydra, source.values)
-            return to_tree(job_config(config))
+            return checked_tree(job_config(config), config.hydra, source)
     except HYDRA_ERRORS as error:
         raise explained(error, overrides, source) from None
+
+
+def checked_tree(config: DictConfig, hydra_settings: Any, source: ConfigSource) -> Tree:
+    """A job's config as plain values, unless something in it would have no effect."""
+    part_groups.check_part_choices(config, hydra_settings)
+    check_variables(config, hydra_settings, source.values)
+    return to_tree(config)
 
 
 def compose_config(arguments: Sequence[str], source: ConfigSource) -> DictConfig:
@@ -126,9 +133,10 @@ def own_hydra(source: ConfigSource, overrides: Sequence[str]) -> Iterator[str]:
     job_name = JobRuntime.instance().get("name")
     global_hydra.clear()
     try:
-        if source.values is not None:
-            ConfigStore.instance().store(_GIVEN, primary_config(source.values, overrides))
-        yield source.name if source.values is None else _GIVEN
+        with registered_defaults() as store:
+            if source.values is not None:
+                store.store(_GIVEN, primary_config(source.values, overrides))
+            yield source.name if source.values is None else _GIVEN
     finally:
         global_hydra.hydra, hydra_config.cfg, version.version_base = before
         JobRuntime.instance().set("name", job_name)

@@ -7,7 +7,7 @@ from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from omnirun.config.presets import PARTS
+from omnirun.config.parts import PARTS
 from omnirun.errors import ConfigError
 
 # The values of "literal" keys are taken as they are written. In a sweep, those in the first set are split at commas.

@@ -5,8 +5,6 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has conf/ inside the package, and a checkout has it at the repository's root.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
-# Each is a config group under runner/.
-PARTS = "request_store", "input_batch", "sampler", "hidden_exporter", "mtp_head", "audio_streamer", "capture", "drafter"
 
 
 def options(group: str) -> list[str]:

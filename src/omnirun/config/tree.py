@@ -6,34 +6,29 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
+from omnirun.config.defaults import SHARED
 from omnirun.config.overrides import split
 from omnirun.config.presets import options
 from omnirun.errors import ConfigError
 
 Tree = dict[str, Any]
 
-_SHARED_KEYS = frozenset(
-    {"compile", "task", "device", "scheduler", "cache", "bench", "server", "voices_dir"}
-    | {"text", "input", "request", "output", "overwrite", "connector", "ranks", "ray", "threads"}
-    | {"input_columns", "input_format", "input_encoding", "input_quoted", "shard_mb", "output_file"}
-)
 GROUPS = "runner", "model", "compile", "task"
 _SCORER_HINT = "Write +quality.NAME._target_=my_module.my_function."
 
 
 def is_whole(values: Mapping[Any, Any]) -> bool:
-    """Whether a mapping is a config that was composed before, such as a result folder's."""
-    later_keys = {"output_file", "input_format", "input_encoding"}  # Older folders lack these.
-    return values.keys() >= _SHARED_KEYS - later_keys
+    """Whether a mapping is a config that was composed before, such as a result folder's: it has every group of keys."""
+    return all(key in values for key, default in SHARED.items() if isinstance(default, dict))
 
 
 def to_tree(config: DictConfig) -> Tree:
     """Resolve a job's config, and check its top-level keys. Those that omnirun does not know are the user's own."""
     tree = cast(Tree, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     experiment = tree["experiment"] if isinstance(tree.get("experiment"), dict) else {}
-    if experiment.keys() & {*_SHARED_KEYS, *GROUPS, "stages"} or _has_target(experiment.get("quality")):
+    if experiment.keys() & {*SHARED, *GROUPS, "stages"} or _has_target(experiment.get("quality")):
         raise ConfigError("the experiment's keys would have no effect. Begin its file with `# @package _global_`.")
-    if missing := _SHARED_KEYS - tree.keys():
+    if missing := SHARED.keys() - tree.keys():
         if len(missing) == 1:
             raise ConfigError(f"the key '{min(missing)}' cannot be removed.")
         raise ConfigError("the config lacks omnirun's keys. Begin its defaults list with `- config`.")
@@ -85,7 +80,7 @@ def check_variables(config: DictConfig, hydra_settings: Any, given: Mapping[Any,
     text = str([values, settings, OmegaConf.to_container(given) if isinstance(given, DictConfig) else None])
     added = [split(override)[0] for override in settings["overrides"]["task"] if override.startswith("+")]
     swept = [key for key in added if key.isidentifier() and key not in settings["runtime"]["choices"]]
-    known = _SHARED_KEYS | {"runner", "model", "stages"}
+    known = {*SHARED, "runner", "model", "stages"}
     nested = list(dotted_keys({key: value for key, value in values.items() if key in known}))
     for key in sorted({*map(str, values), *swept} - known - {"hydra"}):
         if f"${{{key}" in text:

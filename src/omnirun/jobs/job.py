@@ -3,11 +3,11 @@
 import functools
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import attrs
-from msgspec import Meta
 
+from omnirun.config.schema import BenchConfig, FilesConfig, RayConfig, ServerConfig, TaskConfig
 from omnirun.config.tree import scorer_configs
 from omnirun.engine.startup.config import EngineConfig, configured_request
 from omnirun.errors import ConfigError
@@ -15,67 +15,8 @@ from omnirun.jobs.identity import outline
 from omnirun.jobs.identity.named_files import file_versions
 from omnirun.jobs.inputs.columns import InputColumns
 from omnirun.request.request import Request
-from omnirun.serve.config import ServerConfig
-from omnirun.system.checking import Count, Positive, checked, conform, structure
+from omnirun.system.checking import structure
 from omnirun.system.files import new_folder
-
-Objective = Literal[
-    "wall_s", "tokens_per_s", "rtf", "startup_s", "first_output_ms.p50", "first_output_ms.p95", "first_output_ms.max",
-    "peak_memory_bytes.host", "peak_memory_bytes.device",
-]  # fmt: skip
-
-
-@attrs.frozen(kw_only=True, field_transformer=checked)
-class TaskConfig:
-    name: Literal["generate", "bench", "profile", "serve", "save_voice", "warm_up"]
-
-
-@attrs.frozen(kw_only=True, field_transformer=checked)
-class BenchConfig:
-    """The workload of task=bench."""
-
-    requests: Positive | None = None  # Requests in each repeat. None means as many as `concurrency`.
-    input_tokens: Positive = 64
-    output_tokens: Positive = 64
-    concurrency: Positive = 1
-    warmup: Count = 1
-    repeats: Positive = 3
-    # An Objective or a `quality.NAME`, or a list of them: what a sweeper gets back from each point.
-    objective: Any = "wall_s"
-
-    def __attrs_post_init__(self) -> None:
-        for name in self.objectives:
-            if not str(name).startswith("quality."):
-                conform("objective", name, Objective)
-
-    @property
-    def objectives(self) -> list[str]:
-        return self.objective if isinstance(self.objective, list) else [self.objective]
-
-
-@attrs.frozen(kw_only=True, field_transformer=checked)
-class FilesConfig:
-    """The top-level keys that say where a job's prompts come from and where its results go."""
-
-    text: str | None
-    input: str | None
-    input_format: str | None
-    input_encoding: str | None
-    input_quoted: bool | None
-    output: str | None
-    output_file: str | None
-    overwrite: bool
-    shard_mb: Positive | None
-
-
-@attrs.frozen(kw_only=True, field_transformer=checked)
-class RayConfig:
-    """How a job or a server is spread over a Ray cluster."""
-
-    workers: Count = 0  # The number of a job's workers, or of a server's replicas. 0 runs without Ray.
-    address: str | None = None  # None starts a private cluster on loopback.
-    cpus: Annotated[float, Meta(gt=0)] | None = None  # CPUs for each worker. None means an equal share.
-    gpus: Annotated[float, Meta(ge=0)] | None = None  # GPUs for each worker. None means one, if there are any.
 
 
 @attrs.frozen(kw_only=True)

@@ -8,11 +8,12 @@ from typing import Any, Protocol
 import attrs
 import torch
 
+from omnirun.config.schema import ModelConfig
 from omnirun.errors import ConfigError
 from omnirun.models.api import Model
 from omnirun.models.layers.decoder import Decoder
 from omnirun.models.loading.backend import Backend
-from omnirun.models.loading.checkpoint import Checkpoint, ModelConfig, find_checkpoint
+from omnirun.models.loading.checkpoint import Checkpoint, find_checkpoint
 from omnirun.models.loading.context import LoadContext, load_context
 from omnirun.system import machine
 from omnirun.system.checking import resolve_target

@@ -57,7 +57,7 @@ _MAX_ENTRIES = {
     "steer": 1000,
     "tools": 1000,
 }
-_MTP_FIELDS = {"temperature": Temperature, "top_k": TopK, "top_p": Fraction}
+MTP_FIELDS = {"temperature": Temperature, "top_k": TopK, "top_p": Fraction}
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -237,9 +237,9 @@ def validated(request: Request) -> Request:
         values = {name: _validated_field(name, value) for name, value in fields.items()}
         mtp = _without_none(values.pop("mtp", {}))
         for name in mtp:
-            if name not in _MTP_FIELDS:
-                raise ValueError(unknown("request field", name, _MTP_FIELDS, "mtp."))
-            mtp[name] = conform(f"mtp.{name}", mtp[name], _MTP_FIELDS[name])
+            if name not in MTP_FIELDS:
+                raise ValueError(unknown("request field", name, MTP_FIELDS, "mtp."))
+            mtp[name] = conform(f"mtp.{name}", mtp[name], MTP_FIELDS[name])
     except ValueError as error:
         raise RequestError(str(error)) from None
     audio = values.get("audio")

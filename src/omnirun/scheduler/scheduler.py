@@ -6,6 +6,7 @@ from collections.abc import Callable, Set
 
 import attrs
 
+from omnirun.config.schema import SchedulerConfig
 from omnirun.request.prepared import PreparedRequest
 from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.encoder_budget import EncoderBudget
@@ -15,20 +16,11 @@ from omnirun.scheduler.queue import WaitingQueue
 from omnirun.scheduler.sequence import Sequence
 from omnirun.scheduler.share import LeastShare
 from omnirun.scheduler.status import Event, RequestStatus
-from omnirun.system.checking import Positive, checked
 
 # Takes a sequence that is about to be admitted and the positions that the prefix cache has of it. Returns how many
 # further positions will have their KV put in place before the step runs.
 ExternalTokens = Callable[[Sequence, int], int]
 StepLimits = Callable[[Sequence], StepLimit]
-
-
-@attrs.frozen(kw_only=True, field_transformer=checked)
-class SchedulerConfig:
-    max_batch: Positive = 32
-    max_step_tokens: Positive = 512
-    max_encoder_tokens: Positive = 512
-    overlap: bool | None = None  # launch a step before reading the one before; None: only on a GPU
 
 
 @attrs.define

@@ -12,11 +12,12 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from omnirun.api.assemble import Assembly
+from omnirun.config.schema import ServerConfig
 from omnirun.errors import ConfigError, gist
 from omnirun.serve import access_log
 from omnirun.serve.app import make_app
-from omnirun.serve.config import ServerConfig, url_of
 from omnirun.serve.gate import is_loopback
+from omnirun.serve.server import url_of
 from omnirun.serve.service import Service
 
 logger = logging.getLogger(__name__)

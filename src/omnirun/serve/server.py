@@ -10,7 +10,6 @@ from typing import Any
 import uvicorn
 
 from omnirun.serve.app import make_app
-from omnirun.serve.config import url_of
 from omnirun.serve.service import Service
 from omnirun.serve.speech.socket_protocol import SocketProtocol
 
@@ -85,3 +84,7 @@ class Server(uvicorn.Server):
                 if now - since > self._service.config.idle_timeout_s:
                     connection.transport.abort()
         return total_unsent
+
+
+def url_of(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -11,6 +11,7 @@ import attrs
 from omnirun.api.assemble import Assembly
 from omnirun.api.call import Call
 from omnirun.api.engine import new_call
+from omnirun.config.schema import ServerConfig
 from omnirun.engine.inputs.resolved import ProcessedRequest
 from omnirun.errors import RequestError
 from omnirun.models.api import Speech
@@ -20,7 +21,6 @@ from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
 from omnirun.request.result import Result
 from omnirun.serve.budget import SMALL_CALL, ResponseBudget
-from omnirun.serve.config import ServerConfig
 from omnirun.serve.errors import ApiError, refusal
 from omnirun.serve.metrics import Metrics
 from omnirun.serve.pacing import then_resting

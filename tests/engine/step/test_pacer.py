@@ -13,12 +13,13 @@ import numpy as np
 import pytest
 
 from omnirun import Request
+from omnirun.config.schema import SchedulerConfig
 from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.pacer import Pacer
 from omnirun.engine.step.protocols import ABORT, Listener, Submission, abort
 from omnirun.runner.parts.audio_streamer import ChunkedAudioStreamer
 from omnirun.scheduler.block_pool import BlockPool
-from omnirun.scheduler.scheduler import Scheduler, SchedulerConfig
+from omnirun.scheduler.scheduler import Scheduler
 from omnirun.scheduler.status import RequestStatus
 from tests.helpers.bare_requests import request
 from tests.helpers.support import TINY_TTS, assert_idle, build, joined

@@ -5,13 +5,14 @@ import pytest
 import torch
 
 from omnirun import Request, Result
+from omnirun.config.schema import CompileConfig, ModelConfig
 from omnirun.kernels import PYTORCH
 from omnirun.models import Backend, CodecBatch, Reader
 from omnirun.models.codecs.mimi.decoder import MimiDecoder
 from omnirun.models.codecs.mimi.encoder import CodecEncoder
 from omnirun.models.codecs.mimi.spec import MimiSpec
-from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
-from omnirun.runner.compile.compiler import CompileConfig, Compiler
+from omnirun.models.loading.checkpoint import find_checkpoint
+from omnirun.runner.compile.compiler import Compiler
 from tests.helpers.support import DATA, download, load
 from tests.helpers.tiny_talkers import MIMI, real_mimi
 

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 import omnirun
 from omnirun import ConfigError, Request
 from omnirun.cli.main import main
-from omnirun.models.loading.checkpoint import ModelConfig, fingerprint
+from omnirun.config.schema import ModelConfig
+from omnirun.models.loading.checkpoint import fingerprint
 from omnirun.narrator.narration import Narration
 from tests.helpers.serving import read_until, samples, send, serve
 from tests.helpers.support import (

@@ -11,9 +11,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from omnirun import ConfigError, Request
+from omnirun.config.schema import ModelConfig
 from omnirun.jobs.metrics import engine_facts
 from omnirun.models.families.generic.architecture import find_architecture
-from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
+from omnirun.models.loading.checkpoint import find_checkpoint
 from omnirun.models.registry import default_dtype
 from omnirun.system import machine
 from tests.helpers.support import assert_idle, build, download, edit_json, in_mode, load

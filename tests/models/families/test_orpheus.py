@@ -14,8 +14,8 @@ import omnirun
 from omnirun import ConfigError, Request, models
 from omnirun.api.engine import generate_by_segment
 from omnirun.cli.main import main
+from omnirun.config.schema import ModelConfig
 from omnirun.errors import RequestError
-from omnirun.models.loading.checkpoint import ModelConfig
 from omnirun.models.registry import load_model
 from omnirun.narrator.narration import Progress
 from omnirun.request.result import join

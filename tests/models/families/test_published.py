@@ -11,6 +11,7 @@ import transformers
 
 from omnirun import ConfigError, Request
 from omnirun.config.compose import compose
+from omnirun.config.schema import ModelConfig
 from omnirun.models.codecs.qwen3.spec import CodecSpec
 from omnirun.models.families.qwen3_speech.prompt import TalkerPrompter
 from omnirun.models.families.qwen3_speech.spec import (
@@ -22,7 +23,7 @@ from omnirun.models.families.qwen3_speech.spec import (
 )
 from omnirun.models.families.qwen3_speech.tokenizer import SpeechTokenizer
 from omnirun.models.loading.backend import Backend
-from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
+from omnirun.models.loading.checkpoint import find_checkpoint
 from omnirun.models.loading.weights import FileWeights
 from omnirun.models.registry import load_model
 from tests.helpers.support import REFERENCE, copy_checkpoint, needs_reference

@@ -14,8 +14,9 @@ import omnirun
 from omnirun import ConfigError, Request
 from omnirun.cli.main import main
 from omnirun.config.compose import compose
+from omnirun.config.schema import ModelConfig
 from omnirun.models.loading.backend import Backend
-from omnirun.models.loading.checkpoint import Checkpoint, ModelConfig
+from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.registry import load_model
 from tests.helpers.omni_requests import AUDIO, FRAMES, GREEDY, TOKENS, sound, user
 from tests.helpers.support import assert_idle, build, copy_checkpoint, edit_json, in_mode, joined, load

@@ -8,8 +8,9 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from omnirun.config.schema import ModelConfig
 from omnirun.models.families.qwen3_speech.tokenizer import SpeechTokenizer
-from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
+from omnirun.models.loading.checkpoint import find_checkpoint
 from tests.helpers.support import REFERENCE, TINY_TTS, copy_checkpoint
 
 ENGLISH = (

@@ -7,8 +7,9 @@ from tokenizers.decoders import ByteLevel
 
 import omnirun
 from omnirun import Request
+from omnirun.config.schema import ModelConfig
 from omnirun.models.families.qwen3_speech.tokenizer import SpeechTokenizer
-from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
+from omnirun.models.loading.checkpoint import find_checkpoint
 from tests.helpers.support import TINY_TTS
 
 

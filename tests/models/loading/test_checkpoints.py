@@ -17,9 +17,10 @@ from safetensors.torch import load_file
 
 from omnirun import ConfigError, Request
 from omnirun.config.compose import compose
+from omnirun.config.schema import ModelConfig
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.models.loading import hub
-from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint, find_codec
+from omnirun.models.loading.checkpoint import find_checkpoint, find_codec
 from omnirun.models.text import tokenizer_files
 from tests.helpers.adapters import save_adapter
 from tests.helpers.support import SMOLLM2, TINY_TTS, build, copy_checkpoint, download, edit_json, load

@@ -14,11 +14,12 @@ from safetensors.torch import load_file, save_file
 from omnirun import ConfigError, Request
 from omnirun.cli.main import main
 from omnirun.config.compose import compose
+from omnirun.config.schema import ModelConfig
 from omnirun.jobs.sweeps import sweep
 from omnirun.models.families.llama import model as llama
 from omnirun.models.loading import hub
 from omnirun.models.loading.backend import Backend, LayerShard
-from omnirun.models.loading.checkpoint import ModelConfig, content_digest, find_checkpoint, fingerprint
+from omnirun.models.loading.checkpoint import content_digest, find_checkpoint, fingerprint
 from omnirun.models.loading.lora import Adapter
 from omnirun.models.registry import load_model
 from tests.helpers.adapters import adapted_copy, save_adapter

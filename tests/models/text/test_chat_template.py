@@ -7,8 +7,9 @@ import transformers
 from jinja2.exceptions import TemplateError
 from tokenizers import Tokenizer, models
 
+from omnirun.config.schema import ModelConfig
 from omnirun.errors import RequestError
-from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
+from omnirun.models.loading.checkpoint import find_checkpoint
 from omnirun.models.text.chat_template import ChatTemplate
 from omnirun.models.text.vocabulary import load_vocabulary
 from tests.helpers.support import SMOLLM2, download

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from omnirun import Request
+from omnirun.config.schema import CompileConfig
 from omnirun.kernels import experts
 from omnirun.models.loading.backend import PerSlot, Rows
 from omnirun.runner.compile import jit, torch_private
-from omnirun.runner.compile.compiler import CompileConfig, Compiler
+from omnirun.runner.compile.compiler import Compiler
 from omnirun.runner.sections import Section
 from tests.helpers.support import build
 

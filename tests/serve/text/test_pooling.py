@@ -6,8 +6,8 @@ import pytest
 import torch
 from fastapi.testclient import TestClient
 
+from omnirun.config.schema import ServerConfig
 from omnirun.serve.app import make_app
-from omnirun.serve.config import ServerConfig
 from omnirun.serve.service import Service
 from tests.helpers.support import build, copy_checkpoint
 from tests.helpers.tiny_chat import TinyChat

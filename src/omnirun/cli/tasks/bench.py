@@ -13,9 +13,10 @@ import attrs
 
 from omnirun.api.assemble import Assembly, assemble
 from omnirun.api.engine import Engine
+from omnirun.config.schema import BenchConfig
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.errors import ConfigError
-from omnirun.jobs.job import BenchConfig, Job, dated_folder
+from omnirun.jobs.job import Job, dated_folder
 from omnirun.jobs.metrics import Meter, engine_facts
 from omnirun.jobs.store import saved_config
 from omnirun.jobs.store.locked_folder import LockedFolder

@@ -8,11 +8,11 @@ from pathlib import Path
 import attrs
 
 from omnirun.api.assemble import assemble
+from omnirun.config.schema import ServerConfig
 from omnirun.errors import ConfigError
 from omnirun.jobs.job import Job
 from omnirun.models.loading.checkpoint import find_checkpoint
 from omnirun.request.request import PROMPT_FIELDS, given_fields
-from omnirun.serve.config import ServerConfig
 from omnirun.system.files import user_path
 
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from omnirun.engine.startup.config import CacheConfig, EngineConfig
+from omnirun.config.schema import CacheConfig
+from omnirun.engine.startup.config import EngineConfig
 from omnirun.errors import ConfigError
 from omnirun.models.api import Model
 from omnirun.system import machine

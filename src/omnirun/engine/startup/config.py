@@ -2,56 +2,31 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import attrs
-from msgspec import Meta
 
+from omnirun.config.parts import SteeringConfig
+from omnirun.config.schema import (
+    CacheConfig,
+    CompileConfig,
+    ConnectorConfig,
+    MachineConfig,
+    ModelConfig,
+    RanksConfig,
+    SchedulerConfig,
+)
 from omnirun.engine.startup.parts import PartConfig, read_runner
 from omnirun.errors import ConfigError, RequestError
-from omnirun.models.loading.checkpoint import ModelConfig, find_adapter
+from omnirun.models.loading.checkpoint import find_adapter
 from omnirun.models.registry import has_own_talker
 from omnirun.parts import ChunkedAudioStreamer, LogitsProcessor
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated
-from omnirun.runner.compile.compiler import CompileConfig
-from omnirun.scheduler.scheduler import SchedulerConfig
-from omnirun.system.checking import Count, Fraction, Positive, checked, conform, structure, unknown
+from omnirun.system.checking import Positive, conform, structure, unknown
 
 _SHARED_KEYS = "threads", "voices_dir", "request", "connector", "ranks"
 _THINKER_KEYS = {"model", "runner", "device", "compile", "scheduler", "cache"}
 _STAGE_KEYS = {"thinker": _THINKER_KEYS, "talker": _THINKER_KEYS | {"max_lead"}}
-
-
-@attrs.frozen(kw_only=True, field_transformer=checked)
-class CacheConfig:
-    block_size: Positive = 16
-    num_blocks: Positive | None = None
-    memory_fraction: Fraction = 0.5
-    prefix: bool = True
-    prefix_mb: Positive | None = None  # of prefixes that no request is using; None: 256 on a CPU, all on a GPU
-    encoder_tokens: Count = 8192
-
-
-@attrs.frozen(kw_only=True, field_transformer=checked)
-class ConnectorConfig:
-    role: Literal["encode", "prefill", "decode"] | None = None
-    path: Annotated[str, Meta(min_length=1)] | None = None
-    max_mb: Positive = 4096
-
-    def __attrs_post_init__(self) -> None:
-        if (self.role is None) != (self.path is None):
-            raise ValueError("role and connector.path go together. Give both.")
-
-
-@attrs.frozen(kw_only=True, field_transformer=checked)
-class RanksConfig:
-    count: Positive = 1
-    timeout_s: Annotated[float, Meta(gt=0, le=86_400)] = 300
-
-
-@attrs.frozen(kw_only=True, field_transformer=checked)
-class SteeringConfig:
-    layers: list[Count] = attrs.Factory(list)
 
 
 @attrs.frozen(kw_only=True)
@@ -102,18 +77,19 @@ class EngineConfig:
         cache = structure(CacheConfig, tree["cache"], "cache")
         if connector.role == "encode":  # it sends the features that it feeds, so it must skip none
             cache = attrs.evolve(cache, prefix=False)
+        machine = structure(MachineConfig, {key: tree[key] for key in attrs.fields_dict(MachineConfig)}, "")
         not_defaults = dict.fromkeys((*PROMPT_FIELDS, "id"))
         return cls(
             model=structure(ModelConfig, tree["model"], "model"),
-            device=str(tree["device"]),
-            threads=_checked_value("threads", tree["threads"], Positive | None),
+            device=machine.device,
+            threads=machine.threads,
             compile=structure(CompileConfig, tree["compile"], "compile"),
             scheduler=structure(SchedulerConfig, tree["scheduler"], "scheduler"),
             cache=cache,
             parts=parts,
             logits_processors=logits_processors,
             steered_layers=tuple(sorted(set(steering.layers))),
-            voices_dir=tree["voices_dir"],
+            voices_dir=machine.voices_dir,
             request=Request(**{**given_fields(configured_request(tree)), **not_defaults}),
             connector=connector,
             ranks=ranks,

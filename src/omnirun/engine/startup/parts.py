@@ -1,33 +1,29 @@
 """Reads the `runner` keys of a config, and builds the parts that they name."""
 
 import inspect
+import pkgutil
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 from torch import nn
 
 from omnirun import parts
+from omnirun.config.parts import PARTS
 from omnirun.errors import ConfigError
 from omnirun.parts import LogitsProcessor, Parts, RunnerContext, StreamerContext
 from omnirun.system.checking import resolve_target, structure, unknown
 
-
-class _Kind(NamedTuple):
-    protocol: type
-    default: Any
-
-
-_KINDS = {
-    "request_store": _Kind(parts.RequestStore, parts.SlotRequestStore),
-    "input_batch": _Kind(parts.InputBatch, parts.PagedInputBatch),
-    "sampler": _Kind(parts.Sampler, parts.GumbelSampler),
-    "hidden_exporter": _Kind(parts.HiddenExporter, parts.HiddenStateExporter),
-    "mtp_head": _Kind(parts.MTPHead, parts.CodePredictorHead),
-    "audio_streamer": _Kind(parts.AudioStreamer, parts.ChunkedAudioStreamer),
-    "capture": _Kind(parts.CaptureManager, parts.BucketCapture),
-    "drafter": _Kind(parts.Drafter, parts.NGramDrafter),
+_PROTOCOLS: dict[str, type] = {
+    "request_store": parts.RequestStore,
+    "input_batch": parts.InputBatch,
+    "sampler": parts.Sampler,
+    "hidden_exporter": parts.HiddenExporter,
+    "mtp_head": parts.MTPHead,
+    "audio_streamer": parts.AudioStreamer,
+    "capture": parts.CaptureManager,
+    "drafter": parts.Drafter,
 }
 _OPTIONAL = {"mtp_head", "drafter"}
 # Our own exports, and the names under which a result's other tensors are stored or passed between stages.
@@ -48,7 +44,7 @@ class PartConfig:
     config: object
 
     def build(self, context: RunnerContext) -> Any:
-        protocol = _KINDS[self.name].protocol
+        protocol = _PROTOCOLS[self.name]
         part = self.target(self.config, context)
         culprit = f"runner.{self.name}._target_: {type(part).__name__}"
         if isinstance(part, nn.Module):
@@ -56,7 +52,8 @@ class PartConfig:
                 raise ConfigError(f"{culprit} is an nn.Module. Begin its __init__ with super().__init__().")
             if "__call__" in vars(protocol) and _lacks_forward(part):
                 raise ConfigError(f"{culprit} is an nn.Module without a forward. Add one.")
-            if type(part).__call__ is _KINDS[self.name].default.__call__ and _has_forward(part):
+            stock_class = pkgutil.resolve_name(PARTS[self.name].target)
+            if type(part).__call__ is stock_class.__call__ and _has_forward(part):
                 raise ConfigError(f"{culprit} inherits a __call__ that hides its forward. Name that __call__.")
             part.to(context.device)
             part.eval()
@@ -74,13 +71,9 @@ def read_runner(values: Mapping[str, Any]) -> tuple[dict[str, PartConfig], list[
     processors = runner.pop("logits_processors", None) or {}
     if not isinstance(processors, Mapping):
         raise ConfigError("runner.logits_processors maps names of your choice to processors, each with a _target_.")
-    # A config written for release 0.1 may have no audio streamer, or one without a class.
-    streamer = runner.get("audio_streamer", {})
-    if isinstance(streamer, Mapping):
-        runner["audio_streamer"] = {"_target_": "omnirun.parts.ChunkedAudioStreamer", **streamer}
 
     chosen = {name: _read_part(name, keys) for name, keys in runner.items() if keys is not None}
-    if missing := _KINDS.keys() - chosen.keys() - _OPTIONAL:
+    if missing := PARTS.keys() - chosen.keys() - _OPTIONAL:
         raise ConfigError(f"runner.{min(missing)} is missing. Give it a _target_.")
     if "mtp_head" in chosen and "drafter" in chosen:
         raise ConfigError("runner.drafter works only with text models. Remove it, or use +runner=ar.")
@@ -117,8 +110,8 @@ def build_parts(
 
 def _read_part(name: str, values: object) -> PartConfig:
     key = f"runner.{name}"
-    if name not in _KINDS:
-        raise ConfigError(unknown("key", name, [*_KINDS, "steering"], "runner."))
+    if name not in PARTS:
+        raise ConfigError(unknown("key", name, [*PARTS, "steering"], "runner."))
     if isinstance(values, str):
         raise ConfigError(
             f"{key} is a group of keys. Choose a file with runner/{name}=, or a class with {key}._target_=."
@@ -134,7 +127,7 @@ def _read_part(name: str, values: object) -> PartConfig:
         raise ConfigError(f"{key}._target_: the Config of '{path}' is not an attrs class. Mark it with @attrs.frozen.")
     fields = attrs.fields_dict(config_class)
     # Setting `_target_` alone keeps the default part's keys. Another class need not take those left unchanged.
-    for setting, default in attrs.asdict(_KINDS[name].default.Config()).items():
+    for setting, default in attrs.asdict(PARTS[name].config()).items():
         if setting not in fields and setting in settings and settings[setting] == default:
             del settings[setting]
     if config_class is EmptyConfig and settings:

@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Literal
 
 from omnirun.audio.voices import VoiceFolder
+from omnirun.config.schema import ModelConfig
 from omnirun.errors import ConfigError
 from omnirun.jobs.disk_map import DiskMap
 from omnirun.jobs.identity.named_files import named_paths
 from omnirun.jobs.inputs.items import Item
 from omnirun.jobs.job import Job
-from omnirun.models.loading.checkpoint import ModelConfig, find_checkpoint
+from omnirun.models.loading.checkpoint import find_checkpoint
 from omnirun.models.loading.hub import ADAPTER_CONFIG
 from omnirun.request.request import Request, given_fields, with_files
 from omnirun.system.files import user_path

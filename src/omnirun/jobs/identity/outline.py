@@ -7,12 +7,13 @@ from typing import NamedTuple
 import attrs
 import msgspec
 
+from omnirun.config.schema import ModelConfig
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.jobs.identity.named_files import named_files
 from omnirun.jobs.identity.own_code import code_digests
 from omnirun.models import registry
 from omnirun.models.loading.backend import Backend, LayerShard
-from omnirun.models.loading.checkpoint import ModelConfig, fingerprint
+from omnirun.models.loading.checkpoint import fingerprint
 from omnirun.system import disk_cache, files, machine
 
 logger = logging.getLogger(__name__)

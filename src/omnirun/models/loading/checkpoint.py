@@ -5,20 +5,19 @@ import json
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import attrs
 import msgspec
 import torch
 
+from omnirun.config.schema import ModelConfig
 from omnirun.errors import ConfigError
 from omnirun.models.loading import hub
 from omnirun.models.loading.lora import Adapter
 from omnirun.models.loading.merged_weights import MergedWeights
-from omnirun.models.loading.quantizer import Recipe
 from omnirun.models.loading.weights import FileWeights, PickledWeights, RandomWeights, Weights, why_unreadable
 from omnirun.system import disk_cache
-from omnirun.system.checking import Positive, checked
 from omnirun.system.files import user_path
 
 T = TypeVar("T")
@@ -49,30 +48,6 @@ _FINE_TUNED_FILES = [
     ("omnirun.json",),
     hub.POOLING_FILES,
 ]
-
-
-@attrs.frozen(kw_only=True, field_transformer=checked)
-class ModelConfig:
-    path: str
-    revision: str | None = None
-    adapter: str | None = None  # a PEFT LoRA's folder or hub id
-    codec_path: str | None = None  # for a talker whose codec is published apart from it
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    codec_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    quantize: Recipe | None = None
-    max_len: Positive | None = None
-    weights: Literal["pretrained", "random"] = "pretrained"
-    strict_generation: bool = True  # a key of generation_config.json that cannot be obeyed is an error
-    loader: dict[str, Any] | None = None  # a user's own `Loader`: its `_target_`, and the keys that it takes
-    layer: dict[str, Any] | None = None  # a user's own decoder layer, in the same form
-    # What a preset knows of the hub model that `of` names: the `revision` that was checked, and its JSON files by
-    # their stems, which let random weights work offline. None of it applies to another path.
-    dims: dict[str, Any] | None = None
-
-    def __attrs_post_init__(self) -> None:
-        for name, keys in ("loader", self.loader), ("layer", self.layer):
-            if keys == {"_target_": None}:  # the YAML spells the key out, so that setting it needs no plus sign
-                object.__setattr__(self, name, None)
 
 
 @attrs.frozen(kw_only=True)

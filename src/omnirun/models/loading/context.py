@@ -3,10 +3,11 @@
 import attrs
 import torch
 
+from omnirun.config.schema import ModelConfig
 from omnirun.errors import ConfigError
 from omnirun.models.layers.decoder_layer import DecoderSpec
 from omnirun.models.loading.backend import Backend
-from omnirun.models.loading.checkpoint import Checkpoint, ModelConfig, find_codec
+from omnirun.models.loading.checkpoint import Checkpoint, find_codec
 
 
 @attrs.frozen(kw_only=True)

@@ -1,15 +1,13 @@
 """Decides how many bits each of a model's matrices keeps."""
 
 import logging
-from typing import Literal
 
 import attrs
 
+from omnirun.config.schema import Recipe
 from omnirun.kernels import quantized
 
 logger = logging.getLogger(__name__)
-
-Recipe = Literal["int8", "int4"]
 
 
 @attrs.frozen

@@ -11,11 +11,11 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
-import attrs
 import torch
 
+from omnirun.config.schema import CompileConfig
 from omnirun.errors import ConfigError, gist
 from omnirun.kernels import PYTORCH, Kernels, native
 from omnirun.models.loading.backend import Function
@@ -27,26 +27,12 @@ from omnirun.runner.compile.reads import at_line
 from omnirun.runner.compile.small_batches import fuse_small_batches
 from omnirun.runner.compile.trace import NeedsPythonError, UntraceableError, trace
 from omnirun.system import disk_cache, files
-from omnirun.system.checking import checked
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _GRAPH_ADVICE = "Keep a value that changes in a tensor and write to that in place, or set compile.cuda_graphs=false."
-
-
-@attrs.frozen(kw_only=True, field_transformer=checked)
-class CompileConfig:
-    """The settings under `compile`. If compiling fails, the mode "auto" runs uncompiled, and "inductor" raises."""
-
-    mode: Literal["auto", "inductor", "eager"] = "auto"
-    cpu_kernels: bool = True
-    fused_decoder: bool = True  # whether the CPU kernels run a whole dense decoder, in the place of its Python layers
-    gpu_kernels: bool = True
-    fused_products: bool = False  # whether the GPU kernels also replace a small batch's matrix products
-    cuda_graphs: bool = True
-    background: bool = True  # whether one short request from the command line may run before its builds exist
 
 
 class _Missing(NamedTuple):

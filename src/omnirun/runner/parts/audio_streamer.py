@@ -2,18 +2,16 @@
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Annotated
 
 import attrs
 import torch
-from msgspec import Meta
 from torch import Tensor
 
+from omnirun.config.parts import StreamerConfig
 from omnirun.models.api import CodecBatch
 from omnirun.request.prepared import ABSENT, PreparedRequest, Prompt
 from omnirun.runner.parts.protocols import AudioChunk, StreamerContext
 from omnirun.runner.transfer import upload, write
-from omnirun.system.checking import Positive, checked
 
 _CACHED_REFERENCES = 16  # a codec's state takes 6 MB at Qwen3-TTS's published size
 
@@ -38,19 +36,9 @@ class _Stream:
 class ChunkedAudioStreamer:
     """The default AudioStreamer. It keeps the codec's state for each slot, so no frame is decoded twice."""
 
-    @attrs.frozen(kw_only=True, field_transformer=checked)
-    class Config:
-        """How much audio one call of the codec makes."""
+    Config = StreamerConfig
 
-        # The frames in each of a request's chunks. The last size repeats. Each chunk must be made while those
-        # before it play, so at an RTF of 0.7 the chunk after n frames may have at most 1 + 0.4 n.
-        chunk_frames: Annotated[list[Positive], Meta(min_length=1)] = attrs.Factory(
-            lambda: [1, 1, 1, 1, 1, 2, 2, 2, 4, 4, 8]
-        )
-        # The requests in one call, which bounds its activations. None: 8, or 64 on a GPU.
-        max_batch: Positive | None = None
-
-    def __init__(self, config: Config, context: StreamerContext) -> None:
+    def __init__(self, config: StreamerConfig, context: StreamerContext) -> None:
         speech = context.model.speech
         if speech is None:
             raise ValueError("an audio streamer needs a speech model")

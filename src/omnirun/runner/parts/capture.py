@@ -5,15 +5,14 @@ import functools
 import gc
 from collections.abc import Callable, Sequence
 
-import attrs
 import torch
 from torch import Tensor
 
+from omnirun.config.parts import CaptureConfig
 from omnirun.errors import ConfigError, gist
 from omnirun.runner.graph_recorder import GraphRecorder
 from omnirun.runner.parts.protocols import CaptureCounts, RunnerContext, Unit
 from omnirun.system import machine
-from omnirun.system.checking import Positive, checked
 
 Run = Callable[[], tuple[Tensor, ...]]
 
@@ -33,17 +32,9 @@ class BucketCapture:
     `counts` holds the number of graph replays, of calls that found no graph, and of padding rows.
     """
 
-    @attrs.frozen(kw_only=True, field_transformer=checked)
-    class Config:
-        """The settings under `runner.capture`.
+    Config = CaptureConfig
 
-        buckets: The batch sizes, in rows, to pad up to. A unit's largest batch is always a bucket too. None means
-            1, 2, 4, 8, 16, 24, 32, 48... with CUDA graphs, and no padding without them, where it would be waste.
-        """
-
-        buckets: list[Positive] | None = None
-
-    def __init__(self, config: Config, context: RunnerContext) -> None:
+    def __init__(self, config: CaptureConfig, context: RunnerContext) -> None:
         self.counts = CaptureCounts()
         self._use_graphs = context.cuda_graphs
         self._device = context.device

@@ -1,11 +1,10 @@
 """Guesses a text model's next tokens from its own history."""
 
-import attrs
 import numpy as np
 import numpy.typing as npt
 
+from omnirun.config.parts import DrafterConfig
 from omnirun.runner.parts.protocols import RunnerContext
-from omnirun.system.checking import Count, Positive, checked
 
 _LONGEST_DRAFT = 4096  # a step has no use for more, and a larger setting would only fill the memory
 
@@ -18,20 +17,9 @@ class NGramDrafter:
     drafting changes only the speed, never the output.
     """
 
-    @attrs.frozen(kw_only=True, field_transformer=checked)
-    class Config:
-        """The settings under `runner.drafter`.
+    Config = DrafterConfig
 
-        max_tokens: The number of tokens in a draft. 0 turns drafting off.
-        min_match: The fewest tokens that must match for a draft to be proposed.
-        max_match: The longest match to look for.
-        """
-
-        max_tokens: Count = 0
-        min_match: Positive = 2
-        max_match: Positive = 4
-
-    def __init__(self, config: Config, context: RunnerContext) -> None:
+    def __init__(self, config: DrafterConfig, context: RunnerContext) -> None:
         self._config = config
         self.max_tokens = min(config.max_tokens, _LONGEST_DRAFT)
 

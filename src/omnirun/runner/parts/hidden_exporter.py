@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Literal
 
 import attrs
 import torch
 from torch import Tensor
 
+from omnirun.config.parts import ExporterConfig
 from omnirun.runner.parts.protocols import RunnerContext, Span
-from omnirun.system.checking import checked
 
 
 @attrs.define
@@ -33,16 +32,9 @@ class HiddenStateExporter:
     returns each step's positions as they are computed.
     """
 
-    @attrs.frozen(kw_only=True, field_transformer=checked)
-    class Config:
-        """The settings under `runner.hidden_exporter`.
+    Config = ExporterConfig
 
-        dtype: The dtype of the exported hidden states. "model" keeps the model's own.
-        """
-
-        dtype: Literal["float32", "model"] = "float32"
-
-    def __init__(self, config: Config, context: RunnerContext) -> None:
+    def __init__(self, config: ExporterConfig, context: RunnerContext) -> None:
         self._dtype = torch.float32 if config.dtype == "float32" else context.dtype
         self._reductions: defaultdict[int, _Reduction] = defaultdict(_Reduction)  # by request key
 

@@ -3,17 +3,16 @@
 import itertools
 from typing import NamedTuple
 
-import attrs
 import numpy as np
 import torch
 from torch import Tensor
 
+from omnirun.config.parts import InputBatchConfig
 from omnirun.models.layers.backbone import AttentionMetadata
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.parts.protocols import Batch, RunnerContext, Span
 from omnirun.runner.transfer import upload
 from omnirun.scheduler.block_pool import SCRATCH_BLOCK
-from omnirun.system.checking import Count, Positive, checked
 
 _GATHERED_CONTEXTS = [256, 1024, 4096]  # the context buckets for PyTorch's attention, which gathers a whole bucket
 _SHORT_SPAN = 512 * 512
@@ -40,21 +39,9 @@ class PagedInputBatch:
     most rows that a captured forward pass takes.
     """
 
-    @attrs.frozen(kw_only=True, field_transformer=checked)
-    class Config:
-        """The settings under `runner.input_batch`.
+    Config = InputBatchConfig
 
-        context_buckets: The context lengths to record CUDA graphs for. None means `model.max_len` alone with the Triton
-            attention kernel, and 256, 1024 and 4096 without it.
-        short_span: A span is short if its chunk length times its context length is at most this. A short span attends
-            row by row, as decodes do, and so can share their graph. None means 512 * 512 with CUDA graphs and the
-            Triton kernel, and otherwise 0.
-        """
-
-        context_buckets: list[Positive] | None = None
-        short_span: Count | None = None
-
-    def __init__(self, config: Config, context: RunnerContext) -> None:
+    def __init__(self, config: InputBatchConfig, context: RunnerContext) -> None:
         live_lengths = context.model.backbone.live_lengths
         buckets = config.context_buckets
         if buckets is None and context.cuda_graphs:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from omnirun.config.parts import DrawConfig
 from omnirun.errors import ConfigError
 from omnirun.kernels import CodeShape
 from omnirun.kernels.linear import linear
@@ -12,7 +13,7 @@ from omnirun.models.layers.backbone import AttentionMetadata
 from omnirun.models.loading.backend import PerSlot
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.parts.protocols import RunnerContext
-from omnirun.runner.sampling.seeded_draw import DrawConfig, SeededDraw
+from omnirun.runner.sampling.seeded_draw import SeededDraw
 
 
 class _FrameLayout(NamedTuple):

@@ -1,9 +1,9 @@
 """Gives each running request a slot, and keeps its input rows on the device."""
 
-import attrs
 import torch
 from torch import Tensor
 
+from omnirun.config.parts import RequestStoreConfig
 from omnirun.request.prepared import ABSENT, PreparedRequest
 from omnirun.runner.parts.protocols import RunnerContext
 from omnirun.runner.transfer import upload
@@ -17,11 +17,9 @@ class SlotRequestStore:
     `blank_row`. Sampled tokens are appended on the device, so a decode step is a prefill of one stored row.
     """
 
-    @attrs.frozen(kw_only=True)
-    class Config:
-        """The store has no settings. Its size follows from `scheduler.max_batch` and `model.max_len`."""
+    Config = RequestStoreConfig
 
-    def __init__(self, config: Config, context: RunnerContext) -> None:
+    def __init__(self, config: RequestStoreConfig, context: RunnerContext) -> None:
         device = context.device
         self._blank = torch.tensor(context.model.blank_row, dtype=torch.int32, device=device)
         self.rows = self._blank.new_empty(context.num_slots, context.max_len + 1, len(self._blank))

@@ -8,6 +8,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from omnirun.config.parts import DrawConfig
 from omnirun.models.loading.backend import PerSlot
 from omnirun.request.prepared import (
     ABSENT,
@@ -17,7 +18,7 @@ from omnirun.request.prepared import (
     SamplingParams,
 )
 from omnirun.runner.parts.protocols import RunnerContext
-from omnirun.runner.sampling.seeded_draw import DrawConfig, SeededDraw
+from omnirun.runner.sampling.seeded_draw import SeededDraw
 from omnirun.runner.transfer import write
 
 # These stand in for a token id when bad phrases are matched against the end of the output.

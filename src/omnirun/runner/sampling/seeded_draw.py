@@ -1,30 +1,16 @@
 """The draw that the sampler and the MTP head share, which depends on a request's seed and not on its batch."""
 
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
-import attrs
 import torch
-from msgspec import Meta
 from torch import Tensor
 
+from omnirun.config.parts import GREEDY_BELOW
 from omnirun.kernels.draw import DRAWS_PER_POSITION
 from omnirun.models.loading.backend import PerSlot
 from omnirun.request.prepared import DrawSettings
 from omnirun.runner.parts.protocols import RunnerContext
 from omnirun.runner.transfer import write
-from omnirun.system.checking import checked
-
-_GREEDY_BELOW = 1e-5
-
-
-@attrs.frozen(kw_only=True, field_transformer=checked)
-class DrawConfig:
-    """The settings under `runner.sampler` or `runner.mtp_head`. Temperature, top-k and the like come with a request.
-
-    greedy_below: A request whose temperature is below this always takes the most likely token.
-    """
-
-    greedy_below: Annotated[float, Meta(ge=1e-30)] = _GREEDY_BELOW
 
 
 class DrawState(NamedTuple):
@@ -41,7 +27,7 @@ class SeededDraw:
     batch and after a preemption, which it would not with torch's generator.
     """
 
-    def __init__(self, context: RunnerContext, vocab_size: int, greedy_below: float = _GREEDY_BELOW) -> None:
+    def __init__(self, context: RunnerContext, vocab_size: int, greedy_below: float = GREEDY_BELOW) -> None:
         self._vocab_size = vocab_size
         self._greedy_below = greedy_below
         self._kernel = context.backend.kernels.draw(vocab_size)

@@ -4,10 +4,10 @@ import logging
 import re
 
 from omnirun.api.engine import Engine
+from omnirun.config.schema import ServerConfig
 from omnirun.errors import ConfigError
 from omnirun.models.api import Speech
 from omnirun.narrator.text.script import VOICE_TAG
-from omnirun.serve.config import ServerConfig
 from omnirun.serve.errors import ApiError
 
 logger = logging.getLogger(__name__)

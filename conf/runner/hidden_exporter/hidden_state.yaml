@@ -1,2 +1,0 @@
-_target_: omnirun.parts.HiddenStateExporter
-dtype: float32

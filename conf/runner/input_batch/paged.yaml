@@ -1,3 +1,0 @@
-_target_: omnirun.parts.PagedInputBatch
-context_buckets: null
-short_span: null
