@@ -1,5 +1,6 @@
 """Files of requests, as people save and join them."""
 
+import functools
 import json
 import os
 import sys
@@ -130,10 +131,48 @@ def test_a_pipe_without_a_readable_request_is_refused(pipe, content, cause):
         pipe(content)
 
 
-def test_a_piped_list_without_a_header_needs_its_format(pipe):
-    with pytest.raises(ConfigError, match="input_format=lst"):
-        pipe("a|One.\nb|Two.\n")
-    assert pipe("a|One.\nb|Two.\n", file_format="lst") == [("a", "One."), ("b", "Two.")]
+@pytest.mark.parametrize("separator", ["|", "\t"])
+@pytest.mark.parametrize("ids", [["intro", "end"], ["LJ001-0001", "LJ001-0002"], ["7"]])
+def test_ids_without_a_header_are_not_spoken(tmp_path, pipe, separator, ids):
+    content = "".join(f"{name}{separator}One, two.\n" for name in ids)
+    for run in pipe, functools.partial(read, tmp_path / "a.txt"):
+        with pytest.raises(ConfigError, match=r"begin with an id.*input_format=lst"):
+            run(content)
+        assert run(content, file_format="lst") == [(name, "One, two.") for name in ids]
+        assert run(content, file_format="txt")[0] == ("0", f"{ids[0]}{separator}One, two.")
+
+
+def test_a_list_is_separated_by_what_follows_its_ids(tmp_path):
+    assert read(tmp_path / "a.lst", "a\tHome | About\nb\t|One\ttwo") == [("a", "Home | About"), ("b", "One\ttwo")]
+
+
+@pytest.fixture
+def producer(monkeypatch):
+    """Writes to standard input, which stays open. It does not block, so a reader that would wait finds it ended."""
+    reading_end, writing_end = os.pipe()
+    os.set_blocking(reading_end, False)
+    with open(reading_end) as reader, open(writing_end, "w", buffering=1) as writer:
+        monkeypatch.setattr(sys, "stdin", reader)
+        yield writer.write
+
+
+@pytest.mark.parametrize("first", ["Hello there.", "hello", "4", "Hello, world", "[laughs] Yes."])
+def test_each_line_of_a_pipe_is_read_before_the_next_is_written(producer, first):
+    producer(f"\n{first}\n")
+    items = iter(InputFile("-"))
+    assert next(items).request.text == first
+    for number in range(7):
+        producer(f"Line {number}.\n")
+        assert next(items).request.text == f"Line {number}."
+
+
+def test_a_table_whose_title_came_alone_through_a_pipe_is_refused_at_its_header(producer):
+    producer("Survey\n")
+    items = iter(InputFile("-"))
+    next(items)
+    producer("id,text\n")
+    with pytest.raises(ConfigError, match=r"line 2 looks like csv\. Add input_format=csv"):
+        next(items)
 
 
 @pytest.mark.parametrize(
@@ -214,3 +253,21 @@ def test_a_speaker_that_is_only_data_can_be_kept_so(tmp_path):
     assert item.explain("unknown voice 'p225'.").endswith("add input_columns.metadata=speaker.")
     for [item] in InputFile(str(path), speaks=False), InputFile(str(path), InputColumns(metadata=("speaker",))):
         assert (item.request.voice, item.metadata) == (None, {"speaker": "p225"})
+
+
+def test_a_column_is_blamed_only_for_its_own_errors(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("id,text,temperature,voice,split,audio\na,Hi,0.7,ryan,train,a.wav")
+    [item] = InputFile(str(path))
+    for error in (
+        "the voice stopped before it had read all its text. Try another seed, a lower temperature or a shorter text.",
+        "the prompt is too long. Shorten it or split it.",
+        "the prompt holds an id beyond the vocabulary. Use ids below 5.",
+    ):
+        assert item.explain(error) == f"line 2: {error}"
+    for column, error in (
+        ("temperature", "temperature: Expected `float` >= 0.0"),
+        ("voice", "unknown voice 'split'. This checkpoint has: anna."),
+        ("audio", "this model cannot listen. Remove audio, or use Qwen3-Omni."),
+    ):
+        assert item.explain(error).endswith(f"add input_columns.metadata={column}.")

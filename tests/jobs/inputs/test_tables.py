@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import io
 import json
 import logging
 import sys
@@ -239,6 +240,35 @@ def test_a_workbook_is_read_as_its_csv_would_be(read):
     assert third == ("row 6: text is #N/A. Correct the cell's formula.", {"day": "#REF!"})
 
 
+def test_an_opendocument_cell_that_is_merged_across_rows_applies_to_each(read):
+    def cell(text, attributes=""):
+        return f'<table:table-cell office:value-type="string" {attributes}><text:p>{text}</text:p></table:table-cell>'
+
+    def sheet(name, *rows):
+        blank = '<table:table-row table:number-rows-repeated="2"><table:table-cell/></table:table-row>'
+        margin = '<table:table-cell table:number-columns-repeated="2"/>'
+        filled = "".join(f"<table:table-row>{margin}{row}</table:table-row>" for row in rows)
+        return f'<table:table table:name="{name}">{blank}{filled}</table:table>'
+
+    covered = "<table:covered-table-cell/>"
+    notes = sheet("Notes", cell("A") + cell("B", 'table:number-rows-spanned="4"'), cell("C") + covered)
+    lines = sheet(
+        "Lines",
+        cell("text") + cell("voice"),
+        cell("One") + cell("ryan", 'table:number-rows-spanned="2"'),
+        cell("Two") + covered,
+        cell("Three"),
+    )
+    names = " ".join(f'xmlns:{x}="urn:oasis:names:tc:opendocument:xmlns:{x}:1.0"' for x in ("office", "table", "text"))
+    body = f"<office:body><office:spreadsheet>{notes}{lines}</office:spreadsheet></office:body>"
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest/>")
+        book.writestr("content.xml", f"<office:document-content {names}>{body}</office:document-content>")
+    expected = [{"text": "One", "voice": "ryan"}, {"text": "Two", "voice": "ryan"}, {"text": "Three"}]
+    assert [fields for fields, _ in read("a.ods", file.getvalue())] == expected
+
+
 def test_no_sheet_of_requests_is_left_out_in_silence(tmp_path):
     with zipfile.ZipFile(WORKBOOK) as original, zipfile.ZipFile(tmp_path / "a.xlsx", "w") as copy:
         for name in original.namelist():
@@ -271,6 +301,41 @@ def test_parquet_rows_do_not_gain_each_others_keys(read):
 
     rows = [row("city", {"type": "string", "default": None}), row("days", {"type": "integer", "minimum": 1})]
     assert read("a.parquet", pyarrow.Table.from_pylist(rows)) == [(fields, {}) for fields in rows]
+
+
+def schema_of(**properties):
+    return {"properties": properties, "required": list(properties)}
+
+
+TEXT = {"type": "string"}
+OPTIONAL = {"anyOf": [TEXT, {"type": "null"}], "default": None}
+
+
+@pytest.mark.parametrize(
+    "schemas",
+    [
+        [schema_of(answer=TEXT), schema_of(reasoning=TEXT, answer=TEXT), schema_of(answer=TEXT, source=TEXT)],
+        [schema_of(a=TEXT), {"properties": {"c": TEXT, "b": TEXT}, "required": ["b", "c"]}],
+        [schema_of(unit=TEXT), schema_of(unit=OPTIONAL)],
+        [schema_of(unit=TEXT), schema_of(unit={"const": None})],
+        [schema_of(unit=TEXT | {"default": None}), schema_of(unit={"type": "integer", "default": None})],
+        [{"type": "object", "required": []}, {"type": "object"}],
+    ],
+    ids=["reordered", "in order", "optional", "only null", "alike", "empty list"],
+)
+def test_a_schema_in_parquet_is_read_as_it_was_written(read, schemas):
+    rows = [{"text": "Hi", "json_schema": schema} for schema in schemas]
+    found = [fields for fields, _ in read("a.parquet", pyarrow.Table.from_pylist(rows))]
+    assert json.dumps(found) == json.dumps(rows)
+
+
+def test_parquets_json_type_keeps_each_rows_order_and_nulls(read):
+    """This is how the datasets library stores objects that differ."""
+    tools = ['{"b": 1, "a": null}', '{"a": 0.5, "b": "x"}', "{"]
+    column = pyarrow.ListArray.from_arrays([0, 1, 2, 3], pyarrow.array(tools, pyarrow.json_()))
+    first, second, error = [row for row, _ in read("a.parquet", pyarrow.table({"text": ["Hi"] * 3, "tools": column}))]
+    assert [json.dumps(row["tools"][0]) for row in (first, second)] == tools[:2]
+    assert error.startswith("row 3: tools holds a value that is not valid JSON")
 
 
 def test_a_tables_speaker_is_a_voice_only_when_asked_for(read, caplog):

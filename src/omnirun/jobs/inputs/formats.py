@@ -4,6 +4,7 @@ import contextlib
 import csv
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from omnirun.errors import ConfigError
@@ -21,7 +22,7 @@ _KINDS = ".txt (a request a line), .jsonl (an object a line), .json, .csv, .tsv,
 _HEAD_LINES = 5
 # A heading has up to three words in Latin letters, and none of a sentence's punctuation.
 _HEADING = re.compile(r"[A-Za-zÀ-ž_][\dA-Za-zÀ-ž_-]*(?:(?::? |\.)[\dA-Za-zÀ-ž_()-]+){0,2}")
-_STARTS_WITH_ID = re.compile(r"[\w.-]+\|\S|[\w-]*\d\t", re.ASCII)
+_STARTS_WITH_ID = re.compile(r"[\w./-]+\|\S|[\w./-]*\w\t", re.ASCII)
 _STARTS_JSON_LIST = re.compile(r'\{$|\[\s*(?:$|[{"])')
 _SURELY_JSON_LIST = re.compile(r'\[\s*(?:\]?$|\{\s*(?:"|$))')
 
@@ -45,6 +46,8 @@ def open_source(
         raise ConfigError("standard input is empty. Pipe in one request on each line.")
     if kind == "txt" and given_format is None:
         kind = _by_content(text, columns, is_pipe=path is None)
+        if kind == "txt" and path is None:
+            return _PipedLines(text, columns)
     if kind in ("csv", "tsv"):
         return TextTable(text, columns, quoted, "," if kind == "csv" else "\t")
     if kind == "lst":
@@ -90,22 +93,51 @@ def _by_content(text: InputText, columns: InputColumns, *, is_pipe: bool) -> str
         with contextlib.suppress(ConfigError):
             JsonList(text)
             return "json"
-    head = text.head(_HEAD_LINES)
+    return _by_head(text.name, text.head(_HEAD_LINES), columns, is_pipe=is_pipe)
+
+
+class _PipedLines(TextLines):
+    """A pipe that was taken for lines of text from those that it held, so that its first line need not wait for more.
+
+    The rest of its head is checked as it arrives.
+    """
+
+    def __init__(self, text: InputText, columns: InputColumns) -> None:
+        super().__init__(text)
+        self._columns = columns
+        self._head = text.head(_HEAD_LINES)
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        for position, (number, line) in enumerate(super()._lines()):
+            if len(self._head) <= position < _HEAD_LINES:
+                self._head.append(line)
+                kind = _by_head(self._text.name, self._head, self._columns, is_pipe=True)
+                if kind != "txt":
+                    raise ConfigError(
+                        f"standard input began as lines of text, but line {number} looks like {kind}. "
+                        f"Add input_format={kind}, or input_format=txt if every line is a text."
+                    )
+            yield number, line
+
+
+def _by_head(name: str, head: list[str], columns: InputColumns, *, is_pipe: bool) -> str:
+    """The format that an input's first lines show. Raises ConfigError if they leave it in doubt."""
+    first = "".join(head[:1])
     if is_pipe and any(map(_SURELY_JSON_LIST.match, head)):
         return "json"  # It is not valid, and its reader says where.
     # Other markup is allowed, since a prompt may well begin like HTML or LaTeX.
     markup = markup_format("\n".join(head[:2])) or ""
     if markup == "RTF" or markup.endswith("subtitles"):
-        raise ConfigError(f"input '{text.name}' is {markup}. Save it as plain text, with one request on each line.")
-    if list_header(first) and not columns.named:
+        raise ConfigError(f"input '{name}' is {markup}. Save it as plain text, with one request on each line.")
+    if "|" in first and list_header(first) and not columns.named:
         return "lst"
     if SEPARATOR_LINE.fullmatch(first) or first.strip('"') in columns.named:
         return "csv"
     for separator in SEPARATORS:
-        if _has_header(text.name, head, separator, columns):
+        if _has_header(name, head, separator, columns):
             return "tsv" if separator == "\t" else "csv"
-    if len(head) > 1 and not columns.named:
-        _refuse_doubtful(text.name, head, is_pipe=is_pipe)
+    if head and not columns.named:
+        _refuse_doubtful(name, head)
     return "txt"
 
 
@@ -126,25 +158,28 @@ def _has_header(name: str, head: list[str], separator: str, columns: InputColumn
     return False
 
 
-def _refuse_doubtful(name: str, head: list[str], *, is_pipe: bool) -> None:
+def _refuse_doubtful(name: str, head: list[str]) -> None:
     """Refuse lines that look like a table, although none of its columns is known to be the prompt."""
-    if is_pipe and all(map(_STARTS_WITH_ID.match, head)):
+    if len(head) > 1 and _may_be_header(head[0], head[1]):
         raise ConfigError(
-            "each line of standard input seems to begin with an id. Add input_format=lst for a Seed-TTS list, "
-            "a header for a table, or input_format=txt if every line is a text."
+            f"input '{name}' begins with {head[0][:100]!r}, which looks like a table's header. If it is one, name the "
+            "prompt's column, as in input_columns.text=COLUMN. If every line is a text, add input_format=txt, "
+            "and if each has an id and a text, add input_format=lst."
         )
-    first, second, *_ = head
-    has_header = first.strip('"').lower() == "text"
+    if all(map(_STARTS_WITH_ID.match, head)):
+        raise ConfigError(
+            f"each line of input '{name}' seems to begin with an id, as in {head[0][:100]!r}. If an id and a text is "
+            "what they hold, add input_format=lst. If every line is a text, add input_format=txt."
+        )
+
+
+def _may_be_header(line: str, next_line: str) -> bool:
     for separator in SEPARATORS:
-        headings = _headings(first, separator)
-        is_prose = f"{separator} " in first and "text" not in headings
-        if not is_prose and 0 < len(headings) <= second.count(separator) + 1:
-            has_header = True
-    if has_header:
-        raise ConfigError(
-            f"input '{name}' begins with {first[:100]!r}, which looks like a table's header. If it is one, name the "
-            "prompt's column, as in input_columns.text=COLUMN. If every line is a text, add input_format=txt."
-        )
+        headings = _headings(line, separator)
+        is_prose = f"{separator} " in line and "text" not in headings
+        if not is_prose and 0 < len(headings) <= next_line.count(separator) + 1:
+            return True
+    return line.strip('"').lower() == "text"
 
 
 def _headings(line: str, separator: str) -> list[str]:

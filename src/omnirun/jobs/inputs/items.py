@@ -55,7 +55,7 @@ class Item:
         for field, column in self.columns.items():
             is_everyday_word = field == column.lower() and field.isalpha() and field != "text"
             may_be_data = is_everyday_word or field in self.aliases
-            if may_be_data and re.search(rf"\b{field}\b", error) and "input_columns" not in error:
+            if may_be_data and _blames(error, field) and "input_columns" not in error:
                 error = f"{error.removesuffix('.')}. {metadata_hint(column)}"
         if self.metadata and self.columns.keys().isdisjoint((*PROMPT_FIELDS, "audio")) and "input_columns" not in error:
             error = f"{error} If another key holds the prompt, name it, as in input_columns.text=question."
@@ -172,7 +172,10 @@ class InputFile:
     def _split(self, row: dict[str, Any], layout: Layout) -> _SplitRow:
         split = _SplitRow(layout.near_miss)
         for field, column in layout.fields.items():
-            self._set_field(split, field, self._source.as_written(field, column, row[column]))
+            try:
+                self._set_field(split, field, self._source.as_written(field, column, row[column]))
+            except RequestError as error:
+                split.problem = str(error)
         for column in layout.aliases:
             value = self._source.as_written(column, column, row[column])
             for field, setting in aliased_fields(column, value, split.fields, speaks=self._speaks).items():
@@ -250,6 +253,13 @@ class InputFile:
             if not missing:
                 return
         raise ConfigError(f"input '{self._name}': {unknown('column', min(missing), keys)}")
+
+
+def _blames(error: str, field: str) -> bool:
+    """Whether an error is about a field. "The voice stopped. Try a lower temperature." is about neither of its two."""
+    cause, _, advice = error.partition(". ")
+    is_named = re.search(rf"(?<!\bthe )(?<!\ba )(?<!\ban )(?<!')\b{field}\b", cause)
+    return bool(is_named or re.search(rf"\bRemove {field}\b", advice))
 
 
 def _named_files(fields: dict[str, Any], folder: Path) -> list[str]:

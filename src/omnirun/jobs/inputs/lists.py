@@ -27,6 +27,7 @@ _LIST_HEADINGS = {
     "prompt_wav": "ref_audio",
 }
 _AUDIO_SUFFIX = re.compile(r"\.(wav|flac|mp[34]|m4[ab]|aac|og[ag]|opus|webm|mk[av]|mov|aif[fc]?|caf|amr|wma)\Z", re.I)
+_TAB_AFTER_ID = re.compile(r"[^|\t]+\t\s*[^|\s]")
 _NOT_BLANK = re.compile(rf"[^\s{BOM}]")
 
 
@@ -94,7 +95,7 @@ class SeedList(TextLines):
 
     def _parse(self, line: str) -> dict[str, Any]:
         _refuse_joined(line)
-        cells = [cell.strip() for cell in line.split("|")]
+        cells = _list_cells(line)
         names = self._names or _LIST_COLUMNS.get(len(cells), ())
         if len(cells) != len(names):
             expected = "|".join(self._names or ()) or "id|prompt_text|prompt_wav|target_text, or id|text"
@@ -115,10 +116,16 @@ class SeedList(TextLines):
 
 def list_header(line: str) -> list[str] | None:
     """The names of the columns, if this line of a Seed-TTS list is a header."""
-    headings = [heading.strip().lower().replace(" ", "_") for heading in line.split("|")]
+    headings = [heading.lower().replace(" ", "_") for heading in _list_cells(line)]
     names = [_LIST_HEADINGS.get(heading, heading) for heading in headings]
     is_header = "id" in names and "text" in names and len(set(names)) == len(names)
     return names if is_header and all(map(str.isidentifier, names)) else None
+
+
+def _list_cells(line: str) -> list[str]:
+    """Bars separate a list's columns, or else tabs, if a tab is what follows the id."""
+    separator = "\t" if _TAB_AFTER_ID.match(line) else "|"
+    return [cell.strip() for cell in line.split(separator)]
 
 
 class JsonList(Source):

@@ -1,11 +1,12 @@
 """Reads Parquet files, a row at a time."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from omnirun.errors import ConfigError
+from omnirun.errors import ConfigError, RequestError
 from omnirun.jobs.inputs.sources import Row
 from omnirun.jobs.inputs.tables import Table
 
@@ -25,19 +26,30 @@ class ParquetTable(Table):
         with self._open() as file:
             schema = file.schema_arrow
         self.header = schema.names
-        self._nested_types = {field.name: field.type for field in schema if field.type.num_fields}
+        self._nested = {field.name: _Place(field.type) for field in schema if field.type.num_fields}
+        self._surveyed: set[str] = set()
 
     def __iter__(self) -> Iterator[Row]:
-        with self._open() as file:
-            batches = file.iter_batches(_BATCH, use_threads=False)
-            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-            for number, row in enumerate(rows, start=1):
-                yield Row(number, row, len(str(row)))
+        for number, row in enumerate(self._rows(), start=1):
+            yield Row(number, row, len(str(row)))
 
     def as_written(self, field: str, column: str, value: Any) -> Any:
-        if column not in self._nested_types:
+        place = self._nested.get(column)
+        if place is None:
             return value
-        return _without_padding(value, self._nested_types[column], keeps_own_nulls=field in _FIELDS_THAT_SKIP_NULLS)
+        if place.needs_survey and column not in self._surveyed:
+            for row in self._rows([column]):
+                place.survey(row[column])
+            self._surveyed.add(column)
+        try:
+            return place.as_written(value, keeps_own_nulls=field in _FIELDS_THAT_SKIP_NULLS)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"{column} holds a value that is not valid JSON ({error}). Correct it.") from None
+
+    def _rows(self, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
+        with self._open() as file:
+            for batch in file.iter_batches(_BATCH, columns=columns, use_threads=False):
+                yield from batch.to_pylist(maps_as_pydicts="strict")
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Any]:
@@ -52,19 +64,79 @@ class ParquetTable(Table):
             raise ConfigError(f"input '{self._path}' cannot be read as Parquet: {error}") from None
 
 
-def _without_padding(value: Any, arrow_type: Any, *, keeps_own_nulls: bool = False) -> Any:
-    """Arrow gives each object of a column every key that any of them has, with null for those that it lacked."""
-    from pyarrow import types
+class _Place:
+    """One place in a column's nested values, such as the `function` of each tool. A list's items share its place.
 
-    if isinstance(value, list) and arrow_type.num_fields and arrow_type.value_type.num_fields:
-        return [_without_padding(item, arrow_type.value_type, keeps_own_nulls=keeps_own_nulls) for item in value]
-    if isinstance(value, dict) and types.is_map(arrow_type):
-        return {key: _without_padding(item, arrow_type.item_type) for key, item in value.items()}
-    if isinstance(value, dict) and types.is_struct(arrow_type):
+    Arrow gives each object in a place the keys of all of them, in the order in which it met those keys, with null for
+    the ones that the object lacked. This undoes that, as far as the file allows.
+    """
+
+    def __init__(self, arrow_type: Any) -> None:
+        from pyarrow import JsonType, types
+
+        self._is_always_null = types.is_null(arrow_type)
+        while arrow_type.num_fields and not types.is_struct(arrow_type) and not types.is_map(arrow_type):
+            arrow_type = arrow_type.value_type
+        self._is_json = isinstance(arrow_type, JsonType)
+        self._keys = {field.name: _Place(field.type) for field in arrow_type} if types.is_struct(arrow_type) else {}
+        self._map_values = _Place(arrow_type.item_type) if types.is_map(arrow_type) else None
+        inner = [self._map_values] if self._map_values else self._keys.values()
+        self.needs_survey: bool = self._is_always_null or "required" in self._keys or any(x.needs_survey for x in inner)
+        # `survey` fills in these three.
+        self._first_keys: set[str] | None = None  # Those of the first object here.
+        self._is_mixed = False  # Whether another object here has other keys.
+        self._first_owner: dict[str, frozenset[str]] = {}  # Key -> all keys of the first object that has it.
+
+    def survey(self, value: Any) -> None:
+        """Takes note of which keys the objects in one row have. It must see every row, in order."""
+        if isinstance(value, list):
+            for item in value:
+                self.survey(item)
+        elif isinstance(value, dict):
+            keys = {key for key, item in value.items() if item is not None}
+            if self._first_keys is None:
+                self._first_keys = keys
+            self._is_mixed |= keys != self._first_keys
+            for key in keys:
+                if self._map_values is None and key not in self._first_owner:
+                    self._first_owner[key] = frozenset(keys)
+                (self._map_values or self._keys[key]).survey(value[key])
+
+    def as_written(self, value: Any, *, keeps_own_nulls: bool = False) -> Any:
+        if value is None or not (self._keys or self._map_values or self._is_json):
+            return value
+        if isinstance(value, list):
+            return [self.as_written(item, keeps_own_nulls=keeps_own_nulls) for item in value]
+        if self._is_json:
+            return json.loads(value)
+        if self._map_values:
+            return {key: self._map_values.as_written(item) for key, item in value.items()}
         written = {}
-        for field in arrow_type:
-            # A key that is null in every row exists only because somebody wrote that null, as in "default": null.
-            if value[field.name] is not None or types.is_null(field.type) or keeps_own_nulls:
-                written[field.name] = _without_padding(value[field.name], field.type)
+        for key, place in self._keys.items():
+            if value[key] is not None:
+                written[key] = place.as_written(value[key])
+            elif keeps_own_nulls or (place._is_always_null and self._wrote_null(value)):
+                written[key] = None
+        self._order_properties(written)
         return written
-    return value
+
+    def _wrote_null(self, value: dict[str, Any]) -> bool:
+        """Whether this object has a key that is null in every row, as in "default": null. At least one object does.
+
+        Objects that are alike are taken to have it all. Among others, it belongs to one that would be empty without it,
+        and to a schema that allows null.
+        """
+        if not self._is_mixed or all(item is None for item in value.values()):
+            return True
+        return "'null'" in str([value.get("type"), value.get("anyOf")])
+
+    def _order_properties(self, schema: dict[str, Any]) -> None:
+        """A model writes a schema's properties in their order. Where the file has lost it, `required` still has it."""
+        properties = schema.get("properties")
+        required = schema.get("required")
+        if not isinstance(properties, dict) or not isinstance(required, list):
+            return
+        first_owners = {self._keys["properties"]._first_owner.get(name) for name in properties}
+        if len(first_owners - {None}) > 1:  # Arrow met these names in different rows.
+            names = sorted(properties, key=lambda name: required.index(name) if name in required else len(required))
+            schema["properties"] = {name: properties[name] for name in names}

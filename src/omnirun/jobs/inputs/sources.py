@@ -48,6 +48,7 @@ class InputText:
         self._path = path
         self._encoding = encoding
         self._piped = None if path else self._read()
+        self._lines_at_hand: int | None = None  # How many a pipe held when it was first read.
 
     def __iter__(self) -> Iterator[str]:
         """The lines with their ends. Those of a pipe are kept in memory for the next pass."""
@@ -57,8 +58,12 @@ class InputText:
         return lines
 
     def head(self, count: int) -> list[str]:
-        """The first lines that are not blank, stripped."""
-        return [text for _, text in itertools.islice(_filled(self), count)]
+        """The first lines that are not blank, stripped. Of a pipe's lines, it waits only for the first."""
+        first = next(_filled(self), None)
+        if first is None:
+            return []
+        at_hand = itertools.islice(self, self._lines_at_hand)
+        return [text for _, text in itertools.islice(_filled(at_hand), count)] or [first[1]]
 
     def stream(self) -> Iterator[tuple[int, str]]:
         """The number and the stripped text of each line that is not blank. This uses up a pipe, and keeps nothing."""
@@ -69,6 +74,8 @@ class InputText:
         errors = "strict" if self._path else "surrogateescape"
         try:
             with self._open() as file:
+                if self._path is None:
+                    self._lines_at_hand = len(file.peek().splitlines())
                 yield from _lines(decoded(file, self.name, self._encoding, "input_encoding", errors))
         except NotTextError as error:
             raise ConfigError(f"input '{self.name}' {error}") from None
