@@ -76,6 +76,9 @@ def test_an_alias_is_its_voice_on_the_route_in_a_tag_and_on_the_socket(served):
         on_socket,
     ):
         assert speak("alloy") == speak("anna") != speak("")
+    anna = served.speak(voice="anna").content
+    assert served.speak(voice="anna", speaker="p225").content == anna  # as in an input file
+    assert served.speak(voice="nova", speaker="anna").content == anna
     assert "maps 'boss' to the unknown voice 'gone'" in served.speak(voice="boss").json()["error"]["message"]
     assert served.http.get("/v1/audio/voices").json()["aliases"] == {"alloy": "anna", "boss": "gone"}
     sample = {"audio_sample": wav_bytes(*recording(1))}

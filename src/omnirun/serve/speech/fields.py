@@ -237,7 +237,9 @@ def _voice(fields: SpeechFields, service: Service) -> str | None:
     One of OpenAI's stock names counts as unset if the request clones a voice, or if it is neither an alias nor a voice.
     """
     voice = fields.voice.id if isinstance(fields.voice, _VoiceId) else fields.voice
-    requested = fields.speaker or ("" if voice is None else str(voice))  # a speaker may be given as a number
+    requested = "" if voice is None else str(voice)  # a speaker may be given as a number
+    if fields.speaker and requested.lower() in _STOCK_VOICES:  # OpenAI's client sends a voice in any case
+        requested = fields.speaker
     name = requested.lower()
     is_stock = name in _STOCK_VOICES
     if is_stock and (fields.ref_audio or fields.references or fields.speaker_embedding):
