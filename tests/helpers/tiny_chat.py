@@ -66,14 +66,16 @@ CODER = """\
 MISTRAL = """\
 {%- macro checked(id) %}{{ id if id | length == 9 else raise_exception('an id has nine characters') }}{% endmacro %}
 {%- if tools %}{{ '[AVAILABLE_TOOLS]' + tools | tojson }}{% endif %}
-{%- for message in messages %}
+{%- for message in messages if message.role != 'system' %}
     {%- if message.tool_calls is defined %}
-        {{- '[TOOL_CALLS]' }}
-        {%- for call in message.tool_calls %}{{ call.function | tojson + '#' + checked(call.id) }}{% endfor %}
+        {{- '[TOOL_CALLS]' + message.tool_calls | map(attribute='function') | list | tojson }}
+        {%- for call in message.tool_calls %}{{ '#' + checked(call.id) }}{% endfor %}
     {%- elif message.role == 'tool' %}
         {{- '[TOOL_RESULTS]#' + checked(message.tool_call_id) + message.content }}
+    {%- elif message.role == 'user' and loop.last and messages[0].role == 'system' %}
+        {{- 'user:' + messages[0].content + '\\n\\n' + message.content }}
     {%- else %}
-        {{- '[' + message.role + ']' + message.content }}
+        {{- message.role + ':' + message.content }}
     {%- endif %}
 {%- endfor %}
 """

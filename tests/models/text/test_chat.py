@@ -238,6 +238,19 @@ def test_a_template_without_tools_refuses_them(chats):
     assert "chat template has no tools" in result.error
 
 
+def test_calls_in_an_unknown_format_are_refused_unless_they_are_forced(chats, tmp_path):
+    chat, _ = chats("qwen")
+    folder = copy_checkpoint(chat.folder, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(QWEN.replace("tool_call>", "invoke>"))
+    engine = load("ar", folder, DICTATION, mode="kernels")
+    fields = {"messages": [chat.saying("<f>")], "tools": [CLOCK]}
+    free, forced = engine.generate([Request(**fields), Request(**fields, tool_choice="required")])
+    assert "a format that omnirun cannot read" in free.error
+    assert (calls_of(forced), forced.warnings) == ([("clock", "{}")], [])
+    shown = engine.tokenize(Request(**fields, tool_choice="required"))
+    assert engine.generate([Request(token_ids=shown)])[0].text == "<f>"
+
+
 def test_a_talker_refuses_tools(speech_engine):
     [result] = speech_engine.generate([Request(text="Hi.", max_tokens=1, tools=TOOLS, tool_choice="required")])
     assert "cannot honour tools" in result.error

@@ -1,5 +1,6 @@
 """Chat templates, against transformers' own rendering."""
 
+import contextlib
 import json
 
 import pytest
@@ -13,7 +14,7 @@ from omnirun.models.loading.checkpoint import find_checkpoint
 from omnirun.models.text.chat_template import ChatTemplate
 from omnirun.models.text.vocabulary import load_vocabulary
 from tests.helpers.support import SMOLLM2, download
-from tests.helpers.tiny_chat import CODER, LLAMA, MISTRAL, PLAIN, QWEN, bare
+from tests.helpers.tiny_chat import CLOCK, CODER, LLAMA, MISTRAL, PLAIN, QWEN, bare
 
 CHAT = [{"role": "system", "content": "Sé <brief> & 简单"}, {"role": "user", "content": "{{ 1 + 1 }}\n"}]
 TEMPLATE = """\
@@ -92,7 +93,7 @@ def test_a_developer_message_is_a_system_message_unless_the_template_knows_its_r
     [
         (THREE_ROLES, [said("user", "Why?"), said("tool", "Why?")], "tool"),
         (THREE_ROLES, [said("User", "user")], "User"),
-        ("{{ messages[-1].content }}", [said("developer", "Hush."), said("user", "Why?")], "system"),
+        ("{{ messages[0].content }}", [said("user", "Why?"), said("developer", "Hush.")], "system"),
         ("{{ messages[0].content }}{# tool_calls #}{{ messages[2].content }}", calling("{}"), "assistant"),
     ],
 )
@@ -101,15 +102,41 @@ def test_a_message_that_the_template_drops_is_an_error(source, messages, role):
         ours(source, messages)
 
 
-def test_the_advice_for_a_system_message_that_is_dropped_after_a_call_lets_the_chat_go_on():
-    source = "{% if messages[-1].role == 'user' %}{{ messages[0].content }}{% endif %}" + MISTRAL.replace(
-        "in messages", "in messages if message.role != 'system'"
-    )
-    question, *round_trip = calling("{}")
-    assert "Hush." in ours(source, [said("system", "Hush."), question])
-    with pytest.raises(RequestError, match=r"'system'.*Put its text into a user's message"):
-        ours(source, [said("system", "Hush."), question, *round_trip])
-    assert "Hush." in ours(source, [said("user", "Hush. Rain?"), *round_trip])
+def test_a_system_prompt_that_the_template_drops_after_a_call_stays_in_the_last_question():
+    earlier = [said("user", "Hi."), said("assistant", "Hello.")]
+    question, *round_trip = calling({"city": "Oslo"})
+    asked = [said("system", "Hush."), *earlier, question]
+    assert "Hush." not in theirs(MISTRAL, asked + round_trip)
+    answered = ours(MISTRAL, asked + round_trip)
+    assert answered == theirs(MISTRAL, [*earlier, said("user", "Hush.\n\nRain?"), *round_trip])
+    assert answered.startswith(theirs(MISTRAL, asked))
+
+
+@pytest.mark.parametrize("source", [PLAIN, PLAIN + "{{ messages[0].tools }}", PARTS])
+def test_a_template_that_shows_no_tools_gets_them_in_the_first_message(source):
+    listed = f"You can call these tools:\n{json.dumps(CLOCK)}\n\nWhen?"
+    assert ours(source, [said("user", "When?")], tools=[CLOCK]) == ours(source, [said("user", listed)])
+    with pytest.raises(RequestError, match="has no tools"):
+        ChatTemplate(source, {"eos_token": "$"}).refuse_unforced_calls()
+
+
+@pytest.mark.parametrize(
+    ("written", "is_read"),
+    [
+        ("<tool_call>{{ f | tojson }}</tool_call>", True),
+        ("<tool_call>{{ f.name }}<arg_key>a</arg_key><arg_value>b</arg_value></tool_call>", True),
+        ('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }} }', True),
+        ("<call:{{ f.name }}>{{ f.arguments | tojson }}", False),
+        ("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", False),
+        ("<tool_call>{{ f.name }}({{ f.arguments | tojson }})</tool_call>", False),
+        ('<act>[{"tool": "{{ f.name }}", "parameters": {{ f.arguments | tojson }} }]', False),
+    ],
+)
+def test_a_model_chooses_its_calls_only_if_they_can_be_read(written, is_read):
+    calls = "{% for f in m.tool_calls | map(attribute='function') %}" + written + "{% endfor %}"
+    template = ChatTemplate("{{ tools }}{% for m in messages %}{{ m.content }}" + calls + ";{% endfor %}", {})
+    with contextlib.nullcontext() if is_read else pytest.raises(RequestError, match=r"cannot read.*tool_choice"):
+        template.refuse_unforced_calls()
 
 
 def test_a_template_may_change_a_text_and_leave_out_what_is_empty_or_past_reasoning():

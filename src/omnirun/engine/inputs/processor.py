@@ -289,7 +289,7 @@ class InputProcessor:
         text = request.text or "\n".join(str(x) for message in request.messages or () for x in message.values())
         if self._template and request.chat_template_kwargs:
             text += str(request.chat_template_kwargs)
-        if self._template and self._template.reads_tools and request.tools and request.tool_choice != "none":
+        if self._template and request.tools and request.tool_choice != "none":
             text += str(request.tools)
         if self.model.speech:
             tokenize = self.model.speech.tokenize

@@ -62,8 +62,10 @@ def refuse_pointless(own: Request, fields: Request, defaults: Request, model: Mo
         unread += _TEMPLATE_FIELDS
     if name := _first_asked(own, unread):
         raise RequestError(f"{name} has no effect on {prompt}. Remove it.")
-    if own.tools and fields.tool_choice in (None, "auto") and not (template and template.reads_tools):
-        raise RequestError("this model's chat template has no tools. Remove tools, or set tool_choice to force a call.")
+    if fields.tools and fields.tool_choice in (None, "auto"):
+        if template is None:
+            raise RequestError("this model has no chat template. Remove tools, or set tool_choice to force a call.")
+        template.refuse_unforced_calls()
     if own.text_file_encoding and fields.text_file is None:
         raise RequestError("text_file_encoding is that of a text_file, and there is none. Remove it.")
     if own.clone and given_fields(fields).keys().isdisjoint(VOICE_FIELDS):

@@ -13,10 +13,6 @@ VOICE_MAY_DRIFT = (
     "this text is read in segments, and the voice may change between them. To keep one voice, clone a sample of it "
     "with a model that can, such as a Base checkpoint."
 )
-_NO_CALL_FORMAT = (
-    "this model's chat template has no tools, or none in a format that omnirun reads. It answers in text, unless "
-    "tool_choice requires a call."
-)
 _NO_VOICE = "without ref_audio or a saved voice, this model speaks in a voice of its choosing"
 _TEMPLATE_APPLIED = (
     "the chat template was applied to the text, so the exported positions include the template's tokens, and the last "
@@ -32,10 +28,7 @@ def setting_warnings(model: Model, resolved: ResolvedRequest, prepared: Prepared
     """The warnings that follow from the request's settings, and not from its text."""
     request = resolved.fields
     speech = model.speech
-    template = model.vocabulary.render_chat if model.vocabulary else None
     warnings = []
-    if request.tools and not (template and template.call_format):
-        warnings.append(_NO_CALL_FORMAT)
     if speech and speech.conditioner and request.text and resolved.prompter is model.prompter:
         warnings.append(_NO_VOICE)
     reads_only = request.max_tokens == 0 and prepared.export.by_position

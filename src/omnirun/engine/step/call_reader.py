@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from omnirun.engine.step.call_syntax import Parsed, parse_json, parse_tags
+from omnirun.models.text.call_syntax import Parsed, parse_json, parse_tags
 from omnirun.request.marks import THINK_END, THINK_START, decided_length
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import ToolCall

@@ -1,6 +1,7 @@
 """Turns messages into a chat's text. Those of every interface come here, to be fitted to the checkpoint's template."""
 
 import functools
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import jinja2
 
 from omnirun.errors import RequestError
+from omnirun.models.text.call_syntax import parse_json, parse_tags
 from omnirun.models.text.messages import (
     Message,
     as_parts,
@@ -15,6 +17,7 @@ from omnirun.models.text.messages import (
     normalized,
     saying_only,
     text_of,
+    with_beginning,
     with_calls_as_text,
     with_ending,
     with_object_arguments,
@@ -29,6 +32,18 @@ _END = "OMNIRUN_END_OF_TEXT"
 # A mark stands in for a message's text, to show whether a template writes it. Usual filters leave it unchanged.
 _MARK = "@@{}@@"
 _MARKS = re.compile(r"@@(\d{1,9})@@")
+# A made-up tool and a call of it, which show what a template does with tools.
+_TRIAL_ARGUMENTS = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}}
+_TRIAL_TOOL = {
+    "type": "function",
+    "function": {"name": _MARK.format(0), "description": _MARK.format(0), "parameters": _TRIAL_ARGUMENTS},
+}
+_TRIAL_CALL = {
+    "id": "123456789",
+    "type": "function",
+    "function": {"name": _MARK.format(0), "arguments": {"city": "Oslo"}},
+}
+_TRIAL_QUESTION = {"role": "user", "content": "Is it raining?"}
 
 
 class ChatTemplate:
@@ -37,10 +52,21 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
         """`tool_source` is for chats that have tools, if the checkpoint keeps another template for those."""
         tool_source = tool_source or source
-        self.reads_tools = "tools" in tool_source
-        self.call_format = _call_format(tool_source) if self.reads_tools else None
+        self.call_format = _call_format(tool_source) if "tools" in tool_source else None
         self._plain = _Template(source, special_tokens, self.call_format)
         self._with_tools = _Template(tool_source, special_tokens, self.call_format)
+
+    def refuse_unforced_calls(self) -> None:
+        """Raises RequestError unless the model can be left to call tools in its own way, without a grammar."""
+        if not self._with_tools.shows_tools:
+            raise RequestError(
+                "this model's chat template has no tools. Remove tools, or set tool_choice to force a call."
+            )
+        if not (self.call_format and self._with_tools.writes_readable_calls):
+            raise RequestError(
+                "this model calls tools in a format that omnirun cannot read, so a call would arrive as text. Set "
+                'tool_choice to "required" or to a function, which forces a call in JSON, or to "none" for an answer.'
+            )
 
     def __call__(
         self,
@@ -59,6 +85,9 @@ class ChatTemplate:
             )
         template = self._with_tools if tools else self._plain
         messages = [template.fitted(normalized(message)) for message in messages]
+        if tools and not template.shows_tools:
+            listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+            messages[0] = with_beginning(messages[0], f"You can call these tools:\n{listing}")
         if continue_final_message:
             messages[-1] = with_ending(messages[-1], f"{_END} ")
         context = {**variables, "tools": tools, "add_generation_prompt": not continue_final_message}
@@ -91,6 +120,38 @@ class _Template:
         part = {"type": "text", "text": _MARK.format(0), "unread": _MARK.format(1)}
         return self._shown_marks([{"role": "user", "content": [part]}], {}) == {0}
 
+    @functools.cached_property
+    def shows_tools(self) -> bool:
+        """Whether it writes the tools into the prompt. One that names them and refuses the trial is trusted to."""
+        if "tools" not in self._source:
+            return False
+        messages = [self.fitted({"role": "system", "content": "Be brief."}), self.fitted(_TRIAL_QUESTION)]
+        return self._shown_marks(messages, {"tools": [_TRIAL_TOOL]}) != set()
+
+    @functools.cached_property
+    def writes_readable_calls(self) -> bool:
+        """Whether it writes an earlier call, and so the model a new one, in the format that its source suggests.
+
+        One that writes no calls, or refuses the trial, is trusted.
+        """
+
+        def ending_with(answer: Message) -> str:
+            messages = [self.fitted(_TRIAL_QUESTION), self.fitted({"role": "assistant", **answer})]
+            return self._render(messages, {"tools": [_TRIAL_TOOL], "add_generation_prompt": False})
+
+        if not self._reads_calls:
+            return True
+        try:
+            called = ending_with({"content": "", "tool_calls": [_TRIAL_CALL]})
+            answered = ending_with({"content": "No."})
+        except RequestError:
+            return True
+        before_answer = answered.rpartition("No.")[0]
+        body = called.removeprefix(before_answer).rpartition(self._call_format.opener)[2].lstrip()
+        if self._call_format.closer and not body.startswith("{"):
+            return parse_tags(body, 0, {}) is not None
+        return parse_json(body, 0, is_list=self._call_format.is_list) is not None
+
     def fitted(self, message: Message) -> Message:
         if message["role"] == "developer" and not self._knows_developer:
             message = {**message, "role": "system"}
@@ -104,7 +165,8 @@ class _Template:
     def render_all(self, messages: list[Message], context: Mapping[str, Any]) -> str:
         """Render the messages, and check that the template leaves none of them out.
 
-        Some templates refuse calls that a client can only send back as it got them. Those are repaired if need be.
+        Some templates refuse calls that a client can only send back as it got them, and some lose the system prompt.
+        Those are repaired if need be.
         """
         repairs = [with_object_arguments, with_short_ids]
         while True:
@@ -116,20 +178,28 @@ class _Template:
                     raise
                 repair = repairs.pop()
                 messages = [repair(message) for message in messages]
-        self._refuse_dropped(messages, context)
-        return text
+        dropped = self._first_dropped(messages, context)
+        if dropped is None:
+            return text
+        roles = [message["role"] for message in messages]
+        is_system_prompt = dropped == 0 and roles[0] == "system" and roles.count("system") == 1
+        if is_system_prompt and "user" in roles:
+            return self.render_all(_with_system_in_last_question(messages), context)
+        raise RequestError(
+            f"the model's chat template leaves out a message whose role is {roles[dropped][:100]!r}, so the "
+            "model would never see it. Put its text into a user's message, or remove it."
+        )
 
-    def _refuse_dropped(self, messages: list[Message], context: Mapping[str, Any]) -> None:
+    def _first_dropped(self, messages: list[Message], context: Mapping[str, Any]) -> int | None:
+        """The index of the first message that says something, and that the template does not write."""
         marked = [saying_only(message, _MARK.format(index)) for index, message in enumerate(messages)]
         shown = self._shown_marks(marked, context)
         if shown is None:  # it took the real messages and not these, so it has read their text
-            return
+            return None
         for index, message in enumerate(messages):
             if index not in shown and ("tool_calls" in message or text_of(message).strip()):
-                raise RequestError(
-                    f"the model's chat template leaves out a message whose role is {message['role'][:100]!r}, so the "
-                    "model would never see it. Put its text into a user's message, or remove it."
-                )
+                return index
+        return None
 
     def _shown_marks(self, messages: list[Message], context: Mapping[str, Any]) -> set[int] | None:
         """The numbers of the marks that the template writes, or None if it refuses the messages."""
@@ -144,6 +214,14 @@ class _Template:
             return self._compiled.render({**self._defaults, **context, "messages": messages})
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"the model's chat template refused the messages: {error}") from None
+
+
+def _with_system_in_last_question(messages: list[Message]) -> list[Message]:
+    """Mistral's templates put the system prompt there themselves, but only if no call or other message follows."""
+    system, *others = messages
+    last = max(index for index, message in enumerate(others) if message["role"] == "user")
+    others[last] = with_beginning(others[last], text_of(system))
+    return others
 
 
 def _before_end(text: str) -> str:

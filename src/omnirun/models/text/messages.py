@@ -77,6 +77,14 @@ def as_parts(message: Message) -> Message:
     return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
+def with_beginning(message: Message, paragraph: str) -> Message:
+    content = message["content"]
+    if isinstance(content, str):
+        return {**message, "content": f"{paragraph}\n\n{content}"}
+    first, *later = content
+    return {**message, "content": [{**first, "text": f"{paragraph}\n\n{first['text']}"}, *later]}
+
+
 def with_ending(message: Message, ending: str) -> Message:
     content = message["content"]
     if isinstance(content, str):
