@@ -18,6 +18,18 @@ class PromptTooLongError(RequestError):
     """A prompt does not fit the model's context, or the KV cache."""
 
 
+class UnusableFieldError(RequestError):
+    """A request has a field that its model cannot honour. `wording` is the message, with {name} for that field."""
+
+    def __init__(self, field: str, wording: str) -> None:
+        super().__init__(field, wording)
+        self.field = field
+        self.wording = wording
+
+    def __str__(self) -> str:
+        return self.wording.format(name=self.field)
+
+
 class SilentTextError(RequestError):
     """A talker would say nothing of a text. Where that text is only a part of a request's, the part is skipped."""
 

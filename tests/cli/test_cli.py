@@ -30,6 +30,16 @@ def rows(folder):
     return sorted(map(json.loads, (folder / "results.jsonl").read_text().splitlines()), key=lambda row: row["index"])
 
 
+def test_the_log_quotes_only_the_piece_of_an_input_that_is_at_fault(tmp_path, capsys):
+    texts = "Zebra ★ quokka.", "[voice:wombat] Zebra.", "Quokka [pause:long] zebra."
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    demo = overrides("bundled:demo_voice")
+    assert main(["+runner=ar_mtp", *demo, "request.markup=tags", "input=in.jsonl", "output=out"]) == 1
+    log = capsys.readouterr().err.lower()
+    quoted = [piece for piece in ("★", "wombat", "[pause:long]", "zebra", "quokka") if piece in log]
+    assert quoted == ["★", "wombat", "[pause:long]"]
+
+
 def test_the_default_job_speaks_offline_without_a_compiler(tmp_path):
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "CXX": "no-such-compiler"}
     command = [sys.executable, "-m", "omnirun", "+runner=ar_mtp"]

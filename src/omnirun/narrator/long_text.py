@@ -93,6 +93,22 @@ def long_text(processor: "InputProcessor", request: ResolvedRequest, lines: list
     return LongText(request_id, request, lines, speakers, audio, tuple(dict.fromkeys(warnings)))
 
 
+def foreseen_warnings(processor: "InputProcessor", text: LongText) -> list[str]:
+    """What is known before any of it is spoken: the warnings about its settings, and the text that will be skipped."""
+    warnings = list(text.warnings)
+    for number, line in enumerate(text.segments, start=1):
+        if not line.text:
+            continue
+        request = text.speakers[line.voice].request.with_fields(text=line.text)
+        try:
+            warning = processor.prepare(request, text.id, quiet=True).prompt.warning
+        except SilentTextError as error:
+            warning = str(error)
+        if warning:
+            warnings.append(f"in segment {number} of {len(text.segments)}, {warning}")
+    return warnings
+
+
 def _with_voice(processor: "InputProcessor", request: ResolvedRequest, voice: str) -> ResolvedRequest:
     fields = attrs.evolve(request.fields, voice=voice, ref_audio=None, ref_text=None, speaker_embedding=None)
     return processor.resolve(fields)

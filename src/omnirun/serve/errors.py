@@ -8,12 +8,13 @@ import msgspec
 import numpy as np
 from fastapi import Response
 
-from omnirun.errors import PromptTooLongError, RequestError
+from omnirun.errors import PromptTooLongError, RequestError, UnusableFieldError
 from omnirun.serve.pacing import then_resting
 from omnirun.system.checking import unknown
 
 T = TypeVar("T", bound=msgspec.Struct)
 
+API_NAMES = {"clone": "x_vector_only_mode", "text_layout": "non_streaming_mode"}  # what clients call these fields
 _MAX_VALUES = 300_000  # in one JSON document, because msgspec holds the GIL while it decodes them
 # The schemas have these fields and values only to refuse them with a reason, or to accept their defaults.
 _NEVER_OFFERED = frozenset({"word_timestamps", "split_granularity", "best_of", "image_url", "video_url"})
@@ -71,6 +72,9 @@ class ApiError(Exception):
 
 def refusal(error: RequestError) -> ApiError:
     """The error to report for a request that the engine has refused."""
+    if isinstance(error, UnusableFieldError):
+        name = API_NAMES.get(error.field, error.field)
+        return ApiError(400, error.wording.format(name=name), name)
     return ApiError(400, str(error), code="context_length_exceeded" if isinstance(error, PromptTooLongError) else None)
 
 

@@ -12,9 +12,10 @@ from omnirun.api.assemble import Assembly
 from omnirun.api.call import Call
 from omnirun.api.engine import new_call
 from omnirun.config.schema import ServerConfig
-from omnirun.engine.inputs.resolved import ProcessedRequest
+from omnirun.engine.inputs.resolved import LongText, ProcessedRequest
 from omnirun.errors import RequestError
 from omnirun.models.api import Speech
+from omnirun.narrator.long_text import foreseen_warnings
 from omnirun.omni.pipeline import Pipeline
 from omnirun.omni.talker_alone import TalkerAlone
 from omnirun.request.prepared import PreparedRequest
@@ -114,6 +115,16 @@ class Service:
         cleanup.callback(call.abandon)
         first = await self._next(call)
         return Running(processed, first, self._chunks(call, first, len(requests)))
+
+    async def early_warnings(self, speech: Running) -> list[str]:
+        """The warnings that are known at a stream's first audio. They include all the text that will be skipped."""
+        [processed] = speech.processed
+        if not isinstance(processed, LongText):
+            return speech.first.warnings
+        try:
+            return await asyncio.to_thread(foreseen_warnings, self.speech_processor, processed)
+        except RequestError as error:
+            raise refusal(error) from None
 
     def _admit_batch(self, requests: Sequence[Request], cleanup: contextlib.ExitStack) -> list[Request]:
         """A batch takes a place in the queue for each small call that it amounts to, and yields to other clients."""

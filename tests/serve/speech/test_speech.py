@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import http.client
 import io
 import json
@@ -16,7 +17,6 @@ import soundfile
 
 from omnirun import Request
 from omnirun.audio.encoder import MEDIA_TYPES
-from omnirun.serve.speech.routes import _warnings_header
 from tests.helpers.reference_audio import GOLDENS, recording, wav_bytes
 from tests.helpers.serving import decode, read_until, samples, send, serve, sse_events, until
 from tests.helpers.support import TINY_BASE, load
@@ -127,7 +127,8 @@ def test_speed_changes_the_length_and_keeps_the_pitch(demo, spoken, speed, rate)
         ({"text_file": "notes.txt"}, "text_file", "unknown or unsupported field"),
         ({"extra_params": {"cfg_scale": 2}}, "extra_params", "cfg_scale"),
         ({"temperature": -1}, None, "temperature"),
-        ({"ref_audio": "AAAA"}, "ref_audio", "cannot honour"),
+        ({"ref_audio": "AAAA"}, "ref_audio", "cannot clone a voice. Remove ref_audio"),
+        ({"x_vector_only_mode": True}, "x_vector_only_mode", "Remove x_vector_only_mode"),
         ({"word_timestamps": True}, "word_timestamps", "not supported"),
         ({"task_type": "Base"}, "task_type", "is CustomVoice"),
     ],
@@ -238,11 +239,41 @@ def test_a_proxy_that_speaks_http_1_0_can_tell_a_failed_stream_from_one_at_the_c
         read()
 
 
-def test_the_warnings_header_is_printable_and_bounded():
-    warnings = ["a\r\nSet-Cookie: b\x7f", "🙂" * 1000, *["more"] * 1000]
-    [header] = _warnings_header(warnings).values()
-    assert (header.isascii(), header.isprintable(), len(header) <= 2000) == (True, True, True)
-    assert json.loads(header)[:2] == [warnings[0], "🙂" * 160 + "..."]
+def test_a_byte_stream_tells_in_its_header_of_all_the_text_that_it_will_skip(demo):
+    fields = {"input": "Hi. [pause:1s] So 世界 on. [pause:1s] 你好 [pause:1s] Go. [pause:1s] ★", "markup": "tags"}
+    streamed, whole = (json.loads(demo.speak(**fields, stream=x).headers["x-warnings"]) for x in (None, False))
+    assert [warning[:17] for warning in streamed] == [f"in segment {number} of 5" for number in (2, 3, 5)]
+    assert [x.partition(", ")[2][:100] for x in streamed] == [x.partition(", ")[2][:100] for x in whole]
+    with demo.http.stream("POST", "/v1/audio/speech", json={"input": f"{LONG} {LONG} So 世界 on."}) as reply:
+        assert "will skip 2 of the text's characters" in reply.headers["x-warnings"]
+
+
+def test_the_warnings_header_is_printable_and_bounded(demo):
+    text = "Hi. " + "[pause:1s] So 🙂 世界 on. " * 40
+    with demo.http.stream("POST", "/v1/audio/speech", json={"input": text, "markup": "tags"}) as reply:
+        header = reply.headers["x-warnings"]
+    assert (header.isascii(), header.isprintable(), 1500 < len(header) <= 2000) == (True, True, True)
+    assert "🙂 世 界" in json.loads(header)[0]
+
+
+def test_the_log_has_an_inputs_skipped_characters_and_none_of_its_words_or_errors(demo):
+    demo.speak(input="Zebra ★ quokka.")
+    assert "wombat" in demo.speak(input="[voice:wombat] Zebra.", markup="tags").text
+    assert "wombat" in demo.speak(input="Zebra.", voice="wombat").text
+    with demo.socket() as socket:
+        send(socket, "session.config", voice="wombat")
+        assert "wombat" in read_until(socket, "error")[0][-1]["message"]
+    last = demo.speak().headers["x-request-id"]
+    until(lambda: last in demo.log(), 20)
+    assert [word for word in ("★", "Zebra", "quokka", "wombat") if word in demo.log()] == ["★"]
+
+
+def test_the_refusal_of_instructions_says_what_to_do(demo):
+    speak = functools.partial(demo.openai.audio.speech.create, model="gpt-4o-mini-tts", voice="coral", input="Hi.")
+    with pytest.raises(openai.BadRequestError, match=r"Remove instructions or leave it empty.*1\.7B") as caught:
+        speak(instructions="Speak cheerfully.")
+    assert caught.value.param == "instructions"
+    assert speak(instructions="").content
 
 
 def test_no_refused_field_is_suggested(demo):

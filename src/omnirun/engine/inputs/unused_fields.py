@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import attrs
 
-from omnirun.errors import RequestError
+from omnirun.errors import RequestError, UnusableFieldError
 from omnirun.models.api import Model
 from omnirun.request.request import CHAT_FIELDS, CLONING_FIELDS, VOICE_FIELDS, Request, given_fields
 
@@ -12,6 +12,12 @@ _TEXT_FIELDS = "markup", "lexicon", "paragraph_pause_s", "split", "subtitles"
 _PROMPT_SETTINGS = "voice", "language", "instructions", *CLONING_FIELDS
 _TEMPLATE_FIELDS = "chat_template_kwargs", "continue_final_message"
 _NEUTRAL = {"tool_choice": ("none",), "markup": ("plain",), "split": ("auto", "none")}
+_CANNOT_HONOUR = "this model cannot honour {name}. Remove it, or use another model."
+_CANNOT_CLONE = "this model cannot clone a voice. Remove {name}, or use CSM or a Qwen3-TTS Base checkpoint."
+_CANNOT_FOLLOW = (
+    "this model cannot honour {name}. Remove {name} or leave it empty to get the voice's usual style, or use a "
+    "Qwen3-TTS 1.7B CustomVoice or VoiceDesign checkpoint."
+)
 
 
 def unusable_fields(model: Model) -> frozenset[str]:
@@ -27,11 +33,9 @@ def unusable_fields(model: Model) -> frozenset[str]:
 def refuse_unusable(request: Request, names: Collection[str]) -> None:
     """`request` has been validated, and `names` are the fields that its model cannot use."""
     if name := _first_asked(request, [name for name in names if name in CLONING_FIELDS]):
-        raise RequestError(
-            f"this model cannot clone a voice. Remove {name}, or use CSM or a Qwen3-TTS Base checkpoint."
-        )
+        raise UnusableFieldError(name, _CANNOT_CLONE)
     if name := _first_asked(request, names):
-        raise RequestError(f"this model cannot honour {name}. Remove it, or use another model.")
+        raise UnusableFieldError(name, _CANNOT_FOLLOW if name == "instructions" else _CANNOT_HONOUR)
 
 
 def refuse_pointless(own: Request, fields: Request, defaults: Request, model: Model) -> None:

@@ -10,15 +10,14 @@ from msgspec import Meta
 
 from omnirun.audio.encoder import AudioFormat, Encoder
 from omnirun.narrator.text.lexicon import Respeller
-from omnirun.request.request import Lexicon, Markup, PauseSeconds, Request, SampleRate, Speed, TextLayout, given_fields
+from omnirun.request.request import Lexicon, Markup, PauseSeconds, Request, SampleRate, Speed, TextLayout
 from omnirun.request.result import Result
-from omnirun.serve.errors import ApiError
+from omnirun.serve.errors import API_NAMES, ApiError
 from omnirun.serve.service import Service
 
 _STOCK_VOICES = frozenset(
     ["alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"]
 ) | {"default", ""}
-_API_NAMES = {"clone": "x_vector_only_mode", "text_layout": "non_streaming_mode"}  # what clients call these fields
 _TELEPHONE_RATE = 8000
 
 
@@ -125,7 +124,7 @@ def to_request(fields: SpeechFields, service: Service, text: str | None, audio_f
     if fields.non_streaming_mode is not None:
         text_layout = "whole" if fields.non_streaming_mode else "incremental"
     sample_rate = _sample_rate(fields, service, audio_format)
-    request = Request(
+    return Request(
         text=text and _text(text, fields, service),
         voice=_voice(fields, service),
         language=fields.language or None,
@@ -145,11 +144,6 @@ def to_request(fields: SpeechFields, service: Service, text: str | None, audio_f
         sample_rate=None if sample_rate == _default_rate(service) else sample_rate,
         **_sampling_fields(fields),
     )
-    if unsupported := given_fields(request).keys() & service.speaker.prompter.ignored_fields:
-        first = min(unsupported)
-        name = _API_NAMES.get(first, first)
-        raise ApiError(400, f"this server's checkpoint cannot honour {name}. Remove it, or serve another.", name)
-    return request
 
 
 def field_warnings(fields: SpeechFields) -> list[str]:
@@ -162,7 +156,7 @@ def field_warnings(fields: SpeechFields) -> list[str]:
 
 def refused_fields(service: Service) -> set[str]:
     """The fields that this server's checkpoint cannot honour, as clients name them."""
-    names = {_API_NAMES.get(name, name) for name in service.speaker.prompter.ignored_fields}
+    names = {API_NAMES.get(name, name) for name in service.speaker.prompter.ignored_fields}
     return names | {"references"} if "ref_audio" in names else names
 
 

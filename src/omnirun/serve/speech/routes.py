@@ -58,7 +58,10 @@ async def create_speech(http: fastapi.Request) -> Response:
     body, request, encoder, streams = await asyncio.to_thread(_parse_body, content, service)
     running = await service.start([request], http.state.cleanup, streams=streams, is_speech=True)
     warnings = field_warnings(body)
-    headers = {SAMPLE_RATE: str(encoder.sample_rate)} | _warnings_header([*warnings, *running.first.warnings])
+    # After its headers, a stream of bytes has no place to say that a part of the text is not spoken.
+    streams_bytes = streams and not body.sends_events
+    known = await service.early_warnings(running) if streams_bytes else running.first.warnings
+    headers = {SAMPLE_RATE: str(encoder.sample_rate)} | _warnings_header([*warnings, *known])
     summary = _Summary(body, len(service.speech.tokenize(body.input)), warnings)
     if body.sends_events:
         events = _events(running.chunks, encoder, summary)

@@ -15,7 +15,7 @@ from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.errors import RequestError
 from omnirun.request.request import Request
 from omnirun.request.result import TimedSegment
-from omnirun.serve.errors import ApiError, json_object, parse
+from omnirun.serve.errors import ApiError, json_object, parse, refusal
 from omnirun.serve.pacing import MessageRate, then_resting
 from omnirun.serve.service import Service
 from omnirun.serve.speech.fields import (
@@ -211,7 +211,7 @@ class _Session:
         try:
             StreamingInput(self._service.speech_processor, request, "")
         except RequestError as error:
-            raise ApiError(400, str(error)) from None
+            raise refusal(error) from None
         return config, request
 
     def _new_encoder(self, config: _Config) -> ChunkEncoder:
