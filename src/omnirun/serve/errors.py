@@ -16,8 +16,8 @@ T = TypeVar("T", bound=msgspec.Struct)
 
 API_NAMES = {"clone": "x_vector_only_mode", "text_layout": "non_streaming_mode"}  # what clients call these fields
 _MAX_VALUES = 300_000  # in one JSON document, because msgspec holds the GIL while it decodes them
-# The schemas have these fields and values only to refuse them with a reason, or to accept their defaults.
-_NEVER_OFFERED = frozenset({"word_timestamps", "split_granularity", "best_of", "image_url", "video_url"})
+# The schemas have these fields only to refuse them with a reason, or to accept their defaults.
+_NEVER_OFFERED = frozenset({"word_timestamps", "split_granularity", "best_of"})
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ERROR_CODES = {
     401: "invalid_api_key",
@@ -127,9 +127,7 @@ def parse(fields: dict[str, Any], schema: type[T], refused: Set[str] = frozenset
         message = str(error)
         if invalid := re.fullmatch(r"Invalid enum value (.*) - at `\$\.(.*)`", message):
             path = re.findall(r"[a-z_]+", invalid[2])
-            choices = [
-                x for x in map(str, _choices(msgspec.inspect.type_info(schema), path)) if x not in _NEVER_OFFERED
-            ]
+            choices = map(str, _choices(msgspec.inspect.type_info(schema), path))
             message = f"{invalid[2]} cannot be {invalid[1][:100]}. Choose from: {', '.join(choices)}."
         raise ApiError(400, message.replace("$.", ""), param, code=_validation_code(message)) from None
 

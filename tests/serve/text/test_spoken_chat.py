@@ -71,6 +71,8 @@ def test_audio_comes_unless_only_text_is_asked_for(served):
         ({"messages": [user({"type": "image_url", "image_url": {"url": "data:,"}})]}, "images and video"),
         ({"messages": [user({"type": "audio_url", "audio_url": {"url": "./q.wav"}})]}, "opens no path"),
         ({"messages": [user({"type": "input_audio", "input_audio": {"data": "AAAA"}})]}, "audio is damaged"),
+        ({"messages": [user({"type": "input_audio", "input_audio": "AAAA"})]}, "lacks its recording"),
+        ({"messages": [user({"type": "file"})]}, "a part of a message must be"),
         ({"audio": {"voice": "nobody"}}, "unknown voice"),
         ({"audio": {"format": "midi"}}, "audio.format cannot be 'midi'. Choose from: aac, "),
     ],

@@ -41,11 +41,12 @@ def normalized(given: Message) -> Message:
             "each of the messages needs a role and a content. For an earlier spoken answer, give its transcript."
         )
     if isinstance(message["content"], list):
-        message["content"] = [_text_part(part) for part in message["content"]] or ""
+        message["content"] = [text_part(part) for part in message["content"]] or ""
     return message
 
 
-def _text_part(part: object) -> dict[str, str]:
+def text_part(part: object) -> dict[str, str]:
+    """A part of a message's content, without any other keys. Raises RequestError unless it is text."""
     match part:
         case {"type": "text", "text": str(text)}:
             return {"type": "text", "text": text}

@@ -6,7 +6,8 @@ import msgspec
 from msgspec import Meta
 
 from omnirun.audio.encoder import AudioFormat
-from omnirun.models.text.messages import NO_PICTURES
+from omnirun.errors import RequestError
+from omnirun.models.text.messages import text_part
 from omnirun.request.request import CHAT_FIELDS, ExportPositions, Request, given_fields
 from omnirun.serve.budget import SMALL_CALL
 from omnirun.serve.errors import ApiError
@@ -143,21 +144,9 @@ def raw_prompts(given: RawPrompts, name: str) -> list[dict[str, Any]]:
     return [{"text" if isinstance(prompt, str) else "token_ids": prompt, **no_chat} for prompt in prompts]
 
 
-class _Inline(msgspec.Struct):
-    data: str = ""
-    url: str = ""
-
-
-class _Part(msgspec.Struct):
-    type: Literal["text", "input_audio", "audio_url", "image_url", "video_url"]
-    text: str = ""
-    input_audio: _Inline | None = None
-    audio_url: _Inline | None = None
-
-
 class _Message(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
+    content: str | list[dict[str, Any]] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # this and the next are other names for the field above
     thinking: str | None = None
@@ -167,23 +156,25 @@ class _Message(msgspec.Struct):
 
     def to_dict(self, recordings: list[bytes]) -> dict[str, Any]:
         """Returns the message in the form that `Request.messages` takes, and appends its audio to `recordings`."""
-        fields = msgspec.structs.asdict(self) | {"content": self._content(recordings)}
+        fields = msgspec.structs.asdict(self)
+        if isinstance(self.content, list):
+            fields["content"] = [_part(part, recordings) for part in self.content]
         return {name: value for name, value in fields.items() if value is not None}
 
-    def _content(self, recordings: list[bytes]) -> str | list[dict[str, str]] | None:
-        if not isinstance(self.content, list):
-            return self.content
-        parts = []
-        for part in self.content:
-            if part.type in ("image_url", "video_url"):
-                raise ApiError(400, f"{part.type}: {NO_PICTURES}", "messages")
-            if part.type == "text":
-                parts.append({"type": "text", "text": part.text})
-            else:
-                audio = part.input_audio or part.audio_url or _Inline()
-                recordings.append(inline_audio(audio.data or audio.url, part.type))
-                parts.append({"type": "audio"})
-        return parts
+
+def _part(part: dict[str, Any], recordings: list[bytes]) -> dict[str, str]:
+    """A request holds its recordings beside its messages, in which a part only marks the place of each."""
+    kind = part.get("type")
+    if kind in ("input_audio", "audio_url"):
+        match part.get("input_audio") or part.get("audio_url"):
+            case {"data": str(inline)} | {"url": str(inline)}:
+                recordings.append(inline_audio(inline, kind))
+                return {"type": "audio"}
+        raise ApiError(400, f"{kind} lacks its recording. Give it as data or as url.", "messages")
+    try:
+        return text_part(part)
+    except RequestError as error:
+        raise ApiError(400, str(error), "messages") from None
 
 
 class _Audio(SpeechFields, kw_only=True):
