@@ -182,19 +182,17 @@ def test_the_names_of_control_tokens_stay_text(quiet):
     assert len(prompt_of(quiet, greedy(text))) == len(f"tara: {text}")
 
 
-def test_a_fine_tune_has_its_own_voices_or_none(quiet, tmp_path, caplog):
+def test_a_fine_tune_has_its_own_voices_or_none(quiet, tmp_path):
     ids = lambda text: quiet.tokenizer(text, add_special_tokens=False).input_ids  # noqa: E731
-    assert prompt_of(quiet, greedy("Hi", voice="Amelie")) == ids("Amelie: Hi")
-    prompt_of(quiet, greedy("Again", voice="Amelie"))
-    assert caplog.text.count("'Amelie' is not one that this checkpoint is known to have (tara, ") == 1
+    with pytest.raises(RequestError, match=r"unknown voice 'taara'. This checkpoint has: tara, .* in omnirun\.json"):
+        prompt_of(quiet, greedy("Hi", voice="taara"))
 
     folder = copy_checkpoint(quiet.folder, tmp_path / "tuned")
     for voices, expected in (["Amelie"], "Amelie: Hi"), ([], "Hi"):
         (folder / "omnirun.json").write_text(json.dumps({"voices": voices}))
         assert prompt_of(quiet, greedy("Hi"), folder) == ids(expected)
-    (folder / "omnirun.json").write_text(json.dumps({"voices": ["Amelie"]}))
-    with pytest.raises(RequestError, match="unknown voice 'tara'"):
-        prompt_of(quiet, greedy("Hi", voice="tara"), folder)
+        with pytest.raises(RequestError, match="unknown voice 'tara'"):
+            prompt_of(quiet, greedy("Hi", voice="tara"), folder)
     (folder / "omnirun.json").write_text(json.dumps({"voice": ["Amelie"]}))
     with pytest.raises(ConfigError, match="unknown field `voice`"):
         prompt_of(quiet, greedy("Hi"), folder)

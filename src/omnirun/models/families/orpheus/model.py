@@ -54,10 +54,10 @@ def load(context: models.LoadContext) -> models.Model:
     max_len = context.max_len(spec)
     listed = checkpoint.read("omnirun", _Voices, optional=True).voices
     voices = _ENGLISH_VOICES if listed is None else listed
-    has_no_others = bool(listed) or (checkpoint.name == _ENGLISH and checkpoint.adapter is None)
+    is_fine_tune = checkpoint.name != _ENGLISH or checkpoint.adapter is not None
     tokenizer = models.PlainTokenizer(checkpoint, reads_tags=True)
     prompter = OrpheusPrompter(
-        tokenizer=tokenizer, voices=voices, has_no_others=has_no_others, vocab_size=spec.vocab_size
+        tokenizer=tokenizer, voices=voices, is_fine_tune=is_fine_tune, vocab_size=spec.vocab_size
     )
     codec = _load_codec(context)
 

@@ -1,7 +1,5 @@
 """Turns a request into Orpheus's prompt: a user's turn that holds `voice: text`, and the start of the answer."""
 
-import functools
-import logging
 import re
 
 import attrs
@@ -11,13 +9,12 @@ from omnirun.models import PlainTokenizer, Prompt, Request, RequestError, WholeT
 
 from . import tokens
 
-logger = logging.getLogger(__name__)
-
 # A talker sometimes never ends. These cap its frames far above any real speaking rate.
 _MIN_FRAME_CAP = 192
 _FRAMES_PER_TOKEN = 12
 # The tokenizer does not mark the codes' tokens as special. Cutting a text here keeps their names from matching.
 _WITHIN_A_CODES_NAME = re.compile("(?<=<)(?=custom_token_)")
+_HOW_TO_LIST = 'If it was trained with others, list them in omnirun.json beside its weights, as {"voices": ["mine"]}.'
 
 
 @attrs.frozen(kw_only=True)
@@ -26,7 +23,7 @@ class OrpheusPrompter:
 
     tokenizer: PlainTokenizer
     voices: tuple[str, ...]  # the first is the default; a checkpoint with none was trained without names
-    has_no_others: bool  # it is known to have only those voices
+    is_fine_tune: bool  # it may have been trained with voices that it does not list
     vocab_size: int
 
     ignored_fields = frozenset({"raw", "stop", "json_schema", "regex", "talker", "instructions", "text_layout", "mtp"})
@@ -60,20 +57,13 @@ class OrpheusPrompter:
         return [token_id for piece in _WITHIN_A_CODES_NAME.split(text) for token_id in self.tokenizer(piece)]
 
     def _voice(self, asked: str | None) -> str | None:
-        """The name to put in the prompt. A fine-tune that does not list its voices may have any."""
+        """The name to put in the prompt. The model would read any other too, and invent a voice for it."""
         if not asked:
             return next(iter(self.voices), None)
         for voice in self.voices:
             if voice.lower() == asked.lower():
                 return voice
-        if self.has_no_others:
-            raise RequestError(f"unknown voice {asked!r}. This checkpoint has: {', '.join(self.voices)}.")
-        _warn_once(asked, self.voices)
-        return asked
-
-
-@functools.lru_cache(maxsize=64)
-def _warn_once(voice: str, known: tuple[str, ...]) -> None:
-    logger.warning(
-        "the voice %r is not one that this checkpoint is known to have (%s).", voice, ", ".join(known) or "none"
-    )
+        message = f"unknown voice {asked!r}. This checkpoint has: {', '.join(self.voices) or 'no named voices'}."
+        if self.is_fine_tune:
+            message += f" {_HOW_TO_LIST}"
+        raise RequestError(message)
