@@ -326,6 +326,16 @@ def test_a_request_beside_endless_streams_ends_within_ten_times_its_time_alone(
     assert slack_s > 0 or not have_time_to_spare
 
 
+@pytest.mark.parametrize("rtf", [0.6, 0.63, 0.65, 0.69])
+@pytest.mark.parametrize("delay_s", [0, 0.3, 0.7, 1.5])
+def test_owed_seats_do_not_make_the_first_long_chunk_late(rtf, delay_s):
+    simulation = Simulation(cpu(rtf))
+    heard = simulation.add(60, Listener())
+    simulation.run(delay_s)
+    simulation.add_job(20)
+    assert simulation.play([heard]) > 0
+
+
 def test_a_short_request_does_not_wait_for_a_long_one_beside_streams():
     simulation = Simulation(cpu(0.7))
     long = simulation.add(2000, prompt=10)

@@ -27,6 +27,8 @@ _DECODE_SHARE = 1 / 50
 _PREFILL_SHARE = 1 / 16
 _URGENT_PREFILL_SHARE = 1 / 8
 _TIGHT_STEPS = 3  # a listener whose last chunk came less than so many steps early has no time to spare
+# Nor has one whose audio then lasted less than so many steps. Chunks grow, and the next may take eight steps to make.
+_TIGHT_LEAD_STEPS = 9
 _LEAST_SEAT = 1 / 2  # of a step's time, which a prefill may take for its seat
 _MAX_GROWTH = 1.25  # of the batch from one step to the next
 _SMOOTHING = 1 / 8  # the weight of the last step in the mean, which so spans about one chunk
@@ -43,6 +45,7 @@ class _Playback:
     num_counted: int = 0  # of the first request's samples
     dry_at: float = -math.inf  # when the buffer runs out
     margin_s: float = 0.0  # how long before it ran out the last audio came; negative if that was late
+    lead_s: float = 0.0  # the audio that the buffer held just after that
     ended_at: float = -math.inf  # when a request was last seen to have ended
 
     @property
@@ -56,6 +59,7 @@ class _Playback:
             if num_new := state.num_samples - self.num_counted:
                 self.margin_s = self.dry_at - now if self.has_begun else 0
                 self.dry_at = max(self.dry_at, now) + num_new / self.samples_per_s
+                self.lead_s = self.dry_at - now
                 self.num_counted = state.num_samples
             if state.status is not RequestStatus.FINISHED:
                 return
@@ -71,7 +75,8 @@ class _Need(NamedTuple):
     slack_s: float  # the audio that it has left to play
     harmless_s: float  # a step of this length is short enough even without slack
     is_decoding: bool  # the request that it hears is past its prefill
-    margin_s: float  # that of its playback
+    margin_s: float  # these two are those of its playback
+    lead_s: float
 
 
 class Pacer:
@@ -139,7 +144,9 @@ class Pacer:
                 is_decoding = False
             if wants_steps:
                 harmless_s = _HARMLESS_RTF * self._samples_per_step / playback.samples_per_s
-                needs.append(_Need(playback.priority, slack_s, harmless_s, is_decoding, playback.margin_s))
+                needs.append(
+                    _Need(playback.priority, slack_s, harmless_s, is_decoding, playback.margin_s, playback.lead_s)
+                )
             if not stays_watched:
                 del self._watched[listener]
         return self._limits(needs) if needs else None
@@ -185,7 +192,7 @@ class Pacer:
         step_s = self._mean_step_s
         if any(need.margin_s < 0 and need.harmless_s < _HARMLESS_RTF * step_s for need in needs):
             return False
-        return any(need.margin_s < _TIGHT_STEPS * step_s for need in needs)
+        return any(need.margin_s < _TIGHT_STEPS * step_s or need.lead_s < _TIGHT_LEAD_STEPS * step_s for need in needs)
 
     def _num_requests(self, needs: list[_Need]) -> int:
         if not needs:
