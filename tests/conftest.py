@@ -108,6 +108,12 @@ def tiny_llama(make_text_model):
 
 
 @pytest.fixture(scope="session")
+def large_table_llama(make_text_model):
+    """Its embedding table has over 64 MiB, so the weight cache maps it."""
+    return make_text_model(vocab_size=350_000, tie_word_embeddings=True)[1]
+
+
+@pytest.fixture(scope="session")
 def text_engine(tiny_llama):
     return load("ar", tiny_llama, "scheduler.max_batch=4", "scheduler.max_step_tokens=24", mode="kernels")
 

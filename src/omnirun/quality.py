@@ -6,6 +6,7 @@ A scorer takes a request and its result. It returns a number, or None for an ite
 import contextlib
 import functools
 import importlib.util
+import inspect
 import math
 import re
 import statistics
@@ -125,6 +126,15 @@ def _quiet_transformers() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
+def _load_unmapped(cls: Any, path: str) -> Any:
+    """A transformers model that holds no mapping of its files, so that overwriting them cannot crash the process."""
+    can_avoid_mapping = "disable_mmap" in inspect.signature(cls.from_pretrained).parameters
+    model = cls.from_pretrained(path, disable_mmap=True) if can_avoid_mapping else cls.from_pretrained(path)
+    for parameter in model.parameters():  # A pickled checkpoint is mapped in any case.
+        parameter.data = parameter.data.clone()
+    return model
+
+
 class _Whisper:
     """A loaded model, with the rules by which its makers compare a transcript with a text."""
 
@@ -134,8 +144,7 @@ class _Whisper:
         path = str(user_path(model)) if user_path(model).is_dir() else model
         try:
             self._processor: Any = transformers.WhisperProcessor.from_pretrained(path)
-            self._model: Any = transformers.WhisperForConditionalGeneration.from_pretrained(path)
-            self._model.to(device)
+            self._model = _load_unmapped(transformers.WhisperForConditionalGeneration, path).to(device)
         except Exception as error:
             raise ConfigError(f"Whisper cannot be loaded from '{model}' on {device} ({gist(error)}).") from None
 

@@ -13,7 +13,7 @@ from omnirun.errors import ConfigError
 from omnirun.models.api import Model
 from omnirun.models.layers.decoder import Decoder
 from omnirun.models.loading.backend import Backend
-from omnirun.models.loading.checkpoint import Checkpoint, find_checkpoint
+from omnirun.models.loading.checkpoint import Checkpoint, find_checkpoint, refusing_changes
 from omnirun.models.loading.context import LoadContext, load_context
 from omnirun.system import machine
 from omnirun.system.checking import resolve_target
@@ -94,8 +94,9 @@ def load_model(
     if config.layer:
         backend = attrs.evolve(backend, make_layer=_users_function("model.layer", config.layer, "a LayerContext"))
     checkpoint = find_checkpoint(config, with_weights=True)
-    checkpoint = attrs.evolve(checkpoint, maps_files=not (config.loader or config.layer))
-    model = loader(load_context(config, checkpoint, backend, [] if codec_paths is None else codec_paths))
+    checkpoint = attrs.evolve(checkpoint, lazy=not (config.loader or config.layer))
+    with refusing_changes(checkpoint):
+        model = loader(load_context(config, checkpoint, backend, [] if codec_paths is None else codec_paths))
     if not isinstance(model, Model):
         raise ConfigError(f"model.loader returned {type(model).__name__}. It must return an omnirun.models.Model.")
     if config.layer and not isinstance(model.backbone, Decoder):

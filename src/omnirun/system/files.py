@@ -14,6 +14,8 @@ NAME_RULE = f"Use 1 to {_MAX_NAME_BYTES} bytes, without slashes or control chara
 PRIVATE_FILE = 0o600
 PRIVATE_FOLDER = 0o700
 
+Stamp = tuple[int, int, int]
+
 
 def user_path(name: str | os.PathLike[str]) -> Path:
     """Expand a leading ~. Unlike Path.expanduser, this does not raise for a name such as ~notes.txt."""
@@ -27,6 +29,14 @@ def can_name_a_file(name: str) -> bool:
     if "/" in name or "\\" in name:
         return False
     return 0 < len(name.encode()) <= _MAX_NAME_BYTES
+
+
+def stamp(path: Path) -> Stamp | None:
+    """A file's size and times, which change with every write to it. None if there is no such file."""
+    with contextlib.suppress(OSError):
+        stat = path.stat()
+        return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return None
 
 
 def partial_name() -> str:
@@ -76,6 +86,11 @@ def _link(source: Path, path: Path) -> bool:
     except OSError:
         return False
     return True
+
+
+def make_read_only(path: Path) -> None:
+    """For a file that processes map, such as a library. To rewrite it in place would crash them."""
+    path.chmod(path.stat().st_mode & ~0o222)
 
 
 def make_folder(path: Path, *, mode: int = 0o777) -> list[Path]:

@@ -1,15 +1,16 @@
 """A loaded engine does not depend on the files that it was loaded from."""
 
 import gc
+import os
 from pathlib import Path
 
 import attrs
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from omnirun import ConfigError, Request, models
 from omnirun.models.families.llama import model as llama
-from omnirun.models.loading import weights
 from omnirun.models.loading.weights import FileWeights
 from tests.helpers.adapters import save_adapter
 from tests.helpers.support import TINY_BASE, TINY_TTS, copy_checkpoint, load
@@ -43,11 +44,10 @@ def test_a_text_model(make_text_model, family, mode):
 
 
 @pytest.mark.parametrize("room_gb", ["1", "0"])
-def test_a_large_table_with_and_without_room_in_the_cache(tiny_llama, tmp_path, monkeypatch, room_gb):
-    monkeypatch.setattr(weights, "_MAX_COPIED_BYTES", 0)
+def test_a_large_table_with_and_without_room_in_the_cache(large_table_llama, tmp_path, monkeypatch, room_gb):
     monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("OMNIRUN_CACHE_GB", room_gb)
-    folder = copy_checkpoint(tiny_llama, tmp_path / "model")
+    folder = copy_checkpoint(large_table_llama, tmp_path / "model")
     assert_unaffected(load("ar", folder, SMALL, "model.quantize=int8"), READ, folder)
 
 
@@ -100,11 +100,54 @@ def test_orpheus(tmp_path):
     assert_unaffected(load("ar_mtp", orpheus.folder, orpheus.codec_key, SMALL), SPEAK, tmp_path)
 
 
-def test_a_file_that_changes_during_the_load_is_refused(tiny_llama, tmp_path):
+def empty(path):
+    path.write_bytes(b"")
+
+
+def overwrite_keeping_size_and_time(path):
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(b"\1\2\3\4")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("change", [empty, overwrite_keeping_size_and_time, Path.unlink])
+def test_a_file_that_changes_between_taking_a_tensor_and_reading_it_is_refused(tiny_llama, change, tmp_path):
     folder = copy_checkpoint(tiny_llama, tmp_path / "model")
-    files = FileWeights(folder)
-    (folder / "model.safetensors").write_bytes(b"")
-    with pytest.raises(ConfigError, match="changed while the model was loading"):
-        files.take("model.norm.weight", (48,))
-    with pytest.raises(ConfigError, match="changed while the model was loading"):
-        files.finish(unused=["*"])
+    load("ar", folder, SMALL).close()  # so that the file's time is in the past
+    table = FileWeights(folder, lazy=True).take("model.embed_tokens.weight", (300, 48))
+    assert_unmapped(folder)
+    change(folder / "model.safetensors")
+    with pytest.raises(ConfigError, match=r"model\.safetensors changed while the model was loading"):
+        table.sum()
+
+
+def load_while_saving(context, name):
+    model = llama.load(context)
+    with (context.checkpoint.folder / name).open("a") as file:
+        file.write(" ")
+    return model
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_file_that_changes_after_it_was_read_is_refused_until_the_load_ends(tiny_llama, tmp_path, name):
+    folder = copy_checkpoint(tiny_llama, tmp_path / "model")
+    with pytest.raises(ConfigError, match=f"{name} changed while the model was loading"):
+        load("ar", folder, SMALL, f"model.loader._target_={__name__}.load_while_saving", f"+model.loader.name={name}")
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_views_of_an_unread_tensor_have_the_stored_values_and_read_nothing_until_used(tmp_path, mode):
+    stored = {"a": torch.randn(6, 10).bfloat16(), "b": torch.tensor(3), "c": torch.empty(0, 2)}
+    save_file(stored, tmp_path / "model.safetensors")
+    views = [lambda x: x[2:5], lambda x: x.T, lambda x: x.reshape(3, 20)[1, ::3], lambda x: x.chunk(2, 1)[1]]
+    with mode():
+        files = FileWeights(tmp_path, lazy=True)
+        lazy = {name: files.take(name, tensor.shape) for name, tensor in stored.items()}
+        torch.testing.assert_close({name: tensor.clone() for name, tensor in lazy.items()}, stored, atol=0, rtol=0)
+        for view in [*views, lambda x: x.T.reshape(-1), lambda x: x.float()]:
+            assert torch.equal(view(lazy["a"]).clone(), view(stored["a"]))
+        empty(tmp_path / "model.safetensors")
+        assert [view(lazy["a"]).shape for view in views] == [view(stored["a"]).shape for view in views]
+        assert lazy["a"].to("meta").shape == (6, 10)

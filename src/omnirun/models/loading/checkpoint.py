@@ -1,9 +1,10 @@
 """Finds a checkpoint and its adapter, and reads their JSON files."""
 
+import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,9 +17,10 @@ from omnirun.errors import ConfigError
 from omnirun.models.loading import hub
 from omnirun.models.loading.lora import Adapter
 from omnirun.models.loading.merged_weights import MergedWeights
+from omnirun.models.loading.tensor_file import refuse_changed
 from omnirun.models.loading.weights import FileWeights, PickledWeights, RandomWeights, Weights, why_unreadable
 from omnirun.system import disk_cache
-from omnirun.system.files import user_path
+from omnirun.system.files import stamp, user_path
 
 T = TypeVar("T")
 FileVersion = Callable[[Path], object]  # tells one content of a file from another
@@ -26,7 +28,7 @@ FileVersion = Callable[[Path], object]  # tells one content of a file from anoth
 _BUNDLED = {"bundled:demo_voice": Path(__file__).parents[2] / "voices" / "demo"}
 # A codec's pin is not in a preset, because every fine-tune of its talker needs it too.
 _CODEC_REVISIONS = {"hubertsiuzdak/snac_24khz": "d73ad176a12188fcf4f360ba3bf2c2fbbe8f58ec"}
-# The files by which a result folder knows its checkpoint, beside the weights.
+# The files that decide what a model computes, beside its weights.
 _MODEL_FILES = [
     "*config.json",
     "*token*.json",
@@ -61,9 +63,9 @@ class Checkpoint:
     strict_generation: bool = True
     is_codec: bool = False  # one that is published apart from its talker, and may have only a pytorch_model.bin
     adapter: Adapter | None = None
-    # Whether its weights hand out tensors that map their files. That saves reading what the weight cache has, and is
+    # Whether its weights hand out tensors that are not read yet. That saves reading what the weight cache has, and is
     # only for omnirun's own families, which keep no such tensor.
-    maps_files: bool = False
+    lazy: bool = False
 
     @property
     def tokenizer_folder(self) -> Path | None:
@@ -111,7 +113,7 @@ class Checkpoint:
             return RandomWeights(config, published_dtype)
         if self.is_codec and not any(folder.glob("model*.safetensors")):
             return PickledWeights(folder, config)
-        weights = FileWeights(folder, config, mapped=self.maps_files)
+        weights = FileWeights(folder, config, lazy=self.lazy)
         if self.adapter is None or subfolder:
             return weights
         return MergedWeights(weights, self.adapter, self.read("config", dict[str, Any]))
@@ -119,7 +121,7 @@ class Checkpoint:
     def base_weights(self) -> FileWeights:
         """The checkpoint's own safetensors, without the adapter."""
         assert self.folder is not None
-        return FileWeights(self.folder, (self.folder / "config.json").read_bytes(), mapped=self.maps_files)
+        return FileWeights(self.folder, (self.folder / "config.json").read_bytes(), lazy=self.lazy)
 
 
 def _special_float(value: dict[str, Any]) -> object:
@@ -256,10 +258,25 @@ def _fingerprint(name: str, folder: Path | None, version: FileVersion, *other_we
         return None
     if not _is_folder(name):
         return folder.name
-    patterns = [*_MODEL_FILES, *hub.weight_patterns(folder), *other_weights]
-    files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
-    listing = [(str(file.relative_to(folder)), version(file)) for file in sorted(files)]
+    listing = [(str(file.relative_to(folder)), version(file)) for file in _model_files(folder, *other_weights)]
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
+
+
+def _model_files(folder: Path, *other_weights: str) -> list[Path]:
+    patterns = [*_MODEL_FILES, *hub.weight_patterns(folder), *other_weights]
+    return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
+
+
+@contextlib.contextmanager
+def refusing_changes(checkpoint: Checkpoint) -> Iterator[None]:
+    """Wrap a load. Raises ConfigError if a file changes meanwhile, since the model could then mix two checkpoints."""
+    paths = _model_files(checkpoint.folder) if checkpoint.folder else []
+    if checkpoint.adapter:
+        paths += _model_files(checkpoint.adapter.folder, hub.ADAPTER_WEIGHTS)
+    stamps = {path: stamp(path) for path in paths}
+    yield
+    for path, before in stamps.items():
+        refuse_changed(path, before)
 
 
 def content_digest(config: ModelConfig) -> str:

@@ -10,13 +10,12 @@ from typing import Any
 import attrs
 import msgspec
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from omnirun.errors import ConfigError
 from omnirun.models.loading.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from omnirun.models.loading.weights import why_unreadable
+from omnirun.models.loading.tensor_file import in_memory
+from omnirun.models.loading.weights import open_safetensors, why_unreadable
 from omnirun.system import disk_cache
 from omnirun.system.checking import Positive
 
@@ -158,16 +157,13 @@ class Adapter:
     def read_changes(self) -> dict[str, Change]:
         """The changes, by the names that their tensors have in the module that PEFT was given."""
         path = self.weights_file()
-        try:
-            tensors = load_file(path)
-        except (SafetensorError, OSError) as error:
-            raise ConfigError(why_unreadable(path, error)) from None
+        tensors = open_safetensors(path)
         if not tensors:
             raise ConfigError(f"{path} holds no tensors. Save the adapter again, with its weights gathered.")
         fields: dict[str, dict[str, Any]] = {}
         for key, tensor in tensors.items():
             name, field = _parse(key)
-            fields.setdefault(name, {})[field] = tensor.clone()  # the model may keep it, so it must not map the file
+            fields.setdefault(name, {})[field] = in_memory(tensor)
             if ".lora_embedding_" in key:
                 fields[name]["transposed"] = True
         return {name: self._scaled(name, Change(**given)) for name, given in fields.items()}

@@ -58,7 +58,7 @@ class WeightCache:
             self._write(path, made)
             tensor = _map(path)
             if tensor is None:
-                return unmapped(made)
+                return made
         self._bytes_left -= tensor.nbytes
         return tensor
 
@@ -84,13 +84,6 @@ class WeightCache:
                     save_file({_checksum(tensor, [_bytes_of(tensor)]): tensor}, partial)
                     # safetensors lets only the owner read it. Nobody may write to it, since an engine may map it.
                     partial.chmod(path.parent.stat().st_mode & 0o444)
-
-
-def unmapped(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy of it if it may map a file. Only memory that torch has allocated can be resized."""
-    if tensor.device.type != "cpu" or tensor.untyped_storage().resizable():
-        return tensor
-    return tensor.clone()
 
 
 def _map(path: Path) -> Tensor | None:

@@ -10,18 +10,17 @@ from pathlib import Path
 from typing import Protocol
 
 import attrs
+import msgspec
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from omnirun.errors import ConfigError
 from omnirun.kernels import quantized
 from omnirun.kernels.linear import Linear
-from omnirun.kernels.packing import is_packed
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.hub import PICKLED_WEIGHTS, named_weights
-from omnirun.models.loading.weight_cache import unmapped
-from omnirun.system import disk_cache
+from omnirun.models.loading.tensor_file import TensorFile, in_memory, refuse_changed
+from omnirun.system import disk_cache, files
 
 REPAIR = "Download or copy the checkpoint again."
 _MAX_COPIED_BYTES = 64 << 20  # a larger table is mapped from the weight cache, if there is one
@@ -54,21 +53,19 @@ class Weights(Protocol):
 class FileWeights:
     """A folder's safetensors, in one file or in shards."""
 
-    def __init__(self, folder: Path, config: object = None, *, mapped: bool = False) -> None:
-        """With `mapped`, a tensor is read only as it is used, and changes if its file does. No model may keep it."""
+    def __init__(self, folder: Path, config: object = None, *, lazy: bool = False) -> None:
+        """With `lazy`, a tensor is a LazyTensor, which is read only as it is used. No model may keep it."""
         self._folder = folder
-        self._mapped = mapped
-        self._stamps: dict[Path, object] = {}  # each file's, from before it was first read
-        self._remaining: dict[str, Path] = {}  # the tensors that have not been taken, and the file of each
+        self._lazy = lazy
+        self._remaining: dict[str, Tensor] = {}  # the tensors that have not been taken
         versions = []
         for path in self._files():
             try:
-                self._stamps[path] = _stamp(path)
                 versions.append(disk_cache.file_version(path))
-                self._remaining.update(dict.fromkeys(self._names(path), path))
+                self._remaining.update(self._open(path))
             except FileNotFoundError:
                 raise ConfigError(_why_missing(path)) from None
-            except (SafetensorError, OSError) as error:
+            except OSError as error:
                 raise ConfigError(why_unreadable(path, error)) from None
         self.version = disk_cache.key(versions, config)
 
@@ -77,19 +74,18 @@ class FileWeights:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The name and shape of every tensor that is left to take."""
-        shapes: dict[str, tuple[int, ...]] = {}
-        for path in set(self._remaining.values()):
-            shapes |= self._shapes(path)
-        return {name: shapes[name] for name in self._remaining}
+        return {name: tuple(tensor.shape) for name, tensor in self._remaining.items()}
 
     def peek(self, name: str) -> Tensor:
         """A tensor that is left to take, without taking it."""
-        return self._read(self._remaining[name], name)
+        tensor = self._remaining[name]
+        return tensor if self._lazy else in_memory(tensor)
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._remaining:
             raise ConfigError(f"{self._folder} lacks the tensor {name}, which its config.json calls for. {REPAIR}")
-        tensor = self._read(self._remaining.pop(name), name)
+        tensor = self.peek(name)
+        del self._remaining[name]
         if tensor.shape != shape:
             raise ConfigError(
                 f"{name} in {self._folder} has shape {list(tensor.shape)}, but config.json implies {list(shape)}. "
@@ -98,11 +94,9 @@ class FileWeights:
         return tensor
 
     def skip(self, prefix: str) -> None:
-        self._remaining = {name: path for name, path in self._remaining.items() if not name.startswith(prefix)}
+        self._remaining = {name: tensor for name, tensor in self._remaining.items() if not name.startswith(prefix)}
 
     def finish(self, unused: Iterable[str]) -> None:
-        for path in self._stamps:
-            self._refuse_changed(path)
         strays = [name for name in self._remaining if not any(fnmatchcase(name, glob) for glob in unused)]
         if strays:
             raise ConfigError(
@@ -110,27 +104,11 @@ class FileWeights:
                 f"{strays[0]}. Use the config that was saved with these weights."
             )
 
-    def _refuse_changed(self, path: Path) -> None:
-        if _stamp(path) != self._stamps[path]:
-            raise ConfigError(f"{path} changed while the model was loading. Start again once it has been written.")
-
     def _files(self) -> list[Path]:
         return _shards(self._folder)
 
-    def _names(self, path: Path) -> Iterable[str]:
-        with safe_open(path, "pt") as file:
-            return list(file.keys())
-
-    def _shapes(self, path: Path) -> dict[str, tuple[int, ...]]:
-        with safe_open(path, "pt") as file:
-            return {name: tuple(file.get_slice(name).get_shape()) for name in self._names(path)}
-
-    def _read(self, path: Path, name: str) -> Tensor:
-        self._refuse_changed(path)
-        # The file is mapped anew for each tensor, so that its memory is freed as soon as the tensor is converted.
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor if self._mapped else tensor.clone()
+    def _open(self, path: Path) -> dict[str, Tensor]:
+        return open_safetensors(path)
 
 
 class PickledWeights(FileWeights):
@@ -139,25 +117,24 @@ class PickledWeights(FileWeights):
     def _files(self) -> list[Path]:
         return [self._folder / PICKLED_WEIGHTS]
 
-    def _names(self, path: Path) -> Iterable[str]:
+    def _open(self, path: Path) -> dict[str, Tensor]:
+        stamp = files.stamp(path)
         try:
-            self._tensors: dict[str, Tensor] = dict(torch.load(path, map_location="cpu", weights_only=True))
+            return dict(torch.load(path, map_location="cpu", weights_only=True))
         except Exception as error:  # a damaged pickle can raise anything
             raise ConfigError(why_unreadable(path, error)) from None
-        return self._tensors
-
-    def _shapes(self, path: Path) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
-
-    def _read(self, path: Path, name: str) -> Tensor:
-        return self._tensors[name]
+        finally:
+            refuse_changed(path, stamp)
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
-    with contextlib.suppress(OSError):
-        stat = path.stat()
-        return stat.st_size, stat.st_mtime_ns
-    return None
+def open_safetensors(path: Path) -> dict[str, Tensor]:
+    """The file's tensors, each of them lazy. Raises ConfigError if it cannot be read."""
+    try:
+        return TensorFile(path).tensors()
+    except ConfigError:
+        raise
+    except (ValueError, msgspec.ValidationError, OSError) as error:
+        raise ConfigError(why_unreadable(path, error)) from None
 
 
 def _why_missing(path: Path) -> str:
@@ -300,10 +277,14 @@ class Reader:
         cache = self.backend.weight_cache
         if device.type != "cpu":
             return stored.to(device, dtype)
+
+        def read() -> Tensor:
+            return in_memory(stored).to(dtype)
+
         if cache is None or stored.numel() * dtype.itemsize <= _MAX_COPIED_BYTES:
-            return unmapped(stored.to(dtype))
+            return read()
         description = (self.prefix + name, tuple(stored.shape), dtype)
-        return cache.get_mapped(self.weights.version, description, lambda: stored.to(dtype).contiguous())
+        return cache.get_mapped(self.weights.version, description, lambda: read().contiguous())
 
     def linear(self, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
         """The `nn.Linear` at this prefix: `weight` [outputs, inputs], and with `bias` also `bias` [outputs]."""
@@ -364,9 +345,9 @@ class Reader:
         bits = backend.quantizer.bits(columns, tolerant=tolerant) if backend.quantizer else None
 
         def pack() -> Tensor:
-            weight = quantized.quantize(matrix(), bits) if bits else matrix().to(backend.device, dtype)
-            laid_out = backend.kernels.pack(weight)
-            return laid_out if is_packed(laid_out) else unmapped(laid_out)
+            weight = in_memory(matrix())
+            weight = quantized.quantize(weight, bits) if bits else weight.to(backend.device, dtype)
+            return backend.kernels.pack(weight)
 
         if backend.weight_cache is None:
             packed = pack()

@@ -29,6 +29,7 @@ from omnirun.models.families.generic.modules import (
 from omnirun.models.families.generic.survey import UnsupportedError, survey
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
+from omnirun.models.loading.tensor_file import storage_key
 from omnirun.models.loading.weights import Reader, Weights
 from omnirun.models.text.model import text_model
 from omnirun.system import disk_cache
@@ -118,7 +119,7 @@ def _tensors(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Weight
     files.version = disk_cache.key(files.version, transformers.__version__, adapter and adapter.version)
     if adapter is None:
         return files, lambda name, shape: tensors.pop(name)
-    addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+    addresses = {name: storage_key(tensor) for name, tensor in tensors.items()}
     ties = [(one, other) for one, other in itertools.combinations(tensors, 2) if addresses[one] == addresses[other]]
     merge = adapter.merger(
         {name: tuple(tensor.shape) for name, tensor in tensors.items()}, ties, lambda name: new_names.get(name, name)

@@ -23,6 +23,7 @@ from omnirun.errors import ConfigError
 from omnirun.kernels import Op
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.families.generic.layers import ATTENTION
+from omnirun.models.loading.tensor_file import storage_key
 from omnirun.models.loading.weights import REPAIR, FileWeights, Reader
 
 # Takes a tensor's name in the model's state dict, and its shape. Returns it on the host, in any dtype.
@@ -77,10 +78,10 @@ def read_tensors(
     """The checkpoint's tensors under the names that `cls` has for them, and those names by the stored ones.
 
     transformers does the renaming, since it knows each family's older layouts. It is asked for the stored dtype, so
-    that it need not copy anything, and the tensors still map their files.
+    that it need not copy anything, and the tensors stay unread.
     """
     stored = {key: files.take(key, shape) for key, shape in files.shapes().items()}
-    stored_names = {x.data_ptr(): key for key, x in stored.items()}
+    stored_names = {storage_key(x): key for key, x in stored.items()}
     dtypes = [x.dtype for key, x in stored.items() if key.endswith("weight")]
     with _quiet(), torch.random.fork_rng(devices=[]):
         loaded: Any = cls.from_pretrained(
@@ -105,7 +106,7 @@ def read_tensors(
     tensors = dict(model.state_dict())
     new_names: dict[str, str] = {}
     for key, tensor in tensors.items():
-        new_names.setdefault(stored_names.get(tensor.data_ptr(), key), key)
+        new_names.setdefault(stored_names.get(storage_key(tensor), key), key)
     return tensors, new_names
 
 
