@@ -14,8 +14,6 @@ import omnirun
 from omnirun import ConfigError, Request
 from omnirun.config.schema import CompileConfig
 from omnirun.kernels import native
-from omnirun.kernels.packing import Packer
-from omnirun.models.loading import weight_cache, weights
 from omnirun.runner.compile import aot
 from omnirun.runner.compile.compiler import Compiler
 from omnirun.system import disk_cache
@@ -38,13 +36,13 @@ def hidden(folder, *overrides, mode="kernels"):
     return load("ar", folder, *overrides, mode=mode).generate([READ])[0].tensors["hidden"]
 
 
-def test_a_warm_start_packs_nothing_and_a_changed_checkpoint_is_seen(cache, tiny_llama, tmp_path, monkeypatch):
-    calls, pack = [], Packer.pack
-    monkeypatch.setattr(Packer, "pack", lambda *inputs: calls.append(1) or pack(*inputs))
+def test_a_warm_start_packs_nothing_and_a_changed_checkpoint_is_seen(cache, tiny_llama, tmp_path):
     folder = copy_checkpoint(tiny_llama, tmp_path / "model")
     cold = hidden(folder)
+    matrices = {path: path.stat() for path in cache.glob("weights/*/*")}
     assert torch.equal(hidden(folder), cold)
-    assert len(calls) == 9
+    assert len(matrices) == 9
+    assert all(path.stat().st_ino == before.st_ino for path, before in matrices.items())
     assert all(x.stat().st_mode & 0o44 == x.parent.stat().st_mode & 0o44 for x in cache.glob("weights/*/*"))
     assert not torch.equal(hidden(folder, "model.dtype=bfloat16"), cold)
 
@@ -58,6 +56,12 @@ def test_a_warm_start_packs_nothing_and_a_changed_checkpoint_is_seen(cache, tiny
     assert path.stat().st_size == before.st_size
     torch.testing.assert_close(hidden(folder), hidden(folder, mode="pytorch"), atol=1e-4, rtol=1e-4)
     assert (hidden(folder) - cold).abs().max() > 0.01
+
+
+def test_a_library_is_read_only(tmp_path):
+    (tmp_path / "one.cpp").write_text("int one() { return 1; }")
+    native.link(tmp_path / "one.so", [tmp_path / "one.cpp"])
+    assert not (tmp_path / "one.so").stat().st_mode & 0o222
 
 
 def cut_in_half(content):
@@ -75,6 +79,7 @@ def test_damaged_kernels_are_built_again(cache, monkeypatch, damage):
     builds = []
     monkeypatch.setattr(native, "build", lambda path, report: builds.append(path.write_bytes(whole)))
     for content, count in (whole, 0), (damage(whole), 1):
+        library.unlink()
         library.write_bytes(content)
         assert Compiler(CompileConfig(), torch.device("cpu")).kernels(torch.float32).fuses
         assert (len(builds), library.read_bytes()) == (count, whole)
@@ -91,28 +96,26 @@ def test_a_damaged_build_never_reaches_the_systems_loader(cache, monkeypatch, da
 
 
 @pytest.mark.parametrize("damage", [cut_in_half, with_a_hole])
-def test_a_large_table_is_mapped_from_the_cache_and_made_again_if_damaged(cache, tiny_llama, monkeypatch, damage):
+def test_a_large_table_is_mapped_from_the_cache_and_made_again_if_damaged(cache, large_table_llama, damage):
     def load_and_read():
-        engine = load("ar", tiny_llama, mode="kernels")
+        engine = load("ar", large_table_llama, "scheduler.max_batch=1", mode="kernels")
         return engine, engine.generate([READ])[0].tensors["hidden"]
 
-    _, expected = load_and_read()
-    matrices = set(cache.glob("weights/*/*"))
-    monkeypatch.setattr(weights, "_MAX_COPIED_BYTES", 0)
-    monkeypatch.setattr(weight_cache, "_PIECE_BYTES", 1000)
-    load_and_read()
-    [table] = set(cache.glob("weights/*/*")) - matrices
+    expected = hidden(large_table_llama, "scheduler.max_batch=1", mode="pytorch")
+    engine, cold = load_and_read()
+    torch.testing.assert_close(cold, expected, atol=1e-4, rtol=1e-4)
+    [table] = [path for path in cache.glob("weights/*/*") if str(path) in Path("/proc/self/maps").read_text()]
     assert not table.stat().st_mode & 0o222
     whole = table.read_bytes()
     table.unlink()
     table.write_bytes(damage(whole))
 
     engine, actual = load_and_read()
-    assert torch.equal(actual, expected)
+    assert torch.equal(actual, cold)
     assert table.read_bytes() == whole
     assert f"{table}\n" in Path("/proc/self/maps").read_text()
     shutil.rmtree(cache / "weights")
-    assert torch.equal(engine.generate([READ])[0].tensors["hidden"], expected)
+    assert torch.equal(engine.generate([READ])[0].tensors["hidden"], cold)
 
 
 def test_a_hub_file_keeps_its_version_in_a_copy_of_the_cache_and_not_when_it_is_rewritten(tmp_path):
@@ -144,8 +147,7 @@ def test_a_large_files_digest_is_noted_and_a_damaged_note_is_not_believed(cache,
 def test_the_least_recently_used_entries_go_and_nothing_that_is_not_an_entry(tmp_path, monkeypatch):
     monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path))
     monkeypatch.setenv("OMNIRUN_CACHE_GB", "0.0035")
-    entries = {name: disk_cache.entry("weights", name) for name in ("used", "old", "older_build", "newer", "new")}
-    entries["older_build"] = tmp_path / "torch-2.13.0+cpu-0123456789ab"
+    entries = {name: disk_cache.entry("weights", name) for name in ("used", "oldest", "old", "newer", "new")}
     strangers = [tmp_path / "weights" / "mine", tmp_path / "peers" / "0123456789abcdef", tmp_path / "torch-notes"]
     for age, folder in enumerate([*strangers, *entries.values()]):
         folder.mkdir(parents=True)

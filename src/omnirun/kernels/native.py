@@ -165,6 +165,7 @@ def link(library: Path, arguments: Sequence[str | Path]) -> None:
         run_compiler([*arguments, "-shared", f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10", "-o", partial])
         seal(partial)
         files.sync(partial)
+        files.make_read_only(partial)
 
 
 def run_compiler(arguments: Sequence[str | Path]) -> None:

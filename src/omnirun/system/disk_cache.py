@@ -24,10 +24,8 @@ _CLOCK_TICK_NS = 10_000_000  # A file's timestamp may lag the clock by this much
 _PACKAGE = Path(__file__).parents[1]
 # The runner and the packages that it imports. No other source can change what is compiled or how weights are packed.
 DIGESTED_PACKAGES = "runner", "scheduler", "models", "kernels", "audio", "request", "config", "system"
-# The cache folder may hold other files too, so only paths that match these patterns are ever deleted.
-# Version 0.1 wrote quantized/ and torch-*/.
-_ENTRY = re.compile(r"(builds|weights|jit|notes)/(\.?[0-9a-f]{16,32}(\.\w+)?)|quantized/[0-9a-f]{64}\.safetensors")
-_OLD_BUILDS = re.compile(r"torch-\d\S*-[0-9a-f]{12}")
+# The cache folder may hold other files too, so only paths that match this pattern are ever deleted.
+_ENTRY = re.compile(r"(builds|weights|jit|notes)/\.?[0-9a-f]{16,32}(\.\w+)?")
 
 
 def _source_digest() -> str:
@@ -110,7 +108,6 @@ def prune(used_before_ns: int) -> None:
     """Drop the least recently used entries until the rest fit the limit, but none used since `used_before_ns`."""
     folder = root()
     paths = [path for path in folder.glob("*/*") if _ENTRY.fullmatch(path.relative_to(folder).as_posix())]
-    paths += [path for path in folder.glob("torch-*") if _OLD_BUILDS.fullmatch(path.name)]
     entries = []
     for path in paths:
         with contextlib.suppress(OSError):  # Another process may be pruning too.

@@ -1,7 +1,8 @@
-"""torch.compile's cache outlives crowds and kills."""
+"""torch.compile's cache outlives crowds, kills and damage."""
 
 import contextlib
 import os
+import shutil
 
 from omnirun.runner.compile.build_guard import guarded_build
 
@@ -19,3 +20,18 @@ def test_what_a_broken_build_wrote_is_discarded_and_nothing_else(tmp_path):
         (tmp_path / "new.so").touch()
     with guarded_build(tmp_path):
         assert sorted(file.name for file in tmp_path.glob("*.so")) == ["new.so", "sound.so"]
+
+
+def test_a_damaged_file_is_discarded_and_a_copied_one_is_kept(tmp_path):
+    cache = tmp_path / "cache"
+    with guarded_build(cache):
+        (cache / "triton").mkdir()
+        for name in "cut.cubin", "zeroed.cubin", "sound.so":
+            (cache / "triton" / name).write_bytes(b"code")
+    assert not (cache / "triton" / "sound.so").stat().st_mode & 0o222
+
+    copy = shutil.copytree(cache, tmp_path / "copy", copy_function=shutil.copy)
+    (copy / "triton" / "cut.cubin").write_bytes(b"co")
+    (copy / "triton" / "zeroed.cubin").write_bytes(bytes(4))
+    with guarded_build(copy):
+        assert os.listdir(copy / "triton") == ["sound.so"]

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
@@ -15,13 +14,9 @@ from omnirun.runner.compile.trace import first_call
 from omnirun.system import disk_cache
 
 
-def _cache_folder() -> Path:
-    return disk_cache.entry("jit", native.toolchain())
-
-
 def build(call: Call, device: torch.device) -> Run:
     """Compile a variant by calling it. Raises UntraceableError, or whatever Inductor raises."""
-    with own_cache(), guarded_build(_cache_folder() / "inductor"):
+    with own_cache():
         compiled = torch_private.compile_without_guards(call.variant.function, device)
         first_call(compiled, call)
     return lambda args, state_tensors: compiled(*args)  # Dynamo's code fetches those tensors by itself
@@ -30,11 +25,13 @@ def build(call: Call, device: torch.device) -> Run:
 @contextlib.contextmanager
 def own_cache() -> Iterator[None]:
     """Point Inductor and Triton at omnirun's cache for a while. Both read their folders from the environment."""
+    cache = disk_cache.entry("jit", native.toolchain())
     folders = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
     before = {name: os.environ.get(name) for name in folders}
-    os.environ.update({name: str(_cache_folder() / folder) for name, folder in folders.items()})
+    os.environ.update({name: str(cache / folder) for name, folder in folders.items()})
     try:
-        yield
+        with guarded_build(cache):
+            yield
     finally:
         for name, value in before.items():
             os.environ.pop(name, None)
