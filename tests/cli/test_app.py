@@ -22,8 +22,8 @@ from omnirun.cli.main import main
 from omnirun.config.compose import ConfigSource, compose, compose_for_engine
 from omnirun.jobs.identity.own_code import code_digests
 from omnirun.jobs.store import saved_config
-from omnirun.jobs.sweeps import sweep
 from tests.helpers.support import ROOT, TINY_TTS, download, overrides
+from tests.helpers.sweep_points import replace_processes
 
 SPEECH = ["+runner=ar_mtp", *overrides(TINY_TTS), "request.max_tokens=2", "request.seed=1"]
 BENCH = [*SPEECH, "task=bench", "bench.input_tokens=2", "bench.output_tokens=2", "bench.warmup=0"]
@@ -38,16 +38,7 @@ def elsewhere(tmp_path, monkeypatch):
 @pytest.fixture
 def points(monkeypatch):
     """Runs a sweep's points in this process, which is quicker, and lists the configs of those that ran."""
-    trees = []
-
-    def run(tree, folder):
-        trees.append(tree)
-        Path("point.yaml").write_bytes(saved_config.to_yaml(tree))
-        status = main(["--rerun", "point.yaml"])
-        return json.loads((folder / "metrics.json").read_text()) if status == 0 else f"status {status}"
-
-    monkeypatch.setattr(sweep, "_run_process", run)
-    return trees
+    return replace_processes(monkeypatch)
 
 
 def write(name, text):
@@ -278,8 +269,8 @@ from omnirun import parts
 from lab.scale import SCALE
 
 class Exporter(parts.HiddenStateExporter):
-    def _copy(self, x):
-        return SCALE * super()._copy(x)
+    def finish(self, key):
+        return {name: SCALE * tensor for name, tensor in super().finish(key).items()}
 """
 
 
@@ -370,17 +361,18 @@ def test_a_sweepers_params_on_the_command_line(points):
 
 
 @pytest.mark.extended
-def test_an_interrupted_sweep_of_benchmarks_resumes_and_a_finished_one_measures_again(points, monkeypatch):
-    command, run = ["-m", *BENCH, "bench.concurrency=1,2"], sweep._run_process
+def test_an_interrupted_sweep_of_benchmarks_resumes_and_a_finished_one_measures_again(monkeypatch):
+    command = ["-m", *BENCH, "bench.concurrency=1,2"]
+    is_interrupted = True
 
-    def interrupt_the_second(tree, folder):
-        if points:
+    def interrupt_the_second(arguments):
+        if is_interrupted and points:
             raise KeyboardInterrupt
-        return run(tree, folder)
+        return main(arguments)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(sweep, "_run_process", interrupt_the_second)
-        assert (main(command), main(command)) == (130, 130)
+    points = replace_processes(monkeypatch, interrupt_the_second)
+    assert (main(command), main(command)) == (130, 130)
+    is_interrupted = False
     assert main(command) == 0
     assert [tree["bench"]["concurrency"] for tree in points] == [1, 2]
     [folder] = Path("multirun").iterdir()

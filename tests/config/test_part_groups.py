@@ -12,8 +12,8 @@ from omnirun import ConfigError, Request
 from omnirun.cli.main import main
 from omnirun.config.compose import ConfigSource, compose, compose_for_engine
 from omnirun.jobs.store import saved_config
-from omnirun.jobs.sweeps import sweep
 from tests.helpers.support import overrides
+from tests.helpers.sweep_points import replace_processes
 
 SOURCE = """\
 import attrs
@@ -60,19 +60,12 @@ def users_files(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run_sweep(monkeypatch):
-    """Returns the points' configs, as the process of each would compose it. No engine is built."""
+    """Returns the points' configs, as the process of each would compose it. Each then fails, and builds no engine."""
+    trees = replace_processes(monkeypatch, lambda arguments: 3)
 
     def run(*arguments, flags=("-m",)):
-        trees = []
-
-        def record(tree, folder):
-            Path("point.yaml").write_bytes(saved_config.to_yaml(tree))
-            trees.append(compose([], ConfigSource(values=saved_config.read(Path("point.yaml")))))
-            return {"errors": 0, "wall_s": 1.0}
-
-        monkeypatch.setattr(sweep, "_run_process", record)
-        monkeypatch.setattr(sweep.Sweep, "finish", lambda self: 0)
-        assert main([*flags, "--config-dir", "conf", *arguments]) == 0
+        trees.clear()
+        assert main([*flags, "--config-dir", "conf", *arguments]) == 1
         return trees
 
     return run
