@@ -58,6 +58,7 @@ def refused(tmp_path, monkeypatch, capsys):
         ([*SPEECH, "model.quantize=none"], "'none' is not one of", "int4, null"),
         ([*SPEECH, "request.export=hidden"], "request.export", "[hidden]"),
         ([*SPEECH, "device=mps"], "'mps' is not supported", "cpu"),
+        ([*SPEECH, "device=0"], "'0' is not supported", "cuda:<index>"),
         ([*SPEECH, "device=cuda:99"], "not available", "device=cpu"),
         ([*SPEECH, "request.voice=nobody"], "unknown voice 'nobody'", "ryan"),
         ([*SPEECH, "text="], "text is empty", "Give something to say"),

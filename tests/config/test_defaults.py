@@ -8,7 +8,7 @@ import yaml
 from hydra.core.config_store import ConfigStore
 
 from omnirun import ConfigError
-from omnirun.config.compose import compose, compose_for_engine
+from omnirun.config.compose import ConfigSource, compose, compose_for_engine
 from omnirun.config.defaults import SHARED, defaults_of
 from omnirun.config.parts import PARTS, SteeringConfig
 from omnirun.config.presets import CONF
@@ -65,6 +65,12 @@ def test_a_users_file_builds_on_a_stock_part(tmp_path):
     (tmp_path / "runner/drafter/long.yaml").write_text("defaults: [ngram, _self_]\nmax_tokens: 5")
     drafter = compose_for_engine("ar", ["runner/drafter=long"], tmp_path)["runner"]["drafter"]
     assert drafter == {"_target_": "omnirun.parts.NGramDrafter", "max_tokens": 5, "min_match": 2, "max_match": 4}
+
+
+def test_a_saved_config_gains_the_keys_that_it_lacks_and_keeps_its_variables():
+    saved = compose(["+runner=ar", "+seed=1", "request.seed=${seed}"])
+    lacking = {key: value for key, value in saved.items() if key != "input_format"}
+    assert compose([], ConfigSource(values=lacking)) == saved
 
 
 def test_the_callers_hydra_app_does_not_get_our_groups(monkeypatch):

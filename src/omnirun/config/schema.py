@@ -26,7 +26,7 @@ _ORIGIN = re.compile(r"(?!http://.*:80$|https://.*:443$)[a-z][a-z\d+.-]*://([a-z
 class MachineConfig:
     """The top-level keys that say what an engine uses of its machine."""
 
-    device: str = "auto"
+    device: str | int = "auto"  # `choose_device` refuses a number, and says how to write it
     threads: Positive | None = None
     voices_dir: str | None = None
 

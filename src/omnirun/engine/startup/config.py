@@ -81,7 +81,7 @@ class EngineConfig:
         not_defaults = dict.fromkeys((*PROMPT_FIELDS, "id"))
         return cls(
             model=structure(ModelConfig, tree["model"], "model"),
-            device=machine.device,
+            device=str(machine.device),
             threads=machine.threads,
             compile=structure(CompileConfig, tree["compile"], "compile"),
             scheduler=structure(SchedulerConfig, tree["scheduler"], "scheduler"),
