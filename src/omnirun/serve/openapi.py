@@ -5,8 +5,8 @@ from typing import Any
 import fastapi
 import msgspec
 
-from omnirun.audio.encoder import MEDIA_TYPES
 from omnirun.serve.errors import ErrorResponse
+from omnirun.serve.speech.encoding import MEDIA_TYPES
 from omnirun.serve.speech.routes import SpeechBody
 from omnirun.serve.speech.voices import VoiceForm
 from omnirun.serve.text.embeddings import EmbeddingFields

@@ -16,7 +16,7 @@ import pytest
 import soundfile
 
 from omnirun import Request
-from omnirun.audio.encoder import MEDIA_TYPES
+from omnirun.serve.speech.encoding import MEDIA_TYPES
 from tests.helpers.reference_audio import GOLDENS, recording, wav_bytes
 from tests.helpers.serving import decode, read_until, samples, send, serve, sse_events, until
 from tests.helpers.support import TINY_BASE, load

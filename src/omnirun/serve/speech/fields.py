@@ -1,6 +1,5 @@
 """The fields that OpenAI's, vLLM-Omni's and sglang-omni's speech clients send, and their conversion to a Request."""
 
-import asyncio
 import base64
 import string
 from typing import Annotated, Any, Literal
@@ -8,12 +7,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from omnirun.audio.encoder import AudioFormat, Encoder
+from omnirun.audio.audio_file import AudioFormat, rate_problem
 from omnirun.narrator.text.lexicon import Respeller
 from omnirun.request.request import Lexicon, Markup, PauseSeconds, Request, SampleRate, Speed, TextLayout
-from omnirun.request.result import Result
 from omnirun.serve.errors import API_NAMES, ApiError
 from omnirun.serve.service import Service
+from omnirun.serve.speech.encoding import ChunkEncoder
 
 _STOCK_VOICES = frozenset(
     ["alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"]
@@ -72,28 +71,8 @@ class SpeechFields(_Sampling, kw_only=True):
     split_granularity: Literal["none"] = "none"
 
 
-class ChunkEncoder:
-    """Encodes the audio of one request's chunks in the client's format. Slow encoding runs in a worker thread."""
-
-    def __init__(self, service: Service, fields: SpeechFields, audio_format: AudioFormat, *, streams: bool) -> None:
-        self.format = audio_format
-        self.sample_rate: int = _sample_rate(fields, service, audio_format)
-        self._encoder = Encoder(audio_format, self.sample_rate, streams=streams)
-        self._num_samples = 0
-
-    @property
-    def seconds(self) -> float:
-        """The length of the audio that it has been given."""
-        return self._num_samples / self.sample_rate
-
-    async def __call__(self, chunk: Result) -> bytes:
-        if chunk.audio is None:
-            return b""
-        self._num_samples += len(chunk.audio)
-        last = bool(chunk.finish_reason)
-        if self._encoder.is_quick:
-            return self._encoder(chunk.audio, last=last)
-        return await asyncio.to_thread(self._encoder, chunk.audio, last=last)
+def new_encoder(fields: SpeechFields, service: Service, audio_format: AudioFormat, *, streams: bool) -> ChunkEncoder:
+    return ChunkEncoder(audio_format, _sample_rate(fields, service, audio_format), streams=streams)
 
 
 def to_request(fields: SpeechFields, service: Service, text: str | None, audio_format: AudioFormat) -> Request:
@@ -199,9 +178,9 @@ def _sample_rate(fields: SpeechFields, service: Service, audio_format: AudioForm
             raise ApiError(400, f"{audio_format} is always at {_TELEPHONE_RATE} Hz. Remove sample_rate.", "sample_rate")
         return _TELEPHONE_RATE
     rate = asked or _default_rate(service)
-    if audio_format == "opus" and 48_000 % rate:
+    if problem := rate_problem(audio_format, rate):
         if asked:
-            raise ApiError(400, "opus has no such sample rate. Use 8000, 12000, 16000, 24000 or 48000.", "sample_rate")
+            raise ApiError(400, problem, "sample_rate")
         return 48_000
     return rate
 

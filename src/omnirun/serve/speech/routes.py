@@ -10,7 +10,6 @@ import fastapi
 import msgspec
 from fastapi.responses import Response, StreamingResponse
 
-from omnirun.audio.encoder import MEDIA_TYPES
 from omnirun.audio.subtitles import subtitles
 from omnirun.narrator.text.segments import LONGEST_UNSPLIT, spoken_length
 from omnirun.request.request import Request
@@ -18,11 +17,12 @@ from omnirun.request.result import Result, TimedSegment
 from omnirun.serve.errors import ApiError, json_object, parse
 from omnirun.serve.events import UNBUFFERED, event_stream
 from omnirun.serve.service import Service
+from omnirun.serve.speech.encoding import MEDIA_TYPES, ChunkEncoder
 from omnirun.serve.speech.fields import (
-    ChunkEncoder,
     SpeechFields,
     default_format,
     field_warnings,
+    new_encoder,
     refused_fields,
     to_request,
 )
@@ -100,7 +100,7 @@ def _parse_body(content: bytes, service: Service) -> tuple[SpeechBody, Request, 
         streams = audio_format != "flac" and not body.subtitles
     if not streams and spoken_length(body.input) > LONGEST_UNSPLIT:
         request = attrs.evolve(request, priority=service.priority + 1)  # a long text that is not streamed yields
-    encoder = ChunkEncoder(service, body, audio_format, streams=streams)
+    encoder = new_encoder(body, service, audio_format, streams=streams)
     return body, request, encoder, streams
 
 

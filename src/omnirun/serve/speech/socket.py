@@ -10,7 +10,7 @@ import fastapi
 import msgspec
 
 from omnirun.api.live import LiveRequest
-from omnirun.audio.encoder import AudioFormat
+from omnirun.audio.audio_file import AudioFormat
 from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.errors import RequestError
 from omnirun.request.request import Request
@@ -18,12 +18,13 @@ from omnirun.request.result import TimedSegment
 from omnirun.serve.errors import ApiError, json_object, parse, refusal
 from omnirun.serve.pacing import MessageRate, then_resting
 from omnirun.serve.service import Service
+from omnirun.serve.speech.encoding import ChunkEncoder
 from omnirun.serve.speech.fields import (
-    ChunkEncoder,
     SpeechFields,
     check_length,
     default_format,
     field_warnings,
+    new_encoder,
     refused_fields,
     to_request,
     unasked_rate,
@@ -219,7 +220,7 @@ class _Session:
         streams = config.stream_audio
         if streams is None:
             streams = audio_format != "flac"  # many readers cannot open a FLAC file that lacks its length
-        return ChunkEncoder(self._service, config, audio_format, streams=streams)
+        return new_encoder(config, self._service, audio_format, streams=streams)
 
     def _has_open_utterance(self) -> bool:
         return bool(self._utterances) and not self._utterances[-1].ended

@@ -5,19 +5,20 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from omnirun.audio.encoder import AudioFormat
+from omnirun.audio.audio_file import AudioFormat
 from omnirun.errors import RequestError
 from omnirun.models.text.messages import text_part
 from omnirun.request.request import CHAT_FIELDS, ExportPositions, Request, given_fields
 from omnirun.serve.budget import SMALL_CALL
 from omnirun.serve.errors import ApiError
 from omnirun.serve.service import Service
+from omnirun.serve.speech.encoding import ChunkEncoder
 from omnirun.serve.speech.fields import (
-    ChunkEncoder,
     SpeechFields,
     default_format,
     field_warnings,
     inline_audio,
+    new_encoder,
     to_request,
 )
 
@@ -237,7 +238,7 @@ class ChatFields(TextFields, kw_only=True):
         if not self.speaks(service):
             return None
         audio = self.audio or _Audio()
-        return ChunkEncoder(service, audio, audio.audio_format(service), streams=self.stream)
+        return new_encoder(audio, service, audio.audio_format(service), streams=self.stream)
 
     def warnings(self, service: Service) -> list[str]:
         return field_warnings(self.audio) if self.audio and self.speaks(service) else []

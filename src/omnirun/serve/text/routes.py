@@ -18,7 +18,7 @@ from omnirun.serve.errors import ApiError, parse_body
 from omnirun.serve.events import event_stream
 from omnirun.serve.pacing import then_resting
 from omnirun.serve.service import Running, Service
-from omnirun.serve.speech.fields import ChunkEncoder
+from omnirun.serve.speech.encoding import ChunkEncoder
 from omnirun.serve.text.choices import ChatChoice, CompletionChoice
 from omnirun.serve.text.fields import ChatFields, CompletionFields
 
