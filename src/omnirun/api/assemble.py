@@ -22,6 +22,15 @@ from omnirun.system.threads import limit_threads
 
 
 @attrs.frozen
+class Occupancy:
+    """The load on an engine's stages at one moment."""
+
+    running: int  # the requests that hold a slot
+    waiting: int  # those that hold none
+    kv_usage: float  # the share of the blocks that requests hold, in the fullest cache
+
+
+@attrs.frozen
 class Assembly:
     """An engine, and the insides that tasks report on."""
 
@@ -49,6 +58,15 @@ class Assembly:
     @property
     def parts(self) -> dict[str, str]:
         return dict(self.root.describe_parts())
+
+    def occupancy(self) -> Occupancy:
+        """How full the stages are now. It may be read while a step runs."""
+        loops = [stage.loop for stage in self.stages]
+        running = sum(loop.scheduler.num_running for loop in loops)
+        num_requests = sum(len(loop.requests) for loop in loops)
+        pools = [loop.scheduler.pool for loop in loops]
+        kv_usage = max(1 - pool.num_free / pool.size for pool in pools)
+        return Occupancy(running, max(num_requests - running, 0), kv_usage)
 
     def counts(self) -> dict[str, int]:
         """The sums over all stages. The encoder's counts are those of the first stage alone."""

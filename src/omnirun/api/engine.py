@@ -15,7 +15,6 @@ from omnirun.audio.recordings import read_reference
 from omnirun.audio.voices import Voice
 from omnirun.engine.channel import Channel
 from omnirun.engine.driver import Driver
-from omnirun.engine.inputs.conditioning import refuse_own_voice
 from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.engine.started import Started
 from omnirun.engine.step.protocols import FirstAudioSink, Loop, abort
@@ -155,7 +154,7 @@ class Engine:
         """Keep a recording, for any model that clones to speak with as `voice=name`. Raises ValueError."""
         voice = Voice(read_reference(ref_audio), validated(Request(ref_text=ref_text)).ref_text)
         processor = self._driver.loop.input_processor
-        refuse_own_voice(name, processor.speaker.model.speech)
+        inspection.refuse_own_voice(name, processor.speaker.model.speech)
         processor.settings.voices.save(name, voice, overwrite=overwrite)
 
     def delete_voice(self, name: str) -> None:

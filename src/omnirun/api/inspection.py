@@ -8,7 +8,7 @@ from torch import Tensor
 from omnirun.engine.inputs.exports import require_logits
 from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.errors import RequestError
-from omnirun.models.api import Model
+from omnirun.models.api import Model, Speech
 from omnirun.request.payload import to_tensor
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request, validated
@@ -58,6 +58,12 @@ def unembed(model: Model, device: torch.device, hidden: object, *, norm: bool) -
         logits = model.unembed(backbone.final_norm(rows) if norm else rows).float().cpu()
     machine.release_worker_threads()
     return logits.reshape(*states.shape[:-1], model.vocab_size)
+
+
+def refuse_own_voice(name: str, speech: Speech | None) -> None:
+    """Raises RequestError for a name under which this model could never use a saved voice."""
+    if speech and isinstance(name, str) and speech.is_own_voice(name):
+        raise RequestError(f"{name!r} is one of this model's own voices. Save yours under another name.")
 
 
 def info(processor: InputProcessor, device: torch.device) -> dict[str, Any]:

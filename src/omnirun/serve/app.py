@@ -111,5 +111,5 @@ def _model_card(service: Service) -> dict[str, Any]:
         "has_chat_template": chats and vocabulary is not None and vocabulary.render_chat is not None,
         "listens": chats and service.model.encoder is not None,
         "max_text": service.config.max_text,
-        "max_len": service.input_processor.max_len,
+        "max_len": service.max_len,
     }

@@ -45,16 +45,11 @@ class Metrics(Collector):
                 self._total.observe(chunk.total_ms / 1e3)
 
     def collect(self) -> Iterator[Metric]:
-        loops = [stage.loop for stage in self._assembly.stages]
-        running = sum(loop.scheduler.num_running for loop in loops)
-        pools = [loop.scheduler.pool for loop in loops]
         admitted = self._admitted()
-        in_engine = sum(len(loop.requests) for loop in loops)
-        waiting = max(in_engine - running, 0)
-        kv_usage = max(1 - pool.num_free / pool.size for pool in pools)
+        now = self._assembly.occupancy()
         yield GaugeMetricFamily("omnirun_connections", "Admitted requests and open sockets", admitted)
-        yield GaugeMetricFamily("omnirun_running", "Requests that hold a slot", running)
-        yield GaugeMetricFamily("omnirun_waiting", "Requests in the engine that hold none", waiting)
-        yield GaugeMetricFamily("omnirun_kv_cache_usage_ratio", "The share of blocks that requests hold", kv_usage)
+        yield GaugeMetricFamily("omnirun_running", "Requests that hold a slot", now.running)
+        yield GaugeMetricFamily("omnirun_waiting", "Requests in the engine that hold none", now.waiting)
+        yield GaugeMetricFamily("omnirun_kv_cache_usage_ratio", "The share of blocks that requests hold", now.kv_usage)
         for name, count in self._assembly.counts().items():
             yield CounterMetricFamily(f"omnirun_{name}", "As in metrics.json", count)

@@ -58,8 +58,12 @@ class Service:
             self.speech_engine = TalkerAlone(self.engine, assembly.root)
             self.speech_processor = self.speech_engine.input_processor
         self.aliases = VoiceAliases(config, self.engine, self.speaker.speech)
+        self.defaults = self.input_processor.settings.defaults  # the server's `request.*`
+        self.speech_defaults = self.speech_processor.settings.defaults  # in a pipeline, the talker's share of those
+        self.voice_folder = self.input_processor.settings.voices
+        self.max_len = self.input_processor.max_len
         self.capacity = assembly.root.max_batch + config.max_queue
-        self.priority = self.input_processor.settings.defaults.priority or 0  # of a request that gives none
+        self.priority = self.defaults.priority or 0  # of a request that gives none
         self.admitted = 0  # requests and sockets
         self.busy = 0  # requests and utterances, which a drain waits for
         self.draining = False

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omnirun import Request
-from omnirun.engine.step.detokenizer import Detokenizer
+from omnirun.models.text.detokenizer import Detokenizer
 from tests.helpers.support import SMOLLM2, download, joined, load
 
 SKY = Request(text="Why is the sky blue?", max_tokens=24)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from omnirun import Request, Result
-from omnirun.engine.step.detokenizer import Detokenizer, prompt_context
+from omnirun.models.text.detokenizer import Detokenizer, prompt_context
 from omnirun.serve.text.echo import echo_of
 from omnirun.serve.text.logprobs import LogprobsWriter
 from tests.helpers.support import copy_checkpoint, joined, load

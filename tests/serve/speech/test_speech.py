@@ -445,10 +445,11 @@ def test_a_voice_is_private_and_changes_only_with_overwrite(base):
     refused = upload("../out", sound), upload("a", b"text"), upload("a", wav_bytes(*recording(1, 61, 8000)))
     assert [reply.status_code for reply in refused] == [400] * 3
     assert refused[1].json()["error"]["message"].startswith("audio_sample is damaged")
+    saved = [{"name": "zoë", "speaker_description": None, "ref_text": "Hi."}]
     assert base.http.get("/v1/audio/voices").json() == {
         "voices": ["zoë"],
-        "uploaded_voices": [{"name": "zoë"}],
-        "saved_voices": [{"name": "zoë", "speaker_description": None, "ref_text": "Hi."}],
+        "saved_voices": saved,
+        "uploaded_voices": saved,
         "aliases": {},
     }
     assert [base.http.delete("/v1/audio/voices/Zoë").status_code for _ in range(2)] == [200, 404]

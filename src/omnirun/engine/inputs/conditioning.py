@@ -10,12 +10,6 @@ from omnirun.request.payload import to_tensor
 from omnirun.request.request import VOICE_FIELDS, Request, given_fields
 
 
-def refuse_own_voice(name: str, speech: Speech | None) -> None:
-    """Raises RequestError for a name under which this model could never use a saved voice."""
-    if speech and isinstance(name, str) and speech.is_own_voice(name):
-        raise RequestError(f"{name!r} is one of this model's own voices. Save yours under another name.")
-
-
 def cloned_prompter(request: Request, speech: Speech, voices: VoiceFolder) -> Prompter | None:
     """A prompter that speaks in the request's voice, or None if there is none to clone."""
     if speech.conditioner is None:

@@ -6,13 +6,13 @@ import attrs
 import numpy as np
 
 from omnirun.engine.step.call_reader import CallReader
-from omnirun.engine.step.detokenizer import Detokenizer, prompt_context
 from omnirun.engine.step.output_buffer import OutputBuffer
 from omnirun.engine.step.protocols import Stop, Submission
 from omnirun.engine.step.speech_output import DROPPED_TEXT, NEVER_ENDED, SpeechOutput
 from omnirun.engine.step.stopwatch import Stopwatch
 from omnirun.errors import Failure
 from omnirun.models.api import Model
+from omnirun.models.text.detokenizer import Detokenizer, prompt_context
 from omnirun.models.text.grammar import Matcher
 from omnirun.models.text.vocabulary import Vocabulary
 from omnirun.request.prepared import InputRows, PreparedRequest

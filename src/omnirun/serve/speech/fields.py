@@ -151,13 +151,13 @@ def _text(text: str, fields: SpeechFields, service: Service) -> str:
     limit = 2 * service.config.max_text
     if fields.lexicon and len(Respeller(fields.lexicon).feed(text, last=True)) > limit:
         raise ApiError(400, f"lexicon makes the input longer than {limit:,} characters. Shorten either.", "lexicon")
-    markup = fields.markup or service.speech_processor.settings.defaults.markup
+    markup = fields.markup or service.speech_defaults.markup
     return service.aliases.resolve_tags(text) if markup == "tags" else text
 
 
 def default_format(service: Service, otherwise: AudioFormat) -> AudioFormat:
     """The format for a client that names none: the server's `request.audio_format`, or else the route's own."""
-    return service.speech_processor.settings.defaults.audio_format or otherwise
+    return service.speech_defaults.audio_format or otherwise
 
 
 def unasked_rate(service: Service, audio_format: AudioFormat) -> Any:
@@ -167,7 +167,7 @@ def unasked_rate(service: Service, audio_format: AudioFormat) -> Any:
 
 
 def _default_rate(service: Service) -> int:
-    return service.speech_processor.settings.defaults.sample_rate or service.speech.codec.sample_rate
+    return service.speech_defaults.sample_rate or service.speech.codec.sample_rate
 
 
 def _sample_rate(fields: SpeechFields, service: Service, audio_format: AudioFormat) -> Any:

@@ -85,7 +85,7 @@ def _parse_body(content: bytes, service: Service) -> tuple[SpeechBody, Request, 
     body = parse(json_object(content), SpeechBody, refused_fields(service))
     audio_format = body.response_format or default_format(service, "mp3")
     if body.sends_events and not body.subtitles:  # a client that expects audio bytes must not get JSON unasked
-        body.subtitles = service.speech_processor.settings.defaults.subtitles
+        body.subtitles = service.speech_defaults.subtitles
     request = attrs.evolve(to_request(body, service, body.input, audio_format), subtitles=body.subtitles)
     if body.subtitles and body.stream_format == "audio":
         raise ApiError(

@@ -13,9 +13,9 @@ import torch
 from msgspec import Meta
 from starlette.datastructures import UploadFile
 
+from omnirun.api.inspection import refuse_own_voice
 from omnirun.audio.recordings import Reference, read_reference
 from omnirun.audio.voices import Voice, VoiceExistsError
-from omnirun.engine.inputs.conditioning import refuse_own_voice
 from omnirun.errors import RequestError
 from omnirun.models.api import VoiceConditioner
 from omnirun.serve.errors import ApiError, parse
@@ -45,11 +45,12 @@ def list_voices(http: fastapi.Request) -> dict[str, Any]:
     service: Service = http.app.state.service
     names = service.engine.voices()
     saved = [name for name in names if name not in service.speech.voices]
-    files = {path.stem.lower(): path for path in service.input_processor.settings.voices.path.glob("*.safetensors")}
+    files = {path.stem.lower(): path for path in service.voice_folder.path.glob("*.safetensors")}
+    described = [{"name": name, **_notes(files.get(name))} for name in saved]
     return {
         "voices": names,
-        "uploaded_voices": [{"name": name} for name in saved],
-        "saved_voices": [{"name": name, **_notes(files.get(name))} for name in saved],
+        "saved_voices": described,
+        "uploaded_voices": described,  # where vLLM-Omni's clients look for them
         "aliases": service.aliases.voices,
     }
 
@@ -105,7 +106,7 @@ def _require_cloning(service: Service) -> VoiceConditioner:
 
 
 def _save(form: VoiceForm, service: Service) -> str:
-    folder = service.input_processor.settings.voices
+    folder = service.voice_folder
     notes = {"consent": form.consent, "speaker_description": form.speaker_description}
     for field, text in (*notes.items(), ("ref_text", form.ref_text)):
         check_length(field, len(text or ""), service)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from omnirun.engine.step.detokenizer import Detokenizer
+from omnirun.models.text.detokenizer import Detokenizer
 from omnirun.models.text.vocabulary import Vocabulary
 
 _MAX_PENDING = 64  # tokens. Each is decoded again with every later one, until one ends on a whole character

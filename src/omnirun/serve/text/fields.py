@@ -260,6 +260,6 @@ class CompletionFields(TextFields, kw_only=True):
                 raise ApiError(400, "with echo, logprobs covers the prompt too. Remove prompt_logprobs.", "echo")
             scored = self.logprobs
         limit = self.max_tokens
-        if limit is None and service.input_processor.settings.defaults.max_tokens is None:
+        if limit is None and service.defaults.max_tokens is None:
             limit = 16  # OpenAI's default
         return self._requests(prompts, service, None, max_tokens=limit, logprobs=self.logprobs, prompt_logprobs=scored)

@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from omnirun.engine.step.detokenizer import Detokenizer, prompt_context
+from omnirun.models.text.detokenizer import Detokenizer, prompt_context
 from omnirun.models.text.vocabulary import Vocabulary
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import Result, TokenLogprob

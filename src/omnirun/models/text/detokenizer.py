@@ -28,7 +28,12 @@ def prompt_context(request: PreparedRequest, decode: Decode) -> list[int]:
 
 
 class Detokenizer:
-    """Decodes one turn's tokens incrementally, and looks for its stop strings."""
+    """Decodes one turn's tokens incrementally, and looks for its stop strings.
+
+    `tokenizers.decoders.DecodeStream` does not fit. It cannot give up the text that it holds back when an output ends
+    inside a character, it raises if a stray byte changes how the bytes before it decode, and it takes a Tokenizer
+    where a Vocabulary has any function.
+    """
 
     def __init__(self, decode: Decode, stops: Sequence[str], context: Sequence[int] = ()) -> None:
         """The text is what the added tokens append to that of `context`."""
