@@ -27,7 +27,7 @@ QWEN = """\
 {%- endfor %}
 {%- if add_generation_prompt %}
     {{- '<|im_start|>assistant\\n' }}
-    {%- if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}
+    {%- if enable_thinking is false or reasoning_effort == 'none' %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}
     {%- if opens_thinking %}{{ '<think>\\n' }}{% endif %}
 {%- endif %}
 """

@@ -336,6 +336,17 @@ def test_a_socket_speaks_before_its_text_ends(demo, spoken):
             assert (start["format"], start["utterance_index"], done["finish_reason"]) == ("pcm", index, "stop")
 
 
+def test_closing_a_session_speaks_the_text_that_lacks_its_end(demo):
+    with demo.socket() as socket:
+        send(socket, "input.text", text="One.")
+        send(socket, "input.done")
+        send(socket, "input.text", text="Two.")
+        send(socket, "session.close")
+        events = [json.loads(message) for message in socket if isinstance(message, str)]
+    ends = [(x["segments"][0]["text"], x["finish_reason"]) for x in events if x["type"] == "audio.done"]
+    assert ends == [("One.", "stop"), ("Two.", "stop")]
+
+
 def test_a_caller_barges_in_and_goes_on(demo, spoken):
     with demo.socket() as socket:
         for _ in range(2):

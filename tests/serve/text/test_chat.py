@@ -123,6 +123,12 @@ def test_reasoning_is_split_alike_however_it_arrives(pieces, in_reasoning):
     assert tuple(map("".join, zip(*parts, strict=True))) == whole
 
 
+def test_a_hint_that_the_template_does_not_read_gets_a_warning(chat):
+    choice, _ = ask(chat, [chat.saying("Hi")], False, reasoning_effort="low", verbosity="low")
+    ignored = [warning.partition(" was ignored")[0] for warning in choice.warnings]
+    assert ignored == (["verbosity"] if chat.is_qwen else ["reasoning_effort", "verbosity"])
+
+
 def test_harmless_fields_change_nothing_and_our_own_take_effect(chat):
     def answer(**fields):
         choice, _ = ask(chat, [{"role": "user", "content": "Hi"}], False, max_tokens=8, extra_body=fields)

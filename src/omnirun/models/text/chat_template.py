@@ -53,8 +53,13 @@ class ChatTemplate:
         """`tool_source` is for chats that have tools, if the checkpoint keeps another template for those."""
         tool_source = tool_source or source
         self.call_format = _call_format(tool_source) if "tools" in tool_source else None
+        self._sources = source, tool_source
         self._plain = _Template(source, special_tokens, self.call_format)
         self._with_tools = _Template(tool_source, special_tokens, self.call_format)
+
+    def names(self, variable: str) -> bool:
+        """Whether a variable could have any effect."""
+        return any(variable in source for source in self._sources)
 
     def refuse_unforced_calls(self) -> None:
         """Raises RequestError unless the model can be left to call tools in its own way, without a grammar."""

@@ -72,6 +72,10 @@ class _Utterance:
     sent: _Sent = attrs.Factory(_Sent)
     changed: asyncio.Event = attrs.Factory(asyncio.Event)
 
+    def end(self) -> None:
+        self.ended = True
+        self.changed.set()
+
     async def wait_for_change(self) -> None:
         await self.changed.wait()
         self.changed.clear()
@@ -171,9 +175,7 @@ class _Session:
                 utterance.text += text
                 utterance.changed.set()
             case "input.done":
-                utterance = self._open_utterance()
-                utterance.ended = True
-                utterance.changed.set()
+                self._open_utterance().end()
             case "input.cancel":
                 spoken = self._utterances[0] if self._utterances else None
                 await self.drop_utterances()
@@ -181,7 +183,8 @@ class _Session:
             case "ping":
                 await self._send("pong")
             case "session.close":
-                if self._speaker and self._utterances and self._utterances[-1].ended:
+                if self._speaker and self._utterances:
+                    self._utterances[-1].end()
                     await self._wait_for_speaker(self._speaker)
                 return False
             case _:

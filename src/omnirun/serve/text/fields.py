@@ -219,8 +219,7 @@ class ChatFields(TextFields, kw_only=True):
         messages = [message.to_dict(recordings) for message in self.messages]
         prompt: dict[str, Any] = {name: getattr(self, name) for name in CHAT_FIELDS}
         prompt |= {"messages": messages, "audio": recordings or None}
-        hints = {"reasoning_effort": self.reasoning_effort, "verbosity": self.verbosity}
-        variables = {name: hint for name, hint in hints.items() if hint} | (self.chat_template_kwargs or {})
+        variables = self._hints() | (self.chat_template_kwargs or {})
         prompt["chat_template_kwargs"] = variables or None
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         logprobs = self.top_logprobs if self.logprobs else None
@@ -241,7 +240,17 @@ class ChatFields(TextFields, kw_only=True):
         return new_encoder(audio, service, audio.audio_format(service), streams=self.stream)
 
     def warnings(self, service: Service) -> list[str]:
-        return field_warnings(self.audio) if self.audio and self.speaks(service) else []
+        """Says which fields have no effect. Ordinary clients send these unasked, so they are not refused."""
+        warnings = field_warnings(self.audio) if self.audio and self.speaks(service) else []
+        template = service.model.vocabulary.render_chat if service.model.vocabulary else None
+        for name in self._hints():
+            if not (template and template.names(name)):
+                warnings.append(f"{name} was ignored, because this model's chat template does not read it.")
+        return warnings
+
+    def _hints(self) -> dict[str, str]:
+        hints = {"reasoning_effort": self.reasoning_effort, "verbosity": self.verbosity}
+        return {name: hint for name, hint in hints.items() if hint}
 
 
 class CompletionFields(TextFields, kw_only=True):
