@@ -6,7 +6,6 @@ import re
 import httpx2
 import pytest
 
-from omnirun import ConfigError
 from omnirun.cli.main import main
 from tests.helpers.reference_audio import recording, wav_bytes
 from tests.helpers.serving import read_until, send, serve, until
@@ -131,13 +130,9 @@ def test_a_setting_that_could_not_work_stops_the_start(setting, cause, capsys, m
     ("key", "allow_anyone", "starts"), [("", False, False), ("s3cret", False, True), ("", True, True)]
 )
 def test_other_machines_are_served_only_with_a_key_or_on_purpose(key, allow_anyone, starts, capsys, monkeypatch):
-    def stop_before_listening(config):
-        raise ConfigError("the model would load now")
-
-    monkeypatch.setattr("omnirun.cli.tasks.serve.assemble", stop_before_listening)
     monkeypatch.delenv("OMNIRUN_API_KEY", raising=False)
     if key:
         monkeypatch.setenv("OMNIRUN_API_KEY", key)
     settings = "server.host=0.0.0.0", "server.port=0", f"server.allow_anyone={allow_anyone}"
-    assert main(["+runner=ar_mtp", "task=serve", *settings]) == 2
-    assert ("would load now" if starts else "or server.allow_anyone=true") in capsys.readouterr().err
+    assert main(["+runner=ar_mtp", "task=serve", "model.path=./absent", *settings]) == 2  # so it never serves
+    assert ("absent" if starts else "or server.allow_anyone=true") in capsys.readouterr().err

@@ -7,7 +7,6 @@ import os
 import signal
 import socket
 import time
-import types
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -22,8 +21,7 @@ from websockets.server import ServerProtocol
 from omnirun.cli.main import main
 from omnirun.config.schema import ServerConfig
 from omnirun.parts import GumbelSampler
-from omnirun.serve import pacing
-from omnirun.serve.speech import socket as speech_socket
+from omnirun.serve.speech.socket import stream_speech
 from omnirun.serve.speech.socket_protocol import SocketProtocol
 from tests.helpers.serving import read_until, samples, send, serve, until
 from tests.helpers.support import TINY_TTS
@@ -167,8 +165,8 @@ def test_a_flood_of_messages_is_read_to_its_end_in_order(tight):
 
 
 def test_frames_past_the_rate_wait_unparsed(monkeypatch):
-    monkeypatch.setattr(pacing, "time", types.SimpleNamespace(monotonic=lambda: now))
     now, loop, transport = 1.0, mock.Mock(), mock.Mock(**{"is_closing.return_value": False})
+    monkeypatch.setattr(time, "monotonic", lambda: now)
     protocol = SocketProtocol(uvicorn.Config(mock.Mock(), log_config=None), ServerState(), {}, loop)
     protocol.transport, protocol.scope, protocol.conn = transport, {"state": {}}, ServerProtocol(state=State.OPEN)
     written = bytearray()
@@ -198,15 +196,11 @@ def test_a_flood_is_handled_in_bursts_with_long_rests(monkeypatch, message, per_
     async def sleep(seconds):
         rests.append(seconds)
 
-    async def read():
-        socket = types.SimpleNamespace(receive=receive, send_text=mock.AsyncMock(), state=types.SimpleNamespace())
-        session = speech_socket._Session(socket, mock.Mock(config=ServerConfig(), busy=0, draining=False))
-        await session.run()
-        await session.drop_utterances()
-
-    monkeypatch.setattr(pacing, "time", types.SimpleNamespace(monotonic=lambda: 1 + sum(rests)))
+    client = mock.AsyncMock(receive=receive)
+    client.app.state.service = mock.Mock(config=ServerConfig(), busy=0, draining=False)
+    monkeypatch.setattr(time, "monotonic", lambda: 1 + sum(rests))
     monkeypatch.setattr(asyncio, "sleep", sleep)
-    asyncio.run(read())
+    asyncio.run(stream_speech(client))
     assert min(rests) >= 0.05
     assert sum(rests) == pytest.approx(1, abs=0.06)
 
