@@ -1,12 +1,10 @@
 """Turns a user's file into text, and recognizes the formats that hold more than plain text."""
 
-import functools
 import io
 import re
 import shlex
 from collections.abc import Iterator
 
-_PIECE_BYTES = 2**20
 _TIME = r"\d+:\d\d(?::\d\d)?[.,]\d+"
 # How each markup format begins. A file's name is no guide to its format: editors save RTF as `notes.txt`.
 _FORMATS = {
@@ -36,35 +34,41 @@ class NotTextError(Exception):
     """A file cannot be read as text. The message is worded to follow the file's name."""
 
 
-def decoded(file: io.BufferedReader, name: str, encoding: str | None, key: str, errors: str) -> Iterator[str]:
-    """Yields a file's text in pieces, with every line end as "\\n". Raises NotTextError.
+def text_lines(
+    file: io.BufferedReader, name: str, encoding: str | None, key: str, *, strict: bool = True, max_length: int = -1
+) -> Iterator[str]:
+    """Yields a file's lines, each with "\\n" for its end, and in pieces if over `max_length`. Raises NotTextError.
 
-    A byte order mark overrules `encoding`, which is UTF-8 by default. `key` is how the user sets it.
+    A byte order mark overrules `encoding`, which is UTF-8 by default. `key` is how the user sets it. Unless it is
+    `strict`, a byte that does not decode becomes a lone surrogate.
     """
     import webencodings
 
     encoding = encoding or "UTF-8"
     if not encoding.isascii() or not webencodings.lookup(encoding):
         raise NotTextError(f"cannot be read with {key}={encoding[:100]}. Give a name such as windows-1252 or gbk.")
-    kind = binary_format(file.peek())
-    byte_lines = iter(functools.partial(file.readline, _PIECE_BYTES), b"")
-    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
-    line = 1
+    start = file.peek()
+    _, chosen = webencodings.decode(start[:3], encoding, "ignore")
+    number = 1
     try:
-        pieces, _ = webencodings.iter_decode(byte_lines, encoding, errors)
-        for piece in map(line_ends.decode, pieces):
-            if "\0" in piece:  # UTF-16 without a byte order mark can decode as UTF-8 with NULs.
-                raise UnicodeError
-            line += piece.count("\n")
-            yield piece
-    except UnicodeError:
-        if kind:
+        # A strict decoder reads ahead, and so could not name a bad byte's line. Such bytes are escaped and looked for.
+        with io.TextIOWrapper(file, chosen.codec_info.name, "surrogateescape") as text:
+            line = text.readline(max_length).removeprefix("\ufeff")
+            while line:
+                if "\0" in line:  # UTF-16 without a byte order mark can decode as UTF-8 with NULs.
+                    raise UnicodeError
+                if strict and not line.isascii():
+                    line.encode()  # raises for an escaped byte
+                yield line
+                number += line.endswith("\n")
+                line = text.readline(max_length)
+    except (UnicodeError, LookupError):
+        if kind := binary_format(start):
             raise NotTextError(not_plain(name, kind)) from None
         raise NotTextError(
-            f"is not {encoding} text, or holds a NUL (line {line}). "
+            f"is not {encoding} text, or holds a NUL (line {number}). "
             f"Save it as UTF-8, or name its encoding, as in {key}=windows-1252."
         ) from None
-    yield line_ends.decode("", final=True)
 
 
 def markup_format(text: str) -> str | None:

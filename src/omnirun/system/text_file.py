@@ -5,7 +5,7 @@ import re
 
 from omnirun.errors import RequestError
 from omnirun.system.files import user_path
-from omnirun.system.plain_text import NotTextError, decoded, markup_format, not_plain
+from omnirun.system.plain_text import NotTextError, markup_format, not_plain, text_lines
 
 MAX_CHARACTERS = 5_000_000
 
@@ -18,8 +18,8 @@ def read_text_file(name: str, encoding: str | None) -> str:
     text = io.StringIO()
     try:
         with path.open("rb") as file:
-            for piece in decoded(file, str(path), encoding, "request.text_file_encoding", "strict"):
-                text.write(piece)
+            for line in text_lines(file, str(path), encoding, "request.text_file_encoding", max_length=MAX_CHARACTERS):
+                text.write(line)
                 if text.tell() > MAX_CHARACTERS:
                     raise RequestError(f"text_file has more than {MAX_CHARACTERS:,} characters. Split it into several.")
     except NotTextError as error:

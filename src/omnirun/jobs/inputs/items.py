@@ -16,11 +16,11 @@ import attrs
 
 from omnirun.errors import ConfigError, RequestError
 from omnirun.jobs.disk_map import DiskMap
-from omnirun.jobs.inputs.aliases import aliased_fields
+from omnirun.jobs.inputs.aliases import ALIASES, aliased_fields
 from omnirun.jobs.inputs.cells import field_value, json_value, metadata_value
 from omnirun.jobs.inputs.columns import InputColumns, Layout, metadata_hint
 from omnirun.jobs.inputs.formats import open_source
-from omnirun.jobs.inputs.lists import SeedList
+from omnirun.jobs.inputs.sources import Row
 from omnirun.request.request import PROMPT_FIELDS, Request, lifted, with_files
 from omnirun.system import files
 from omnirun.system.checking import unknown
@@ -48,13 +48,12 @@ class Item:
     files: tuple[str, ...] = ()  # Every file that the line names, even if the item is refused or does not read it.
     metadata: dict[str, Any] = attrs.Factory(dict)
     columns: dict[str, str] = attrs.Factory(dict)  # Request field -> the column that gave it.
-    aliases: dict[str, str] = attrs.Factory(dict)  # The same, for the columns that have the server's name for it.
 
     def explain(self, error: str) -> str:
         """Add the item's place to its error, and a way out if one of its columns may have been taken the wrong way."""
         for field, column in self.columns.items():
             is_everyday_word = field == column.lower() and field.isalpha() and field != "text"
-            may_be_data = is_everyday_word or field in self.aliases
+            may_be_data = is_everyday_word or (column in ALIASES and column in self.metadata)
             if may_be_data and _blames(error, field) and "input_columns" not in error:
                 error = f"{error.removesuffix('.')}. {metadata_hint(column)}"
         if self.metadata and self.columns.keys().isdisjoint((*PROMPT_FIELDS, "audio")) and "input_columns" not in error:
@@ -62,16 +61,6 @@ class Item:
         if self.place and "is not valid Unicode" in error:
             error = f"{error} If the input has another encoding, name it, as in input_encoding=windows-1252."
         return f"{self.place}: {error}" if self.place else error
-
-
-@attrs.define
-class _SplitRow:
-    """A row's values, sorted by their use."""
-
-    problem: str | None  # The reason to refuse the row.
-    fields: dict[str, Any] = attrs.Factory(dict)
-    metadata: dict[str, Any] = attrs.Factory(dict)
-    aliases: dict[str, str] = attrs.Factory(dict)
 
 
 class InputFile:
@@ -100,104 +89,93 @@ class InputFile:
         self._speaks = speaks
         self._logged: set[str] = set()
         self._source = open_source(self.path, self._columns, file_format, encoding, quoted)
-        header = self._source.header
-        layout = functools.partial(self._columns.layout, is_table=header is not None, any_case=self._source.any_case)
+        is_table = self._source.header is not None
+        layout = functools.partial(self._columns.layout, is_table=is_table, any_case=self._source.any_case)
         self._layout = functools.lru_cache(layout)
-        if self._columns.named and not self._source.has_names:
-            raise ConfigError(f"input '{name}' has no named columns. Remove input_columns, or give a table.")
-        if header is not None:
-            self._check_header(header)
-            self._check_temperatures(self._layout(tuple(header)))
-        if self.path is None:
-            if header is not None and not any(self._source):
-                raise ConfigError("standard input has only a header. Pipe in one request in each row below it.")
-            return
-        if header is None:
-            self._check_keys()
-        digest = hashlib.sha256()
-        if self._columns.named:  # The same rows are another input if their columns are used in another way.
-            digest.update(json.dumps(attrs.asdict(self._columns), sort_keys=True).encode())
-        self.count = 0
-        for text in self._source.contents():
-            digest.update(f"{text}\n".encode())
-            self.count += 1
-        self.sha256 = digest.hexdigest()
-        if not self.count:
-            raise ConfigError(f"input '{name}' is empty. Write one request on each line.")
+        self._typed = field_value if is_table else json_value
+        self._check_columns()
+        if self.path:
+            self.sha256, self.count = self._digest_and_count()
 
     def __iter__(self) -> Iterator[Item]:
         first_places = DiskMap()  # Id -> the place of the first item that has it.
         for index, row in enumerate(self._source):
-            place = f"{self._source.unit} {row.number}"
-            if isinstance(row.values, RequestError):
-                yield Item(index, place, str(index), row.values)
-            else:
-                yield self._item(index, place, row.values, row.characters, first_places)
+            yield self._item(index, row, first_places)
 
-    def _item(self, index: int, place: str, row: dict[str, Any], characters: int, first_places: DiskMap) -> Item:
+    def _item(self, index: int, row: Row, first_places: DiskMap) -> Item:
         """An item that is refused keeps its id, its metadata and the files that it names, as far as they are known."""
-        folder = self._folder
-        is_list = isinstance(self._source, SeedList)
-        true_audio = row.pop("true_audio", None) if is_list else None
-        layout = self._layout(tuple(row))
-        split = self._split(row, layout)
-        fields = split.fields
-        columns = {} if is_list and not self._source.has_names else layout.fields | split.aliases
-        self._log_columns(columns, layout)
-        named = _named_files(fields | {"true_audio": true_audio}, folder)
-        if split.metadata:
-            named += _named_files(split.metadata, folder)
-        item_id = str(index)
+        place = f"{self._source.unit} {row.number}"
+        if isinstance(row.values, RequestError):
+            return Item(index, place, str(index), row.values)
+        layout = self._layout(tuple(row.values))
+        fields, columns, problem = self._fields(row.values, layout)
+        try:
+            metadata = {column: metadata_value(row.values[column]) for column in layout.metadata}
+        except RecursionError:
+            metadata = {}
+            problem = "its metadata is nested too deeply."
+        if self._source.has_names:
+            self._log_columns(columns, layout)
+        else:
+            columns = {}
+        names = [*_file_names(fields), *row.unread_files]
+        if metadata:
+            names += _file_names(metadata)
+        if type(fields.get("id")) is int:
+            fields["id"] = str(fields["id"])
+        item_id = fields["id"] if isinstance(fields.get("id"), str) else str(index)
         request: Request | RequestError
         try:
-            if type(fields.get("id")) in (int, str):
-                item_id = str(fields["id"])
-                fields["id"] = item_id
-            elif fields.get("id") is not None:
+            if not isinstance(fields.get("id"), str | None):
                 raise RequestError("id must be a string or a whole number.")
-            if not files.can_name_a_file(item_id):
-                raise RequestError(BAD_ID)
-            if first := first_places.get(item_id):
-                raise RequestError(f"{first} has the same id. Give each its own.")
-            first_places[item_id] = place
-            if split.problem:
-                raise RequestError(split.problem)
-            fields = with_files(lifted(fields), lambda path: str(folder / files.user_path(path)))
-            request = Request(**fields)
+            _claim_id(item_id, place, first_places)
+            if problem:
+                raise RequestError(problem)
+            request = Request(**with_files(lifted(fields), self._path_of))
         except RequestError as error:
             request = error
-        origin: dict[str, Any] = {"metadata": split.metadata, "columns": columns, "aliases": split.aliases}
-        return Item(index, place, item_id, request, characters, files=tuple(named), **origin)
+        paths = tuple(map(self._path_of, names))
+        return Item(index, place, item_id, request, row.characters, files=paths, metadata=metadata, columns=columns)
 
-    def _split(self, row: dict[str, Any], layout: Layout) -> _SplitRow:
-        split = _SplitRow(layout.near_miss)
+    def _fields(self, row: dict[str, Any], layout: Layout) -> tuple[dict[str, Any], dict[str, str], str | None]:
+        """Returns a row's request fields, the column that gave each, and the reason to refuse it, if there is one."""
+        fields = {}
+        columns = dict(layout.fields)
+        problem = layout.near_miss
         for field, column in layout.fields.items():
             try:
-                self._set_field(split, field, self._source.as_written(field, column, row[column]))
+                fields[field] = self._typed(field, self._source.as_written(field, column, row[column]))
             except RequestError as error:
-                split.problem = str(error)
+                problem = str(error)
         for column in layout.aliases:
-            value = self._source.as_written(column, column, row[column])
-            for field, setting in aliased_fields(column, value, split.fields, speaks=self._speaks).items():
-                if field not in self._columns.fields:
-                    self._set_field(split, field, setting)
-                    split.aliases[field] = column
-        split.problem = split.problem or self._columns.doubtful_temperature(layout, split.fields.get("temperature"))
-        try:
-            split.metadata = {column: metadata_value(row[column]) for column in layout.metadata}
-        except RecursionError:
-            split.problem = "its metadata is nested too deeply."
-        return split
+            try:
+                value = self._source.as_written(column, column, row[column])
+                for field, setting in aliased_fields(column, value, fields, speaks=self._speaks).items():
+                    if field not in self._columns.fields:
+                        columns[field] = column
+                        fields[field] = self._typed(field, setting)
+            except RequestError as error:
+                problem = str(error)
+        return fields, columns, problem or self._columns.doubtful_temperature(layout, fields.get("temperature"))
 
-    def _set_field(self, split: _SplitRow, field: str, value: Any) -> None:
-        try:
-            split.fields[field] = json_value(field, value) if self._source.header is None else field_value(field, value)
-        except RequestError as error:
-            split.problem = str(error)
+    def _path_of(self, name: str) -> str:
+        return str(self._folder / files.user_path(name))
+
+    def _digest_and_count(self) -> tuple[str, int]:
+        digest = hashlib.sha256()
+        if self._columns.named:  # The same rows are another input if their columns are used in another way.
+            digest.update(json.dumps(attrs.asdict(self._columns), sort_keys=True).encode())
+        count = 0
+        for text in self._source.contents():
+            digest.update(f"{text}\n".encode())
+            count += 1
+        if not count:
+            raise ConfigError(f"input '{self._name}' is empty. Write one request on each line.")
+        return digest.hexdigest(), count
 
     def _log_columns(self, columns: dict[str, str], layout: Layout) -> None:
         """One line says which columns set fields, and which are carried along. Only JSON can bring new ones later."""
-        if not self._source.has_names or layout.near_miss or len(self._logged) > _MAX_NAMES_LOGGED:
+        if layout.near_miss or len(self._logged) > _MAX_NAMES_LOGGED:
             return
         fields = [field if field == column else f"{field} (from {column})" for field, column in columns.items()]
         if self._logged.issuperset(fields + layout.metadata):
@@ -210,6 +188,19 @@ class InputFile:
         for field, column in layout.unused_fields.items():
             message = "Column %r does not change the audio. To make it a request field, add %s."
             logger.info(message, column, shlex.quote(f"input_columns.{field}={column}"))
+
+    def _check_columns(self) -> None:
+        """Refuses the whole input for a mistake that would spoil every row."""
+        header = self._source.header
+        if self._columns.named and not self._source.has_names:
+            raise ConfigError(f"input '{self._name}' has no named columns. Remove input_columns, or give a table.")
+        if header is not None:
+            self._check_header(header)
+            self._check_temperatures(self._layout(tuple(header)))
+            if self.path is None and not any(self._source):
+                raise ConfigError("standard input has only a header. Pipe in one request in each row below it.")
+        elif self.path and self._columns.named:
+            self._check_keys()
 
     def _check_header(self, header: list[str]) -> None:
         layout = self._layout(tuple(header))
@@ -243,8 +234,6 @@ class InputFile:
     def _check_keys(self) -> None:
         """An object may lack a key that `input_columns` names, but a key that all of them lack is a mistake."""
         missing = self._columns.named
-        if not missing:
-            return
         keys: list[str] = []
         for row in self._source:
             if not isinstance(row.values, RequestError):
@@ -262,12 +251,20 @@ def _blames(error: str, field: str) -> bool:
     return bool(is_named or re.search(rf"\bRemove {field}\b", advice))
 
 
-def _named_files(fields: dict[str, Any], folder: Path) -> list[str]:
-    """The paths of all the files that a line names. The fields are not validated yet, so they may have any type."""
-    given = lifted(fields)
-    paths = []
+def _claim_id(item_id: str, place: str, first_places: DiskMap) -> None:
+    """Raises RequestError unless the id can name the item's files, and no earlier item has it."""
+    if not files.can_name_a_file(item_id):
+        raise RequestError(BAD_ID)
+    if first := first_places.get(item_id):
+        raise RequestError(f"{first} has the same id. Give each its own.")
+    first_places[item_id] = place
+
+
+def _file_names(values: dict[str, Any]) -> Iterator[str]:
+    """The files that a row's fields or its metadata name. These are not validated yet, so they may have any type."""
+    given = lifted(values)
     for field in "text_file", "ref_audio", "audio", "true_audio":
         value = given.get(field)
-        names = value if isinstance(value, list) else [value]
-        paths += [str(folder / files.user_path(name)) for name in names if isinstance(name, str)]
-    return paths
+        for name in value if isinstance(value, list) else [value]:
+            if isinstance(name, str):
+                yield name

@@ -41,12 +41,11 @@ class TextLines(Source):
 
     def __iter__(self) -> Iterator[Row]:
         for number, line in self._lines():
-            values: dict[str, Any] | RequestError
             try:
-                values = self._parse(line)
+                row = self._row(number, line)
             except RequestError as error:
-                values = error
-            yield Row(number, values, len(line))
+                row = Row(number, error, len(line))
+            yield row
 
     def contents(self) -> Iterator[str]:
         return (line for _, line in self._lines())
@@ -54,9 +53,9 @@ class TextLines(Source):
     def _lines(self) -> Iterator[tuple[int, str]]:
         return self._text.stream()
 
-    def _parse(self, line: str) -> dict[str, Any]:
+    def _row(self, number: int, line: str) -> Row:
         _refuse_joined(line)
-        return {"text": line}
+        return Row(number, {"text": line}, len(line))
 
 
 class JsonLines(TextLines):
@@ -64,7 +63,7 @@ class JsonLines(TextLines):
 
     has_names = True
 
-    def _parse(self, line: str) -> dict[str, Any]:
+    def _row(self, number: int, line: str) -> Row:
         try:
             fields = json.loads(line)
         except (ValueError, RecursionError) as error:
@@ -73,7 +72,7 @@ class JsonLines(TextLines):
             raise RequestError(f"not valid JSON ({reason}). Write one object on each line.") from None
         if not isinstance(fields, dict):
             raise RequestError('a line must be a JSON object, such as {"text": "Hello."}')
-        return fields
+        return Row(number, fields, len(line))
 
 
 class SeedList(TextLines):
@@ -93,7 +92,7 @@ class SeedList(TextLines):
             else:
                 yield number, line
 
-    def _parse(self, line: str) -> dict[str, Any]:
+    def _row(self, number: int, line: str) -> Row:
         _refuse_joined(line)
         cells = _list_cells(line)
         names = self._names or _LIST_COLUMNS.get(len(cells), ())
@@ -108,7 +107,9 @@ class SeedList(TextLines):
                     "A bar always starts a new column, so write a text that holds one in a .jsonl file."
                 )
         fields["id"] = fields["id"].removesuffix(".wav")
-        return {name: value for name, value in fields.items() if value or name in ("id", "text")}
+        true_audio = fields.pop("true_audio", None)
+        values = {name: value for name, value in fields.items() if value or name in ("id", "text")}
+        return Row(number, values, len(line), unread_files=(true_audio,) if true_audio else ())
 
     def _is_recording(self, name: str) -> bool:
         return bool(_AUDIO_SUFFIX.search(name)) or os.path.isfile(self._folder / files.user_path(name))

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from omnirun.errors import ConfigError, RequestError
-from omnirun.jobs.inputs.sources import Row
-from omnirun.jobs.inputs.tables import Table
+from omnirun.jobs.inputs.sources import Row, Source
 
 _BATCH = 256
 _BUFFER = 2**16
@@ -16,7 +15,7 @@ _BUFFER = 2**16
 _FIELDS_THAT_SKIP_NULLS = ("mtp", "talker", "messages")
 
 
-class ParquetTable(Table):
+class ParquetTable(Source):
     """A Parquet file. It is read in small pieces, so that memory does not grow even with the size of a row group."""
 
     unit = "row"
@@ -81,6 +80,7 @@ class _Place:
         self._keys = {field.name: _Place(field.type) for field in arrow_type} if types.is_struct(arrow_type) else {}
         self._map_values = _Place(arrow_type.item_type) if types.is_map(arrow_type) else None
         inner = [self._map_values] if self._map_values else self._keys.values()
+        # Only a key that is always null, or the order of a schema's properties, depends on the other rows.
         self.needs_survey: bool = self._is_always_null or "required" in self._keys or any(x.needs_survey for x in inner)
         # `survey` fills in these three.
         self._first_keys: set[str] | None = None  # Those of the first object here.
@@ -100,7 +100,9 @@ class _Place:
             for key in keys:
                 if self._map_values is None and key not in self._first_owner:
                     self._first_owner[key] = frozenset(keys)
-                (self._map_values or self._keys[key]).survey(value[key])
+                place = self._map_values or self._keys[key]
+                if place.needs_survey or key == "properties":
+                    place.survey(value[key])
 
     def as_written(self, value: Any, *, keeps_own_nulls: bool = False) -> Any:
         if value is None or not (self._keys or self._map_values or self._is_json):
@@ -117,7 +119,8 @@ class _Place:
                 written[key] = place.as_written(value[key])
             elif keeps_own_nulls or (place._is_always_null and self._wrote_null(value)):
                 written[key] = None
-        self._order_properties(written)
+        if "required" in written:
+            self._order_properties(written)
         return written
 
     def _wrote_null(self, value: dict[str, Any]) -> bool:
@@ -133,7 +136,7 @@ class _Place:
     def _order_properties(self, schema: dict[str, Any]) -> None:
         """A model writes a schema's properties in their order. Where the file has lost it, `required` still has it."""
         properties = schema.get("properties")
-        required = schema.get("required")
+        required = schema["required"]
         if not isinstance(properties, dict) or not isinstance(required, list):
             return
         first_owners = {self._keys["properties"]._first_owner.get(name) for name in properties}

@@ -1,15 +1,15 @@
 """The text of an input, and the interface of the reader that each format has."""
 
 import abc
-import io
 import itertools
+import json
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from omnirun.errors import ConfigError, RequestError
-from omnirun.system.plain_text import NotTextError, decoded
+from omnirun.system.plain_text import NotTextError, text_lines
 
 BOM = "\ufeff"
 
@@ -18,6 +18,7 @@ class Row(NamedTuple):
     number: int  # From 1, in the source's `unit`.
     values: dict[str, Any] | RequestError  # By their columns' names, or the reason why they cannot be told apart.
     characters: int
+    unread_files: tuple[str, ...] = ()  # Those that the row names beside its values, which a job must not write over.
 
 
 class Source(abc.ABC):
@@ -31,9 +32,9 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def __iter__(self) -> Iterator[Row]: ...
 
-    @abc.abstractmethod
     def contents(self) -> Iterator[str]:
         """The text of each row, for the input's digest. A stored folder's name depends on its exact form."""
+        return (json.dumps(row.values, default=str) for row in self)
 
     def as_written(self, field: str, column: str, value: Any) -> Any:
         """The value that a column gives to a field, without whatever the format has added to it."""
@@ -70,30 +71,17 @@ class InputText:
         return _filled(self._piped or self)
 
     def _read(self) -> Iterator[str]:
-        # A pipe cannot be checked ahead, so a line that does not decode is let through to fail as a request.
-        errors = "strict" if self._path else "surrogateescape"
+        is_pipe = self._path is None
         try:
-            with self._open() as file:
-                if self._path is None:
+            with open(self._path or sys.stdin.fileno(), "rb", closefd=not is_pipe) as file:
+                if is_pipe:
                     self._lines_at_hand = len(file.peek().splitlines())
-                yield from _lines(decoded(file, self.name, self._encoding, "input_encoding", errors))
+                # A pipe cannot be checked ahead, so a line that does not decode is let through to fail as a request.
+                yield from text_lines(file, self.name, self._encoding, "input_encoding", strict=not is_pipe)
         except NotTextError as error:
             raise ConfigError(f"input '{self.name}' {error}") from None
         except OSError as error:
             raise ConfigError(f"the input cannot be read: {error}") from None
-
-    def _open(self) -> io.BufferedReader:
-        return self._path.open("rb") if self._path else open(sys.stdin.fileno(), "rb", closefd=False)
-
-
-def _lines(pieces: Iterable[str]) -> Iterator[str]:
-    rest = ""
-    for piece in pieces:
-        *lines, rest = (rest + piece).split("\n")
-        for line in lines:
-            yield f"{line}\n"
-    if rest:
-        yield rest
 
 
 def _filled(lines: Iterable[str]) -> Iterator[tuple[int, str]]:

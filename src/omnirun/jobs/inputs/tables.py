@@ -3,7 +3,6 @@
 import abc
 import csv
 import itertools
-import json
 import logging
 import re
 import sys
@@ -22,13 +21,6 @@ SEPARATORS = ",;\t|"
 SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.I)  # Excel takes this as a file's first line.
 _INDEX_COLUMN = "Unnamed: 0"  # pandas and R write their index as a first column without a name.
 _MAX_TITLES = 10
-
-
-class Table(Source):
-    """An input whose rows all have the same columns."""
-
-    def contents(self) -> Iterator[str]:
-        return (json.dumps(row.values, default=str) for row in self)
 
 
 class Header(NamedTuple):
@@ -75,7 +67,7 @@ def _filled(cells: list[str]) -> list[str]:
     return [cell.strip() for cell in cells if cell.strip()]
 
 
-class Grid(Table):
+class Grid(Source):
     """A table whose cells are all text. Its titles and its header may come again, as when files are joined."""
 
     any_case = True
