@@ -15,27 +15,11 @@ from omnirun.config.compose import compose
 from omnirun.config.parts import PARTS
 from omnirun.engine.startup.parts import read_runner
 from omnirun.testing import Harness
+from tests.helpers.counting import CountingSampler
 from tests.helpers.job_folders import write_rows
 from tests.helpers.manual import import_example
 from tests.helpers.postponed_config import Postponed, Unresolved
 from tests.helpers.support import TINY_TTS, build, joined, load, overrides
-
-
-class CountingSampler:
-    """Written against the Protocol alone: it counts up from `start`, a position at a time."""
-
-    @attrs.frozen
-    class Config:
-        start: int = 0
-
-    def __init__(self, config, context):
-        self.start = config.start
-
-    def admit(self, slot, request):
-        pass
-
-    def __call__(self, logits, slots, positions):
-        return self.start + positions
 
 
 class RepeatingHead(parts.CodePredictorHead):
@@ -118,7 +102,8 @@ def test_a_part_without_a_config_takes_no_settings(setting):
 
 
 def test_a_users_sampler(tiny_llama):
-    engine = load("ar", tiny_llama, f"runner.sampler._target_={__name__}.CountingSampler", "+runner.sampler.start=100")
+    target = "runner.sampler._target_=tests.helpers.counting.CountingSampler"
+    engine = load("ar", tiny_llama, target, "+runner.sampler.start=100")
     results = engine.generate([Request(token_ids=[5], max_tokens=3), Request(token_ids=[5] * 8, max_tokens=2)])
     assert [result.token_ids for result in results] == [[100, 101, 102], [107, 108]]
 

@@ -12,33 +12,18 @@ from omnirun import ConfigError, Request
 from omnirun.cli.main import main
 from omnirun.config.compose import ConfigSource, compose, compose_for_engine
 from omnirun.jobs.store import saved_config
+from tests.helpers import counting
 from tests.helpers.support import overrides
 from tests.helpers.sweep_points import replace_processes
 
-SOURCE = """\
-import attrs
-
-class Counter:
-    @attrs.frozen
-    class Config:
-        start: int = 0
-
-    def __init__(self, config, context):
-        self.start = config.start
-
-    def admit(self, slot, request):
-        pass
-
-    def __call__(self, logits, slots, positions):
-        return self.start + positions
-"""
-MINE = {"_target_": "counting.Counter", "start": 30}
+SOURCE = Path(counting.__file__).read_text()
+MINE = {"_target_": "counting.CountingSampler", "start": 30}
 GUMBEL = {"_target_": "omnirun.parts.GumbelSampler", "greedy_below": 1e-5}
 GLOBAL = "# @package _global_\n"
 FILES = {
     "counting.py": SOURCE,
     "conf/runner/sampler/mine.yaml": yaml.dump(MINE),
-    "conf/runner/sampler/variable.yaml": "_target_: counting.Counter\nstart: ${seed}",
+    "conf/runner/sampler/variable.yaml": "_target_: counting.CountingSampler\nstart: ${seed}",
     "conf/runner/own.yaml": GLOBAL + "defaults: [ar, override /runner/sampler: mine, _self_]",
     "conf/experiment/whole.yaml": GLOBAL + "defaults: [/runner: ar, override /runner/sampler: mine, _self_]",
     "conf/experiment/a.yaml": GLOBAL + "defaults: [override /runner/sampler: mine]\nsigmas: 1",
@@ -214,7 +199,7 @@ def test_a_sweep_starts_afresh_once_a_swept_file_or_its_class_is_edited(run_swee
     ("arguments", "message"),
     [
         ("+runner=ar runner/sampler=mien", "unknown runner/sampler 'mien'. Did you mean 'mine'?"),
-        ("+runner=ar runner/sampler=counting.Counter", "A class goes in runner.sampler._target_"),
+        ("+runner=ar runner/sampler=counting.CountingSampler", "A class goes in runner.sampler._target_"),
         ("+runner=ar runner/samplr=mine", "Did you mean 'runner/sampler'?"),
         ("+runner=ar +runner/samplr=mine", "Did you mean 'runner/sampler'?"),
         ("runner/sampler=mine", "Choose +runner=NAME"),
