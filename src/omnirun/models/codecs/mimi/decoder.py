@@ -8,7 +8,6 @@ import math
 from typing import Annotated, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from omnirun.kernels import AttentionShape, Op
@@ -16,6 +15,7 @@ from omnirun.kernels.linear import Linear, linear
 from omnirun.models.api import CodecBatch
 from omnirun.models.codecs.mimi.encoder import load_codebook
 from omnirun.models.codecs.mimi.spec import MimiSpec
+from omnirun.models.codecs.mimi.transformer import Layer, after_attention, before_attention, load_layers
 from omnirun.models.layers.backbone import LayerCache
 from omnirun.models.layers.conv import Conv, History, load_conv, load_transposed, prepend_tail, run_conv
 from omnirun.models.layers.decoder import Groups, Tables
@@ -25,22 +25,6 @@ from omnirun.models.loading.backend import PerSlot, Rows
 from omnirun.models.loading.weights import Reader
 
 _STEPS_PER_FRAME = 2
-
-
-class Norm(NamedTuple):
-    weight: Tensor
-    bias: Tensor
-
-
-class Layer(NamedTuple):
-    """Unlike the layers of `Decoder`, it has LayerNorm and an MLP without a gate."""
-
-    attention_norm: Norm
-    qkv: Linear
-    out: Linear  # the layer scales are folded into this and `contract`
-    mlp_norm: Norm
-    expand: Linear
-    contract: Linear
 
 
 class Transformer(NamedTuple):
@@ -156,12 +140,9 @@ def run_transformer(
     """[rows, width] -> [rows, width]. `AttentionMetadata` describes the four tensors after `x`."""
     layers, rope, eps, window, attention = transformer
     for layer, (keys, values) in zip(layers, caches, strict=True):
-        qkv = linear(F.layer_norm(x, x.shape[1:], *layer.attention_norm, eps), layer.qkv)
-        qkv = qkv.unflatten(1, (-1, keys.shape[3]))  # [rows, 3 * heads, dim]
+        qkv = before_attention(x, layer, eps).unflatten(1, (-1, keys.shape[3]))  # [rows, 3 * heads, dim]
         attended = attention(qkv, None, rope, eps, keys, values, tables, slots, positions, groups, window)
-        x = x + linear(attended, layer.out)
-        expanded = linear(F.layer_norm(x, x.shape[1:], *layer.mlp_norm, eps), layer.expand)
-        x = x + linear(F.gelu(expanded), layer.contract)
+        x = after_attention(x, attended, layer, eps)
     return (x,)
 
 
@@ -196,31 +177,11 @@ def _load_transformer(spec: MimiSpec, reader: Reader, max_len: int) -> Transform
     rope = rope_table(spec.rope_parameters, spec.rope_theta, spec.head_dim, max_len, max_len)
     shape = AttentionShape(heads, heads, spec.head_dim, backend.dtype, window=spec.sliding_window)
     return Transformer(
-        layers=tuple(_load_layer(spec, reader / f"layers.{i}") for i in range(spec.num_hidden_layers)),
+        layers=load_layers(spec, reader, fold_scales=True),
         rope=rope.to(backend.device),
         eps=spec.norm_eps,
         window=spec.sliding_window,
         attention=backend.kernels.attention(shape).run,
-    )
-
-
-def _load_layer(spec: MimiSpec, reader: Reader) -> Layer:
-    width = spec.hidden_size
-    attention_width = spec.num_attention_heads * spec.head_dim
-    attention = reader / "self_attn"
-    attention_scale = reader.tensor("self_attn_layer_scale.scale", width)
-    mlp_scale = reader.tensor("mlp_layer_scale.scale", width)
-
-    def norm(name: str) -> Norm:
-        return Norm(reader.tensor(f"{name}.weight", width), reader.tensor(f"{name}.bias", width))
-
-    return Layer(
-        attention_norm=norm("input_layernorm"),
-        qkv=attention.joined({f"{name}_proj": attention_width for name in "qkv"}, width, bias=False),
-        out=attention.joined({"o_proj": width}, attention_width, bias=False, scale=attention_scale),
-        mlp_norm=norm("post_attention_layernorm"),
-        expand=(reader / "mlp.fc1").linear(spec.intermediate_size, width),
-        contract=(reader / "mlp").joined({"fc2": width}, spec.intermediate_size, bias=False, scale=mlp_scale),
     )
 
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnirun.models.codecs.mimi.spec import MimiSpec
+from omnirun.models.codecs.mimi.transformer import after_attention, before_attention, load_layers
 from omnirun.models.layers.rope import rope_table
 from omnirun.models.loading.weights import Reader
 
@@ -18,8 +19,8 @@ class CodecEncoder:
         self.sample_rate = spec.sampling_rate
         self._spec = spec
         self._convs = _load_convs(spec, reader / "encoder.layers")
-        transformer = reader / "encoder_transformer.layers"
-        self._layers = [_TransformerLayer(spec, transformer / str(i)) for i in range(spec.num_hidden_layers)]
+        # The slightest rounding can change which code is nearest, so the scales stay where the makers have them.
+        self._layers = load_layers(spec, reader / "encoder_transformer", fold_scales=False)
         self._downsample = reader.tensor("downsample.conv.weight", spec.hidden_size, spec.hidden_size, 4)
         num_semantic = spec.num_semantic_quantizers
         self._quantizers = [
@@ -40,44 +41,18 @@ class CodecEncoder:
         distances = positions[:, None] - positions
         visible = (distances >= 0) & (distances < spec.sliding_window)  # [time, time]
         for layer in self._layers:
-            x = layer(x, rope, visible)
+            qkv = before_attention(x, layer, spec.norm_eps)
+            x = after_attention(x, self._attend(qkv, rope, visible), layer, spec.norm_eps)
 
         x = _causal_conv(x.T, self._downsample, bias=None, stride=2, padding="replicate").T  # [frames, width]
         return torch.stack([codes for quantizer in self._quantizers for codes in quantizer(x)], 1)
 
-
-class _TransformerLayer:
-    def __init__(self, spec: MimiSpec, reader: Reader) -> None:
-        width = spec.hidden_size
-        attention_width = spec.num_attention_heads * spec.head_dim
-
-        def norm(name: str) -> Layer:
-            weight = reader.tensor(f"{name}.weight", width)
-            bias = reader.tensor(f"{name}.bias", width)
-            return lambda x: F.layer_norm(x, [width], weight, bias, spec.norm_eps)
-
-        self._head_size = spec.head_dim
-        self._attention_norm = norm("input_layernorm")
-        self._mlp_norm = norm("post_attention_layernorm")
-        self._qkv = [reader.tensor(f"self_attn.{name}_proj.weight", attention_width, width) for name in "qkv"]
-        self._out = reader.tensor("self_attn.o_proj.weight", width, attention_width)
-        self._fc1 = reader.tensor("mlp.fc1.weight", spec.intermediate_size, width)
-        self._fc2 = reader.tensor("mlp.fc2.weight", width, spec.intermediate_size)
-        self._attention_scale = reader.tensor("self_attn_layer_scale.scale", width)
-        self._mlp_scale = reader.tensor("mlp_layer_scale.scale", width)
-
-    def __call__(self, x: Tensor, rope: Tensor, visible: Tensor) -> Tensor:
-        """[time, width] -> [time, width]"""
-        normed = self._attention_norm(x)
-        query, key, value = (self._split_heads(F.linear(normed, weight)) for weight in self._qkv)
+    def _attend(self, qkv: Tensor, rope: Tensor, visible: Tensor) -> Tensor:
+        """[time, 3 * heads * dim] -> [time, heads * dim]"""
+        heads = qkv.unflatten(1, (-1, self._spec.head_dim)).transpose(0, 1)  # [3 * heads, time, dim]
+        query, key, value = heads.chunk(3)
         attended = F.scaled_dot_product_attention(_rotate(query, rope), _rotate(key, rope), value, visible)
-        x = x + self._attention_scale * F.linear(attended.transpose(0, 1).flatten(1), self._out)
-        hidden = F.gelu(F.linear(self._mlp_norm(x), self._fc1))
-        return x + self._mlp_scale * F.linear(hidden, self._fc2)
-
-    def _split_heads(self, x: Tensor) -> Tensor:
-        """[time, heads * dim] -> [heads, time, dim]"""
-        return x.view(len(x), -1, self._head_size).transpose(0, 1)
+        return attended.transpose(0, 1).flatten(1)
 
 
 class _Quantizer:
