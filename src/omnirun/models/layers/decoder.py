@@ -9,13 +9,13 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from omnirun.kernels import Attention, AttentionShape, Kernels, Op, ProductShape
-from omnirun.kernels.linear import Linear
+from omnirun.kernels import Attention, AttentionShape, Op
 from omnirun.kernels.norm import rms_norm
 from omnirun.kernels.registry import define_op
 from omnirun.models.layers.backbone import AttentionMetadata, LayerCache, Steering
 from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderLayer, DecoderSpec, LayerContext
 from omnirun.models.layers.fused import DenseLayer, FusedStack, RopeTable, address_table, run_fused
+from omnirun.models.layers.fused_products import choose_project, run_fused_products
 from omnirun.models.layers.mlp import MLP
 from omnirun.models.layers.paged_attention import PagedAttention
 from omnirun.models.layers.rope import rope_table
@@ -39,7 +39,7 @@ class Stack(NamedTuple):
     eps: float
     shape: AttentionShape
     attention: Attention
-    project: Op | None = None  # with it, the layers run `forward_fused`
+    project: Op | None = None  # with it, the layers go through `run_fused_products`
     fused_project: Op | None = None  # runner/compile/small_batches.py puts it in the place of `project`
 
 
@@ -126,7 +126,7 @@ class Decoder:
             sizes = spec.num_attention_heads, spec.kv_heads, spec.intermediate_size
             self._stacks = [FusedStack(addresses, norm.float(), rope, *sizes, window, spec.rms_norm_eps)]
         else:
-            fused = _fused_project(layers[0], backend.kernels) if has_stock_layers else None
+            fused = choose_project(layers[0], backend.kernels) if has_stock_layers else None
             stack = Stack(layers, rope.to(backend.device), norm, spec.rms_norm_eps, shape, attention, None, fused)
             self._stacks = _split_evenly(stack)
         self._run_stack = backend.compile(run_stack, is_kernel=is_fused)
@@ -264,28 +264,12 @@ def run_stack(
     outputs = []
     for number, (layer, cache) in enumerate(zip(stack.layers, caches, strict=True)):
         attention = PagedAttention(stack.shape, stack.attention, cache, metadata, stack.rope)
-        x = layer.forward_fused(x, attention, stack.project) if stack.project else layer(x, attention)
+        x = run_fused_products(layer, x, attention, stack.project) if stack.project else layer(x, attention)
         if offsets is not None and columns is not None:
             column = columns[number : number + 1]
             x = x + offsets.index_select(1, column.clamp(min=0))[:, 0] * (column >= 0)
         outputs.append(x)
     return *outputs, rms_norm(x, stack.final_norm, stack.eps)
-
-
-def _fused_project(layer: DecoderLayer, kernels: Kernels) -> Op | None:
-    """The kernel for a small batch's products in layers like this one, if there is one."""
-    dtype = layer.attention_norm.dtype
-    if layer.qkv.weight.dtype != dtype:  # a codec's matrices may be narrower than its signals
-        return None
-
-    def shape(matrix: Linear, **around: bool) -> ProductShape:
-        assert matrix.inputs is not None
-        return ProductShape(matrix.inputs, matrix.outputs, dtype, matrix.bias is not None, **around)
-
-    shapes = [shape(layer.qkv, norm=True), shape(layer.out, residual=True)]
-    if isinstance(layer.mlp, MLP):
-        shapes += [shape(layer.mlp.gate_up, norm=True, gated=True), shape(layer.mlp.down, residual=True)]
-    return kernels.fused_project(tuple(shapes))
 
 
 def _split_evenly(stack: Stack) -> list[Stack]:

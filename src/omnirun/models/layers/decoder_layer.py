@@ -10,7 +10,6 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from omnirun.kernels import Op
 from omnirun.kernels.linear import linear
 from omnirun.kernels.norm import rms_norm
 from omnirun.models.layers.mlp import MLP, Mixture, MixtureSpec, load_mixture, load_mlp, run_mlp
@@ -140,12 +139,3 @@ class DecoderLayer(nn.Module):
     def feed_forward(self, x: Tensor) -> Tensor:
         """The normed input [rows, width] -> what the MLP adds to the residual stream."""
         return run_mlp(x, self.mlp)
-
-    def forward_fused(self, x: Tensor, attention: PagedAttention, project: Op) -> Tensor:
-        """`forward` under `compile.fused_products`, where `project` joins each product with the steps around it."""
-        qkv = project(x, self.qkv, norm=self.attention_norm, eps=self.eps)
-        x = project(attention.from_qkv(qkv, self.qk_norm, self.eps), self.out, residual=x)
-        if isinstance(self.mlp, Mixture):
-            return x + self.feed_forward(rms_norm(x, self.mlp_norm, self.eps))
-        inner = project(x, self.mlp.gate_up, norm=self.mlp_norm, eps=self.eps, gated=True)
-        return project(inner, self.mlp.down, residual=x)
