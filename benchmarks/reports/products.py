@@ -13,12 +13,13 @@ from benchmarks.helpers import ceilings
 from omnirun.config.schema import CompileConfig
 from omnirun.kernels.packing import format_of
 from omnirun.kernels.quantized import quantize
-from omnirun.runner.compile.compiler import Compiler
+from omnirun.runner.compile.kernel_choice import choose_kernels
+from omnirun.runner.compile.policy import BuildPolicy
 
 SHAPES = [(4096, 1024), (1024, 2048), (6144, 1024), (1024, 3072)]
 LAYERS = 28
 Product = Callable[[Tensor], Tensor]
-pack = Compiler(CompileConfig(mode="eager"), torch.device("cpu")).kernels(torch.float32).pack
+pack = choose_kernels(BuildPolicy(CompileConfig(mode="eager"), torch.device("cpu")), torch.float32).pack
 
 
 def ours(weight: Tensor, stored: Tensor) -> Product:

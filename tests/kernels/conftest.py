@@ -3,12 +3,13 @@ import torch
 
 from omnirun.config.schema import CompileConfig
 from omnirun.kernels import PYTORCH
-from omnirun.runner.compile.compiler import Compiler
+from omnirun.runner.compile.kernel_choice import choose_kernels
+from omnirun.runner.compile.policy import BuildPolicy
 
 
 @pytest.fixture(scope="module")
 def native():
-    kernels = Compiler(CompileConfig(mode="eager"), torch.device("cpu")).kernels(torch.float32)
+    kernels = choose_kernels(BuildPolicy(CompileConfig(mode="eager"), torch.device("cpu")), torch.float32)
     assert kernels is not PYTORCH, "the C++ kernels did not build"
     return kernels
 

@@ -1,5 +1,7 @@
 """The fused products of `compile.fused_products`: the kernel, its check at warm-up, and which batches get it."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -114,7 +116,8 @@ def launches(monkeypatch):
 def decoder_on_device(features, *, fused_products, matrix_dtype=None):
     """Of the Triton kernels it has only the products, since the interpreter is slow."""
     compiler = Compiler(CompileConfig(mode="eager", fused_products=fused_products), DEVICE)
-    kernels = PYTORCH._replace(fused_project=compiler._gpu_kernels().fused_project)
+    triton_kernels = choice.load(DEVICE, contextlib.nullcontext, fused_products=fused_products)
+    kernels = PYTORCH._replace(fused_project=triton_kernels.fused_project)
     backend = Backend(
         device=DEVICE, dtype=torch.float32, matrix_dtype=matrix_dtype, kernels=kernels, compile=compiler.compile
     )
@@ -197,13 +200,13 @@ def test_the_key_does_nothing_without_gpu_kernels(tiny_llama, launches):
 
 @pytest.mark.replay
 def test_a_talker_gives_the_cpus_codes_from_graphs(launches, monkeypatch):
-    def only_the_products(compiler, every_kernel=Compiler._gpu_kernels):
-        return PYTORCH._replace(fused_project=every_kernel(compiler).fused_project)
+    def only_the_products(*arguments, every_kernel=choice.load, **options):
+        return PYTORCH._replace(fused_project=every_kernel(*arguments, **options).fused_project)
 
     if not HAS_GPU:  # the interpreter's time goes by the number of programs
         monkeypatch.setattr(products, "_TILES_OF_OUTPUTS", (256,))
         monkeypatch.setattr(products, "_STEP_BYTES", 256 << 10)
-        monkeypatch.setattr(Compiler, "_gpu_kernels", only_the_products)
+        monkeypatch.setattr(choice, "load", only_the_products)
     sizes = "scheduler.max_batch=1", "scheduler.max_step_tokens=16", "runner.audio_streamer.chunk_frames=[1]"
     keys = "compile.fused_products=true", "runner.capture.buckets=[1]"
     assembly = build("ar_mtp", TINY_TTS, *sizes, *keys, mode="triton")

@@ -11,7 +11,8 @@ import transformers
 from omnirun import ConfigError, Request, parts
 from omnirun.config.schema import CompileConfig
 from omnirun.kernels import PYTORCH, AttentionShape
-from omnirun.runner.compile.compiler import Compiler
+from omnirun.runner.compile.kernel_choice import choose_kernels
+from omnirun.runner.compile.policy import BuildPolicy
 from omnirun.system import machine
 from tests.helpers.mixed_requests import assert_same, traffic
 from tests.helpers.support import HAS_GPU, TINY_TTS, assert_idle, build, joined, load, submit
@@ -234,7 +235,7 @@ def test_a_failing_kernel_is_replaced_with_a_warning(op, name, fault, monkeypatc
 
     monkeypatch.setattr(choice, op, broken)
     device = torch.device("cuda", 0)
-    kernels = Compiler(CompileConfig(mode="eager"), device).kernels(torch.float32)
+    kernels = choose_kernels(BuildPolicy(CompileConfig(mode="eager"), device), torch.float32)
     if op == "draw":
         assert kernels.draw(50) is PYTORCH.draw(50)
     else:

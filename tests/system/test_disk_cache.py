@@ -15,7 +15,8 @@ from omnirun import ConfigError, Request
 from omnirun.config.schema import CompileConfig
 from omnirun.kernels import native
 from omnirun.runner.compile import aot
-from omnirun.runner.compile.compiler import Compiler
+from omnirun.runner.compile.kernel_choice import choose_kernels
+from omnirun.runner.compile.policy import BuildPolicy
 from omnirun.system import disk_cache
 from tests.helpers.support import copy_checkpoint, load
 
@@ -81,7 +82,7 @@ def test_damaged_kernels_are_built_again(cache, monkeypatch, damage):
     for content, count in (whole, 0), (damage(whole), 1):
         library.unlink()
         library.write_bytes(content)
-        assert Compiler(CompileConfig(), torch.device("cpu")).kernels(torch.float32).fuses
+        assert choose_kernels(BuildPolicy(CompileConfig(), torch.device("cpu")), torch.float32).fuses
         assert (len(builds), library.read_bytes()) == (count, whole)
 
 

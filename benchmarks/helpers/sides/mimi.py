@@ -9,7 +9,8 @@ from omnirun.models import Backend, CodecBatch, Reader
 from omnirun.models.codecs.mimi.decoder import MimiDecoder
 from omnirun.models.codecs.mimi.spec import MimiSpec
 from omnirun.models.loading.checkpoint import find_checkpoint
-from omnirun.runner.compile.compiler import Compiler
+from omnirun.runner.compile.kernel_choice import choose_kernels
+from omnirun.runner.compile.policy import BuildPolicy
 
 MIMI = "kyutai/mimi"
 CODEBOOKS = 32
@@ -36,7 +37,7 @@ def _in_one_pass():
 def _in_chunks(chunk: int):
     cpu = torch.device("cpu")
     checkpoint = find_checkpoint(ModelConfig(path=MIMI), with_weights=True)
-    kernels = Compiler(CompileConfig(mode="eager"), cpu).kernels(torch.float32)
+    kernels = choose_kernels(BuildPolicy(CompileConfig(mode="eager"), cpu), torch.float32)
     reader = Reader(checkpoint.weights(), Backend(device=cpu, dtype=torch.float32, kernels=kernels))
     decoder = MimiDecoder(checkpoint.read("config", MimiSpec), reader, CODEBOOKS, MAX_FRAMES)
 

@@ -27,6 +27,7 @@ from omnirun.models.loading.quantizer import Quantizer
 from omnirun.models.loading.weight_cache import WeightCache
 from omnirun.models.registry import default_dtype, load_model
 from omnirun.runner.compile.compiler import Compiler
+from omnirun.runner.compile.kernel_choice import choose_kernels
 from omnirun.runner.forward import Forward, LocalForward
 from omnirun.runner.parts.protocols import RunnerContext
 from omnirun.runner.runner import Runner
@@ -191,7 +192,7 @@ def _backend(config: ModelConfig, device: torch.device, compiler: Compiler) -> B
     if device.type == "cuda" and not machine.triton_supports(device):
         logger.warning(_BEFORE_AMPERE, device)
     dtype = machine.choose_dtype(default_dtype(config, device), device)
-    kernels = compiler.kernels(dtype, quantized=config.quantize is not None)
+    kernels = choose_kernels(compiler.policy, dtype, quantized=config.quantize is not None)
     quantizer = _quantizer(config, device, kernels)
     cache = None
     if device.type == "cpu" and (quantizer or kernels is not PYTORCH):  # otherwise the weights are used as stored

@@ -12,7 +12,8 @@ from omnirun.models.codecs.mimi.decoder import MimiDecoder
 from omnirun.models.codecs.mimi.encoder import CodecEncoder
 from omnirun.models.codecs.mimi.spec import MimiSpec
 from omnirun.models.loading.checkpoint import find_checkpoint
-from omnirun.runner.compile.compiler import Compiler
+from omnirun.runner.compile.kernel_choice import choose_kernels
+from omnirun.runner.compile.policy import BuildPolicy
 from tests.helpers.support import DATA, download, load
 from tests.helpers.tiny_talkers import MIMI, real_mimi
 
@@ -32,7 +33,7 @@ def speech():
 
 @pytest.fixture(scope="module")
 def native():
-    kernels = Compiler(CompileConfig(mode="eager"), torch.device("cpu")).kernels(torch.float32)
+    kernels = choose_kernels(BuildPolicy(CompileConfig(mode="eager"), torch.device("cpu")), torch.float32)
     assert kernels.fuses
     return kernels
 

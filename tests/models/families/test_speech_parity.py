@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from omnirun.engine.step.speech_output import DROPPED_TEXT
-from omnirun.runner.compile import aot
-from omnirun.runner.compile.compiler import Compiler
+from omnirun.kernels import native
+from omnirun.runner.compile import compiler, jit
 from tests.helpers.support import HAS_GPU, TINY_TTS, build, golden_cases, in_mode, needs_reference, tts_folder
 
 CHECKPOINTS = {"custom_voice": [], "voice_design": [], "base": [], "custom_voice_wide": [needs_reference]}
@@ -75,12 +75,18 @@ def test_the_short_cases_on_the_triton_kernels():
 @pytest.mark.slow
 @pytest.mark.triton
 @pytest.mark.skipif(HAS_GPU, reason="needs the interpreter")
-def test_inductor_around_the_triton_kernels(monkeypatch):
-    monkeypatch.setattr(Compiler, "_cpu_kernels", lambda compiler, wait: compiler._gpu_kernels())
-    monkeypatch.setattr(aot, "find_job", lambda signature: None)  # a GPU uses torch.compile
+def test_inductor_around_the_triton_kernels(monkeypatch, caplog):
+    from omnirun.kernels.gpu import choice
+
+    def refuse(call):
+        raise RuntimeError("a GPU uses torch.compile")
+
+    monkeypatch.setattr(native, "load", lambda library: choice.load(torch.device("cpu"), jit.own_cache))
+    monkeypatch.setattr(compiler, "trace", refuse)
     cases = [case for case in golden_cases("custom_voice") if len(case[2]["codes"]) <= 4][-2:]
     sizes = "scheduler.max_step_tokens=12", "runner.input_batch.short_span=100"
     assembly = build("ar_mtp", TINY_TTS, *sizes, mode="compiled")
+    caplog.clear()
     results = assembly.engine.generate(request for _, request, _, _ in cases)
     for (name, _, golden, reason), result in zip(cases, results, strict=True):
         check(name, result, golden, reason)

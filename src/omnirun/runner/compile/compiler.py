@@ -1,12 +1,10 @@
-"""Chooses an engine's kernels, and how each of its compiled functions runs.
+"""Builds an engine's compiled functions, and notes how each part runs.
 
 A function is built once for each Variant, which leaves batch and cache sizes open. On a CPU it is built ahead of
 time (aot.py), and elsewhere by torch.compile (jit.py). All of that happens during warm-up, and never afterwards.
 """
 
 import logging
-import shutil
-import tempfile
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -17,11 +15,12 @@ import torch
 
 from omnirun.config.schema import CompileConfig
 from omnirun.errors import ConfigError, gist
-from omnirun.kernels import PYTORCH, Kernels, native
+from omnirun.kernels import native
 from omnirun.models.loading.backend import Function
 from omnirun.runner import sections
 from omnirun.runner.compile import aot, jit
 from omnirun.runner.compile.function import Call, CompiledFunction, PlainFunction, RunsAs, slowest
+from omnirun.runner.compile.policy import BuildPolicy
 from omnirun.runner.compile.progress import build_progress
 from omnirun.runner.compile.reads import at_line
 from omnirun.runner.compile.small_batches import fuse_small_batches
@@ -35,7 +34,7 @@ T = TypeVar("T")
 _GRAPH_ADVICE = "Keep a value that changes in a tensor and write to that in place, or set compile.cuda_graphs=false."
 
 
-class _Missing(NamedTuple):
+class _Unbuilt(NamedTuple):
     """A variant that warm-up has called, and that has no build yet."""
 
     call: Call
@@ -51,50 +50,46 @@ class _Missing(NamedTuple):
 
 
 class Compiler:
-    """Provides one engine's `Backend.kernels` and `Backend.compile`."""
+    """Provides one engine's `Backend.compile`. It collects the variants that warm-up calls, and then builds them."""
 
     def __init__(self, config: CompileConfig, device: torch.device, *, wait: bool = True) -> None:
-        """With `wait=False`, compile=auto on a CPU uses the builds that exist, and does not wait for new ones."""
-        self.mode = "eager" if config.mode == "eager" else "inductor"  # "eager" if nothing can be built
-        self.fell_back = False  # whether a build failed, was not possible or was skipped
-        self.skipped_builds = False  # whether a build was skipped to avoid waiting for it
+        """The arguments are those of its BuildPolicy."""
+        self.policy = BuildPolicy(config, device, wait=wait)
         self.recompiles = 0  # variants that were first seen after warm-up, and so run uncompiled
         self.warmed_up = False
         self._config = config
         self._device = device
-        may_skip_builds = device.type == "cpu" and config.mode == "auto" and config.background
-        self._wait = wait or not may_skip_builds
-        self._compiles = config.mode != "eager"
         self._has_graphs = device.type == "cuda" and config.cuda_graphs
         self._functions: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
-        self._missing: list[_Missing] = []
+        self._missing: list[_Unbuilt] = []
         self._runs_as: defaultdict[str, set[RunsAs]] = defaultdict(set)  # by part
         self._warnings: set[str] = set()
 
-    def kernels(self, dtype: torch.dtype, *, quantized: bool = False) -> Kernels:
-        """The fastest kernels that work here.
+    @property
+    def mode(self) -> str:
+        """The mode in effect, which is "eager" if nothing can be built."""
+        return "inductor" if self.policy.compiles else "eager"
 
-        A `quantized` model always waits for the CPU kernels to be built, because it is very slow without them.
-        """
-        if self._device.type == "cuda":
-            return self._gpu_kernels() if self._config.gpu_kernels else PYTORCH
-        if not self._config.cpu_kernels or dtype not in native.DTYPES:
-            return PYTORCH
-        kernels = self._cpu_kernels(wait=self._wait or quantized)
-        return kernels._replace(fuses_decoder=kernels.fuses_decoder and self._config.fused_decoder)
+    @property
+    def fell_back(self) -> bool:
+        return self.policy.fell_back
+
+    @property
+    def skipped_builds(self) -> bool:
+        return self.policy.skipped_builds
 
     def compile(self, function: Function, /, *, is_kernel: bool = False) -> Function:
         """Wrap `function` so that each call runs the build for its variant, or runs uncompiled if there is none."""
         wrapped: PlainFunction
         if is_kernel:
             wrapped = PlainFunction(function, self, "kernel")
-        elif self._compiles or self._has_graphs:  # a graph bakes in what a build does, so that is watched too
+        elif self.policy.compiles or self._has_graphs:  # a graph bakes in what a build does, so that is watched too
             wrapped = CompiledFunction(function, self)
             self._functions.add(wrapped)
         else:
             wrapped = PlainFunction(function, self, "eager")
         if self._config.fused_products and not is_kernel:
-            return fuse_small_batches(cast(Function, wrapped), lambda: self._compiles and not self.warmed_up)
+            return fuse_small_batches(cast(Function, wrapped), lambda: self.policy.compiles and not self.warmed_up)
         return cast(Function, wrapped)
 
     def warm_up(self, call_everything: Callable[[], T]) -> T:
@@ -105,11 +100,11 @@ class Compiler:
             self._missing = []
             if self._has_graphs:
                 _refuse_side_effects(missing)
-            if self._compiles and self._decide_to_build():
+            if self.policy.compiles and self.policy.decide_to_build():
                 self._build(missing)
             for call, part, _ in missing:
                 self._runs_as[part].add("compiled" if call.variant.run else "eager")
-            if self._compiles:
+            if self.policy.compiles:
                 result = call_everything()
         self.warmed_up = True
         return result
@@ -129,7 +124,7 @@ class Compiler:
 
     def add(self, call: Call) -> None:
         library = aot.library_path(call.variant) if self._device.type == "cpu" else None
-        missing = _Missing(call, _current_part(), library)
+        missing = _Unbuilt(call, _current_part(), library)
         if library and library.exists():
             self._load(missing, library)
         if call.variant.run:
@@ -145,12 +140,12 @@ class Compiler:
 
     def note_new_variant(self, changed: str | None) -> None:
         self.note("eager")
-        if self._compiles:
+        if self.policy.compiles:
             self.recompiles += 1
             cause = f"{changed} has changed since it was compiled" if changed else "warm-up did not see these shapes"
             self._warn(f"the {_current_part()} runs eagerly, since {cause}")
 
-    def _build(self, missing: list[_Missing]) -> None:
+    def _build(self, missing: list[_Unbuilt]) -> None:
         """One function that fails takes no other with it."""
         with build_progress("the model", len(missing)) as report:
             if self._device.type == "cpu":
@@ -166,10 +161,10 @@ class Compiler:
                     logger.debug("torch.compile failed on the %s", one.part, exc_info=True)
                     cause = f"Inductor failed ({gist(error.__context__ or error)})"
                     self._give_up(one, at_line(one.call.variant.reads.line_of(), cause))
-                    self.fell_back = True
+                    self.policy.fell_back = True
                 report(done)
 
-    def _build_ahead(self, missing: list[_Missing], report: Callable[[int], None]) -> list[_Missing]:
+    def _build_ahead(self, missing: list[_Unbuilt], report: Callable[[int], None]) -> list[_Unbuilt]:
         """Trace, build and load. Returns those that are left to torch.compile."""
         jobs = []
         traceable = {}
@@ -204,24 +199,24 @@ class Compiler:
                 self._report_no_library(one, refusal.read_text() if refusal.exists() else failure)
         return [one for one in traceable.values() if one.call.variant.run is None]
 
-    def _load(self, missing: _Missing, library: Path) -> None:
+    def _load(self, missing: _Unbuilt, library: Path) -> None:
         try:
             missing.call.variant.run = aot.load(library)
         except (OSError, AttributeError) as error:
             logger.warning("discarding a build that does not load: %s", gist(error))
             native.discard(library)
 
-    def _report_no_library(self, missing: _Missing, cause: object) -> None:
+    def _report_no_library(self, missing: _Unbuilt, cause: object) -> None:
         self._warn(
             f"using torch.compile for the {missing.part}, which starts slower, since building ahead of time failed on "
             f"torch {torch.__version__}: {gist(cause)}"
         )
-        self.fell_back = True
+        self.policy.fell_back = True
 
-    def _give_up(self, missing: _Missing, reason: str) -> None:
+    def _give_up(self, missing: _Unbuilt, reason: str) -> None:
         """compile=inductor insists on omnirun's own code. Other code need not have been written to be compiled."""
         if self._config.mode == "inductor" and not missing.call.variant.reads.outside:
-            self._report_failure(reason)
+            self.policy.report_failure(reason)
         self._warn(f"the {missing.part} cannot be compiled, and runs eagerly: {reason}")
 
     def _warn(self, message: str) -> None:
@@ -229,62 +224,8 @@ class Compiler:
             self._warnings.add(message)
             logger.warning("%s", message)
 
-    def _gpu_kernels(self) -> Kernels:
-        try:
-            from omnirun.kernels.gpu import choice
-        except ImportError as error:
-            logger.warning("using PyTorch's slower GPU kernels, since Triton cannot be imported: %s", gist(error))
-            return PYTORCH
-        return choice.load(self._device, jit.own_cache, fused_products=self._config.fused_products)
 
-    def _cpu_kernels(self, *, wait: bool) -> Kernels:
-        library = native.library_path()
-        try:
-            if not library.exists():
-                if self._compiles and not self._decide_to_build(wait=wait):
-                    return PYTORCH
-                with build_progress("omnirun's CPU kernels", len(native.SOURCES)) as report:
-                    native.build(library, report)
-            return native.load(library)
-        except OSError as error:
-            logger.warning("using PyTorch's slower CPU kernels, since omnirun's did not build: %s", gist(error))
-            self.fell_back = True
-            return PYTORCH
-
-    def _decide_to_build(self, *, wait: bool = False) -> bool:
-        """Returns whether to build now. If not, the engine goes on uncompiled, or compile=inductor raises."""
-        if obstacle := self._obstacle():
-            self._report_failure(obstacle)
-        elif not (wait or self._wait):
-            self.skipped_builds = True
-            self._fall_back_to_eager()
-        return self._compiles
-
-    def _obstacle(self) -> str | None:
-        """The reason why nothing can be built on this machine, if there is one."""
-        if self._device.type == "cpu" and not shutil.which(native.compiler()):
-            return f"the C++ compiler '{native.compiler()}' was not found (install it, or set CXX)"
-        try:
-            builds = disk_cache.root() / "builds"
-            builds.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=builds).close()
-        except OSError as error:
-            return f"the cache folder cannot be written ({error}; set OMNIRUN_CACHE)"
-        return None
-
-    def _report_failure(self, reason: str) -> None:
-        if self._config.mode == "inductor":
-            raise ConfigError(f"compile=inductor is not possible: {reason}. compile=eager needs no compiler.")
-        logger.warning("running uncompiled, which is slower: %s", reason)
-        self._fall_back_to_eager()
-
-    def _fall_back_to_eager(self) -> None:
-        self.mode = "eager"
-        self.fell_back = True
-        self._compiles = False
-
-
-def _refuse_side_effects(missing: list[_Missing]) -> None:
+def _refuse_side_effects(missing: list[_Unbuilt]) -> None:
     for call, part, _ in missing:
         if call.variant.reads.outside and (side_effect := call.find_side_effect()):
             raise ConfigError(f"a CUDA graph cannot replay the {part}: {side_effect}. {_GRAPH_ADVICE}")
