@@ -217,7 +217,7 @@ class Speech:
     # With a conditioner, a `voice` is a saved one, unless this says that the prompter knows it.
     is_own_voice: Callable[[str], bool] = lambda name: False
     # For a prompt and the codes [steps, codes_per_step] that it led to, this gives a prompter that goes on in the same
-    # voice. The first segments of a long text then set the voice of the others, if the request gives none.
+    # voice. With it, one request can set the voice of later ones that name none.
     keep_voice: Callable[[Prompt, Tensor], Prompter] | None = None
     max_letters: int | None = None  # the longest text that it reads well in one go, if that is under 600 letters
     stop_codes: tuple[int, ...] = ()  # a step that begins with all of these ends the speech, as an EOS token does

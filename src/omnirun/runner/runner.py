@@ -60,7 +60,7 @@ class Runner:
         self._slot_owners: list[SlotOwner] = [owner for owner in owners if owner is not None]
         self._keys: set[int] = set()  # of the requests that some part knows, preempted ones included
         self._logits_keys: set[int] = set()  # of those among them that export logits
-        self._inner_keys: set[int] = set()  # of those that export a hidden state other than the final one
+        self._inner_layer_keys: set[int] = set()  # of those that export a hidden state other than the final one
         self._pending: ExecuteModelState | None = None
         self._layer_inputs: LayerInputs | None = None
         if forward.capturable and type(parts.hidden_exporter) is HiddenStateExporter:  # another may read any state
@@ -105,7 +105,7 @@ class Runner:
         if batch is not None:
             if self.context.cuda_graphs:
                 self.compiler.refuse_changes()
-            all_states = any(key in plan.num_scheduled_tokens for key in self._inner_keys)
+            all_states = any(key in plan.num_scheduled_tokens for key in self._inner_layer_keys)
             self._pending = self.run_backbone(batch, all_states=all_states)
 
     def sample_tokens(
@@ -132,7 +132,7 @@ class Runner:
             scores = list(score_prompts(self.context.model, kept, states[-1], self._store.rows))
         with Section("codec"):
             audio = self._stream_audio(span for span in sampling if span.request.key in num_tokens)
-        prefill_only_keys = [span.request.key for span in kept.values() if span.ends_a_read]
+        prefill_only_keys = [span.request.key for span in kept.values() if span.is_last_prefill_only_chunk]
         return AsyncModelRunnerOutput(self._device, exports, audio, draws, prefill_only_keys, scores)
 
     def flush(self, num_tokens: Mapping[int, int], *, ending: bool) -> AsyncModelRunnerOutput:
@@ -168,7 +168,7 @@ class Runner:
             if "logits" in request.export.layers:
                 self._logits_keys.add(request.key)
             if any(layer != -1 for layer in request.export.layers.values()):
-                self._inner_keys.add(request.key)
+                self._inner_layer_keys.add(request.key)
             slot = store.admit(request)
             for owner in self._slot_owners:
                 owner.admit(slot, request)
@@ -270,7 +270,7 @@ class Runner:
                 self.parts.audio_streamer.release(key)
             self._keys.discard(key)
             self._logits_keys.discard(key)
-            self._inner_keys.discard(key)
+            self._inner_layer_keys.discard(key)
 
     def _wrap_forward(self) -> Unit:
         input_batch = self.parts.input_batch

@@ -1,4 +1,4 @@
-"""What the scheduler is told on behalf of listeners. Whoever tells it has the clock."""
+"""What the Pacer (engine/step/pacer.py) tells the scheduler, which has no clock, about real-time audio streams."""
 
 import enum
 from typing import NamedTuple

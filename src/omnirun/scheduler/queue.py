@@ -12,7 +12,8 @@ class WaitingQueue:
     def __init__(self) -> None:
         self._members: dict[int, Sequence] = {}
         self._heap: list[tuple[tuple[int, ...], Sequence]] = []  # stale entries are dropped from its top
-        self._claimants: OrderedDict[int, Sequence] = OrderedDict()  # those that have a claim, in the order of entry
+        # The members to which the least share applies, beginning with the one that has waited longest.
+        self._by_waiting_time: OrderedDict[int, Sequence] = OrderedDict()
         self._latest_arrival = -1  # among the requests that have been admitted
 
     @property
@@ -24,23 +25,23 @@ class WaitingQueue:
     @property
     def overtaken(self) -> Sequence | None:
         """The request that has waited longest, if one that arrived during its wait has been admitted before it."""
-        longest = next(iter(self._claimants.values()), None)
+        longest = next(iter(self._by_waiting_time.values()), None)
         return longest if longest and longest.waits_since < self._latest_arrival else None
 
     def put(self, sequence: Sequence) -> None:
         """Add a request, or move one whose order has changed."""
         self._members[sequence.key] = sequence
-        if sequence.has_claim:
-            self._claimants.setdefault(sequence.key, sequence)
+        if sequence.has_least_share:
+            self._by_waiting_time.setdefault(sequence.key, sequence)
         else:
-            self._claimants.pop(sequence.key, None)
+            self._by_waiting_time.pop(sequence.key, None)
         heapq.heappush(self._heap, (sequence.order, sequence))
         if len(self._heap) > 4 * len(self._members):  # in a queue that never empties, stale entries never reach the top
             self._heap = sorted((member.order, member) for member in self._members.values())
 
     def remove(self, sequence: Sequence) -> None:
         del self._members[sequence.key]
-        self._claimants.pop(sequence.key, None)
+        self._by_waiting_time.pop(sequence.key, None)
         if sequence.status.has_slot:
             self._latest_arrival = max(self._latest_arrival, sequence.arrival)
 

@@ -176,7 +176,7 @@ class Scheduler:
             if sequence.drafts:
                 budget -= self._add_drafts(sequence, budget, plan, plan.cached_requests.new_block_ids[index])
         scheduled = plan.num_scheduled_tokens.keys()
-        self._share.settle(scheduled, owed, passed_over=bool(passed_over), is_limited=bool(limits))
+        self._share.count_seats(scheduled, owed, passed_over=bool(passed_over), is_limited=bool(limits))
         return plan
 
     def _move(self, sequence: Sequence, event: Event) -> None:
@@ -220,7 +220,7 @@ class Scheduler:
             passed.append(next_guest)
         elif (first := self._waiting.first) and first in over_limit:
             passed.append(first)
-        return [sequence for sequence in passed if sequence.has_claim]
+        return [sequence for sequence in passed if sequence.has_least_share]
 
     def _runnable(self, joining: list[Sequence], plan: SchedulerOutput) -> tuple[list[Sequence], list[Sequence]]:
         """Those that can decode, and those in a prefill. Each is given the blocks that it needs, or is preempted."""

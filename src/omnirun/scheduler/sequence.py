@@ -20,7 +20,7 @@ class Sequence:
     def __init__(self, request: PreparedRequest, arrival: int) -> None:
         self.key = request.key
         self.arrival = arrival  # the number of steps that had been planned when it was added
-        self.waits_since = arrival  # the same, when it last ran or was given input
+        self.waits_since = arrival  # the number of planned steps when it last ran or was given input
         self.urgency = Urgency.NORMAL
         self.order = request.priority, self.urgency, request.key  # the lowest runs first
         self.status = RequestStatus.WAITING_FOR_PROMPT
@@ -65,8 +65,8 @@ class Sequence:
         return self.num_tokens - self.num_computed > 1 or self.num_computed < self.request.first_captured
 
     @property
-    def has_claim(self) -> bool:
-        """Whether waiting earns it seats. A stream's buffered and later audio becomes urgent by waiting instead."""
+    def has_least_share(self) -> bool:
+        """Whether the least share applies to it. The other requests become urgent as their listeners play."""
         return self.urgency in (Urgency.URGENT, Urgency.NORMAL)
 
     def yields_to(self, waiting: "Sequence") -> bool:
@@ -74,8 +74,8 @@ class Sequence:
         if self.status.is_paused:
             return True
         # Two streams that took a slot from each other in turn would spend their time on prefills.
-        claim = max(waiting.urgency, Urgency.AHEAD)
-        return (self.request.priority, self.urgency) > (waiting.request.priority, claim)
+        urgency = max(waiting.urgency, Urgency.AHEAD)
+        return (self.request.priority, self.urgency) > (waiting.request.priority, urgency)
 
     def set_urgency(self, urgency: Urgency) -> None:
         self.urgency = urgency

@@ -286,6 +286,6 @@ def _as_dense(layer: DecoderLayer) -> DenseLayer:
 
 def _layer_context(spec: DecoderSpec, features: DecoderFeatures, reader: Reader, index: int) -> LayerContext:
     # Under int4 the last layer keeps 8 bits. In SmolLM2-135M, it alone would add a quarter to the loss in quality.
-    if index == spec.num_hidden_layers - 1 and reader.tolerant is None:
-        reader = attrs.evolve(reader, tolerant=False)
+    if index == spec.num_hidden_layers - 1 and reader.may_be_int4 is None:
+        reader = attrs.evolve(reader, may_be_int4=False)
     return LayerContext(spec=spec, features=features, reader=reader / f"layers.{index}", index=index)

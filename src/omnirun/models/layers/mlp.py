@@ -61,8 +61,8 @@ def run_mlp(x: Tensor, mlp: MLP | Mixture) -> Tensor:
 
 def load_mlp(reader: Reader, width: int, inner: int, *, bias: bool = False, scale: Tensor | None = None) -> MLP:
     return MLP(
-        gate_up=reader.joined({"gate_proj": inner, "up_proj": inner}, width, bias=bias, tolerant=True),
-        down=reader.joined({"down_proj": width}, inner, bias=bias, scale=scale, tolerant=True),
+        gate_up=reader.joined({"gate_proj": inner, "up_proj": inner}, width, bias=bias, may_be_int4=True),
+        down=reader.joined({"down_proj": width}, inner, bias=bias, scale=scale, may_be_int4=True),
     )
 
 
@@ -94,7 +94,7 @@ def load_mixture(spec: MixtureSpec, reader: Reader, width: int, *, shares: bool)
             weights = torch.cat(pieces).view(count, rows, inputs)
             return F.pad(weights, (0, 0, 0, padding)).flatten(0, 1)
 
-        layer = reader.layer(fused, (count * (rows + padding), inputs), stack, tolerant=True)
+        layer = reader.layer(fused, (count * (rows + padding), inputs), stack, may_be_int4=True)
         return torch.unflatten(layer.weight, 1 if is_packed(layer.weight) else 0, (count, -1))
 
     # The gates are never quantized, because rounding would change which experts are chosen.

@@ -15,12 +15,12 @@ class Quantizer:
     recipe: Recipe
     _warned_widths: set[int] = attrs.field(init=False, factory=set, eq=False)
 
-    def bits(self, inputs: int, *, tolerant: bool) -> int | None:
+    def bits(self, inputs: int, *, may_be_int4: bool) -> int | None:
         """The bits for a matrix with this many inputs, or None if they are not a multiple of the group size.
 
-        Under int4, only `tolerant` matrices get 4 bits, and the others get 8.
+        Under int4, a matrix gets 4 bits if it `may_be_int4`, and otherwise 8.
         """
-        bits = 4 if tolerant and self.recipe == "int4" else 8
+        bits = 4 if may_be_int4 and self.recipe == "int4" else 8
         group = quantized.group_size(bits)
         if inputs % group == 0:
             return bits

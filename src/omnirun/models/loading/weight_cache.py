@@ -17,7 +17,7 @@ from omnirun.system import disk_cache, files
 
 Bytes = NDArray[np.uint8]
 
-_SPARE_DISK_BYTES = 2 << 30  # left free, so that the cache never takes the room that a job's results need
+_SPARE_DISK_BYTES = 2 << 30  # left free, so that the cache never takes the room that the user's own files need
 _PIECE_BYTES = 1 << 18
 
 

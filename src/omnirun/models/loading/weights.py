@@ -226,18 +226,18 @@ class Reader:
     weights: The source of the tensors.
     backend: The device, dtype and kernels to load for.
     prefix: What is put before every name. It is empty, or ends with a dot.
-    tolerant: Under int4, True gives 4 bits to every matrix that this reader loads, and False gives 8 to all.
+    may_be_int4: Under int4, True gives 4 bits to every matrix that this reader loads, and False gives 8 to all.
         None leaves the choice to each matrix.
     """
 
     weights: Weights
     backend: Backend
     prefix: str = ""
-    tolerant: bool | None = None
+    may_be_int4: bool | None = None
 
     def __truediv__(self, name: str) -> "Reader":
         """A reader for the tensors under `name`."""
-        return Reader(self.weights, self.backend, f"{self.prefix}{name}.", self.tolerant)
+        return Reader(self.weights, self.backend, f"{self.prefix}{name}.", self.may_be_int4)
 
     def for_embeddings(self, depth: int, *, also_here: bool = True) -> "Reader":
         """The reader for the input embeddings of a backbone with `depth` layers. Without a pipeline, it is this one.
@@ -293,13 +293,19 @@ class Reader:
         return self.layer("weight", (outputs, inputs), lambda: weight, bias_vector)
 
     def joined(
-        self, outputs: dict[str, int], inputs: int, *, bias: bool, scale: Tensor | None = None, tolerant: bool = False
+        self,
+        outputs: dict[str, int],
+        inputs: int,
+        *,
+        bias: bool,
+        scale: Tensor | None = None,
+        may_be_int4: bool = False,
     ) -> Linear:
         """Several `nn.Linear`s that have the same input, such as q, k and v, merged into one.
 
         `outputs` gives each one's name and number of outputs, in the order in which the results are concatenated.
-        `scale` [all outputs] multiplies the results, and is folded into the weight and bias. `tolerant` is passed on
-        to `layer`.
+        `scale` [all outputs] multiplies the results, and is folded into the weight and bias. `may_be_int4` is passed
+        on to `layer`.
         """
         weights = [self.stored(f"{name}.weight", size, inputs) for name, size in outputs.items()]
         bias_vector = None
@@ -313,7 +319,7 @@ class Reader:
             return weight if scale is None else weight * scale[:, None]
 
         shape = (sum(outputs.values()), inputs)
-        return self.layer("+".join(outputs), shape, join, bias_vector, tolerant=tolerant)
+        return self.layer("+".join(outputs), shape, join, bias_vector, may_be_int4=may_be_int4)
 
     def layer(
         self,
@@ -324,7 +330,7 @@ class Reader:
         taps: int = 1,
         dilation: int = 1,
         *,
-        tolerant: bool = False,
+        may_be_int4: bool = False,
     ) -> Linear:
         """Make a `Linear` from any matrix: quantize it, pack it and cache it, as the backend is set to.
 
@@ -335,14 +341,14 @@ class Reader:
         matrix: Computes the matrix. It is not called if the weight cache has the result. Take its tensors with `stored`
             beforehand, so that they count as used; their values are read from disk only when they are needed.
         bias, taps, dilation: As in `Linear`.
-        tolerant: Whether int4 may quantize the matrix to 4 bits. Otherwise it keeps at least 8.
+        may_be_int4: Whether int4 may quantize the matrix to 4 bits. Otherwise it keeps at least 8.
         """
         backend = self.backend
         outputs, columns = shape
         dtype = backend.matrix_dtype or backend.dtype
-        if self.tolerant is not None:
-            tolerant = self.tolerant
-        bits = backend.quantizer.bits(columns, tolerant=tolerant) if backend.quantizer else None
+        if self.may_be_int4 is not None:
+            may_be_int4 = self.may_be_int4
+        bits = backend.quantizer.bits(columns, may_be_int4=may_be_int4) if backend.quantizer else None
 
         def pack() -> Tensor:
             weight = in_memory(matrix())

@@ -67,8 +67,8 @@ class Call(NamedTuple):
         return at_line(self.variant.reads.line_of(name), f"each call changes {path}")
 
 
-class Owner(Protocol):
-    """The side of the Compiler that its functions see."""
+class CompilerHooks(Protocol):
+    """The Compiler's methods through which a wrapped function reports its calls."""
 
     @property
     def warmed_up(self) -> bool: ...
@@ -84,11 +84,11 @@ class Owner(Protocol):
 
 
 class PlainFunction:
-    """A function that is not to be compiled. It only tells the owner how it runs."""
+    """A function that is not to be compiled. It only tells the compiler how it runs."""
 
-    def __init__(self, function: TensorFunction, owner: Owner, runs_as: RunsAs) -> None:
+    def __init__(self, function: TensorFunction, compiler: CompilerHooks, runs_as: RunsAs) -> None:
         self._function = function
-        self._owner = owner
+        self._compiler = compiler
         self._runs_as = runs_as
 
     def __call__(self, *args: Any) -> tuple[Tensor, ...]:
@@ -97,15 +97,15 @@ class PlainFunction:
         return self._run_alone(args)
 
     def _run_alone(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
-        self._owner.note(self._runs_as)
+        self._compiler.note(self._runs_as)
         return self._function(*args)
 
 
 class CompiledFunction(PlainFunction):
     """The arguments that are not tensors may be any objects. It is on the path of every decode step."""
 
-    def __init__(self, function: TensorFunction, owner: Owner) -> None:
-        super().__init__(function, owner, "compiled")
+    def __init__(self, function: TensorFunction, compiler: CompilerHooks) -> None:
+        super().__init__(function, compiler, "compiled")
         hints = typing.get_type_hints(function, include_extras=True)
         self._parameters = [(name, hints.get(name)) for name in inspect.signature(function).parameters]
         self._dimensions = [dynamic_names(hint) for _, hint in self._parameters]
@@ -172,17 +172,17 @@ class CompiledFunction(PlainFunction):
         self, key: tuple[object, ...], args: Sequence[Any], earlier: Call | None
     ) -> tuple[Tensor, ...]:
         if earlier:
-            self._owner.note_new_variant(earlier.read_state().difference(earlier.state))
-        elif self._owner.warmed_up:
-            self._owner.note_new_variant(None)
-        result, reads = observe(self._function, args, may_repeat=not self._owner.warmed_up)
+            self._compiler.note_new_variant(earlier.read_state().difference(earlier.state))
+        elif self._compiler.warmed_up:
+            self._compiler.note_new_variant(None)
+        result, reads = observe(self._function, args, may_repeat=not self._compiler.warmed_up)
         inputs, roots = self._split(args)
         call = _new_call(Variant(self._function, reads, inputs, {}), args, roots)
         call.variant.description = call.state.description
         self._variants.append(call.variant)
         self._bind(key, call)
-        if not earlier and not self._owner.warmed_up:
-            self._owner.add(call)
+        if not earlier and not self._compiler.warmed_up:
+            self._compiler.add(call)
         return result
 
     def _split(self, args: Sequence[Any]) -> tuple[list[TensorSpec], dict[str, tuple[object, Any]]]:

@@ -72,8 +72,8 @@ class Span(NamedTuple):
     drafts: Sequence[int]  # guessed tokens, which fill its last rows
 
     @property
-    def ends_a_read(self) -> bool:
-        """Whether this is the end of a prompt from which nothing is to be sampled."""
+    def is_last_prefill_only_chunk(self) -> bool:
+        """Whether this span ends the prompt of a request with `max_tokens=0`, which samples nothing."""
         return not self.request.max_tokens and self.start + self.length == self.request.prompt.length
 
     def __repr__(self) -> str:

@@ -131,7 +131,7 @@ def _load_depth_decoder(spec: CsmSpec, reader: Reader, table: Tensor) -> DepthDe
         return reader.layer(f"codebooks_head.{index}", shape, lambda: all_heads[index].T[:codebook_size].contiguous())
 
     # The decoder is read once for each codebook, and only refines the first code. Under int4, all of it takes 4 bits.
-    decoder_reader = attrs.evolve(reader / "model", tolerant=True)
+    decoder_reader = attrs.evolve(reader / "model", may_be_int4=True)
     return DepthDecoder(
         decoder=Decoder(depth, DecoderFeatures(), decoder_reader, max_len=spec.num_codebooks, paged=False),
         projection=(reader / "model.inputs_embeds_projector").linear(depth.hidden_size, spec.hidden_size),

@@ -154,7 +154,7 @@ def _packed(module: nn.Module, prefix: str, source: TensorSource, reader: Reader
     if "bias" in empty:
         bias = source(f"{prefix}bias", (outputs,)).to(backend.device, backend.dtype, copy=True)
     layer = attrs.evolve(reader, prefix=prefix).layer(
-        "weight", (outputs, inputs), weight.contiguous, bias, tolerant=".mlp." in prefix
+        "weight", (outputs, inputs), weight.contiguous, bias, may_be_int4=".mlp." in prefix
     )
     return PackedLinear(layer, backend.dtype)
 

@@ -98,7 +98,7 @@ def load_predictor(talker: TalkerSpec, reader: Reader, embeddings: tuple[Tensor,
     if reader.backend.dtype == torch.float16:  # the published head's activations overflow it
         reader = attrs.evolve(reader, backend=attrs.evolve(reader.backend, dtype=torch.float32))
     # The decoder is read once for each codebook, and only refines the first code. Under int4, all of it takes 4 bits.
-    decoder_reader = attrs.evolve(reader / "model", tolerant=True)
+    decoder_reader = attrs.evolve(reader / "model", may_be_int4=True)
     projection = None
     if spec.hidden_size != talker.hidden_size:
         projection = (reader / "small_to_mtp_projection").linear(spec.hidden_size, talker.hidden_size, bias=True)
