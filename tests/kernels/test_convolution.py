@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from omnirun.kernels.convolution import _convolve
+from omnirun.kernels.convolution import convolve_in_pytorch
 from omnirun.kernels.linear import Linear, linear
 from tests.helpers.simulated_cuda import CUDA
 
@@ -52,7 +52,7 @@ class Allocations(TorchDispatchMode):
 def test_only_the_result_is_allocated(dtype):
     x, weight, expected = case(dtype, *SHAPES[0])
     with Allocations() as allocations:
-        _convolve(x, weight, *SHAPES[0][4:])
+        convolve_in_pytorch(x, weight, *SHAPES[0][4:])
     assert [shape.numel() for shape in allocations.shapes] == [expected.numel()]
 
 

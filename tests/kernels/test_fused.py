@@ -86,7 +86,7 @@ def test_a_fused_decoder_is_the_plain_one(
     )
     fused = Decoder(spec, features, reader(native, dtype, stored), 128, window)
     plain = Decoder(spec, features, reader(PYTORCH, torch.float32, stored), 128, window)
-    assert isinstance(fused._stacks[0], FusedStack)
+    assert [len(caches) for caches in fused.new_cache(1, 16).by_stack] == [1]  # as only a FusedStack has
     x = noise(sum(lengths), width).to(dtype)
     for actual, expected in zip(decode(fused, x, lengths), decode(plain, x, lengths), strict=True):
         assert torch.equal(actual.isnan(), expected.isnan())
@@ -131,9 +131,16 @@ def test_a_fused_decoder_refuses_what_lies_outside_its_memory(native, block, slo
 
 
 def test_a_stack_outlives_its_decoder(native):
-    decoder = Decoder(SPEC, DecoderFeatures(), reader(native, torch.bfloat16), 16)
-    [stack], [cache] = decoder._stacks, decoder.new_cache(1, 16).by_stack
-    inputs = noise(1, 128).bfloat16(), *map(torch.tensor, ([[0]], [0], [0], [[1, 1, 1]]))
+    calls = []
+
+    def noting_arguments(function, is_kernel):
+        return lambda *arguments: calls.append(arguments) or function(*arguments)
+
+    decoder = Decoder(SPEC, DecoderFeatures(), reader(native, torch.bfloat16, compile=noting_arguments), 16)
+    metadata = AttentionMetadata(*map(torch.tensor, ([[0]], [0], [0], [[1, 1, 1]])))
+    decoder(noise(1, 128).bfloat16(), decoder.new_cache(1, 16), metadata)
+    [(*inputs, stack, cache)] = calls
+    assert isinstance(stack, FusedStack)
     expected = run_stack(*inputs, stack, cache)
     weight = weakref.ref(decoder.modules[0].qkv.weight)
     del decoder

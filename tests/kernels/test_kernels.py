@@ -180,11 +180,10 @@ def test_both_draw_kernels_choose_the_same_tokens(native, vocab, temperature, to
 
 def test_pytorchs_attention_gathers_a_bounded_number_of_positions(monkeypatch):
     generator = torch.Generator().manual_seed(0)
-    queries, keys, values = (torch.randn(shape, generator=generator) for shape in [(5, 2, 4), *[(5, 1, 8, 4)] * 2])
+    queries, keys, values = (torch.randn(shape, generator=generator) for shape in [(5, 2, 4), *[(5, 1, 2**15, 4)] * 2])
     slots, positions = torch.arange(5), torch.tensor([7, 0, 3, 5, 2])
-    inputs = queries, keys, values, slots[:, None], slots, positions, torch.tensor([[5, 1, 8]]), 0
-    whole, gathered, sdpa = attention.attend(*inputs), [], F.scaled_dot_product_attention
-    monkeypatch.setattr(attention, "_MAX_GATHERED", 17)
+    inputs = queries, keys, values, slots[:, None], slots, positions
+    whole, gathered, sdpa = attention.attend(*inputs, torch.tensor([[5, 1, 8]]), 0), [], F.scaled_dot_product_attention
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *x: gathered.append(len(x[1])) or sdpa(*x))
-    torch.testing.assert_close(attention.attend(*inputs), whole)
+    torch.testing.assert_close(attention.attend(*inputs, torch.tensor([[5, 1, 2**15]]), 0), whole)
     assert gathered == [2, 2, 1]

@@ -94,7 +94,7 @@ def test_a_window_on_a_ring(window, length):
 
 @pytest.fixture
 def no_gather(monkeypatch):
-    monkeypatch.setattr("omnirun.kernels.attention._masked_attention", lambda *_: pytest.fail("a mask was built"))
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", lambda *_: pytest.fail("a mask was built"))
 
 
 @pytest.mark.usefixtures("no_gather")

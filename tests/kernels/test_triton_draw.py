@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from omnirun import Request
 from omnirun.kernels import PYTORCH
 from omnirun.parts import CodePredictorHead
 from tests.helpers.support import DATA, HAS_GPU, build
@@ -126,14 +127,15 @@ class Ops(TorchDispatchMode):
 
 @pytest.mark.skipif(HAS_GPU, reason="lends the interpreted kernel to an engine on the CPU")
 def test_an_mtp_pass_neither_projects_nor_gathers():
-    context = build("ar_mtp", WIDE_TALKER, "scheduler.max_batch=3").loop.runner.context
+    loop = build("ar_mtp", WIDE_TALKER, "scheduler.max_batch=3").loop
+    context = loop.runner.context
     projection = context.model.speech.mtp.projection.weight
 
     def frame(kernels):
         backend = attrs.evolve(context.backend, kernels=kernels)
         head = CodePredictorHead(CodePredictorHead.Config(), attrs.evolve(context, backend=backend))
-        head._draw.state.knobs[:3] = torch.tensor([[0.9, 20, 1], [0, 1, 1], [2, 5, 1]])
-        head._draw.state.seeds[:3] = torch.tensor([5, 6, 7])
+        for slot, mtp in (1, {"temperature": 0}), (2, {"temperature": 2, "top_k": 5}):
+            head.admit(slot, loop.input_processor.process(Request(text="Hi.", seed=slot, mtp=mtp), ""))
         hidden = noise(2, projection.shape[1])
         with Ops() as ops:
             codes = head(hidden, torch.tensor([3, 8]), torch.tensor([2, 1]), torch.tensor([17, 4]))

@@ -1,6 +1,8 @@
 """Decoder layers from outside omnirun, against transformers' own layers with the same change."""
 
 import copy
+import weakref
+from typing import ClassVar
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from omnirun import ConfigError, Request, models
+from omnirun.runner import sections
+from omnirun.runner.compile import aot
 from tests.helpers.manual import import_example
 from tests.helpers.support import TINY_TTS, build, in_mode, load
 
@@ -22,6 +26,14 @@ def llama(make_text_model):
     return make_text_model(num_hidden_layers=8)
 
 
+@pytest.fixture
+def builds(monkeypatch):
+    """For each build that an engine looks up, the part that it is for."""
+    parts, library_path = [], aot.library_path
+    monkeypatch.setattr(aot, "library_path", lambda *x: parts.append(sections.current.name) or library_path(*x))
+    return parts
+
+
 def assert_like(engine, reference):
     requests = [Request(token_ids=x, max_tokens=6, ignore_eos=True, temperature=0, export=["hidden"]) for x in PROMPTS]
     for prompt, result in zip(PROMPTS, engine.generate(requests), strict=True):
@@ -32,7 +44,7 @@ def assert_like(engine, reference):
 
 
 @pytest.mark.parametrize("mode", ["pytorch", "kernels", COMPILED, in_mode("graphs")])
-def test_a_gate_on_each_mlp(llama, mode, tmp_path):
+def test_a_gate_on_each_mlp(llama, mode, tmp_path, builds):
     reference = copy.deepcopy(llama[0])
     gates = nn.ModuleList(nn.Linear(48, 1) for _ in reference.model.layers)
     save_file(gates.state_dict(), tmp_path / "gates")
@@ -43,7 +55,7 @@ def test_a_gate_on_each_mlp(llama, mode, tmp_path):
     assert_like(assembly.engine, reference)
     assert assembly.parts["backbone"] == ("compiled" if mode == "compiled" else "eager")
     if mode == "compiled":  # two groups of four layers
-        assert len(assembly.loop.runner.context.model.backbone._run_stack._variants) == 1
+        assert builds.count("backbone") == 1
 
 
 class FromScratch(nn.Module):
@@ -126,15 +138,17 @@ class HalvedMLP(transformers.models.llama.modeling_llama.LlamaMLP):
 
 class HalvedForCausalLM(transformers.LlamaForCausalLM):
     config_class = HalvedConfig
+    second_mlps: ClassVar = weakref.WeakSet()  # of the reference, and of the engine's own copy
 
     def __init__(self, config):
         super().__init__(config)
         for layer in self.model.layers:
             layer.mlp = HalvedMLP(config)
+        self.second_mlps.add(self.model.layers[1].mlp)
 
 
 @pytest.mark.parametrize("mode", ["kernels", COMPILED])
-def test_a_class_that_is_registered_with_transformers(make_text_model, mode):
+def test_a_class_that_is_registered_with_transformers(make_text_model, mode, builds):
     transformers.AutoConfig.register("halved", HalvedConfig, exist_ok=True)
     transformers.AutoModelForCausalLM.register(HalvedConfig, HalvedForCausalLM, exist_ok=True)
     reference, folder = make_text_model("halved", num_hidden_layers=3)
@@ -142,8 +156,7 @@ def test_a_class_that_is_registered_with_transformers(make_text_model, mode):
     assert_like(assembly.engine, reference)
     assert assembly.parts["backbone"] == ("compiled" if mode == "compiled" else "eager")
     if mode == "compiled":
-        assert len(assembly.loop.runner.context.model.backbone._run_layer._variants) == 1
-        reference.model.layers[1].mlp.register_forward_hook(lambda mlp, args, output: -output)
-        layers = assembly.loop.runner.context.model.backbone._decoder.layers
-        layers[1].mlp.register_forward_hook(lambda mlp, args, output: -output)
+        assert builds.count("backbone") == 1
+        for mlp in HalvedForCausalLM.second_mlps:
+            mlp.register_forward_hook(lambda mlp, args, output: -output)
         assert_like(assembly.engine, reference)

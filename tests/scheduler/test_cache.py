@@ -7,8 +7,7 @@ import torch
 import transformers
 
 from omnirun import Request
-from omnirun.kernels.draw import DRAWS_PER_POSITION
-from omnirun.parts import NGramDrafter
+from omnirun.parts import CodePredictorHead, NGramDrafter
 from tests.helpers.support import TINY_TTS, assert_idle, build, joined, submit
 
 PROMPT = list(range(10, 60))
@@ -63,7 +62,7 @@ def test_the_prefix_cache_tells_embeddings_and_conditioning_apart(tiny_llama):
 
 def test_the_prefix_cache_tells_voices_apart():
     warm, cold = (build("ar_mtp", TINY_TTS, "cache.block_size=2", f"cache.prefix={on}") for on in (True, False))
-    voices = list(warm.loop.input_processor.model.prompter._voices)[:2]
+    voices = warm.loop.runner.context.model.speech.voices[:2]
     for voice in voices * 2:
         request = Request(text="One text.", voice=voice, seed=0, max_tokens=4, text_layout="whole")
         (result, hits), (expected, _) = counted(warm, request), counted(cold, request)
@@ -71,16 +70,23 @@ def test_the_prefix_cache_tells_voices_apart():
     assert hits > 10
 
 
+class CountingHead(CodePredictorHead):
+    num_frames = 0
+
+    def __call__(self, hidden, first, slots, positions):
+        self.num_frames += len(first)
+        return super().__call__(hidden, first, slots, positions)
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("frame", [1, 10, 96])
 def test_preempted_speech_goes_on_in_another_slot(speech_engine, frame, overlap):
     sizes = "scheduler.max_batch=2", "scheduler.max_step_tokens=13", f"scheduler.overlap={overlap}"
-    loop = build("ar_mtp", TINY_TTS, *sizes, "cache.prefix=false", mode="kernels").loop
+    head = f"runner.mtp_head._target_={__name__}.CountingHead"
+    loop = build("ar_mtp", TINY_TTS, *sizes, head, "cache.prefix=false", mode="kernels").loop
     request = Request(text="On and on. " * 8, seed=4, max_tokens=frame + 9, ignore_eos=True, export=["codes", "hidden"])
     request = attrs.evolve(request, text_layout="incremental")
-    head, calls = loop.runner.parts.mtp_head, []
-    draw = head._draw._kernel
-    head._draw._kernel = lambda *inputs: calls.extend((inputs[3] // DRAWS_PER_POSITION).tolist()) or draw(*inputs)
+    loop.runner.parts.mtp_head.num_frames = 0
 
     state, chunks = submit(loop, request)
     submit(loop, Request(text="Me first.", priority=-1, max_tokens=frame + 8, ignore_eos=True))
@@ -100,7 +106,7 @@ def test_preempted_speech_goes_on_in_another_slot(speech_engine, frame, overlap)
     assert torch.equal(result.tensors["codes"], alone.tensors["codes"])
     torch.testing.assert_close(result.tensors["hidden"], alone.tensors["hidden"], atol=1e-4, rtol=0)
     np.testing.assert_allclose(result.audio, alone.audio, atol=1e-5, rtol=0, strict=True)
-    assert len(calls) == 15 * (frame + 9 + frame + 8 + 12)  # no frame went through the MTP head twice
+    assert loop.runner.parts.mtp_head.num_frames == frame + 9 + frame + 8 + 12  # none went through it twice
     assert_idle(loop)
 
 

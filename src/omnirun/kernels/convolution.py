@@ -11,7 +11,7 @@ from torch import Tensor
 from omnirun.kernels.registry import define_op
 
 
-def _convolve(x: Tensor, weight: Tensor, taps: int, dilation: int) -> Tensor:
+def convolve_in_pytorch(x: Tensor, weight: Tensor, taps: int, dilation: int) -> Tensor:
     """`x` is [batch, time, inputs] and `weight` is [outputs, taps * inputs], in one dtype. There is no padding."""
     weight = weight.unflatten(1, (taps, -1))  # [outputs, taps, inputs]
     if x.dtype == torch.float32:  # cuDNN would round the inputs to TF32, unless a global flag were changed
@@ -45,4 +45,6 @@ def _convolve_shape(x: Tensor, weight: Tensor, taps: int, dilation: int) -> Tens
     return x.new_empty(x.shape[0], x.shape[1] - (taps - 1) * dilation, weight.shape[0])
 
 
-convolve = define_op("convolve(Tensor x, Tensor weight, int taps, int dilation) -> Tensor", _convolve_shape, _convolve)
+convolve = define_op(
+    "convolve(Tensor x, Tensor weight, int taps, int dilation) -> Tensor", _convolve_shape, convolve_in_pytorch
+)

@@ -15,9 +15,13 @@ import transformers
 from omnirun import Request
 from omnirun.audio.recordings import read_reference
 from omnirun.cli.main import main
-from omnirun.models import CodecBatch
+from omnirun.config.schema import ModelConfig
+from omnirun.models import Backend, CodecBatch, Reader
 from omnirun.models.codecs.mimi.encoder import CodecEncoder
+from omnirun.models.codecs.recordings import EncodingCache
+from omnirun.models.families.qwen3_speech.spec import BaseCodecSpec, BaseSpec
 from omnirun.models.families.qwen3_speech.tts.speaker_encoder import SpeakerEncoder
+from omnirun.models.loading.checkpoint import find_checkpoint
 from tests.helpers.reference_audio import GOLDENS, recording, wav_bytes
 from tests.helpers.support import (
     DATA,
@@ -47,20 +51,30 @@ def base():
 
 
 @pytest.fixture(scope="module")
-def cloner(base):
-    return base.loop.input_processor.model.speech.conditioner
+def encoders():
+    """The speaker encoder and the codec's."""
+    checkpoint = find_checkpoint(ModelConfig(path=str(TINY_BASE)), with_weights=True)
+    host = Backend(device=torch.device("cpu"), dtype=torch.float32)
+    speaker = checkpoint.read("config", BaseSpec).speaker_encoder_config
+    codec = checkpoint.read("speech_tokenizer/config", BaseCodecSpec).encoder_config
+    return (
+        SpeakerEncoder(speaker, Reader(checkpoint.weights(), host) / "speaker_encoder"),
+        CodecEncoder(codec, Reader(checkpoint.weights("speech_tokenizer"), host) / "encoder", codebooks=16),
+    )
 
 
 @pytest.mark.parametrize("name", GOLDENS)
-def test_the_encoders_give_the_makers_embedding_and_codes(cloner, name):
+def test_the_encoders_give_the_makers_embedding_and_codes(encoders, name):
+    speaker_encoder, codec_encoder = encoders
     golden = GOLDENS[name]
-    embedding = cloner._speaker_encoder(golden["ref_audio"])
+    embedding = speaker_encoder(golden["ref_audio"])
     torch.testing.assert_close(embedding, golden["speaker_embedding"], atol=1e-5, rtol=0)
     if name != "xvector":
-        assert cloner._codec_encoder(golden["ref_audio"]).tolist() == golden["ref_codes"].tolist()
+        assert codec_encoder(golden["ref_audio"]).tolist() == golden["ref_codes"].tolist()
 
 
-def test_a_reference_longer_than_the_encoders_window_gives_mimis_codes(cloner, tmp_path):
+def test_a_reference_longer_than_the_encoders_window_gives_mimis_codes(encoders, tmp_path):
+    _, codec_encoder = encoders
     folder = TINY_BASE / "speech_tokenizer"
     config = json.loads((folder / "config.json").read_text())["encoder_config"]
     (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "mimi"}))
@@ -71,17 +85,19 @@ def test_a_reference_longer_than_the_encoders_window_gives_mimis_codes(cloner, t
     samples = torch.from_numpy(recording(0, seconds=16.01)[0])
     with torch.no_grad():
         expected = mimi.eval().encode(samples[None, None], num_quantizers=16).audio_codes[0].T
-    assert (cloner._codec_encoder(samples) != expected).any(1).sum() <= 2  # of 201 frames, for near ties
+    assert (codec_encoder(samples) != expected).any(1).sum() <= 2  # of 201 frames, for near ties
 
 
 @pytest.mark.parametrize("frames", [4, 10, 11, 27, 100])
-def test_the_audio_continues_one_whole_decode_of_the_reference(base, cloner, frames):
+def test_the_audio_continues_one_whole_decode_of_the_reference(base, encoders, frames):
+    _, codec_encoder = encoders
     reference, codec = recording(frames, frames * 0.08), base.loop.input_processor.model.speech.codec
     request = ask(ref_audio=reference, ref_text="Words.", export=["codes"])
-    for tensor in base.loop.runner.parts.audio_streamer._state.per_slot():
-        tensor.fill_(torch.nan)
+    base.engine.generate(
+        [ask(ref_audio=recording(200 + frames, 1), ref_text="Other.")]
+    )  # it leaves its state in the slot
     cold, warm = (base.engine.generate([request])[0] for _ in range(2))
-    codes = torch.cat([cloner._encode(cloner._codec_encoder, read_reference(reference)), cold.tensors["codes"]])
+    codes = torch.cat([EncodingCache()(codec_encoder, read_reference(reference)), cold.tensors["codes"]])
     zero = torch.zeros(1, dtype=torch.int64)
     whole = codec.decode(CodecBatch(codes[None], zero, zero, zero), codec.new_state(1, len(codes)))[0]
     np.testing.assert_allclose(cold.audio, whole[1920 * frames :], atol=1e-5)
@@ -143,7 +159,7 @@ def test_a_clone_takes_its_text_in_pieces(base, text):
     ],
 )
 def test_a_reference_in_any_format_reaches_the_encoder_as_the_same_sound(
-    base, cloner, tmp_path, monkeypatch, name, rate, channels, tolerance
+    base, tmp_path, monkeypatch, name, rate, channels, tolerance
 ):
     samples, _ = recording(5, rate=rate)
     difference = recording(6, rate=rate)[0] / 2

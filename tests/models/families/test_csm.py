@@ -12,7 +12,6 @@ from omnirun import ConfigError, Request
 from omnirun.cli.main import main
 from omnirun.config.schema import ModelConfig
 from omnirun.models.loading.checkpoint import fingerprint
-from omnirun.narrator.narration import Narration
 from tests.helpers.serving import read_until, samples, send, serve
 from tests.helpers.support import (
     arguments,
@@ -251,28 +250,33 @@ def test_a_segment_that_would_spoil_the_others_is_not_their_context(tiny, fields
     assert caplog.text.count("the voice may change") == 1
 
 
+class Interrupter:
+    """A logits processor that notes the requests that it sees, and presses Ctrl-C once `limit` of them have ended."""
+
+    limit = None
+    keys = None
+
+    def __call__(self, logits, token_ids, request):
+        if request.key not in self.keys and len(self.keys) == self.limit:
+            raise KeyboardInterrupt
+        self.keys.add(request.key)
+        return logits
+
+
 @pytest.mark.parametrize("interrupted", [1, 3])
 def test_a_long_text_that_resumes_keeps_its_voice(tiny, engine, tmp_path, monkeypatch, interrupted):
     fields = {"text": LONG, "split": "sentence", "voice": 1, **ending_after(26)}
     (tmp_path / "book.jsonl").write_text(json.dumps(fields))
     job = f"input={tmp_path / 'book.jsonl'}", f"output={tmp_path / 'out'}"
-    command = ["+runner=ar_mtp", *arguments("ar_mtp", tiny.folder, *job, mode="kernels")]
-    release = Narration._release
-
-    def interrupt(narration, chunk, attempt):
-        if chunk.index == interrupted:
-            raise KeyboardInterrupt
-        return release(narration, chunk, attempt)
-
+    processor = f"+runner.logits_processors.mine._target_={__name__}.Interrupter"
+    command = ["+runner=ar_mtp", *arguments("ar_mtp", tiny.folder, *job, processor, mode="kernels")]
+    monkeypatch.setattr(Interrupter, "keys", set())
     with monkeypatch.context() as patch:
-        patch.setattr(Narration, "_release", interrupt)
-        patch.setattr("omnirun.narrator.narration._BATCHES_AHEAD", 1)
+        patch.setattr(Interrupter, "limit", interrupted)
         assert main([*command, "scheduler.max_batch=1"]) == 130
-    spoken = set()
-    receive = Narration.receive
-    monkeypatch.setattr(Narration, "receive", lambda self, chunk: (spoken.add(chunk.index), receive(self, chunk)))
+    Interrupter.keys.clear()
     assert main(command) == 0
-    assert sorted(spoken) == list(range(interrupted, len(SENTENCES)))
+    assert len(Interrupter.keys) == len(SENTENCES) - interrupted
 
     [resumed] = omnirun.read_results(tmp_path / "out")
     [whole] = engine.generate([Request(**fields | {"voice": "1"})])

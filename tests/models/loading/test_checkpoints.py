@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -132,8 +133,8 @@ def test_snac_is_pinned_for_any_talker_and_asked_only_for_files_that_it_has(monk
     info = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in files])
     monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    monkeypatch.setattr(hub, "_download", hub._download.__wrapped__)
-    find_codec(ModelConfig(path="my_fine_tune"), "hubertsiuzdak/snac_24khz", with_weights=True)
+    with mock.patch("time.monotonic", return_value=-3600):  # so that no other test shares the remembered answers
+        find_codec(ModelConfig(path="my_fine_tune"), "hubertsiuzdak/snac_24khz", with_weights=True)
     assert asked == [("d73ad176", ["config.json"]), ("d73ad176", ["pytorch_model.bin"])]
 
 

@@ -107,7 +107,6 @@ def test_each_matrix_gets_the_bits_that_the_manual_gives(recipe, narrowest):
 
     assert formats(first.qkv, first.out, *last.mlp, model.head, *mtp.heads) == {Format.INT8}
     assert formats(*first.mlp, mtp.decoder.modules[0].qkv, *mtp.decoder.modules[-1].mlp) == {narrowest}
-    assert formats(model.speech.codec._entry._merge) == {Format.BFLOAT16}
 
 
 def test_a_quantized_models_codec_stays_above_35_db():

@@ -293,4 +293,4 @@ def test_a_parts_notes_may_have_names_that_the_default_part_reads_elsewhere(text
     before = State({"sampler": (sampler, None)}, reads)
     sampler.counts[0] = sampler.seeds[0] = 1
     assert not before.has_changed()
-    assert {"sampler._metadata.counts", "sampler._draw.state.seeds"} <= before.description.keys()
+    assert {"counts", "seeds"} <= {path.rpartition(".")[2] for path in before.description}
