@@ -10,7 +10,7 @@ from hypothesis import settings
 
 from tests.helpers import interpreted
 from tests.helpers.simulated_cuda import simulated_cuda
-from tests.helpers.support import HAS_GPU, TINY_TTS, load
+from tests.helpers.support import HAS_GPU, TINY_TTS, build
 from tests.helpers.tiny_omni import TinyOmni
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # tiny models gain little from threads, and the workers share the cores
@@ -114,13 +114,23 @@ def large_table_llama(make_text_model):
 
 
 @pytest.fixture(scope="session")
-def text_engine(tiny_llama):
-    return load("ar", tiny_llama, "scheduler.max_batch=4", "scheduler.max_step_tokens=24", mode="kernels")
+def text_assembly(tiny_llama):
+    return build("ar", tiny_llama, "scheduler.max_batch=4", "scheduler.max_step_tokens=24", mode="kernels")
 
 
 @pytest.fixture(scope="session")
-def speech_engine():
-    return load("ar_mtp", TINY_TTS, "scheduler.max_batch=4", "scheduler.max_step_tokens=24", mode="kernels")
+def text_engine(text_assembly):
+    return text_assembly.engine
+
+
+@pytest.fixture(scope="session")
+def speech_assembly():
+    return build("ar_mtp", TINY_TTS, "scheduler.max_batch=4", "scheduler.max_step_tokens=24", mode="kernels")
+
+
+@pytest.fixture(scope="session")
+def speech_engine(speech_assembly):
+    return speech_assembly.engine
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,7 @@ import omnirun
 from benchmarks.helpers.alternate import ratio
 from benchmarks.helpers.tables import print_table
 from omnirun import Request
+from omnirun.api import routing
 from omnirun.api.assemble import assemble
 from omnirun.config.compose import compose
 from omnirun.engine.startup.config import EngineConfig
@@ -97,10 +98,8 @@ def planning(rounds: int) -> Iterator[tuple[str, str]]:
     loop.scheduler.schedule = timed(loop.scheduler.schedule, spent)
     loop.runner.prepare = timed(loop.runner.prepare, spent)
     for length in range(16, 32):  # some request crosses a block's border in every step
-        prepared = (
-            loop.input_processor.process(request, "") for request in prompts(16, length, max_tokens=64 * rounds)
-        )
-        loop.add(Submission(request=request, deliver=bool) for request in prepared)
+        for request in prompts(16, length, max_tokens=64 * rounds):
+            loop.add(Submission(request=routing.prepare(loop.input_processor, request, ""), deliver=bool))
     for _ in range(32 + 16 * rounds):
         loop.step()
     assert len(loop.scheduler._running) == 256

@@ -11,7 +11,7 @@ from torch import Tensor
 from omnirun.api.assemble import assemble
 from omnirun.config.compose import compose_for_engine
 from omnirun.engine.startup.config import EngineConfig
-from omnirun.engine.step.protocols import Submission, abort
+from omnirun.engine.step.protocols import Submission
 from omnirun.errors import ConfigError
 from omnirun.parts import Parts, RunnerContext, Span
 from omnirun.request.request import Request
@@ -83,7 +83,7 @@ class Harness:
             raise ValueError(f"batch must be from 1 to {loop.max_batch}. For more, raise scheduler.max_batch.")
         if prompt_tokens < 1:
             raise ValueError("prompt_tokens must be at least 1.")
-        abort(loop, loop.keys())
+        loop.abort_all()
         self._ended.clear()
         processor = loop.input_processor
         max_tokens = max(processor.max_len - prompt_tokens - _ROOM_FOR_TEMPLATE, 2)
@@ -98,7 +98,8 @@ class Harness:
         needed = sum(loop.scheduler.pool.blocks_for(x.request.prompt.length + 1) for x in submissions)
         if needed > loop.scheduler.pool.size:
             raise ValueError(f"these prompts need {needed} blocks of the KV cache together. Raise cache.num_blocks.")
-        loop.add(submissions)
+        for submission in submissions:
+            loop.add(submission)
         # Requests that were prefilled early sit out, so that all of them are at their first decode together.
         # With overlap, a prompt has been fed one step before its first token is known.
         while not all(state.num_output_tokens for state in loop.requests.values()):

@@ -13,7 +13,7 @@ import torch
 from hydra.core.global_hydra import GlobalHydra
 
 from omnirun import Request
-from omnirun.engine.step.protocols import abort
+from omnirun.engine.step.protocols import ABORT
 from tests.helpers.support import TINY_TTS, assert_idle, build, load, submit
 
 SPOKEN = Request(text="Say it the same way.", seed=11, max_tokens=12, ignore_eos=True, export=["codes"])
@@ -121,14 +121,14 @@ def test_500_abandoned_requests_leave_nothing_behind():
         states = [submit(loop, attrs.evolve(SPOKEN, export=["hidden"], export_positions="mean"))[0] for _ in range(3)]
         for _ in range(number % 8):
             loop.step()
-        abort(loop, [state.key for state in states])
+        for state in states:
+            loop.finish(state.key, ABORT)
     assert_idle(loop)
     for _ in range(50):
         next(engine.stream(SPOKEN))  # dropped after its first chunk
 
     assert engine.generate([SPOKEN])[0].token_ids == before.token_ids
-    with engine._driver._step_lock:
-        assert_idle(loop)
+    assert_idle(loop)
 
 
 def test_an_engine_works_after_ctrl_c_in_a_step(tiny_llama, monkeypatch):
@@ -215,13 +215,13 @@ def test_load_leaves_globals_alone_inside_another_hydra_app(tiny_llama, tmp_path
         engine.generate(prompts(3))
 
 
-def test_commands_that_keep_coming_do_not_hold_up_the_steps(text_engine):
+def test_commands_that_keep_coming_do_not_hold_up_the_steps(text_assembly, text_engine):
     reposts = iter(range(1000))
 
-    def command(loop):
+    def command():
         if next(reposts, None) is not None:
-            text_engine._driver.post(command)
+            text_assembly.driver.post(command)
 
-    text_engine._driver.post(command)
+    text_assembly.driver.post(command)
     text_engine.generate(prompts(4, max_tokens=3))
     assert len(list(reposts)) > 990

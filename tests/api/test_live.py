@@ -58,12 +58,12 @@ def test_a_talker_speaks_what_it_has_and_waits(talker):
     for token_ids, total in (([40] * 5, 5), ([41], 6), ([42] * 11, 17)):
         live.feed(Request(token_ids=token_ids))
         settle()
-        while not live._channel.empty:
+        while frames < total:  # No step runs meanwhile, so all these frames must have been made.
             frames += len(next(live).audio) // 1920
         assert frames == total
     live.abort()
     settle()
-    assert [chunk.finish_reason for chunk in live] == ["abort"]
+    assert [(chunk.finish_reason, len(chunk.audio)) for chunk in live] == [("abort", 0)]
 
 
 def test_the_frame_cap_grows_with_the_text(speech_engine):

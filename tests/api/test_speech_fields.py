@@ -9,12 +9,11 @@ from hypothesis import strategies as st
 
 from omnirun import Request
 from omnirun.audio.filters import audio_filters
-from omnirun.engine.attempts import derived_seed
+from omnirun.engine.handle import derived_seed
 from omnirun.narrator.text.cutter import Cutter
 from omnirun.request.prepared import AudioParams
 from omnirun.request.result import join
-from tests.helpers.serving import until
-from tests.helpers.support import load
+from tests.helpers.support import load, wait_for_steps
 
 RATE = 24_000
 
@@ -184,7 +183,7 @@ def test_paragraphs_do_not_depend_on_the_pieces(pieces):
 @pytest.mark.parametrize("ending", ["abort", "abort by id", "bad piece"])
 def test_an_open_request_can_be_ended_between_its_utterances(speech_engine, ending):
     live = speech_engine.open(Request(id="talk", text="One. Two. Three. Four", split="sentence", max_tokens=1))
-    until(live._started._utterance._finished.is_set)
+    wait_for_steps()
     if ending == "bad piece":
         live.feed(Request(voice="another"))
     else:

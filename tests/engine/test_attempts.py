@@ -5,12 +5,10 @@ import numpy as np
 import pytest
 
 from omnirun import Request
-from omnirun.api.engine import generate_by_segment
-from omnirun.engine.attempts import derived_seed
+from omnirun.engine.handle import derived_seed
 from omnirun.models.text import speech_text
-from omnirun.narrator.narration import Progress
 from omnirun.request.result import join
-from tests.helpers.support import TINY_TTS, assert_idle, build
+from tests.helpers.support import TINY_TTS, assert_idle, build, by_segment
 
 CAP = 4  # frames
 
@@ -22,9 +20,9 @@ def short_cap(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def coin(speech_engine):
+def coin(speech_assembly):
     """Settings under which each step ends the speech with a chance of one in three."""
-    [eos] = speech_engine._driver.loop.input_processor.model.eos_token_ids
+    [eos] = speech_assembly.loop.input_processor.model.eos_token_ids
     return {"allowed_token_ids": [eos, 1, 2], "temperature": 1e5, "min_tokens": 1, "text_layout": "incremental"}
 
 
@@ -81,7 +79,7 @@ def test_a_segment_is_retried_and_then_fails_its_text_after_those_before_it(spee
     assert {number for number, _ in expected} > {0}
     count = len(expected) + 2
     request = Request(text="a\n\n" * count, split="sentence", paragraph_pause_s=0, seed=1, **coin)
-    *segments, last = generate_by_segment(speech_engine, [(request, Progress())])
+    (*segments, last), _ = by_segment(speech_engine, request)
     assert_never_ended(last, f"segment {len(expected) + 1} of {count}: ")
     for segment, (_, audio) in zip(segments, expected, strict=True):
         np.testing.assert_allclose(segment.audio, audio, atol=1e-5)
@@ -92,8 +90,8 @@ def test_a_stored_take_that_never_ended_is_not_used(speech_engine, coin, seeds):
     seed, audio = seeds[1]
     request = Request(text="a", split="sentence", seed=seed, **coin)
     endless = attrs.evolve(request, max_tokens=2, ignore_eos=True)
-    [take] = generate_by_segment(speech_engine, [(endless, Progress())])
-    [again] = generate_by_segment(speech_engine, [(request, Progress(takes={take.metadata["take"]: take}))])
+    [take], store = by_segment(speech_engine, endless)
+    [again], _ = by_segment(speech_engine, request, store)
     assert (take.finish_reason, again.finish_reason) == ("length", "stop")
     np.testing.assert_allclose(again.audio, audio, atol=1e-5)
 
@@ -110,5 +108,4 @@ def test_an_utterance_of_an_answer_is_retried_and_max_len_is_not_the_callers_lim
     assert_never_ended(join(list(engine.stream(attrs.evolve(asked, seed=seeds[2][0])))), "talker: ")
     endless = {"max_tokens": 100, "ignore_eos": True, "temperature": 0}
     assert_never_ended(engine.generate([attrs.evolve(asked, talker=endless)])[0], "talker: ")
-    with engine._driver._step_lock:
-        assert_idle(assembly.root.talker)
+    assert_idle(assembly.stages[1].loop)

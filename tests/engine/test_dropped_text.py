@@ -5,20 +5,18 @@ import numpy as np
 import pytest
 
 from omnirun import Request
-from omnirun.api.engine import generate_by_segment
-from omnirun.engine.attempts import derived_seed
+from omnirun.engine.handle import derived_seed
 from omnirun.engine.step.speech_output import DROPPED_TEXT, STOPPED_EARLY
 from omnirun.jobs.store.segment_store import retry_seed
-from omnirun.narrator.narration import Progress
 from omnirun.request.result import join
-from tests.helpers.support import TINY_TTS, assert_idle, build
+from tests.helpers.support import TINY_TTS, assert_idle, build, by_segment
 
 TEXT = "qzq"
 
 
 @pytest.fixture(scope="module")
-def eos(speech_engine):
-    [token_id] = speech_engine._driver.loop.input_processor.model.eos_token_ids
+def eos(speech_assembly):
+    [token_id] = speech_assembly.loop.input_processor.model.eos_token_ids
     return token_id
 
 
@@ -80,11 +78,11 @@ def test_a_stop_that_was_asked_for_is_no_failure(speech_engine):
 def test_a_stored_take_that_dropped_text_is_not_used(speech_engine, coin, seeds, eos):
     seed, audio = seeds[1]
     request = Request(text=TEXT, split="sentence", seed=seed, **coin)
-    [take] = generate_by_segment(speech_engine, [(attrs.evolve(request, stop_token_ids=[eos]), Progress())])
-    [again] = generate_by_segment(speech_engine, [(request, Progress(takes={take.metadata["take"]: take}))])
+    _, store = by_segment(speech_engine, attrs.evolve(request, stop_token_ids=[eos]))
+    [again], store = by_segment(speech_engine, request, store)
     np.testing.assert_allclose(again.audio, audio, atol=1e-5)
-    [reused] = generate_by_segment(speech_engine, [(request, Progress(takes={again.metadata["take"]: again}))])
-    assert reused.metadata["reused"]
+    _, store = by_segment(speech_engine, request, store)
+    assert [segment.is_reused for segment in store.segments] == [True]
 
 
 def test_an_utterance_of_an_answer_is_retried(tiny_omni, coin, seeds):
@@ -95,5 +93,4 @@ def test_an_utterance_of_an_answer_is_retried(tiny_omni, coin, seeds):
     np.testing.assert_allclose(retried.audio, seeds[2][1], atol=1e-5)
     assert_dropped(failed, "talker: ")
     assert_dropped(join(list(engine.stream(attrs.evolve(asked, seed=seeds[2][0])))), "talker: ")
-    with engine._driver._step_lock:
-        assert_idle(assembly.root.talker)
+    assert_idle(assembly.stages[1].loop)

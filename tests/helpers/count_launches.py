@@ -27,6 +27,7 @@ from omnirun.runner.sampling.token_chooser import TokenChooser
 from omnirun.runner.transfer import Download
 from tests.helpers.offline_inductor import Build, offline_engine
 from tests.helpers.simulated_cuda import _EMPTY
+from tests.helpers.support import prepared
 
 aten = torch.ops.aten
 KINDS = "inductor", "extern", "triton", "eager"
@@ -123,11 +124,11 @@ def count_step(loop):
 
     prompt = {"text": "Hello."} if model.speech else {"token_ids": [5, 6]}
     with _disable_current_modes():
-        request = loop.input_processor.process(Request(**prompt, max_tokens=2 * _STEPS, ignore_eos=True), "")
+        request = prepared(loop.input_processor, Request(**prompt, max_tokens=2 * _STEPS, ignore_eos=True))
     with contextlib.ExitStack() as stack:
         for context in *patches, counter:
             stack.enter_context(context)
-        loop.add([Submission(request=request, deliver=lambda chunk: None, streams=True)])
+        loop.add(Submission(request=request, deliver=lambda chunk: None, streams=True))
         for _ in range(_STEPS):
             counter.units.clear()
             loop.step()

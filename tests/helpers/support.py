@@ -1,8 +1,11 @@
 """Paths, checkpoints and engines that several test files use."""
 
+import gc
 import json
 import os
 import shutil
+import threading
+from collections import deque
 from pathlib import Path
 
 import attrs
@@ -12,11 +15,14 @@ import torch
 from safetensors.torch import load_file
 
 import omnirun
+from omnirun.api import routing
 from omnirun.api.assemble import assemble
-from omnirun.api.engine import Engine
+from omnirun.api.engine import Engine, generate_stored
 from omnirun.config.compose import compose
+from omnirun.engine.driver import Driver
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.engine.step.protocols import Submission
+from omnirun.request.prepared import PreparedRequest
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
@@ -79,19 +85,57 @@ def build(runner, path, *extra, mode="pytorch"):
     return assemble(EngineConfig.from_tree(compose([f"+runner={runner}", *arguments(runner, path, *extra, mode=mode)])))
 
 
+def prepared(processor, request):
+    """What the engine makes of a user's request: a PreparedRequest, or a LongText."""
+    return routing.prepare(processor, request, request.id or "")
+
+
 def submit(loop, request):
     """Adds a request to a step loop that the test drives. Returns its state, and the list that its chunks join."""
     chunks = []
-    prepared = loop.input_processor.process(request, request.id or "")
-    loop.add([Submission(request=prepared, deliver=chunks.append, streams=True)])
-    return loop.requests[prepared.key], chunks
+    submission = Submission(request=prepared(loop.input_processor, request), deliver=chunks.append, streams=True)
+    loop.add(submission)
+    return loop.requests[submission.key], chunks
+
+
+class ManualDriver(Driver):
+    """It never starts a thread, so the test runs each step."""
+
+    def wake(self):
+        pass
 
 
 def stepped(loop):
     """An engine with no thread of its own, and a function that runs a step and says whether there was one to run."""
-    engine = Engine(loop)
-    engine._driver.wake = lambda: None
-    return engine, engine._driver._step_once
+    driver = ManualDriver(loop)
+    return Engine(driver, loop), driver.step
+
+
+def wait_for_steps():
+    """Returns when no engine's background thread is running."""
+    while threads := [thread for thread in threading.enumerate() if thread.name == "omnirun"]:
+        threads[0].join()
+
+
+class TakesInMemory:
+    """A TakeStore that offers the takes of an earlier one, and keeps the segments that it is given."""
+
+    def __init__(self, earlier=None, lines=None):
+        self.lines = lines
+        self.takes = {segment.take.key: segment.take for segment in earlier.segments} if earlier else {}
+        self.segments = []
+
+    def get(self, key, number):
+        return self.takes.get(key)
+
+    def put(self, segment):
+        self.segments.append(segment)
+
+
+def by_segment(engine, request, earlier=None, lines=None):
+    """A long text's chunks, one for each segment, and the store that its takes went to."""
+    store = TakesInMemory(earlier, lines)
+    return list(generate_stored(engine, [(request, store)])), store
 
 
 def joined(chunks):
@@ -111,26 +155,34 @@ def joined(chunks):
     )
 
 
+def remembered_requests(root):
+    """The requests that can be reached from an object through omnirun's own objects and plain containers."""
+    packages = "omnirun.engine", "omnirun.scheduler", "omnirun.runner", "omnirun.omni", "omnirun.narrator"
+    found, seen, pending = [], {id(root)}, [root]
+    while pending:
+        for held in gc.get_referents(pending.pop()):
+            if isinstance(held, PreparedRequest):
+                found.append(held)
+            is_own = type(held).__module__.startswith(packages) and ".compile." not in type(held).__module__
+            if id(held) not in seen and (is_own or isinstance(held, dict | list | tuple | set | deque)):
+                seen.add(id(held))
+                pending.append(held)
+    return found
+
+
 def assert_idle(loop):
     """Every block and slot has come back, and nothing remembers a request."""
+    wait_for_steps()
     loop.step()
-    scheduler, runner = loop.scheduler, loop.runner
     assert not loop.has_work
-    assert scheduler.pool.num_free == scheduler.pool.size
-    assert sorted(runner.parts.request_store._free) == list(range(runner.context.max_batch))
-    owners = (
-        loop,
-        scheduler,
-        scheduler._waiting,
-        runner,
-        runner.parts.request_store,
-        runner.parts.hidden_exporter,
-        runner.parts.audio_streamer,
-    )
-    maps = {name: x for owner in filter(None, owners) for name, x in vars(owner).items() if isinstance(x, dict | set)}
-    assert {name: len(x) for name, x in maps.items() if x and name != "_reference_states"} == {}
-    assert (scheduler._waiting._heap, scheduler._running, scheduler.pool._holders) == ([], [], {})
-    assert scheduler._share.guest is None
+    assert loop.scheduler.pool.num_free == loop.scheduler.pool.size
+    assert remembered_requests(loop) == []
+    store, processor = loop.runner.parts.request_store, loop.input_processor
+    requests = [processor.prepare(processor.probe, "", quiet=True) for _ in range(loop.max_batch)]
+    with torch.no_grad():
+        assert sorted(map(store.admit, requests)) == list(range(loop.max_batch))
+    for request in reversed(requests):
+        store.release(request.key)
 
 
 def tts_folder(name):

@@ -38,7 +38,7 @@ def elsewhere(tmp_path, monkeypatch):
     assemble, assemblies = generate.assemble, {}
 
     def shared(config, *given, **options):
-        if repr(config) not in assemblies or assemblies[repr(config)].engine._driver.closed:
+        if repr(config) not in assemblies or assemblies[repr(config)].driver.closed:
             assemblies[repr(config)] = assemble(config, *given, **options)
         return assemblies[repr(config)]
 

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omnirun import Request
-from omnirun.api.engine import generate_by_segment
-from omnirun.engine.attempts import derived_seed
-from omnirun.narrator.narration import Progress
-from omnirun.narrator.text.segments import split, spoken_length
-from tests.helpers.support import DATA, TINY_TTS, assert_idle, build, joined, load
+from omnirun.engine.handle import derived_seed
+from omnirun.narrator.text.script import Line
+from omnirun.narrator.text.segments import split
+from omnirun.request.spoken_text import spoken_length
+from tests.helpers.support import DATA, TINY_TTS, assert_idle, build, by_segment, joined, load, prepared, wait_for_steps
 
 SENTENCES = (DATA / "sentences.txt").read_text().splitlines()
 ENGLISH = [
@@ -145,8 +145,8 @@ def test_only_a_long_text_is_split_unasked(speech_engine):
     assert [segments(long, split="none"), segments(long, export=["hidden"]), segments("+", split="sentence")] == [1] * 3
 
 
-def test_a_segment_that_reaches_its_cap_is_tried_again_and_then_reported(speech_engine, caplog):
-    eos = next(iter(speech_engine._driver.loop.input_processor.model.eos_token_ids))
+def test_a_segment_that_reaches_its_cap_is_tried_again_and_then_reported(speech_assembly, speech_engine, caplog):
+    eos = next(iter(speech_assembly.loop.input_processor.model.eos_token_ids))
     base = Request(max_tokens=3, allowed_token_ids=[eos, 1, 2], temperature=1e5)
     said, expected, capped, attempts = [f"Line {n}." for n in range(30)], [], [], set()
     for number, text in enumerate(said):
@@ -165,20 +165,22 @@ def test_a_segment_that_reaches_its_cap_is_tried_again_and_then_reported(speech_
 
 
 @pytest.mark.parametrize("ending", ["abort", "leave", "close"])
-def test_an_unread_stream_stops_ahead_and_ends_cleanly(ending):
+def test_an_unread_stream_stops_ahead_and_ends_cleanly(ending, monkeypatch):
     assembly = build("ar_mtp", TINY_TTS, "scheduler.max_batch=2", mode="kernels")
+    started, add = [], assembly.loop.add
+    monkeypatch.setattr(assembly.loop, "add", lambda submission: (started.append(submission.key), add(submission)))
     stream = assembly.engine.stream(
         Request(id="book", text="Go on. " * 500, split="sentence", max_tokens=1, temperature=0)
     )
     next(stream)
     assembly.engine.generate([Request(text="After all that was started.", priority=9, max_tokens=2)])
-    assert next(assembly.loop.input_processor._keys) < 10
+    wait_for_steps()
+    assert len(started) < 10
     {"abort": lambda: assembly.engine.abort("book"), "leave": stream.close, "close": assembly.engine.close}[ending]()
     assert [chunk.finish_reason for chunk in stream][-1:] == ([] if ending == "leave" else ["abort"])
     if ending != "close":
         assembly.engine.generate([Request(text="Done.", max_tokens=1)])
-    with assembly.engine._driver._step_lock:
-        assert_idle(assembly.loop)
+    assert_idle(assembly.loop)
 
 
 def test_a_segment_that_cannot_run_fails_its_text_alone():
@@ -237,16 +239,16 @@ def test_a_file_with_more_than_words_is_refused_by_its_format(speech_engine, tmp
 )
 def test_what_is_said_of_a_file(demo, tmp_path, name, content, said):
     (tmp_path / name).write_text(content, encoding="utf-8")
-    script = demo.loop.input_processor.process(Request(text_file=tmp_path / name, split="sentence"), "")
-    assert [segment.text for segment in script.segments] == said
+    script = prepared(demo.loop.input_processor, Request(text_file=tmp_path / name, split="sentence"))
+    assert [segment.text for segment in script.lines] == said
 
 
 @pytest.mark.parametrize(("encoding", "named"), [("utf-16", None), ("cp1252", "windows-1252")])
 def test_a_text_file_in_another_encoding(demo, tmp_path, encoding, named):
     (tmp_path / "a.txt").write_bytes("Café.\r\n\r\nIt’s hot.".encode(encoding))
     request = Request(text_file=tmp_path / "a.txt", text_file_encoding=named, split="sentence")
-    script = demo.loop.input_processor.process(request, "")
-    assert [segment.text for segment in script.segments] == ["Café.", "It’s hot."]
+    script = prepared(demo.loop.input_processor, request)
+    assert [segment.text for segment in script.lines] == ["Café.", "It’s hot."]
 
 
 def test_the_language_of_the_request_cuts_its_text(speech_engine):
@@ -255,15 +257,13 @@ def test_the_language_of_the_request_cuts_its_text(speech_engine):
     assert [len(result.token_ids) for result in results] == [1, 2]
 
 
-@pytest.mark.parametrize(("rules", "rest"), [(1, ["August im Hof.", "Kommt alle."]), (2, ["Kommt alle."])])
-def test_a_text_resumes_under_the_rules_that_it_began_with(demo, rules, rest):
-    request = Request(text="Es ist am 14. August im Hof. Kommt alle.", split="sentence", seed=5, max_tokens=40)
-    chunks = list(generate_by_segment(demo.engine, [(request, Progress(1, 1920, rules))]))
-    alone = demo.engine.generate(Request(text=text, seed=derived_seed(5, n, 0)) for n, text in enumerate(rest, 1))
-    assert len(chunks) == len(rest)
+def test_a_store_of_takes_may_say_how_its_text_was_cut(demo):
+    texts = "Es ist am 14.", "August im Hof."
+    request = Request(text=" ".join(texts), split="sentence", seed=5, max_tokens=40, temperature=0)
+    chunks, _ = by_segment(demo.engine, request, lines=[Line(text, 0, None, 0) for text in texts])
+    alone = demo.engine.generate(attrs.evolve(request, text=text, split=None) for text in texts)
     for chunk, expected in zip(chunks, alone, strict=True):
         np.testing.assert_allclose(chunk.audio, expected.audio, atol=1e-5)
-    assert Progress(1, 1920, rules).after(chunks[0]) == Progress(2, 1920 + len(chunks[0].audio), rules)
 
 
 def test_only_a_voice_that_may_change_gets_a_warning(speech_engine, caplog):

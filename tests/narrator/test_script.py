@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omnirun import Request
+from omnirun.api import routing
 from omnirun.audio.subtitles import subtitles
 from omnirun.errors import RequestError
 from omnirun.models.families.qwen3_speech.numbers import spelled_out
-from omnirun.narrator.long_text import read_script
 from omnirun.narrator.text.lexicon import Respeller
 from omnirun.narrator.text.markdown import without_markdown
 from omnirun.narrator.text.script import script
@@ -21,7 +21,7 @@ from omnirun.narrator.text.speakable import Unmarked
 
 
 def lines(text, **fields):
-    found = script(Request(text=text, **{"markup": "tags", **fields}), cuts=True, rules=2)
+    found = script(Request(text=text, **{"markup": "tags", **fields}), cuts=True)
     return [(line.text, round(line.pause_s, 6), line.voice) for line in found]
 
 
@@ -146,10 +146,10 @@ def test_hidden_html_may_span_a_blank_line(hidden):
 
 
 @pytest.mark.parametrize(("max_tokens", "num_lines"), [(0, 0), (None, 2)])
-def test_a_pause_does_not_cut_a_text_that_is_only_read(max_tokens, num_lines):
-    request = Request(text="One.\n\nTwo.", paragraph_pause_s=1, max_tokens=max_tokens)
-    _, lines = read_script(request, None, one_sequence=True, rules=3, max_letters=None)
-    assert len(lines) == num_lines
+def test_a_pause_does_not_cut_a_text_that_is_only_read(speech_assembly, max_tokens, num_lines):
+    request = Request(text="One.\n\nTwo.", paragraph_pause_s=1, max_tokens=max_tokens, export=["hidden"])
+    text = routing.prepare(speech_assembly.loop.input_processor, request, "")
+    assert len(getattr(text, "lines", [])) == num_lines
 
 
 def test_a_tag_in_markdown_is_refused_and_not_spoken():

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omnirun.narrator.text.segments import split, spoken_length
+from omnirun.narrator.text.segments import split
 from omnirun.narrator.text.speakable import Utterances
 from omnirun.request.languages import detect_language
 
@@ -125,23 +125,3 @@ def test_pieces_do_not_move_a_cut_that_looks_ahead(parts, size, limit, every_sen
     assert utterances(text, size, limit, every_sentence) == whole
     assert [*filter(str.isalnum, "".join(whole))] == [*filter(str.isalnum, text)]
     assert all(len(utterance.encode()) <= 1.5 * limit for utterance in whole)
-
-
-def test_the_first_rules_cut_as_they_always_did():
-    """The expected values are the output of commit 2c7aba9, with its faults."""
-    assert texts(TEXTS[0][1].replace("|", ""), rules=1, language="german") == [
-        "Das Fest ist am 14.",
-        "August im Hof.",
-        "Bringt z.",
-        "B. Brot bzw.",
-        "Obst mit.",
-        "Wir erwarten ca.",
-        "40 Gäste im Saal Nr.",
-        "5 des Hauses.",
-    ]
-    assert texts("あ" * 95 + "１２，８００円です", rules=1) == ["あ" * 95 + "１２，", "８００円です"]
-    assert split("A docu-\nment, a docu\u00ad\nment. Go.\n\n* * *\n\nEnd.", pack=True, rules=1) == [
-        ("A docu-ment, a docu\u00ad ment. Go.", True, False),
-        ("End.", True, False),
-    ]
-    assert [*map(spoken_length, texts("Well, " + "so " * 120 + "x" * 350, rules=1))] == [5, 299, 59, 300, 50]

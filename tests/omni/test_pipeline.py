@@ -11,10 +11,21 @@ from hypothesis import strategies as st
 from omnirun import ConfigError, Request
 from omnirun.cli.main import main
 from omnirun.config.compose import compose
-from omnirun.engine.attempts import derived_seed
+from omnirun.engine.handle import derived_seed
 from omnirun.narrator.text.speakable import Unmarked, Utterances
 from omnirun.request.result import join
-from tests.helpers.support import SMOLLM2, TINY_BASE, arguments, assert_idle, build, download, joined, load, stepped
+from tests.helpers.support import (
+    SMOLLM2,
+    TINY_BASE,
+    arguments,
+    assert_idle,
+    build,
+    download,
+    joined,
+    load,
+    remembered_requests,
+    stepped,
+)
 
 DEMO = "bundled:demo_voice"
 QUESTION = Request(text="Why is the sky blue?", temperature=0, max_tokens=100, seed=3)
@@ -154,7 +165,7 @@ def test_a_talker_that_lags_holds_its_thinker_back_and_an_abort_ends_both(dictat
     step()
     assert_idle(thinker)
     assert_idle(talker)
-    assert (assembly.root.keys(), assembly.root._awake, assembly.root._held) == ([], {}, set())
+    assert remembered_requests(assembly.root) == []
 
 
 def test_either_stages_error_ends_its_request_alone(dictated, voice, monkeypatch):

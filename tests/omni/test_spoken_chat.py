@@ -6,7 +6,7 @@ import pytest
 
 from omnirun import Request
 from omnirun.request.result import join
-from tests.helpers.support import build, copy_checkpoint, edit_json, load
+from tests.helpers.support import build, copy_checkpoint, edit_json, load, prepared
 from tests.helpers.tiny_chat import QWEN, TOOLS, tagged
 
 CALL = tagged("clock", "{}")
@@ -61,5 +61,5 @@ def test_an_answer_that_is_spoken_in_one_piece_keeps_its_usual_limit(folder, tmp
     config = folder / "config.json"
     config.write_text(config.read_text().replace('"max_position_embeddings": 512', '"max_position_embeddings": 999'))
     processor = build("omni", folder).root.input_processor
-    spoken, written = (processor.process(Request(text="?", talker=x), "") for x in (None, {"max_tokens": 0}))
+    spoken, written = (prepared(processor, Request(text="?", talker=x)) for x in (None, {"max_tokens": 0}))
     assert (spoken.max_tokens, written.max_tokens) == (512, 999 - written.prompt.length)

@@ -169,7 +169,7 @@ def test_one_process_imports_none_of_it(tiny_llama):
     script = f"""
 import sys, omnirun.cli.main
 omnirun.load("ar", *{arguments("ar", tiny_llama, mode="pytorch")}).generate([omnirun.Request(token_ids=[1])])
-unwanted = "ray fastapi omnirun.engine.connector omnirun.runner.ranks omnirun.jobs.cluster"
+unwanted = "ray fastapi omnirun.scale omnirun.jobs.cluster"
 assert sys.modules.keys().isdisjoint(unwanted.split())
 """
     subprocess.run([sys.executable, "-c", script], check=True)

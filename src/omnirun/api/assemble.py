@@ -1,20 +1,21 @@
 """Builds an engine from its config."""
 
+import contextlib
 from collections import Counter
+from collections.abc import Iterator
 
 import attrs
 
+from omnirun.api import routing
 from omnirun.api.engine import Engine
 from omnirun.api.stage import Stage, load_stage, warm_up_stage
 from omnirun.config.schema import ModelConfig
+from omnirun.engine.driver import Driver
 from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.protocols import Loop
 from omnirun.errors import ConfigError, RequestError
-from omnirun.omni.pipeline import Pipeline
-from omnirun.omni.processor import ThinkerInputProcessor
-from omnirun.omni.relay import Stages
 from omnirun.request.request import Request
 from omnirun.runner.compile.compiler import Compiler
 from omnirun.system import disk_cache, machine
@@ -35,12 +36,17 @@ class Assembly:
     """An engine, and the insides that tasks report on."""
 
     engine: Engine
+    driver: Driver
     root: Loop  # what the engine drives: the one stage's loop, or the pipeline
     stages: list[Stage]
 
     @property
     def loop(self) -> StepLoop:
         return self.stages[0].loop
+
+    def speech_engine(self) -> Engine:
+        """An engine that speaks given texts. In a pipeline, they go straight to the talker, and share its batches."""
+        return Engine(self.driver, self.stages[-1].loop) if len(self.stages) > 1 else self.engine
 
     @property
     def compiler(self) -> Compiler:
@@ -85,20 +91,30 @@ def assemble(config: EngineConfig, probe: Request | None = None, *, wait_for_com
     limit_threads(config.threads)
     configs: dict[str | None, EngineConfig] = {None: config}
     if config.talker:
-        configs = {"thinker": config, "talker": config.talker}
+        configs = {"thinker": config, "talker": _talker_config(config, config.talker)}
     with disk_cache.within_limit():
         loaded = [load_stage(name, own, wait_for_compiler) for name, own in configs.items()]
-        _checked_processor([stage.input_processor(stage.count_blocks()) for stage in loaded], probe)
+        _check_probe([stage.input_processor(stage.count_blocks()) for stage in loaded], probe)
         stages = [warm_up_stage(stage) for stage in loaded]
     loops = [stage.loop for stage in stages]
-    processor = _checked_processor([loop.input_processor for loop in loops], probe)  # the caches may have shrunk
+    _check_probe([loop.input_processor for loop in loops], probe)  # the caches may have shrunk
     root: Loop = loops[0]
-    if isinstance(processor, ThinkerInputProcessor) and config.talker:
-        root = Pipeline(Stages(processor, *loops), config.talker.max_lead)
+    if config.talker:
+        from omnirun.omni.pipeline import Pipeline
+
+        root = Pipeline(loops[0], loops[1], config.talker.max_lead)
     machine.release_worker_threads()
     forkable = all(stage.backend.device.type == "cpu" and stage.ring is None for stage in loaded)
     description = " spoken by ".join(_describe(stage.config.model) for stage in loaded)
-    return Assembly(Engine(root, forkable=forkable, description=description), root, stages)
+    driver = Driver(root, forkable=forkable)
+    return Assembly(Engine(driver, root, description), driver, root, stages)
+
+
+def _talker_config(config: EngineConfig, talker: EngineConfig) -> EngineConfig:
+    from omnirun.omni.processor import talker_defaults
+
+    with _as_config_error():
+        return attrs.evolve(talker, request=talker_defaults(config.request))
 
 
 def _describe(model: ModelConfig) -> str:
@@ -113,14 +129,23 @@ def _describe(model: ModelConfig) -> str:
     return " ".join(words)
 
 
-def _checked_processor(processors: list[InputProcessor], probe: Request | None) -> InputProcessor:
-    """The input processor of the whole engine, from those of its stages. It must accept the `probe`."""
-    processor = ThinkerInputProcessor(*processors) if len(processors) > 1 else processors[0]
+def _check_probe(processors: list[InputProcessor], probe: Request | None) -> None:
+    """The engine whose stages have these input processors must accept the `probe`."""
+    processor = processors[0]
+    if len(processors) > 1:
+        from omnirun.omni.processor import ThinkerInputProcessor
+
+        processor = ThinkerInputProcessor(*processors)
+    with _as_config_error():
+        routing.prepare(processor, probe or processor.probe, "", quiet=True)
+
+
+@contextlib.contextmanager
+def _as_config_error() -> Iterator[None]:
     try:
-        processor.process(probe or processor.probe, "", quiet=True)
+        yield
     except RequestError as error:
         raise ConfigError(str(error)) from None
-    return processor
 
 
 def meet_ranks(config: EngineConfig) -> None:

@@ -1,153 +1,137 @@
 """The requests of one call to the engine, as its caller's thread sees them."""
 
 import functools
-import weakref
-from collections import deque
 from collections.abc import Generator, Iterable
-from typing import Literal
+from typing import TYPE_CHECKING
 
 import attrs
 
-from omnirun.engine.attempts import Attempt, derived_seed, flaw_of
-from omnirun.engine.channel import Channel
+from omnirun.api import routing
+from omnirun.api.channel import Channel
+from omnirun.api.outbox import Outbox
 from omnirun.engine.driver import Driver
-from omnirun.engine.inputs.resolved import LongText, ProcessedRequest
-from omnirun.engine.step.protocols import ABORT, FirstAudioSink, Stop, Submission, abort
-from omnirun.errors import Failure, RequestError
-from omnirun.narrator.narration import Narration, Progress, listener_of
-from omnirun.narrator.recital import Recital
+from omnirun.engine.handle import Caller, Handle, OpenHandle
+from omnirun.engine.inputs.open_settings import OpenSettings
+from omnirun.engine.step.protocols import ABORT, FirstAudioSink, Loop, Stop
+from omnirun.errors import RequestError
 from omnirun.request.request import Request
 from omnirun.request.result import Result, join
 from omnirun.system import machine
 
-# "whole": one result for each request. "segments": the same, but a long text gives one for each segment.
-# "chunks": every chunk, as it comes.
-Delivery = Literal["whole", "segments", "chunks"]
-Narrations = weakref.WeakValueDictionary[int, Narration | Recital]
+if TYPE_CHECKING:
+    from omnirun.narrator.takes import TakeStore
 
-_MAX_WAITING_BATCHES = 64  # of finished results that wait for an earlier request
+_MAX_WAITING_BATCHES = 64  # So many batches of finished results may wait for an earlier request.
 
 
 @attrs.define
 class _Running:
-    """A request that is not a long text, until its last chunk has come."""
+    """A request whose last chunk has not been read."""
 
-    submission: Submission  # of its latest attempt
-    attempt: Attempt
-    seed: int  # the request's own, from which those of later attempts are derived
+    handle: Handle
+    unjoined: list[Result] | None  # Its chunks so far, if the reader wants them as one result.
+
+
+@attrs.define
+class _Refused:
+    """The Handle of a request that cannot run. Its one chunk says why."""
+
+    id: str
+    result: Result
+
+    def take(self) -> Result:
+        return self.result
+
+    def finish(self, stop: Stop) -> None:
+        pass
 
 
 class Call:
-    """Prepares requests, submits them to the step loop, and hands their results to one reader."""
+    """Starts requests, and hands their results to one reader. Nothing runs until the reader first asks for one."""
 
-    def __init__(self, driver: Driver, all_narrations: Narrations, sink: FirstAudioSink, delivery: Delivery) -> None:
-        """The call enters its narrations in the engine's `all_narrations`, where `Engine.abort` finds them."""
-        self._driver = driver
-        self._all_narrations = all_narrations
+    def __init__(self, driver: Driver, loop: Loop, sink: FirstAudioSink, *, streams: bool) -> None:
+        """If it `streams`, the reader gets each chunk as it comes, and otherwise one result for each request."""
+        self.driver = driver
+        self._loop = loop
         self._sink = sink
-        self._delivery = delivery
-        self._channel: Channel[tuple[Narration | None, Result]] = Channel()
+        self._streams = streams
+        self._outbox = Outbox(driver, loop)
+        self._awake: Channel[int] = Channel()  # A request's index is put here whenever it may have a chunk.
         self._running: dict[int, _Running] = {}  # by index
-        self._narrations: dict[Narration, list[Result]] = {}  # each with its chunks that wait to be joined
-        self._unblocked: list[Narration] = []  # those that can go on without the step, when the reader wants more
-        self._unsubmitted: list[Submission] = []
-        self._ready: deque[Result] = deque()
 
-    def add(self, index: int, request: Request, progress: Progress | None = None) -> ProcessedRequest | RequestError:
-        """`progress` is how far an earlier run got in a long text. A request that cannot run gets an error result."""
-        loop = self._driver.loop
-        progress = progress or Progress()
-        rules = progress.rules_for(loop.input_processor.model.speech)
+    def add(self, index: int, request: Request, takes: "TakeStore | None" = None) -> "routing.Prepared | RequestError":
+        """Start a request. One that cannot run gets an error result.
+
+        With a store of `takes`, a long text gives a result for each segment, so that its audio need not fit in memory.
+        """
+        request_id = _id_of(request, index)
+        caller = self._new_caller(index)
         try:
-            with self._driver.preparing():
-                processed = loop.input_processor.process(checked(request), id_of(request, index), rules=rules)
+            with self.driver.preparing():
+                prepared = routing.prepare(self._loop.input_processor, request, request_id, takes)
+                handle = routing.start(caller, prepared)
         except RequestError as error:
-            self._ready.append(refusal(request, index, error))
+            self._refuse(index, request_id, error)
             return error
+        self._track(index, handle, joins=not self._streams and takes is None)
+        return prepared
 
-        streams = self._delivery == "chunks"
-        deliver = functools.partial(_put, self._channel)
-        if isinstance(processed, LongText):
-            narration = Narration(
-                loop.input_processor,
-                processed,
-                index,
-                deliver,
-                max_batch=loop.max_batch,
-                streams=streams,
-                is_stored=self._delivery == "segments",
-                progress=progress,
-            )
-            self._narrations[narration] = []
-            self._all_narrations[id(narration)] = narration
-            self._advance(narration)
-        else:
-            attempt = Attempt()
-            submission = Submission(
-                request=processed,
-                deliver=functools.partial(deliver, None),
-                index=index,
-                streams=streams,
-                first_audio_sink=attempt.watching(self._sink),
-                listener=listener_of(processed.audio) if streams else None,
-            )
-            self._running[index] = _Running(submission, attempt, processed.sampling.seed)
-            self._unsubmitted.append(submission)
-        return processed
+    def open(self, request: Request) -> tuple[OpenSettings, OpenHandle] | RequestError:
+        """Start the call's only request, whose input will arrive in pieces. One that cannot run gets an error."""
+        request_id = _id_of(request, 0)
+        caller = self._new_caller(0)
+        try:
+            with self.driver.preparing():
+                processor = self._loop.input_processor
+                settings = OpenSettings(processor, request)
+                handle = routing.start_open(caller, processor, settings, request_id)
+        except RequestError as error:
+            self._refuse(0, request_id, error)
+            return error
+        self._track(0, handle, joins=False)
+        return settings, handle
 
     def get(self, *, in_background: bool = False) -> Result:
         """The next result or chunk. Unless `in_background`, this thread may run the steps."""
-        self._submit(wake=in_background)
-        while not self._ready:
-            if self._unblocked:
-                self._advance(self._unblocked[0])
-            else:
-                self._route(*(self._channel.get() if in_background else self._driver.wait(self._channel)))
-            self._submit(wake=in_background)
-        return self._ready.popleft()
+        self.send(wake=in_background)
+        while True:
+            if not in_background:
+                self.driver.run_until(lambda: not self._awake.empty)
+            if result := self._take(self._awake.get(), wake=in_background):
+                return result
 
     def poll(self) -> Result | None:
         """The next result or chunk, if it has come."""
-        while not self._ready and (self._unblocked or not self._channel.empty):
-            if self._unblocked:
-                self._advance(self._unblocked[0])
-            else:
-                self._route(*self._channel.get())
-        self._submit(wake=True)
-        return self._ready.popleft() if self._ready else None
+        self.send(wake=True)
+        while not self._awake.empty:
+            if result := self._take(self._awake.get(), wake=True):
+                return result
+        return None
 
     async def aget(self) -> Result:
-        self._submit(wake=True)
-        while not self._ready:
-            if self._unblocked:
-                self._advance(self._unblocked[0])
-            else:
-                self._route(*await self._channel.aget())
-            self._submit(wake=True)
-        return self._ready.popleft()
+        self.send(wake=True)
+        while True:
+            if result := self._take(await self._awake.aget(), wake=True):
+                return result
 
     def run(
-        self, requests: Iterable[tuple[Request, Progress]], window: int, *, ordered: bool
+        self, requests: "Iterable[tuple[Request, TakeStore | None]]", window: int, *, ordered: bool
     ) -> Generator[Result, None, None]:
         """Keeps `window` requests going, and takes the next only when there is room."""
         source = enumerate(requests)
-        num_running = 0
         num_yielded = 0
         waiting: dict[int, Result] = {}  # results by their place in the output, until all before it are yielded
         try:
             while True:
-                while num_running < window and len(waiting) < _MAX_WAITING_BATCHES * window:
+                while len(self._running) < window and len(waiting) < _MAX_WAITING_BATCHES * window:
                     entry = next(source, None)
                     if entry is None:
                         break
-                    index, (request, progress) = entry
-                    self.add(index, request, progress)
-                    num_running += 1
-                if not num_running:
+                    index, (request, takes) = entry
+                    self.add(index, request, takes)
+                if not self._running:
                     return
                 result = self.get()
-                if result.finish_reason:
-                    num_running -= 1
                 place = result.index if ordered else num_yielded
                 waiting[place] = result
                 while num_yielded in waiting:
@@ -157,91 +141,56 @@ class Call:
             self.abandon()
             machine.release_worker_threads()
 
+    def send(self, *, wake: bool) -> None:
+        """Pass on to the loop what the requests have asked of it. With `wake`, a background thread runs its steps."""
+        self.driver.check_process()
+        if self._outbox.send() and wake:
+            self.driver.wake()
+
     def abandon(self) -> None:
-        """Abort whatever is still running."""
-        keys = [running.submission.key for running in self._running.values()]
-        self._abort([*keys, *(key for narration in self._narrations for key in narration.keys)])
+        """Abort whatever is still running. It takes no lock, so it is safe in a finalizer."""
+        for running in list(self._running.values()):
+            running.handle.finish(ABORT)
 
-    def _submit(self, *, wake: bool) -> None:
-        """All new requests go in one command, so that no step sees only some of them."""
-        self._driver.check_process()
-        submissions = self._unsubmitted
-        self._unsubmitted = []
-        if not submissions:
-            return
-        if self._driver.closed:  # a long text was being spoken when the engine closed
-            for submission in submissions:
-                submission.deliver(ABORT.applied_to(Result(id=submission.request.id, index=submission.index)))
-            return
-        self._driver.submit(lambda loop: loop.add(submissions))
-        if wake:
-            self._driver.wake()
+    def _new_caller(self, index: int) -> Caller:
+        self.driver.check_open()
+        self.driver.refuse_reentry()
+        return Caller(
+            loop=self._outbox,
+            wake=functools.partial(self._awake.put, index),
+            max_batch=self._loop.max_batch,
+            index=index,
+            streams=self._streams,
+            first_audio_sink=self._sink,
+        )
 
-    def _route(self, narration: Narration | None, result: Result) -> None:
-        if narration is None:
-            self._receive(self._running[result.index], result)
-        elif not narration.finished:
-            narration.receive(result)
-            self._advance(narration)
+    def _track(self, index: int, handle: Handle, *, joins: bool) -> None:
+        self._running[index] = _Running(handle, [] if joins else None)
+        self.driver.track(handle)
 
-    def _receive(self, running: _Running, chunk: Result) -> None:
-        if flaw_of(chunk) and running.attempt.can_repeat(running.submission.request) and not self._driver.closed:
-            self._repeat(running)
-            return
-        if running.attempt.number:
-            chunk = attrs.evolve(chunk, seed=running.seed)
-        running.attempt.was_heard = True
-        self._ready.append(chunk)
+    def _refuse(self, index: int, request_id: str, error: RequestError) -> None:
+        result = Stop.refusal(error).applied_to(Result(id=request_id, index=index))
+        self._running[index] = _Running(_Refused(request_id, result), None)
+        self._awake.put(index)
+
+    def _take(self, index: int, *, wake: bool) -> Result | None:
+        """What the reader gets of a request that has woken it, if anything."""
+        running = self._running.get(index)
+        if running is None:
+            return None
+        chunk = running.handle.take()
+        self.send(wake=wake)  # The handle may have begun another attempt, or another segment.
+        if chunk is None:
+            return None
         if chunk.finish_reason:
-            del self._running[chunk.index]
-
-    def _repeat(self, running: _Running) -> None:
-        running.attempt = Attempt(running.attempt.number + 1)
-        seed = derived_seed(running.seed, 0, running.attempt.number)
-        request = self._driver.loop.input_processor.reseeded(running.submission.request, seed)
-        sink = running.attempt.watching(self._sink)
-        running.submission = attrs.evolve(running.submission, request=request, first_audio_sink=sink)
-        self._unsubmitted.append(running.submission)
-
-    def _advance(self, narration: Narration) -> None:
-        """Take the chunks that a narration has ready, and start the segments for which that makes room."""
-        unjoined = self._narrations[narration]
-        unjoined += narration.chunks()
-        if not narration.finished:
-            self._unsubmitted += narration.due()
-        if narration in self._unblocked:
-            self._unblocked.remove(narration)
-        if not (narration.finished or narration.is_waiting):
-            self._unblocked.append(narration)
-        if narration.finished:
-            del self._narrations[narration]
-            unwanted = narration.keys
-            self._unsubmitted = [submission for submission in self._unsubmitted if submission.key not in unwanted]
-            self._abort(unwanted)
-        if self._delivery != "whole":
-            self._ready += unjoined
-            unjoined.clear()
-        elif narration.finished:
-            self._ready.append(join(unjoined))
-
-    def _abort(self, keys: list[int]) -> None:
-        if keys:
-            self._driver.post(lambda loop: abort(loop, keys))
+            del self._running[index]
+        if running.unjoined is None or (chunk.finish_reason and not running.unjoined):
+            return chunk
+        running.unjoined.append(chunk)
+        return join(running.unjoined) if chunk.finish_reason else None
 
 
-def _put(channel: Channel[tuple[Narration | None, Result]], narration: Narration | None, result: Result) -> None:
-    channel.put((narration, result))
-
-
-def checked(request: Request) -> Request:
+def _id_of(request: Request, index: int) -> str:
     if not isinstance(request, Request):
         raise TypeError(f"expected an omnirun.Request, not {type(request).__name__}")
-    return request
-
-
-def id_of(request: Request, index: int) -> str:
     return str(index if request.id is None else request.id)
-
-
-def refusal(request: Request, index: int, error: RequestError) -> Result:
-    return Stop.error(Failure("request", str(error))).applied_to(Result(id=id_of(request, index), index=index))

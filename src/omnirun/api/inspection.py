@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from omnirun.api import routing
 from omnirun.engine.inputs.exports import require_logits
 from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.errors import RequestError
@@ -22,7 +23,7 @@ def tokenize(processor: InputProcessor, prompt: str | Request) -> list[int]:
     if isinstance(prompt, Request):
         if model.speech:
             raise RequestError("a talker's prompt is more than one row of ids. Give only its text.")
-        prepared = processor.process(prompt, "", quiet=True)
+        prepared = routing.prepare(processor, prompt, "", quiet=True)
         assert isinstance(prepared, PreparedRequest), "only a talker's text is cut into segments"
         token_ids: list[int] = prepared.prompt.rows[:, 0].tolist()
         return token_ids

@@ -1,17 +1,23 @@
 """A request whose input is still arriving."""
 
-import contextlib
 import threading
 import weakref
-from typing import Self
+from typing import NamedTuple, Self
 
-from omnirun.engine.channel import Channel
-from omnirun.engine.started import Started
+from omnirun.api.call import Call
+from omnirun.engine.handle import OpenHandle
+from omnirun.engine.inputs.open_settings import OpenSettings
 from omnirun.engine.step.protocols import ABORT, Stop
-from omnirun.errors import Failure, RequestError
-from omnirun.narrator.recital import Recital
+from omnirun.errors import RequestError
 from omnirun.request.request import Request
 from omnirun.request.result import Result
+
+
+class _Accepted(NamedTuple):
+    """An open request that the engine has accepted."""
+
+    settings: OpenSettings
+    handle: OpenHandle
 
 
 class LiveRequest:
@@ -20,15 +26,17 @@ class LiveRequest:
     `feed`, `end` and `abort` are safe in any thread. Dropping it, or leaving its `with` block, aborts it.
     """
 
-    def __init__(self, channel: Channel[Result], started: Started | Recital | None) -> None:
-        """`started` is None for a request that was refused. Its channel then holds the error."""
-        self._channel = channel
-        self._started = started
+    def __init__(self, call: Call, request: Request) -> None:
+        opened = call.open(request)
+        self._call = call
+        # This is None for a request that was refused, and after the last chunk, when it would keep the model alive.
+        self._accepted = None if isinstance(opened, RequestError) else _Accepted(*opened)
         self._lock = threading.Lock()
         self._input_ended = False
         self._exhausted = False
         self._final_characters_read = 0
-        self._finalizer = weakref.finalize(self, started.driver.post, started.abort) if started else None
+        weakref.finalize(self, call.abandon)
+        self.feed(request)
 
     def feed(self, more: str | Request) -> None:
         """More text, or a Request with more input and new settings. What cannot be applied fails the request."""
@@ -41,14 +49,15 @@ class LiveRequest:
         self._send(Request(), last=True)
 
     def abort(self) -> None:
-        if started := self._started:
-            started.finish(ABORT)
+        if accepted := self._accepted:
+            accepted.handle.finish(ABORT)
+            self._call.driver.wake()
 
     @property
     def characters_read(self) -> int:
         """About how many of the characters fed so far a talker had read, when it made the last chunk taken."""
-        started = self._started
-        return started.characters_read if started else self._final_characters_read
+        accepted = self._accepted
+        return accepted.handle.characters_read if accepted else self._final_characters_read
 
     def __iter__(self) -> Self:
         return self
@@ -56,8 +65,7 @@ class LiveRequest:
     def __next__(self) -> Result:
         if self._exhausted:
             raise StopIteration
-        self._check_process()
-        return self._note(self._channel.get())
+        return self._note(self._call.get(in_background=True))
 
     def __aiter__(self) -> Self:
         return self
@@ -65,8 +73,7 @@ class LiveRequest:
     async def __anext__(self) -> Result:
         if self._exhausted:
             raise StopAsyncIteration
-        self._check_process()
-        return self._note(await self._channel.aget())
+        return self._note(await self._call.aget())
 
     def __enter__(self) -> Self:
         return self
@@ -74,31 +81,24 @@ class LiveRequest:
     def __exit__(self, *_: object) -> None:
         self.abort()
 
-    def _check_process(self) -> None:
-        if started := self._started:
-            started.driver.check_process()
-
     def _note(self, chunk: Result) -> Result:
-        if started := self._started:
-            chunk = started.take(chunk)
         if chunk.finish_reason:
             self._final_characters_read = self.characters_read
             self._exhausted = True
-            self._started = None  # it would keep the model alive
-            if self._finalizer:
-                self._finalizer.detach()
+            self._accepted = None
         return chunk
 
     def _send(self, more: Request, *, last: bool) -> None:
-        started = self._started
-        with started.driver.preparing() if started else contextlib.nullcontext(), self._lock:
+        accepted = self._accepted
+        with self._call.driver.preparing(), self._lock:
             if self._input_ended and not last:
                 raise RuntimeError("feed was called after end. Open another request.")
             ended_before = self._input_ended
             self._input_ended = last
-            if ended_before or not started:
+            if ended_before or not accepted:
                 return
             try:
-                started.feed(more, last=last)
+                accepted.handle.feed(accepted.settings.apply(more), last=last)
             except RequestError as error:
-                started.finish(Stop.error(Failure("request", str(error))))
+                accepted.handle.finish(Stop.refusal(error))
+        self._call.send(wake=True)

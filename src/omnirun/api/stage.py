@@ -70,7 +70,6 @@ class LoadedStage:
             extra_exports=extra_exports(config.parts),
             steered_layers=config.steered_layers,
             prefill_only=config.connector.role in ("encode", "prefill"),
-            ignores_unusable_fields=config.ignores_unusable_fields,
         )
         return InputProcessor(self.model, settings)
 

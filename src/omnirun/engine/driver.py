@@ -11,10 +11,10 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from omnirun.engine.channel import Channel, T
-from omnirun.engine.step.protocols import Command, Loop, abort
+from omnirun.engine.handle import Handle
+from omnirun.engine.step.protocols import ABORT, Command, Loop
 from omnirun.system import machine
 from omnirun.system.threads import side_work
 
@@ -30,6 +30,7 @@ class Driver:
         """`forkable` is False for a loop that has a GPU or other ranks, which a child process cannot inherit."""
         self._loop: Loop | None = loop
         self._inbox: deque[Command] = deque()
+        self._handles: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
         self._step_lock = threading.Lock()  # held by the thread that runs the steps
         self._needs_thread = False  # someone relies on a background thread
         self._closing = False
@@ -43,12 +44,11 @@ class Driver:
     def closed(self) -> bool:
         return self._closing
 
-    @property
-    def loop(self) -> Loop:
+    def check_open(self) -> None:
+        """Raises if the engine is closed, or if this process cannot use it."""
         self.check_process()
-        if self._closing or self._loop is None:
+        if self._closing:
             raise RuntimeError("this engine is closed. Make another with omnirun.load.")
-        return self._loop
 
     def check_process(self) -> None:
         """Raises in a forked child in which no result would ever come."""
@@ -74,11 +74,21 @@ class Driver:
         if self._loop is not None:
             self._inbox.append(command)
 
-    def submit(self, command: Command) -> None:
-        """Like `post`, for a command whose sender will wait for an answer. Raises if none would come."""
-        self._refuse_reentry()
-        self.post(command)
-        _ = self.loop  # raises if the engine is closed
+    def refuse_reentry(self) -> None:
+        """Raises in the thread that is running a step, which could never get an answer."""
+        if self._stepper is threading.current_thread():
+            raise RuntimeError("a sink or a part cannot wait for the engine that is calling it. Use another thread.")
+
+    def track(self, handle: Handle) -> None:
+        """Let `abort` and `close` find a request, for as long as someone holds its handle."""
+        self._handles[id(handle)] = handle
+
+    def abort(self, request_id: str | None = None) -> None:
+        """End the requests that have this id, or all of them."""
+        for reference in self._handles.valuerefs():  # This is a copy, so other threads may add to the mapping.
+            handle = reference()
+            if handle and request_id in (None, handle.id):
+                handle.finish(ABORT)
 
     def wake(self) -> None:
         """Have the steps run, without the calling thread, until no work is left."""
@@ -89,33 +99,32 @@ class Driver:
         if self._step_lock.acquire(blocking=False):
             threading.Thread(target=self._run_in_background, name="omnirun", daemon=True).start()
 
-    def wait(self, channel: Channel[T]) -> T:
-        """The channel's next result. The caller runs the steps until it comes, unless another thread does."""
-        if channel.empty:
-            if self._step_lock.acquire(blocking=False):
-                try:
-                    while channel.empty:
-                        if not self._step_once():
-                            break
-                finally:
-                    self._stop_stepping()
-            else:
-                self.wake()
-        return channel.get()
+    def run_until(self, is_done: Callable[[], bool]) -> None:
+        """Run steps in this thread until `is_done`. If another thread is running them, leave them to it."""
+        if is_done():
+            return
+        if not self._step_lock.acquire(blocking=False):
+            self.wake()
+            return
+        try:
+            while not is_done() and self.step():
+                pass
+        finally:
+            self._stop_stepping()
 
     def close(self) -> None:
         if self._lost_in_fork:
             return
-        self._refuse_reentry()
+        self.refuse_reentry()
         self._closing = True
         with self._step_lock:
             if self._loop is not None:
-                self._inbox.append(lambda loop: abort(loop, loop.keys()))
-                self._loop.step(self._commands())
+                self._loop.step([*self._commands(), self._loop.abort_all])
             self._loop = None
+        self.abort()  # A narrator may have no request in the loop just now.
 
-    def _step_once(self) -> bool:
-        """Run one step, if there is work. Returns whether there was."""
+    def step(self) -> bool:
+        """Run one step, if there is work. Returns whether there was. Only one thread at a time may call it."""
         if self._closing or self._loop is None or not (self._inbox or self._loop.has_work):
             return False
         self._stepper = threading.current_thread()
@@ -134,10 +143,6 @@ class Driver:
         elif self._step_lock.locked() or self._preparing or self._loop.has_grammar_threads:
             self._lost_in_fork = "was in the middle of a request"
 
-    def _refuse_reentry(self) -> None:
-        if self._stepper is threading.current_thread():
-            raise RuntimeError("a sink or a part cannot wait for the engine that is calling it. Use another thread.")
-
     def _commands(self) -> Iterator[Command]:
         """Those that have been posted by now. Later ones wait a step, so that a busy sender cannot hold it up."""
         for _ in range(len(self._inbox)):
@@ -146,7 +151,7 @@ class Driver:
     def _run_in_background(self) -> None:
         try:
             self._needs_thread = False
-            while self._step_once():
+            while self.step():
                 pass
         except BaseException:
             logger.exception("a step failed, and with it the requests that the engine held")

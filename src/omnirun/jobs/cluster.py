@@ -36,7 +36,7 @@ class Recipe:
             os.chdir(self.folder)
         sys.path += self.module_path
         config = EngineConfig.from_tree(self.tree)
-        return assemble(config.ignoring_unusable_fields() if self.ignores_unusable_fields else config, probe)
+        return assemble(config, probe)
 
 
 @contextlib.contextmanager
@@ -57,7 +57,7 @@ def joined(job: Job) -> Iterator[tuple[Recipe, dict[str, Any]]]:
         try:
             logger.info("Starting %d engines on Ray, as soon as it has room for them.", job.ray.workers)
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-            recipe = Recipe(job.tree, os.getcwd(), sys.path, job.engine.ignores_unusable_fields)
+            recipe = Recipe(job.tree, os.getcwd(), sys.path)
             yield recipe, _worker_resources(job, nodes, fixed_size=local)
         finally:
             ray.shutdown()

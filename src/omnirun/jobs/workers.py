@@ -13,7 +13,7 @@ from omnirun.api.engine import new_call
 from omnirun.errors import ConfigError
 from omnirun.jobs.cluster import Recipe
 from omnirun.jobs.metrics import engine_facts
-from omnirun.narrator.narration import Progress
+from omnirun.jobs.store.segment_store import Progress
 from omnirun.request.request import Request
 from omnirun.request.result import Result, pack, unpack
 
@@ -29,7 +29,7 @@ class _Actor:
 
     def start(self, recipe: Recipe, probe: Request | None) -> dict[str, Any]:
         self._assembly = recipe.assemble(probe)
-        self._call = new_call(self._assembly.engine, "segments")
+        self._call = new_call(self._assembly.engine, streams=False)
         return self.facts()
 
     def facts(self) -> dict[str, Any]:

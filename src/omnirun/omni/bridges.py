@@ -1,7 +1,8 @@
 """From a thinker's output to what its talker reads. A bridge serves one answer."""
 
+import functools
 import re
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import attrs
 import numpy as np
@@ -9,14 +10,14 @@ from torch import Tensor
 
 from omnirun.models.api import Conversation, ThinkerLink
 from omnirun.models.text.vocabulary import Vocabulary
-from omnirun.narrator.text.cutter import Cutter
-from omnirun.narrator.text.segments import LONGEST_UNSPLIT
+from omnirun.narrator.speaker import Speaker
+from omnirun.narrator.text.cutter import Cutter, Piece
 from omnirun.narrator.text.speakable import Unmarked
 from omnirun.omni.processor import RELAYED, ThinkerInputProcessor
 from omnirun.request.marks import ends_in_reasoning
 from omnirun.request.prepared import ABSENT, Feature, PreparedRequest, Prompt
-from omnirun.request.request import Request
 from omnirun.request.result import Result
+from omnirun.request.spoken_text import LONGEST_UNSPLIT
 
 # The share of a talker's positions that an utterance's limit may take. An utterance can run to one and a half times
 # its limit, and a byte of text takes about a frame.
@@ -24,41 +25,46 @@ _USABLE = 0.6
 _BROKEN_CALL = re.compile(r'<tool_call>.*?(?:</tool_call>|\Z)|\{\s*"name"\s*:.*', re.DOTALL)
 
 
-class Payload(NamedTuple):
-    """A piece of an utterance."""
-
-    text: str
-    token_ids: list[int]
-    conversation: Conversation | None  # for a talker that follows its own thinker
-    last: bool
-    pause_s: float = 0.0  # the silence before it, if it begins its utterance
-
-
 class Bridge(Protocol):
-    """Turns the chunks of one answer into payloads. `last` marks the answer's last chunk."""
+    """Turns the chunks of one answer into pieces for the narrator. `last` marks the answer's last chunk."""
 
-    def __call__(self, chunk: Result, *, last: bool) -> list[Payload]: ...
+    def __call__(self, chunk: Result, *, last: bool) -> list[Piece]: ...
+
+
+def new_bridge(
+    processor: ThinkerInputProcessor, turn: PreparedRequest, speaker: Speaker, heard: dict[int, Tensor]
+) -> Bridge:
+    """The bridge for the answer to this turn. `heard` is for a StateBridge. Raises RequestError."""
+    link = processor.link
+    bridge = StateBridge(link, turn, heard) if link else TextBridge(processor, turn, speaker)
+    has_tools = turn.sampling.tools is not None
+    vocabulary = processor.model.vocabulary
+    if (has_tools or turn.sampling.stop) and vocabulary:
+        return TextOnly(bridge, vocabulary, has_tools=has_tools)
+    return bridge
 
 
 class TextBridge:
     """For any talker: it gets the answer's text, without reasoning or Markdown, cut into utterances that fit it."""
 
-    def __init__(self, processor: ThinkerInputProcessor, request: PreparedRequest, talker: Request, taken: int) -> None:
-        """The talker's prompt has `taken` positions before any text."""
+    def __init__(self, processor: ThinkerInputProcessor, request: PreparedRequest, speaker: Speaker) -> None:
         model = processor.model
         # The prompt may have begun the answer, and with it a <think> block. That is the text after its last EOS.
         ids = request.prompt.rows[:, 0]
         last_eos = np.flatnonzero(np.isin(ids, [ABSENT, *model.eos_token_ids])).max(initial=-1)
         begun = model.vocabulary.decode(ids[last_eos + 1 :].tolist()) if model.vocabulary else ""
         self._unmarked = Unmarked(in_reasoning=ends_in_reasoning(begun))
-        speech = processor.speaker.model.speech
-        frames = (processor.speaker.max_len - taken) // (speech.layout.steps_per_frame if speech else 1)
+        talker = processor.speaker
+        speech = talker.model.speech
+        no_text = attrs.evolve(talker.with_model_defaults(speaker.settings), token_ids=[0])
+        taken = max(speaker.prompter(no_text).length, speaker.max_context)  # The positions before any text.
+        frames = (talker.max_len - taken) // (speech.layout.steps_per_frame if speech else 1)
         limit = max(min(LONGEST_UNSPLIT, int(_USABLE * frames)), 4)
-        self._cutter = Cutter(talker, limit, speech.max_letters if speech else None)
+        self._cutter = Cutter(speaker.settings, limit, speech.max_letters if speech else None)
 
-    def __call__(self, chunk: Result, *, last: bool) -> list[Payload]:
-        pieces = self._cutter.feed(self._unmarked.feed(chunk.text or "", last=last), last=last)
-        return [Payload(piece.text, [], None, piece.ends_utterance, piece.pause_s) for piece in pieces]
+    def __call__(self, chunk: Result, *, last: bool) -> list[Piece]:
+        words = self._unmarked.feed(chunk.text or "", last=last)
+        return list(self._cutter.feed(words, last=last))
 
 
 class StateBridge:
@@ -77,7 +83,7 @@ class StateBridge:
         self._unfed: list[int] = []
         self._started = False
 
-    def __call__(self, chunk: Result, *, last: bool) -> list[Payload]:
+    def __call__(self, chunk: Result, *, last: bool) -> list[Piece]:
         if self._conversation is None:
             if (hidden := chunk.tensors.get(RELAYED)) is not None:  # these end where the prompt ends
                 first = self._prompt.length - len(hidden)
@@ -88,7 +94,10 @@ class StateBridge:
         fed = self._unfed[:-1]
         self._unfed = self._unfed[-1:]
         self._started |= bool(fed)
-        return [Payload("", fed, self._conversation, last)] if fed or (last and self._started) else []
+        if not (fed or (last and self._started)):
+            return []
+        open_feed = functools.partial(self._link.open, self._conversation)
+        return [Piece("", ends_utterance=last, token_ids=tuple(fed), open_feed=open_feed)]
 
 
 class TextOnly:
@@ -101,7 +110,7 @@ class TextOnly:
         self._held: list[int] = []  # the tokens that may yet turn out to be part of a call or of a stop string
         self._text = ""  # what has been seen of their text
 
-    def __call__(self, chunk: Result, *, last: bool) -> list[Payload]:
+    def __call__(self, chunk: Result, *, last: bool) -> list[Piece]:
         text = chunk.text or ""
         if last and self._has_tools:  # a call that could not be read comes as text, and always in the last chunk
             text = _BROKEN_CALL.sub("", text)

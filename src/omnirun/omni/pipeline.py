@@ -3,7 +3,9 @@
 import time
 from collections.abc import Iterable
 
-from omnirun.engine.step.protocols import Command, Stop, Submission
+from omnirun.engine.step.loop import StepLoop
+from omnirun.engine.step.protocols import ABORT, Command, Stop, Submission
+from omnirun.omni.processor import ThinkerInputProcessor
 from omnirun.omni.relay import Relay, Stages
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.compile.function import RunsAs, slowest
@@ -17,28 +19,28 @@ _MAX_BURST_S = 0.05
 class Pipeline:
     """The Loop of a thinker and a talker. It uses two StepLoops as any caller would, and a Relay for each request."""
 
-    def __init__(self, stages: Stages, max_lead: int) -> None:
+    def __init__(self, thinker: StepLoop, talker: StepLoop, max_lead: int) -> None:
         """A thinker is held back while it is more than `max_lead` characters or tokens ahead of its talker."""
-        self.input_processor = stages.input_processor
-        self.max_batch = stages.thinker.max_batch
-        self.device = stages.thinker.device
-        self.talker = stages.talker  # it may also be given requests of its own, as TalkerAlone does
-        self._stages = stages
-        self._thinker = stages.thinker
+        self.input_processor = ThinkerInputProcessor(thinker.input_processor, talker.input_processor)
+        self.max_batch = thinker.max_batch
+        self.device = thinker.device
+        self._thinker = thinker
+        self._talker = talker  # It may have requests of its own too, such as those of the server's speech route.
+        self._stages = Stages(self.input_processor, thinker, talker)
         self._max_lead = max_lead
         self._relays: dict[int, Relay] = {}  # by the thinker's request key
-        self._awake: dict[Relay, None] = {}  # an ordered set of the relays that may have something to do
+        self._awake: dict[int, None] = {}  # an ordered set of the keys of the relays that may have something to do
         self._held: set[int] = set()  # the keys of the thinkers that are too far ahead
         self._owed_s = 0.0  # to the talker, which gets as much time as the thinker if it has a use for it
         self._burst_steps = 0  # that the thinker may still take before the talker's next
 
     @property
     def has_work(self) -> bool:
-        return self._thinker.has_work or self.talker.has_work
+        return self._thinker.has_work or self._talker.has_work
 
     @property
     def failure(self) -> str | None:
-        return self._thinker.failure or self.talker.failure
+        return self._thinker.failure or self._talker.failure
 
     @property
     def has_grammar_threads(self) -> bool:
@@ -47,75 +49,70 @@ class Pipeline:
     def describe_parts(self) -> dict[str, RunsAs]:
         """Both stages have a backbone and a sampler, and the slower way counts."""
         thinker = self._thinker.describe_parts()
-        talker = self.talker.describe_parts()
+        talker = self._talker.describe_parts()
         return thinker | {name: slowest({way, thinker.get(name, way)}) for name, way in talker.items()}
-
-    def keys(self, request_id: str | None = None) -> list[int]:
-        """All keys include the talker's, as `~key`, since each stage counts its keys from 0."""
-        keys = [key for key, relay in self._relays.items() if request_id in (None, relay.id)]
-        if request_id is None:
-            keys += [~key for key in self.talker.requests]
-        return keys
 
     def step(self, commands: Iterable[Command] = ()) -> None:
         try:
             with machine.own_modes(self._thinker.device):
                 for command in commands:
-                    command(self)
+                    command()
             self._step_one_stage()
-            with machine.own_modes(self.talker.device):
+            with machine.own_modes(self._talker.device):
                 self._advance_relays()
         except BaseException as error:
             relays = self._relays
             self._relays = {}
             stop = self._thinker.fail_all(error)
-            self.talker.fail_all(error)
+            self._talker.fail_all(error)
             for relay in relays.values():
                 relay.finish(stop)
             self._awake.clear()
             self._held.clear()
             raise
 
-    def add(self, submissions: Iterable[Submission]) -> None:
-        for submission in submissions:
-            self._relays[submission.key] = Relay(self._stages, submission, wake=self._awake.setdefault)
+    def add(self, submission: Submission) -> None:
+        self._relays[submission.key] = Relay(self._stages, submission, wake=self._awake.setdefault)
         # Only a step that gives output clears the talker's failure, and these answers may have no speech.
-        if self.talker.failure and not self.talker.has_work:
-            processor = self.talker.input_processor
-            probe = processor.prepare(processor.resolve(processor.probe), "", quiet=True)
-            self.talker.add([Submission(request=probe, deliver=lambda result: None)])
+        if self._talker.failure and not self._talker.has_work:
+            processor = self._talker.input_processor
+            probe = processor.prepare(processor.probe, "", quiet=True)
+            self._talker.add(Submission(request=probe, deliver=lambda result: None))
 
     def update(self, key: int, request: PreparedRequest | None, *, last: bool) -> None:
         self._thinker.update(key, request, last=last)
 
     def finish(self, key: int, stop: Stop) -> None:
-        if key < 0:
-            self.talker.finish(~key, stop)
-        elif relay := self._relays.get(key):
+        if relay := self._relays.get(key):
             relay.finish(stop)
-            self._awake[relay] = None
+
+    def abort_all(self) -> None:
+        for relay in self._relays.values():
+            relay.finish(ABORT)
+        self._talker.abort_all()
 
     def _step_one_stage(self) -> None:
         started = time.perf_counter()
-        if self._thinker.has_work and (self._burst_steps or not self.talker.has_work):
+        if self._thinker.has_work and (self._burst_steps or not self._talker.has_work):
             self._thinker.step(held=self._held)
             # Time is owed only within a burst. Outside one, the talker had no work and so did not wait.
             owed_before = max(self._owed_s, 0) if self._burst_steps else 0
             self._owed_s = owed_before + time.perf_counter() - started
             self._burst_steps = max(self._burst_steps - 1, 0) if self._owed_s < _MAX_BURST_S else 0
         else:
-            self.talker.step()
+            self._talker.step()
             self._owed_s -= time.perf_counter() - started
-            self._burst_steps = _MAX_BURST_STEPS if self._owed_s <= 0 and self.talker.has_work else 0
+            self._burst_steps = _MAX_BURST_STEPS if self._owed_s <= 0 and self._talker.has_work else 0
 
     def _advance_relays(self) -> None:
-        for relay in list(self._awake):
+        for key in list(self._awake):
+            relay = self._relays[key]
             relay.advance()
             if relay.finished:
-                del self._relays[relay.key]
+                del self._relays[key]
             if not relay.finished and relay.lead > self._max_lead:
-                self._held.add(relay.key)
+                self._held.add(key)
             else:
-                self._held.discard(relay.key)
-                if relay.finished or not relay.has_payloads:
-                    del self._awake[relay]
+                self._held.discard(key)
+                if relay.finished or not relay.has_waiting_text:
+                    del self._awake[key]

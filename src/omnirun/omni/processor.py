@@ -2,13 +2,15 @@
 
 import attrs
 
+from omnirun.engine.inputs.open_settings import OpenSettings
 from omnirun.engine.inputs.processor import InputProcessor, default_limit, refusing
-from omnirun.engine.inputs.resolved import ResolvedRequest
 from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.engine.inputs.unused_fields import refuse_unusable
 from omnirun.errors import ConfigError, RequestError
+from omnirun.models.api import Prompter
+from omnirun.narrator.speaker import Speaker
 from omnirun.request.prepared import PreparedRequest, Prompt
-from omnirun.request.request import TALKER_FIELDS, Request, given_fields, with_defaults
+from omnirun.request.request import TALKER_FIELDS, Request, given_fields, validated, with_defaults
 
 RELAYED = "relayed"  # the name of the thinker's export that goes to the talker
 TALKER_EXPORTS = "codes", "waveform"
@@ -18,13 +20,21 @@ TALKER_EXPORTS = "codes", "waveform"
 class SpokenRequest(PreparedRequest):
     """A thinker's request whose answer is to be spoken."""
 
-    talker: ResolvedRequest = attrs.field(repr=False)
+    speaker: Speaker = attrs.field(repr=False)
+    talker_sample: PreparedRequest  # It was prepared to check the talker's settings, and is never submitted.
 
 
 def talker_share(request: Request) -> Request:
     """The talker's fields of a validated request: those under `talker`, and then the top-level ones that reach it."""
     shared = {name: x for name, x in given_fields(request).items() if name in (*TALKER_FIELDS, "seed", "priority")}
     return with_defaults(Request(**request.talker or {}), Request(**shared))
+
+
+def talker_defaults(defaults: Request) -> Request:
+    """The talker's share of the pipeline's `request.*` defaults, which also serves texts that it speaks alone."""
+    share = talker_share(validated(defaults))
+    # A limit of 0 only leaves the thinker's answers unspoken.
+    return attrs.evolve(share, max_tokens=None) if share.max_tokens == 0 else share
 
 
 class ThinkerInputProcessor(InputProcessor):
@@ -51,24 +61,25 @@ class ThinkerInputProcessor(InputProcessor):
         return self._talker
 
     @refusing()
-    def prepare(self, resolved: ResolvedRequest, request_id: str, *, quiet: bool = False) -> PreparedRequest:
-        prepared = super().prepare(resolved, request_id, quiet=quiet)
-        request = resolved.fields
-        fields = talker_share(request)
+    def prepare(
+        self, resolved: Request, request_id: str, prompter: Prompter | None = None, *, quiet: bool = False
+    ) -> PreparedRequest:
+        prepared = super().prepare(resolved, request_id, prompter, quiet=quiet)
+        fields = talker_share(resolved)
         if fields.max_tokens == 0:  # the answer is not to be spoken
             return prepared
         if fields.logprobs is not None or fields.prompt_logprobs is not None:
             raise RequestError("a result has only the thinker's logprobs. Remove the talker's.")
         self._refuse_unspoken(fields)
-        exports = [*(fields.export or ()), *(name for name in request.export or () if name in TALKER_EXPORTS)]
-        talker = self._talker.resolve(attrs.evolve(fields, export=exports, markup="plain"))
-        # Opening a request that is never submitted checks the talker's settings before the thinker starts.
-        StreamingInput(self._talker, talker.fields, request_id, prompter=talker.prompter)
+        exports = [*(fields.export or ()), *(name for name in resolved.export or () if name in TALKER_EXPORTS)]
+        settings = OpenSettings(self._talker, attrs.evolve(fields, export=exports, markup="plain"))
+        sample = StreamingInput(self._talker, settings.current, settings.prompter, request_id).placeholder
+        speaker = Speaker(self._talker, settings.current, settings.prompter, keeps_voice=True)
         # A talker refuses an utterance that outgrows it, so an answer that cannot be cut keeps the usual limit.
-        if (self.link or talker.fields.split == "none") and self.with_model_defaults(request).max_tokens is None:
+        if (self.link or fields.split == "none") and self.with_model_defaults(resolved).max_tokens is None:
             limit = default_limit(attrs.evolve(prepared.prompt, may_fill_room=False), prepared.sampling)
             prepared = attrs.evolve(prepared, max_tokens=min(prepared.max_tokens, limit))
-        return SpokenRequest(**attrs.asdict(prepared, recurse=False), talker=talker)
+        return SpokenRequest(**attrs.asdict(prepared, recurse=False), speaker=speaker, talker_sample=sample)
 
     def build(self, request: Request, prompt: Prompt, key: int, request_id: str) -> PreparedRequest:
         """Where the thinker hears audio, it also exports the hidden states that its talker reads."""

@@ -11,13 +11,10 @@ import attrs
 from omnirun.api.assemble import Assembly
 from omnirun.api.call import Call
 from omnirun.api.engine import new_call
+from omnirun.api.routing import Prepared
 from omnirun.config.schema import ServerConfig
-from omnirun.engine.inputs.resolved import LongText, ProcessedRequest
 from omnirun.errors import RequestError
 from omnirun.models.api import Speech
-from omnirun.narrator.long_text import foreseen_warnings
-from omnirun.omni.pipeline import Pipeline
-from omnirun.omni.talker_alone import TalkerAlone
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
 from omnirun.request.result import Result
@@ -36,7 +33,7 @@ _SWITCH_INTERVAL_S = 5e-5
 class Running:
     """The requests of one HTTP call, once their first output has come."""
 
-    processed: list[ProcessedRequest]
+    processed: list[Prepared]
     first: Result
     chunks: AsyncIterator[Result]  # it begins with `first`, and raises ApiError for a request that fails
 
@@ -52,11 +49,8 @@ class Service:
         self.model_name = model_name
         self.speaker = self.input_processor.speaker.model  # the model that speaks; another one only in a pipeline
         # The speech routes use these two.
-        self.speech_engine = self.engine
-        self.speech_processor = self.input_processor
-        if isinstance(assembly.root, Pipeline):
-            self.speech_engine = TalkerAlone(self.engine, assembly.root)
-            self.speech_processor = self.speech_engine.input_processor
+        self.speech_engine = assembly.speech_engine()
+        self.speech_processor = self.input_processor.speaker
         self.aliases = VoiceAliases(config, self.engine, self.speaker.speech)
         self.defaults = self.input_processor.settings.defaults  # the server's `request.*`
         self.speech_defaults = self.speech_processor.settings.defaults  # in a pipeline, the talker's share of those
@@ -96,16 +90,22 @@ class Service:
             return f"the engine has failed with {self._loop.failure}. See the server's log, and restart it."
         return "the server is shutting down." if self.draining else None
 
+    def check_open(self, request: Request) -> None:
+        """Raises ApiError if the speech engine would refuse to open this request. Nothing is run."""
+        opened = new_call(self.speech_engine, streams=True).open(request)
+        if isinstance(opened, RequestError):
+            raise refusal(opened)
+
     async def start(
         self, requests: Sequence[Request], cleanup: contextlib.ExitStack, *, streams: bool, is_speech: bool = False
     ) -> Running:
         """Returns at the first output, so that an early failure can still decide the response's status."""
-        call = new_call(self.speech_engine if is_speech else self.engine, "chunks" if streams else "whole")
+        call = new_call(self.speech_engine if is_speech else self.engine, streams=streams)
         budget = ResponseBudget(self.speaker if is_speech else self.model, self.config.max_export_mb, len(requests))
         if len(requests) > SMALL_CALL:
             requests = self._admit_batch(requests, cleanup)
 
-        def add(index: int, request: Request) -> ProcessedRequest:
+        def add(index: int, request: Request) -> Prepared:
             is_last = index == len(requests) - 1
             with contextlib.nullcontext() if is_last else then_resting():
                 added = call.add(index, request)
@@ -123,10 +123,10 @@ class Service:
     async def early_warnings(self, speech: Running) -> list[str]:
         """The warnings that are known at a stream's first audio. They include all the text that will be skipped."""
         [processed] = speech.processed
-        if not isinstance(processed, LongText):
+        if isinstance(processed, PreparedRequest):
             return speech.first.warnings
         try:
-            return await asyncio.to_thread(foreseen_warnings, self.speech_processor, processed)
+            return await asyncio.to_thread(processed.foreseen_warnings)
         except RequestError as error:
             raise refusal(error) from None
 

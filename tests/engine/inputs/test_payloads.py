@@ -9,7 +9,6 @@ import torch
 import transformers
 
 from omnirun import Request
-from omnirun.engine.step.protocols import abort
 from omnirun.request.payload import digest, flatten_information
 from tests.helpers.support import TINY_TTS, build, submit
 
@@ -116,7 +115,7 @@ def test_reprs_and_logs_show_no_text_and_no_tokens(caplog):
     loop.runner.execute_model(plan)
     spans = loop.runner._pending.batch.spans
     output = loop.runner.sample_tokens().get_output()
-    abort(loop, loop.keys())
+    loop.abort_all()
     stopped = attrs.evolve(plan.new_requests[0].request.sampling, stop=("secret",)), Request(stop="secret")
     shown = repr([stopped, requests, plan, spans, chunks]) + caplog.text + repr(output).partition(" at 0x")[0]
     assert "text=<length 6>" in shown

@@ -16,7 +16,7 @@ from omnirun import Request
 from omnirun.config.schema import SchedulerConfig
 from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.pacer import Pacer
-from omnirun.engine.step.protocols import ABORT, Listener, Submission, abort
+from omnirun.engine.step.protocols import ABORT, Listener, Submission
 from omnirun.runner.parts.audio_streamer import ChunkedAudioStreamer
 from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.scheduler import Scheduler
@@ -420,10 +420,9 @@ def timed_loop(talker, monkeypatch, rtf, overlap):
 
 
 def say(loop, frames, deliver, seed=0, listener=None):
-    prepared = loop.input_processor.process(
-        Request(text="Hello there.", seed=seed, max_tokens=frames, ignore_eos=True), ""
-    )
-    loop.add([Submission(request=prepared, deliver=deliver, index=seed, streams=True, listener=listener)])
+    request = Request(text="Hello there.", seed=seed, max_tokens=frames, ignore_eos=True)
+    prepared = loop.input_processor.prepare(request, "")
+    loop.add(Submission(request=prepared, deliver=deliver, index=seed, streams=True, listener=listener))
     return prepared.key
 
 
@@ -468,7 +467,7 @@ def test_the_step_loop_ends_a_request_beside_endless_streams(talker, monkeypatch
             if key is None:
                 key = say(loop, 12, beside.append)
             loop.step()
-        abort(loop, loop.keys())
+        loop.abort_all()
         while loop.has_work:
             loop.step()
     np.testing.assert_allclose(joined(beside).audio, joined(alone).audio, atol=1e-5)

@@ -32,6 +32,7 @@ from tests.helpers.support import (
     edit_json,
     joined,
     load,
+    prepared,
     submit,
 )
 
@@ -275,7 +276,7 @@ def test_a_references_words_never_become_control_tokens(base):
 
     def control_ids(words):
         request = ask(text=f"a{words}b", ref_audio=recording(1), ref_text=f"a{words}b", text_layout="whole")
-        ids = base.loop.input_processor.process(request, "").prompt.rows[:, -1]
+        ids = prepared(base.loop.input_processor, request).prompt.rows[:, -1]
         return [token_id for token_id in ids if str(token_id) in controls and controls[str(token_id)]["special"]]
 
     def distinct_runs(ids):

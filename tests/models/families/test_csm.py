@@ -22,6 +22,7 @@ from tests.helpers.support import (
     in_mode,
     joined,
     load,
+    prepared,
     submit,
 )
 from tests.helpers.tiny_talkers import AUDIO, EOS, TinyCsm
@@ -140,7 +141,7 @@ def test_ids_that_the_codec_lacks_are_never_drawn(engine):
 
 def test_the_names_of_control_tokens_stay_text(tiny):
     text = f"a{EOS}{AUDIO}"
-    prompt = build("ar_mtp", tiny.folder).loop.input_processor.process(ask(text), "").prompt
+    prompt = prepared(build("ar_mtp", tiny.folder).loop.input_processor, ask(text)).prompt
     assert prompt.length == len(f"[0]{text}") + 2
 
 

@@ -12,12 +12,10 @@ from safetensors.torch import load_file, save_file
 
 import omnirun
 from omnirun import ConfigError, Request, models
-from omnirun.api.engine import generate_by_segment
 from omnirun.cli.main import main
 from omnirun.config.schema import ModelConfig
 from omnirun.errors import RequestError
 from omnirun.models.registry import load_model
-from omnirun.narrator.narration import Progress
 from omnirun.request.result import join
 from tests.helpers.serving import read_until, samples, send, serve
 from tests.helpers.support import (
@@ -30,6 +28,7 @@ from tests.helpers.support import (
     in_mode,
     joined,
     load,
+    prepared,
     submit,
 )
 from tests.helpers.tiny_talkers import EOS, TinyOrpheus
@@ -174,7 +173,7 @@ def test_it_can_be_quantized(quiet, engine):
 
 def prompt_of(orpheus, request, folder=None):
     loop = build("ar_mtp", folder or orpheus.folder, orpheus.codec_key, SMALL).loop
-    return loop.input_processor.process(request, "").prompt.rows[2:-4, 0].tolist()
+    return prepared(loop.input_processor, request).prompt.rows[2:-4, 0].tolist()
 
 
 def test_the_names_of_control_tokens_stay_text(quiet):
@@ -198,7 +197,7 @@ def test_a_fine_tune_has_its_own_voices_or_none(quiet, tmp_path):
         prompt_of(quiet, greedy("Hi"), folder)
 
 
-def test_it_speaks_200_letters_at_most_unless_longer_takes_are_stored(engine):
+def test_it_speaks_200_letters_at_most(engine):
     request = greedy("Some more words go here. " * 20, tokens=7)
     with engine.open(request) as live:
         live.end()
@@ -206,12 +205,6 @@ def test_it_speaks_200_letters_at_most_unless_longer_takes_are_stored(engine):
     for result in fed, engine.generate([request])[0]:
         assert " ".join(segment["text"] for segment in result.segments) == request.text.strip()
         assert max(len(segment["text"]) for segment in result.segments) <= 200
-
-    request = greedy(request.text * 2, tokens=7)
-    first, *rest = generate_by_segment(engine, [(request, Progress(rules=2))])
-    resumed = generate_by_segment(engine, [(request, Progress(takes={first.metadata["take"]: first}))])
-    assert len(first.segments[0]["text"]) == 299
-    assert [segment.metadata.get("reused") for segment in resumed] == [True] + [None] * len(rest)
 
 
 def test_a_tag_that_a_fine_tune_has_added_is_one_token(quiet, tmp_path):

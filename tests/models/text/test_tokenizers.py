@@ -12,8 +12,9 @@ from omnirun import Request, Result
 from omnirun.models.text.detokenizer import Detokenizer, prompt_context
 from omnirun.serve.text.echo import echo_of
 from omnirun.serve.text.logprobs import LogprobsWriter
-from tests.helpers.support import copy_checkpoint, joined, load
+from tests.helpers.support import build, copy_checkpoint, joined, prepared
 
+PROCESSORS = {}  # by engine
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
 CONTROLS = ["<unk>", "<s>", "</s>", "<|im_end|>"]
 TEXTS = st.text("ab !=.'é世🙂", max_size=10)
@@ -52,12 +53,13 @@ def both(request, tiny_llama, tmp_path_factory):
     config = {"tokenizer_class": "LlamaTokenizerFast", "clean_up_tokenization_spaces": True, "chat_template": TEMPLATE}
     config |= {"bos_token": {"content": "<s>"}, "eos_token": "<|im_end|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    with load("ar", folder) as engine:
-        yield engine, tokenizer
+    assembly = build("ar", folder)
+    PROCESSORS[assembly.engine] = assembly.loop.input_processor
+    return assembly.engine, tokenizer
 
 
 def plan(engine, **fields):
-    return engine._driver.loop.input_processor.process(Request(**fields), "")
+    return prepared(PROCESSORS[engine], Request(**fields))
 
 
 def prompt_ids(engine, **fields):
@@ -75,7 +77,7 @@ def test_prompt_ids_are_the_files_own_with_one_bos(both):
 
 def test_an_echos_tokens_spell_the_prompt_without_an_added_bos(both):
     engine, _ = both
-    vocabulary = engine._driver.loop.input_processor.model.vocabulary
+    vocabulary = PROCESSORS[engine].model.vocabulary
     for text in "a b 世界!", "a" + "\N{REPLACEMENT CHARACTER}" * 44:
         token_ids = vocabulary.encode(text)
         echo = echo_of(token_ids, text, vocabulary)
@@ -110,7 +112,7 @@ def test_prompt_and_output_make_the_text_wherever_they_meet(both, text, cut):
     engine, tokenizer = both
     token_ids, decode = (
         tokenizer.encode(f"a{text} != b").ids,
-        engine._driver.loop.input_processor.model.vocabulary.decode,
+        PROCESSORS[engine].model.vocabulary.decode,
     )
     stream, shown = Detokenizer(decode, (), prompt_context(plan(engine, token_ids=token_ids[:cut]), decode)), ""
     for token_id in token_ids[cut:]:
@@ -126,7 +128,7 @@ def test_prompt_and_output_make_the_text_wherever_they_meet(both, text, cut):
 
 def logprobs_of(engine, token_ids, form, stop=None):
     """The text, and each field of the logprobs, that a client gathers if the model writes these tokens."""
-    request, vocabulary = plan(engine, text="a", stop=stop), engine._driver.loop.input_processor.model.vocabulary
+    request, vocabulary = plan(engine, text="a", stop=stop), PROCESSORS[engine].model.vocabulary
     stream, writer = Detokenizer(vocabulary.decode, request.sampling.stop), LogprobsWriter(request, vocabulary)
     text, fields = "", {}
     for number, token_id in enumerate(token_ids, start=1):

@@ -286,8 +286,8 @@ class TakesNotes(parts.GumbelSampler):
         return super().__call__(-logits, slots, positions)
 
 
-def test_a_parts_notes_may_have_names_that_the_default_part_reads_elsewhere(text_engine):
-    sampler = TakesNotes(TakesNotes.Config(), text_engine._driver.loop.runner.context)
+def test_a_parts_notes_may_have_names_that_the_default_part_reads_elsewhere(text_assembly):
+    sampler = TakesNotes(TakesNotes.Config(), text_assembly.loop.runner.context)
     zero = torch.zeros(1, dtype=torch.int64)
     _, reads = observe(sampler, [torch.zeros(1, 300), zero, zero])
     before = State({"sampler": (sampler, None)}, reads)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from omnirun import Request
 from tests.helpers import slow_sampler
-from tests.helpers.support import TINY_TTS, build
+from tests.helpers.support import TINY_TTS, build, prepared
 
 EOS, SLOTS = 2, 64
 few = st.integers(0, 7)  # the tokens that the logits below favour, so that every rule comes into play
@@ -45,7 +45,7 @@ def favouring_few(rows, seed):
 def test_a_mixed_batch_gets_the_tokens_of_the_slow_sampler(loop, batch):
     sampler, outputs = loop.runner.parts.sampler, {slot: [] for slot in range(len(batch))}
     for slot, request in enumerate(batch):
-        sampler.admit(slot, loop.input_processor.process(request, ""))
+        sampler.admit(slot, prepared(loop.input_processor, request))
     for step in range(12):
         if not outputs:
             break
@@ -71,9 +71,7 @@ def test_a_mixed_batch_gets_the_tokens_of_the_slow_sampler(loop, batch):
 def test_draws_pass_a_chi_squared_test(loop, fields):
     sampler, logits, rounds = loop.runner.parts.sampler, favouring_few(1, 0), 300
     chances = slow_sampler.distribution(logits[0].tolist(), [1, 3], [], Request(**fields), EOS)
-    prepared = [
-        loop.input_processor.process(Request(token_ids=[1, 3], seed=seed, **fields), "") for seed in range(SLOTS)
-    ]
+    prepared = [prepared(loop.input_processor, Request(token_ids=[1, 3], seed=seed, **fields)) for seed in range(SLOTS)]
     observed = torch.zeros(300, dtype=torch.int64)
     for position in range(1, 1 + rounds):
         for slot, request in enumerate(prepared if position == 1 or "repetition_penalty" in fields else ()):
@@ -94,9 +92,7 @@ def test_draws_pass_a_chi_squared_test(loop, fields):
 def test_the_penalty_is_applied_once_and_in_float32(tiny_llama, logits, winner):
     loop = build("ar", tiny_llama, "model.dtype=bfloat16").loop
     sampler = loop.runner.parts.sampler
-    sampler.admit(
-        0, loop.input_processor.process(Request(token_ids=[0, 0], temperature=0, repetition_penalty=1.05), "")
-    )
+    sampler.admit(0, prepared(loop.input_processor, Request(token_ids=[0, 0], temperature=0, repetition_penalty=1.05)))
     row = torch.tensor([logits + [0] * 298], dtype=torch.bfloat16)
     assert sampler(row, torch.tensor([0]), torch.tensor([1])).tolist() == [winner]
 

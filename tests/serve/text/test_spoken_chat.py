@@ -13,7 +13,6 @@ import pytest
 import soundfile
 
 from omnirun import Request
-from omnirun.omni.talker_alone import TalkerAlone
 from tests.helpers.omni_requests import AUDIO, FRAMES, TOKENS, sound, user
 from tests.helpers.serving import decode, read_until, samples, send, serve
 from tests.helpers.support import build, load
@@ -122,9 +121,9 @@ def test_the_speech_routes_use_the_talker_alone_beside_chats(served, tiny_omni):
 
 def test_closing_the_pipeline_aborts_the_talkers_own_requests(tiny_omni):
     assembly = build("omni", tiny_omni.folder)
-    live = TalkerAlone(assembly.engine, assembly.root).open()
+    live = assembly.speech_engine().open()
     assembly.engine.close()
-    assert assembly.root.talker.keys() == []
+    assert not assembly.stages[1].loop.requests
     assert [chunk.finish_reason for chunk in live] == ["abort"]
 
 

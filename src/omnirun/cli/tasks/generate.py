@@ -16,7 +16,6 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from omnirun.api.assemble import Assembly, assemble
-from omnirun.api.engine import generate_by_segment
 from omnirun.audio.audio_file import ENCODINGS, rate_problem
 from omnirun.errors import ConfigError, RequestError
 from omnirun.jobs import background
@@ -26,12 +25,11 @@ from omnirun.jobs.identity.origin import dtypes_in, in_dtypes, job_sources, with
 from omnirun.jobs.inputs.items import BAD_ID, InputFile, Item
 from omnirun.jobs.job import Job, dated_folder
 from omnirun.jobs.metrics import Meter, capped_words, engine_facts, recount
-from omnirun.jobs.store import saved_config
+from omnirun.jobs.store import saved_config, segment_store
 from omnirun.jobs.store.folder import ResultFolder
-from omnirun.jobs.store.segment_store import SegmentStore, is_segment
+from omnirun.jobs.store.segment_store import SegmentStore, generate_by_segment, is_segment
 from omnirun.jobs.store.stored import METRICS, SCRATCH
 from omnirun.jobs.store.writer import ResultWriter
-from omnirun.narrator import narration
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields
 from omnirun.request.result import Result
 from omnirun.system import files
@@ -41,7 +39,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Run = Callable[[Iterable[tuple[Request, narration.Progress]]], Iterator[Result]]
+Run = Callable[[Iterable[tuple[Request, segment_store.Progress]]], Iterator[Result]]
 
 _DEFAULT_QUESTION = "Why is the sky blue?"
 _DEFAULT_SENTENCE = "This machine turns written words into speech."
@@ -127,8 +125,6 @@ def run_generate(job: Job) -> int:
 
 def _as_it_began(job: Job, folder: ResultFolder) -> Job:
     """The job for starting an engine whose results are like those that the folder already holds."""
-    if folder.goes_on and folder.job_file.ignores_unusable_fields:
-        job = attrs.evolve(job, engine=job.engine.ignoring_unusable_fields())
     return in_dtypes(job, folder.kept_dtypes)
 
 
@@ -300,7 +296,7 @@ def _run_items(run: Run, items: Iterable[Item], writer: ResultWriter) -> Iterato
     """Yield each result, or each segment of a long text, with its item and the store of the segments before it."""
     in_flight: dict[int, tuple[Item, SegmentStore]] = {}
 
-    def jobs() -> Iterator[tuple[Request, narration.Progress]]:
+    def jobs() -> Iterator[tuple[Request, segment_store.Progress]]:
         for position, item in enumerate(items):
             segments = writer.segments(item)
             in_flight[position] = (item, segments)

@@ -12,23 +12,25 @@ import numpy as np
 from omnirun.audio.voices import VoiceFolder
 from omnirun.engine.inputs.conditioning import cloned_prompter
 from omnirun.engine.inputs.exports import export_params
-from omnirun.engine.inputs.resolved import ProcessedRequest, ResolvedRequest
 from omnirun.engine.inputs.settings import audio_params, sampling_params
 from omnirun.engine.inputs.steering import steering_vectors
 from omnirun.engine.inputs.unused_fields import refuse_pointless, refuse_unusable, unusable_fields
-from omnirun.engine.inputs.warnings import WarningLog, setting_warnings, still_ignored
+from omnirun.engine.inputs.warnings import WarningLog, setting_warnings
 from omnirun.errors import ConfigError, PromptTooLongError, RequestError
 from omnirun.models.api import NO_HEAD, Model, Prompter
-from omnirun.narrator.long_text import long_text, read_script
-from omnirun.narrator.text.lexicon import Respeller
-from omnirun.narrator.text.segments import RULES, refuse_silent
 from omnirun.request.payload import digest, flatten_information, to_tensor
 from omnirun.request.prepared import ABSENT, Export, InputRows, PreparedRequest, Prompt, SamplingParams
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated, with_defaults
-from omnirun.system.text_file import read_text_file, spoken_text
+from omnirun.request.spoken_text import refuse_silent
 
 _PIECE = 16_384  # characters. Tokenizing takes hundreds of bytes for each, so a longer text is first sized up in pieces
 _MAX_LOGPROBS = 4_000_000  # about a gigabyte of Python objects
+_keys = itertools.count()
+
+
+def new_key() -> int:
+    """A key that no other request has. Later ones are greater, so keys also give the order of arrival."""
+    return next(_keys)
 
 
 @contextlib.contextmanager
@@ -64,11 +66,10 @@ class InputSettings:
     extra_exports: tuple[str, ...] = ()  # the names that a user's exporter has declared
     steered_layers: tuple[int, ...] = ()
     prefill_only: bool = False  # another engine will decode, so requests here sample and export nothing
-    ignores_unusable_fields: bool = False  # such fields are dropped with a warning, and not refused
 
 
 class InputProcessor:
-    """`process` is the entry: Request -> `resolve` -> ResolvedRequest -> `prepare` -> PreparedRequest.
+    """Turns a Request into a PreparedRequest: `accept` adds the engine's defaults, and `prepare` tokenizes.
 
     Its methods raise RequestError.
     """
@@ -78,7 +79,6 @@ class InputProcessor:
         self.settings = settings
         self.max_len = min(model.max_len, settings.cache_positions + 1)  # the last token needs no place in the cache
         self._template = model.vocabulary.render_chat if model.vocabulary else None
-        self._keys = itertools.count()
         self.unusable_fields = unusable_fields(model)
         self.log = WarningLog()
         try:
@@ -94,78 +94,49 @@ class InputProcessor:
     @property
     def probe(self) -> Request:
         """The smallest request that the model can run."""
-        return Request(token_ids=[0], max_tokens=0 if self.model.head is None else 1)
+        return Request(token_ids=[0], max_tokens=0 if self.model.head is None else 1, tool_choice="none")
 
-    @refusing()
-    def process(
-        self, request: Request, request_id: str, *, quiet: bool = False, rules: int = RULES
-    ) -> ProcessedRequest:
-        """Resolve a request, and either prepare it or, if it is a long text to speak, cut it into segments.
-
-        `quiet` logs no warnings. `rules` is the version of the rules that cut a long text.
-        """
+    def accept(self, request: Request) -> Request:
+        """`resolve`, for a request that has its prompt. It also refuses a field that this prompt leaves no use for."""
         resolved = self.resolve(request)
-        if not self.settings.ignores_unusable_fields:
-            refuse_pointless(request, resolved.fields, self.settings.defaults, self.model)
-        path = None
-        if self.prompt_field(resolved.fields, any_length=True) == "text_file":
-            path = str(resolved.fields.text_file)
-            resolved = resolved.with_fields(text=self._read_text_file(resolved.fields, rules), text_file=None)
-        if self.model.speech is None or not resolved.fields.text:
-            return self.prepare(resolved, request_id, quiet=quiet)
+        refuse_pointless(request, resolved, self.model)
+        return resolved
 
-        # Someone who reads a text's hidden states wants those of one sequence.
-        exports = export_params(resolved.fields, self.model, self.settings.extra_exports)
-        one_sequence = resolved.fields.max_tokens == 0 or exports.by_position
-        max_letters = self.model.speech.max_letters
-        text, lines = read_script(
-            resolved.fields, path, one_sequence=one_sequence, rules=rules, max_letters=max_letters
-        )
-        if not lines:
-            return self.prepare(resolved.with_fields(text=text), request_id, quiet=quiet)
-        long = long_text(self, resolved.with_fields(text=None), lines, request_id)
-        if not quiet:
-            self.log.once(long.warnings)
-        return long
+    def resolve(self, request: Request) -> Request:
+        """Check the fields, and add the engine's defaults and a seed."""
+        resolved = with_defaults(validated(request), self.settings.defaults)
+        refuse_unusable(resolved, self.unusable_fields)
+        return attrs.evolve(resolved, seed=secrets.randbits(32)) if resolved.seed is None else resolved
 
-    def resolve(self, request: Request, prompter: Prompter | None = None) -> ResolvedRequest:
-        """Check the fields, add the engine's defaults and a seed, and clone the voice, unless `prompter` has it."""
-        fields = with_defaults(validated(request), self.settings.defaults)
-        if self.settings.ignores_unusable_fields:
-            names = sorted(self.unusable_fields & given_fields(fields).keys())
-            self.log.once(map(still_ignored, names))
-            fields = attrs.evolve(fields, **dict.fromkeys(names))
-        refuse_unusable(fields, self.unusable_fields)
-        if fields.seed is None:
-            fields = attrs.evolve(fields, seed=secrets.randbits(32))
+    def prompter_for(self, request: Request) -> Prompter:
+        """The model's own prompter, or one that holds the voice which the request asks to have cloned."""
         speech = self.model.speech
-        if speech and fields.subtitles and fields.split != "none":
-            fields = attrs.evolve(fields, split="sentence")
-        if prompter is None and speech:
-            prompter = cloned_prompter(fields, speech, self.settings.voices)
-        return ResolvedRequest(fields, prompter or self.model.prompter)
+        cloned = cloned_prompter(request, speech, self.settings.voices) if speech else None
+        return cloned or self.model.prompter
 
     @refusing()
-    def prepare(self, resolved: ResolvedRequest, request_id: str, *, quiet: bool = False) -> PreparedRequest:
-        """Tokenize the prompt, and give the request a new key."""
-        request = self.with_model_defaults(resolved.fields)
+    def prepare(
+        self, resolved: Request, request_id: str, prompter: Prompter | None = None, *, quiet: bool = False
+    ) -> PreparedRequest:
+        """Tokenize the prompt, and give the request a new key. `quiet` logs no warnings.
+
+        Whoever makes several prompts in one voice passes its `prompter`, so that the voice is cloned only once.
+        """
+        prompter = prompter or self.prompter_for(resolved)
+        request = self.with_model_defaults(resolved)
         name = self.prompt_field(request)
         if request.audio is None:
             self._refuse_empty(request, name)
-        text = ""
-        if self.model.speech and request.text:
-            text = request.text
-            request = self._as_spoken(request, text)
-        prompt = self.embeds_prompt(request) if name == "prompt_embeds" else resolved.prompter(request)
-        prepared = self.build(request, prompt, next(self._keys), request_id)
-        prepared = attrs.evolve(prepared, text=text, warnings=tuple(setting_warnings(self.model, resolved, prepared)))
+        text = (request.text or "") if self.model.speech else ""
+        if text and request.max_tokens != 0:
+            refuse_silent(text)
+        prompt = self.embeds_prompt(request) if name == "prompt_embeds" else prompter(request)
+        prepared = self.build(request, prompt, new_key(), request_id)
+        warnings = setting_warnings(self.model, resolved, prompter, prepared)
+        prepared = attrs.evolve(prepared, text=text, warnings=tuple(warnings))
         if not quiet:
             self.log.request(prepared)
         return prepared
-
-    def reseeded(self, request: PreparedRequest, seed: int) -> PreparedRequest:
-        """The same request with another seed, under a new key."""
-        return attrs.evolve(request, key=next(self._keys), sampling=attrs.evolve(request.sampling, seed=seed))
 
     def with_model_defaults(self, request: Request) -> Request:
         narrows_the_draw = (request.top_k or 0) > 0 or (request.top_p or 1) < 1 or (request.min_p or 0) > 0
@@ -266,23 +237,6 @@ class InputProcessor:
             continues=False,
         )
         return attrs.evolve(update, prompt=prompt, max_tokens=self._fit(prompt, update.max_tokens))
-
-    def _as_spoken(self, request: Request, text: str) -> Request:
-        """A talker's request with its lexicon applied."""
-        if request.lexicon:
-            text = Respeller(request.lexicon).feed(text, last=True)
-            request = attrs.evolve(request, text=text)
-            self._refuse_huge(request)
-        if request.max_tokens != 0:
-            refuse_silent(text)
-        return request
-
-    def _read_text_file(self, request: Request, rules: int) -> str:
-        path = str(request.text_file)
-        text = read_text_file(path, request.text_file_encoding)
-        if self.model.speech:
-            return spoken_text(path, text) if rules > 1 else text
-        return text if request.raw else text.strip()
 
     def _refuse_huge(self, request: Request) -> None:
         """Refuse a text that is far too long without tokenizing all of it. `_fit` makes the exact check later."""

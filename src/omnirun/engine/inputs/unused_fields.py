@@ -1,6 +1,6 @@
 """Refuses a field that would have no effect, so that no caller takes a result for what was asked."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import attrs
 
@@ -32,20 +32,31 @@ def unusable_fields(model: Model) -> frozenset[str]:
 
 def refuse_unusable(request: Request, names: Collection[str]) -> None:
     """`request` has been validated, and `names` are the fields that its model cannot use."""
-    if name := _first_asked(request, [name for name in names if name in CLONING_FIELDS]):
-        raise UnusableFieldError(name, _CANNOT_CLONE)
-    if name := _first_asked(request, names):
-        raise UnusableFieldError(name, _CANNOT_FOLLOW if name == "instructions" else _CANNOT_HONOUR)
+    asked = _asked(request, names)
+    if cloning := [name for name in asked if name in CLONING_FIELDS]:
+        raise UnusableFieldError(cloning[0], _CANNOT_CLONE)
+    if asked:
+        raise UnusableFieldError(asked[0], _CANNOT_FOLLOW if asked[0] == "instructions" else _CANNOT_HONOUR)
 
 
-def refuse_pointless(own: Request, fields: Request, defaults: Request, model: Model) -> None:
+def refuse_pointless(own: Request, fields: Request, model: Model) -> None:
     """Refuses those of a request's `own` fields that its prompt leaves no use for. `fields` include the defaults.
 
-    The engine's defaults are not refused, since they serve requests with other prompts too. Nor is a field that
-    only repeats one, as those of an open request's utterances do.
+    An engine's defaults serve requests with other prompts too. So of those, only `tools` are refused.
     """
-    repeated = [name for name, value in given_fields(defaults).items() if getattr(own, name) is value]
-    own = attrs.evolve(own, **dict.fromkeys(repeated))
+    for _, reason in _pointless(own, fields, model):
+        raise RequestError(reason)
+
+
+def without_unused(request: Request, model: Model, unusable: Collection[str]) -> Request:
+    """A request that has all its defaults, without the fields that either function above would refuse."""
+    request = attrs.evolve(request, **dict.fromkeys(unusable))
+    pointless = [name for name, _ in _pointless(request, request, model)]
+    return attrs.evolve(request, **dict.fromkeys(pointless))
+
+
+def _pointless(own: Request, fields: Request, model: Model) -> Iterator[tuple[str, str]]:
+    """Each such field's name, and the reason."""
     template = model.vocabulary.render_chat if model.vocabulary else None
     unread: list[str] = []
     prompt = "token_ids" if fields.token_ids is not None else "prompt_embeds"
@@ -54,7 +65,7 @@ def refuse_pointless(own: Request, fields: Request, defaults: Request, model: Mo
         unread += _TEXT_FIELDS
         if prompt == "prompt_embeds":
             unread += _PROMPT_SETTINGS
-            if own.text_layout != "whole":  # embeddings are read whole
+            if own.text_layout != "whole":  # Embeddings are read whole.
                 unread.append("text_layout")
     elif not is_text:
         unread += _TEMPLATE_FIELDS
@@ -64,22 +75,27 @@ def refuse_pointless(own: Request, fields: Request, defaults: Request, model: Mo
     elif fields.raw or template is None:
         prompt = "a text that gets no chat template"
         unread += _TEMPLATE_FIELDS
-    if name := _first_asked(own, unread):
-        raise RequestError(f"{name} has no effect on {prompt}. Remove it.")
+    for name in _asked(own, unread):
+        yield name, f"{name} has no effect on {prompt}. Remove it."
     if fields.tools and fields.tool_choice in (None, "auto"):
         if template is None:
-            raise RequestError("this model has no chat template. Remove tools, or set tool_choice to force a call.")
-        template.refuse_unforced_calls()
+            yield "tools", "this model has no chat template. Remove tools, or set tool_choice to force a call."
+        else:
+            try:
+                template.refuse_unforced_calls()
+            except RequestError as error:
+                yield "tools", str(error)
     if own.text_file_encoding and fields.text_file is None:
-        raise RequestError("text_file_encoding is that of a text_file, and there is none. Remove it.")
+        yield "text_file_encoding", "text_file_encoding is that of a text_file, and there is none. Remove it."
     if own.clone and given_fields(fields).keys().isdisjoint(VOICE_FIELDS):
-        raise RequestError("clone says how to clone a voice, and there is none. Give ref_audio, or remove clone.")
+        yield "clone", "clone says how to clone a voice, and there is none. Give ref_audio, or remove clone."
 
 
-def _first_asked(request: Request, names: Collection[str]) -> str | None:
-    """The first of these fields whose value asks for something."""
+def _asked(request: Request, names: Collection[str]) -> list[str]:
+    """Those of these fields whose values ask for something."""
+    asked = []
     for name, value in given_fields(request).items():
         is_empty = value is False or (isinstance(value, str | list | dict) and not value)
         if name in names and not is_empty and not (isinstance(value, str) and value in _NEUTRAL.get(name, ())):
-            return name
-    return None
+            asked.append(name)
+    return asked

@@ -3,16 +3,12 @@
 import logging
 from collections.abc import Iterable
 
-from omnirun.engine.inputs.resolved import ResolvedRequest
-from omnirun.models.api import Model
+from omnirun.models.api import Model, Prompter
 from omnirun.request.prepared import PreparedRequest
+from omnirun.request.request import Request
 
 logger = logging.getLogger(__name__)
 
-VOICE_MAY_DRIFT = (
-    "this text is read in segments, and the voice may change between them. To keep one voice, clone a sample of it "
-    "with a model that can, such as a Base checkpoint."
-)
 _NO_VOICE = "without ref_audio or a saved voice, this model speaks in a voice of its choosing"
 _TEMPLATE_APPLIED = (
     "the chat template was applied to the text, so the exported positions include the template's tokens, and the last "
@@ -20,16 +16,11 @@ _TEMPLATE_APPLIED = (
 )
 
 
-def still_ignored(name: str) -> str:
-    return f"this model cannot honour {name}. An earlier release began this job without it, and so the job goes on."
-
-
-def setting_warnings(model: Model, resolved: ResolvedRequest, prepared: PreparedRequest) -> list[str]:
+def setting_warnings(model: Model, request: Request, prompter: Prompter, prepared: PreparedRequest) -> list[str]:
     """The warnings that follow from the request's settings, and not from its text."""
-    request = resolved.fields
     speech = model.speech
     warnings = []
-    if speech and speech.conditioner and request.text and resolved.prompter is model.prompter:
+    if speech and speech.conditioner and request.text and prompter is model.prompter:
         warnings.append(_NO_VOICE)
     reads_only = request.max_tokens == 0 and prepared.export.by_position
     if reads_only and prepared.prompt.is_chat and request.text is not None and request.raw is None:

@@ -48,12 +48,6 @@ class EngineConfig:
     ranks: RanksConfig
     talker: "EngineConfig | None" = None  # the stage that speaks this one's answers
     max_lead: int = 0  # a talker's: how far its thinker may get ahead
-    ignores_unusable_fields: bool = False  # no config key sets this; see `ignoring_unusable_fields`
-
-    def ignoring_unusable_fields(self) -> "EngineConfig":
-        """For finishing a job that a release began, which ignored the fields that its model could not honour."""
-        talker = self.talker.ignoring_unusable_fields() if self.talker else None
-        return attrs.evolve(self, ignores_unusable_fields=True, talker=talker)
 
     @property
     def max_chunk_frames(self) -> int | None:

@@ -10,7 +10,7 @@ from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.engine.step import drafts
 from omnirun.engine.step.grammar_masks import GrammarMasks
 from omnirun.engine.step.pacer import Pacer
-from omnirun.engine.step.protocols import Command, Connector, Stop, Submission
+from omnirun.engine.step.protocols import ABORT, Command, Connector, Stop, Submission
 from omnirun.engine.step.request_state import END_OF_INPUT, RequestState
 from omnirun.errors import Failure, RequestError
 from omnirun.request.prepared import PreparedRequest
@@ -81,8 +81,19 @@ class StepLoop:
     def has_grammar_threads(self) -> bool:
         return any(state.matcher for state in self.requests.values())
 
-    def keys(self, request_id: str | None = None) -> list[int]:
-        return [key for key, state in self.requests.items() if request_id in (None, state.request.id)]
+    def current_turn(self, key: int) -> PreparedRequest | None:
+        """An unfinished request, with the prompt and the settings of its current turn."""
+        state = self.requests.get(key)
+        return state.request if state else None
+
+    def has_queued_update(self, key: int) -> bool:
+        state = self.requests.get(key)
+        return state is not None and bool(state.updates)
+
+    def num_unread_rows(self, key: int) -> int:
+        """The rows of text that an open talker has been given, and could read without waiting, but has not."""
+        state = self.requests.get(key)
+        return state.num_unread_rows if state else 0
 
     def describe_parts(self) -> dict[str, RunsAs]:
         return self.runner.describe_parts()
@@ -91,13 +102,12 @@ class StepLoop:
         counts = attrs.asdict(self.scheduler.counts) | attrs.asdict(self.runner.parts.capture.counts)
         return counts | self._connector.counts() if self._connector else counts
 
-    def add(self, submissions: Iterable[Submission]) -> None:
-        for submission in submissions:
-            sequence = self.scheduler.add(submission.request, has_prompt=not submission.is_open)
-            state = RequestState(submission, sequence, self._model)
-            self.requests[submission.key] = state
-            if self._pacer:
-                self._pacer.add(state)
+    def add(self, submission: Submission) -> None:
+        sequence = self.scheduler.add(submission.request, has_prompt=not submission.is_open)
+        state = RequestState(submission, sequence, self._model)
+        self.requests[submission.key] = state
+        if self._pacer:
+            self._pacer.add(state)
 
     def update(self, key: int, request: PreparedRequest | None, *, last: bool) -> None:
         """Updates take effect in order, each when the turn before it has ended, so their timing changes no output."""
@@ -112,7 +122,8 @@ class StepLoop:
         if last:
             state.updates.append(END_OF_INPUT)
         if state.status.is_paused:
-            self._next_turn(state)
+            with machine.own_modes(self.device):  # It may flush the codec, and the caller may be another stage.
+                self._next_turn(state)
 
     def finish(self, key: int, stop: Stop) -> None:
         if state := self.requests.get(key):
@@ -122,12 +133,16 @@ class StepLoop:
             if self._pacer:
                 self._pacer.watch(state)
 
+    def abort_all(self) -> None:
+        for key in list(self.requests):
+            self.finish(key, ABORT)
+
     def step(self, commands: Iterable[Command] = (), held: Set[int] = frozenset()) -> None:
         """The running requests whose keys are `held` sit this step out. They still count as work."""
         try:
             with machine.own_modes(self.device), self._threads.limiting(), Section("step"):
                 for command in commands:
-                    command(self)
+                    command()
                 self._step(held)
         except BaseException as error:
             self.fail_all(error)
@@ -259,7 +274,7 @@ class StepLoop:
         try:
             request = self._next_update(state)
         except RequestError as error:
-            self.finish(state.key, Stop.error(Failure("request", str(error))))
+            self.finish(state.key, Stop.refusal(error))
             return
         stop = None
         if request:

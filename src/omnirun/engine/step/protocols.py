@@ -8,14 +8,14 @@ import attrs
 import torch
 
 from omnirun.engine.inputs.processor import InputProcessor
-from omnirun.errors import Failure
+from omnirun.errors import Failure, RequestError
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import FinishReason, Result, Samples
 from omnirun.runner.compile.function import RunsAs
 from omnirun.scheduler.output import SchedulerOutput
 from omnirun.scheduler.sequence import Sequence
 
-Command = Callable[["Loop"], object]
+Command = Callable[[], object]  # It runs between two steps, in the thread that runs them.
 FirstAudioSink = Callable[[str, Samples, int], bool]  # takes a request's id, samples and their rate
 
 
@@ -55,6 +55,10 @@ class Stop(NamedTuple):
         return cls("error", failure)
 
     @classmethod
+    def refusal(cls, error: RequestError) -> "Stop":
+        return cls.error(Failure("request", str(error)))
+
+    @classmethod
     def of(cls, result: Result) -> "Stop | None":
         """How a request ended, if this is its last chunk."""
         if result.finish_reason is None:
@@ -71,8 +75,20 @@ class Stop(NamedTuple):
 ABORT = Stop("abort")
 
 
-class Loop(Protocol):
-    """What an engine drives: one StepLoop, or a Pipeline of two. Requests are named by their keys.
+class Inbox(Protocol):
+    """What a client may ask of a loop. Requests are named by their keys."""
+
+    def add(self, submission: Submission) -> None: ...
+
+    def update(self, key: int, request: PreparedRequest | None, *, last: bool) -> None:
+        """Give an open request more input, or only the news that this is its `last`. A finished one ignores it."""
+
+    def finish(self, key: int, stop: Stop) -> None:
+        """End a request now, and deliver what it has so far. A finished one ignores it."""
+
+
+class Loop(Inbox, Protocol):
+    """What an engine drives: one StepLoop, or a Pipeline of two.
 
     It is not thread-safe. Other threads reach it through the commands that `step` takes.
     """
@@ -100,21 +116,7 @@ class Loop(Protocol):
     def describe_parts(self) -> dict[str, RunsAs]:
         """How the backbone, the sampler and, in a loop that speaks, the MTP head and the codec run."""
 
-    def keys(self, request_id: str | None = None) -> list[int]:
-        """The keys of the unfinished requests that have this id, or of all."""
-
-    def add(self, submissions: Iterable[Submission]) -> None: ...
-
-    def update(self, key: int, request: PreparedRequest | None, *, last: bool) -> None:
-        """Give an open request more input, or only the news that this is its `last`. A finished one ignores it."""
-
-    def finish(self, key: int, stop: Stop) -> None:
-        """End a request now, and deliver what it has so far. A finished one ignores it."""
-
-
-def abort(loop: Loop, keys: Iterable[int]) -> None:
-    for key in keys:
-        loop.finish(key, ABORT)
+    def abort_all(self) -> None: ...
 
 
 class Connector(Protocol):

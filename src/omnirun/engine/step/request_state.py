@@ -33,8 +33,9 @@ END_OF_INPUT = EndOfInput()
 
 
 class RequestState:
-    """Its StepLoop alone calls the methods that change it. Its status is its sequence's, which the scheduler owns.
+    """Gathers one request's output from the steps, and decides when it stops.
 
+    Only its StepLoop calls the methods that change it. Its status is its sequence's, which the scheduler owns.
     A turn is what a request generates between two updates. A request that is not open has one turn.
     """
 
@@ -68,8 +69,7 @@ class RequestState:
 
     @property
     def num_unread_rows(self) -> int:
-        """The rows of text that an open talker has been given, and could read without waiting, but has not."""
-        if self.status.is_paused or self.status is RequestStatus.FINISHED:
+        if self.status.is_paused:
             return 0
         return self._latest.prompt.num_unread_rows(self.num_output_tokens)
 

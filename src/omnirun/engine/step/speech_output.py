@@ -3,11 +3,9 @@
 import functools
 
 import attrs
-import numpy as np
-import torch
 
 from omnirun.audio.filters import AudioFilter, audio_filters
-from omnirun.errors import Failure, SilentTextError
+from omnirun.errors import Failure
 from omnirun.request.prepared import AudioParams, PreparedRequest
 from omnirun.request.result import Result, Samples, TimedSegment
 
@@ -24,20 +22,6 @@ DROPPED_TEXT = Failure(
 )
 FLAWS = NEVER_ENDED, DROPPED_TEXT  # the failures that another seed may avoid
 STOPPED_EARLY = "a stop that the request asked for ended the speech before the voice had read all its text"
-
-
-def not_spoken(error: SilentTextError) -> str:
-    """The warning about an utterance that is skipped."""
-    return f"a part of the text was not spoken, because {error}"
-
-
-def silence(request: PreparedRequest, seconds: float) -> tuple[Result, float]:
-    """The chunk of a pause between this request's utterances, and its exact length in seconds."""
-    assert request.audio, "only a talker pauses"
-    rate = request.audio.sample_rate
-    audio = np.zeros(round(seconds * rate), np.float32)
-    tensors = {"waveform": torch.tensor(audio)} if "waveform" in request.export.names else {}
-    return Result(id=request.id, audio=audio, sample_rate=rate, tensors=tensors), len(audio) / rate
 
 
 class SpeechOutput:

@@ -27,8 +27,8 @@ from omnirun.jobs.job import Job
 from omnirun.jobs.store.stored import JOB, parse_object
 from omnirun.models.loading.checkpoint import fingerprint
 from omnirun.narrator.text.script import VOICE_TAG
-from omnirun.narrator.text.segments import LONGEST_UNSPLIT, spoken_length
 from omnirun.request.request import VOICE_FIELDS, Request, given_fields, with_files
+from omnirun.request.spoken_text import LONGEST_UNSPLIT, spoken_length
 from omnirun.system.files import user_path
 from omnirun.system.text_file import read_text_file
 

@@ -9,7 +9,7 @@ import hashlib
 import itertools
 import logging
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -17,13 +17,14 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 
+from omnirun.api.engine import Engine, generate_stored
 from omnirun.engine.step.speech_output import FLAWS
 from omnirun.jobs.digests import sha256
 from omnirun.jobs.inputs.items import Item
 from omnirun.jobs.store.journal import Entry
 from omnirun.jobs.store.locked_folder import LockedFolder
 from omnirun.jobs.store.stored import SCRATCH, TAKES, takes_folder
-from omnirun.narrator.narration import VOICE_CODES, Progress
+from omnirun.narrator.takes import SpokenSegment, Take
 from omnirun.request.payload import raw_bytes
 from omnirun.request.request import Request
 from omnirun.request.result import Result, Samples, join, pack, unpack
@@ -36,6 +37,50 @@ _NEW_VOICE = (
     "this talker takes its voice from the first segments, and one of those has changed, so all that follows it is "
     "spoken anew. To keep the takes through such an edit, give ref_audio and ref_text"
 )
+
+
+VOICE_CODES = "talker.voice"
+
+
+@attrs.define
+class Progress:
+    """The TakeStore of one run of a text."""
+
+    segments: int = 0
+    samples: int = 0
+    rules: int = 3
+    takes: Mapping[str, Result] = attrs.Factory(dict)
+    lines: None = None
+    latest: SpokenSegment | None = None
+
+    def get(self, key: str, number: int) -> Take | None:
+        speech = self.takes.get(key)
+        return Take(key, speech, speech.tensors.pop(VOICE_CODES, None)) if speech else None
+
+    def put(self, segment: SpokenSegment) -> None:
+        self.latest = segment
+
+    def after(self, chunk: Result) -> "Progress":
+        length = 0 if chunk.audio is None else len(chunk.audio)
+        return attrs.evolve(self, segments=self.segments + 1, samples=self.samples + length)
+
+
+def generate_by_segment(engine: Engine, jobs: Iterable[tuple[Request, Progress]]) -> Iterator[Result]:
+    stores: list[Progress] = []
+
+    def noted() -> Iterator[tuple[Request, Progress]]:
+        for request, progress in jobs:
+            stores.append(progress)
+            yield request, progress
+
+    for chunk in generate_stored(engine, noted()):
+        segment = stores[chunk.index].latest
+        stores[chunk.index].latest = None
+        if segment:
+            metadata = {"take": segment.take.key, "pause_samples": segment.pause_samples, "reused": segment.is_reused}
+            voice = {} if segment.take.voice_codes is None else {VOICE_CODES: segment.take.voice_codes}
+            chunk = attrs.evolve(chunk, metadata=metadata, tensors=chunk.tensors | voice)
+        yield chunk
 
 
 class Takes(Mapping[str, Result]):
@@ -96,7 +141,6 @@ class SegmentStore:
             if take := takes.get(key):
                 self._seed = take.seed
                 break
-        self._resume_first_release(item)
         if seed is not None:
             self._seed = seed
 
@@ -176,7 +220,7 @@ class SegmentStore:
                 chunk = _unpack_take(self._folder.read(name))
             except (SafetensorError, ValueError):  # This segment is damaged, so generation resumes with it.
                 return
-            self.progress = self.progress._replace(rules=1)
+            self.progress = attrs.evolve(self.progress, rules=1)
             self._count(chunk, name, pause=0)
             self._seed = chunk.seed
 

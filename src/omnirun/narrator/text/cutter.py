@@ -6,11 +6,13 @@ every line break ends a paragraph, unless the sentence plainly runs on.
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from omnirun.models.api import PromptFeed
 from omnirun.narrator.text.paragraphs import runs_on
 from omnirun.narrator.text.script import SCENE_PAUSES, check_total_pause
+from omnirun.narrator.text.segments import cuts_every_sentence
 from omnirun.narrator.text.speakable import Utterances
 from omnirun.request.request import Request
 
@@ -22,7 +24,11 @@ class Piece(NamedTuple):
 
     text: str
     ends_utterance: bool
-    pause_s: float  # the silence before it; only an utterance's first piece has any
+    pause_s: float = 0.0  # The silence before it. Only an utterance's first piece has any.
+    settings: Request | None = None  # Those that came with it, if they may differ from the text's first ones.
+    # A talker that was trained with its thinker is given these in place of text, through a feed of its own.
+    token_ids: tuple[int, ...] = ()
+    open_feed: Callable[[], PromptFeed] | None = None
 
 
 class Cutter:
@@ -33,7 +39,7 @@ class Cutter:
         limit = sys.maxsize // 4
         if request.split != "none":
             limit = min(target or limit, max_letters * 2 // 3 if max_letters else limit)  # it may run on by a half
-        self._utterances = Utterances(limit, every_sentence=request.split == "sentence", language=request.language)
+        self._utterances = Utterances(limit, every_sentence=cuts_every_sentence(request), language=request.language)
         self._paragraph_s = request.paragraph_pause_s or 0.0
         self._line_end = ""  # the last characters that were passed on
         self._held = ""  # the white space after them

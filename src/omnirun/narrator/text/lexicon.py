@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Mapping
 
-from omnirun.narrator.text.sentences import WIDE
+from omnirun.request.spoken_text import WIDE
 
 # Any place but one between two letters or digits. Chinese and Japanese mark no word's end, so there any place may be.
 _BOUNDARY = re.compile(rf"(?<![^\W{WIDE}])|(?![^\W{WIDE}])")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from omnirun.errors import RequestError
 from omnirun.narrator.text.script import TAG
-from omnirun.narrator.text.sentences import WIDE
+from omnirun.request.spoken_text import WIDE
 
 if TYPE_CHECKING:
     from markdown_it.rules_inline import StateInline

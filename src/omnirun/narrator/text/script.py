@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from omnirun.errors import RequestError
 from omnirun.narrator.text.paragraphs import paragraphs
-from omnirun.narrator.text.segments import LONGEST_SEGMENT, Segment, has_sound, split
+from omnirun.narrator.text.segments import LONGEST_SEGMENT, Segment, cuts_every_sentence, split
 from omnirun.request.request import Request
+from omnirun.request.spoken_text import has_sound
 
 PARAGRAPH_PAUSE_S = 0.6
 SCENE_PAUSES = 3  # a scene break is as long as this many pauses between paragraphs
@@ -44,11 +45,11 @@ def has_tags(request: Request) -> bool:
     return request.markup == "tags" and TAG.search(request.text or "") is not None
 
 
-def script(request: Request, *, cuts: bool, rules: int, longest: int = LONGEST_SEGMENT) -> list[Line]:
+def script(request: Request, *, cuts: bool, longest: int = LONGEST_SEGMENT) -> list[Line]:
     """Returns the lines of the request's text, which are none if it has no words. Raises RequestError.
 
-    Unless it `cuts`, a line ends only at a tag, or at a paragraph that the request gives a pause. `rules` is the
-    version of the rules that cut, and `longest` is the length of a segment.
+    Unless it `cuts`, a line ends only at a tag, or at a paragraph that the request gives a pause. `longest` is the
+    length of a segment.
     """
     text = request.text or ""
     is_tagged = has_tags(request)
@@ -62,8 +63,8 @@ def script(request: Request, *, cuts: bool, rules: int, longest: int = LONGEST_S
     for passage in passages:
         segments = []
         if cuts and passage.text:
-            pack = request.split != "sentence"
-            segments = split(passage.text, pack=pack, language=request.language, rules=rules, longest=longest)
+            pack = not cuts_every_sentence(request)
+            segments = split(passage.text, pack=pack, language=request.language, longest=longest)
         elif request.paragraph_pause_s:
             segments = _whole_paragraphs(passage.text)
         if not segments and (is_tagged or not cuts):

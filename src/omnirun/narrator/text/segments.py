@@ -1,27 +1,20 @@
 """Cuts a long text into segments that a talker reads well.
 
-A text that stopped half way resumes by counting its finished segments, so the rules that cut it have a version. These
-are version 3, which differs from 2 only in that a model may have shorter segments. A change that moves any cut needs a
-new version, with the old one kept as `segments_v1` is.
+A stored take is found by its segment's words, so a change that moves a cut has those segments spoken again.
 """
 
 import math
 import re
-import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from omnirun.errors import SilentTextError
-from omnirun.narrator.text import segments_v1
 from omnirun.narrator.text.paragraphs import paragraphs
-from omnirun.narrator.text.sentences import CLOSERS, LOOKAHEAD, NUMBER, STOP, WIDE, abbreviates, cut_outside, sentences
+from omnirun.narrator.text.sentences import CLOSERS, LOOKAHEAD, NUMBER, STOP, abbreviates, cut_outside, sentences
 from omnirun.request.languages import detect_language, language_code
+from omnirun.request.request import Request
+from omnirun.request.spoken_text import spoken_length
 
-RULES = 3
-# Lengths are in Latin letters. A Chinese character takes about as long to say as three.
-LONGEST_UNSPLIT = 600
-LONGEST_SEGMENT = 300
-_WIDE_RUN = re.compile(f"[{WIDE}]+")
+LONGEST_SEGMENT = 300  # This is a `spoken_length`.
 _CLAUSE_END = re.compile(f"[;:,—]{CLOSERS} |[，、；：]")
 _WORD_END = re.compile(r"(?<!\.) ")  # skips a space after a full stop, to keep an abbreviation with its word
 _NUMBER_OR_WORD = re.compile(f"{NUMBER.pattern} | [A-Za-z]+ | [ァ-ー]+", re.VERBOSE)
@@ -35,32 +28,17 @@ class Segment(NamedTuple):
     opens_scene: bool = False  # it follows a paragraph without words, such as `* * *`
 
 
-def spoken_length(text: str) -> int:
-    """Returns the text's length in Latin letters, counting each wide character as three."""
-    return len(text) + 2 * sum(map(len, _WIDE_RUN.findall(text)))
+def cuts_every_sentence(request: Request) -> bool:
+    """Whether each sentence is to be a segment. Subtitles need that, since each cue is a segment."""
+    return request.split == "sentence" or (bool(request.subtitles) and request.split != "none")
 
 
-def has_sound(text: str) -> bool:
-    """Whether a text has more than punctuation and white space."""
-    return any(unicodedata.category(character)[0] in "LNS" or character in "%&@" for character in text)
-
-
-def refuse_silent(text: str) -> None:
-    """Raises SilentTextError for a text that has no sound."""
-    if not has_sound(text):
-        raise SilentTextError("the text has no words, so it would be all silence. Give something to say.")
-
-
-def split(
-    text: str, *, pack: bool, language: str | None = None, rules: int = RULES, longest: int = LONGEST_SEGMENT
-) -> list[Segment]:
+def split(text: str, *, pack: bool, language: str | None = None, longest: int = LONGEST_SEGMENT) -> list[Segment]:
     """Splits a text into sentences or, with `pack`, into runs of sentences.
 
     A segment without a letter or a digit, such as `* * *`, is left out. `language` is the request's. Without one, each
-    paragraph is cut by its own language, or else by that of the paragraph before. `rules` is the version of the rules.
+    paragraph is cut by its own language, or else by that of the paragraph before.
     """
-    if rules == 1:
-        return [Segment(*segment) for segment in segments_v1.split(text, pack=pack)]
     given = language_code(language)
     code = given or detect_language(text)
     segments = []

@@ -9,7 +9,8 @@ text that is still being written then be cut where the finished one is.
 import re
 from collections.abc import Iterator
 
-WIDE = "\u1100-\u11ff\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff\uff00-\uff60\U00020000-\U0003ffff"
+from omnirun.request.spoken_text import WIDE
+
 CLOSERS = "(?: »|[\"'\u201c\u201d\u2019«»)\\]）」』】》*_])*+"
 LOOKAHEAD = 32  # no decision about a cut looks at more than this many characters after it
 

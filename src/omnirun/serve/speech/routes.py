@@ -11,9 +11,9 @@ import msgspec
 from fastapi.responses import Response, StreamingResponse
 
 from omnirun.audio.subtitles import subtitles
-from omnirun.narrator.text.segments import LONGEST_UNSPLIT, spoken_length
 from omnirun.request.request import Request
 from omnirun.request.result import Result, TimedSegment
+from omnirun.request.spoken_text import LONGEST_UNSPLIT, spoken_length
 from omnirun.serve.errors import ApiError, json_object, parse
 from omnirun.serve.events import UNBUFFERED, event_stream
 from omnirun.serve.service import Service

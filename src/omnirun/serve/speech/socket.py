@@ -11,11 +11,9 @@ import msgspec
 
 from omnirun.api.live import LiveRequest
 from omnirun.audio.audio_file import AudioFormat
-from omnirun.engine.inputs.streaming import StreamingInput
-from omnirun.errors import RequestError
 from omnirun.request.request import Request
 from omnirun.request.result import TimedSegment
-from omnirun.serve.errors import ApiError, json_object, parse, refusal
+from omnirun.serve.errors import ApiError, json_object, parse
 from omnirun.serve.pacing import MessageRate, then_resting
 from omnirun.serve.service import Service
 from omnirun.serve.speech.encoding import ChunkEncoder
@@ -211,11 +209,7 @@ class _Session:
     def _read_config(self, fields: dict[str, Any]) -> tuple[_Config, Request]:
         config = parse(fields, _Config, refused_fields(self._service))
         request = to_request(config, self._service, None, config.audio_format(self._service))
-        # The input is built only to check the settings, so that a bad config is refused at once.
-        try:
-            StreamingInput(self._service.speech_processor, request, "")
-        except RequestError as error:
-            raise refusal(error) from None
+        self._service.check_open(request)
         return config, request
 
     def _new_encoder(self, config: _Config) -> ChunkEncoder:

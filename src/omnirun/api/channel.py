@@ -1,4 +1,4 @@
-"""Carries results from the thread that runs the steps to one consumer, which may be a coroutine."""
+"""Carries values from any thread to one consumer, which may be a coroutine."""
 
 import asyncio
 import contextlib
@@ -21,8 +21,8 @@ class Channel(Generic[T]):
     def empty(self) -> bool:
         return self._queue.empty()
 
-    def put(self, result: T) -> None:
-        self._queue.put(result)
+    def put(self, value: T) -> None:
+        self._queue.put(value)
         with contextlib.suppress(RuntimeError):  # the consumer's event loop has closed
             self._notify()
 

@@ -1,0 +1,376 @@
+"""Speaks a text as one request for each of its segments, and gives their audio back in order."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+
+import attrs
+from torch import Tensor
+
+from omnirun.engine.handle import Caller, OpenRequestHandle, RequestHandle, derived_seed, is_flawed
+from omnirun.engine.inputs.processor import InputProcessor
+from omnirun.engine.inputs.streaming import StreamingInput
+from omnirun.engine.step.protocols import ABORT, Listener, Stop
+from omnirun.engine.step.speech_output import STOPPED_EARLY
+from omnirun.errors import RequestError, SilentTextError
+from omnirun.narrator.rewriting import PieceRewriter, prepare_respelled
+from omnirun.narrator.speaker import VOICE_MAY_DRIFT, Speaker
+from omnirun.narrator.takes import SpokenSegment, Take, TakeStore, take_key, usable_speech
+from omnirun.narrator.text.cutter import Piece
+from omnirun.narrator.text.script import Line
+from omnirun.narrator.timeline import Timeline, without_pause
+from omnirun.request.prepared import PreparedRequest, Prompt
+from omnirun.request.request import Request
+from omnirun.request.result import FinishReason, Result
+
+_BATCHES_AHEAD = 2  # So many batches of lines may be started before the reader has taken the first of them.
+
+
+@attrs.define
+class _Segment:
+    """A segment that has begun. It has no handle if there is nothing to say, or if an earlier take is used."""
+
+    number: int
+    speaker: Speaker
+    pause_s: float
+    began_ms: float
+    line: Line | None = None  # This is None for a segment that arrives in pieces.
+    prompt: Prompt | None = None
+    handle: RequestHandle | None = None
+    earlier_take: Take | None = None
+    own_chunks: deque[Result] = attrs.Factory(deque)  # These do not come from the engine, and go first.
+    has_ended: bool = False
+
+    def take(self) -> Result | None:
+        if self.own_chunks:
+            return self.own_chunks.popleft()
+        return self.handle.take() if self.handle else None
+
+
+class Narrator:
+    """The Handle of a text that is spoken in segments. It runs in the thread that takes its chunks.
+
+    It is given a finished text as Lines. Each becomes an ordinary request, and they run as a batch, a little ahead of
+    the reader. It is given a text that is still being written as Pieces. Each of that text's segments becomes an open
+    request, and they run one at a time.
+    """
+
+    def __init__(
+        self,
+        caller: Caller,
+        processor: InputProcessor,
+        speakers: Mapping[str | None, Speaker],
+        sample: PreparedRequest,
+        *,
+        takes: TakeStore | None = None,
+        is_ready_for_update: Callable[[int], bool] = lambda key: True,
+    ) -> None:
+        """`speakers` are by the lines' voices. The `sample` is any request that was prepared with the text's settings.
+
+        While the open request with a certain key is not ready for an update, its pieces gather, and then go as one.
+        """
+        assert sample.audio, "only a talker narrates"
+        self.id = sample.id
+        self.general_warnings: list[str] = []  # Those about the whole text. Each goes out with the next chunk.
+        self.silent_error: SilentTextError | None = None  # Why a segment in pieces was skipped, if one was.
+        self._caller = caller
+        self._processor = processor
+        self._speakers = speakers
+        self._seed = sample.sampling.seed
+        self._takes = takes
+        self._is_ready_for_update = is_ready_for_update
+        self._timeline = Timeline(sample, caller.index)
+        self._listener = Listener(sample.audio.speed) if caller.streams else None
+
+        self._unspoken: deque[Line | Piece] = deque()  # The text that no segment has yet.
+        self._segments: deque[_Segment] = deque()  # Those that have begun. The reader is at the first.
+        self._open_request: OpenRequestHandle | None = None  # That of the latest segment that came in pieces.
+        self._awaits_pieces: _Segment | None = None  # That segment, until it has all of them.
+        self._num_read_before = 0  # The characters that the talker read in the segments before it.
+        self._num_begun = 0
+        self._has_all_text = False
+        self._voice_may_drift = False
+        self._has_capped_segment = False
+        self._early_stop: Stop | None = None
+        self._is_finished = False
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether all the text that it was given has been spoken and taken."""
+        return not (self._unspoken or self._segments)
+
+    @property
+    def num_waiting(self) -> int:
+        """The characters and tokens of the pieces that no request has been given yet."""
+        return sum(len(piece.text) + len(piece.token_ids) for piece in self._unspoken if isinstance(piece, Piece))
+
+    @property
+    def open_key(self) -> int | None:
+        """The key of the latest open request."""
+        return self._open_request.request.key if self._open_request else None
+
+    @property
+    def characters_read(self) -> int:
+        """About how many characters of the pieces the talker had read, when it made the last chunk taken."""
+        return self._num_read_before + (self._open_request.characters_read if self._open_request else 0)
+
+    def add(self, text: Iterable[Line | Piece], *, last: bool) -> None:
+        """Speak this after the earlier text. Nothing more is added after the `last` call."""
+        self._unspoken += text
+        self._has_all_text = last
+        self._pass_on_text()
+        self._caller.wake()
+
+    def take(self) -> Result | None:
+        if self._is_finished:
+            return None
+        self._pass_on_text()
+        for segment in list(self._segments)[1:]:
+            if segment.handle:
+                segment.handle.retry_if_failed()  # Nobody has heard it yet, even if it is part of a stream.
+        chunk = self._next_chunk()
+        if chunk is None:
+            return None
+        self._is_finished = chunk.finish_reason is not None
+        self._pass_on_text()
+        self._caller.wake()  # The next chunk may have come while this one was ahead of it.
+        return chunk
+
+    def finish(self, stop: Stop) -> None:
+        self._early_stop = self._early_stop or stop
+        for segment in list(self._segments):
+            if segment.handle:
+                segment.handle.finish(ABORT)
+        self._caller.wake()
+
+    # From text to requests.
+
+    def _pass_on_text(self) -> None:
+        """Begin the segments for which there is room, and feed the one that awaits pieces."""
+        try:
+            while not self._early_stop and self._pass_on_next():
+                pass
+        except RequestError as error:
+            is_line = bool(self._unspoken) and isinstance(self._unspoken[0], Line)
+            self.finish(self._located(Stop.refusal(error), self._num_begun) if is_line else Stop.refusal(error))
+
+    def _pass_on_next(self) -> bool:
+        """Returns False if the next text has to wait, or if there is none."""
+        if not self._unspoken:
+            return False
+        if segment := self._awaits_pieces:
+            return self._feed(segment)
+        text = self._unspoken[0]
+        if isinstance(text, Line):
+            speaker = self._speakers[text.voice]
+            room = _BATCHES_AHEAD * self._caller.max_batch if speaker.is_settled else 1
+        else:
+            speaker = self._speakers[None]
+            room = 1
+        if len(self._segments) >= room:
+            return False
+
+        segment = _Segment(self._num_begun, speaker, text.pause_s, self._timeline.stopwatch.elapsed_ms())
+        if self._listener and text.pause_s:  # A listener can play the pause while the segment starts.
+            segment.own_chunks.append(self._timeline.empty_chunk())
+        if isinstance(text, Line):
+            self._begin_line(segment, text)
+            self._unspoken.popleft()
+        else:
+            self._begin_pieces(segment, text)
+        self._segments.append(segment)
+        self._num_begun += 1
+        if self._early_stop and segment.handle:  # Another thread has called `finish`, too early to see this segment.
+            segment.handle.finish(ABORT)
+        return True
+
+    def _begin_line(self, segment: _Segment, line: Line) -> None:
+        segment.line = line
+        if not line.text:
+            self._skip(segment, [])
+            return
+        speaker = segment.speaker
+        request = self._request_for(segment, speaker.settings, text=line.text)
+        try:
+            prepared = prepare_respelled(self._processor, request, self.id, speaker.prompter, quiet=True)
+        except SilentTextError as error:
+            self._skip(segment, [str(error)])
+            return
+        segment.prompt = prepared.prompt
+
+        take = self._takes.get(take_key(prepared.prompt, line), segment.number) if self._takes else None
+        if take and (speech := usable_speech(take, prepared)):
+            segment.earlier_take = take
+            segment.own_chunks.append(speech)
+            return
+        # A listener cannot wait for a whole segment, so only without one is a segment retried for reaching its limit.
+        retries_capped = prepared.max_tokens > 0 and not self._caller.streams
+        segment.handle = RequestHandle(
+            attrs.evolve(self._caller, first_audio_sink=None),
+            prepared,
+            listener=self._listener,
+            seeds=functools.partial(derived_seed, self._seed, segment.number),
+            should_retry=_is_flawed_or_capped if retries_capped else is_flawed,
+        )
+
+    def _skip(self, segment: _Segment, warnings: list[str]) -> None:
+        """The line has its pause, and no speech."""
+        segment.own_chunks.append(attrs.evolve(self._timeline.empty_chunk(), warnings=warnings, finish_reason="stop"))
+
+    def _begin_pieces(self, segment: _Segment, first: Piece) -> None:
+        speaker = segment.speaker
+        if self._voice_may_drift:
+            self._warn(VOICE_MAY_DRIFT)
+        streaming_input = StreamingInput(
+            self._processor,
+            self._request_for(segment, speaker.settings),
+            speaker.prompter,
+            self.id,
+            feed=first.open_feed() if first.open_feed else None,
+            rewriter=PieceRewriter(speaker.settings.lexicon, is_markdown=False),
+        )
+        self._num_read_before = self.characters_read
+        self._open_request = OpenRequestHandle(
+            attrs.evolve(self._caller, first_audio_sink=None) if segment.number else self._caller,
+            streaming_input,
+            listener=self._listener,
+            seeds=functools.partial(derived_seed, self._seed, segment.number),
+        )
+        segment.handle = self._open_request
+        self._awaits_pieces = segment
+
+    def _feed(self, segment: _Segment) -> bool:
+        """Give a segment its next piece. Returns False if that has to wait."""
+        handle = self._open_request
+        assert handle, "a segment that awaits pieces has an open request"
+        if not (segment.has_ended or self._is_ready_for_update(handle.request.key)):
+            return False
+        piece = self._next_piece()
+        if piece.ends_utterance:
+            self._awaits_pieces = None
+        if segment.has_ended:  # A stop that the request asked for has ended it before its text did.
+            if piece.token_ids or any(map(str.isalnum, piece.text)):
+                self._warn(STOPPED_EARLY)
+            return True
+        request = self._request_for(segment, piece.settings or segment.speaker.settings, text=piece.text)
+        if piece.token_ids:
+            request = attrs.evolve(request, token_ids=list(piece.token_ids))
+        try:
+            handle.feed(request, last=piece.ends_utterance)
+        except SilentTextError as error:
+            self.silent_error = error
+            self._warn(f"a part of the text was not spoken, because {error}")
+            handle.finish(Stop("stop"))
+        return True
+
+    def _next_piece(self) -> Piece:
+        """The waiting pieces of one segment that have the same settings, as one."""
+        piece = self._unspoken.popleft()
+        assert isinstance(piece, Piece), "a text is given either as lines or as pieces"
+        while self._unspoken and not piece.ends_utterance:
+            later = self._unspoken[0]
+            if not isinstance(later, Piece) or later.settings is not piece.settings:
+                break
+            self._unspoken.popleft()
+            piece = later._replace(text=piece.text + later.text, token_ids=piece.token_ids + later.token_ids)
+        return piece
+
+    def _request_for(self, segment: _Segment, settings: Request, text: str = "") -> Request:
+        seed = derived_seed(settings.seed or 0, segment.number, 0)
+        return attrs.evolve(settings, text=text or None, seed=seed, export=segment.speaker.exports)
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self.general_warnings:
+            self.general_warnings.append(warning)
+
+    # From the requests' chunks to those of the whole text.
+
+    def _next_chunk(self) -> Result | None:
+        timeline = self._timeline
+        if self._segments:
+            segment = self._segments[0]
+            chunk = segment.take()
+            return self._release(segment, chunk) if chunk else None
+        reason = self._finish_reason()
+        stop = Stop(reason) if reason else self._early_stop
+        if stop:
+            return timeline.stamp(stop.applied_to(timeline.empty_chunk()), self.general_warnings)
+        if self.is_idle and not timeline.has_given(self.general_warnings):
+            return timeline.stamp(timeline.empty_chunk(), self.general_warnings)
+        return None
+
+    def _release(self, segment: _Segment, chunk: Result) -> Result:
+        """A chunk of the current segment, as a chunk of the whole text."""
+        timeline = self._timeline
+        line = segment.line
+        chunk = segment.speaker.take(chunk) if segment.handle else chunk
+        if chunk.first_output_ms is not None:
+            timeline.stopwatch.note_output(segment.began_ms + chunk.first_output_ms)
+        if chunk.finish_reason == "length" and segment.speaker.settings.max_tokens == 0:  # It was only to be read.
+            chunk = attrs.evolve(chunk, finish_reason="stop")
+        stop = Stop.of(chunk)
+        if stop and stop.reason in ("abort", "error"):
+            return self._fail(segment, chunk, stop)
+
+        voice_codes = self._end_segment(segment, stop) if stop else None
+        if line:
+            own_warnings = [warning for warning in chunk.warnings if warning not in self.general_warnings]
+            chunk = attrs.evolve(chunk, warnings=timeline.located(own_warnings, segment.pause_s))
+            text = line.text or None
+        else:
+            text = chunk.segments[0]["text"] if chunk.segments else None
+        chunk = timeline.place(chunk, segment.pause_s, text)
+        if stop:
+            chunk = attrs.evolve(chunk, finish_reason=self._finish_reason())
+        chunk = timeline.stamp(chunk, self.general_warnings)
+        if stop and line and self._takes:
+            pause = timeline.num_samples(segment.pause_s)
+            take = Take(take_key(segment.prompt, line), without_pause(chunk, pause), voice_codes)
+            self._takes.put(SpokenSegment(take, pause, is_reused=segment.earlier_take is not None))
+        return chunk
+
+    def _end_segment(self, segment: _Segment, stop: Stop) -> Tensor | None:
+        """Go on to the next segment. Returns this one's codes, if its speaker has kept them as its voice."""
+        self._segments.popleft()
+        segment.has_ended = True
+        self._has_capped_segment |= stop.reason == "length"
+        speaker = segment.speaker
+        prompt = self._open_request.input.latest.prompt if self._open_request else segment.prompt
+        if prompt is None:
+            return None
+        if take := segment.earlier_take:
+            if take.voice_codes is not None:
+                speaker.keep(prompt, take.voice_codes)
+            return take.voice_codes
+        voice_codes = speaker.end(prompt, stop.reason)
+        self._voice_may_drift = not (prompt.has_voice or speaker.max_context)
+        for warning in speaker.warnings:
+            self._warn(warning)
+        return voice_codes
+
+    def _fail(self, segment: _Segment, chunk: Result, stop: Stop) -> Result:
+        """The text's last chunk, after a segment has failed or been aborted. The earlier segments have been given."""
+        self._segments.popleft()
+        self.finish(self._located(stop, segment.number) if segment.line else stop)
+        assert self._early_stop
+        timeline = self._timeline
+        # A stream in pieces keeps what it has. Half a line is dropped, since it would pass for a segment.
+        chunk = timeline.empty_chunk() if segment.line else timeline.place(chunk, segment.pause_s, None)
+        return timeline.stamp(self._early_stop.applied_to(chunk), self.general_warnings)
+
+    def _finish_reason(self) -> FinishReason | None:
+        """How the text has ended, if all of it has been spoken."""
+        if not (self._has_all_text and self.is_idle) or self._early_stop:
+            return None
+        return "length" if self._has_capped_segment else "stop"
+
+    def _located(self, stop: Stop, number: int) -> Stop:
+        """A line's failure, with a message that says which line it is."""
+        if stop.failure is None:
+            return stop
+        num_lines = self._num_begun + len(self._unspoken)
+        return Stop.error(stop.failure.within(f"segment {number + 1} of {num_lines}"))
+
+
+def _is_flawed_or_capped(chunk: Result) -> bool:
+    return is_flawed(chunk) or chunk.finish_reason == "length"
