@@ -2,6 +2,8 @@
 
 import gc
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import attrs
@@ -150,4 +152,9 @@ def test_views_of_an_unread_tensor_have_the_stored_values_and_read_nothing_until
             assert torch.equal(view(lazy["a"]).clone(), view(stored["a"]))
         empty(tmp_path / "model.safetensors")
         assert [view(lazy["a"]).shape for view in views] == [view(stored["a"]).shape for view in views]
-        assert lazy["a"].to("meta").shape == (6, 10)
+
+
+def test_a_load_runs_no_op_on_an_unread_tensor():
+    """The first such op makes torch import DTensor and sympy, which would slow every start."""
+    code = "import sys, omnirun; omnirun.load('ar_mtp', *sys.argv[1:]); assert 'sympy' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code, f"model.path={TINY_BASE}", "compile=eager", SMALL], check=True)

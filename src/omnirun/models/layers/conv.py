@@ -111,9 +111,9 @@ def load_conv(
     reader: Reader, outputs: int, inputs: int, taps: int, dilation: int = 1, snake: Snake | None = None
 ) -> Conv:
     """The `nn.Conv1d` under `conv`."""
-    stored = reader.stored("conv.weight", outputs, inputs, taps)
+    read = reader.deferred("conv.weight", outputs, inputs, taps)
     shape = outputs, taps * inputs
-    product = reader.layer("conv", shape, lambda: stored.transpose(1, 2).reshape(shape), None, taps, dilation)
+    product = reader.layer("conv", shape, lambda: read().transpose(1, 2).reshape(shape), None, taps, dilation)
     return Conv(snake, product, reader.tensor("conv.bias", outputs), inputs)
 
 
@@ -124,18 +124,22 @@ def load_long_conv(reader: Reader, outputs: int, inputs: int, dilation: int, sna
     """
     if not reader.backend.kernels.fuses:
         return load_conv(reader, outputs, inputs, winograd.TAPS, dilation, snake)
-    stored = reader.stored("conv.weight", outputs, inputs, winograd.TAPS)
+    read = reader.deferred("conv.weight", outputs, inputs, winograd.TAPS)
     # The transforms magnify rounding errors tenfold, which only float32 can afford.
     exact = attrs.evolve(reader, backend=attrs.evolve(reader.backend, matrix_dtype=None, quantizer=None))
     shape = outputs, winograd.POINTS * winograd.padded(inputs)
-    product = exact.layer("conv", shape, lambda: winograd.transform_weight(stored), None, winograd.TAPS, dilation)
+    product = exact.layer("conv", shape, lambda: winograd.transform_weight(read()), None, winograd.TAPS, dilation)
     return Conv(snake, product._replace(inputs=inputs), reader.tensor("conv.bias", outputs), inputs, winograd=True)
 
 
 def load_transposed(reader: Reader, outputs: int, inputs: int, taps: int, stride: int, snake: Snake | None) -> Conv:
     """The `nn.ConvTranspose1d` under `conv`, whose kernel size is `taps * stride`."""
-    # The kernel's first `stride` columns act on the current time step, and the next ones on the step before.
-    stored = reader.stored("conv.weight", inputs, outputs, taps * stride).unflatten(2, (taps, stride))
+    read = reader.deferred("conv.weight", inputs, outputs, taps * stride)
     shape = stride * outputs, taps * inputs
-    product = reader.layer("conv", shape, lambda: stored.flip(2).permute(3, 1, 2, 0).reshape(shape), None, taps)
+
+    def matrix() -> Tensor:
+        # The kernel's first `stride` columns act on the current time step, and the next ones on the step before.
+        return torch.unflatten(read(), 2, (taps, stride)).flip(2).permute(3, 1, 2, 0).reshape(shape)
+
+    product = reader.layer("conv", shape, matrix, None, taps)
     return Conv(snake, product, reader.tensor("conv.bias", outputs), inputs, stride)

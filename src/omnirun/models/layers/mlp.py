@@ -83,15 +83,15 @@ def load_mixture(spec: MixtureSpec, reader: Reader, width: int, *, shares: bool)
         rows = sum(outputs.values())
         padding = -rows % PANEL  # so that no panel holds outputs of two experts
         if f"{reader.prefix}experts.{fused}" in reader.weights:  # as transformers holds them in memory
-            pieces = [reader.stored(f"experts.{fused}", count, rows, inputs)]
+            pieces = [reader.deferred(f"experts.{fused}", count, rows, inputs)]
         else:
             pieces = []
             for expert in range(count):
                 for name, size in outputs.items():
-                    pieces.append(reader.stored(f"experts.{expert}.{name}.weight", size, inputs))
+                    pieces.append(reader.deferred(f"experts.{expert}.{name}.weight", size, inputs))
 
         def stack() -> Tensor:
-            weights = torch.cat(pieces).view(count, rows, inputs)
+            weights = torch.cat([read() for read in pieces]).view(count, rows, inputs)
             return F.pad(weights, (0, 0, 0, padding)).flatten(0, 1)
 
         layer = reader.layer(fused, (count * (rows + padding), inputs), stack, may_be_int4=True)

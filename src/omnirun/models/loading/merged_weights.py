@@ -8,6 +8,7 @@ from torch import Tensor
 
 from omnirun.errors import ConfigError
 from omnirun.models.loading.lora import Adapter, Shapes
+from omnirun.models.loading.tensor_file import in_memory
 from omnirun.models.loading.weights import FileWeights
 from omnirun.system import disk_cache
 
@@ -52,7 +53,7 @@ class MergedWeights:
 
         # A name such as q_proj in target_modules catches a codec's layers too, but training never reaches those.
         for name in [name for name in self._changes if name.startswith(_CODECS)]:
-            if not self._changes.pop(name).is_untrained(base.peek(name)):
+            if not self._changes.pop(name).is_untrained(in_memory(base.peek(name))):
                 raise ConfigError(
                     f"the adapter '{adapter.name}' changes {name}, and a codec takes no adapter. "
                     "Remove the codec's tensors from the adapter, or merge it with peft's merge_and_unload."
@@ -65,7 +66,7 @@ class MergedWeights:
         is_untied = name in self._untied and self._untied[name].shape == shape
         tensor = self._untied.pop(name) if is_untied else self._base.take(name, shape)
         change = self._changes.pop(name, None)
-        return tensor if change is None else change.apply(tensor)
+        return tensor if change is None else change.apply(in_memory(tensor))
 
     def skip(self, prefix: str) -> None:
         self._base.skip(prefix)

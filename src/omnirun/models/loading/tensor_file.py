@@ -93,8 +93,11 @@ class TensorFile:
 class LazyTensor(Tensor):
     """A tensor on the host whose values are still in their file.
 
-    A view of it, such as a slice or a transpose, is lazy too. Any other op reads the values first. So a loader can
-    check and rearrange a matrix, and it costs nothing if the weight cache then has the result.
+    omnirun's loaders only look at its shape and dtype, and call `in_memory` if the weight cache lacks what they make of
+    it. They run no op on it, because torch then imports DTensor, which adds half a second to a start.
+
+    Ops work for the sake of transformers, which renames and rearranges a checkpoint's tensors. A view, such as a slice
+    or a transpose, is lazy too, and any other op reads the values first.
     """
 
     place: Place
@@ -118,16 +121,14 @@ class LazyTensor(Tensor):
             source, *rest = args
             layouts = op(source._layout, *rest, **kwargs)
             return tree_map_only(Tensor, lambda layout: cls(source.place, layout), layouts)
-        if kwargs.get("device") == torch.device("meta"):  # as for the weights that another rank of a pipeline runs
-            return op(*tree_map_only(cls, lambda x: x._layout, args), **kwargs)
         if op._schema.is_mutable and isinstance(args[0], cls):
             raise NotImplementedError(f"{op} would write to a tensor that is still in its file")
-        args, kwargs = tree_map_only(cls, cls.read, (args, kwargs))
+        args, kwargs = tree_map_only(cls, in_memory, (args, kwargs))
         return op(*args, **kwargs)
 
-    def read(self) -> Tensor:
-        """The values, in memory of their own. Only the stretch of the file that this view covers is read."""
-        layout = self._layout
+    def read(self, rows: slice | None) -> Tensor:
+        """The values, in memory of their own. Only the stretch of the file that they cover is read."""
+        layout = self._layout if rows is None else self._layout[rows]
         last = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.stride(), strict=True))
         values = torch.empty(last + 1 if layout.numel() else 0, dtype=layout.dtype, device="cpu")
         with self.place.file.open() as file:
@@ -136,9 +137,11 @@ class LazyTensor(Tensor):
         return values.as_strided(layout.shape, layout.stride())
 
 
-def in_memory(tensor: Tensor) -> Tensor:
-    """The tensor, which is read now if it is lazy. Whatever a model keeps must have passed through this."""
-    return tensor.read() if isinstance(tensor, LazyTensor) else tensor
+def in_memory(tensor: Tensor, rows: slice | None = None) -> Tensor:
+    """The tensor or some of its rows, read now if it is lazy. Whatever a model keeps must have passed through this."""
+    if isinstance(tensor, LazyTensor):
+        return tensor.read(rows)
+    return tensor if rows is None else tensor[rows]
 
 
 def storage_key(tensor: Tensor) -> object:

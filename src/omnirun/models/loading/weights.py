@@ -254,9 +254,17 @@ class Reader:
             return self
         return attrs.evolve(self, backend=Backend(device=torch.device("meta"), dtype=self.backend.dtype))
 
+    def deferred(self, name: str, *shape: int, rows: slice | None = None) -> Callable[[], Tensor]:
+        """Check a tensor and count it as used, and return a function that reads it, or only those `rows` of it.
+
+        The function gives what `stored` does. Call it inside the `matrix` of `layer`, which a warm start skips.
+        """
+        taken = self.weights.take(self.prefix + name, shape)
+        return lambda: _read_to(self.backend.device, taken, rows=rows)
+
     def stored(self, name: str, *shape: int) -> Tensor:
-        """A tensor on the backend's device, in the checkpoint's own dtype, for `layer` to make a matrix of."""
-        return self.weights.take(self.prefix + name, shape).to(self.backend.device)
+        """A tensor on the backend's device, in the checkpoint's own dtype."""
+        return self.deferred(name, *shape)()
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A copy of a tensor, on the backend's device and in its dtype."""
@@ -275,22 +283,16 @@ class Reader:
         """
         device = self.backend.device
         cache = self.backend.weight_cache
-        if device.type != "cpu":
-            return stored.to(device, dtype)
-
-        def read() -> Tensor:
-            return in_memory(stored).to(dtype)
-
-        if cache is None or stored.numel() * dtype.itemsize <= _MAX_COPIED_BYTES:
-            return read()
+        if cache is None or device.type != "cpu" or stored.numel() * dtype.itemsize <= _MAX_COPIED_BYTES:
+            return _read_to(device, stored, dtype)
         description = (self.prefix + name, tuple(stored.shape), dtype)
-        return cache.get_mapped(self.weights.version, description, lambda: read().contiguous())
+        return cache.get_mapped(self.weights.version, description, lambda: _read_to(device, stored, dtype).contiguous())
 
     def linear(self, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
         """The `nn.Linear` at this prefix: `weight` [outputs, inputs], and with `bias` also `bias` [outputs]."""
-        weight = self.stored("weight", outputs, inputs)
+        weight = self.deferred("weight", outputs, inputs)
         bias_vector = self.tensor("bias", outputs) if bias else None
-        return self.layer("weight", (outputs, inputs), lambda: weight, bias_vector)
+        return self.layer("weight", (outputs, inputs), weight, bias_vector)
 
     def joined(
         self,
@@ -307,7 +309,7 @@ class Reader:
         `scale` [all outputs] multiplies the results, and is folded into the weight and bias. `may_be_int4` is passed
         on to `layer`.
         """
-        weights = [self.stored(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        weights = [self.deferred(f"{name}.weight", size, inputs) for name, size in outputs.items()]
         bias_vector = None
         if bias:
             bias_vector = torch.cat([self.tensor(f"{name}.bias", size) for name, size in outputs.items()])
@@ -315,7 +317,7 @@ class Reader:
                 bias_vector = bias_vector * scale
 
         def join() -> Tensor:
-            weight = torch.cat(weights)
+            weight = torch.cat([read() for read in weights])
             return weight if scale is None else weight * scale[:, None]
 
         shape = (sum(outputs.values()), inputs)
@@ -338,8 +340,8 @@ class Reader:
 
         name: The matrix's key in the weight cache. It must be unique under this reader's prefix.
         shape: The matrix's shape, (outputs, taps * inputs).
-        matrix: Computes the matrix. It is not called if the weight cache has the result. Take its tensors with `stored`
-            beforehand, so that they count as used; their values are read from disk only when they are needed.
+        matrix: Computes the matrix. It is not called if the weight cache has the result. Take its tensors with
+            `deferred` beforehand, so that they count as used and are read from disk only when they are needed.
         bias, taps, dilation: As in `Linear`.
         may_be_int4: Whether int4 may quantize the matrix to 4 bits. Otherwise it keeps at least 8.
         """
@@ -361,3 +363,12 @@ class Reader:
             description = (self.prefix + name, shape, bits, dtype)
             packed = backend.weight_cache.get(self.weights.version, description, pack)
         return Linear(packed, bias, outputs, taps, dilation, columns // taps)
+
+
+def _read_to(
+    device: torch.device, taken: Tensor, dtype: torch.dtype | None = None, rows: slice | None = None
+) -> Tensor:
+    """Nothing is read for the meta device, which holds the weights that another rank of a pipeline runs."""
+    if device.type == "meta":
+        taken = torch.empty(taken.shape, dtype=taken.dtype, device=device)
+    return in_memory(taken, rows).to(device, dtype or taken.dtype)

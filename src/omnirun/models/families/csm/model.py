@@ -1,5 +1,7 @@
 """Loads CSM from a checkpoint in transformers' layout."""
 
+import functools
+
 import attrs
 import torch
 from torch import Tensor
@@ -123,12 +125,13 @@ def _load_code_tables(spec: CsmSpec, reader: Reader) -> tuple[Tensor, Tensor]:
 def _load_depth_decoder(spec: CsmSpec, reader: Reader, table: Tensor) -> DepthDecoder:
     depth = spec.depth_decoder_config
     codebook_size = spec.codec_config.codebook_size
-    all_heads = reader.stored("codebooks_head.weight", spec.num_codebooks - 1, depth.hidden_size, depth.vocab_size)
+    read = reader.deferred("codebooks_head.weight", spec.num_codebooks - 1, depth.hidden_size, depth.vocab_size)
+    heads = functools.cache(read)
 
     def head(index: int) -> Linear:
         """It leaves out the ids that the codec lacks, so they cannot be drawn."""
         shape = codebook_size, depth.hidden_size
-        return reader.layer(f"codebooks_head.{index}", shape, lambda: all_heads[index].T[:codebook_size].contiguous())
+        return reader.layer(f"codebooks_head.{index}", shape, lambda: heads()[index].T[:codebook_size].contiguous())
 
     # The decoder is read once for each codebook, and only refines the first code. Under int4, all of it takes 4 bits.
     decoder_reader = attrs.evolve(reader / "model", may_be_int4=True)

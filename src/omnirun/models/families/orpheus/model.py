@@ -1,5 +1,7 @@
 """Loads Orpheus: a checkpoint that is saved as any Llama is, and SNAC from a checkpoint of its own."""
 
+from collections.abc import Callable
+
 import attrs
 import msgspec
 import torch
@@ -67,9 +69,13 @@ def load(context: models.LoadContext) -> models.Model:
     shape = spec.vocab_size, spec.hidden_size
     table = reader.for_embeddings(spec.num_hidden_layers).table("model.embed_tokens.weight", *shape)
     is_tied = spec.tie_word_embeddings and "lm_head.weight" not in weights
-    # A head of its own is sliced on the host, so that only the rows that can be drawn reach the device.
-    drawn = (table if is_tied else weights.take("lm_head.weight", shape))[tokens.DRAWN]
-    head = reader.layer("speech_head", (len(drawn), spec.hidden_size), drawn.clone)
+    drawn: Callable[[], Tensor]
+    if is_tied:
+        drawn = table[tokens.DRAWN].clone
+    else:  # Only the rows that can be drawn are read, and they reach the device in its dtype.
+        host = models.Reader(weights, attrs.evolve(context.backend, device=torch.device("cpu")))
+        drawn = host.deferred("lm_head.weight", *shape, rows=tokens.DRAWN)
+    head = reader.layer("speech_head", (tokens.DRAWN.stop - tokens.DRAWN.start, spec.hidden_size), drawn)
     weights.finish(unused=["*.rotary_emb.inv_freq"])
 
     def embed(rows: Tensor, positions: Tensor) -> Tensor:
