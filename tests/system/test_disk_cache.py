@@ -177,7 +177,7 @@ def test_loading_keeps_to_the_limit(cache, tiny_llama, tmp_path, monkeypatch):
         hidden(tiny_llama)
 
 
-def test_a_change_to_the_source_changes_the_keys(tmp_path):
+def test_only_a_change_at_or_below_the_runner_changes_the_keys(tmp_path):
     package = shutil.copytree(
         Path(omnirun.__file__).parent, tmp_path / "omnirun", ignore=shutil.ignore_patterns("demo")
     )
@@ -186,6 +186,8 @@ def test_a_change_to_the_source_changes_the_keys(tmp_path):
         command = [sys.executable, "-c", "from omnirun.system.disk_cache import SOURCE; print(SOURCE)"]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout.strip()
 
+    for name in "narrator/text/markdown.py", "serve/app.py", "engine/step/loop.py":
+        (package / name).write_text((package / name).read_text() + "\n")
     digests = [digest()]
     for name in "kernels/norm.py", "kernels/cpu/common.h", "models/layers/decoder.py", "runner/compile/prelude.h":
         with (package / name).open("a") as file:

@@ -59,7 +59,7 @@ class Prompt:
     embeds_key: bytes = attrs.field(default=b"", repr=False)  # a cache key for them that float rounding cannot change
     features: tuple[Feature, ...] = ()  # in order
     num_reference_rows: int = 0  # the prompt ends with this many rows of a recording, which the audio continues
-    has_voice: bool = False  # the prompt says who speaks, so all segments of a long text sound alike
+    has_voice: bool = False  # the prompt says who speaks, so every text in this voice sounds alike
     num_ready_rows: int = sys.maxsize  # a talker must wait for more text before it feeds any later row
     continues: bool = False  # these rows are to follow a text model's earlier ones
     is_chat: bool = False  # the output is an answer, and not more of the prompt's own text
