@@ -17,15 +17,19 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 from omnirun import Request
+from omnirun.api.call import Call
+from omnirun.api.engine import new_call
+from omnirun.api.live import LiveRequest
 from omnirun.audio.voices import VoiceFolder
 from omnirun.config.schema import SchedulerConfig
-from omnirun.engine import attempts
+from omnirun.engine import handle
 from omnirun.engine.inputs.processor import InputProcessor, InputSettings
 from omnirun.engine.step.loop import StepLoop
 from omnirun.kernels.draw import draw
+from omnirun.parts import CodePredictorHead, GumbelSampler
 from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.scheduler import Scheduler
-from tests.helpers.support import HAS_GPU, TINY_TTS, assert_idle, build, joined, stepped, submit
+from tests.helpers.support import HAS_GPU, TINY_TTS, assert_idle, build, joined, load, stepped
 
 NEAR_TIE = 1e-4
 EOS = 230  # the tiny talker's
@@ -45,8 +49,8 @@ RUNNERS = {
 
 @pytest.fixture(autouse=True)
 def one_attempt(monkeypatch):
-    """The traffic goes straight to the step loop, which makes one attempt. A solo run must not make more."""
-    monkeypatch.setattr(attempts, "_MAX_ATTEMPTS", 1)
+    """Speech is retried only until some of it is heard, and when that is differs between a stream and a solo run."""
+    monkeypatch.setattr(handle, "MAX_ATTEMPTS", 1)
 
 
 def some(**choices):
@@ -133,9 +137,9 @@ PIECE = {
 @attrs.define
 class Visitor:
     request: Request
-    chunks: list
+    call: Call  # Unlike a stream, it can be read without waiting.
     pieces: list | None = None  # None unless it was opened
-    live: object = None
+    live: LiveRequest | None = None
     unsent: list = attrs.Factory(list)  # its pieces, then None for the end
 
     def send(self):
@@ -145,17 +149,40 @@ class Visitor:
             self.live.feed(piece)
 
 
+DRAWS = []  # the arguments of each draw of the latest solo run
+
+
+def recorded_draw(*inputs):
+    DRAWS.append([x.clone() for x in inputs])
+    return draw(*inputs)
+
+
+def recording(context):
+    kernels = context.backend.kernels._replace(draw=lambda vocab: recorded_draw)
+    return attrs.evolve(context, backend=attrs.evolve(context.backend, kernels=kernels))
+
+
+class RecordingSampler(GumbelSampler):
+    def __init__(self, config, context):
+        super().__init__(config, recording(context))
+
+
+class RecordingHead(CodePredictorHead):
+    def __init__(self, config, context):
+        super().__init__(config, recording(context))
+
+
 class Solo:
     """Runs a request alone, in a roomy cache, and keeps the scores behind each of its draws."""
 
     def __init__(self, runner, path):
-        assembly = build(runner, path, "cache.prefix=false", "scheduler.max_batch=1", mode="kernels")
-        self.engine, self.draws = assembly.engine, []
-        for part in filter(None, (assembly.loop.runner.parts.sampler, assembly.loop.runner.parts.mtp_head)):
-            part._draw._kernel = lambda *inputs: self.draws.append([x.clone() for x in inputs]) or draw(*inputs)
+        parts = [f"runner.sampler._target_={__name__}.RecordingSampler"]
+        if runner == "ar_mtp":
+            parts.append(f"runner.mtp_head._target_={__name__}.RecordingHead")
+        self.engine = load(runner, path, "cache.prefix=false", "scheduler.max_batch=1", *parts, mode="kernels")
 
     def run(self, visitor):
-        self.draws.clear()
+        DRAWS.clear()
         if visitor.pieces is None:
             return self.engine.generate([visitor.request])[0]
         live = self.engine.open(visitor.request)
@@ -165,7 +192,7 @@ class Solo:
         return joined(list(live))
 
     def nearly_drew(self, index, token):
-        scores, *rest = self.draws[index]
+        scores, *rest = DRAWS[index]
         return draw(scores.index_add(1, torch.tensor([token]), torch.tensor([[NEAR_TIE]])), *rest).item() == token
 
 
@@ -227,13 +254,17 @@ class Traffic(RuleBasedStateMachine):
     def arrive(self, data, count):
         for _ in range(count):
             request = attrs.evolve(data.draw(WHOLE[self.kind]), id=str(len(self.visitors)))
-            self.visitors.append(Visitor(request, submit(self.loop, request)[1]))
+            call = new_call(self.engine, streams=True)
+            call.add(0, request)
+            call.send(wake=False)
+            self.visitors.append(Visitor(request, call))
 
     @rule(data=st.data())
     def open(self, data):
         request = attrs.evolve(data.draw(OPENING[self.kind]), id=str(len(self.visitors)))
         pieces = data.draw(st.lists(PIECE[self.kind], min_size=1, max_size=2))
-        self.visitors.append(Visitor(request, [], pieces, self.engine.open(request), [*pieces, None]))
+        call = new_call(self.engine, streams=True)
+        self.visitors.append(Visitor(request, call, pieces, LiveRequest(call, request), [*pieces, None]))
         self.tally["updates"] += len(pieces)
 
     @precondition(lambda self: any(visitor.unsent for visitor in self.visitors))
@@ -263,9 +294,8 @@ class Traffic(RuleBasedStateMachine):
         assert_idle(self.loop)
         self.tally.update(attrs.asdict(self.loop.scheduler.counts))
         for visitor in self.visitors:
-            while visitor.live and not visitor.live._channel.empty:
-                visitor.chunks.append(visitor.live._channel.get())
-            compare(joined(visitor.chunks), self.solo, self.solo.run(visitor), self.tally)
+            chunks = list(iter(visitor.call.poll, None))
+            compare(joined(chunks), self.solo, self.solo.run(visitor), self.tally)
 
 
 def drive(machine, seed, examples):

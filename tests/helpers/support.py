@@ -178,9 +178,10 @@ def assert_idle(loop):
     assert loop.scheduler.pool.num_free == loop.scheduler.pool.size
     assert remembered_requests(loop) == []
     store, processor = loop.runner.parts.request_store, loop.input_processor
-    requests = [processor.prepare(processor.probe, "", quiet=True) for _ in range(loop.max_batch)]
+    slots = list(range(loop.runner.context.max_batch))
+    requests = [processor.prepare(processor.probe, "", quiet=True) for _ in slots]
     with torch.no_grad():
-        assert sorted(map(store.admit, requests)) == list(range(loop.max_batch))
+        assert sorted(map(store.admit, requests)) == slots
     for request in reversed(requests):
         store.release(request.key)
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from omnirun import Request
 from omnirun.kernels import PYTORCH
 from omnirun.parts import CodePredictorHead
-from tests.helpers.support import DATA, HAS_GPU, build
+from tests.helpers.support import DATA, HAS_GPU, build, prepared
 
 pytest.importorskip("triton")
 from triton.runtime import interpreter
@@ -135,7 +135,7 @@ def test_an_mtp_pass_neither_projects_nor_gathers():
         backend = attrs.evolve(context.backend, kernels=kernels)
         head = CodePredictorHead(CodePredictorHead.Config(), attrs.evolve(context, backend=backend))
         for slot, mtp in (1, {"temperature": 0}), (2, {"temperature": 2, "top_k": 5}):
-            head.admit(slot, loop.input_processor.process(Request(text="Hi.", seed=slot, mtp=mtp), ""))
+            head.admit(slot, prepared(loop.input_processor, Request(text="Hi.", seed=slot, mtp=mtp)))
         hidden = noise(2, projection.shape[1])
         with Ops() as ops:
             codes = head(hidden, torch.tensor([3, 8]), torch.tensor([2, 1]), torch.tensor([17, 4]))

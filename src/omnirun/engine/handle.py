@@ -17,7 +17,7 @@ from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
 from omnirun.request.result import Result, Samples
 
-_MAX_ATTEMPTS = 3
+MAX_ATTEMPTS = 3
 
 
 @attrs.frozen(kw_only=True)
@@ -134,7 +134,7 @@ class RequestHandle:
         if attempt.was_heard or not attempt.chunks or not self._should_retry(attempt.chunks[-1]):
             return False
         is_greedy = self.request.sampling.draw.temperature == 0  # It would only do the same again.
-        if is_greedy or self._early_stop or attempt.number + 1 == _MAX_ATTEMPTS:
+        if is_greedy or self._early_stop or attempt.number + 1 == MAX_ATTEMPTS:
             return False
         self._retry(attempt.number + 1)
         if self._early_stop:  # Another thread has just finished the earlier attempt's key.
