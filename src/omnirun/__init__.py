@@ -15,8 +15,7 @@ from omnirun.version import __version__
 if TYPE_CHECKING:
     from omnirun.api.engine import Engine
     from omnirun.api.live import LiveRequest
-    from omnirun.jobs.store.reading import Matrix, read_matrix
-    from omnirun.jobs.store.stored import read_results
+    from omnirun.jobs.store.reading import Matrix, read_matrix, read_results
     from omnirun.request.request import Request
     from omnirun.request.result import Result
 
@@ -41,7 +40,7 @@ _MODULES = {
     "Request": "omnirun.request.request",
     "Result": "omnirun.request.result",
     "read_matrix": "omnirun.jobs.store.reading",
-    "read_results": "omnirun.jobs.store.stored",
+    "read_results": "omnirun.jobs.store.reading",
 }
 _SUBMODULES = "models", "parts", "quality", "testing"
 

@@ -292,7 +292,7 @@ def test_editing_a_part_makes_another_job(capsys):
     # Version 0.1 wrote neither of these, and its folders still resume.
     stored = json.loads(Path("out/job.json").read_text())
     assert stored["settings"].pop("own_code").keys() == {"lab.part", "lab.scale"}
-    write("out/job.json", json.dumps(stored))
+    write("out/job.json", json.dumps(stored | {"format_version": 1}))
     Path("out/omnirun.yaml").unlink()
     assert main([*job, "output=out"]) == 0
 

@@ -7,7 +7,7 @@ import pytest
 from omnirun import Request
 from omnirun.engine.handle import derived_seed
 from omnirun.engine.step.speech_output import DROPPED_TEXT, STOPPED_EARLY
-from omnirun.jobs.store.segment_store import retry_seed
+from omnirun.jobs.store.writer import retry_seed
 from omnirun.request.result import join
 from tests.helpers.support import TINY_TTS, assert_idle, build, by_segment
 

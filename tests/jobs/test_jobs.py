@@ -16,9 +16,9 @@ import soundfile
 import omnirun
 from omnirun.audio.audio_file import ENCODINGS, write_audio
 from omnirun.cli.main import main
-from omnirun.cli.tasks import generate
-from omnirun.jobs.store.folder import ResultFolder
-from tests.helpers.job_folders import SPEECH, assert_same_folder, write_rows
+from omnirun.jobs import engines
+from omnirun.jobs.store.locked_folder import LockedFolder
+from tests.helpers.job_folders import SPEECH, assert_same_folder, stop_after, write_rows
 from tests.helpers.reference_audio import recording
 
 # Forks a fresh job for each line of its input, so that a job starts in a fraction of a second.
@@ -119,16 +119,8 @@ def test_audio_that_lacks_even_its_last_byte_is_an_error(tmp_path, audio_format)
 
 def test_a_book_goes_on_from_its_last_segment_with_its_seed(tmp_path, monkeypatch):
     (tmp_path / "book.txt").write_text("\n\n".join(f"Part {n}." for n in range(8)))
-    command, append = [*SPEECH, "request.seed=null", "request.text_file=book.txt"], generate.SegmentStore.append
-
-    def interrupted(store, chunk):
-        append(store, chunk)
-        if store.progress.segments == 5:
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(generate.SegmentStore, "append", interrupted)
-        assert main(command) == 130
+    command = [*SPEECH, "request.seed=null", "request.text_file=book.txt"]
+    stop_after(monkeypatch, command, 5)
     [folder] = tmp_path.glob("outputs/book-*")
     assert main([*command, "request.top_k=3", f"output={folder}"]) == 2
     assert main(command) == 0
@@ -138,8 +130,8 @@ def test_a_book_goes_on_from_its_last_segment_with_its_seed(tmp_path, monkeypatc
 
 
 def test_a_second_job_on_a_folder_is_refused_before_it_loads_a_model(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(generate, "assemble", None)
-    with ResultFolder(tmp_path / "out", {}, None):
+    monkeypatch.setattr(engines, "assemble", None)
+    with LockedFolder(tmp_path / "out"):
         assert main([*SPEECH, "text=Hi", "output=out", "overwrite=true"]) == 2
     assert "another job is writing" in capsys.readouterr().err
 

@@ -16,15 +16,14 @@ import yaml
 import omnirun
 from omnirun import Request, quality
 from omnirun.cli.main import main
-from omnirun.cli.tasks import generate
-from omnirun.jobs import metrics
+from omnirun.jobs import engines, metrics
 from omnirun.jobs.store import saved_config
 from omnirun.jobs.store.locked_folder import LockedFolder
 from omnirun.jobs.sweeps import report as sweep_report
-from omnirun.jobs.sweeps import sweep
 from tests.helpers import scorers
 from tests.helpers.job_folders import SPEECH, write_rows
 from tests.helpers.support import download, overrides
+from tests.helpers.sweep_points import replace_processes
 
 JOB = [*SPEECH, "input=in.jsonl", "output=out"]
 PERPLEXITY = "+quality.ppl._target_=omnirun.quality.perplexity"
@@ -47,17 +46,11 @@ def elsewhere(tmp_path, monkeypatch):
 @pytest.fixture
 def points_here(monkeypatch):
     """Runs a sweep's points in this process, which is quicker."""
-
-    def run(tree, folder):
-        Path("point.yaml").write_bytes(saved_config.to_yaml(tree))
-        status = main(["--rerun", "point.yaml"])
-        return read_metrics(folder) if status in (0, 1) else f"status {status}"
-
-    monkeypatch.setattr(sweep, "_run_process", run)
+    replace_processes(monkeypatch)
 
 
 def forbid_engines(monkeypatch):
-    monkeypatch.setattr(generate, "start", lambda *_: pytest.fail("an engine was started"))
+    monkeypatch.setattr(engines, "assemble", lambda *_, **__: pytest.fail("an engine was started"))
 
 
 def read_metrics(folder="out"):
@@ -306,10 +299,10 @@ def test_whisper_tells_the_right_words_from_the_wrong_ones():
 
 @pytest.mark.extended
 def test_a_sweep_tabulates_and_plots_scores_of_the_results_that_it_has(points_here, monkeypatch, capsys):
-    sheets = []
-    png = sweep_report._png
-    monkeypatch.setattr(sweep_report, "_png", lambda sheet: sheets.append(sheet) or png(sheet))
-    monkeypatch.setattr(sweep_report, "_plot", lambda points: b"")
+    from matplotlib.figure import Figure
+
+    sheets, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda sheet, *x, **y: sheets.append(sheet) or save(sheet, *x, **y))
     command = ["-m", *SPEECH, "input=in.jsonl", "request.top_k=1,50"]
     assert main(command) == 0
     forbid_engines(monkeypatch)
@@ -352,7 +345,7 @@ def test_optuna_trades_quality_against_speed(points_here):
 
 
 def test_a_report_has_a_column_for_each_part_and_replaces_an_older_one(capsys, monkeypatch):
-    monkeypatch.setattr(sweep_report, "_plot", lambda points: b"")
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     old = metrics.Meter().report({"counts": {}}, 0)
     new = old | {"parts": {"backbone": "kernel", "sampler": "eager"}}
     Path("out").mkdir()

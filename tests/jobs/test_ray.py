@@ -73,6 +73,40 @@ def test_a_row_that_breaks_every_worker_fails_alone(tiny_llama, tmp_path):
     ]
 
 
+# A user's module that has the first worker to import it choose bfloat16, and the others float32.
+UNEQUAL_PROCESSORS = """
+import contextlib, os, ray
+from omnirun.parts import GumbelSampler
+from omnirun.system import machine
+
+is_first = False
+if ray.is_initialized():
+    with contextlib.suppress(FileExistsError):
+        os.mkdir("first")
+        is_first = True
+machine.has_bfloat16 = lambda device: is_first
+
+class Noting(GumbelSampler):
+    def admit(self, slot, request):
+        with open("served.txt", "a") as file:
+            print(is_first, file=file)
+        super().admit(slot, request)
+"""
+
+
+@pytest.mark.slow
+def test_workers_on_unequal_processors_run_a_job_in_one_dtype(tiny_llama, tmp_path):
+    (tmp_path / "unequal.py").write_text(UNEQUAL_PROCESSORS)
+    (tmp_path / "in.jsonl").write_text('{"token_ids": [5], "max_tokens": 2}\n' * 4)
+    job = "+runner=ar", *arguments("ar", tiny_llama, "model.dtype=auto", mode="pytorch"), "input=in.jsonl", "output=out"
+    job += "runner.sampler._target_=unequal.Noting", "ray.workers=2"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.run([sys.executable, "-m", "omnirun", *job], env=environment, cwd=tmp_path).returncode == 0
+    assert (tmp_path / "first").exists()
+    assert (tmp_path / "served.txt").read_text().split() == ["False"] * 4
+    assert json.loads((tmp_path / "out" / "job.json").read_text())["dtype"] == "float32"
+
+
 def test_replicas_serve_as_one_process_does_and_a_killed_one_hangs_no_client(speech_engine):
     [expected] = speech_engine.generate([Request(text="Hello.", seed=1, max_tokens=9, ignore_eos=True)])
     keys = "ray.workers=2", "request.ignore_eos=true", "request.max_tokens=9"

@@ -18,10 +18,8 @@ import torch
 import omnirun
 from omnirun.api.engine import Engine
 from omnirun.cli.main import main
-from omnirun.cli.tasks import generate
-from omnirun.jobs import output_file
-from omnirun.jobs.store.folder import ResultFolder
-from tests.helpers.job_folders import SPEECH, write_rows
+from omnirun.jobs import engines
+from tests.helpers.job_folders import SPEECH, stop_after, write_rows
 from tests.helpers.reference_audio import recording
 from tests.helpers.support import arguments
 from tests.helpers.tiny_talkers import TinyCsm
@@ -35,14 +33,14 @@ BOOK = "request.text_file=book.txt"
 def elsewhere(tmp_path, monkeypatch):
     """Commands of one test that have the same engine config share the engine."""
     monkeypatch.chdir(tmp_path)
-    assemble, assemblies = generate.assemble, {}
+    assemble, assemblies = engines.assemble, {}
 
     def shared(config, *given, **options):
         if repr(config) not in assemblies or assemblies[repr(config)].driver.closed:
             assemblies[repr(config)] = assemble(config, *given, **options)
         return assemblies[repr(config)]
 
-    monkeypatch.setattr(generate, "assemble", shared)
+    monkeypatch.setattr(engines, "assemble", shared)
 
 
 def listing(folder="."):
@@ -55,19 +53,6 @@ def cues(path):
         return [
             (bytes(x).decode(), float(x.pts * x.time_base), float((x.pts + x.duration) * x.time_base)) for x in packets
         ]
-
-
-def stop_after(monkeypatch, command, segments):
-    append = generate.SegmentStore.append
-
-    def interrupted(store, chunk):
-        append(store, chunk)
-        if store.progress.segments == segments:
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(generate.SegmentStore, "append", interrupted)
-        assert main(command) == 130
 
 
 def test_cues_lie_where_each_sentence_is_heard_after_a_resume(monkeypatch):
@@ -210,7 +195,7 @@ def test_a_write_that_fails_leaves_the_old_files(monkeypatch):
         raise OSError("No space left on device")
 
     Path("a.wav").write_text("old")
-    monkeypatch.setattr(output_file, "subtitles", full_disk)
+    monkeypatch.setattr("omnirun.jobs.store.writer.subtitles", full_disk)
     assert main([*SPEECH, "text=Hi.", "output_file=a.wav", "request.subtitles=srt"]) == 3
     assert (listing(), Path("a.wav").read_text()) == (["a.wav"], "old")
 
@@ -319,6 +304,15 @@ def test_other_settings_reuse_no_take(capsys, change):
     assert len(list(Path().rglob("*.safetensors"))) == 2
 
 
+def test_an_interrupted_run_with_other_settings_costs_an_output_file_no_take(monkeypatch, capsys):
+    Path("book.txt").write_text("One.\n\nTwo.")
+    command = [*SPEECH, BOOK, "output_file=a.wav"]
+    assert main(command) == 0
+    stop_after(monkeypatch, [*command, "request.seed=2"], 1)
+    assert (main(command), "kept 2 of 2" in capsys.readouterr().err) == (0, True)
+    assert len([path for path in Path(".a.wav.omnirun").rglob("*") if path.is_file()]) == 2 + 1  # and its job file
+
+
 def test_an_edit_of_a_segment_that_sets_the_voice_says_why_all_is_spoken_again(tmp_path, capsys):
     csm = TinyCsm(tmp_path / "csm", codebooks=4, codebook_size=64, tied=False)
     # The last id ends a segment, as soon as it is the four seconds long that settle the voice.
@@ -356,14 +350,15 @@ def test_an_edit_that_is_interrupted_loses_no_take_and_keeps_its_exports(monkeyp
     assert main(command) == 0
     [first] = omnirun.read_results("out")
     Path("book.txt").write_text("Zero.\n\nOne.\n\nTwo.\n\nThree. [pause:1s]")
-    rewrite = ResultFolder._rewrite_records
+    replace = os.replace
 
-    def interrupted(folder):
-        rewrite(folder)
-        raise KeyboardInterrupt
+    def interrupted(partial, name, **folders):
+        replace(partial, name, **folders)
+        if name == "results.jsonl":
+            raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(ResultFolder, "_rewrite_records", interrupted)
+        patch.setattr(os, "replace", interrupted)
         assert main(command) == 130
     stop_after(monkeypatch, command, 2)
     assert main(command) == 0
@@ -405,16 +400,20 @@ def test_a_typo_in_an_edit_leaves_the_finished_files(monkeypatch):
 
 def test_takes_reach_a_worker_that_cannot_see_the_folder(monkeypatch, capsys):
     Path("book.txt").write_text("One.\n\nTwo.")
-    command, generate_by_segment = [*UNSEEDED, BOOK, "output_file=a.wav"], generate.generate_by_segment
+    command, generate_stored = [*UNSEEDED, BOOK, "output_file=a.wav"], engines.generate_stored
     assert main(command) == 0
 
-    def elsewhere(engine, jobs):
-        sent = pickle.dumps(list(jobs))
+    def elsewhere(engine, requests):
+        [(request, takes)] = requests
+        pickled = pickle.dumps(takes.for_worker())
         Path(".a.wav.omnirun/.omnirun-takes").rename("away")
-        results = list(generate_by_segment(engine, pickle.loads(sent)))
+        sent = pickle.loads(pickled)
+        chunks = list(generate_stored(engine, [(request, sent)]))
         Path("away").rename(".a.wav.omnirun/.omnirun-takes")
-        return results
+        for chunk in chunks:
+            takes.put(sent.next_segment().unpacked())
+            yield chunk
 
-    monkeypatch.setattr(generate, "generate_by_segment", elsewhere)
+    monkeypatch.setattr(engines, "generate_stored", elsewhere)
     assert main(command) == 0
     assert "kept 2 of 2 segments" in capsys.readouterr().err

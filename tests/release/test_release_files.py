@@ -36,6 +36,12 @@ def outputs(folder):
     return [folder / row[field] for row in rows for field in ("audio", "tensors") if field in row]
 
 
+def rows_without_checksums(folder):
+    """An upgrade adds those to a release's rows."""
+    rows = read_rows(folder / "results.jsonl")
+    return [{key: value for key, value in row.items() if key != "checksums"} for row in rows]
+
+
 def test_saved_voices_clone_as_they_did(jobs):
     rows = read_rows(Path("speech.jsonl"))[:2]
     recorded, embedded = omnirun.read_results("finished_speech")[:2]
@@ -48,11 +54,13 @@ def test_saved_voices_clone_as_they_did(jobs):
     assert_same_output(results[1], embedded)
 
 
-def test_read_results_gives_the_values_that_the_release_read(jobs):
+def test_read_results_gives_the_values_that_the_release_read_and_changes_nothing(jobs):
+    before = snapshot(path for path in Path().rglob("*") if path.is_file())
     for name, job in jobs.items():
         for result, expected in zip(omnirun.read_results(folder=name), job["results"], strict=True):
             assert isinstance(result, omnirun.Result)
             assert {field: described(getattr(result, field)) for field in expected} == expected
+    assert snapshot(path for path in Path().rglob("*") if path.is_file()) == before
 
 
 @pytest.mark.parametrize("name", ["finished_text", "finished_omni", "finished_preset"])
@@ -60,10 +68,14 @@ def test_a_finished_folder_has_nothing_to_redo(jobs, name):
     folder = Path(jobs[name]["folder"])
     folder.parent.mkdir(exist_ok=True)
     Path(name).rename(folder)
-    before, neighbours = snapshot(folder.iterdir()), sorted(folder.parent.iterdir())
+    before, neighbours = snapshot([*outputs(folder), folder / "metrics.json"]), sorted(folder.parent.iterdir())
+    rows = read_rows(folder / "results.jsonl")
 
     assert command(*jobs[name]["arguments"]) == 0
-    assert snapshot(before) == before
+    assert (snapshot(before), rows_without_checksums(folder)) == (before, rows)
+    upgraded = snapshot(folder.iterdir())
+    assert command(*jobs[name]["arguments"]) == 0
+    assert snapshot(folder.iterdir()) == upgraded
     assert sorted(folder.parent.iterdir()) == neighbours  # a job without `output` has found its folder again
 
 
@@ -75,13 +87,13 @@ def test_only_the_error_row_of_a_finished_folder_is_tried_again(jobs):
     metrics = read_json(folder / "metrics.json")
     assert (metrics["requests"], metrics["errors"], metrics["output_tokens"]) == (1, 1, 0)
     assert snapshot(before) == before
-    *kept, retried = read_rows(folder / "results.jsonl")
+    *kept, retried = rows_without_checksums(folder)
     assert kept == [row for row in rows if row["id"] != "error"]
     assert (retried["id"], retried["finish_reason"]) == ("error", "error")
 
 
 def test_a_finished_folder_still_notices_that_its_voice_has_changed(jobs):
-    before = snapshot(Path("finished_speech").iterdir())
+    before = snapshot(outputs(Path("finished_speech")))
     shutil.copyfile("voices/embedded.safetensors", "voices/recorded.safetensors")
     assert command(*jobs["finished_speech"]["arguments"]) == 2
     assert snapshot(before) == before
@@ -95,7 +107,7 @@ def test_a_half_finished_folder_resumes_to_the_uninterrupted_result(jobs):
 
     assert command(*jobs["half_finished"]["arguments"]) == 1  # the error row fails again
     assert snapshot(before) == before
-    assert read_rows(folder / "results.jsonl")[:2] == [rows[0], rows[2]]
+    assert rows_without_checksums(folder)[:2] == [rows[0], rows[2]]
 
     # Every segment reaches max_tokens, so the result lists the text that each one spoke.
     results = omnirun.read_results(folder)

@@ -42,12 +42,13 @@ def add_paragraph():
 def test_a_finished_folder_opens_whole_and_has_nothing_to_redo(jobs, name, monkeypatch):
     monkeypatch.setattr("sys.dont_write_bytecode", True)  # importing the user's parts would add a __pycache__
     folder = Path(jobs[name]["folder"])
-    # job.json gains the files that a user's parts read, and results.jsonl is then written again as it was.
-    rewritten = [folder / "job.json", folder / "results.jsonl"] if name == "finished_own_parts" else []
-    before, neighbours = snapshot(set(files(folder)).difference(rewritten)), sorted(folder.parent.iterdir())
+    # The upgrade rewrites job.json, and adds checksums to the records and the takes.
+    kept = [path for path in folder.iterdir() if path.is_file() and path.name not in ("job.json", "results.jsonl")]
+    before, neighbours = snapshot(kept), sorted(folder.parent.iterdir())
     assert command(*jobs[name]["arguments"]) == 0
+    upgraded = snapshot(files(folder))
     assert command("--rerun", str(folder), f"output={folder}") == 0
-    assert snapshot(set(files(folder)).difference(rewritten)) == before
+    assert (snapshot(kept), snapshot(files(folder))) == (before, upgraded)
     assert sorted(folder.parent.iterdir()) == neighbours
     for result, expected in zip(omnirun.read_results(folder), jobs[name]["results"], strict=True):
         assert {field: described(getattr(result, field)) for field in expected} == expected
@@ -88,11 +89,11 @@ def test_audio_that_was_cut_short_is_joined_again_from_its_takes(jobs):
 
 
 def test_a_half_spoken_text_goes_on_from_its_takes_in_the_saved_voice(jobs):
-    takes = snapshot(files("half_spoken/.omnirun-takes"))
+    takes = files("half_spoken/.omnirun-takes")
     assert 0 < len(takes) < SEGMENTS
 
     assert command(*jobs["half_spoken"]["arguments"]) == 0
-    assert snapshot(takes) == takes
+    assert all(map(Path.exists, takes))
     assert read_json(Path("half_spoken/metrics.json"))["reused_segments"] == len(takes)
     whole = Path(jobs["finished_book"]["folder"])
     assert_same_output(*omnirun.read_results("half_spoken"), *omnirun.read_results(whole))

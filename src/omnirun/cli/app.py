@@ -151,7 +151,7 @@ def _task_function(config: DictConfig) -> object:
         command.imports_done()
         job = Job.from_tree(tree)
         meet_ranks(job.engine)
-        name = job.task.name if job.files.output_file is None else "output_file"
+        name = job.task.name
         run_task = pkgutil.resolve_name(f"omnirun.cli.tasks.{name}:run_{name}")
         command.status = int(run_task(job))
     except Exception as error:

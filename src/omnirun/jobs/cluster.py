@@ -29,14 +29,12 @@ class Recipe:
     tree: dict[str, Any]
     folder: str
     module_path: list[str]
-    ignores_unusable_fields: bool = False
 
     def assemble(self, probe: Request | None = None) -> Assembly:
         with contextlib.suppress(OSError):  # Another machine may lack this folder. Only absolute paths work there.
             os.chdir(self.folder)
         sys.path += self.module_path
-        config = EngineConfig.from_tree(self.tree)
-        return assemble(config, probe)
+        return assemble(EngineConfig.from_tree(self.tree), probe)
 
 
 @contextlib.contextmanager

@@ -2,15 +2,17 @@
 
 import json
 import sqlite3
+import threading
 import weakref
 from typing import Any
 
 
 class DiskMap:
-    """Maps strings to any JSON value except None, which `get` returns for a missing key."""
+    """Maps strings to any JSON value except None, which `get` returns for a missing key. Threads may share it."""
 
     def __init__(self) -> None:
         self._database = sqlite3.connect("", check_same_thread=False)
+        self._lock = threading.Lock()
         weakref.finalize(self, self._database.close)
         self._run("CREATE TABLE map (key TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID")
 
@@ -23,6 +25,7 @@ class DiskMap:
 
     def _run(self, statement: str, *values: str) -> Any:
         try:
-            return self._database.execute(statement, values).fetchone()
+            with self._lock:
+                return self._database.execute(statement, values).fetchone()
         except sqlite3.OperationalError as error:
             raise OSError(f"a temporary file cannot be written ({error}). Free some space, or set TMPDIR") from None

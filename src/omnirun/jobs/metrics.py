@@ -16,8 +16,8 @@ import torch
 
 from omnirun.api.assemble import Assembly
 from omnirun.jobs.store.locked_folder import LockedFolder
-from omnirun.jobs.store.segment_store import is_segment
 from omnirun.jobs.store.stored import Record
+from omnirun.narrator.takes import SpokenSegment
 from omnirun.request.result import Result
 from omnirun.system import machine, resources
 from omnirun.version import __version__
@@ -62,18 +62,18 @@ class Meter:
             summary += f"; {self.errors} of {self.requests} requests failed"
         return summary
 
-    def add(self, result: Result, *, is_first: bool = True) -> None:
-        """Count a result, or one segment of a long text. Only a text's first segment counts towards the latencies."""
+    def add(self, result: Result, segment: SpokenSegment | None = None, *, is_first: bool = True) -> None:
+        """Count a result, or the chunk of a `segment`. Only a text's first segment counts towards the latencies."""
         self._last = time.perf_counter()
         if result.finish_reason:
             self.requests += 1
         if result.finish_reason == "error":
             self.errors += 1
-        if result.finish_reason == "length" and (result.token_ids or is_segment(result)):
+        if result.finish_reason == "length" and (result.token_ids or segment):
             self.capped += 1
-        if is_segment(result):
+        if segment:
             self._segments += 1
-        if result.metadata.get("reused"):  # An earlier run did this work.
+        if segment and segment.is_reused:  # An earlier run did this work.
             self.reused_segments += 1
             return
         self.output_tokens += len(result.token_ids)

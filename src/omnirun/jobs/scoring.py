@@ -4,12 +4,11 @@ This comes after the job has written its metrics, so a scorer's time and memory 
 failure cannot lose a result. It also makes scoring a finished folder the same work as scoring a new one.
 """
 
-import json
 import logging
 import math
 import reprlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -20,15 +19,14 @@ from torch import Tensor
 from omnirun.config.tree import removed_scorers
 from omnirun.errors import ConfigError
 from omnirun.jobs.disk_map import DiskMap
-from omnirun.jobs.identity.job_identity import ItemDigests
 from omnirun.jobs.inputs.items import Item
-from omnirun.jobs.job import Job
 from omnirun.jobs.metrics import recount
 from omnirun.jobs.scorers import Scorer
 from omnirun.jobs.store import saved_config
 from omnirun.jobs.store.folder import ResultFolder
-from omnirun.jobs.store.journal import ResultsChangedError
-from omnirun.jobs.store.stored import METRICS, RESULTS, SCORER_DIGESTS, SCRATCH, Record, read_result, record_line
+from omnirun.jobs.store.locked_folder import ResultsChangedError
+from omnirun.jobs.store.reading import read_result
+from omnirun.jobs.store.stored import METRICS, RESULTS, SCORER_DIGESTS, SCRATCH, Record, has_ended, record_line
 from omnirun.request.request import Request, validated, with_defaults
 from omnirun.request.result import Result
 from omnirun.system.text_file import read_text_file
@@ -42,12 +40,11 @@ _METRICS_KEYS = "quality", "quality_items", "quality_errors"
 class Scoring:
     """Brings these scorers' scores up to date, and keeps those of any other scorer that the job does not remove."""
 
-    def __init__(self, job: Job, scorers: Sequence[Scorer], folder: ResultFolder, with_digest: ItemDigests) -> None:
-        self._job = job
+    def __init__(self, scorers: Sequence[Scorer], folder: ResultFolder) -> None:
+        self._job = folder.identity.job
         self._scorers = scorers
         self._folder = folder
         self._locked = folder.locked
-        self._with_digest = with_digest
         self._results_version = self._locked.version(RESULTS)
         self._records = DiskMap()  # Id of each finished item -> its record, with the scores that are valid now.
         self._num_records = 0
@@ -60,10 +57,10 @@ class Scoring:
         """The scorers that the folder has after this job."""
         return [*(scorer.name for scorer in self._scorers), *self._num_kept]
 
-    def run(self, items: Iterable[Item], progress: Progress) -> bool:
-        """Returns whether every scorer worked on every finished item. `items` is iterated once for each scorer."""
+    def run(self, progress: Progress) -> bool:
+        """Returns whether every scorer worked on every finished item."""
         self._read_records()
-        stored = self._stored_metrics()
+        stored = self._folder.metrics() or recount(self._locked, self._folder.records())
         metrics = {key: value for key, value in stored.items() if key not in _METRICS_KEYS}
         has_same_names = list(stored.get("quality", ())) == self._names
         self._locked.make_folder(SCRATCH)
@@ -73,7 +70,7 @@ class Scoring:
             try:
                 with progress:
                     for scorer in self._scorers:
-                        self._score(scorer, items, progress)
+                        self._score(scorer, progress)
             except KeyboardInterrupt as interrupt:
                 interrupt.add_note("The results and their scores so far are kept.")
                 raise
@@ -88,7 +85,7 @@ class Scoring:
         digests = {scorer.name: scorer.sha256 for scorer in self._scorers}
         removed = removed_scorers(self._job.tree)
         dropped: Counter[str] = Counter()
-        for record in filter(_is_finished, self._folder.records()):
+        for record in filter(has_ended, self._folder.records()):
             scores = record.get("quality", {})
             stored_digests = record.get(SCORER_DIGESTS, {})
             others = [name for name in scores if name not in digests]
@@ -107,13 +104,7 @@ class Scoring:
             logger.info("Dropping %d scores of quality.%s, since %s.", count, name, reason)
         self._has_dropped_scores = bool(dropped)
 
-    def _stored_metrics(self) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self._locked.read(METRICS)))
-        except (ValueError, TypeError):  # The file has been damaged since an earlier run wrote it.
-            return recount(self._locked, self._folder.records())
-
-    def _score(self, scorer: Scorer, items: Iterable[Item], progress: Progress) -> None:
+    def _score(self, scorer: Scorer, progress: Progress) -> None:
         name = scorer.name
         if not self._num_unscored[name]:
             return
@@ -124,7 +115,7 @@ class Scoring:
             logger.error("quality.%s could not be constructed: %s", name, _described(error), exc_info=error)
             return
         num_failures = 0
-        for item, record in self._unscored(name, items):
+        for item, record in self._unscored(name):
             try:
                 result = read_result(self._folder.path, record | {"quality": {}})
                 record["quality"][name] = _as_score(score(self._request(item, record, result), result))
@@ -143,8 +134,8 @@ class Scoring:
                 self._num_unscored[name] -= 1
             progress.advance(bar)
 
-    def _unscored(self, name: str, items: Iterable[Item]) -> Iterator[tuple[Item, Record]]:
-        for item in items:
+    def _unscored(self, name: str) -> Iterator[tuple[Item, Record]]:
+        for item in self._folder.identity.source.items:
             record = self._records.get(item.id) if isinstance(item.request, Request) else None
             if record and name not in record["quality"]:
                 yield item, record
@@ -152,7 +143,7 @@ class Scoring:
     def _request(self, item: Item, record: Record, result: Result) -> Request:
         """The request as it ran: with the job's defaults, the seed that was drawn, and the text of its file."""
         assert isinstance(item.request, Request)
-        if self._with_digest(item).sha256 != record.get("request_sha256"):
+        if self._folder.identity.digests(item).request != record.get("request_sha256"):
             raise _NoScoreError("its request, or a file that it names, has changed since it ran")
         request = with_defaults(validated(item.request), self._job.engine.request)
         text = request.text
@@ -165,7 +156,7 @@ class Scoring:
             raise ResultsChangedError(self._locked, RESULTS)
         with self._locked.replacing(RESULTS, SCRATCH) as file:
             for stored in self._folder.records():
-                record = self._records.get(stored["id"]) if _is_finished(stored) else stored
+                record = self._records.get(stored["id"]) if has_ended(stored) else stored
                 if not self._names:
                     record.pop("quality", None)
                     record.pop(SCORER_DIGESTS, None)
@@ -200,10 +191,6 @@ class Scoring:
 
 class _NoScoreError(Exception):
     """An item gets no score, for a reason that needs no traceback."""
-
-
-def _is_finished(record: Record) -> bool:
-    return record["finish_reason"] in ("stop", "length")
 
 
 def _as_score(value: object) -> float | None:

@@ -12,8 +12,10 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 from omnirun.api.engine import new_call
 from omnirun.errors import ConfigError
 from omnirun.jobs.cluster import Recipe
-from omnirun.jobs.metrics import engine_facts
-from omnirun.jobs.store.segment_store import Progress
+from omnirun.jobs.engines import JobEngine
+from omnirun.jobs.identity.origin import Dtypes, common_dtypes, dtypes_in, in_dtypes
+from omnirun.jobs.job import Job
+from omnirun.jobs.store.takes import SentSegment, SentTakes, Takes
 from omnirun.request.request import Request
 from omnirun.request.result import Result, pack, unpack
 
@@ -27,25 +29,32 @@ _GAVE_UP = f"{_ATTEMPTS} workers died while they held this request. The same com
 class _Actor:
     """The Ray actor, which runs one engine in a worker's process."""
 
-    def start(self, recipe: Recipe, probe: Request | None) -> dict[str, Any]:
-        self._assembly = recipe.assemble(probe)
-        self._call = new_call(self._assembly.engine, streams=False)
+    def start(self, recipe: Recipe, probe: Request | None, lenient_defaults: Request | None) -> dict[str, Any]:
+        self._engine = JobEngine(recipe.assemble(probe), lenient_defaults)
+        self._call = new_call(self._engine.assembly.engine, streams=False)
+        self._takes: dict[int, SentTakes] = {}  # Those of each unfinished task, by its index.
         return self.facts()
 
     def facts(self) -> dict[str, Any]:
-        return engine_facts(self._assembly)
+        return self._engine.facts()
 
-    def exchange(self, tasks: list[tuple[int, Request, Progress]]) -> list[tuple[bytes, dict[str, Any]]]:
-        """Add the tasks, wait for a result, and return all that are ready. The engine keeps running between calls."""
-        for task in tasks:
-            self._call.add(*task)
-        results = [self._call.get(in_background=True)]
-        while result := self._call.poll():
-            results.append(result)
+    def exchange(self, tasks: list[tuple[int, Request, SentTakes]]) -> list[tuple[bytes, SentSegment | None]]:
+        """Add the tasks, wait for a chunk, and return all that are ready. The engine keeps running between calls."""
+        for index, request, takes in tasks:
+            self._takes[index] = takes
+            self._call.add(index, self._engine.usable(request), takes)
+        chunks = [self._call.get(in_background=True)]
+        while chunk := self._call.poll():
+            chunks.append(chunk)
         # A broken engine would take and fail item after item, faster than a healthy worker can take them.
-        if self._assembly.root.failure:
+        if self._engine.assembly.root.failure:
             ray.actor.exit_actor()
-        return [(pack(result), result.metadata) for result in results]  # `pack` leaves out a segment's take key.
+        answer = []
+        for chunk in chunks:
+            answer.append((pack(chunk), self._takes[chunk.index].next_segment()))
+            if chunk.finish_reason:
+                del self._takes[chunk.index]
+        return answer
 
 
 @attrs.define
@@ -53,7 +62,9 @@ class _Task:
     """An unfinished request, with all that another worker needs to take it over."""
 
     request: Request
-    progress: Progress
+    takes: Takes
+    num_segments: int = 0  # How many of a long text's segments the job has been given.
+    num_repeated: int = 0  # How many of those its present worker has yet to send again, from their takes.
     deaths: int = 0  # How many workers have died while running it, since it last made progress.
 
     @property
@@ -69,6 +80,7 @@ class _Worker:
     actor: Any
     pending_call: Any  # Ray's reference to the call that the actor is answering, or None.
     started: bool = False
+    dtypes: Dtypes = attrs.Factory(dict)  # Those that its engine has chosen.
     tasks: dict[int, _Task] = attrs.Factory(dict)  # The tasks assigned to this worker, by index.
     unsent: list[int] = attrs.Factory(list)  # The indices of those tasks that the actor has not been sent yet.
 
@@ -81,29 +93,31 @@ class _Worker:
 class Workers:
     """A pool of engines on Ray. A worker that dies is replaced, and its requests are retried on the others.
 
-    The constructor returns once every engine has started.
+    The constructor returns once every engine has started, and all have the same dtypes.
     """
 
     def __init__(
-        self, recipe: Recipe, options: dict[str, Any], count: int, max_batch: int, probe: Request | None
+        self, job: Job, recipe: Recipe, options: dict[str, Any], probe: Request | None, lenient_defaults: Request | None
     ) -> None:
         self._recipe = recipe
         self._probe = probe
+        self._lenient_defaults = lenient_defaults
         self._facts: dict[str, Any] = {}
         self._actor_class: Any = ray.remote(**options)(_Actor)
-        self._max_tasks = 2 * max_batch  # Two batches, so that a worker's batch stays full while results travel.
-        self._workers = [self._new_worker() for _ in range(count)]
+        # Two batches, so that a worker's batch stays full while results travel.
+        self._max_tasks = 2 * job.engine.scheduler.max_batch
+        self._workers = [self._new_worker() for _ in range(job.ray.workers)]
         self._retries: deque[tuple[int, _Task]] = deque()
         self._deaths = 0
         self._deaths_since_result = 0
         self._running = False
-        while not all(worker.started for worker in self._workers):
-            self._collect()
+        self._wait_for_starts()
+        self._agree_on_dtypes(job)
         self._running = True
 
-    def run(self, jobs: Iterable[tuple[Request, Progress]]) -> Iterator[Result]:
-        """Run the requests on the workers, with the same contract as `generate_by_segment`."""
-        source = ((index, _Task(*job)) for index, job in enumerate(jobs))
+    def run(self, requests: Iterable[tuple[Request, Takes]]) -> Iterator[Result]:
+        """Run the requests on the workers, with the same contract as `generate_stored`."""
+        source = ((index, _Task(request, takes)) for index, (request, takes) in enumerate(requests))
         while True:
             yield from self._dispatch(source)
             any_started = any(worker.started for worker in self._workers)
@@ -128,7 +142,22 @@ class Workers:
 
     def _new_worker(self) -> _Worker:
         actor = self._actor_class.remote()
-        return _Worker(actor, actor.start.remote(self._recipe, self._probe))
+        return _Worker(actor, actor.start.remote(self._recipe, self._probe, self._lenient_defaults))
+
+    def _wait_for_starts(self) -> None:
+        while not all(worker.started for worker in self._workers):
+            list(self._collect())
+
+    def _agree_on_dtypes(self, job: Job) -> None:
+        """Workers on different processors choose differently for "auto". Those that do not fit are started again."""
+        dtypes = common_dtypes([worker.dtypes for worker in self._workers])
+        self._recipe = attrs.evolve(self._recipe, tree=in_dtypes(job, dtypes).tree)  # This binds replacements too.
+        for place, worker in enumerate(self._workers):
+            if worker.dtypes != dtypes:
+                logger.info("The workers have chosen different dtypes, so one starts again in float32.")
+                ray.kill(worker.actor)
+                self._workers[place] = self._new_worker()
+        self._wait_for_starts()
 
     def _dispatch(self, source: Iterator[tuple[int, _Task]]) -> Iterator[Result]:
         """Assign tasks to the least loaded workers, retries first, and send them.
@@ -154,12 +183,13 @@ class Workers:
                 worker.unsent.append(index)
         for worker in self._workers:
             if worker.tasks and worker.pending_call is None:
-                tasks = [(index, worker.tasks[index].request, worker.tasks[index].progress) for index in worker.unsent]
+                unsent = {index: worker.tasks[index] for index in worker.unsent}
+                tasks = [(index, task.request, task.takes.for_worker()) for index, task in unsent.items()]
                 worker.pending_call = worker.actor.exchange.remote(tasks)
                 worker.unsent = []
 
-    def _collect(self) -> list[Result]:
-        """Wait until one worker answers or dies, and return its results, if any."""
+    def _collect(self) -> Iterator[Result]:
+        """Wait until one worker answers or dies, and yield its chunks, if any."""
         by_call = {worker.pending_call: worker for worker in self._workers if worker.pending_call is not None}
         [done], _ = ray.wait(list(by_call))
         worker = by_call[done]
@@ -170,28 +200,33 @@ class Workers:
             # A replacement worker failed to start. The others may be healthy, so the job goes on.
             if self._running and not worker.started:
                 self._replace(worker)
-                return []
+                return
             if isinstance(error.cause, ConfigError):
                 raise error.cause from None
             raise error from None
         except _DEATHS:
             self._replace(worker)
-            return []
+            return
         if not worker.started:
             worker.started = True
+            worker.dtypes = dtypes_in(answer)
             self._facts = answer
-            return []
-        results = [attrs.evolve(unpack(packed), metadata=metadata) for packed, metadata in answer]
+            return
         self._deaths_since_result = 0
-        for result in results:
-            if result.finish_reason:
-                del worker.tasks[result.index]
-            else:  # This is a segment of a long text. Note it, so that another worker could resume after it.
-                task = worker.tasks[result.index]
-                task.request = attrs.evolve(task.request, seed=result.seed)
-                task.progress = task.progress.after(result)
+        for packed, segment in answer:
+            chunk = unpack(packed)
+            task = worker.tasks[chunk.index]
+            if segment and task.num_repeated:
+                task.num_repeated -= 1
+                continue
+            if segment:
+                task.takes.put(segment.unpacked())
+                task.request = attrs.evolve(task.request, seed=chunk.seed)  # Another worker would go on with it.
+                task.num_segments += 1
                 task.deaths = 0
-        return results
+            if chunk.finish_reason:
+                del worker.tasks[chunk.index]
+            yield chunk
 
     def _replace(self, worker: _Worker) -> None:
         """Queue a dead worker's tasks for retry, and start a new worker in its place."""
@@ -203,5 +238,6 @@ class Workers:
         for index, task in worker.tasks.items():
             if index not in worker.unsent:
                 task.deaths += 1
+            task.num_repeated = task.num_segments
             self._retries.append((index, task))
         self._workers[self._workers.index(worker)] = self._new_worker()

@@ -87,10 +87,6 @@ class Result:
 def pack(result: Result) -> bytes:
     """The result as a safetensors file. The other fields are JSON in a tensor, since logprobs can outgrow a header."""
     fields = attrs.asdict(result, recurse=False)
-    # The first release's format lacks these keys, so they are written only when they hold something.
-    for name in "error_kind", "prompt_logprobs", "tool_calls", "segments", "warnings":
-        if not fields[name]:
-            del fields[name]
     del fields["metadata"], fields["quality"]  # only a job's records hold them
     tensors = dict(fields.pop("tensors"))
     if (audio := fields.pop("audio")) is not None:

@@ -1,6 +1,5 @@
 """A job harms no file: not another job's, not one that it reads, and not its own when the power fails."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -14,22 +13,31 @@ import safetensors.numpy
 import soundfile
 
 import omnirun
-from omnirun.api.call import Call
 from omnirun.audio.recordings import read_reference
 from omnirun.audio.voices import Voice, VoiceFolder
 from omnirun.cli.main import main
-from omnirun.cli.tasks import bench, generate
+from omnirun.cli.tasks import bench
 from omnirun.config.compose import compose
+from omnirun.engine.startup.config import EngineConfig
 from omnirun.errors import RequestError
-from omnirun.jobs.store import journal
+from omnirun.jobs import engines
+from omnirun.jobs.store.index import Index
+from omnirun.jobs.store.journal import Entry, Journal
 from omnirun.jobs.store.locked_folder import LockedFolder
-from omnirun.jobs.store.writer import ResultWriter
 from omnirun.jobs.sweeps import report as sweep_report
-from omnirun.jobs.sweeps import sweep
 from omnirun.system import files
-from tests.helpers.job_folders import SPEECH, assert_same_folder, write_rows
+from tests.helpers.job_folders import (
+    SPEECH,
+    after_chunks,
+    assert_same_folder,
+    interrupt,
+    stop_after,
+    wait_for_records,
+    write_rows,
+)
 from tests.helpers.reference_audio import recording
 from tests.helpers.support import TINY_BASE, copy_checkpoint
+from tests.helpers.sweep_points import replace_processes
 
 JOB = [*SPEECH, "input=in.jsonl", "output=out"]
 IDS = [f"r{n}" for n in range(6)]
@@ -47,35 +55,17 @@ def workplace(tmp_path, monkeypatch, assemblies):
     monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "in.jsonl", *({"id": name, "text": f"Row {name}."} for name in IDS))
     if not assemblies:
-        job = generate.Job.from_tree(compose(SPEECH))
-        assemblies.append(generate.assemble(job.engine))
-    for task in generate, bench:
+        assemblies.append(engines.assemble(EngineConfig.from_tree(compose(SPEECH))))
+    for task in engines, bench:
         monkeypatch.setattr(task, "assemble", lambda *_, **__: assemblies[0])
-    monkeypatch.setattr(journal, "_INTERVAL_S", 0.001)
 
 
 @pytest.fixture
 def meanwhile(monkeypatch):
-    """Calls an action once, when a job has committed this many rows."""
+    """Calls an action once, when a job has committed this many rows, beside those that it has `kept`."""
 
-    def arrange(action, rows=3):
-        add, commit, committed, pending = ResultWriter.add, journal.Journal._commit, threading.Semaphore(0), [rows]
-
-        def counted(self, batch):
-            commit(self, batch)
-            committed.release(len(batch))
-
-        def then_act(*arguments):
-            written = add(*arguments)
-            pending[0] -= 1
-            if pending[0] >= 0:
-                assert committed.acquire(timeout=60)
-            if pending[0] == 0:
-                action()
-            return written
-
-        monkeypatch.setattr(journal.Journal, "_commit", counted)
-        monkeypatch.setattr(ResultWriter, "add", then_act)
+    def arrange(action, rows=3, kept=0):
+        after_chunks(monkeypatch, rows, lambda: (wait_for_records(OUT, kept + rows), action()))
 
     return arrange
 
@@ -101,10 +91,6 @@ def contents(folder):
 
 def ids(folder="out"):
     return [result.id for result in omnirun.read_results(folder, partial=True) if not result.error]
-
-
-def interrupt():
-    raise KeyboardInterrupt
 
 
 @pytest.mark.parametrize(
@@ -144,7 +130,7 @@ def test_results_are_said_to_be_kept_only_if_they_are(meanwhile, capsys):
     meanwhile(interrupt)
     assert (main(JOB), len(ids())) == (130, 3)
     assert "interrupted. Finished results are kept." in capsys.readouterr().err
-    meanwhile(lambda: (shutil.rmtree(OUT), interrupt()), rows=1)
+    meanwhile(lambda: (shutil.rmtree(OUT), interrupt()), rows=1, kept=3)
     assert main(JOB) == 3
     assert "kept" not in capsys.readouterr().err
 
@@ -195,7 +181,7 @@ def test_results_that_are_removed_while_the_model_loads_are_noticed(meanwhile, m
     meanwhile(interrupt)
     assert main(JOB) == 130
     with monkeypatch.context() as patch:
-        patch.setattr(generate, "assemble", lambda *_, **__: (OUT / name).unlink() or assemblies[0])
+        patch.setattr(engines, "assemble", lambda *_, **__: (OUT / name).unlink() or assemblies[0])
         assert main(JOB) == 3
     assert (main(JOB), ids()) == (0, IDS)
 
@@ -204,6 +190,23 @@ def test_a_file_that_appears_during_a_job_is_kept(meanwhile):
     meanwhile(lambda: (OUT / "r5.wav").write_text("mine"), rows=1)
     assert (main(JOB), ids(), main(JOB)) == (1, IDS[:5], 2)
     assert (OUT / "r5.wav").read_text() == "mine"
+
+
+def test_a_users_file_in_a_stopped_jobs_folder_is_set_aside_and_the_jobs_own_is_replaced(monkeypatch):
+    write = os.write
+
+    def failing(descriptor, content):
+        if os.readlink(f"/proc/self/fd/{descriptor}").endswith("results.jsonl"):
+            raise OSError("the power is cut")
+        return write(descriptor, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", failing)
+        after_chunks(patch, 2, interrupt)
+        assert (main(JOB), ids(), (OUT / "r0.wav").exists()) == (3, [], True)
+    (OUT / "r5.wav").write_text("mine")
+    assert (main(JOB), ids()) == (0, IDS)
+    assert [path.read_bytes() for path in (OUT / ".omnirun-changed").iterdir()] == [b"mine"]
 
 
 @pytest.mark.parametrize("overwrite", ["false", "true"])
@@ -305,7 +308,7 @@ def test_the_next_run_writes_the_metrics_of_a_job_stopped_after_its_last_row(mea
     meanwhile(interrupt, rows=len(IDS))
     assert main([*JOB, "overwrite=true"]) == 130
     assert not (OUT / "metrics.json").exists()
-    monkeypatch.setattr(generate, "assemble", None)
+    monkeypatch.setattr(engines, "assemble", None)
     assert main(JOB) == 0
     metrics = json.loads((OUT / "metrics.json").read_text())
     for name in "requests", "errors", "output_tokens", "audio_s":
@@ -353,31 +356,39 @@ def test_a_power_cut_leaves_no_row_without_its_files_and_loses_nothing_that_was_
     assert all(map(disk.keeps, OUT.iterdir()))
 
 
-def test_rows_share_their_syncs(monkeypatch):
-    monkeypatch.setattr(journal, "_INTERVAL_S", 3600)
-    monkeypatch.setattr(journal, "_MAX_BATCH", 3)
-    write_rows(Path("in.jsonl"), *({"id": name, "text": "Hi.", "export": ["codes"]} for name in IDS))
+def test_rows_that_come_while_the_disk_is_busy_share_a_sync(monkeypatch):
+    busy, free, syncs = threading.Event(), threading.Event(), []
+
+    def slow_sync(descriptor):
+        syncs.append(descriptor)
+        busy.set()
+        assert free.wait(60)
+
+    with LockedFolder(OUT) as folder:
+        (OUT / "results.jsonl").touch()
+        monkeypatch.setattr(os, "fsync", slow_sync)
+        journal = Journal(folder, "results.jsonl", Index())
+        journal.add(Entry({}, b"first\n"))
+        assert busy.wait(60)
+        for _ in range(5):
+            journal.add(Entry({}, b"later\n"))
+        free.set()
+        journal.close()
+    assert (len(syncs), (OUT / "results.jsonl").read_bytes()) == (2, b"first\n" + 5 * b"later\n")
+
+
+def test_an_output_file_and_its_subtitles_survive_a_power_cut(monkeypatch):
     disk = Disk(monkeypatch)
-    assert (main(JOB), ids(), disk.lost) == (0, IDS, [])
-    assert disk.order.count((OUT / "results.jsonl").stat().st_ino) == 1 + 2  # when it is made, and for each batch
-
-
-def stop_a_book(monkeypatch):
-    """Returns the command, and the folder that holds its first three segments."""
-    Path("book.txt").write_text("\n\n".join(f"Part {n}." for n in range(6)))
-    command, append = [*SPEECH, "request.text_file=book.txt"], generate.SegmentStore.append
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            generate.SegmentStore, "append", lambda x, chunk: append(x, chunk) or x.progress.segments < 3 or interrupt()
-        )
-        assert main([*command, "output=out"]) == 130
-    [store] = (OUT / ".omnirun-takes").iterdir()
-    return command, store
+    assert main([*SPEECH, "text=Hi.", "request.subtitles=srt", "output_file=new/a.wav"]) == 0
+    assert [disk.keeps(path) for path in Path("new").iterdir()] == [True, True]
 
 
 def test_a_books_segments_survive_a_power_cut_and_a_damaged_one_is_made_again(monkeypatch):
     disk = Disk(monkeypatch)
-    command, store = stop_a_book(monkeypatch)
+    Path("book.txt").write_text("\n\n".join(f"Part {n}." for n in range(6)))
+    command = [*SPEECH, "request.text_file=book.txt"]
+    stop_after(monkeypatch, [*command, "output=out"], 3)
+    [store] = (OUT / ".omnirun-takes").iterdir()
     assert [disk.keeps(path) for path in store.iterdir()] == [True] * 3
     monkeypatch.setattr(os, "write", disk.write)
     next(store.iterdir()).write_bytes(b"")
@@ -385,26 +396,12 @@ def test_a_books_segments_survive_a_power_cut_and_a_damaged_one_is_made_again(mo
     assert_same_folder(OUT, Path("whole"))
 
 
-def test_a_book_of_the_first_release_goes_on_under_the_rules_that_began_to_cut_it(monkeypatch):
-    command, store = stop_a_book(monkeypatch)
-    digest = json.loads((OUT / "job.json").read_text())["input_sha256"]
-    released = OUT / ".omnirun-partial" / hashlib.sha256(f"('0.1.0', '0', '{digest}')".encode()).hexdigest()[:32]
-    released.mkdir(parents=True)
-    for number, path in enumerate(list(store.iterdir())):
-        path.rename(released / f"{number}.safetensors")
-    seen, add = [], Call.add
-    monkeypatch.setattr(Call, "add", lambda *x: seen.append(x[-1]) or add(*x))
-    assert main([*command, "output=out"]) == 0
-    assert [(progress.segments, progress.rules) for progress in seen] == [(3, 1)]
-    assert not released.exists()
-
-
 BENCH = [*SPEECH, "task=bench", "bench.input_tokens=2", "bench.output_tokens=2", "bench.repeats=1", "output=out"]
 
 
 @pytest.mark.parametrize(("flags", "name"), [([], "metrics.json"), (["-m"], "sweep.json")])
 def test_a_benchmark_and_a_sweep_keep_to_their_own_folder_and_file(monkeypatch, capsys, flags, name):
-    monkeypatch.setattr(sweep, "_run_process", lambda *_: "failed")
+    replace_processes(monkeypatch, lambda _: 3)
     command, done = [*flags, *BENCH], len(flags)
     disk = Disk(monkeypatch)
     assert (main(command), main(command), disk.keeps(OUT / name)) == (done, done, True)
@@ -419,7 +416,7 @@ def test_a_benchmark_and_a_sweep_keep_to_their_own_folder_and_file(monkeypatch, 
         shutil.rmtree(OUT)
         OUT.mkdir()
 
-    monkeypatch.setattr(sweep, "_run_process", lambda *_: replace_folder() or "failed")
+    replace_processes(monkeypatch, lambda _: replace_folder() or 3)
     monkeypatch.setattr(bench, "print_table", lambda _: replace_folder())
     assert (main(command), contents(OUT)) == (3, {})
     assert "is gone" in capsys.readouterr().err

@@ -9,12 +9,13 @@ import torch
 
 import omnirun
 from omnirun.cli.main import main
-from omnirun.cli.tasks import generate
 from omnirun.config.compose import compose
-from omnirun.jobs.store import journal
+from omnirun.engine.startup.config import EngineConfig
+from omnirun.jobs import engines
+from omnirun.jobs.store.index import Index
 from omnirun.jobs.store.locked_folder import LockedFolder
-from omnirun.jobs.store.shards import ShardWriter
-from omnirun.jobs.store.writer import ResultWriter
+from omnirun.jobs.store.writer import ShardWriter
+from tests.helpers.job_folders import after_chunks, interrupt, wait_for_records
 from tests.helpers.support import overrides
 
 OUT = Path("out")
@@ -26,7 +27,7 @@ SHARDED = "shard_mb=1"
 def model(tiny_llama):
     arguments = ["+runner=ar", *overrides(tiny_llama), "request.max_tokens=0"]
     arguments += ["request.export=[hidden]", "request.export_positions=last"]
-    return arguments, generate.assemble(generate.Job.from_tree(compose(arguments)).engine)
+    return arguments, engines.assemble(EngineConfig.from_tree(compose(arguments)))
 
 
 @pytest.fixture
@@ -34,7 +35,7 @@ def job(model, tmp_path, monkeypatch):
     """Runs in.csv on an engine that all the tests share."""
     arguments, assembly = model
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(generate, "assemble", lambda *_, **__: assembly)
+    monkeypatch.setattr(engines, "assemble", lambda *_, **__: assembly)
     write_table()
     return lambda *more: main([*arguments, "input=in.csv", "input_columns.token_ids=prompt", "output=out", *more])
 
@@ -53,10 +54,6 @@ def made():
     return json.loads((OUT / "metrics.json").read_text())["requests"]
 
 
-def format_version():
-    return json.loads((OUT / "job.json").read_text())["format_version"]
-
-
 def assert_whole(model):
     engine = model[1].engine
     results = engine.generate(omnirun.Request(token_ids=[3, n + 4]) for n in range(6))
@@ -67,12 +64,12 @@ def assert_whole(model):
     assert torch.equal(torch.cat([result.tensors["hidden"] for result in omnirun.read_results(OUT)]), values)
 
 
-@pytest.mark.parametrize(("more", "files", "version"), [([], 4 + 6, 1), ([SHARDED], 4 + 1, 2)])
-def test_a_matrix_is_in_the_order_of_the_input(job, model, monkeypatch, more, files, version):
-    monkeypatch.setattr(journal, "_MAX_BATCH", 1)  # As in a slow job, each result is committed by itself.
+@pytest.mark.parametrize(("more", "files"), [([], 4 + 6), ([SHARDED], 4 + 1)])
+def test_a_matrix_is_in_the_order_of_the_input(job, model, monkeypatch, more, files):
+    after_chunks(monkeypatch, 2, lambda: wait_for_records(OUT, 2))  # As in a slow job, it commits more than once.
     assert job(*more) == 0
     assert_whole(model)
-    assert (len(os.listdir(OUT)), format_version()) == (files, version)
+    assert len(os.listdir(OUT)) == files
 
 
 def test_a_matrix_says_why_it_cannot_be_made(job):
@@ -92,16 +89,9 @@ def test_a_matrix_says_why_it_cannot_be_made(job):
 
 @pytest.mark.parametrize("fate", ["stopped", "lost records"])
 def test_a_job_that_has_not_ended_is_read_only_on_request(job, model, monkeypatch, fate):
-    add = ResultWriter.add
-
-    def stopping(writer, item, *rest):
-        if item.id == "r1":
-            raise KeyboardInterrupt
-        return add(writer, item, *rest)
-
     with monkeypatch.context() as patch:
         if fate == "stopped":
-            patch.setattr(ResultWriter, "add", stopping)
+            after_chunks(patch, 4, interrupt)
         assert job() == (130 if fate == "stopped" else 0)
     lines = (OUT / "results.jsonl").read_bytes().splitlines(keepends=True)[:2]
     (OUT / "results.jsonl").write_bytes(b"".join(lines))
@@ -141,11 +131,11 @@ def test_corrected_metadata_reaches_finished_results_without_running_them(job, m
     write_table(label="still wrong")
     assert (job(SHARDED), made()) == (0, 2)
     assert omnirun.read_results(OUT)[0].metadata == {"label": "still wrong0"}
-    monkeypatch.setattr(generate, "assemble", None)
+    monkeypatch.setattr(engines, "assemble", None)
     assert job("input_columns.metadata=priority") == 0
     assert omnirun.read_results(OUT)[1].metadata == {"priority": "-1", "label": "still wrong1"}
     write_table()
-    assert (job(), format_version()) == (0, 2)
+    assert job() == 0
     assert_whole(model)
 
 
@@ -166,9 +156,9 @@ def test_a_line_whose_prompt_has_another_name_says_how_to_map_it(job):
 
 
 def test_shards_can_be_turned_on_and_off_between_runs(job, model):
-    for count, more, version in (2, [], 1), (4, [SHARDED], 2), (6, [], 2):
+    for count, more in (2, []), (4, [SHARDED]), (6, []):
         write_table(count)
-        assert (job(*more), made(), format_version()) == (0, 2, version)
+        assert (job(*more), made()) == (0, 2)
     assert_whole(model)
 
 
@@ -197,12 +187,12 @@ def test_shards_that_no_record_needs_are_removed_unless_the_job_reads_them(job, 
     _, second = shards()
     assert job("overwrite=true", f"request.ref_audio={second}") == 2
     assert "this job reads" in capsys.readouterr().err
-    assert (job("overwrite=true"), shards(), format_version()) == (0, [OUT / "mine.shard"], 1)
+    assert (job("overwrite=true"), shards()) == (0, [OUT / "mine.shard"])
 
 
 def test_a_record_is_written_only_once_its_shard_is_synced(job, monkeypatch):
     synced_sizes, durable, kept = {}, {}, []
-    sync, append = LockedFolder.sync, journal.Journal._append
+    sync, write = LockedFolder.sync, os.write
 
     def noting(folder, name="."):
         if name == ".":
@@ -211,28 +201,21 @@ def test_a_record_is_written_only_once_its_shard_is_synced(job, monkeypatch):
             synced_sizes[name] = folder.stat(name).st_size
         sync(folder, name)
 
-    def checking(self, records):
-        for record in map(json.loads, records.splitlines()):
-            kept.append(durable.get(record["tensors"], 0) >= record["tensors_range"][1])
-        append(self, records)
+    def checking(descriptor, content):
+        if os.readlink(f"/proc/self/fd/{descriptor}").endswith("results.jsonl"):
+            for record in map(json.loads, content.splitlines()):
+                kept.append(durable.get(record["tensors"], 0) >= record["tensors_range"][1])
+        return write(descriptor, content)
 
     monkeypatch.setattr(LockedFolder, "sync", noting)
-    monkeypatch.setattr(journal.Journal, "_append", checking)
+    monkeypatch.setattr(os, "write", checking)
     assert (job(SHARDED), kept) == (0, [True] * 6)
 
 
-@pytest.mark.parametrize("after", ["r3", "r0"])
+@pytest.mark.parametrize("after", [3, 6])
 def test_a_shard_that_is_changed_under_a_job_is_noticed(job, model, monkeypatch, capsys, after):
-    add = ResultWriter.add
-
-    def spoiling(writer, item, *rest):
-        written = add(writer, item, *rest)
-        if item.id == after:
-            written[0].write_bytes(b"")
-        return written
-
     with monkeypatch.context() as patch:
-        patch.setattr(ResultWriter, "add", spoiling)
+        after_chunks(patch, after, lambda: shards()[0].write_bytes(b""))
         assert job(SHARDED) == 3
     assert "changed or removed tensors-" in capsys.readouterr().err
     assert job(SHARDED) == 0
@@ -241,7 +224,7 @@ def test_a_shard_that_is_changed_under_a_job_is_noticed(job, model, monkeypatch,
 
 def test_a_full_shard_is_followed_by_a_new_one(tmp_path):
     with LockedFolder(tmp_path) as folder:
-        writer = ShardWriter(folder, max_bytes=4)
+        writer = ShardWriter(folder, Index(), max_bytes=4)
         places = [writer.append(content) for content in (b"ab", b"cd", b"too large", b"e")]
     assert [offsets for _, offsets in places] == [[0, 2], [2, 4], [0, 9], [0, 1]]
     assert [(tmp_path / name).read_bytes() for name, _ in places] == [b"abcd", b"abcd", b"too large", b"e"]

@@ -1,7 +1,10 @@
 """A job trusts no result that is spoiled, stale or cut off."""
 
+import hashlib
+import importlib
 import json
 import os
+import shutil
 from pathlib import Path
 
 import attrs
@@ -12,19 +15,32 @@ import soundfile
 import omnirun
 from omnirun.audio.audio_file import ENCODINGS, write_audio
 from omnirun.cli.main import main
-from omnirun.cli.tasks import generate
 from omnirun.engine.inputs.processor import InputProcessor
+from omnirun.jobs import engines
 from omnirun.jobs.store import integrity
 from omnirun.system import machine
-from tests.helpers.job_folders import SPEECH, write_rows
+from tests.helpers.job_folders import SPEECH, with_large_file, write_rows
 from tests.helpers.reference_audio import recording
 from tests.helpers.support import arguments
+from tests.helpers.sweep_points import replace_processes
 
 OUT = Path("out")
 LINES = "input=in.txt", "output=out"
 BOOK = "request.text_file=book.txt"
 FAVOUR = "+runner.logits_processors.mine={_target_:tests.helpers.file_parts.Favour,files:[%s],trace:trace.txt}"
 STREAMER = "runner.audio_streamer._target_=tests.helpers.file_parts.Streamer"
+REGISTERS = """
+import transformers
+
+class NotedConfig(transformers.LlamaConfig):
+    model_type = "noted"
+
+class Noted(transformers.LlamaForCausalLM):
+    config_class = NotedConfig
+
+transformers.AutoConfig.register("noted", NotedConfig, exist_ok=True)
+transformers.AutoModelForCausalLM.register(NotedConfig, Noted, exist_ok=True)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -39,14 +55,14 @@ def workplace(tmp_path, monkeypatch, assemblies):
     Path("in.txt").write_text("One.\nTwo.\n")
     Path("book.txt").write_text("One.\n\nTwo.\n")
     Path("trace.txt").write_text("An earlier job's.\n")
-    assemble = generate.assemble
+    assemble = engines.assemble
 
     def shared(config, *given, **options):
         if config.logits_processors or config.model.dtype == "auto" or repr(config) not in assemblies:
             assemblies[repr(config)] = assemble(config, *given, **options)
         return assemblies[repr(config)]
 
-    monkeypatch.setattr(generate, "assemble", shared)
+    monkeypatch.setattr(engines, "assemble", shared)
 
 
 def metrics():
@@ -86,8 +102,13 @@ def test_a_spoiled_file_is_not_read_and_is_made_again(name, spoil):
 def test_a_warm_rerun_reads_no_result_and_a_touched_one_is_kept(monkeypatch, capsys):
     assert main([*SPEECH, *LINES]) == 0
     os.utime(OUT / "results.jsonl", ns=(0, (OUT / "results.jsonl").stat().st_mtime_ns + 1))  # a coarse clock's tie
-    digest, read = integrity._digest, []
-    monkeypatch.setattr(integrity, "_digest", lambda file: read.append(file.name) or digest(file))
+    digest, read = hashlib.file_digest, []
+
+    def noting(file, kind):
+        read.extend([file.name] if str(file.name).endswith(".wav") else [])
+        return digest(file, kind)
+
+    monkeypatch.setattr(hashlib, "file_digest", noting)
     assert (main([*SPEECH, *LINES]), read) == (0, [])
     os.utime(OUT / "1.wav", (0, 0))
     assert (main([*SPEECH, *LINES]), read) == (0, ["out/1.wav"])
@@ -147,6 +168,46 @@ def test_a_refitted_file_of_a_part_drops_the_takes_of_an_output_file(capsys):
     assert kept == [False, True, False]
 
 
+def test_a_large_checkpoint_file_counts_by_its_content_and_not_by_its_time(monkeypatch, capsys):
+    large = with_large_file(Path("model"))
+    command = [*SPEECH, *LINES, "model.path=model"]
+    assert main(command) == 0
+    os.utime(large, (1, 1))
+    assert (main(command), "Nothing to do" in capsys.readouterr().err) == (0, True)
+    with monkeypatch.context() as patch:
+        digest, read = hashlib.file_digest, []
+        patch.setattr(hashlib, "file_digest", lambda file, kind: read.append(file.name) or digest(file, kind))
+        assert (main(command), str(large) in read, len(read) > 1) == (0, False, True)
+    with large.open("r+b") as file:
+        file.write(b"other")
+    os.utime(large, (1, 1))
+    assert (main(command), "another job" in capsys.readouterr().err) == (2, True)
+
+
+def test_an_edit_of_a_class_that_is_registered_with_transformers_makes_another_job(tiny_llama, monkeypatch, capsys):
+    shutil.copytree(tiny_llama, "model")
+    config = json.loads(Path("model/config.json").read_text())
+    Path("model/config.json").write_text(json.dumps(config | {"model_type": "noted", "architectures": ["Noted"]}))
+    Path("noted_model.py").write_text(REGISTERS)
+    monkeypatch.syspath_prepend(Path.cwd())
+    importlib.import_module("noted_model")
+    prompt = "request.token_ids=[3,4]", "request.max_tokens=1"
+    command = ["+runner=ar", *arguments("ar", Path("model"), *prompt, mode="pytorch"), "output=out"]
+    assert (main(command), main(command)) == (0, 0)
+    Path("noted_model.py").write_text(f"{REGISTERS}\nSCALE = 2")
+    assert main(command) == 2
+    assert "from before noted_model changed" in capsys.readouterr().err
+
+
+def test_a_sweep_gets_another_folder_once_a_parts_weights_are_refitted(monkeypatch):
+    replace_processes(monkeypatch)
+    command = ["-m", *SPEECH, FAVOUR % "token.txt", "text=Hi."]
+    for token_id in 5, 6, 5:
+        Path("token.txt").write_text(str(token_id))
+        assert main(command) == 0
+    assert [omnirun.read_results(x / "0")[0].token_ids[0] for x in sorted(Path("multirun").iterdir())] == [5, 6]
+
+
 def test_other_settings_of_ones_own_audio_streamer_make_another_job(capsys):
     assert main([*SPEECH, *LINES, STREAMER]) == 0
     assert main([*SPEECH, *LINES, STREAMER, "runner.audio_streamer.max_batch=1"]) == 0
@@ -159,9 +220,9 @@ def test_a_job_goes_on_in_the_dtype_that_it_began_with(monkeypatch, where):
     command, dtypes, facts = (
         [*SPEECH, "model.dtype=auto", "request.temperature=0", BOOK, where],
         [],
-        generate.engine_facts,
+        engines.engine_facts,
     )
-    monkeypatch.setattr(generate, "engine_facts", lambda x: dtypes.append(facts(x)["dtype"]) or facts(x))
+    monkeypatch.setattr(engines, "engine_facts", lambda x: dtypes.append(facts(x)["dtype"]) or facts(x))
     monkeypatch.setattr(machine, "has_bfloat16", lambda _: False)
     assert main(command) == 0
     monkeypatch.setattr(machine, "has_bfloat16", lambda _: True)
@@ -197,12 +258,12 @@ def test_the_last_line_counts_the_results_that_reached_max_tokens(capsys):
 def test_speech_that_never_ends_fails_and_each_rerun_tries_other_seeds(monkeypatch, capsys, where):
     build, seeds = InputProcessor.build, []
 
-    def with_low_cap(processor, request, prompt, *rest):
-        seeds[-1].add(request.seed)
-        return build(processor, request, attrs.evolve(prompt, max_tokens=2), *rest)
+    def with_low_cap(processor, request, prompt, key, request_id):
+        if request_id:  # The check at the engine's start has none.
+            seeds[-1].add(request.seed)
+        return build(processor, request, attrs.evolve(prompt, max_tokens=2), key, request_id)
 
     monkeypatch.setattr(InputProcessor, "build", with_low_cap)
-    monkeypatch.setattr("omnirun.api.assemble._checked_processor", lambda processors, _: processors[0])
     command = [*SPEECH, "request.max_tokens=null", "request.ignore_eos=true", *where.split()]
     for _ in range(3):
         seeds.append(set())
@@ -229,27 +290,7 @@ def test_a_rerun_keeps_the_takes_before_a_segment_that_never_ends_and_not_their_
         seeds.append(set())
         assert main([*SPEECH, "request.ignore_eos=true", BOOK, where]) == 1
         takes |= {(path, path.stat().st_mtime_ns) for path in Path().rglob("*.safetensors")}
-    assert (len(takes), len(set.union(*seeds))) == (1, 9)
-
-
-def test_a_job_that_a_release_began_goes_on_without_a_field_that_is_now_refused(monkeypatch, capsys):
-    command = [*SPEECH, *LINES, "request.regex=a"]
-    assert main(command) == 2
-    with monkeypatch.context() as release:
-        release.setattr("omnirun.engine.inputs.processor.refuse_unusable", lambda *_: None)
-        assert main(command) == 0
-    job = json.loads((OUT / "job.json").read_text())
-    del job["items"]
-    (OUT / "job.json").write_text(json.dumps(job))
-    expected = omnirun.read_results(OUT)[1].token_ids
-    for _ in range(2):  # The second run finds a job.json that the first has written.
-        (OUT / "1.wav").unlink()
-        assert (main(command), metrics()["requests"], omnirun.read_results(OUT)[1].token_ids) == (0, 1, expected)
-    assert "An earlier release began this job" in capsys.readouterr().err
-    Path("in.txt").write_text("One.\nTwo.\nThree.\n")
-    for extra in [], ["overwrite=true"]:
-        assert main([*command, *extra]) != 0
-        assert "cannot honour regex. Remove it" in capsys.readouterr().err
+    assert (len(takes), len(set.union(*seeds))) == (1, 3)
 
 
 def test_a_job_says_that_an_export_has_the_chat_templates_positions(tiny_omni, capsys):

@@ -15,7 +15,6 @@ from omnirun import ConfigError, Request
 from omnirun.cli.main import main
 from omnirun.config.compose import compose
 from omnirun.config.schema import ModelConfig
-from omnirun.jobs.sweeps import sweep
 from omnirun.models.families.llama import model as llama
 from omnirun.models.loading import hub
 from omnirun.models.loading.backend import Backend, LayerShard
@@ -24,6 +23,7 @@ from omnirun.models.loading.lora import Adapter
 from omnirun.models.registry import load_model
 from tests.helpers.adapters import adapted_copy, save_adapter
 from tests.helpers.support import SMOLLM2, arguments, copy_checkpoint, edit_json, load
+from tests.helpers.sweep_points import replace_processes
 from tests.helpers.tiny_talkers import byte_tokenizer, randomize
 
 PROMPT = list(range(5, 200, 9))
@@ -178,8 +178,7 @@ def test_hub_ids_and_their_revisions(base, adapter, reference, monkeypatch):
 
 
 def test_a_sweep_takes_any_folders_name_and_null(monkeypatch, tmp_path):
-    trees = []
-    monkeypatch.setattr(sweep, "_run_process", lambda tree, folder: trees.append(tree) or "not run")
+    trees = replace_processes(monkeypatch, lambda _: 3)
     main(["-m", "+runner=ar", "model.adapter=null,run (2)/step=5", f"output={tmp_path}"])
     assert [tree["model"]["adapter"] for tree in trees] == [None, "run (2)/step=5"]
 

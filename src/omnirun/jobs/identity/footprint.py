@@ -2,13 +2,8 @@
 
 import contextlib
 import functools
-import itertools
-import logging
 import os
-import pickle
 import sys
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
@@ -24,8 +19,6 @@ from omnirun.models.loading.checkpoint import find_checkpoint
 from omnirun.models.loading.hub import ADAPTER_CONFIG
 from omnirun.request.request import Request, given_fields, with_files
 from omnirun.system.files import user_path
-
-logger = logging.getLogger(__name__)
 
 
 class Footprint:
@@ -113,41 +106,3 @@ class Footprint:
 
 def _identity(stat: os.stat_result) -> str:
     return f"{stat.st_dev} {stat.st_ino}"
-
-
-class SavedItems:
-    """Keeps a pipe's items in a temporary file, so that they can be iterated more than once."""
-
-    def __init__(self, items: Iterable[Item]) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._count = 0
-        for item in items:
-            self.add(item)
-
-    def add(self, item: Item) -> Item:
-        """Keep one more item, before the first iteration. Returns it, so that items can be kept as they pass."""
-        pickle.dump(item, self._file)
-        self._count += 1
-        return item
-
-    def __iter__(self) -> Iterator[Item]:
-        self._file.seek(0)
-        for _ in range(self._count):
-            yield pickle.load(self._file)
-
-
-def read_ahead(piped: Iterable[Item]) -> Iterable[Item]:
-    """Read a pipe of JSON Lines to its end, since its last item may read a file that its first would replace.
-
-    A pipe of plain text names no files, so it is still read lazily.
-    """
-    rest = iter(piped)
-    first = next(rest)
-    items = itertools.chain([first], rest)
-    text = first.request.text if isinstance(first.request, Request) else None
-    is_plain_text = isinstance(text, str) and len(text) == first.characters
-    if is_plain_text:
-        return items
-    logger.info("Reading all of standard input first, since its lines may name files that are in the output folder.")
-    return SavedItems(items)

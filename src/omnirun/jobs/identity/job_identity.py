@@ -5,13 +5,12 @@ Batch sizes and devices are left out, so a job can resume with other ones.
 
 import contextlib
 import functools
-import glob
+import json
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -20,15 +19,16 @@ from omnirun.audio.voices import VoiceFolder
 from omnirun.engine.startup.config import EngineConfig, naming_stage
 from omnirun.errors import RequestError
 from omnirun.jobs.digests import content_digest, sha256
-from omnirun.jobs.identity.origin import Sources, changed_source
+from omnirun.jobs.identity.origin import job_sources
 from omnirun.jobs.identity.own_code import code_digests
 from omnirun.jobs.inputs.items import Item
 from omnirun.jobs.job import Job
-from omnirun.jobs.store.stored import JOB, parse_object
-from omnirun.models.loading.checkpoint import fingerprint
+from omnirun.jobs.source import Source
+from omnirun.models.loading.checkpoint import FileVersion, fingerprint
 from omnirun.narrator.text.script import VOICE_TAG
 from omnirun.request.request import VOICE_FIELDS, Request, given_fields, with_files
 from omnirun.request.spoken_text import LONGEST_UNSPLIT, spoken_length
+from omnirun.system import disk_cache
 from omnirun.system.files import user_path
 from omnirun.system.text_file import read_text_file
 
@@ -40,13 +40,15 @@ _TEXT_FIELDS = ("text", "text_file")
 _LOCAL_FIELDS = ("lexicon", "paragraph_pause_s")
 
 
-def job_settings(job: Job) -> dict[str, Any]:
-    """The settings that job.json stores. A job resumes a folder only if they are equal."""
+def job_settings(job: Job, version: FileVersion = disk_cache.file_digest) -> dict[str, Any]:
+    """The settings that job.json stores. A job resumes only if they are equal. `version` identifies a model's file."""
     request = given_fields(job.request)
     if _has_local_fields(job):
         request = _without(request, _LOCAL_FIELDS)
     if job.files.text is not None:
         request["text"] = job.files.text
+    if job.files.output_file is not None:  # Any text may follow another in that file, and reuse its takes.
+        request = _without(request, _TEXT_FIELDS)
     # The records of such a job hold no output, so they must not pass for those of an ordinary job.
     if job.engine.connector.role in ("encode", "prefill"):
         request |= {"connector": [job.engine.connector.role, job.engine.connector.path]}
@@ -54,62 +56,103 @@ def job_settings(job: Job) -> dict[str, Any]:
     if own_code := code_digests(job.tree):
         shared["own_code"] = own_code
     if job.engine.talker is None:
-        return _stage_settings(job.engine, job.tree) | shared
+        return _stage_settings(job.engine, job.tree, version) | shared
     stages = job.tree["stages"]
     with naming_stage("talker"):
-        talker = _stage_settings(job.engine.talker, stages["talker"])
-    return _stage_settings(job.engine, stages["thinker"]) | {"talker": talker} | shared
+        talker = _stage_settings(job.engine.talker, stages["talker"], version)
+    return _stage_settings(job.engine, stages["thinker"], version) | {"talker": talker} | shared
 
 
-def _stage_settings(engine: EngineConfig, tree: dict[str, Any]) -> dict[str, Any]:
+def _stage_settings(engine: EngineConfig, tree: dict[str, Any], version: FileVersion) -> dict[str, Any]:
     return {
         "runner": {name: tree["runner"].get(name) for name in _DECISIVE_PARTS},
-        # Default values are left out, so that older folders stay resumable when the config gains a key.
+        # Default values are left out, so that a folder stays resumable when the config gains a key.
         "model": attrs.asdict(
             engine.model, filter=lambda key, value: key.name not in _IDLE_KEYS and value != key.default
         ),
-        "checkpoint_files": fingerprint(engine.model),
+        "checkpoint_files": fingerprint(engine.model, version),
     }
 
 
-class ItemDigests:
-    """Fills in an item's digests, in which files and saved voices count by content. `settings` are the job's."""
+def as_stored(settings: dict[str, Any]) -> Any:
+    """The settings as they come back from job.json."""
+    return json.loads(json.dumps(settings))
 
-    def __init__(self, job: Job, settings: dict[str, Any]) -> None:
+
+def takes_digest(settings: dict[str, Any]) -> str:
+    """A digest of those of a job's settings that decide how a segment sounds."""
+    return sha256(settings | {"request": _without(settings["request"], _TEXT_FIELDS)})
+
+
+class Digests(NamedTuple):
+    """What a record says of its item. An item that was refused has neither."""
+
+    request: str | None  # Covers all that the item asks for.
+    revision: str | None  # Covers what an edit must leave as it is, if it is to replace the item's result.
+
+
+class JobIdentity:
+    """A job's settings, sources and input, and the digests of its items. Files and saved voices count by content."""
+
+    def __init__(self, job: Job, source: Source) -> None:
+        self.job = job
+        self.source = source
+        self.settings = job_settings(job)
+        self.sources = job_sources(job)
         self._defaults = job.engine.request
         self._reads_aloud = _reads_aloud(job)
         self._has_local_fields = _has_local_fields(job)
-        self._input = job.files.input
-        self._settings = sha256(settings | {"request": _without(settings["request"], _TEXT_FIELDS)})
         self._find_voice = functools.lru_cache(VoiceFolder(job.engine.voices_dir).find)
+        self.input_sha256 = self.digests(source.single).request if source.single else source.sha256
 
-    def __call__(self, item: Item) -> Item:
+    def digests(self, item: Item) -> Digests:
         request = item.request
         if not isinstance(request, Request):
-            return item
+            return Digests(None, None)
         fields = self._fields(request)
-        if not self._reads_aloud:
-            digest = sha256(fields)
-            return attrs.evolve(item, sha256=digest, revision_sha256=digest)
+        local = self._local_fields(request) if self._has_local_fields else {}
+        digest = sha256(fields | local)
+        if self._is_long(request):  # Its text may change, as long as it comes from the same place.
+            places = _place(self.job.files.input), _place(request.text_file)
+            return Digests(digest, sha256([_without(fields, _TEXT_FIELDS), *places]))
+        return Digests(digest, sha256(fields) if local else digest)
 
-        local = {}
-        if self._has_local_fields:
-            fields = _without(fields, _LOCAL_FIELDS)
-            local = self._local_fields(request)
-        settings = _without(fields, _TEXT_FIELDS)
-        is_long = isinstance(request.text_file, str)
-        if isinstance(request.text, str) and spoken_length(request.text) > LONGEST_UNSPLIT:
-            is_long = True
-        revision: object = fields
-        if is_long:  # Its text may change, as long as it comes from the same place.
-            revision = [settings, _place(self._input), _place(request.text_file)]
-        return attrs.evolve(
-            item,
-            sha256=sha256(fields | local),
-            revision_sha256=sha256(revision),
-            settings_sha256=sha256([self._settings, settings]),
-            is_long=is_long and self._input != "-",  # A pipe cannot be run again.
-        )
+    def is_long(self, item: Item) -> bool:
+        """Whether the item is a long text to speak, whose takes are kept for the run after an edit."""
+        return isinstance(item.request, Request) and self._is_long(item.request) and not self.source.is_pipe
+
+    def segment_settings(self, item: Item) -> dict[str, Any] | None:
+        """Those of the item's own fields that decide how a segment sounds. None if it cannot have segments."""
+        if not self._reads_aloud or not isinstance(item.request, Request):
+            return None
+        return _without(self._fields(item.request), _TEXT_FIELDS)
+
+    def default_folder(self, settings: dict[str, Any]) -> Path:
+        """The folder that the same command finds again under these settings, even after a long text was edited."""
+        stem = Path(self.source.path or "").stem[:60]
+        by_content = Path("outputs", f"{stem}-{sha256([settings, self.input_sha256])[:10]}")
+        if by_content.exists() or not self._reads_aloud:
+            return by_content
+        digest = sha256(settings)
+        has_long_text = False
+        for item in self.source.items:
+            digest = sha256([digest, item.id, self.digests(item).revision])
+            has_long_text = has_long_text or self.is_long(item)
+        return Path("outputs", f"{stem}-{digest[:10]}") if has_long_text else by_content
+
+    def text(self, request: Request) -> str:
+        """The request's text, or that of its file."""
+        if isinstance(request.text_file, str):
+            with contextlib.suppress(RequestError):  # The request's own error will say what is wrong with the file.
+                encoding = request.text_file_encoding or self._defaults.text_file_encoding
+                return read_text_file(request.text_file, encoding if isinstance(encoding, str) else None)
+        return request.text if isinstance(request.text, str) else ""
+
+    def _is_long(self, request: Request) -> bool:
+        if not self._reads_aloud:
+            return False
+        has_long_text = isinstance(request.text, str) and spoken_length(request.text) > LONGEST_UNSPLIT
+        return has_long_text or isinstance(request.text_file, str)
 
     def _fields(self, request: Request) -> dict[str, Any]:
         fields = given_fields(request)
@@ -118,6 +161,8 @@ class ItemDigests:
         fields.setdefault("audio", self._defaults.audio)
         fields["saved_voice"] = self._voice_digest(fields.get("voice"))
         fields = _without(with_files(fields, content_digest), ("id", "priority"))
+        if self._has_local_fields:
+            fields = _without(fields, _LOCAL_FIELDS)
         return {name: value for name, value in fields.items() if value is not None}
 
     def _local_fields(self, request: Request) -> dict[str, Any]:
@@ -127,7 +172,7 @@ class ItemDigests:
         has_tags = (request.markup or self._defaults.markup) == "tags"
         if not any(lexicons) and pause is None and not has_tags:
             return {}
-        text = _text(request, self._defaults)
+        text = self.text(request)
         letters = _letters(text)
         fields: dict[str, Any] = {}
         for name, lexicon in zip(("lexicon", "default_lexicon"), lexicons, strict=True):
@@ -146,40 +191,13 @@ class ItemDigests:
         return content_digest(path, _voice_sha256) if path else None
 
 
-def with_same_sources(folder: Path, sources: Sources) -> Path:
-    """A default folder, or one beside it if that holds the work of the same settings with other sources."""
-    for path in folder, *sorted(folder.parent.glob(f"{glob.escape(folder.name)}-{'[0-9a-f]' * 6}")):
-        if not path.exists():
-            continue
-        noted = parse_object((path / JOB).read_bytes()) if (path / JOB).is_file() else {}
-        if changed_source(noted, sources) is None:
-            return path
-    return folder.with_name(f"{folder.name}-{sha256(sources)[:6]}") if folder.exists() else folder
-
-
-def default_folder(
-    name: str | os.PathLike[str], settings: dict[str, Any], input_sha256: str | None, items: Iterable[Item]
-) -> Path:
-    """The folder that the same command finds again, even after a long text was edited. `name` is the file it reads."""
-    stem = Path(name).stem[:60]
-    by_content = Path("outputs", f"{stem}-{sha256([settings, input_sha256])[:10]}")
-    if by_content.exists():  # Version 0.1 named a long text's folder in this way too.
-        return by_content
-    digest = sha256(settings)
-    has_long_text = False
-    for item in items:
-        digest = sha256([digest, item.id, item.revision_sha256])
-        has_long_text = has_long_text or item.is_long
-    return Path("outputs", f"{stem}-{digest[:10]}") if has_long_text else by_content
-
-
 def _reads_aloud(job: Job) -> bool:
     """Whether a request's text is what is spoken, and not a prompt."""
     return job.speaks and job.engine.talker is None
 
 
 def _has_local_fields(job: Job) -> bool:
-    """For a talker without an MTP head they count as any other field does, since released folders have them so."""
+    """For a talker without an MTP head they count as any other field does."""
     return _reads_aloud(job) and "mtp_head" in job.engine.parts
 
 
@@ -190,14 +208,6 @@ def _without(fields: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
 def _place(name: object) -> str | None:
     """A file's path from the working folder, however it was spelled."""
     return os.path.relpath(user_path(name)) if isinstance(name, str) and name else None
-
-
-def _text(request: Request, defaults: Request) -> str:
-    if isinstance(request.text_file, str):
-        with contextlib.suppress(RequestError):  # The request's own error will say what is wrong with the file.
-            encoding = request.text_file_encoding or defaults.text_file_encoding
-            return read_text_file(request.text_file, encoding if isinstance(encoding, str) else None)
-    return request.text if isinstance(request.text, str) else ""
 
 
 def _letters(text: str) -> str:

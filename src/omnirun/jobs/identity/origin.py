@@ -1,27 +1,30 @@
 """What a job's results depend on beyond its settings: the things that those only name, and the dtypes that ran.
 
-The settings name default folders and takes, so they must stay as every release computes them. An origin is noted
-beside the stored work instead. Work that a release stored without one is taken to match.
+The settings name a default folder, and are known in full before the job starts. Which files are its sources, and not
+its parts' output, shows only while it runs. So job.json notes the two apart.
 """
 
 import json
 import logging
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
+from omnirun.config.schema import ModelConfig
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.errors import ConfigError
 from omnirun.jobs.identity import outline
 from omnirun.jobs.identity.named_files import is_written, named_files
+from omnirun.jobs.identity.own_code import module_digests
 from omnirun.jobs.job import Job
-from omnirun.models.loading.checkpoint import codec_fingerprint
+from omnirun.models.loading.checkpoint import codec_fingerprint, find_checkpoint
 from omnirun.system import machine
 
 logger = logging.getLogger(__name__)
 
-Sources = dict[str, dict[str, Any]]  # Under "files", "parts" and "codecs": each one's name -> what identifies it.
+Sources = dict[str, dict[str, Any]]  # Under "files", "parts", "codecs" and "classes": name -> what identifies it.
 Dtypes = dict[str, str]  # Under the keys that metrics.json has for them.
 
 _DTYPE_KEYS = "dtype", "talker_dtype"  # One for each stage.
@@ -31,7 +34,7 @@ _BATCH_SIZES = "max_batch", "buckets", "context_buckets"
 
 
 def job_sources(job: Job) -> Sources:
-    sources: Sources = {"files": named_files(job.users_settings), "parts": {}, "codecs": {}}
+    sources: Sources = {"files": named_files(job.users_settings), "parts": {}, "codecs": {}, "classes": {}}
     for prefix, stage, tree in job.stages:
         for name in _NEUTRAL_PARTS:
             part = tree["runner"].get(name) or {}
@@ -40,7 +43,25 @@ def job_sources(job: Job) -> Sources:
                 sources["parts"][f"{prefix}runner.{name}"] = json.loads(json.dumps(settings))
         for path in outline.default_codecs(stage, job.local_device(stage)):
             sources["codecs"][path] = codec_fingerprint(stage.model, path)
+        sources["classes"] |= module_digests(cls.__module__ for cls in _registered_classes(stage.model))
     return without_written_files(job, sources)
+
+
+def _registered_classes(model: ModelConfig) -> list[type]:
+    """The config class and the model class that this process has registered with transformers for the checkpoint."""
+    configs = sys.modules.get("transformers.models.auto.configuration_auto")
+    if configs is None:  # Registering a class would have imported it.
+        return []
+    model_type = find_checkpoint(model, with_weights=False).read("config", dict, optional=True).get("model_type")
+    if not isinstance(model_type, str) or model_type in configs.CONFIG_MAPPING_NAMES:
+        return []
+    if model_type not in configs.CONFIG_MAPPING:
+        return []
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    config_class = configs.CONFIG_MAPPING[model_type]
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(config_class, None)
+    return [config_class, model_class] if isinstance(model_class, type) else []
 
 
 def without_written_files(job: Job, sources: Sources) -> Sources:
@@ -50,7 +71,7 @@ def without_written_files(job: Job, sources: Sources) -> Sources:
 
 
 def changed_source(noted: Mapping[str, Any], sources: Sources) -> str | None:
-    """The name of a source that differs from the one in `noted`, which is a job.json or the note beside some takes."""
+    """The name of a source that differs from the one in `noted`, which is a job.json."""
     for kind, earlier in noted.get("sources", {}).items():
         current = sources.get(kind, {})
         # A file that did not exist when the job began is one that a part writes.
@@ -62,8 +83,13 @@ def changed_source(noted: Mapping[str, Any], sources: Sources) -> str | None:
 
 
 def dtypes_in(noted: Mapping[str, Any]) -> Dtypes:
-    """`noted` may also be an engine's facts, or a metrics.json."""
+    """`noted` is a job.json, a metrics.json or an engine's facts."""
     return {key: noted[key] for key in _DTYPE_KEYS if noted.get(key) in ("float32", "bfloat16", "float16")}
+
+
+def common_dtypes(choices: Sequence[Dtypes]) -> Dtypes:
+    """The dtypes for engines that have each chosen their own. Where those differ, it is the one that any device has."""
+    return {key: dtype if all(own[key] == dtype for own in choices) else "float32" for key, dtype in choices[0].items()}
 
 
 def in_dtypes(job: Job, dtypes: Dtypes) -> Job:

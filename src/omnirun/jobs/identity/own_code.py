@@ -4,7 +4,7 @@ import ast
 import contextlib
 import importlib.util
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,16 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 
 def code_digests(tree: Mapping[str, Any], keys: Sequence[str] = ("runner", "model", "stages")) -> dict[str, str]:
-    """By module: those that a `_target_` under one of the `keys` names, and the user's own modules that they import.
+    """The `module_digests` of every `_target_` under one of the `keys`."""
+    return module_digests(target for key in keys for target in _targets(tree.get(key)))
+
+
+def module_digests(dotted_names: Iterable[str]) -> dict[str, str]:
+    """By module: those that the names lead through, and the user's own modules that they import.
 
     A digest covers the code, and not its comments or its layout.
     """
-    pending = [name for key in keys for name in _target_modules(tree.get(key))]
+    pending = [prefix for name in dotted_names for prefix in _prefixes(name)]
     packages = {name.partition(".")[0] for name in pending}
     digests = {}
     seen = set()
@@ -41,13 +46,12 @@ def code_digests(tree: Mapping[str, Any], keys: Sequence[str] = ("runner", "mode
     return dict(sorted(digests.items()))
 
 
-def _target_modules(node: object) -> Iterator[str]:
-    """Every prefix of each `_target_` under this node, since any of them may be a module."""
+def _targets(node: object) -> Iterator[str]:
     if isinstance(node, Mapping):
         if isinstance(target := node.get("_target_"), str):
-            yield from _prefixes(target.replace(":", "."))
+            yield target.replace(":", ".")
         for child in node.values():
-            yield from _target_modules(child)
+            yield from _targets(child)
 
 
 def _imported(module: ast.Module, package: str | None) -> Iterator[str]:

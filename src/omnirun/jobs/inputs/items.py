@@ -40,11 +40,6 @@ class Item:
     id: str
     request: Request | RequestError
     characters: int = 0  # Length of the line, or of a table's row.
-    # `ItemDigests` fills in the next four.
-    sha256: str | None = None  # Digest of all that the item asks for.
-    revision_sha256: str | None = None  # Digest of what an edit must leave as it is, if it is to replace a result.
-    settings_sha256: str | None = None  # Digest of all that decides a segment's audio, apart from its text.
-    is_long: bool = False  # Whether it is a long text to speak, whose segments are kept for the run after an edit.
     files: tuple[str, ...] = ()  # Every file that the line names, even if the item is refused or does not read it.
     metadata: dict[str, Any] = attrs.Factory(dict)
     columns: dict[str, str] = attrs.Factory(dict)  # Request field -> the column that gave it.

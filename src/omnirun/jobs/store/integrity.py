@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO, NotRequired, TypedDict, cast
 
@@ -10,6 +11,7 @@ import safetensors
 import soundfile
 
 from omnirun.audio.containers import first_fault
+from omnirun.jobs.store.stored import CHECKSUMS, FILE_FIELDS, SHARD_RANGE, Record
 
 
 class Checksum(TypedDict):
@@ -29,13 +31,28 @@ def file_checksum(file: BinaryIO) -> Checksum:
     return {"sha256": _digest(file), "size": status.st_size, "mtime_ns": status.st_mtime_ns}
 
 
-def matches(path: Path, checksum: Checksum, recorded_ns: int, offsets: list[int] | None = None) -> bool:
+def spoiled_files(folder: Path, record: Record, recorded_ns: int, fields: Sequence[str] = FILE_FIELDS) -> list[str]:
+    """Those of a record's files that are not as the job wrote them. `recorded_ns` is the time of results.jsonl."""
+    names = {field: os.path.basename(record[field]) for field in fields if field in record}
+    return [name for field, name in names.items() if not _is_intact(folder / name, record, field, recorded_ns)]
+
+
+def _is_intact(path: Path, record: Record, field: str, recorded_ns: int) -> bool:
+    checksum = record.get(CHECKSUMS, {}).get(field)
+    offsets = record.get(SHARD_RANGE) if field == "tensors" else None
+    try:
+        return checksum is not None and _matches(path, checksum, recorded_ns, offsets)
+    except OSError:
+        return False
+
+
+def _matches(path: Path, checksum: Checksum, recorded_ns: int, offsets: list[int] | None) -> bool:
     """Whether a file, or the part of it between two `offsets`, has this checksum. Raises OSError.
 
     A file is read only if it may have changed since `recorded_ns`. Its ctime shows that, and cannot be set back.
     """
     status = path.stat()
-    if status.st_size != checksum.get("size", status.st_size):
+    if status.st_size != checksum.get("size", status.st_size) or (offsets and status.st_size < offsets[1]):
         return False
     has_same_time = status.st_mtime_ns == checksum.get("mtime_ns", status.st_mtime_ns)
     if has_same_time and status.st_ctime_ns < recorded_ns:

@@ -1,109 +1,114 @@
-"""A result folder's job.json: whether it describes the job that is running, and what it should hold from now on."""
+"""A store's job.json: whether it describes the job that is running, and what it should hold from now on."""
 
-import json
-from collections.abc import Callable
 from typing import Any
 
-from omnirun.jobs.identity.origin import Dtypes, Sources, changed_source, dtypes_in
-from omnirun.jobs.store import saved_config
+from omnirun.jobs.identity.job_identity import JobIdentity, as_stored, takes_digest
+from omnirun.jobs.identity.origin import Dtypes, changed_source, dtypes_in, without_written_files
 from omnirun.jobs.store.locked_folder import LockedFolder
-from omnirun.jobs.store.stored import (
-    FORMAT_VERSION,
-    JOB,
-    METRICS,
-    SCRATCH,
-    SHARDED_FORMAT_VERSION,
-    parse_job,
-    parse_object,
-)
+from omnirun.jobs.store.stored import FORMAT_VERSION, SCRATCH, parse_job
 
-_IGNORES_FIELDS = "ignores_unusable_fields"
+IGNORES_FIELDS = "ignores_unusable_fields"
+TAKES_DIGEST = "takes_sha256"  # The key of the digest that goes into the names of the job's takes.
+
+
+def describe(identity: JobIdentity) -> dict[str, Any]:
+    """The job.json of a job that starts afresh, without its dtypes."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "settings": as_stored(identity.settings),
+        "input_sha256": identity.input_sha256,
+        "items": identity.source.count,
+        "sources": identity.sources,
+        TAKES_DIGEST: takes_digest(identity.settings),
+    }
 
 
 class JobFile:
-    """Compares a job with the one that a locked folder held when this was constructed."""
+    """Compares a job with the one that a locked folder holds. After `write`, that is the job itself."""
 
-    def __init__(
-        self,
-        folder: LockedFolder,
-        settings: dict[str, Any],
-        input_sha256: str | None,
-        sources: Sources,
-        num_items: int | None,
-    ) -> None:
+    def __init__(self, folder: LockedFolder, name: str, identity: JobIdentity) -> None:
+        self.name = name
         self._folder = folder
-        self._settings = json.loads(json.dumps(settings))  # The round trip makes them comparable with stored ones.
-        self._input_sha256 = input_sha256
-        self._sources = sources
-        self._num_items = num_items
-        self._written: dict[str, Any] = {}
-        self._stored = (parse_job(folder.read(JOB)) if folder.stat(JOB) else None) or {}
-        # A job.json of an earlier release has no dtypes, but its metrics do.
-        metrics = parse_object(folder.read(METRICS)) if folder.stat(METRICS) else {}
-        self.dtypes: Dtypes = dtypes_in(self._stored) or dtypes_in(metrics)
+        self._identity = identity
+        self._fresh = describe(identity)
+        self._stored: dict[str, Any] = {}
+        self._version: str | None = None
+
+    def read(self) -> None:
+        if self._folder.stat(self.name):
+            self._stored = parse_job(self._folder.read(self.name)) or {}
+        self._version = self._folder.version(self.name)
 
     @property
     def exists(self) -> bool:
         return bool(self._stored)
 
     @property
-    def was_sharded(self) -> bool:
-        return self._stored.get("format_version") == SHARDED_FORMAT_VERSION
+    def has_changed(self) -> bool:
+        """Whether something else has written the file since this object read or wrote it."""
+        return self._folder.version(self.name) != self._version
+
+    @property
+    def dtypes(self) -> Dtypes:
+        return dtypes_in(self._stored)
+
+    @property
+    def takes_sha256(self) -> str:
+        return str(self._stored[TAKES_DIGEST])
+
+    @property
+    def changed_source(self) -> str | None:
+        """The name of a source that has changed since the stored job, if nothing else has."""
+        return changed_source(self._stored, self._identity.sources) if self._matches("settings") else None
 
     @property
     def has_same_settings(self) -> bool:
-        """Whether the stored job matches this one in everything but its input. Shards do not change any result."""
-        if self._stored.get("format_version") not in (FORMAT_VERSION, SHARDED_FORMAT_VERSION):
-            return False
-        settings = self._stored.get("settings")
-        # A folder without a saved config is from version 0.1, which did not note the user's code either.
-        if isinstance(settings, dict) and "own_code" in self._settings and not self._folder.has(saved_config.NAME):
-            settings = {"own_code": self._settings["own_code"]} | settings
-        return settings == self._settings and changed_source(self._stored, self._sources) is None
+        """Whether the stored job matches this one in everything but its input."""
+        return self._matches("format_version") and self._matches("settings") and not self.changed_source
 
     @property
     def has_same_input(self) -> bool:
-        return self.has_same_settings and self._stored.get("input_sha256") == self._input_sha256
+        return self.has_same_settings and self._matches("input_sha256")
 
     @property
     def ignores_unusable_fields(self) -> bool:
-        """Whether this very job was begun by a release that ignored such fields. Those wrote no `items`.
+        """Whether the job goes on without the fields that its model cannot use, as it did when it began.
 
-        Refusing the fields would strand its results, since removing one makes another job.
+        Refusing them would strand its results, since removing one makes another job. The rows of another input file
+        are held to the usual rule. An edit of the command line's one text brings no new field.
         """
-        return self.has_same_input and bool(self._stored.get(_IGNORES_FIELDS, "items" not in self._stored))
-
-    @property
-    def is_current(self) -> bool:
-        """Whether writing the file again would tell a later run nothing new."""
-        lacks_sources = "sources" not in self._stored and any(self._sources.values())
-        return self.has_same_input and self._stored["settings"] == self._settings and not lacks_sources
+        has_same_fields = self.has_same_input or (self.has_same_settings and self._identity.source.single is not None)
+        return has_same_fields and bool(self._stored.get(IGNORES_FIELDS))
 
     def difference(self) -> str:
         """Words for a message that name a module or a source that has changed since the stored job, if one has."""
         match self._stored:
             case {"settings": {"own_code": dict(digests)}}:
-                for module, digest in self._settings.get("own_code", {}).items():
+                for module, digest in self._identity.settings.get("own_code", {}).items():
                     if digests.get(module, digest) != digest:
                         return f", from before {module} was edited"
-        if self._stored.get("settings") == self._settings and (name := changed_source(self._stored, self._sources)):
-            return f", from before {name} changed"
-        return ""
+        return f", from before {self.changed_source} changed" if self.changed_source else ""
 
-    def write(self, *, resumes: bool, sharded: bool) -> None:
-        content = {
-            "format_version": SHARDED_FORMAT_VERSION if sharded else FORMAT_VERSION,
-            "settings": self._settings,
-            "input_sha256": self._input_sha256,
-            "items": self._num_items,
-            "sources": self._stored.get("sources", self._sources) if resumes else self._sources,
-        }
+    def write(self, dtypes: Dtypes, *, resumes: bool) -> None:
+        content = self._fresh | dtypes
+        if resumes:
+            content |= {key: self._stored[key] for key in ("sources", TAKES_DIGEST) if key in self._stored}
         if resumes and self.ignores_unusable_fields:
-            content[_IGNORES_FIELDS] = True
-        self._written = content | self.dtypes
-        self._folder.write_json(JOB, self._written, SCRATCH)
+            content[IGNORES_FIELDS] = True
+        self._save(content, SCRATCH)
 
-    def revise_sources(self, revise: Callable[[Sources], Sources]) -> None:
-        """Change the sources in the file, if this job has written it."""
-        if self._written and (sources := revise(self._written["sources"])) != self._written["sources"]:
-            self._folder.write_json(JOB, self._written | {"sources": sources})
+    def forget_written_files(self) -> None:
+        """Take those files out of the sources that the job's parts have turned out to write."""
+        if not self.has_same_settings or self.has_changed or "sources" not in self._stored:
+            return
+        sources = without_written_files(self._identity.job, self._stored["sources"])
+        if sources != self._stored["sources"]:
+            self._save(self._stored | {"sources": sources}, ".")
+
+    def _matches(self, key: str) -> bool:
+        return self.exists and self._stored.get(key) == self._fresh[key]
+
+    def _save(self, content: dict[str, Any], scratch: str) -> None:
+        self._folder.write_json(self.name, content, scratch)
+        self._stored = content
+        self._version = self._folder.version(self.name)

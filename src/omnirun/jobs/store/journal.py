@@ -8,24 +8,13 @@ from pathlib import PurePath
 
 import attrs
 
-from omnirun.jobs.disk_map import DiskMap
-from omnirun.jobs.store.locked_folder import LockedFolder
-from omnirun.jobs.store.stored import RESULTS
+from omnirun.jobs.store.index import Index
+from omnirun.jobs.store.locked_folder import LockedFolder, ResultsChangedError
+from omnirun.jobs.store.stored import COMMITTING, SCRATCH
 from omnirun.system import files
 
 _INTERVAL_S = 0.25
 _MAX_BATCH = 256  # A job waits when the disk is this many entries behind, which bounds what a power cut can lose.
-
-
-class ResultsChangedError(OSError):
-    """Something other than the job changed or removed a file in its result folder."""
-
-    def __init__(self, folder: LockedFolder, name: str, others: int = 0) -> None:
-        what = f"{name} and {others} more of its files" if others else name
-        super().__init__(
-            f"output '{folder.path}' is not as this job wrote it: something else changed or removed {what}. "
-            "Run the job again to make what is missing or spoiled"
-        )
 
 
 @attrs.frozen
@@ -45,11 +34,12 @@ class Journal:
     So a record that survives always has its files. A failure is raised by the next `add`, and by `close`.
     """
 
-    def __init__(self, folder: LockedFolder) -> None:
-        # Name of each file that a new record refers to -> its version. Only the thread may use this until `close`.
-        self.versions = DiskMap()
+    def __init__(self, folder: LockedFolder, results_name: str, index: Index) -> None:
+        """The `index` is told the version of each file that a new record names."""
         self._folder = folder
-        self._results_version = folder.version(RESULTS)
+        self._results_name = results_name
+        self._index = index
+        self._results_version = folder.version(self._results_name)
         self._digest = self._hash_results()  # The running hash of all that results.jsonl should hold.
         self._waiting: list[Entry] = []
         self._closed = False
@@ -78,11 +68,11 @@ class Journal:
 
     def check_records(self) -> None:
         """Raises unless results.jsonl holds exactly what was written to it."""
-        if not self._folder.stat(RESULTS) or self._hash_results().digest() != self._digest.digest():
-            raise ResultsChangedError(self._folder, RESULTS) from None
+        if not self._folder.stat(self._results_name) or self._hash_results().digest() != self._digest.digest():
+            raise ResultsChangedError(self._folder, self._results_name) from None
 
     def _hash_results(self) -> "hashlib._Hash":
-        with open(RESULTS, "rb", opener=self._folder.opener) as file:
+        with open(self._results_name, "rb", opener=self._folder.opener) as file:
             return hashlib.file_digest(file, "sha256")
 
     def _run(self) -> None:
@@ -109,31 +99,35 @@ class Journal:
         for name in *renames, *shards:
             folder.sync(name)
         folder.check()
-        if folder.version(RESULTS) != self._results_version:
+        if folder.version(self._results_name) != self._results_version:
             self.check_records()  # Compare the content: the file may only have been touched, or saved unchanged.
-        for entry in batch:
-            for partial, name in entry.renames.items():
-                folder.rename(partial, name)
-                if entry.record:
-                    self.versions[name] = folder.version(name)
+        recorded = [entry.renames for entry in batch if entry.record]
+        versions = {name: folder.version(partial) for own in recorded for partial, name in own.items()}
+        if versions:
+            folder.write_json(COMMITTING, versions, SCRATCH)
+        for partial, name in renames.items():
+            folder.rename(partial, name)
+        for name, version in versions.items():
+            self._index.set_version(name, version)
         parents = {parent for name in (*renames.values(), *shards) for parent in PurePath(name).parents}
         for parent in parents:
             folder.sync(str(parent))
         records = b"".join(entry.record for entry in batch)
         if records:
             self._append(records)
+            folder.remove(COMMITTING)
         for entry in batch:
             for name in entry.obsolete:
                 folder.remove_tree(name)
 
     def _append(self, records: bytes) -> None:
-        descriptor = self._folder.opener(RESULTS, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
+        descriptor = self._folder.opener(self._results_name, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
         try:
             while records:  # A full disk accepts only part of a write, and the digest must cover exactly that part.
                 count = os.write(descriptor, records)
                 self._digest.update(records[:count])
                 records = records[count:]
-            self._results_version = self._folder.version(RESULTS)
+            self._results_version = self._folder.version(self._results_name)
             files.sync_descriptor(descriptor)
         finally:
             os.close(descriptor)

@@ -8,7 +8,7 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import BinaryIO, Literal, Self
 
 from omnirun.errors import ConfigError
@@ -55,6 +55,10 @@ class LockedFolder:
             self._descriptor = -1
             os.close(descriptor)
 
+    def discard_if_empty(self) -> None:
+        """Have leaving remove the folder if it is empty then, even if it is not new."""
+        self._made = self._made or [self.path]
+
     def check(self) -> None:
         """Raises OSError if the path no longer leads to this folder."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -70,6 +74,10 @@ class LockedFolder:
 
     def has(self, name: str) -> bool:
         return self.stat(name, follow_symlinks=False) is not None
+
+    def is_link(self, name: str) -> bool:
+        status = self.stat(name, follow_symlinks=False)
+        return status is not None and stat.S_ISLNK(status.st_mode)
 
     def version(self, name: str) -> str | None:
         """A value that changes when the file is written to or replaced. It is None if there is no such file."""
@@ -137,7 +145,8 @@ class LockedFolder:
                 yield file
             self.sync(partial)
             self.rename(partial, name)
-            self.sync()
+            for parent in PurePath(name).parents:
+                self.sync(str(parent))
         finally:
             self.remove(partial)
 
@@ -155,3 +164,14 @@ class LockedFolder:
     def write_json(self, name: str, value: object, scratch: str = ".") -> None:
         with self.replacing(name, scratch) as file:
             file.write(json.dumps(value, indent=2).encode() + b"\n")
+
+
+class ResultsChangedError(OSError):
+    """Something other than the job changed or removed a file in its result folder."""
+
+    def __init__(self, folder: LockedFolder, name: str, others: int = 0) -> None:
+        what = f"{name} and {others} more of its files" if others else name
+        super().__init__(
+            f"output '{folder.path}' is not as this job wrote it: something else changed or removed {what}. "
+            "Run the job again to make what is missing or spoiled"
+        )

@@ -26,9 +26,11 @@ from omnirun.config.overrides import escaped, is_literal_key, quoted, split, wri
 from omnirun.config.tree import Tree, scorer_configs, to_tree
 from omnirun.errors import ConfigError
 from omnirun.jobs.digests import content_digest, sha256
+from omnirun.jobs.identity.named_files import named_files
 from omnirun.jobs.identity.own_code import code_digests
 from omnirun.jobs.store import saved_config
 from omnirun.jobs.store.locked_folder import LockedFolder
+from omnirun.jobs.store.stored import JOB, parse_object
 from omnirun.jobs.sweeps.report import TABLE, Point, figure, has_errors, objectives, print_table, write_report
 from omnirun.system import files
 
@@ -113,7 +115,9 @@ def run_point(config: DictConfig) -> object:
         if tree["output"] and files.user_path(str(tree["output"])) != root:
             raise ConfigError("output is the whole sweep's folder, so it cannot be swept. Set hydra.sweep.subdir.")
         tree["output"] = str(folder)
-        outcome["digest"] = sha256([ascii(tree), code_digests(tree)])
+        if figure(tree, "task.name") in _MEASURING_TASKS:  # A job knows by itself whether its results are still valid.
+            read_files = named_files([tree.get(key) for key in ("runner", "model", "stages")])
+            outcome["digest"] = sha256([ascii(tree), code_digests(tree), *read_files.items()])
     except HYDRA_ERRORS as error:
         outcome["failure"] = f"error: {explained(error, (), ConfigSource())}"
     else:
@@ -183,7 +187,18 @@ def _choose_folder(config: DictConfig, variants: Sequence[DictConfig]) -> Path:
     folders = (Path("multirun", name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
     # The point of running finished benchmarks again is to measure again.
     measures = all(OmegaConf.select(x, "task.name") in _MEASURING_TASKS for x in configs)
-    return next(folder for folder in folders if not (measures and (folder / TABLE).exists()))
+    if measures:
+        return next(folder for folder in folders if not (folder / TABLE).exists())
+    return next(folder for folder in folders if not _has_read_other_files(folder))
+
+
+def _has_read_other_files(folder: Path) -> bool:
+    """Whether a point in this sweep's folder has read a file that has changed since, such as refitted weights."""
+    for path in folder.glob(f"**/{JOB}"):
+        digests = parse_object(path.read_bytes()).get("sources", {}).get("files", {})
+        if any(content_digest(name) != digest for name, digest in digests.items()):
+            return True
+    return False
 
 
 def _is_swept(override: str) -> bool:
