@@ -1,5 +1,6 @@
 """A request whose input is still arriving."""
 
+import contextlib
 import threading
 import weakref
 from typing import NamedTuple, Self
@@ -16,6 +17,7 @@ from omnirun.request.result import Result
 class _Accepted(NamedTuple):
     """An open request that the engine has accepted."""
 
+    call: Call
     settings: OpenSettings
     handle: OpenHandle
 
@@ -28,14 +30,13 @@ class LiveRequest:
 
     def __init__(self, call: Call, request: Request) -> None:
         opened = call.open(request)
-        self._call = call
-        # This is None for a request that was refused, and after the last chunk, when it would keep the model alive.
-        self._accepted = None if isinstance(opened, RequestError) else _Accepted(*opened)
+        # Both of these become None with the last chunk, after which they would only keep the model alive.
+        self._call: Call | None = call
+        self._accepted = None if isinstance(opened, RequestError) else _Accepted(call, *opened)
         self._lock = threading.Lock()
         self._input_ended = False
-        self._exhausted = False
         self._final_characters_read = 0
-        weakref.finalize(self, call.abandon)
+        self._finalizer = weakref.finalize(self, call.abandon)
         self.feed(request)
 
     def feed(self, more: str | Request) -> None:
@@ -51,7 +52,7 @@ class LiveRequest:
     def abort(self) -> None:
         if accepted := self._accepted:
             accepted.handle.finish(ABORT)
-            self._call.driver.wake()
+            accepted.call.driver.wake()
 
     @property
     def characters_read(self) -> int:
@@ -63,7 +64,7 @@ class LiveRequest:
         return self
 
     def __next__(self) -> Result:
-        if self._exhausted:
+        if self._call is None:
             raise StopIteration
         return self._note(self._call.get(in_background=True))
 
@@ -71,7 +72,7 @@ class LiveRequest:
         return self
 
     async def __anext__(self) -> Result:
-        if self._exhausted:
+        if self._call is None:
             raise StopAsyncIteration
         return self._note(await self._call.aget())
 
@@ -84,13 +85,14 @@ class LiveRequest:
     def _note(self, chunk: Result) -> Result:
         if chunk.finish_reason:
             self._final_characters_read = self.characters_read
-            self._exhausted = True
+            self._call = None
             self._accepted = None
+            self._finalizer.detach()
         return chunk
 
     def _send(self, more: Request, *, last: bool) -> None:
         accepted = self._accepted
-        with self._call.driver.preparing(), self._lock:
+        with accepted.call.driver.preparing() if accepted else contextlib.nullcontext(), self._lock:
             if self._input_ended and not last:
                 raise RuntimeError("feed was called after end. Open another request.")
             ended_before = self._input_ended
@@ -101,4 +103,4 @@ class LiveRequest:
                 accepted.handle.feed(accepted.settings.apply(more), last=last)
             except RequestError as error:
                 accepted.handle.finish(Stop.refusal(error))
-        self._call.send(wake=True)
+        accepted.call.send(wake=True)

@@ -20,6 +20,7 @@ class Outbox:
         self._loop = loop
         self._unsent: deque[Callable[[Inbox], None]] = deque()
         self._has_news = False
+        self._has_sent = False
 
     def add(self, submission: Submission) -> None:
         self._keep(lambda loop: loop.add(submission))
@@ -28,15 +29,20 @@ class Outbox:
         self._keep(lambda loop: loop.update(key, request, last=last))
 
     def finish(self, key: int, stop: Stop) -> None:
-        """This is passed on at once, since whoever ends a request may not be the one who reads it."""
+        """This is passed on at once, since whoever ends a request may not be the one who reads it.
+
+        Before the first `send` it waits too. It would start the other requests, and their reader may never come.
+        """
         self._keep(lambda loop: loop.finish(key, stop))
-        self._post()
+        if self._has_sent:
+            self._post()
 
     def send(self) -> bool:
         """Have the calls made before the loop's next step. Returns whether there were any since the last `send`."""
         if not self._has_news:
             return False
         self._has_news = False
+        self._has_sent = True
         self._post()
         return True
 

@@ -82,6 +82,8 @@ class Driver:
     def track(self, handle: Handle) -> None:
         """Let `abort` and `close` find a request, for as long as someone holds its handle."""
         self._handles[id(handle)] = handle
+        if self._closing:  # Another thread has closed the engine while this request was being checked.
+            handle.finish(ABORT)
 
     def abort(self, request_id: str | None = None) -> None:
         """End the requests that have this id, or all of them."""

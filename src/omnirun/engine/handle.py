@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
@@ -30,6 +31,7 @@ class Caller:
     index: int = 0  # It becomes `Result.index`.
     streams: bool = False
     first_audio_sink: FirstAudioSink | None = None
+    waiting_since: float | None = None  # A result's times count from this, and without it from the first attempt.
 
 
 class Handle(Protocol):
@@ -113,6 +115,7 @@ class RequestHandle:
         self._seed = request.sampling.seed
         self._seeds = seeds or functools.partial(derived_seed, self._seed, 0)
         self._should_retry = should_retry
+        self._submitted = caller.waiting_since or time.perf_counter()
         self._early_stop: Stop | None = None
         self._attempt = self._submit(0, listener)
 
@@ -159,6 +162,7 @@ class RequestHandle:
             is_open=self._is_open,
             first_audio_sink=None if number else attempt.offer_first_audio,
             listener=listener,
+            submitted=self._submitted,
         )
         caller.loop.add(submission)
         return attempt

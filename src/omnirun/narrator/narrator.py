@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 from torch import Tensor
@@ -33,13 +33,11 @@ class _Segment:
     number: int
     speaker: Speaker
     pause_s: float
-    began_ms: float
     line: Line | None = None  # This is None for a segment that arrives in pieces.
     prompt: Prompt | None = None
     handle: RequestHandle | None = None
     earlier_take: Take | None = None
     own_chunks: deque[Result] = attrs.Factory(deque)  # These do not come from the engine, and go first.
-    has_ended: bool = False
 
     def take(self) -> Result | None:
         if self.own_chunks:
@@ -73,23 +71,24 @@ class Narrator:
         self.id = sample.id
         self.general_warnings: list[str] = []  # Those about the whole text. Each goes out with the next chunk.
         self.silent_error: SilentTextError | None = None  # Why a segment in pieces was skipped, if one was.
-        self._caller = caller
+        self.num_waiting = 0  # The characters and tokens that no request has been given yet.
+        self._timeline = Timeline(sample, caller.index)
+        self._caller = attrs.evolve(caller, waiting_since=self._timeline.stopwatch.submitted)
         self._processor = processor
         self._speakers = speakers
         self._seed = sample.sampling.seed
         self._takes = takes
         self._is_ready_for_update = is_ready_for_update
-        self._timeline = Timeline(sample, caller.index)
         self._listener = Listener(sample.audio.speed) if caller.streams else None
 
         self._unspoken: deque[Line | Piece] = deque()  # The text that no segment has yet.
         self._segments: deque[_Segment] = deque()  # Those that have begun. The reader is at the first.
+        self._awake: deque[int] = deque()  # The numbers of the lines that have had chunks since the last `take`.
         self._open_request: OpenRequestHandle | None = None  # That of the latest segment that came in pieces.
         self._awaits_pieces: _Segment | None = None  # That segment, until it has all of them.
         self._num_read_before = 0  # The characters that the talker read in the segments before it.
         self._num_begun = 0
         self._has_all_text = False
-        self._voice_may_drift = False
         self._has_capped_segment = False
         self._early_stop: Stop | None = None
         self._is_finished = False
@@ -100,9 +99,9 @@ class Narrator:
         return not (self._unspoken or self._segments)
 
     @property
-    def num_waiting(self) -> int:
-        """The characters and tokens of the pieces that no request has been given yet."""
-        return sum(len(piece.text) + len(piece.token_ids) for piece in self._unspoken if isinstance(piece, Piece))
+    def has_waiting_text(self) -> bool:
+        """Whether a request has yet to be given something, if only the news that its text is complete."""
+        return bool(self._unspoken)
 
     @property
     def open_key(self) -> int | None:
@@ -114,9 +113,10 @@ class Narrator:
         """About how many characters of the pieces the talker had read, when it made the last chunk taken."""
         return self._num_read_before + (self._open_request.characters_read if self._open_request else 0)
 
-    def add(self, text: Iterable[Line | Piece], *, last: bool) -> None:
+    def add(self, text: Sequence[Line | Piece], *, last: bool) -> None:
         """Speak this after the earlier text. Nothing more is added after the `last` call."""
         self._unspoken += text
+        self.num_waiting += sum(map(_size, text))
         self._has_all_text = last
         self._pass_on_text()
         self._caller.wake()
@@ -125,9 +125,7 @@ class Narrator:
         if self._is_finished:
             return None
         self._pass_on_text()
-        for segment in list(self._segments)[1:]:
-            if segment.handle:
-                segment.handle.retry_if_failed()  # Nobody has heard it yet, even if it is part of a stream.
+        self._retry_later_lines()
         chunk = self._next_chunk()
         if chunk is None:
             return None
@@ -170,12 +168,12 @@ class Narrator:
         if len(self._segments) >= room:
             return False
 
-        segment = _Segment(self._num_begun, speaker, text.pause_s, self._timeline.stopwatch.elapsed_ms())
+        segment = _Segment(self._num_begun, speaker, text.pause_s)
         if self._listener and text.pause_s:  # A listener can play the pause while the segment starts.
             segment.own_chunks.append(self._timeline.empty_chunk())
         if isinstance(text, Line):
             self._begin_line(segment, text)
-            self._unspoken.popleft()
+            self._pop_text()
         else:
             self._begin_pieces(segment, text)
         self._segments.append(segment)
@@ -183,6 +181,11 @@ class Narrator:
         if self._early_stop and segment.handle:  # Another thread has called `finish`, too early to see this segment.
             segment.handle.finish(ABORT)
         return True
+
+    def _pop_text(self) -> Line | Piece:
+        text = self._unspoken.popleft()
+        self.num_waiting -= _size(text)
+        return text
 
     def _begin_line(self, segment: _Segment, line: Line) -> None:
         segment.line = line
@@ -205,13 +208,21 @@ class Narrator:
             return
         # A listener cannot wait for a whole segment, so only without one is a segment retried for reaching its limit.
         retries_capped = prepared.max_tokens > 0 and not self._caller.streams
+        wake = functools.partial(_wake_for_line, segment.number, self._awake, self._caller)
         segment.handle = RequestHandle(
-            attrs.evolve(self._caller, first_audio_sink=None),
+            attrs.evolve(self._caller, wake=wake, first_audio_sink=None),
             prepared,
             listener=self._listener,
             seeds=functools.partial(derived_seed, self._seed, segment.number),
             should_retry=_is_flawed_or_capped if retries_capped else is_flawed,
         )
+
+    def _retry_later_lines(self) -> None:
+        """Nobody has heard a line that waits for its turn, so even a stream can have it tried again at once."""
+        while self._awake and self._segments:
+            place = self._awake.popleft() - self._segments[0].number
+            if place > 0 and (handle := self._segments[place].handle):
+                handle.retry_if_failed()
 
     def _skip(self, segment: _Segment, warnings: list[str]) -> None:
         """The line has its pause, and no speech."""
@@ -219,7 +230,8 @@ class Narrator:
 
     def _begin_pieces(self, segment: _Segment, first: Piece) -> None:
         speaker = segment.speaker
-        if self._voice_may_drift:
+        earlier = self._open_request
+        if earlier and not (earlier.input.latest.prompt.has_voice or speaker.max_context):
             self._warn(VOICE_MAY_DRIFT)
         streaming_input = StreamingInput(
             self._processor,
@@ -243,12 +255,13 @@ class Narrator:
         """Give a segment its next piece. Returns False if that has to wait."""
         handle = self._open_request
         assert handle, "a segment that awaits pieces has an open request"
-        if not (segment.has_ended or self._is_ready_for_update(handle.request.key)):
+        has_ended = not self._segments  # It was the only one, since segments in pieces run one at a time.
+        if not (has_ended or self._is_ready_for_update(handle.request.key)):
             return False
         piece = self._next_piece()
         if piece.ends_utterance:
             self._awaits_pieces = None
-        if segment.has_ended:  # A stop that the request asked for has ended it before its text did.
+        if has_ended:  # A stop that the request asked for has ended it before its text did.
             if piece.token_ids or any(map(str.isalnum, piece.text)):
                 self._warn(STOPPED_EARLY)
             return True
@@ -265,13 +278,13 @@ class Narrator:
 
     def _next_piece(self) -> Piece:
         """The waiting pieces of one segment that have the same settings, as one."""
-        piece = self._unspoken.popleft()
+        piece = self._pop_text()
         assert isinstance(piece, Piece), "a text is given either as lines or as pieces"
         while self._unspoken and not piece.ends_utterance:
             later = self._unspoken[0]
             if not isinstance(later, Piece) or later.settings is not piece.settings:
                 break
-            self._unspoken.popleft()
+            self._pop_text()
             piece = later._replace(text=piece.text + later.text, token_ids=piece.token_ids + later.token_ids)
         return piece
 
@@ -304,8 +317,8 @@ class Narrator:
         timeline = self._timeline
         line = segment.line
         chunk = segment.speaker.take(chunk) if segment.handle else chunk
-        if chunk.first_output_ms is not None:
-            timeline.stopwatch.note_output(segment.began_ms + chunk.first_output_ms)
+        if chunk.first_output_ms is not None or segment.earlier_take:
+            timeline.stopwatch.note_output(chunk.first_output_ms)
         if chunk.finish_reason == "length" and segment.speaker.settings.max_tokens == 0:  # It was only to be read.
             chunk = attrs.evolve(chunk, finish_reason="stop")
         stop = Stop.of(chunk)
@@ -315,7 +328,8 @@ class Narrator:
         voice_codes = self._end_segment(segment, stop) if stop else None
         if line:
             own_warnings = [warning for warning in chunk.warnings if warning not in self.general_warnings]
-            chunk = attrs.evolve(chunk, warnings=timeline.located(own_warnings, segment.pause_s))
+            warnings = self.general_warnings + timeline.located(own_warnings, segment.pause_s)
+            chunk = attrs.evolve(chunk, warnings=warnings)
             text = line.text or None
         else:
             text = chunk.segments[0]["text"] if chunk.segments else None
@@ -332,10 +346,11 @@ class Narrator:
     def _end_segment(self, segment: _Segment, stop: Stop) -> Tensor | None:
         """Go on to the next segment. Returns this one's codes, if its speaker has kept them as its voice."""
         self._segments.popleft()
-        segment.has_ended = True
         self._has_capped_segment |= stop.reason == "length"
         speaker = segment.speaker
-        prompt = self._open_request.input.latest.prompt if self._open_request else segment.prompt
+        prompt = segment.prompt
+        if self._open_request and not self._finish_reason():  # Nothing needs the voice of an open text's last segment.
+            prompt = self._open_request.input.latest.prompt
         if prompt is None:
             return None
         if take := segment.earlier_take:
@@ -343,7 +358,6 @@ class Narrator:
                 speaker.keep(prompt, take.voice_codes)
             return take.voice_codes
         voice_codes = speaker.end(prompt, stop.reason)
-        self._voice_may_drift = not (prompt.has_voice or speaker.max_context)
         for warning in speaker.warnings:
             self._warn(warning)
         return voice_codes
@@ -359,8 +373,9 @@ class Narrator:
         return timeline.stamp(self._early_stop.applied_to(chunk), self.general_warnings)
 
     def _finish_reason(self) -> FinishReason | None:
-        """How the text has ended, if all of it has been spoken."""
-        if not (self._has_all_text and self.is_idle) or self._early_stop:
+        """How the text has ended, if all of it has been spoken. An abort that comes after that changes nothing."""
+        has_failed = self._early_stop and self._early_stop.failure
+        if has_failed or not (self._has_all_text and self.is_idle):
             return None
         return "length" if self._has_capped_segment else "stop"
 
@@ -370,6 +385,16 @@ class Narrator:
             return stop
         num_lines = self._num_begun + len(self._unspoken)
         return Stop.error(stop.failure.within(f"segment {number + 1} of {num_lines}"))
+
+
+def _size(text: Line | Piece) -> int:
+    return len(text.text) + (len(text.token_ids) if isinstance(text, Piece) else 0)
+
+
+def _wake_for_line(number: int, awake: deque[int], caller: Caller) -> None:
+    """This is no method, so that a request does not keep its narrator alive, and with it the model."""
+    awake.append(number)
+    caller.wake()
 
 
 def _is_flawed_or_capped(chunk: Result) -> bool:

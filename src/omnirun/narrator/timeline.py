@@ -81,7 +81,7 @@ class Timeline:
 
     def stamp(self, chunk: Result, general_warnings: Iterable[str]) -> Result:
         """A chunk as the reader gets it: with the whole text's seed and times, and with each warning only once."""
-        warnings = dict.fromkeys([*general_warnings, *chunk.warnings])
+        warnings = dict.fromkeys([*chunk.warnings, *general_warnings])
         new = [warning for warning in warnings if warning not in self._given_warnings]
         self._given_warnings.update(new)
         return self.stopwatch.stamp(attrs.evolve(chunk, index=self._index, seed=self._seed, warnings=new))

@@ -64,7 +64,7 @@ class Relay:
     @property
     def has_waiting_text(self) -> bool:
         """Whether some of the answer waits until the talker is ready for it."""
-        return self._narrator is not None and self._narrator.num_waiting > 0
+        return self._narrator is not None and self._narrator.has_waiting_text
 
     @property
     def lead(self) -> int:
