@@ -319,7 +319,8 @@ class Narrator:
         chunk = segment.speaker.take(chunk) if segment.handle else chunk
         if chunk.first_output_ms is not None or segment.earlier_take:
             timeline.stopwatch.note_output(chunk.first_output_ms)
-        if chunk.finish_reason == "length" and segment.speaker.settings.max_tokens == 0:  # It was only to be read.
+        is_only_read = segment.handle is not None and segment.handle.request.max_tokens == 0
+        if chunk.finish_reason == "length" and is_only_read:
             chunk = attrs.evolve(chunk, finish_reason="stop")
         stop = Stop.of(chunk)
         if stop and stop.reason in ("abort", "error"):
