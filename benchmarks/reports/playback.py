@@ -10,7 +10,7 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from unittest import mock
 
 import attrs
@@ -89,11 +89,11 @@ def at_a_speaking_rate() -> contextlib.AbstractContextManager:
     """Random weights do not know when to stop, so each segment gets as many frames as its text would take to say."""
     prepare = InputProcessor.prepare
 
-    def bounded(processor: InputProcessor, resolved, *arguments, **options):
-        if text := resolved.fields.text:
+    def bounded(processor: InputProcessor, resolved: Request, *arguments, **options):
+        if text := resolved.text:
             speech = processor.model.speech
             frames = math.ceil(len(text) / CHARACTERS_PER_S * speech.codec.sample_rate / speech.codec.samples_per_frame)
-            resolved = resolved.with_fields(max_tokens=frames * speech.layout.steps_per_frame, ignore_eos=True)
+            resolved = attrs.evolve(resolved, max_tokens=frames * speech.layout.steps_per_frame, ignore_eos=True)
         return prepare(processor, resolved, *arguments, **options)
 
     return mock.patch.object(InputProcessor, "prepare", bounded)
@@ -102,8 +102,8 @@ def at_a_speaking_rate() -> contextlib.AbstractContextManager:
 def without_listeners() -> contextlib.AbstractContextManager:
     add = StepLoop.add
 
-    def unheard(loop: StepLoop, submissions: Iterable[Submission]) -> None:
-        add(loop, [attrs.evolve(submission, listener=None) for submission in submissions])
+    def unheard(loop: StepLoop, submission: Submission) -> None:
+        add(loop, attrs.evolve(submission, listener=None))
 
     return mock.patch.object(StepLoop, "add", unheard)
 
