@@ -254,7 +254,7 @@ def paths(tmp_path_factory, make_text_model, tiny_omni):
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.chdir(tmp_path_factory.mktemp("fields")))
         patch = stack.enter_context(pytest.MonkeyPatch.context())
-        patch.setattr(audio_filters, "_QUIET", 2)  # a random codec is never silent
+        patch.setattr(audio_filters, "QUIET", 2)  # a random codec is never silent
         soundfile.write("voice.wav", sound(0.3), 16_000)
         with open("text.txt", "w", encoding="utf-8") as file:
             file.write("Un café, ou un thé très léger")

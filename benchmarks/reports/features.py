@@ -102,7 +102,7 @@ def planning(rounds: int) -> Iterator[tuple[str, str]]:
             loop.add(Submission(request=routing.prepare(loop.input_processor, request, ""), deliver=bool))
     for _ in range(32 + 16 * rounds):
         loop.step()
-    assert len(loop.scheduler._running) == 256
+    assert loop.scheduler.num_running == 256
     steps = [1e3 * (a + b) for a, b in zip(spent[64::2], spent[65::2], strict=True)]
     yield "scheduling and input preparation, 256 requests", f"{statistics.median(steps):.2f} ms a step"
 

@@ -28,7 +28,7 @@ TEST_FILES = (
     "tests/models/text/test_text_parity.py",
     "tests/engine/test_traffic.py",
 )
-_GRACE_S = 5  # from Ctrl-C, at which pytest prints its failures, to the kill
+GRACE_S = 5  # from Ctrl-C, at which pytest prints its failures, to the kill
 
 Parts = dict[str, list[str]]  # by title: the arguments of a Python process
 
@@ -61,12 +61,12 @@ def run(title: str, arguments: list[str], environment: dict[str, str], deadline:
             [sys.executable, *arguments], cwd=ROOT, env=environment, stdout=output, stderr=log, start_new_session=True
         )
         try:
-            process.wait(max(deadline - _GRACE_S - started, 0))
+            process.wait(max(deadline - GRACE_S - started, 0))
         except subprocess.TimeoutExpired:
             stopped = True
             process.send_signal(signal.SIGINT)
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_GRACE_S)
+                process.wait(GRACE_S)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

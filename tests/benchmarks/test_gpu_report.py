@@ -17,7 +17,7 @@ from benchmarks.reports import gpu
 
 
 def test_the_report_goes_on_past_a_failing_and_a_hanging_part(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu, "_GRACE_S", 0.1)
+    monkeypatch.setattr(gpu, "GRACE_S", 0.1)
     hang = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); print('so far'); time.sleep(3600)"
     plan = [(0.01, {"a": ["-c", "1 / 0"], "b": ["-u", "-c", hang]}), (1, {"c": ["-c", "print('a figure')"]})]
     report = tmp_path / "report.txt"

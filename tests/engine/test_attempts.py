@@ -15,8 +15,8 @@ CAP = 4  # frames
 
 @pytest.fixture(autouse=True)
 def short_cap(monkeypatch):
-    monkeypatch.setattr(speech_text, "_MIN_FRAME_CAP", CAP)
-    monkeypatch.setattr(speech_text, "_FRAMES_PER_TOKEN", 0)
+    monkeypatch.setattr(speech_text, "MIN_FRAME_CAP", CAP)
+    monkeypatch.setattr(speech_text, "FRAMES_PER_TOKEN", 0)
 
 
 @pytest.fixture(scope="module")

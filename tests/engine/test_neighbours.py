@@ -8,17 +8,18 @@ import re
 import subprocess
 import sys
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from unittest import mock
 
 import attrs
 import jsonschema
+import llguidance
 import numpy as np
 import pytest
 import torch
 import transformers
 
 from omnirun import Request
-from omnirun.models.text import grammar
 from tests.helpers.support import TINY_TTS, assert_idle, build, joined, load, submit
 
 FREE = Request(id="free", token_ids=[5, 6], max_tokens=12, ignore_eos=True)
@@ -47,7 +48,7 @@ def test_a_late_mask_delays_only_its_request_and_changes_nothing(folder, engine,
         jobs.append((future := Future(), job))
         return future
 
-    monkeypatch.setattr(grammar._Worker, "submit", postpone)
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", postpone)
     while bound.key in loop.requests:
         free, _ = submit(loop, attrs.evolve(FREE, max_tokens=4))
         while free.key in loop.requests:
@@ -63,12 +64,20 @@ def test_a_late_mask_delays_only_its_request_and_changes_nothing(folder, engine,
 
 
 def test_requests_with_one_grammar_share_its_build(folder, monkeypatch):
-    builds, build_grammar = [], grammar._build
-    monkeypatch.setattr(grammar, "_build", lambda *x: builds.append(threading.current_thread()) or build_grammar(*x))
+    builders = []  # the thread that made each of llguidance's matchers
+
+    def note_builder(*_, **__):
+        builders.append(threading.current_thread())
+        return mock.DEFAULT
+
+    monkeypatch.setattr(llguidance, "LLMatcher", mock.Mock(wraps=llguidance.LLMatcher, side_effect=note_builder))
+    load("ar", folder).generate([DIGITS])
+    num_alone = len(builders)
+    builders.clear()
     results = load("ar", folder).generate(attrs.evolve(DIGITS, seed=n) for n in range(4))
     assert len({result.text for result in results}) == 4
-    assert len(builds) == 1
-    assert builds[0] is not threading.current_thread()
+    assert len(builders) == num_alone > 0
+    assert threading.current_thread() not in builders
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def steerable(models):
 
 @pytest.mark.parametrize(("family", "mode"), [("llama", "kernels"), ("gemma2", "pytorch"), in_mode("llama", "graphs")])
 def test_prompt_logprobs(models, monkeypatch, family, mode):
-    monkeypatch.setattr(prompt_logprobs, "_MAX_LOGITS", 5 * 300)
+    monkeypatch.setattr(prompt_logprobs, "MAX_LOGITS", 5 * 300)
     model, folder = models[family]
     assembly = build("ar", folder, *CRAMPED, mode=mode)
     prompts = prompts_of(27, 1, 2, 30, 26)

@@ -295,7 +295,9 @@ class Traffic(RuleBasedStateMachine):
         self.tally.update(attrs.asdict(self.loop.scheduler.counts))
         for visitor in self.visitors:
             chunks = list(iter(visitor.call.poll, None))
-            compare(joined(chunks), self.solo, self.solo.run(visitor), self.tally)
+            expected = self.solo.run(visitor)
+            assert len(DRAWS) >= len(choices(expected))
+            compare(joined(chunks), self.solo, expected, self.tally)
 
 
 def drive(machine, seed, examples):

@@ -25,13 +25,13 @@ from omnirun.runner.output import AsyncModelRunnerOutput
 from omnirun.runner.runner import Runner
 from omnirun.runner.sampling.token_chooser import TokenChooser
 from omnirun.runner.transfer import Download
-from tests.helpers.offline_inductor import Build, offline_engine
-from tests.helpers.simulated_cuda import _EMPTY
+from tests.helpers.offline_inductor import Build, new_mtp_cache, offline_engine
+from tests.helpers.simulated_cuda import EMPTY
 from tests.helpers.support import prepared
 
 aten = torch.ops.aten
 KINDS = "inductor", "extern", "triton", "eager"
-_NO_KERNEL = {*_EMPTY, aten._unsafe_view, aten.lift_fresh}
+_NO_KERNEL = {*EMPTY, aten._unsafe_view, aten.lift_fresh}
 _STEPS = 4  # The last is a plain decode: it has no prompt, no new block and nothing to make for the first time.
 
 
@@ -103,7 +103,7 @@ def count_step(loop):
         mock.patch.object(Build, "__call__", lambda *args: counter.run_build(*args)),
         mock.patch.object(JITFunction, "run", counter.launch_triton),
         mock.patch.object(torch.Tensor, "pin_memory", lambda x: x),
-        mock.patch("omnirun.runner.transfer._side_stream"),
+        mock.patch("torch.cuda.Stream"),
         mock.patch("torch.cuda.current_stream"),
         mock.patch("torch.cuda.stream"),
         mock.patch.object(Download, "wait", return_value=lambda x: torch.zeros(x.shape, dtype=x.dtype)),
@@ -116,9 +116,9 @@ def count_step(loop):
         patches.append(counter.naming("head", type(model.token_rule), "__call__"))
     if parts.mtp_head:
         patches.append(counter.naming("MTP head", TokenChooser, "complete_frames"))
-        # A fake tensor does not remember which cache it is the handle of.
-        handle = id(parts.mtp_head._cache)
-        patches.append(mock.patch("omnirun.models.layers.decoder.int", return_value=handle, create=True))
+        # A fake tensor does not remember which cache it is the handle of. Without values, any of that shape will do.
+        cache = new_mtp_cache(runner.context)
+        patches.append(mock.patch("omnirun.models.layers.decoder.int", return_value=id(cache), create=True))
     if parts.audio_streamer:
         patches.append(counter.naming("codec", type(parts.audio_streamer), "step"))
 

@@ -67,15 +67,21 @@ class Build:
         return graph.forward
 
 
+def new_mtp_cache(context):
+    mtp = context.model.speech.mtp
+    return mtp.decoder.new_cache(context.num_slots, len(mtp.embeddings))
+
+
 def profile_with_the_mtp_decoder(runner, profile=Runner.profile):
-    """Fake tensors only work out the shape of the op that calls that decoder, so this calls it in the op's place."""
+    """Fake tensors only work out the shape of the op that calls that decoder, so this runs the op's own code."""
     if speech := runner.context.model.speech:
         decoder = speech.mtp.decoder
-        cache = decoder.new_cache(runner.context.num_slots, len(speech.mtp.embeddings))
+        cache = new_mtp_cache(runner.context)
         slots = torch.arange(runner.context.num_slots, device=CUDA)
         x = slots.new_zeros(1, decoder.spec.hidden_size, dtype=decoder.dtype)
         metadata = AttentionMetadata(slots[:, None], slots[:1], slots[:1], torch.tensor([[1, 1, 1]]))
-        decoder._run_layers(x, cache, metadata)
+        op = torch.ops.omnirun.run_decoder.default
+        op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, x, cache.handle, *metadata, 1)
     return profile(runner)
 
 

@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
-_EMPTY = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+EMPTY = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_}
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -66,13 +66,22 @@ class Memory:
 
 class Stream:
     def __init__(self, device=None, priority=0):
+        self.priority, self.handle, self.card = priority, None, None
         self.seen, self.copies = 0, []
-        self.handle = (priority, next(Card.current.streams_taken[priority]) % 32) if device else None
+        if device:
+            self._take_from_pool()
+
+    def _take_from_pool(self):
+        self.card = weakref.ref(Card.current)
+        self.handle = self.priority, next(Card.current.streams_taken[self.priority]) % 32
+        self.copies = []
 
     def __eq__(self, other):
         return self.handle == other.handle
 
     def wait_stream(self, other):
+        if self.card and self.card() is not Card.current:  # The engine's side stream outlives each test's card.
+            self._take_from_pool()
         self.seen = Card.current.clock
 
     def record_event(self):
@@ -172,7 +181,7 @@ class Card(TorchDispatchMode):
             self.sync(str(func))
 
     def _run(self, func, args, kwargs, own):
-        plain, options = tree_map(self._unwrap, (args, kwargs))
+        plain, options = tree_map(self.unwrap, (args, kwargs))
         run = functools.partial(func, *plain, **options)
         if func._schema.is_mutable:
             self.launch(run, own)
@@ -186,14 +195,14 @@ class Card(TorchDispatchMode):
 
         wrapped = tree_map(wrap, result)
         fresh = [x for x in tree_leaves(wrapped) if isinstance(x, OnDevice) and x.memory not in known.values()]
-        if func.overloadpacket in _EMPTY:
+        if func.overloadpacket in EMPTY:
             result.zero_() if self.recording else _spoil(result)  # ops that follow in a recording need valid indices
         elif fresh and self.recording:
             self.launch(functools.partial(_rerun, run, tree_leaves(result)), own)
         self.in_pools.update(x.memory for x in fresh if self.recording)
         return wrapped
 
-    def _unwrap(self, x):
+    def unwrap(self, x):
         if isinstance(x, OnDevice):
             return x.held
         return x.clone() if self.recording and isinstance(x, torch.Tensor) else x
@@ -293,7 +302,7 @@ def simulated_cuda(total_bytes=2**30, capability=(9, 0)):
         tensors = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
         if not all(isinstance(x, OnDevice) for x in tensors):
             raise ValueError("a Triton kernel was given a tensor on the CPU")
-        card.launch(functools.partial(interpret, kernel, *tree_map(card._unwrap, args), **kwargs), tensors)
+        card.launch(functools.partial(interpret, kernel, *tree_map(card.unwrap, args), **kwargs), tensors)
 
     def attend(query, *args, attend=torch.nn.functional.scaled_dot_product_attention, **kwargs):
         """Autograd takes this op apart before the card sees it, so it is checked here."""
@@ -330,7 +339,6 @@ def simulated_cuda(total_bytes=2**30, capability=(9, 0)):
         patch.setattr(Card, "current", card)
         patch.setattr(InterpretedFunction, "run", launch_kernel)
         patch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
-        patch.setattr("omnirun.runner.transfer._side_stream", functools.cache(torch.cuda.Stream))
         # `module.to(device)` would otherwise put our tensor's data into a plain parameter.
         patch.setattr(torch.__future__, "get_overwrite_module_params_on_conversion", lambda: True)
         stack.enter_context(idle_device_guard())

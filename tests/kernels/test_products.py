@@ -204,8 +204,8 @@ def test_a_talker_gives_the_cpus_codes_from_graphs(launches, monkeypatch):
         return PYTORCH._replace(fused_project=every_kernel(*arguments, **options).fused_project)
 
     if not HAS_GPU:  # the interpreter's time goes by the number of programs
-        monkeypatch.setattr(products, "_TILES_OF_OUTPUTS", (256,))
-        monkeypatch.setattr(products, "_STEP_BYTES", 256 << 10)
+        monkeypatch.setattr(products, "TILES_OF_OUTPUTS", (256,))
+        monkeypatch.setattr(products, "STEP_BYTES", 256 << 10)
         monkeypatch.setattr(choice, "load", only_the_products)
     sizes = "scheduler.max_batch=1", "scheduler.max_step_tokens=16", "runner.audio_streamer.chunk_frames=[1]"
     keys = "compile.fused_products=true", "runner.capture.buckets=[1]"

@@ -109,7 +109,7 @@ def test_graphs_share_one_pool_largest_first(card, tiny_llama, monkeypatch):
 
 @simulated_only
 def test_the_cache_leaves_room_for_graphs_and_steps(card, tiny_llama, monkeypatch):
-    monkeypatch.setattr("omnirun.runner.parts.capture._DRIVER_BYTES", 0)
+    monkeypatch.setattr("omnirun.runner.parts.capture.DRIVER_BYTES", 0)
     sizes = "scheduler.max_batch=16", "scheduler.max_step_tokens=16", "cache.block_size=4"
     card.total = 3_400_000
     assembly = build("ar", tiny_llama, *sizes, "cache.memory_fraction=1", mode="graphs")

@@ -83,22 +83,24 @@ def test_two_processes_clone_a_voice_and_the_codecs_state_travels(tmp_path, monk
         [Request(**x) for x in rows],
     )
     fed, codec = rows_fed(receiver, monkeypatch), receiver.loop.runner.context.model.speech.codec
-    starts, latents = [], codec._latents
-    monkeypatch.setattr(codec, "_latents", lambda *given: (starts.extend(given[0].starts.tolist()), latents(*given))[1])
+    starts, decode = [], codec.decode
+    monkeypatch.setattr(codec, "decode", lambda *given: (starts.extend(given[0].starts.tolist()), decode(*given))[1])
+    monkeypatch.setattr(codec, "prefill", lambda *_: pytest.fail("the recording went through the codec again"))
     assert_same(receiver.engine.generate(requests), load("ar_mtp", TINY_BASE).generate(requests))
     assert (set(fed), min(starts), transfers(receiver).keys()) == ({1}, 19, {"received"})
 
 
-def test_audio_is_encoded_by_an_engine_without_layers(tiny_omni, tmp_path):
+def test_audio_is_encoded_by_an_engine_without_layers(tiny_omni, tmp_path, monkeypatch):
     request = Request(text="What?", audio=(sound(4.5), 16_000), **GREEDY)
     encoder = connected("ar", tiny_omni.folder, "encode", tmp_path, "scheduler.max_step_tokens=16")
     assert encoder.engine.generate([attrs.evolve(request, export=None, talker=None)])[0].error is None
     assert (transfers(encoder), encoder.loop.runner.context.model.backbone.modules) == ({"sent": 3}, ())
 
     receiver = connected("omni", tiny_omni.folder, "decode", tmp_path)
-    cache = receiver.loop.runner.encoder_cache
-    cache._context = attrs.evolve(cache._context, model=attrs.evolve(cache._context.model, encoder=None))
-    assert_same(receiver.engine.generate([request]), load("omni", tiny_omni.folder).generate([request]))
+    expected = load("omni", tiny_omni.folder).generate([request])
+    encoder_class = type(receiver.loop.runner.context.model.encoder)
+    monkeypatch.setattr(encoder_class, "__call__", lambda *_: pytest.fail("the audio was encoded again"))
+    assert_same(receiver.engine.generate([request]), expected)
     assert transfers(receiver) == {"received": 3}
 
 

@@ -101,7 +101,8 @@ def test_a_rank_holds_only_its_own_part():
             has_mtp_head=True,
         )
         [layer] = model.backbone.modules
-        others = model.head.weight, model.speech.mtp.heads[0].weight, model.speech.codec._entry.vectors
+        codec_state = model.speech.codec.new_state(1, 1)  # It is made beside the codec's weights.
+        others = model.head.weight, model.speech.mtp.heads[0].weight, *codec_state.per_slot()
         assert (layer.qkv.weight.is_cpu, model.embed.tables[0].is_cpu) == (True, embeds)
         assert ({x.is_meta for x in others}, model.speech.conditioner) == ({True}, None)
 

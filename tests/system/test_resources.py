@@ -33,7 +33,7 @@ def container(tmp_path, monkeypatch):
         for name, text in {**files, **{f"proc/{name}": text for name, text in own.items()}}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n" if name in files else text)
-        monkeypatch.setattr(resources, "_PROC", tmp_path / "proc")
+        monkeypatch.setattr(resources, "PROC", tmp_path / "proc")
         monkeypatch.setattr(resources, "allowed_cpus", lambda: set(range(64)))
 
     before = torch.get_num_threads()

@@ -8,7 +8,7 @@ import numpy as np
 from omnirun.request.prepared import AudioParams
 from omnirun.request.result import Samples
 
-_QUIET = 0.01  # 40 dB below full scale
+QUIET = 0.01  # 40 dB below full scale
 _MARGIN_S = 0.05  # of quiet that stays at each end, since a soft consonant may lie in it
 
 
@@ -38,7 +38,7 @@ class _Trimmer:
         self._margin_due = 0  # how much of the margin after the latest loud sample has yet to be given
 
     def __call__(self, samples: Samples, *, last: bool) -> Samples:
-        loud = len(self._held) + np.flatnonzero(np.abs(samples) > _QUIET)
+        loud = len(self._held) + np.flatnonzero(np.abs(samples) > QUIET)
         samples = np.concatenate([self._held, samples])
         start = 0
         end = self._margin_due

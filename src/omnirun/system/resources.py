@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-_PROC = Path("/proc/self")
+PROC = Path("/proc/self")
 _PINNING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
 
 
@@ -50,18 +50,18 @@ def memory_bytes() -> int:
     if limit >= host:
         return host
     # Pages that are mapped from files do not count, because the system can drop them.
-    resident, mapped = map(int, _read(_PROC / "statm")[1:3])
+    resident, mapped = map(int, _read(PROC / "statm")[1:3])
     return max(limit - (resident - mapped) * page, 0)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """The folders of the process's cgroups and of all their visible ancestors, since each may set a limit."""
     own: dict[str, Path] = {}  # File system type ("cgroup" or "cgroup2") -> this process's cgroup in it.
-    for line in _lines(_PROC / "cgroup"):
+    for line in _lines(PROC / "cgroup"):
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own["cgroup" if controllers else "cgroup2"] = Path(path)
-    for line in _lines(_PROC / "mountinfo"):
+    for line in _lines(PROC / "mountinfo"):
         mount, _, file_system = line.partition(" - ")
         mount_root, mount_point = mount.split()[3:5]
         kind, *_, options = file_system.split()

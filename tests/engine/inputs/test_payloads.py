@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from omnirun import Request
+from omnirun.parts import Span
 from omnirun.request.payload import digest, flatten_information
 from tests.helpers.support import TINY_TTS, build, submit
 
@@ -113,7 +114,7 @@ def test_reprs_and_logs_show_no_text_and_no_tokens(caplog):
     chunks = [submit(loop, request)[1] for request in requests]
     plan = loop.scheduler.schedule()
     loop.runner.execute_model(plan)
-    spans = loop.runner._pending.batch.spans
+    spans = [Span(new.request, slot=0, start=0, length=2, samples=True, drafts=[123]) for new in plan.new_requests]
     output = loop.runner.sample_tokens().get_output()
     loop.abort_all()
     stopped = attrs.evolve(plan.new_requests[0].request.sampling, stop=("secret",)), Request(stop="secret")

@@ -83,8 +83,10 @@ def test_pickled_weights(folder):
 
 def test_only_a_sentencepiece_tokenizer(folder, monkeypatch):
     (folder / "tokenizer.model").write_bytes(b"\n\x0e\n\x05<unk>")
-    for installed, message in (False, "pip install sentencepiece protobuf"), (True, "Add the checkpoint's tokenizer"):
-        monkeypatch.setattr(tokenizer_files, "_is_installed", lambda name, installed=installed: installed)
+    importlib = mock.Mock()  # for this module alone, since transformers remembers what is installed
+    monkeypatch.setattr(tokenizer_files, "importlib", importlib)
+    for spec, message in (None, "pip install sentencepiece protobuf"), (mock.Mock(), "transformers cannot make one"):
+        importlib.util.find_spec.return_value = spec
         with pytest.raises(ConfigError, match=rf"has no tokenizer\.json.*{message}") as caught:
             load("ar", folder)
         assert "tiktoken" not in str(caught.value)

@@ -13,8 +13,8 @@ from omnirun.kernels.linear import Linear
 from omnirun.kernels.products import MAX_FUSED_ROWS
 
 _MIN_PROGRAMS = 128  # about one for each multiprocessor of a large card
-_TILES_OF_OUTPUTS = (32, 16, 8)  # a tensor core's product is 8 outputs wide
-_STEP_BYTES = 16 << 10  # the most that a program reads of the weight, or of its rows, in one step
+TILES_OF_OUTPUTS = (32, 16, 8)  # a tensor core's product is 8 outputs wide
+STEP_BYTES = 16 << 10  # the most that a program reads of the weight, or of its rows, in one step
 _WARPS = 4
 
 
@@ -107,9 +107,9 @@ def _launch(
     num_rows, outputs = out.shape
     inputs = weight.shape[1]
     # A wider tile repeats the norm less often, so take the widest that leaves enough programs.
-    tile_outputs = next((tile for tile in _TILES_OF_OUTPUTS if outputs >= tile * _MIN_PROGRAMS), _TILES_OF_OUTPUTS[-1])
+    tile_outputs = next((tile for tile in TILES_OF_OUTPUTS if outputs >= tile * _MIN_PROGRAMS), TILES_OF_OUTPUTS[-1])
     weight_rows = 2 * tile_outputs if gated else tile_outputs
-    step = _STEP_BYTES // (max(weight_rows, MAX_FUSED_ROWS) * weight.itemsize)
+    step = STEP_BYTES // (max(weight_rows, MAX_FUSED_ROWS) * weight.itemsize)
     _project[triton.cdiv(outputs, tile_outputs), triton.cdiv(num_rows, MAX_FUSED_ROWS)](
         x.contiguous(),
         weight,

@@ -14,13 +14,13 @@ from omnirun.request.prepared import Prompt
 from omnirun.request.request import Request
 
 # A talker sometimes never ends. These cap its frames far above any real speaking rate.
-_MIN_FRAME_CAP = 192
-_FRAMES_PER_TOKEN = 12
+MIN_FRAME_CAP = 192
+FRAMES_PER_TOKEN = 12
 
 
 def frame_cap(num_tokens: int) -> int:
     """The most frames to make for a text of this many tokens, if its request sets no limit."""
-    return max(_MIN_FRAME_CAP, _FRAMES_PER_TOKEN * num_tokens)
+    return max(MIN_FRAME_CAP, FRAMES_PER_TOKEN * num_tokens)
 
 
 def refuse_messages(request: Request) -> None:

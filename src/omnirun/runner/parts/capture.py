@@ -18,7 +18,7 @@ Run = Callable[[], tuple[Tensor, ...]]
 
 # 1, 2, 4, 8, 16, 24, 32, 48, 64, 96 and so on
 _GRAPH_BUCKETS = sorted([1, 2, 4, 8, *(rows << power for rows in (16, 24) for power in range(12))])
-_DRIVER_BYTES = 8 << 20  # an allowance for the memory that the driver keeps for each graph
+DRIVER_BYTES = 8 << 20  # an allowance for the memory that the driver keeps for each graph
 
 
 class BucketCapture:
@@ -66,7 +66,7 @@ class BucketCapture:
         if not self._use_graphs:
             return peak_bytes
         num_graphs = sum(len(unit.buckets) * len(unit.sizes) for unit in self._units)
-        graph_bytes = peak_bytes + num_graphs * _DRIVER_BYTES  # the graphs have a memory pool of their own
+        graph_bytes = peak_bytes + num_graphs * DRIVER_BYTES  # the graphs have a memory pool of their own
         return peak_bytes + graph_bytes
 
     def capture(self) -> None:

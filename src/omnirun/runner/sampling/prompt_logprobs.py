@@ -9,7 +9,7 @@ from omnirun.models.api import Model
 from omnirun.runner.parts.protocols import Span
 from omnirun.runner.sampling.logits import Logprobs, top_logprobs
 
-_MAX_LOGITS = 2**24  # that exist at once: 64 MiB in float32, however long the prompt is
+MAX_LOGITS = 2**24  # that exist at once: 64 MiB in float32, however long the prompt is
 
 
 class PromptScores(NamedTuple):
@@ -35,7 +35,7 @@ def score_prompts(model: Model, spans: dict[int, Span], hidden: Tensor, rows: Te
         stop = min(span.start + span.length, request.prompt.length - 1)
         if start == 0:
             yield PromptScores(request.key, [False], None)
-        piece_length = max(_MAX_LOGITS // model.vocab_size, 1)
+        piece_length = max(MAX_LOGITS // model.vocab_size, 1)
         for first in range(start, stop, piece_length):
             end = min(first + piece_length, stop)
             logits = model.unembed(hidden.narrow(0, first_row + first - span.start, end - first))
