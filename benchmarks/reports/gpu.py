@@ -17,9 +17,9 @@ from pathlib import Path
 from benchmarks.helpers.paths import ROOT
 
 TEST_FILES = (
-    "tests/kernels/test_triton.py",
-    "tests/kernels/test_triton_draw.py",
-    "tests/kernels/test_products.py",
+    "tests/kernels/gpu/test_triton.py",
+    "tests/kernels/gpu/test_triton_draw.py",
+    "tests/kernels/gpu/test_products.py",
     "tests/kernels/test_convolution.py",
     "tests/runner/test_cuda.py",
     "tests/runner/test_cuda_libraries.py",

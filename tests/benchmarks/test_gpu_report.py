@@ -29,7 +29,7 @@ def test_the_report_goes_on_past_a_failing_and_a_hanging_part(tmp_path, monkeypa
 
 
 def test_a_card_runs_every_test_of_its_kernels_and_graphs():
-    paths = [*ROOT.glob("tests/kernels/test_*.py"), *ROOT.glob("tests/runner/test_*.py")]
+    paths = [*ROOT.glob("tests/kernels/**/test_*.py"), *ROOT.glob("tests/runner/test_*.py")]
     marked = [path for path in paths if re.search(r"mark\.(triton|replay)", path.read_text(encoding="utf-8"))]
     assert {path.relative_to(ROOT).as_posix() for path in marked} <= set(gpu.TEST_FILES)
 

@@ -3,19 +3,12 @@
 import attrs
 import numpy as np
 import pytest
-import scipy.signal
-from hypothesis import given
-from hypothesis import strategies as st
 
 from omnirun import Request
-from omnirun.audio.filters import audio_filters
 from omnirun.engine.handle import derived_seed
-from omnirun.narrator.text.cutter import Cutter
-from omnirun.request.prepared import AudioParams
 from omnirun.request.result import join
+from tests.helpers.filtering import RATE, filtered
 from tests.helpers.support import load, wait_for_steps
-
-RATE = 24_000
 
 
 @pytest.fixture(scope="module")
@@ -33,36 +26,6 @@ def fed(engine, pieces, **fields):
             live.feed(piece)
         live.end()
         return join(list(live))
-
-
-def filtered(pieces, **params):
-    filters = audio_filters(AudioParams(**{"speed": 1, "sample_rate": RATE, "trim_silence": False, **params}), RATE)
-    output = []
-    for number, piece in enumerate(pieces, start=1):
-        for audio_filter in filters:
-            piece = audio_filter(piece, last=number == len(pieces))
-        output.append(piece)
-    return np.concatenate(output)
-
-
-TONE = (0.5 * np.cos(2 * np.pi * 440 * np.arange(RATE) / RATE)).astype(np.float32)
-
-
-@pytest.mark.parametrize(("speed", "rate"), [(0.25, RATE), (1.5, 16_000), (4, 44_100), (1, 8000)])
-def test_speed_and_rate_change_the_length_and_not_the_pitch(speed, rate):
-    output = filtered([TONE], speed=speed, sample_rate=rate)
-    assert len(output) / rate == pytest.approx(1 / speed, rel=0.05)
-    frequencies, power = scipy.signal.periodogram(output, rate)
-    assert frequencies[power.argmax()] == pytest.approx(440, abs=5)
-
-
-@given(st.lists(st.integers(0, 20_000), max_size=6), st.sampled_from([1, 1.3]))
-def test_trimming_keeps_a_margin_and_inner_silence_wherever_chunks_are_cut(cuts, speed):
-    quiet = np.full(4000, 0.005, np.float32)
-    loud = np.full(2000, 0.5, np.float32)
-    audio = np.concatenate([quiet, loud, quiet, loud, quiet, quiet])
-    expected = filtered([audio[2800:13_200]], speed=speed)
-    np.testing.assert_array_equal(filtered(np.split(audio, sorted(cuts)), trim_silence=True, speed=speed), expected)
 
 
 def test_every_way_of_asking_gives_the_same_filtered_audio_and_one_segment(demo):
@@ -168,16 +131,6 @@ def test_a_paragraph_pause_is_obeyed_in_a_short_text_and_in_one_that_arrives_in_
         assert result.segments[-1] == pytest.approx(whole.segments[-1])
         assert any("was not spoken" in warning for warning in result.warnings)
     assert "all silence" in fed(demo, ["Да.\n\nНет."], **fields).error
-
-
-@given(st.lists(st.sampled_from(["Go.", "on", ",", " ", "\n", "\r\n", "*"]), max_size=12))
-def test_paragraphs_do_not_depend_on_the_pieces(pieces):
-    def utterances(pieces):
-        cutter = Cutter(Request(paragraph_pause_s=1), None, None)
-        cut = [*(x for piece in pieces for x in cutter.feed(piece, last=False)), *cutter.feed("", last=True)]
-        return "".join("#" * int(x.pause_s) + x.text + "|" * x.ends_utterance for x in cut)
-
-    assert utterances("".join(pieces)) == utterances(["".join(pieces)])
 
 
 @pytest.mark.parametrize("ending", ["abort", "abort by id", "bad piece"])
