@@ -96,7 +96,7 @@ def test_a_job_stopped_at_random_moments_ends_like_an_unbroken_one(tmp_path, lau
 def test_a_write_that_fails_leaves_no_row_and_the_same_command_goes_on(tmp_path, launch):
     write_rows(tmp_path / "in.jsonl", {"text": "Short."}, {"text": "Long.", "max_tokens": 20, "ignore_eos": True})
     command = [*SPEECH, "input=in.jsonl"]
-    for limit, finished in (10, None), (1000, []), (50_000, ["0"]):
+    for limit, finished in (10, None), (1500, []), (50_000, ["0"]):
         assert launch([*command, "output=out"], file_limit=limit) == 3
         assert finished is None or [result.id for result in omnirun.read_results("out", partial=True)] == finished
     assert (main([*command, "output=out"]), made(tmp_path / "out"), main([*command, "output=whole"])) == (0, 1, 0)

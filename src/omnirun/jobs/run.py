@@ -174,6 +174,8 @@ def _run_and_write(
         bar = progress.add_task("Generating", total=source.count, completed=store.num_finished)
         for task, chunk in _run_tasks(engines, map(writer.start, items)):
             is_first = not task.takes.num_segments
+            if is_first and not meter.requests:  # The parts have now run, and a kill would leave no time for this.
+                store.job_file.forget_written_files()
             segment = task.takes.note(chunk)
             meter.add(chunk, segment, is_first=is_first)
             if segment:

@@ -19,13 +19,14 @@ from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.jobs import engines
 from omnirun.jobs.store import integrity
 from omnirun.system import machine
-from tests.helpers.job_folders import SPEECH, with_large_file, write_rows
+from tests.helpers.job_folders import SPEECH, after_chunks, wait_for_records, with_large_file, write_rows
 from tests.helpers.reference_audio import recording
 from tests.helpers.support import arguments
 from tests.helpers.sweep_points import replace_processes
 
 OUT = Path("out")
 LINES = "input=in.txt", "output=out"
+SCRATCH = shutil.ignore_patterns(".omnirun-partial")
 BOOK = "request.text_file=book.txt"
 FAVOUR = "+runner.logits_processors.mine={_target_:tests.helpers.file_parts.Favour,files:[%s],trace:trace.txt}"
 STREAMER = "runner.audio_streamer._target_=tests.helpers.file_parts.Streamer"
@@ -157,6 +158,14 @@ def test_a_refitted_file_of_a_part_makes_another_job(capsys):
     assert "from before fit/weights.bin changed" in capsys.readouterr().err
     assert (main(command), main(command)) == (0, 0)
     assert sorted(omnirun.read_results(x)[0].token_ids[0] for x in Path("outputs").iterdir()) == [5, 6]
+
+
+def test_a_file_that_a_part_writes_does_not_bar_resuming_after_a_kill(monkeypatch):
+    Path("token.txt").write_text("5")
+    command = [*SPEECH, FAVOUR % "token.txt", "input=in.txt"]
+    after_chunks(monkeypatch, 1, lambda: (wait_for_records(OUT, 1), shutil.copytree(OUT, "killed", ignore=SCRATCH)))
+    assert (main([*command, "output=out"]), main([*command, "output=killed"])) == (0, 0)
+    assert json.loads(Path("killed/metrics.json").read_text())["requests"] == 1
 
 
 def test_a_refitted_file_of_a_part_drops_the_takes_of_an_output_file(capsys):
