@@ -57,6 +57,7 @@ def refused(tmp_path, monkeypatch, capsys):
         ([*SPEECH, "model.dtype=int8"], "'int8' is not one of", "bfloat16"),
         ([*SPEECH, "model.quantize=none"], "'none' is not one of", "int4, null"),
         ([*SPEECH, "request.export=hidden"], "request.export", "[hidden]"),
+        ([*SPEECH, "request.token_ids=[5]", "request.split=sentence"], "split has no effect on token_ids", "Remove"),
         ([*SPEECH, "device=mps"], "'mps' is not supported", "cpu"),
         ([*SPEECH, "device=0"], "'0' is not supported", "cuda:<index>"),
         ([*SPEECH, "device=cuda:99"], "not available", "device=cpu"),

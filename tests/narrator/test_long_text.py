@@ -175,3 +175,20 @@ def test_only_a_voice_that_may_change_gets_a_warning(speech_engine, caplog):
     assert "voice may change" not in caplog.text
     load("ar_mtp", DATA / "qwen3_tts/voice_design/checkpoint").generate([request])
     assert caplog.text.count("voice may change") == 1
+
+
+def test_a_voice_that_would_change_is_not_cut_unless_that_is_asked_for(tiny_omni):
+    designer = DATA / "qwen3_tts/voice_design/checkpoint"
+    text = "Some words go here. " * 40
+    short = Request(text=text, instructions="A calm voice.", max_tokens=1, temperature=0)
+    book = attrs.evolve(short, text=text * 6)
+    whole, refused, cut = load("ar_mtp", designer).generate([short, book, attrs.evolve(book, split="auto")])
+    assert [segment["text"] for segment in whole.segments] == [text]
+    assert "split=auto" in refused.error
+    assert len(cut.segments) == 16
+    assert any("voice may change" in warning for warning in cut.warnings)
+
+    pipeline = load("omni", tiny_omni.folder, f"stages.talker.model.path={designer}", "stages.talker.model.max_len=400")
+    asked = Request(text="?", regex="(Go on[.] ){50}", max_tokens=400, temperature=0, talker={"max_tokens": 1})
+    answers = pipeline.generate([asked, attrs.evolve(asked, split="auto")])
+    assert [len(answer.segments) for answer in answers] == [1, 2]

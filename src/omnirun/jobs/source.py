@@ -31,6 +31,7 @@ class Source:
     path: str | Path | None  # The input file or the text file, after which a default folder is named.
     sha256: str | None = None  # An input file's.
     single: Item | None = None  # The one item, if the command line describes it.
+    single_request: Request | None = None  # Its request, with every `request.*` key as a field of its own.
 
     @property
     def is_pipe(self) -> bool:
@@ -39,11 +40,6 @@ class Source:
     @property
     def can_reread(self) -> bool:
         return not self.is_pipe or isinstance(self.items, SavedItems)
-
-    @property
-    def single_request(self) -> Request | None:
-        request = self.single.request if self.single else None
-        return request if isinstance(request, Request) else None
 
     def read_ahead(self) -> None:
         """Read a pipe of JSON Lines to its end, since its last item may read a file that its first would replace.
@@ -114,4 +110,5 @@ def read_source(job: Job) -> Source:
         raise ConfigError(f"request.id: {BAD_ID}")
     item = Item(0, None, request_id, Request(**prompts))
     text_file = job.request.text_file
-    return Source(items=[item], count=1, path=str(text_file) if text_file else None, single=item)
+    path = str(text_file) if text_file else None
+    return Source(items=[item], count=1, path=path, single=item, single_request=attrs.evolve(job.request, **prompts))

@@ -25,6 +25,20 @@ _NOT_KEPT = (
 )
 
 
+def prompt_without_text(processor: InputProcessor, settings: Request, prompter: Prompter) -> Prompt:
+    """What every prompt in this voice has. Raises RequestError."""
+    return prompter(attrs.evolve(processor.with_model_defaults(settings), text=None, token_ids=[0]))
+
+
+def must_stay_whole(processor: InputProcessor, settings: Request, prompter: Prompter) -> bool:
+    """Whether the talker would invent another voice after each cut, and the request has not asked for cuts."""
+    speech = processor.model.speech
+    asks_for_cuts = settings.split or settings.subtitles or settings.paragraph_pause_s or settings.markup == "tags"
+    if asks_for_cuts or speech is None or speech.keep_voice or speech.max_letters:
+        return False
+    return not prompt_without_text(processor, settings, prompter).has_voice
+
+
 class Speaker:
     """The settings and the prompter of one voice.
 

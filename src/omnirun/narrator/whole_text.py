@@ -12,7 +12,7 @@ from omnirun.errors import RequestError, SilentTextError
 from omnirun.models.api import Prompter
 from omnirun.narrator.narrator import Narrator
 from omnirun.narrator.rewriting import prepare_respelled
-from omnirun.narrator.speaker import VOICE_MAY_DRIFT, Speaker
+from omnirun.narrator.speaker import VOICE_MAY_DRIFT, Speaker, must_stay_whole
 from omnirun.narrator.takes import TakeStore
 from omnirun.narrator.text.markdown import SCENE_BREAK, without_markdown
 from omnirun.narrator.text.paragraphs import paragraphs
@@ -22,6 +22,12 @@ from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
 from omnirun.request.spoken_text import LONGEST_UNSPLIT, refuse_silent, spoken_length
 from omnirun.system.text_file import MAX_CHARACTERS, is_markdown, spoken_text
+
+_LONGEST_IN_AN_INVENTED_VOICE = 4096  # This is the longest text that OpenAI's speech route takes.
+_CANNOT_KEEP_VOICE = (
+    f"this text has over {_LONGEST_IN_AN_INVENTED_VOICE:,} characters, so it must be cut, and this model would invent "
+    "another voice after each cut. Clone a sample of it with a Base checkpoint, or set split=auto to accept that."
+)
 
 
 @attrs.frozen
@@ -72,7 +78,7 @@ def prepare_text(
     prompter = processor.prompter_for(request)
     lines = takes.lines if takes else None
     if not lines:
-        text, lines = _read_script(processor, request, path)
+        text, lines = _read_script(processor, request, prompter, path)
         if not lines:
             return prepare_respelled(processor, attrs.evolve(request, text=text), request_id, prompter, quiet=quiet)
     long_text = _with_speakers(processor, attrs.evolve(request, text=None), prompter, request_id, lines, takes)
@@ -81,7 +87,9 @@ def prepare_text(
     return long_text
 
 
-def _read_script(processor: InputProcessor, request: Request, path: str | None) -> tuple[str, list[Line]]:
+def _read_script(
+    processor: InputProcessor, request: Request, prompter: Prompter, path: str | None
+) -> tuple[str, list[Line]]:
     """Returns the text to speak in one go, and the lines that take its place if it has any."""
     speech = processor.model.speech
     assert speech, "only a talker narrates"
@@ -104,6 +112,10 @@ def _read_script(processor: InputProcessor, request: Request, path: str | None) 
     longest_unsplit = speech.max_letters or LONGEST_UNSPLIT
     is_tagged = has_tags(request)
     is_long = bool(path) or is_tagged or spoken_length(text) > longest_unsplit
+    if is_long and not wants_one_sequence and must_stay_whole(processor, request, prompter):
+        if spoken_length(text) > _LONGEST_IN_AN_INVENTED_VOICE:
+            raise RequestError(_CANNOT_KEEP_VOICE)
+        wants_one_sequence = True
     cuts = cuts_every_sentence(request) or (is_long and not wants_one_sequence)
     pauses = request.paragraph_pause_s and request.max_tokens != 0  # A text that is only read has no audio to pause.
     lines = []

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from omnirun.models.api import Conversation, ThinkerLink
 from omnirun.models.text.vocabulary import Vocabulary
-from omnirun.narrator.speaker import Speaker
+from omnirun.narrator.speaker import Speaker, prompt_without_text
 from omnirun.narrator.text.cutter import Cutter, Piece
 from omnirun.narrator.text.speakable import Unmarked
 from omnirun.omni.processor import RELAYED, ThinkerInputProcessor
@@ -56,8 +56,7 @@ class TextBridge:
         self._unmarked = Unmarked(in_reasoning=ends_in_reasoning(begun))
         talker = processor.speaker
         speech = talker.model.speech
-        no_text = attrs.evolve(talker.with_model_defaults(speaker.settings), token_ids=[0])
-        taken = max(speaker.prompter(no_text).length, speaker.max_context)  # The positions before any text.
+        taken = max(prompt_without_text(talker, speaker.settings, speaker.prompter).length, speaker.max_context)
         frames = (talker.max_len - taken) // (speech.layout.steps_per_frame if speech else 1)
         limit = max(min(LONGEST_UNSPLIT, int(_USABLE * frames)), 4)
         self._cutter = Cutter(speaker.settings, limit, speech.max_letters if speech else None)

@@ -8,7 +8,7 @@ from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.engine.inputs.unused_fields import refuse_unusable
 from omnirun.errors import ConfigError, RequestError
 from omnirun.models.api import Prompter
-from omnirun.narrator.speaker import Speaker
+from omnirun.narrator.speaker import Speaker, must_stay_whole
 from omnirun.request.prepared import PreparedRequest, Prompt
 from omnirun.request.request import TALKER_FIELDS, Request, given_fields, validated, with_defaults
 
@@ -74,9 +74,12 @@ class ThinkerInputProcessor(InputProcessor):
         exports = [*(fields.export or ()), *(name for name in resolved.export or () if name in TALKER_EXPORTS)]
         settings = OpenSettings(self._talker, attrs.evolve(fields, export=exports, markup="plain"))
         sample = StreamingInput(self._talker, settings.current, settings.prompter, request_id).placeholder
-        speaker = Speaker(self._talker, settings.current, settings.prompter, keeps_voice=True)
+        talker = settings.current
+        if must_stay_whole(self._talker, talker, settings.prompter):
+            talker = attrs.evolve(talker, split="none")
+        speaker = Speaker(self._talker, talker, settings.prompter, keeps_voice=True)
         # A talker refuses an utterance that outgrows it, so an answer that cannot be cut keeps the usual limit.
-        if (self.link or fields.split == "none") and self.with_model_defaults(resolved).max_tokens is None:
+        if (self.link or talker.split == "none") and self.with_model_defaults(resolved).max_tokens is None:
             limit = default_limit(attrs.evolve(prepared.prompt, may_fill_room=False), prepared.sampling)
             prepared = attrs.evolve(prepared, max_tokens=min(prepared.max_tokens, limit))
         return SpokenRequest(**attrs.asdict(prepared, recurse=False), speaker=speaker, talker_sample=sample)
