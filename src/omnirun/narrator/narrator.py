@@ -146,16 +146,14 @@ class Narrator:
     def _pass_on_text(self) -> None:
         """Begin the segments for which there is room, and feed the one that awaits pieces."""
         try:
-            while not self._early_stop and self._pass_on_next():
+            while self._unspoken and not self._early_stop and self._pass_on_next():
                 pass
         except RequestError as error:
             is_line = bool(self._unspoken) and isinstance(self._unspoken[0], Line)
             self.finish(self._located(Stop.refusal(error), self._num_begun) if is_line else Stop.refusal(error))
 
     def _pass_on_next(self) -> bool:
-        """Returns False if the next text has to wait, or if there is none."""
-        if not self._unspoken:
-            return False
+        """Returns False if the next text has to wait."""
         if segment := self._awaits_pieces:
             return self._feed(segment)
         text = self._unspoken[0]

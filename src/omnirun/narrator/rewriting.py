@@ -25,7 +25,7 @@ def prepare_respelled(
     if not (request.lexicon and request.text):
         return processor.prepare(request, request_id, prompter, quiet=quiet)
     spoken = Respeller(request.lexicon).feed(request.text, last=True)
-    if not spoken.strip():
+    if request.text.strip() and not spoken.strip():
         refuse_silent(spoken)
     prepared = processor.prepare(attrs.evolve(request, text=spoken), request_id, prompter, quiet=quiet)
     return attrs.evolve(prepared, text=request.text)

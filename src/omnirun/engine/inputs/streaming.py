@@ -64,15 +64,18 @@ class StreamingInput:
         update = processor.build(request, prompt or self.placeholder.prompt, earlier.key, earlier.id)
         information = {**earlier.additional_information, **update.additional_information}
         cache_salt = digest(information) if update.cache_salt else earlier.cache_salt
-        update = attrs.evolve(update, additional_information=information, cache_salt=cache_salt)
+        update = attrs.evolve(
+            update, additional_information=information, cache_salt=cache_salt, warnings=earlier.warnings
+        )
         if prompt is None:
             if last and not self._started:
                 raise RequestError("the text is empty. Feed some before calling end.")
             self.latest = attrs.evolve(update, prompt=earlier.prompt, max_tokens=earlier.max_tokens, text=earlier.text)
             return None
         self._started = True
-        warnings = tuple(setting_warnings(processor.model, piece, self._prompter, update))
-        self.latest = attrs.evolve(update, text=self._text, warnings=warnings)
+        # The earlier warnings stay, since another attempt is given only the latest update.
+        warnings = [*earlier.warnings, *setting_warnings(processor.model, piece, self._prompter, update)]
+        self.latest = attrs.evolve(update, text=self._text, warnings=tuple(dict.fromkeys(warnings)))
         processor.log.request(self.latest)
         return self.latest
 
