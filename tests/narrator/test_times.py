@@ -24,7 +24,7 @@ class FlawedLoop:
 def test_the_times_include_the_attempts_that_failed(speech_assembly):
     loop = FlawedLoop()
     request = prepared(speech_assembly.loop.input_processor, Request(text="One.", temperature=1))
-    handle = RequestHandle(Caller(loop=loop, wake=lambda: None), request)
+    handle = RequestHandle(Caller(inbox=loop, wake=lambda: None), request)
     while handle.take() is None:
         pass
     assert [submission.submitted for submission in loop.submissions] == [loop.submissions[0].submitted] * 3

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import attrs
 
 from omnirun.api import routing
-from omnirun.api.channel import Channel
 from omnirun.api.outbox import Outbox
+from omnirun.api.wake_queue import WakeQueue
 from omnirun.engine.driver import Driver
 from omnirun.engine.handle import Caller, Handle, OpenHandle
 from omnirun.engine.inputs.open_settings import OpenSettings
@@ -56,7 +56,7 @@ class Call:
         self._sink = sink
         self._streams = streams
         self._outbox = Outbox(driver, loop)
-        self._awake: Channel[int] = Channel()  # A request's index is put here whenever it may have a chunk.
+        self._awake = WakeQueue()  # A request's index is put here whenever it may have a chunk.
         self._running: dict[int, _Running] = {}  # by index
 
     def add(self, index: int, request: Request, takes: "TakeStore | None" = None) -> "routing.Prepared | RequestError":
@@ -117,7 +117,7 @@ class Call:
     def run(
         self, requests: "Iterable[tuple[Request, TakeStore | None]]", window: int, *, ordered: bool
     ) -> Generator[Result, None, None]:
-        """Keeps `window` requests going, and takes the next only when there is room."""
+        """Run the requests, at most `window` at a time. Unless `ordered`, yield their results as they finish."""
         source = enumerate(requests)
         num_yielded = 0
         waiting: dict[int, Result] = {}  # results by their place in the output, until all before it are yielded
@@ -156,7 +156,7 @@ class Call:
         self.driver.check_open()
         self.driver.refuse_reentry()
         return Caller(
-            loop=self._outbox,
+            inbox=self._outbox,
             wake=functools.partial(self._awake.put, index),
             max_batch=self._loop.max_batch,
             index=index,

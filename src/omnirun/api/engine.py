@@ -118,7 +118,7 @@ class Engine:
 
     def voices(self) -> list[str]:
         """What `voice` can be: the checkpoint's own and, if it can clone, the saved ones."""
-        processor = self._loop.input_processor.speaker
+        processor = self._loop.input_processor.speech_processor
         speech = processor.model.speech
         if speech is None:
             return []
@@ -129,7 +129,7 @@ class Engine:
         """Keep a recording, for any model that clones to speak with as `voice=name`. Raises ValueError."""
         voice = Voice(read_reference(ref_audio), validated(Request(ref_text=ref_text)).ref_text)
         processor = self._loop.input_processor
-        inspection.refuse_own_voice(name, processor.speaker.model.speech)
+        inspection.refuse_own_voice(name, processor.speech_processor.model.speech)
         processor.settings.voices.save(name, voice, overwrite=overwrite)
 
     def delete_voice(self, name: str) -> None:
@@ -172,6 +172,7 @@ class Engine:
 
 
 def new_call(engine: Engine, *, streams: bool) -> Call:
+    """This is not a method, since every method of an Engine is public, and a Call is not."""
     return Call(engine._driver, engine._weak_loop, engine._first_audio, streams=streams)
 
 

@@ -70,7 +70,7 @@ def refuse_own_voice(name: str, speech: Speech | None) -> None:
 def info(processor: InputProcessor, device: torch.device) -> dict[str, Any]:
     model = processor.model
     backbone = model.backbone
-    speech = processor.speaker.model.speech
+    speech = processor.speech_processor.model.speech
     return {
         "implementation": backbone.implementation,
         "device": str(device),

@@ -10,8 +10,9 @@ from omnirun.request.result import Result
 
 
 class Outbox:
-    """An Inbox that keeps its calls until `send`, so that requests that are made together start in the same step.
+    """Stands in for a loop, and has the same `add`, `update` and `finish`, which are the Inbox protocol.
 
+    It keeps those calls until `send`, so that requests that are made together start in the same step.
     It takes no lock, so it is safe in any thread and in a finalizer.
     """
 

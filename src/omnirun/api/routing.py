@@ -50,6 +50,7 @@ def prepare(
 
 
 def start(caller: Caller, prepared: Prepared) -> Handle:
+    """Submit what `prepare` has returned. A long text's handle is its Narrator."""
     return RequestHandle(caller, prepared) if isinstance(prepared, PreparedRequest) else prepared.start(caller)
 
 

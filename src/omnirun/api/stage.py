@@ -56,7 +56,7 @@ class LoadedStage:
     backend: Backend
     compiler: Compiler
     ring: "Ring | None"
-    most_blocks: int = sys.maxsize  # that every rank has room for
+    most_blocks: int = sys.maxsize  # the KV cache blocks that every rank has room for
 
     def count_blocks(self, reserved: int = 0) -> int:
         return min(count_blocks(self.config, self.model, self.backend.device, reserved), self.most_blocks)
@@ -85,7 +85,7 @@ class Stage:
 
 
 def load_stage(name: str | None, config: EngineConfig, wait_for_compiler: bool) -> LoadedStage:
-    """On a rank other than 0, it serves that rank's layers and never returns."""
+    """Read a model's weights. On a rank other than 0, it then serves that rank's layers and never returns."""
     with _starting(name, config) as device:
         compiler = Compiler(config.compile, device, wait=wait_for_compiler)
         backend = _backend(config.model, device, compiler)

@@ -1,1 +1,1 @@
-"""The step loop, and how it is put together from a config."""
+"""Runs requests: `inputs/` prepares one, `handle.py` submits it, and `driver.py` has the loop in `step/` run it."""

@@ -29,7 +29,7 @@ class Driver:
     def __init__(self, loop: Loop, *, forkable: bool = True) -> None:
         """`forkable` is False for a loop that has a GPU or other ranks, which a child process cannot inherit."""
         self._loop: Loop | None = loop
-        self._inbox: deque[Command] = deque()
+        self._posted: deque[Command] = deque()
         self._handles: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
         self._step_lock = threading.Lock()  # held by the thread that runs the steps
         self._needs_thread = False  # someone relies on a background thread
@@ -72,7 +72,7 @@ class Driver:
     def post(self, command: Command) -> None:
         """Have `command` run before the next step. It takes no lock, so it is safe in a finalizer."""
         if self._loop is not None:
-            self._inbox.append(command)
+            self._posted.append(command)
 
     def refuse_reentry(self) -> None:
         """Raises in the thread that is running a step, which could never get an answer."""
@@ -127,7 +127,7 @@ class Driver:
 
     def step(self) -> bool:
         """Run one step, if there is work. Returns whether there was. Only one thread at a time may call it."""
-        if self._closing or self._loop is None or not (self._inbox or self._loop.has_work):
+        if self._closing or self._loop is None or not (self._posted or self._loop.has_work):
             return False
         self._stepper = threading.current_thread()
         try:
@@ -147,8 +147,8 @@ class Driver:
 
     def _commands(self) -> Iterator[Command]:
         """Those that have been posted by now. Later ones wait a step, so that a busy sender cannot hold it up."""
-        for _ in range(len(self._inbox)):
-            yield self._inbox.popleft()
+        for _ in range(len(self._posted)):
+            yield self._posted.popleft()
 
     def _run_in_background(self) -> None:
         try:
@@ -157,7 +157,7 @@ class Driver:
                 pass
         except BaseException:
             logger.exception("a step failed, and with it the requests that the engine held")
-            self._needs_thread = bool(self._inbox)
+            self._needs_thread = bool(self._posted)
         finally:
             self._stop_stepping()
 

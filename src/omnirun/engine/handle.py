@@ -23,9 +23,9 @@ MAX_ATTEMPTS = 3
 
 @attrs.frozen(kw_only=True)
 class Caller:
-    """Whoever reads a request's output: how it reaches the loop, and how it wants that output."""
+    """What a handle knows of its reader: where to submit requests, whom to wake, and how the output is wanted."""
 
-    loop: Inbox
+    inbox: Inbox  # It is the loop itself in the thread that runs the steps, and an Outbox in any other.
     wake: Callable[[], object]  # It is called, from any thread, at least once for each chunk that can be taken.
     max_batch: int = 1  # So many requests can run together.
     index: int = 0  # It becomes `Result.index`.
@@ -59,7 +59,7 @@ class OpenHandle(Handle, Protocol):
 
 
 def derived_seed(seed: int, utterance: int, attempt: int) -> int:
-    """The first attempt at the first utterance keeps the seed, so a text that needs no cut sounds as it would uncut."""
+    """The seed for one attempt at one of a client's utterances. The very first one keeps the given seed."""
     digest = hashlib.sha256(f"{seed} {utterance} {attempt}".encode()).digest()
     return int.from_bytes(digest[:4]) if utterance or attempt else seed
 
@@ -129,7 +129,7 @@ class RequestHandle:
 
     def finish(self, stop: Stop) -> None:
         self._early_stop = self._early_stop or stop
-        self._caller.loop.finish(self.request.key, stop)
+        self._caller.inbox.finish(self.request.key, stop)
 
     def retry_if_failed(self) -> bool:
         """If the attempt has failed unheard, drop its chunks and start the next one. Returns whether it did."""
@@ -164,7 +164,7 @@ class RequestHandle:
             listener=listener,
             submitted=self._submitted,
         )
-        caller.loop.add(submission)
+        caller.inbox.add(submission)
         return attempt
 
 
@@ -197,7 +197,7 @@ class OpenRequestHandle(RequestHandle):
 
     def feed(self, piece: Request, *, last: bool) -> None:
         with self._lock:
-            update = self.input(piece, last=last)
+            update = self.input.add(piece, last=last)
             self._has_input_ended = last
             self._send(update)
 
@@ -211,7 +211,7 @@ class OpenRequestHandle(RequestHandle):
         key = self.request.key
         if update and self._attempt.number:
             update = _reseeded(update, self.request.sampling.seed, key)
-        self._caller.loop.update(key, update, last=self._has_input_ended)
+        self._caller.inbox.update(key, update, last=self._has_input_ended)
 
 
 def _reseeded(request: PreparedRequest, seed: int, key: int) -> PreparedRequest:

@@ -59,15 +59,17 @@ class JobEngine:
             return request
         processor = self.assembly.root.input_processor
         unusable = set(processor.unusable_fields)
-        if processor.speaker is not processor:  # A pipeline's talker has its fields in two places.
-            talkers = processor.speaker.unusable_fields
+        if processor.speech_processor is not processor:  # A pipeline's talker has its fields in two places.
+            talkers = processor.speech_processor.unusable_fields
             unusable |= talkers.intersection(TALKER_FIELDS)
             own = request.talker or {}
             self._warn(talkers & own.keys())
             request = attrs.evolve(request, talker={name: own[name] for name in own.keys() - talkers} or None)
         usable = without_unused(request, processor.model, unusable)
         self._warn(given_fields(request).keys() - given_fields(usable).keys())
-        if processor.speaker.model.speech and usable.split is None:  # It cut texts even if that changed their voice.
+        if (
+            processor.speech_processor.model.speech and usable.split is None
+        ):  # It cut texts even if that changed their voice.
             return attrs.evolve(usable, split="auto")
         return usable
 

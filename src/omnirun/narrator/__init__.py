@@ -1,1 +1,1 @@
-"""Speaks a text as many utterances. It is a client of the engine's ordinary and open requests."""
+"""Speaks a text as a series of segments. It is a client of the engine's ordinary and open requests."""

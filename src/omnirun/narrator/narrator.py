@@ -58,35 +58,37 @@ class Narrator:
         caller: Caller,
         processor: InputProcessor,
         speakers: Mapping[str | None, Speaker],
-        sample: PreparedRequest,
+        template: PreparedRequest,
         *,
         takes: TakeStore | None = None,
         is_ready_for_update: Callable[[int], bool] = lambda key: True,
     ) -> None:
-        """`speakers` are by the lines' voices. The `sample` is any request that was prepared with the text's settings.
+        """`speakers` maps each voice that a line names to its Speaker, and None to the request's own voice.
 
-        While the open request with a certain key is not ready for an update, its pieces gather, and then go as one.
+        The `template` is any request that was prepared with the text's settings. It is read, and never submitted.
+        `is_ready_for_update` takes an open request's key. While it says no, the pieces gather, and then go as one.
         """
-        assert sample.audio, "only a talker narrates"
-        self.id = sample.id
-        self.general_warnings: list[str] = []  # Those about the whole text. Each goes out with the next chunk.
+        assert template.audio, "only a talker narrates"
+        self.id = template.id
+        self.general_warnings: list[str] = []  # These are about the whole text, and go out with the next chunk.
         self.silent_error: SilentTextError | None = None  # Why a segment in pieces was skipped, if one was.
         self.num_waiting = 0  # The characters and tokens that no request has been given yet.
-        self._timeline = Timeline(sample, caller.index)
+        self._timeline = Timeline(template, caller.index)
         self._caller = attrs.evolve(caller, waiting_since=self._timeline.stopwatch.submitted)
         self._processor = processor
         self._speakers = speakers
-        self._seed = sample.sampling.seed
+        self._seed = template.sampling.seed
         self._takes = takes
         self._is_ready_for_update = is_ready_for_update
-        self._listener = Listener(sample.audio.speed) if caller.streams else None
+        self._listener = Listener(template.audio.speed) if caller.streams else None
 
         self._unspoken: deque[Line | Piece] = deque()  # The text that no segment has yet.
-        self._segments: deque[_Segment] = deque()  # Those that have begun. The reader is at the first.
+        self._segments: deque[_Segment] = deque()  # The segments that have begun. The reader is at the first.
         self._awake: deque[int] = deque()  # The numbers of the lines that have had chunks since the last `take`.
-        self._open_request: OpenRequestHandle | None = None  # That of the latest segment that came in pieces.
-        self._awaits_pieces: _Segment | None = None  # That segment, until it has all of them.
-        self._num_read_before = 0  # The characters that the talker read in the segments before it.
+        # These three are only for a text that comes in pieces.
+        self._open_request: OpenRequestHandle | None = None  # The latest segment's request.
+        self._awaits_pieces: _Segment | None = None  # The latest segment, until it has had its last piece.
+        self._num_read_before = 0  # The characters that the talker read in the earlier segments.
         self._num_begun = 0
         self._has_all_text = False
         self._has_capped_segment = False
@@ -114,7 +116,7 @@ class Narrator:
         return self._num_read_before + (self._open_request.characters_read if self._open_request else 0)
 
     def add(self, text: Sequence[Line | Piece], *, last: bool) -> None:
-        """Speak this after the earlier text. Nothing more is added after the `last` call."""
+        """Speak this after the earlier text. Nothing may be added after the call with `last`."""
         self._unspoken += text
         self.num_waiting += sum(map(_size, text))
         self._has_all_text = last
@@ -186,6 +188,7 @@ class Narrator:
         return text
 
     def _begin_line(self, segment: _Segment, line: Line) -> None:
+        """Submit a request for the line, unless it has nothing to say or the store has a take of it."""
         segment.line = line
         if not line.text:
             self._skip(segment, [])
@@ -227,6 +230,7 @@ class Narrator:
         segment.own_chunks.append(attrs.evolve(self._timeline.empty_chunk(), warnings=warnings, finish_reason="stop"))
 
     def _begin_pieces(self, segment: _Segment, first: Piece) -> None:
+        """Submit an open request that has no text yet. `_feed` gives it the `first` piece, and the later ones."""
         speaker = segment.speaker
         earlier = self._open_request
         if earlier and not (earlier.input.latest.prompt.has_voice or speaker.max_context):
@@ -257,7 +261,7 @@ class Narrator:
         if not (has_ended or self._is_ready_for_update(handle.request.key)):
             return False
         piece = self._next_piece()
-        if piece.ends_utterance:
+        if piece.ends_segment:
             self._awaits_pieces = None
         if has_ended:  # A stop that the request asked for has ended it before its text did.
             if piece.token_ids or any(map(str.isalnum, piece.text)):
@@ -267,7 +271,7 @@ class Narrator:
         if piece.token_ids:
             request = attrs.evolve(request, token_ids=list(piece.token_ids))
         try:
-            handle.feed(request, last=piece.ends_utterance)
+            handle.feed(request, last=piece.ends_segment)
         except SilentTextError as error:
             self.silent_error = error
             self._warn(f"a part of the text was not spoken, because {error}")
@@ -278,7 +282,7 @@ class Narrator:
         """The waiting pieces of one segment that have the same settings, as one."""
         piece = self._pop_text()
         assert isinstance(piece, Piece), "a text is given either as lines or as pieces"
-        while self._unspoken and not piece.ends_utterance:
+        while self._unspoken and not piece.ends_segment:
             later = self._unspoken[0]
             if not isinstance(later, Piece) or later.settings is not piece.settings:
                 break
@@ -297,11 +301,12 @@ class Narrator:
     # From the requests' chunks to those of the whole text.
 
     def _next_chunk(self) -> Result | None:
+        """The current segment's next chunk. With no segment, an empty one may carry the text's end or a warning."""
         timeline = self._timeline
         if self._segments:
             segment = self._segments[0]
             chunk = segment.take()
-            return self._release(segment, chunk) if chunk else None
+            return self._place(segment, chunk) if chunk else None
         reason = self._finish_reason()
         stop = Stop(reason) if reason else self._early_stop
         if stop:
@@ -310,11 +315,11 @@ class Narrator:
             return timeline.stamp(timeline.empty_chunk(), self.general_warnings)
         return None
 
-    def _release(self, segment: _Segment, chunk: Result) -> Result:
+    def _place(self, segment: _Segment, chunk: Result) -> Result:
         """A chunk of the current segment, as a chunk of the whole text."""
         timeline = self._timeline
         line = segment.line
-        chunk = segment.speaker.take(chunk) if segment.handle else chunk
+        chunk = segment.speaker.note_codes(chunk) if segment.handle else chunk
         if chunk.first_output_ms is not None or segment.earlier_take:
             timeline.stopwatch.note_output(chunk.first_output_ms)
         is_only_read = segment.handle is not None and segment.handle.request.max_tokens == 0
@@ -391,7 +396,7 @@ def _size(text: Line | Piece) -> int:
 
 
 def _wake_for_line(number: int, awake: deque[int], caller: Caller) -> None:
-    """This is no method, so that a request does not keep its narrator alive, and with it the model."""
+    """This is not a method, so that a request does not keep its narrator alive, and with it the model."""
     awake.append(number)
     caller.wake()
 

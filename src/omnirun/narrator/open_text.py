@@ -15,14 +15,14 @@ from omnirun.narrator.narrator import Narrator
 from omnirun.narrator.rewriting import PieceRewriter
 from omnirun.narrator.speaker import Speaker
 from omnirun.narrator.text.cutter import Cutter, Piece
+from omnirun.narrator.text.markdown_stream import MarkdownStripper
 from omnirun.narrator.text.segments import cuts_every_sentence
-from omnirun.narrator.text.speakable import Unmarked
 from omnirun.request.request import Request
 from omnirun.request.result import Result
 
 
 def start_open_text(caller: Caller, processor: InputProcessor, settings: OpenSettings, request_id: str) -> OpenHandle:
-    """A text that needs no cut becomes one open request. Raises RequestError."""
+    """Give the text a narrator or, if it needs no cut, make it one open request. Raises RequestError."""
     speech = processor.model.speech
     assert speech, "only a talker narrates"
     request = settings.current
@@ -45,14 +45,14 @@ class OpenText:
         self.id = narrator.id
         self._narrator = narrator
         self._processor = processor
-        self._unmarked = Unmarked(in_reasoning=False) if settings.markup == "markdown" else None
+        self._stripper = MarkdownStripper(in_reasoning=False) if settings.markup == "markdown" else None
         self._cutter = cutter
         self._lock = threading.Lock()
         self._information: dict[str, Any] = {}
         self._last_piece: Piece | None = None
         self._has_spoken = False
         self._num_fed = 0  # characters
-        self._num_cut = 0  # Those that are left without markup and the gaps between segments.
+        self._num_cut = 0  # The characters in the pieces, which lack the markup and the gaps between segments.
 
     @property
     def characters_read(self) -> int:
@@ -68,14 +68,14 @@ class OpenText:
             if piece.additional_information is not None:  # Each segment needs all of it.
                 self._information |= piece.additional_information
             settings = attrs.evolve(piece, additional_information=dict(self._information) or None)
-            pieces = [] if is_text else [Piece("", ends_utterance=False, settings=settings)]
+            pieces = [] if is_text else [Piece("", ends_segment=False, settings=settings)]
             pieces += [cut._replace(settings=settings) for cut in self._cut(piece.text or "", last)]
             if pieces:
                 self._last_piece = pieces[-1]
             if last and self._last_piece is None:
                 raise RequestError("the text is empty. Feed some before calling end.")
-            if last and self._last_piece and not self._last_piece.ends_utterance:  # The cutter has not seen token_ids.
-                pieces.append(Piece("", ends_utterance=True, settings=settings))
+            if last and self._last_piece and not self._last_piece.ends_segment:  # The cutter has not seen token_ids.
+                pieces.append(Piece("", ends_segment=True, settings=settings))
             self._narrator.add(pieces, last=last)
 
     def take(self) -> Result | None:
@@ -94,8 +94,8 @@ class OpenText:
 
     def _cut(self, text: str, last: bool) -> list[Piece]:
         self._num_fed += len(text)
-        if self._unmarked:
-            text = self._unmarked.feed(text, last=last)
+        if self._stripper:
+            text = self._stripper.feed(text, last=last)
         pieces = list(self._cutter.feed(text, last=last))
         self._num_cut += sum(len(piece.text) for piece in pieces)
         return pieces

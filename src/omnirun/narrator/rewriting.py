@@ -8,7 +8,7 @@ from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.errors import RequestError
 from omnirun.models.api import Prompter
 from omnirun.narrator.text.lexicon import Respeller
-from omnirun.narrator.text.speakable import Unmarked
+from omnirun.narrator.text.markdown_stream import MarkdownStripper
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
 from omnirun.request.spoken_text import refuse_silent
@@ -35,15 +35,15 @@ class PieceRewriter:
     """The Rewriter of one open request. It takes out Markdown's marks, if there are any, and applies the lexicon."""
 
     def __init__(self, lexicon: Mapping[str, str] | None, *, is_markdown: bool) -> None:
-        self._unmarked = Unmarked(in_reasoning=False) if is_markdown else None
+        self._stripper = MarkdownStripper(in_reasoning=False) if is_markdown else None
         self._respeller = Respeller(lexicon) if lexicon else None
         self._num_fed = 0  # characters
         self._num_respelled = 0
 
     def feed(self, text: str, *, last: bool) -> tuple[str, str]:
         self._num_fed += len(text)
-        if self._unmarked:
-            text = self._unmarked.feed(text, last=last)
+        if self._stripper:
+            text = self._stripper.feed(text, last=last)
         if self._respeller is None:
             return text, text
         spoken = self._respeller.feed(text, last=last)

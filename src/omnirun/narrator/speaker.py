@@ -1,4 +1,4 @@
-"""One of a text's voices. A talker that would choose a new voice for each utterance is kept to its first."""
+"""One of a text's voices. A talker that would choose a new voice for each segment is kept to its first."""
 
 import logging
 
@@ -40,10 +40,10 @@ def must_stay_whole(processor: InputProcessor, settings: Request, prompter: Prom
 
 
 class Speaker:
-    """The settings and the prompter of one voice.
+    """The settings and the prompter of one voice. It `is_settled` once its prompter will not change again.
 
-    If it keeps its voice, it makes its first utterances the context of the later ones, through `Speech.keep_voice`.
-    Until it `is_settled`, utterances must run one at a time, and their chunks must pass through `take` and `end`.
+    If it keeps its voice, it makes its first segments the context of the later ones, through `Speech.keep_voice`.
+    Until it is settled, segments must run one at a time, and their chunks must pass through `note_codes` and `end`.
     """
 
     def __init__(self, processor: InputProcessor, settings: Request, prompter: Prompter, *, keeps_voice: bool) -> None:
@@ -54,19 +54,19 @@ class Speaker:
         self.prompter = prompter
         self.is_settled = not (keeps_voice and speech.keep_voice)
         self.warnings: list[str] = []
-        # The positions that the kept utterances may take. The other half is left to each later utterance.
+        # The positions that the kept segments may take. The other half is left to each later segment.
         self.max_context = 0 if self.is_settled else processor.max_len // 2
         self._speech = speech
         self._exports = settings.export or []
-        self._codes: list[Tensor] = []  # of the utterance that is being spoken
+        self._codes: list[Tensor] = []  # The codes of the segment that is being spoken.
         self._kept_steps = 0
 
     @property
     def exports(self) -> list[str]:
-        """What the next utterance must export."""
+        """What the next segment must export."""
         return self._exports if self.is_settled else [*self._exports, "codes"]
 
-    def take(self, chunk: Result) -> Result:
+    def note_codes(self, chunk: Result) -> Result:
         """Note the codes in a chunk. Returns the chunk as its caller asked for it."""
         if self.is_settled or "codes" not in chunk.tensors:
             return chunk
@@ -76,7 +76,7 @@ class Speaker:
         return attrs.evolve(chunk, tensors={name: x for name, x in chunk.tensors.items() if name != "codes"})
 
     def end(self, prompt: Prompt, reason: FinishReason) -> Tensor | None:
-        """An utterance has ended. Returns its codes if it has become part of the context."""
+        """A segment has ended. Returns its codes if it has become part of the context."""
         pieces = self._codes
         self._codes = []
         if prompt.has_voice and not self._kept_steps:  # The request gave a voice of its own.
@@ -95,7 +95,7 @@ class Speaker:
         return codes
 
     def keep(self, prompt: Prompt, codes: Tensor) -> None:
-        """Make an utterance the context. Its prompt holds those that were kept before it."""
+        """Make a segment the context. Its prompt holds those that were kept before it."""
         speech = self._speech
         assert speech.keep_voice
         self.prompter = speech.keep_voice(prompt, codes)

@@ -20,15 +20,15 @@ _MAX_LOGGED = 10  # So many warnings about one text's segments are logged, besid
 class Timeline:
     """The pauses, the times and the warnings of one text."""
 
-    def __init__(self, sample: PreparedRequest, index: int) -> None:
-        """The `sample` is any request that has the text's id, seed, exports and audio settings."""
-        assert sample.audio, "only a talker's text has a timeline"
+    def __init__(self, template: PreparedRequest, index: int) -> None:
+        """The `template` is any request that has the text's id, seed, exports and audio settings."""
+        assert template.audio, "only a talker's text has a timeline"
         self.stopwatch = Stopwatch()
-        self._id = sample.id
+        self._id = template.id
         self._index = index
-        self._seed = sample.sampling.seed
-        self._sample_rate = sample.audio.sample_rate
-        self._exports_waveform = "waveform" in sample.export.names
+        self._seed = template.sampling.seed
+        self._sample_rate = template.audio.sample_rate
+        self._exports_waveform = "waveform" in template.export.names
         self._num_samples = 0
         self._segment_start: int | None = None  # The sample at which the current segment's speech began.
         self._given_warnings: set[str] = set()

@@ -37,12 +37,12 @@ class LongText:
     processor: InputProcessor
     lines: Sequence[Line]
     speakers: dict[str | None, Speaker]  # by the lines' voices
-    sample: PreparedRequest  # One of its lines, which was prepared to check the settings.
+    template: PreparedRequest  # One of its lines, which was prepared to check the settings.
     warnings: list[str]  # about the settings
     takes: TakeStore | None
 
     def start(self, caller: Caller) -> Narrator:
-        narrator = Narrator(caller, self.processor, self.speakers, self.sample, takes=self.takes)
+        narrator = Narrator(caller, self.processor, self.speakers, self.template, takes=self.takes)
         narrator.general_warnings += self.warnings
         narrator.add(self.lines, last=True)
         return narrator
@@ -71,7 +71,7 @@ def prepare_text(
     *,
     quiet: bool,
 ) -> PreparedRequest | LongText:
-    """A text that turns out to need no cut becomes one ordinary request. Raises RequestError.
+    """Cut a text into lines. One that turns out to need no cut becomes an ordinary request. Raises RequestError.
 
     The `request` has the engine's defaults, and `path` is that of the file that held its text.
     """
@@ -90,7 +90,7 @@ def prepare_text(
 def _read_script(
     processor: InputProcessor, request: Request, prompter: Prompter, path: str | None
 ) -> tuple[str, list[Line]]:
-    """Returns the text to speak in one go, and the lines that take its place if it has any."""
+    """Returns the text without its markup, and its lines. A text that is to be spoken in one go has no lines."""
     speech = processor.model.speech
     assert speech, "only a talker narrates"
     text = request.text or ""
@@ -148,7 +148,7 @@ def _with_speakers(
 
     speakers: dict[str | None, Speaker] = {None: Speaker(processor, request, prompter, keeps_voice=False)}
     warnings: list[str] = []
-    sample = None
+    template = None
     silent_error = None
     for voice, own_texts in texts.items():
         if voice is not None:
@@ -157,19 +157,19 @@ def _with_speakers(
             speakers[voice] = Speaker(processor, settings, processor.prompter_for(settings), keeps_voice=False)
         speaker = speakers[voice]
         try:
-            sample = _first_audible(processor, speaker, own_texts, request_id)
+            template = _first_audible(processor, speaker, own_texts, request_id)
         except SilentTextError as error:
             silent_error = error
             continue
-        warnings += sample.warnings
-        if len(own_texts) > 1 and not sample.prompt.has_voice:
+        warnings += template.warnings
+        if len(own_texts) > 1 and not template.prompt.has_voice:
             speakers[voice] = Speaker(processor, speaker.settings, speaker.prompter, keeps_voice=True)
             if speakers[voice].is_settled:  # This talker cannot keep one.
                 warnings.append(VOICE_MAY_DRIFT)
-    if sample is None:
+    if template is None:
         assert silent_error
         raise silent_error
-    return LongText(processor, lines, speakers, sample, list(dict.fromkeys(warnings)), takes)
+    return LongText(processor, lines, speakers, template, list(dict.fromkeys(warnings)), takes)
 
 
 def _first_audible(processor: InputProcessor, speaker: Speaker, texts: list[str], request_id: str) -> PreparedRequest:

@@ -12,14 +12,14 @@ from omnirun.models.api import Conversation, ThinkerLink
 from omnirun.models.text.vocabulary import Vocabulary
 from omnirun.narrator.speaker import Speaker, prompt_without_text
 from omnirun.narrator.text.cutter import Cutter, Piece
-from omnirun.narrator.text.speakable import Unmarked
+from omnirun.narrator.text.markdown_stream import MarkdownStripper
 from omnirun.omni.processor import RELAYED, ThinkerInputProcessor
 from omnirun.request.marks import ends_in_reasoning
 from omnirun.request.prepared import ABSENT, Feature, PreparedRequest, Prompt
 from omnirun.request.result import Result
 from omnirun.request.spoken_text import LONGEST_UNSPLIT
 
-# The share of a talker's positions that an utterance's limit may take. An utterance can run to one and a half times
+# The share of a talker's positions that a segment's limit may take. A segment can run to one and a half times
 # its limit, and a byte of text takes about a frame.
 _USABLE = 0.6
 _BROKEN_CALL = re.compile(r'<tool_call>.*?(?:</tool_call>|\Z)|\{\s*"name"\s*:.*', re.DOTALL)
@@ -45,7 +45,7 @@ def new_bridge(
 
 
 class TextBridge:
-    """For any talker: it gets the answer's text, without reasoning or Markdown, cut into utterances that fit it."""
+    """The Bridge to any talker. It passes on the text, without reasoning or Markdown, in segments that fit."""
 
     def __init__(self, processor: ThinkerInputProcessor, request: PreparedRequest, speaker: Speaker) -> None:
         model = processor.model
@@ -53,8 +53,8 @@ class TextBridge:
         ids = request.prompt.rows[:, 0]
         last_eos = np.flatnonzero(np.isin(ids, [ABSENT, *model.eos_token_ids])).max(initial=-1)
         begun = model.vocabulary.decode(ids[last_eos + 1 :].tolist()) if model.vocabulary else ""
-        self._unmarked = Unmarked(in_reasoning=ends_in_reasoning(begun))
-        talker = processor.speaker
+        self._stripper = MarkdownStripper(in_reasoning=ends_in_reasoning(begun))
+        talker = processor.speech_processor
         speech = talker.model.speech
         taken = max(prompt_without_text(talker, speaker.settings, speaker.prompter).length, speaker.max_context)
         frames = (talker.max_len - taken) // (speech.layout.steps_per_frame if speech else 1)
@@ -62,12 +62,12 @@ class TextBridge:
         self._cutter = Cutter(speaker.settings, limit, speech.max_letters if speech else None)
 
     def __call__(self, chunk: Result, *, last: bool) -> list[Piece]:
-        words = self._unmarked.feed(chunk.text or "", last=last)
+        words = self._stripper.feed(chunk.text or "", last=last)
         return list(self._cutter.feed(words, last=last))
 
 
 class StateBridge:
-    """For a talker that was trained with its thinker: it gets token ids, and hidden states where audio was heard.
+    """The Bridge to a talker that was trained with its thinker. It passes on token ids, and the states of audio.
 
     The talker holds the thinker's embedding table, so ids stand for embeddings. It reads only tokens that the thinker
     has fed, and so never an answer's last, which is usually the stop token.
@@ -96,7 +96,7 @@ class StateBridge:
         if not (fed or (last and self._started)):
             return []
         open_feed = functools.partial(self._link.open, self._conversation)
-        return [Piece("", ends_utterance=last, token_ids=tuple(fed), open_feed=open_feed)]
+        return [Piece("", ends_segment=last, token_ids=tuple(fed), open_feed=open_feed)]
 
 
 class TextOnly:
@@ -131,10 +131,8 @@ class TextOnly:
 def _conversation(link: ThinkerLink, prompt: Prompt, heard: dict[int, Tensor]) -> tuple[Conversation, list[int]]:
     """The user's messages, and the tokens with which the prompt begins the answer, if it does."""
     ids = np.maximum(prompt.rows[: prompt.length, 0], 0)
-    turns = np.maximum.accumulate(
-        np.where(ids == link.turn_id, np.arange(len(ids)), 0)
-    )  # where each id's message began
-    of_user = ids[np.minimum(turns + 1, len(ids) - 1)] == link.user_id
+    message_starts = np.maximum.accumulate(np.where(ids == link.turn_id, np.arange(len(ids)), 0))  # for each position
+    of_user = ids[np.minimum(message_starts + 1, len(ids) - 1)] == link.user_id
     answers = np.flatnonzero((ids[:-1] == link.turn_id) & (ids[1:] == link.assistant_id))
     answer = ids[answers[-1] :].tolist() if len(answers) else [link.turn_id, link.assistant_id]
     places = np.cumsum(of_user) - 1  # each position's index once the other messages are left out

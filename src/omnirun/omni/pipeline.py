@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.protocols import ABORT, Command, Stop, Submission
 from omnirun.omni.processor import ThinkerInputProcessor
-from omnirun.omni.relay import Relay, Stages
+from omnirun.omni.relay import Relay
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.compile.function import RunsAs, slowest
 from omnirun.system import machine
@@ -26,13 +26,12 @@ class Pipeline:
         self.device = thinker.device
         self._thinker = thinker
         self._talker = talker  # It may have requests of its own too, such as those of the server's speech route.
-        self._stages = Stages(self.input_processor, thinker, talker)
         self._max_lead = max_lead
         self._relays: dict[int, Relay] = {}  # by the thinker's request key
         self._awake: dict[int, None] = {}  # an ordered set of the keys of the relays that may have something to do
         self._held: set[int] = set()  # the keys of the thinkers that are too far ahead
-        self._owed_s = 0.0  # to the talker, which gets as much time as the thinker if it has a use for it
-        self._burst_steps = 0  # that the thinker may still take before the talker's next
+        self._owed_s = 0.0  # the time owed to the talker, which gets as much as the thinker if it can use it
+        self._burst_steps = 0  # the steps that the thinker may still take before the talker's next one
 
     @property
     def has_work(self) -> bool:
@@ -72,8 +71,9 @@ class Pipeline:
             raise
 
     def add(self, submission: Submission) -> None:
-        self._relays[submission.key] = Relay(self._stages, submission, wake=self._awake.setdefault)
-        # Only a step that gives output clears the talker's failure, and these answers may have no speech.
+        relay = Relay(self.input_processor, self._thinker, self._talker, submission, wake=self._awake.setdefault)
+        self._relays[submission.key] = relay
+        # Only a step that gives output clears the talker's failure. This answer may have no speech, so run a probe.
         if self._talker.failure and not self._talker.has_work:
             processor = self._talker.input_processor
             probe = processor.prepare(processor.probe, "", quiet=True)
@@ -105,6 +105,7 @@ class Pipeline:
             self._burst_steps = _MAX_BURST_STEPS if self._owed_s <= 0 and self._talker.has_work else 0
 
     def _advance_relays(self) -> None:
+        """A relay stays awake while its thinker is held or its text waits, since any talker step may change that."""
         for key in list(self._awake):
             relay = self._relays[key]
             relay.advance()

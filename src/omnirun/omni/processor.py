@@ -21,7 +21,7 @@ class SpokenRequest(PreparedRequest):
     """A thinker's request whose answer is to be spoken."""
 
     speaker: Speaker = attrs.field(repr=False)
-    talker_sample: PreparedRequest  # It was prepared to check the talker's settings, and is never submitted.
+    talker_template: PreparedRequest  # It was prepared to check the talker's settings, and is never submitted.
 
 
 def talker_share(request: Request) -> Request:
@@ -57,7 +57,7 @@ class ThinkerInputProcessor(InputProcessor):
         self.unusable_fields -= {*TALKER_FIELDS, "talker"}  # the talker checks them
 
     @property
-    def speaker(self) -> InputProcessor:
+    def speech_processor(self) -> InputProcessor:
         return self._talker
 
     @refusing()
@@ -73,16 +73,16 @@ class ThinkerInputProcessor(InputProcessor):
         self._refuse_unspoken(fields)
         exports = [*(fields.export or ()), *(name for name in resolved.export or () if name in TALKER_EXPORTS)]
         settings = OpenSettings(self._talker, attrs.evolve(fields, export=exports, markup="plain"))
-        sample = StreamingInput(self._talker, settings.current, settings.prompter, request_id).placeholder
+        template = StreamingInput(self._talker, settings.current, settings.prompter, request_id).placeholder
         talker = settings.current
         if must_stay_whole(self._talker, talker, settings.prompter):
             talker = attrs.evolve(talker, split="none")
         speaker = Speaker(self._talker, talker, settings.prompter, keeps_voice=True)
-        # A talker refuses an utterance that outgrows it, so an answer that cannot be cut keeps the usual limit.
+        # A talker refuses a segment that outgrows it, so an answer that cannot be cut keeps the usual limit.
         if (self.link or talker.split == "none") and self.with_model_defaults(resolved).max_tokens is None:
             limit = default_limit(attrs.evolve(prepared.prompt, may_fill_room=False), prepared.sampling)
             prepared = attrs.evolve(prepared, max_tokens=min(prepared.max_tokens, limit))
-        return SpokenRequest(**attrs.asdict(prepared, recurse=False), speaker=speaker, talker_sample=sample)
+        return SpokenRequest(**attrs.asdict(prepared, recurse=False), speaker=speaker, talker_template=template)
 
     def build(self, request: Request, prompt: Prompt, key: int, request_id: str) -> PreparedRequest:
         """Where the thinker hears audio, it also exports the hidden states that its talker reads."""

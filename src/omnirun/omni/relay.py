@@ -23,26 +23,26 @@ from omnirun.request.result import Result, join
 _ENDING_FIELDS = "segment_end", "finish_reason", "error", "error_kind", "first_output_ms", "total_ms"
 
 
-@attrs.frozen
-class Stages:
-    """The two loops of a pipeline, and the input processor that prepares requests for both."""
-
-    input_processor: ThinkerInputProcessor
-    thinker: StepLoop
-    talker: StepLoop
-
-
 class Relay:
     """Submits a request to the thinker, gives the answer to a Narrator, and delivers the output of both.
 
-    The stages only leave their chunks and call `wake`. The work is done in `advance`, between steps.
+    Within a step, a stage only queues a chunk here and calls `wake`. The work is done in `advance`, between steps.
     """
 
-    def __init__(self, stages: Stages, submission: Submission, wake: Callable[[int], object]) -> None:
-        """`wake` is called with the request's key."""
+    def __init__(
+        self,
+        processor: ThinkerInputProcessor,
+        thinker: StepLoop,
+        talker: StepLoop,
+        submission: Submission,
+        wake: Callable[[int], object],
+    ) -> None:
+        """`wake` is called with the request's key, whenever `advance` may have something to do."""
         self.key = submission.key
         self.finished = False
-        self._stages = stages
+        self._processor = processor
+        self._thinker = thinker
+        self._talker = talker
         self._submission = submission
         self._wake = functools.partial(wake, self.key)
         self._stopwatch = Stopwatch()
@@ -55,11 +55,11 @@ class Relay:
         self._answer = ""  # This turn's text, for a talker that is given tokens.
         self._speech_was_capped = False
         self._bridge: Bridge | None = None
-        self._heard_states: dict[int, Tensor] = {}  # See StateBridge.
+        self._heard_states: dict[int, Tensor] = {}  # The thinker's states of the audio in all turns so far.
         self._spoken = submission.request if isinstance(submission.request, SpokenRequest) else None
         self._narrator = self._new_narrator(self._spoken) if self._spoken else None
 
-        stages.thinker.add(attrs.evolve(submission, deliver=self._on_text, streams=True, first_audio_sink=None))
+        thinker.add(attrs.evolve(submission, deliver=self._on_text, streams=True, first_audio_sink=None))
 
     @property
     def has_waiting_text(self) -> bool:
@@ -73,7 +73,7 @@ class Relay:
         if narrator is None:
             return 0
         key = narrator.open_key
-        return narrator.num_waiting + (0 if key is None else self._stages.talker.num_unread_rows(key))
+        return narrator.num_waiting + (0 if key is None else self._talker.num_unread_rows(key))
 
     def advance(self) -> None:
         """Pass on the chunks that the stages have left."""
@@ -91,7 +91,7 @@ class Relay:
         """Ends both stages. The caller keeps what they have made."""
         if self.finished:
             return
-        self._stages.thinker.finish(self.key, ABORT)
+        self._thinker.finish(self.key, ABORT)
         for chunk, _ in self._text_chunks:
             self._deliver_text(chunk)
         if self._narrator:
@@ -103,26 +103,27 @@ class Relay:
         self._deliver(stop.applied_to(Result(id=self._turn.id)))
 
     def _new_narrator(self, request: SpokenRequest) -> Narrator:
-        talker = self._stages.talker
+        talker = self._talker
         submission = self._submission
         caller = Caller(
-            loop=talker, wake=self._wake, streams=submission.streams, first_audio_sink=submission.first_audio_sink
+            inbox=talker, wake=self._wake, streams=submission.streams, first_audio_sink=submission.first_audio_sink
         )
         # An update costs about as much whatever it holds, so the text gathers while one is queued.
         return Narrator(
             caller,
             talker.input_processor,
             {None: request.speaker},
-            request.talker_sample,
+            request.talker_template,
             is_ready_for_update=lambda key: not talker.has_queued_update(key),
         )
 
     def _on_text(self, chunk: Result) -> None:
-        self._turn = self._stages.thinker.current_turn(self.key) or self._turn
+        self._turn = self._thinker.current_turn(self.key) or self._turn
         self._text_chunks.append((chunk, self._turn))
         self._wake()
 
     def _take_text(self, chunk: Result, turn: PreparedRequest) -> None:
+        """Deliver a chunk of the answer, and pass it over the bridge to the narrator."""
         self._deliver_text(chunk)
         stop = Stop.of(chunk)
         if stop and stop.reason in ("error", "abort"):
@@ -133,8 +134,7 @@ class Relay:
         if self._spoken and self._narrator:
             try:
                 if self._bridge is None:
-                    processor = self._stages.input_processor
-                    self._bridge = new_bridge(processor, turn, self._spoken.speaker, self._heard_states)
+                    self._bridge = new_bridge(self._processor, turn, self._spoken.speaker, self._heard_states)
                 self._narrator.add(self._bridge(chunk, last=last), last=False)
             except RequestError as error:
                 self._narrator.finish(Stop.refusal(error))
@@ -145,7 +145,7 @@ class Relay:
     def _take_speech(self, chunk: Result) -> None:
         self._deliver_speech(chunk)
         self._speech_was_capped |= bool(chunk.capped_segments)
-        if stop := Stop.of(chunk):  # The narrator is never told that its text is complete, so it has failed.
+        if stop := Stop.of(chunk):  # The narrator is never given a `last` piece, so it ends only if it is cut short.
             self.finish(Stop.error(stop.failure.within("talker")) if stop.failure else stop)
 
     def _end_turn(self, last_text: Result) -> None:
@@ -182,7 +182,7 @@ class Relay:
     def _deliver(self, chunk: Result) -> None:
         """Every chunk has both text and audio, even if one of them is empty."""
         sampling = self._turn.sampling
-        speech = self._stages.talker.input_processor.model.speech
+        speech = self._processor.speech_processor.model.speech
         asked_rate = self._spoken.speaker.settings.sample_rate if self._spoken else None
         warnings = [warning for warning in chunk.warnings if warning not in self._warnings]
         self._warnings.update(warnings)
@@ -190,7 +190,7 @@ class Relay:
             chunk,
             index=self._submission.index,
             seed=sampling.seed,
-            text=chunk.text or ("" if self._stages.input_processor.model.vocabulary else None),
+            text=chunk.text or ("" if self._processor.model.vocabulary else None),
             logprobs=chunk.logprobs or (None if sampling.logprobs is None else []),
             audio=np.empty(0, np.float32) if chunk.audio is None else chunk.audio,
             sample_rate=asked_rate or (speech.codec.sample_rate if speech else None),

@@ -1,1 +1,1 @@
-"""Turns the scheduler's plans into tokens, hidden states and audio."""
+"""Turns the scheduler's plans into tokens, hidden states and audio. Start at `runner.py`."""

@@ -11,7 +11,7 @@ from omnirun.request.prepared import Export
 
 
 class Forward(Protocol):
-    """Where the backbone runs: in this process, or spread over several (`ranks/forward.py`)."""
+    """Where the backbone runs: in this process, or spread over several (`scale/ranks/forward.py`)."""
 
     cache: Cache  # of the layers in this process; until `allocate_cache` it is the scratch block alone
 

@@ -58,9 +58,9 @@ class Runner:
         self._steering = SteeringTable(context, steered_layers) if steered_layers else None
         owners = parts.sampler, parts.mtp_head, parts.audio_streamer, self._steering
         self._slot_owners: list[SlotOwner] = [owner for owner in owners if owner is not None]
-        self._keys: set[int] = set()  # of the requests that some part knows, preempted ones included
-        self._logits_keys: set[int] = set()  # of those among them that export logits
-        self._inner_layer_keys: set[int] = set()  # of those that export a hidden state other than the final one
+        self._keys: set[int] = set()  # the requests that some part knows, preempted ones included
+        self._logits_keys: set[int] = set()  # the requests that export logits
+        self._inner_layer_keys: set[int] = set()  # the requests that export a hidden state other than the final one
         self._pending: ExecuteModelState | None = None
         self._layer_inputs: LayerInputs | None = None
         if forward.capturable and type(parts.hidden_exporter) is HiddenStateExporter:  # another may read any state

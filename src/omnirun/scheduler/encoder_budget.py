@@ -10,6 +10,8 @@ from omnirun.scheduler.output import SchedulerOutput
 
 @attrs.define
 class ScheduledEncoderInputStats:
+    """What the encoder's budget reports in the metrics."""
+
     num_inputs: int = 0
     output_tokens: int = 0
     cache_hits: int = 0

@@ -25,6 +25,8 @@ StepLimits = Callable[[Sequence], StepLimit]
 
 @attrs.define
 class Counts:
+    """What the scheduler reports in the metrics."""
+
     preemptions: int = 0
     prefix_hit_tokens: int = 0
     draft_tokens: int = 0
@@ -141,7 +143,7 @@ class Scheduler:
         self.sequences[key].num_computed -= plan.num_scheduled_tokens[key]
 
     def schedule(self, held: Set[int] = frozenset(), limits: StepLimits | None = None) -> SchedulerOutput:
-        """Decodes come first, then prefills under way, then new requests, then drafts.
+        """Plan the next step. Decodes come first, then prefills under way, then new requests, then drafts.
 
         The running requests whose keys are `held` keep their slots, and sit this step out. So do those for which
         `limits` leaves no room after the ones before them in order, unless they are owed a seat.
@@ -308,7 +310,10 @@ class Scheduler:
         return count
 
     def _next_victim(self) -> Sequence | None:
-        """The request to preempt first: the longest paused one, or else the last in order. It is never the guest."""
+        """The request to preempt first: the longest paused one, or else the last in order.
+
+        It is never the guest, which is the request that the least share has admitted out of its order.
+        """
         candidates = itertools.chain(self._paused.values(), reversed(self._running))
         return next((sequence for sequence in candidates if sequence is not self._share.guest), None)
 
@@ -376,6 +381,7 @@ class Scheduler:
         self._feed(sequence, count, plan)
 
     def _feed(self, sequence: Sequence, count: int, plan: SchedulerOutput) -> None:
+        """Put a request's next `count` positions in the plan, and the blocks that they fill in the prefix cache."""
         plan.num_scheduled_tokens[sequence.key] = count
         sequence.waits_since = self._num_steps
         sequence.num_sent_blocks = len(sequence.block_ids)

@@ -1,1 +1,1 @@
-"""The HTTP and WebSocket server. Every module except `config` needs the `serve` extra."""
+"""The HTTP and WebSocket server. It needs the `serve` extra."""

@@ -47,10 +47,12 @@ class Service:
         self.config = config
         self.model = self.input_processor.model
         self.model_name = model_name
-        self.speaker = self.input_processor.speaker.model  # the model that speaks; another one only in a pipeline
+        self.speaker = (
+            self.input_processor.speech_processor.model
+        )  # the model that speaks; another one only in a pipeline
         # The speech routes use these two.
         self.speech_engine = assembly.speech_engine()
-        self.speech_processor = self.input_processor.speaker
+        self.speech_processor = self.input_processor.speech_processor
         self.aliases = VoiceAliases(config, self.engine, self.speaker.speech)
         self.defaults = self.input_processor.settings.defaults  # the server's `request.*`
         self.speech_defaults = self.speech_processor.settings.defaults  # in a pipeline, the talker's share of those

@@ -12,6 +12,6 @@ def test_paragraphs_do_not_depend_on_the_pieces(pieces):
     def utterances(pieces):
         cutter = Cutter(Request(paragraph_pause_s=1), None, None)
         cut = [*(x for piece in pieces for x in cutter.feed(piece, last=False)), *cutter.feed("", last=True)]
-        return "".join("#" * int(x.pause_s) + x.text + "|" * x.ends_utterance for x in cut)
+        return "".join("#" * int(x.pause_s) + x.text + "|" * x.ends_segment for x in cut)
 
     assert utterances("".join(pieces)) == utterances(["".join(pieces)])

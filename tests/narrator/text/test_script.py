@@ -9,8 +9,8 @@ from omnirun.api import routing
 from omnirun.errors import RequestError
 from omnirun.narrator.text.lexicon import Respeller
 from omnirun.narrator.text.markdown import without_markdown
+from omnirun.narrator.text.markdown_stream import MarkdownStripper
 from omnirun.narrator.text.script import script
-from omnirun.narrator.text.speakable import Unmarked
 
 
 def lines(text, **fields):
@@ -112,7 +112,7 @@ def test_markdown_is_spoken_as_it_would_be_shown(written, said):
     ],
 )
 def test_emphasis_needs_no_spaces_in_scripts_that_have_none(written, said):
-    assert without_markdown(written) == Unmarked(in_reasoning=False).feed(written, last=True) == said
+    assert without_markdown(written) == MarkdownStripper(in_reasoning=False).feed(written, last=True) == said
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from omnirun.narrator.text.cutter import Segmenter
 from omnirun.narrator.text.segments import split
-from omnirun.narrator.text.speakable import Utterances
 from omnirun.request.languages import detect_language
 
 # A bar marks the end of a sentence.
@@ -34,7 +34,7 @@ def texts(text, **options):
 
 
 def utterances(text, size, limit=600, every_sentence=True, language=None):
-    cutter = Utterances(limit, every_sentence=every_sentence, language=language)
+    cutter = Segmenter(limit, every_sentence=every_sentence, language=language)
     fed = [x for start in range(0, len(text), size) for x in cutter.feed(text[start : start + size], last=False)]
     fed += cutter.feed("", last=True)
     return "".join(words + "\0" * ends for words, ends in fed).split("\0")[:-1]

@@ -61,7 +61,7 @@ class InputSettings:
     """What an engine's config means for its requests."""
 
     defaults: Request
-    cache_positions: int  # that the KV cache holds in all
+    cache_positions: int  # the positions that the KV cache holds in all
     voices: VoiceFolder
     extra_exports: tuple[str, ...] = ()  # the names that a user's exporter has declared
     steered_layers: tuple[int, ...] = ()
@@ -87,8 +87,8 @@ class InputProcessor:
             raise ConfigError(f"the checkpoint's generation_config.json has a bad value. Correct {error}") from None
 
     @property
-    def speaker(self) -> "InputProcessor":
-        """The processor of the model that speaks, if any does. It is another one only in a pipeline."""
+    def speech_processor(self) -> "InputProcessor":
+        """The processor to ask about voices and speech: this one or, in a pipeline, the talker's."""
         return self
 
     @property
@@ -139,6 +139,7 @@ class InputProcessor:
         return prepared
 
     def with_model_defaults(self, request: Request) -> Request:
+        """Fill in the checkpoint's own defaults, which count after the request's fields and the engine's."""
         narrows_the_draw = (request.top_k or 0) > 0 or (request.top_p or 1) < 1 or (request.min_p or 0) > 0
         if narrows_the_draw and request.temperature is None and self._model_defaults.temperature == 0:
             request = attrs.evolve(request, temperature=1.0)  # it asks to sample, where the checkpoint would not

@@ -23,7 +23,7 @@ class Rewriter(Protocol):
 
 
 class StreamingInput:
-    """One open request's input so far. The constructor and each call raise RequestError."""
+    """One open request's input so far. The constructor and `add` raise RequestError."""
 
     @refusing()
     def __init__(
@@ -54,7 +54,7 @@ class StreamingInput:
         self._has_token_ids = False
 
     @refusing()
-    def __call__(self, piece: Request, *, last: bool) -> PreparedRequest | None:
+    def add(self, piece: Request, *, last: bool) -> PreparedRequest | None:
         """The update that a piece makes. None while the pieces so far give the model nothing new to do."""
         processor = self._processor
         request = processor.with_model_defaults(piece)

@@ -1,1 +1,1 @@
-"""The loop that schedules, runs and reads one model's steps."""
+"""The loop that schedules, runs and reads one model's steps. Start at `loop.py`."""

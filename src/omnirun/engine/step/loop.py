@@ -1,4 +1,4 @@
-"""Schedule, execute, sample, deliver."""
+"""One model's step: the scheduler plans it, the runner executes and samples, and each request gets its output."""
 
 import time
 from collections.abc import Callable, Iterable, Set
@@ -31,7 +31,7 @@ class _InFlight(NamedTuple):
 
     keys: list[int]
     output: AsyncModelRunnerOutput
-    failures: dict[int, Failure]  # the connector's
+    failures: dict[int, Failure]  # the connector's failures, by request key
 
 
 class _Stopped(NamedTuple):
@@ -177,7 +177,11 @@ class StepLoop:
             self._pacer.end_step(plan)
 
     def _run(self, plan: SchedulerOutput) -> None:
-        """Without overlap, each step is read at the end of this call, and every earlier read does nothing."""
+        """Run a plan, and read a step's output.
+
+        With overlap, which is vLLM's async scheduling, that is the output of the step before, and this one stays in
+        flight. Without, it is this step's, at the end of the call, and the earlier `_read_output` finds nothing.
+        """
         failures = self._execute(plan)
 
         # With overlap, the host reads the step before while the device runs this step's forward.
@@ -226,7 +230,7 @@ class StepLoop:
             state = self.requests.get(key)
             if state is None:  # it was aborted while the step was in flight
                 continue
-            tokens, stop = state.take(output)
+            tokens, stop = state.update_from_output(output)
             self.scheduler.record(key, tokens)
             if self._drafter and tokens and not stop:
                 stop = self._draft(state)
@@ -256,12 +260,14 @@ class StepLoop:
         return stop.reason == "stop" and self._model.speech is not None
 
     def _end_turns(self, stopped: _Stopped) -> None:
+        """Finish the requests that have stopped. An open request that will go on is paused instead."""
         last_output = stopped.last_output.get_output() if stopped.last_output else None
         for key, stop in stopped.stops.items():
             state = self.requests[key]
             if self._ends_request(state, stop):
                 if last_output:
-                    _, sink_error = state.take(last_output)  # this adds its last audio, which may also be its first
+                    # This adds its last audio, which may also be its first.
+                    _, sink_error = state.update_from_output(last_output)
                     stop = sink_error or stop
                 self.finish(key, stop)
             else:
@@ -282,7 +288,8 @@ class StepLoop:
             state.begin_turn()
         else:
             ending = END_OF_INPUT in state.updates
-            _, stop = state.take(self.runner.flush({state.key: state.num_output_tokens}, ending=ending).get_output())
+            flushed = self.runner.flush({state.key: state.num_output_tokens}, ending=ending)
+            _, stop = state.update_from_output(flushed.get_output())
             if ending and not stop:
                 stop = Stop(state.last_turn_reason)
         if stop:

@@ -1,4 +1,4 @@
-"""All that code outside the step knows of it: what to hand in, and what it may ask for."""
+"""The step loop's interface: what a client submits, how a request ends, and the calls that a loop takes."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping

@@ -5,11 +5,11 @@ from collections import deque
 import attrs
 import numpy as np
 
-from omnirun.engine.step.call_reader import CallReader
 from omnirun.engine.step.output_buffer import OutputBuffer
 from omnirun.engine.step.protocols import Stop, Submission
 from omnirun.engine.step.speech_output import DROPPED_TEXT, NEVER_ENDED, SpeechOutput
 from omnirun.engine.step.stopwatch import Stopwatch
+from omnirun.engine.step.tool_call_reader import ToolCallReader
 from omnirun.errors import Failure
 from omnirun.models.api import Model
 from omnirun.models.text.detokenizer import Detokenizer, prompt_context
@@ -45,7 +45,7 @@ class RequestState:
         self.sequence = sequence
         self.updates: deque[PreparedRequest | EndOfInput] = deque()  # each waits until the turn before it has ended
         self.num_output_tokens = 0  # without a stop token; a text model counts only this turn's
-        self.num_samples = 0  # from the codec
+        self.num_samples = 0  # the audio samples that the codec has given it
         self.last_turn_reason: FinishReason = "stop"
         self._model = model
         self._output = OutputBuffer()
@@ -55,7 +55,7 @@ class RequestState:
         self._delivered_warnings: set[str] = set()
         self._stopwatch = Stopwatch(submission.submitted)
         self._stopped_unasked = False  # a talker has drawn a stop token that its request does not list
-        self._steps_after_stop: int | None = None  # those still needed, once a talker has drawn its stop token
+        self._steps_after_stop: int | None = None  # the steps still needed, once a talker has drawn its stop token
         self.begin_turn()
 
     @property
@@ -87,7 +87,7 @@ class RequestState:
         self._latest = request
 
     def begin_turn(self) -> None:
-        """Call it once the scheduler has the turn's request."""
+        """Reset what lasts for one turn. The scheduler must already have the turn's request."""
         request = self.sequence.request
         self.request: PreparedRequest = request  # the prompt and the settings of the current turn
         if not any(isinstance(update, PreparedRequest) for update in self.updates):
@@ -96,7 +96,7 @@ class RequestState:
         if not self._model.speech:
             self.num_output_tokens = 0
         self._detokenizer: Detokenizer | None = None  # made with the first token, so that adding many is quick
-        self._call_reader = CallReader(request, request.sampling.tools) if request.sampling.tools else None
+        self._call_reader = ToolCallReader(request, request.sampling.tools) if request.sampling.tools else None
         self._ends_with_call = False
         self.matcher: Matcher | None = None
         if vocabulary and request.sampling.grammar and request.max_tokens:
@@ -108,8 +108,8 @@ class RequestState:
         if not self._model.speech:
             self.deliver(segment_end=reason)
 
-    def take(self, output: ModelRunnerOutput) -> tuple[list[list[int]], Stop | None]:
-        """Take this request's share of a step. Returns the tokens that count, and why its turn ends, if it does."""
+    def update_from_output(self, output: ModelRunnerOutput) -> tuple[list[list[int]], Stop | None]:
+        """Add this request's share of a step. Returns the tokens that count, and why its turn ends, if it does."""
         sampled = output.sampled.get(self.key)  # None in the middle of a prefill
         speech = self._model.speech
         tokens = []
@@ -168,7 +168,7 @@ class RequestState:
         self.submission.deliver(self._stopwatch.stamp(result))
 
     def _flaw(self, stop: Stop) -> Failure | None:
-        """Why speech that ends in this way is no success, if it is none."""
+        """The failure of speech that never ended, or that stopped with text left. None for any other ending."""
         if stop.reason == "length" and self._latest.must_end:
             return NEVER_ENDED
         has_text_left = self._latest.prompt.has_text_left(self.num_output_tokens)

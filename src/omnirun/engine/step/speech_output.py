@@ -25,10 +25,10 @@ STOPPED_EARLY = "a stop that the request asked for ended the speech before the v
 
 
 class SpeechOutput:
-    """One request's audio."""
+    """Passes one request's audio through its filters, and counts the samples that come out."""
 
     def __init__(self, params: AudioParams, codec_rate: int) -> None:
-        self.num_samples = 0  # that have left the filters
+        self.num_samples = 0
         self.sample_rate = params.sample_rate
         self._params = params
         self._codec_rate = codec_rate

@@ -1,1 +1,1 @@
-"""The result folder: its format, its writer and its readers."""
+"""Where a job's results go, a result folder or an `output_file`: the format, the writer and the readers."""

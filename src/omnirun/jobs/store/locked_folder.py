@@ -132,7 +132,7 @@ class LockedFolder:
         with contextlib.suppress(OSError):
             os.rmdir(name, dir_fd=self._descriptor)
 
-    def sync(self, name: str = ".") -> None:
+    def sync(self, name: str) -> None:
         files.sync(name, dir_fd=self._descriptor)
 
     @contextlib.contextmanager

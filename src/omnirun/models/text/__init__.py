@@ -1,1 +1,1 @@
-"""Causal language models in Hugging Face's layout."""
+"""What the families share for text: a causal language model's head, tokenizer, chat template, tools and grammars."""

@@ -1,4 +1,4 @@
-"""Takes the words out of a finished Markdown text. `speakable.py` does the same for one that is still being written."""
+"""Takes the words out of a finished Markdown text. `markdown_stream.py` does that for one that is still growing."""
 
 import html
 import re

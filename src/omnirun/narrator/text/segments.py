@@ -21,7 +21,7 @@ _NUMBER_OR_WORD = re.compile(f"{NUMBER.pattern} | [A-Za-z]+ | [ァ-ー]+", re.VE
 
 
 class Segment(NamedTuple):
-    """A piece of a long text, which is spoken as one request."""
+    """The words of one request, and their place in the text. `script` makes a Line of it, with a pause and a voice."""
 
     text: str
     opens_paragraph: bool

@@ -24,8 +24,8 @@ class _Stream:
     seed: int
     first_row: int  # the store's row that holds step 0
     num_reference_steps: int
-    num_steps: int  # that have been sampled, of which the last may be a stop token
-    first_sample: int  # those before it are the reference's or the codec's delay, and are never heard
+    num_steps: int  # the steps sampled so far, of which the last may be a stop token
+    first_sample: int  # the samples before it are the reference's or the codec's delay, and are never heard
     num_decoded: int = 0  # frames
     num_chunks: int = 0
     saved_state: list[Tensor] | None = None  # on the host, while the request has no slot

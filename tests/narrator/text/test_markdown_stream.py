@@ -4,11 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omnirun.narrator.text.speakable import Unmarked, Utterances
+from omnirun.narrator.text.cutter import Segmenter
+from omnirun.narrator.text.markdown_stream import MarkdownStripper
 
 
 def unmarked(pieces):
-    reader = Unmarked(in_reasoning=False)
+    reader = MarkdownStripper(in_reasoning=False)
     return "".join(reader.feed(piece, last=False) for piece in pieces) + reader.feed("", last=True)
 
 
@@ -59,7 +60,7 @@ def test_pieces_change_neither_the_words_nor_the_cuts(parts, size, limit):
     assert unmarked(pieces) == unmarked([text])
 
     def cut(pieces):
-        cutter = Utterances(limit, every_sentence=False)
+        cutter = Segmenter(limit, every_sentence=False)
         fed = [x for piece in pieces for x in cutter.feed(piece, last=False)] + list(cutter.feed("", last=True))
         return "".join(words + "\0" * ends for words, ends in fed).split("\0")
 

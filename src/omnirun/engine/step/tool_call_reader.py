@@ -13,7 +13,7 @@ _SPACE = re.compile(r"\s*")
 _SEPARATOR = re.compile(r"[\s;]*")  # between two calls
 
 
-class CallReader:
+class ToolCallReader:
     """Divides one turn's text into calls and other text. The white space that leads up to a call belongs to it.
 
     From a call's opener on, text is held back until the call is whole. If it never is, the last piece releases it.
