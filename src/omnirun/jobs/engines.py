@@ -67,9 +67,8 @@ class JobEngine:
             request = attrs.evolve(request, talker={name: own[name] for name in own.keys() - talkers} or None)
         usable = without_unused(request, processor.model, unusable)
         self._warn(given_fields(request).keys() - given_fields(usable).keys())
-        if (
-            processor.speech_processor.model.speech and usable.split is None
-        ):  # It cut texts even if that changed their voice.
+        if processor.speech_processor.model.speech and usable.split is None:
+            # The release that began this job cut texts even if that changed their voice.
             return attrs.evolve(usable, split="auto")
         return usable
 

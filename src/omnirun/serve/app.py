@@ -35,7 +35,7 @@ def make_app(service: Service, api_key: str | None, *, sends_id: bool = True) ->
         app.include_router(text.router)
         app.include_router(embeddings.router)
         model_hint = "a text model, at /v1/chat/completions"
-    if service.speaker.speech:
+    if service.speech_model.speech:
         app.include_router(speech.router)
         app.include_router(speech_socket.router)
         app.include_router(voices.router)
@@ -96,7 +96,7 @@ def _add_middleware(app: fastapi.FastAPI, service: Service, api_key: str | None,
 
 def _model_card(service: Service) -> dict[str, Any]:
     """OpenAI's description of a model, and what a client needs to know of this one."""
-    talker = service.speaker.speech
+    talker = service.speech_model.speech
     chats = service.model.speech is None
     vocabulary = service.model.vocabulary
     return {

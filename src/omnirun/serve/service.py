@@ -47,13 +47,11 @@ class Service:
         self.config = config
         self.model = self.input_processor.model
         self.model_name = model_name
-        self.speaker = (
-            self.input_processor.speech_processor.model
-        )  # the model that speaks; another one only in a pipeline
-        # The speech routes use these two.
+        # The speech routes use these three. In a pipeline, they are the talker's.
         self.speech_engine = assembly.speech_engine()
         self.speech_processor = self.input_processor.speech_processor
-        self.aliases = VoiceAliases(config, self.engine, self.speaker.speech)
+        self.speech_model = self.speech_processor.model
+        self.aliases = VoiceAliases(config, self.engine, self.speech_model.speech)
         self.defaults = self.input_processor.settings.defaults  # the server's `request.*`
         self.speech_defaults = self.speech_processor.settings.defaults  # in a pipeline, the talker's share of those
         self.voice_folder = self.input_processor.settings.voices
@@ -71,12 +69,12 @@ class Service:
 
     @property
     def speech(self) -> Speech:
-        assert self.speaker.speech, "only a server that speaks has speech routes"
-        return self.speaker.speech
+        assert self.speech_model.speech, "only a server that speaks has speech routes"
+        return self.speech_model.speech
 
     @property
     def takes_instructions(self) -> bool:
-        return self.speaker.speech is not None and "instructions" not in self.speaker.prompter.ignored_fields
+        return self.speech_model.speech is not None and "instructions" not in self.speech_model.prompter.ignored_fields
 
     def add_threads(self) -> None:
         """Give the event loop a thread for every request, so that a slow recording or grammar holds up no other."""
@@ -103,7 +101,9 @@ class Service:
     ) -> Running:
         """Returns at the first output, so that an early failure can still decide the response's status."""
         call = new_call(self.speech_engine if is_speech else self.engine, streams=streams)
-        budget = ResponseBudget(self.speaker if is_speech else self.model, self.config.max_export_mb, len(requests))
+        budget = ResponseBudget(
+            self.speech_model if is_speech else self.model, self.config.max_export_mb, len(requests)
+        )
         if len(requests) > SMALL_CALL:
             requests = self._admit_batch(requests, cleanup)
 

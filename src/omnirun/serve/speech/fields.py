@@ -135,7 +135,7 @@ def field_warnings(fields: SpeechFields) -> list[str]:
 
 def refused_fields(service: Service) -> set[str]:
     """The fields that this server's checkpoint cannot honour, as clients name them."""
-    names = {API_NAMES.get(name, name) for name in service.speaker.prompter.ignored_fields}
+    names = {API_NAMES.get(name, name) for name in service.speech_model.prompter.ignored_fields}
     return names | {"references"} if "ref_audio" in names else names
 
 

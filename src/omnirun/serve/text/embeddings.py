@@ -48,7 +48,7 @@ class EmbeddingFields(msgspec.Struct, kw_only=True):
         return attrs.evolve(declared, positions=positions, dimensions=self.dimensions or declared.dimensions)
 
     def requests(self, service: Service, pooling: Pooling) -> list[Request]:
-        talker = {"max_tokens": 0} if service.speaker.speech else None
+        talker = {"max_tokens": 0} if service.speech_model.speech else None
         prompts = raw_prompts(self.input, "input")
         for prompt in prompts:
             if prompt.get("text"):

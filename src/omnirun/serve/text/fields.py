@@ -111,7 +111,7 @@ class TextFields(_Ignored, kw_only=True):
             raise ApiError(400, "these settings are too large to repeat for so many prompts. Send fewer.", "prompt")
         if self.top_p == 0:  # in OpenAI's API, 0 keeps only the most likely token
             fields["top_p"] = 1e-9
-        if service.speaker.speech:
+        if service.speech_model.speech:
             fields["talker"] = {"max_tokens": 0} if talker is None else talker
         seeds = [None if self.seed is None else (self.seed + choice) % 2**63 for choice in range(self.n)]
         return [Request(**prompt, **fields, seed=seed) for prompt in prompts for seed in seeds]
@@ -213,7 +213,7 @@ class ChatFields(TextFields, kw_only=True):
             _check_grammar("tools", self.tools)
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs set to true.", "top_logprobs")
-        if not service.speaker.speech and (self.audio or "audio" in (self.modalities or ())):
+        if not service.speech_model.speech and (self.audio or "audio" in (self.modalities or ())):
             raise ApiError(400, "this server answers in text alone. Start it with +runner=omni.", "modalities")
         recordings: list[bytes] = []
         messages = [message.to_dict(recordings) for message in self.messages]
@@ -231,7 +231,7 @@ class ChatFields(TextFields, kw_only=True):
 
     def speaks(self, service: Service) -> bool:
         """Whether the answer is spoken. A server that can speak does so unless `modalities` leaves audio out."""
-        return service.speaker.speech is not None and "audio" in (self.modalities or ["audio"])
+        return service.speech_model.speech is not None and "audio" in (self.modalities or ["audio"])
 
     def audio_encoder(self, service: Service) -> ChunkEncoder | None:
         if not self.speaks(service):
