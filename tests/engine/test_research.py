@@ -282,6 +282,10 @@ def test_exports_by_negative_layer_and_the_logit_lens(models, family):
     lens = 3 * (lens / 3).tanh() if family == "gemma2" else lens
     torch.testing.assert_close(engine.unembed(states[3]), lens, atol=1e-4, rtol=0)
     torch.testing.assert_close(engine.unembed(states[3][0].numpy()), lens[0], atol=1e-4, rtol=0)
+    by_name = engine.unembed({"hidden.3": states[3], "hidden.8": states[8], "hidden": states[8], "logits": logits})
+    torch.testing.assert_close(by_name, {"hidden.3": lens, "hidden.8": logits, "hidden": logits}, atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="no hidden state"):
+        engine.unembed({"logits": logits})
     with pytest.raises(ValueError, match=r"\[\.\.\., 48\]"):
         engine.unembed(torch.zeros(48, 2))
     info = engine.info()

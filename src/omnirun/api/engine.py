@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor
@@ -102,13 +102,15 @@ class Engine:
         """The text of a text model's tokens. Raises ValueError."""
         return inspection.detokenize(self._loop.input_processor.model, token_ids, skip_special_tokens)
 
-    def unembed(self, hidden: Any, *, norm: bool = True) -> Tensor:
-        """A logit lens: hidden states [..., width] of any layer -> float32 logits [..., vocab]. Raises ValueError.
+    def unembed(self, hidden: Any, *, norm: bool = True) -> Any:
+        """A logit lens: a result's `tensors` -> the float32 logits of each hidden state, by name. Raises ValueError.
 
-        They pass through the final norm and the head. The last state is normed already, and needs `norm=False`: that is
-        `hidden`, `hidden.-1`, and the last of `hidden.*`.
+        Each passes through the final norm, unless it is the last state and has had it, and then through the head.
+        One tensor [..., width] gives one tensor [..., vocab]. It has no name to tell its layer by, so `norm` decides.
         """
         loop = self._loop
+        if isinstance(hidden, Mapping) and "data" not in hidden:  # With that key, it is one tensor in its wire format.
+            return inspection.unembed_exports(loop.input_processor.model, loop.device, hidden, norm=norm)
         return inspection.unembed(loop.input_processor.model, loop.device, hidden, norm=norm)
 
     def info(self) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """The Engine's methods that look at the model without running a step. They run in the caller's thread."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from omnirun.api import routing
-from omnirun.engine.inputs.exports import require_logits
+from omnirun.engine.inputs.exports import hidden_layer, require_logits
 from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.errors import RequestError
 from omnirun.models.api import Model, Speech
@@ -59,6 +60,17 @@ def unembed(model: Model, device: torch.device, hidden: object, *, norm: bool) -
         logits = model.unembed(backbone.final_norm(rows) if norm else rows).float().cpu()
     machine.release_worker_threads()
     return logits.reshape(*states.shape[:-1], model.vocab_size)
+
+
+def unembed_exports(model: Model, device: torch.device, tensors: Mapping[str, Any], *, norm: bool) -> dict[str, Tensor]:
+    """The logits of each hidden state among a result's exports. Its name tells whether it has had the final norm."""
+    logits = {}
+    for name, states in tensors.items():
+        if (layer := hidden_layer(name, model)) is not None:
+            logits[name] = unembed(model, device, states, norm=norm and layer != -1)
+    if not logits:
+        raise RequestError('these tensors hold no hidden state. Ask for some, as with export=["hidden.*"].')
+    return logits
 
 
 def refuse_own_voice(name: str, speech: Speech | None) -> None:

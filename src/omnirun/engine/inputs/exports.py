@@ -20,11 +20,8 @@ def export_params(request: Request, model: Model, extra: tuple[str, ...]) -> Exp
 
     layers = {}
     for name in names:
-        if match := re.fullmatch(r"hidden(?:\.(-?\d{1,9}|N))?", name):
-            if match[1] == "N" or not -depth - 1 <= (layer := int(match[1] or depth)) <= depth:
-                raise RequestError(f"this model has no {name}. Export hidden.0 to hidden.{depth}.")
-            layer %= depth + 1
-            layers[name] = -1 if layer == depth else layer
+        if (layer := hidden_layer(name, model)) is not None:
+            layers[name] = layer
         elif name == "logits" and name not in extra:
             require_logits(model)
             layers[name] = -1  # the exporter picks the rows, and the runner puts them through the head
@@ -37,6 +34,18 @@ def export_params(request: Request, model: Model, extra: tuple[str, ...]) -> Exp
         positions=request.export_positions or "all",
         extra=tuple(name for name in unique_names if name in extra),
     )
+
+
+def hidden_layer(name: str, model: Model) -> int | None:
+    """The index of the hidden state that an export names, which is -1 for the last. None for any other export."""
+    depth = model.backbone.spec.num_hidden_layers
+    match = re.fullmatch(r"hidden(?:\.(-?\d{1,9}|N))?", name)
+    if match is None:
+        return None
+    if match[1] == "N" or not -depth - 1 <= (layer := int(match[1] or depth)) <= depth:
+        raise RequestError(f"this model has no {name}. Export hidden.0 to hidden.{depth}.")
+    layer %= depth + 1
+    return -1 if layer == depth else layer
 
 
 def require_logits(model: Model) -> None:
