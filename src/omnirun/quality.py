@@ -70,20 +70,28 @@ def count_word_errors(
 ) -> tuple[int, int]:
     """The errors, and the words. No segment counts as worse than wholly wrong, because Whisper sometimes loops."""
     require_whisper()
-    import jiwer
-
     whisper = _load_whisper(model, device)
     errors = 0
     words = 0
     for text, clip in _spoken_segments(request, result):
-        spoken_in = _whisper_language(language or request.language, text)
-        said = whisper.words(text, spoken_in)
-        if not said:
-            continue
-        heard = whisper.words(whisper.transcribe(clip, spoken_in, len(text)), spoken_in)
-        edits = jiwer.process_words(" ".join(said), " ".join(heard))
-        errors += min(edits.substitutions + edits.deletions + edits.insertions, len(said))
-        words += len(said)
+        segment_errors, segment_words = _count_segment(whisper, text, clip, language or request.language)
+        errors += segment_errors
+        words += segment_words
+    return errors, words
+
+
+def _count_segment(whisper: "_Whisper", text: str, clip: Samples, language: str | None) -> tuple[int, int]:
+    name = language_name(language or "auto")
+    if name != "auto":
+        return whisper.count_errors(text, clip, re.split("[-_]", name)[0])
+    if not all(letter.isascii() for letter in text if letter.isalpha()):
+        return whisper.count_errors(text, clip, None)
+    # Whisper detects a language badly in poor speech, so English comes first. But many languages have these letters.
+    errors, words = whisper.count_errors(text, clip, "english")
+    if errors and (other := whisper.other_language(clip)):
+        other_errors, other_words = whisper.count_errors(text, clip, other)
+        if other_errors * words < errors * other_words:
+            return other_errors, other_words
     return errors, words
 
 
@@ -102,15 +110,6 @@ def _spoken_segments(request: Request, result: Result) -> Iterator[tuple[str, Sa
         start = round(segment["start_s"] * rate)
         end = round(segment["end_s"] * rate)
         yield segment["text"], soxr.resample(audio[start:end], rate, _WHISPER_RATE)
-
-
-def _whisper_language(language: str | None, text: str) -> str | None:
-    """A name or a code that Whisper knows. None has it detect the language, which it does badly in poor speech."""
-    name = language_name(language or "auto")
-    if name != "auto":
-        return re.split("[-_]", name)[0]
-    has_english_letters = all(letter.isascii() for letter in text if letter.isalpha())
-    return "english" if has_english_letters else None
 
 
 @contextlib.contextmanager
@@ -147,6 +146,27 @@ class _Whisper:
             self._model = _load_unmapped(transformers.WhisperForConditionalGeneration, path).to(device)
         except Exception as error:
             raise ConfigError(f"Whisper cannot be loaded from '{model}' on {device} ({gist(error)}).") from None
+
+    def count_errors(self, text: str, clip: Samples, language: str | None) -> tuple[int, int]:
+        """The errors, and the text's words. With no `language`, Whisper detects it."""
+        import jiwer
+
+        said = self.words(text, language)
+        if not said:
+            return 0, 0
+        heard = self.words(self.transcribe(clip, language, len(text)), language)
+        edits = jiwer.process_words(" ".join(said), " ".join(heard))
+        return min(edits.substitutions + edits.deletions + edits.insertions, len(said)), len(said)
+
+    @_quiet_transformers()
+    def other_language(self, clip: Samples) -> str | None:
+        """The code of the language that Whisper detects, unless that is English."""
+        if not len(clip) or not self._model.generation_config.is_multilingual:
+            return None
+        features = self._processor(clip, sampling_rate=_WHISPER_RATE, return_tensors="pt").input_features
+        [token_id] = self._model.detect_language(features.to(self._model.device, self._model.dtype)).tolist()
+        code = str(self._processor.tokenizer.convert_ids_to_tokens(token_id)).strip("<|>")
+        return None if code == "en" else code
 
     @_quiet_transformers()
     def transcribe(self, clip: Samples, language: str | None, characters: int) -> str:

@@ -298,6 +298,30 @@ def test_whisper_tells_the_right_words_from_the_wrong_ones():
 
 
 @pytest.mark.extended
+def test_a_text_in_ascii_letters_need_not_be_english(monkeypatch):
+    """No voice here speaks German, so Whisper is made to hear it. Told that the speech is English, it translates."""
+    import torch
+    from transformers import WhisperForConditionalGeneration, WhisperTokenizer
+
+    model = str(download("openai/whisper-tiny"))
+    tokenizer = WhisperTokenizer.from_pretrained(model)
+    german = torch.tensor([tokenizer.convert_tokens_to_ids("<|de|>")])
+    heard = {"english": "The train is late.", "de": "Der Zug kommt bald."}
+    monkeypatch.setattr(WhisperForConditionalGeneration, "detect_language", lambda self, features: german)
+    monkeypatch.setattr(
+        WhisperForConditionalGeneration, "generate", lambda self, language, **_: [tokenizer.encode(heard[language])]
+    )
+
+    def rate(text, **fields):
+        spoken = omnirun.Result(id="", audio=np.zeros(16_000, np.float32), sample_rate=16_000)
+        return quality.word_error_rate(Request(text=text, **fields), spoken, model=model)
+
+    assert rate("Der Zug kommt bald.") == 0
+    assert rate("Der Zug kommt bald.", language="english") == 1
+    assert rate("The train is early.") == 0.25
+
+
+@pytest.mark.extended
 def test_a_sweep_tabulates_and_plots_scores_of_the_results_that_it_has(points_here, monkeypatch, capsys):
     from matplotlib.figure import Figure
 
