@@ -45,6 +45,7 @@ class ModelConfig:
     max_len: Positive | None = None
     weights: Literal["pretrained", "random"] = "pretrained"
     strict_generation: bool = True  # a key of generation_config.json that cannot be obeyed is an error
+    strict_voices: bool = True  # so is a voice that Orpheus's checkpoint does not list
     loader: dict[str, Any] | None = None  # a user's own `Loader`: its `_target_`, and the keys that it takes
     layer: dict[str, Any] | None = None  # a user's own decoder layer, in the same form
     # What a preset knows of the hub model that `of` names: the `revision` that was checked, and its JSON files by

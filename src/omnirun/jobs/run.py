@@ -18,7 +18,7 @@ from omnirun.audio.audio_file import rate_problem
 from omnirun.errors import RequestError
 from omnirun.jobs.engines import Engines, JobEngine, start_engine
 from omnirun.jobs.identity.job_identity import JobIdentity
-from omnirun.jobs.identity.origin import dtypes_in, in_dtypes
+from omnirun.jobs.identity.origin import dtypes_in, in_dtypes, with_model_keys
 from omnirun.jobs.inputs.items import Item
 from omnirun.jobs.job import Job, dated_folder
 from omnirun.jobs.metrics import Meter, capped_words, recount
@@ -105,6 +105,7 @@ def _start_engines(job: Job, source: Source, store: JobStore | None, stack: cont
         job = in_dtypes(job, store.job_file.dtypes)
     lenient_defaults = None
     if store and store.goes_on and store.job_file.ignores_unusable_fields:
+        job = with_model_keys(job, [{"strict_generation": False, "strict_voices": False}] * len(job.stages))
         # A field cannot be dropped from an engine's defaults, so those are put in each request instead.
         lenient_defaults = job.engine.request
         job = attrs.evolve(job, engine=attrs.evolve(job.engine, request=Request()), tree=job.tree | {"request": {}})

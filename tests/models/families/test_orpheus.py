@@ -197,6 +197,23 @@ def test_a_fine_tune_has_its_own_voices_or_none(quiet, tmp_path):
         prompt_of(quiet, greedy("Hi"), folder)
 
 
+def test_a_job_that_a_release_began_in_an_unlisted_voice_goes_on_in_it(quiet, tmp_path):
+    out = tmp_path / "out"
+    (tmp_path / "in.txt").write_text("One.\nTwo.\n")
+    fields = "request.voice=mine", "request.max_tokens=14", "request.seed=1"
+    job = f"input={tmp_path / 'in.txt'}", f"output={out}", *fields, SMALL
+    command = ["+runner=ar_mtp", *arguments("ar_mtp", quiet.folder, quiet.codec_key, *job, mode="kernels")]
+    assert main([*command, "model.strict_voices=false"]) == 0
+    expected = omnirun.read_results(out)[0]
+    stored = json.loads((out / "job.json").read_text())
+    released = {"settings": stored["settings"], "input_sha256": stored["input_sha256"], "format_version": 1}
+    (out / "job.json").write_text(json.dumps(released))
+    (out / "0.wav").unlink()
+    assert main(command) == 0
+    assert omnirun.read_results(out)[0].token_ids == expected.token_ids
+    assert main([*command, "overwrite=true"]) != 0
+
+
 def test_it_speaks_200_letters_at_most(engine):
     request = greedy("Some more words go here. " * 20, tokens=7)
     with engine.open(request) as live:

@@ -33,7 +33,7 @@ from omnirun.system.files import user_path
 from omnirun.system.text_file import read_text_file
 
 _DECISIVE_PARTS = ("sampler", "mtp_head", "hidden_exporter", "logits_processors")
-_IDLE_KEYS = ("dims", "strict_generation")  # of the model's config; they change no output
+_IDLE_KEYS = ("dims", "strict_generation", "strict_voices")  # of the model's config; they change no output
 _TEXT_FIELDS = ("text", "text_file")
 # These change only the words or the pauses that they apply to. So they count for each item that they affect, and not
 # for the whole job, unless a thinker is yet to write the text.

@@ -94,15 +94,23 @@ def common_dtypes(choices: Sequence[Dtypes]) -> Dtypes:
 
 def in_dtypes(job: Job, dtypes: Dtypes) -> Job:
     """The job with these dtypes wherever it has "auto". It is only for starting the engine that goes on with a job."""
-    stages = []
-    trees = []
-    for key, (_, stage, tree) in zip(_DTYPE_KEYS, job.stages, strict=False):
+    changes = []
+    for key, (_, stage, _) in zip(_DTYPE_KEYS, job.stages, strict=False):
         dtype = stage.model.dtype
         if dtype == "auto" and key in dtypes:
             dtype = dtypes[key]  # type: ignore[assignment]
             _check_device(stage, dtype, job.local_device(stage))
-        stages.append(attrs.evolve(stage, model=attrs.evolve(stage.model, dtype=dtype)))
-        trees.append(tree | {"model": tree["model"] | {"dtype": dtype}})
+        changes.append({"dtype": dtype})
+    return with_model_keys(job, changes)
+
+
+def with_model_keys(job: Job, changes: list[dict[str, Any]]) -> Job:
+    """The job with other values under `model`. `changes` has a mapping of them for each stage."""
+    stages = []
+    trees = []
+    for keys, (_, stage, tree) in zip(changes, job.stages, strict=True):
+        stages.append(attrs.evolve(stage, model=attrs.evolve(stage.model, **keys)))
+        trees.append(tree | {"model": tree["model"] | keys})
     if job.engine.talker is None:
         return attrs.evolve(job, engine=stages[0], tree=trees[0])
     tree = job.tree | {"stages": {"thinker": trees[0], "talker": trees[1]}}

@@ -61,6 +61,7 @@ class Checkpoint:
     dims: dict[str, Any]
     random: bool
     strict_generation: bool = True
+    strict_voices: bool = True
     is_codec: bool = False  # one that is published apart from its talker, and may have only a pytorch_model.bin
     adapter: Adapter | None = None
     # Whether its weights hand out tensors that are not read yet. That saves reading what the weight cache has, and is
@@ -156,6 +157,7 @@ def find_checkpoint(config: ModelConfig, *, with_weights: bool, is_codec: bool =
         dims={},
         random=random,
         strict_generation=config.strict_generation,
+        strict_voices=config.strict_voices,
         is_codec=is_codec,
         adapter=adapter,
     )

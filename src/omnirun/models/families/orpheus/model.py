@@ -59,7 +59,11 @@ def load(context: models.LoadContext) -> models.Model:
     is_fine_tune = checkpoint.name != _ENGLISH or checkpoint.adapter is not None
     tokenizer = models.PlainTokenizer(checkpoint, reads_tags=True)
     prompter = OrpheusPrompter(
-        tokenizer=tokenizer, voices=voices, is_fine_tune=is_fine_tune, vocab_size=spec.vocab_size
+        tokenizer=tokenizer,
+        voices=voices,
+        takes_any_voice=not checkpoint.strict_voices,
+        is_fine_tune=is_fine_tune,
+        vocab_size=spec.vocab_size,
     )
     codec = _load_codec(context)
 

@@ -14,7 +14,10 @@ _MIN_FRAME_CAP = 192
 _FRAMES_PER_TOKEN = 12
 # The tokenizer does not mark the codes' tokens as special. Cutting a text here keeps their names from matching.
 _WITHIN_A_CODES_NAME = re.compile("(?<=<)(?=custom_token_)")
-_HOW_TO_LIST = 'If it was trained with others, list them in omnirun.json beside its weights, as {"voices": ["mine"]}.'
+_HOW_TO_LIST = (
+    'If it was trained with others, list them in omnirun.json beside its weights, as {"voices": ["mine"]}, '
+    "or set model.strict_voices=false."
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -23,6 +26,7 @@ class OrpheusPrompter:
 
     tokenizer: PlainTokenizer
     voices: tuple[str, ...]  # the first is the default; a checkpoint with none was trained without names
+    takes_any_voice: bool
     is_fine_tune: bool  # it may have been trained with voices that it does not list
     vocab_size: int
 
@@ -63,6 +67,8 @@ class OrpheusPrompter:
         for voice in self.voices:
             if voice.lower() == asked.lower():
                 return voice
+        if self.takes_any_voice:
+            return asked
         message = f"unknown voice {asked!r}. This checkpoint has: {', '.join(self.voices) or 'no named voices'}."
         if self.is_fine_tune:
             message += f" {_HOW_TO_LIST}"
