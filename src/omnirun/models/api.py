@@ -1,5 +1,6 @@
 """What a model gives the engine and the runner. They know nothing else about it, not even its family."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +11,7 @@ from omnirun.audio.voices import Voice
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.layers.backbone import Backbone
 from omnirun.models.layers.decoder import Decoder
+from omnirun.models.text.bad_words import TokenTable
 from omnirun.models.text.pooling import Pooling
 from omnirun.models.text.vocabulary import Vocabulary
 from omnirun.request.prepared import ABSENT, Feature, PreparedRequest, Prompt
@@ -260,6 +262,16 @@ class Model:
         if self.token_rule:
             return self.token_rule.vocab_size
         return self.head.outputs if self.head else 1
+
+    @functools.cached_property
+    def token_table(self) -> TokenTable:
+        """Only for a model with a vocabulary. It is made for the first request that bans a string."""
+        assert self.vocabulary
+        token_ids = range(self.vocab_size)
+        try:
+            return TokenTable([self.vocabulary.token_bytes(token_id) for token_id in token_ids])
+        except ValueError:  # llguidance, which knows a token's bytes, does not read every kind of tokenizer.
+            return TokenTable([self.vocabulary.decode([token_id]).encode() for token_id in token_ids])
 
     def unembed(self, hidden: Tensor) -> Tensor:
         """Hidden states after the final norm [rows, width] -> logits [rows, head.outputs], before any token rule."""

@@ -60,6 +60,16 @@ def test_bad_words_as_text(engine):
     assert result.token_ids[:2] == plain.token_ids[:2]
 
 
+@pytest.mark.parametrize(("word", "pieces"), [("Paris", ["P", "ar", "is"]), ("é", ["Ã", "©"])], ids=["word", "bytes"])
+def test_a_bad_word_cannot_be_spelled_with_other_tokens(engine, word, pieces):
+    allowed = transformers.AutoTokenizer.from_pretrained(download(SMOLLM2)).convert_tokens_to_ids(pieces)
+    free = [attrs.evolve(SKY, temperature=50.0, seed=seed, allowed_token_ids=allowed) for seed in range(4)]
+    results = engine.generate([*free, *(attrs.evolve(request, bad_words=[word]) for request in free)])
+    assert [result.finish_reason for result in results] == ["length"] * 8
+    assert any(word in result.text for result in results[:4])
+    assert not any(word in result.text for result in results[4:])
+
+
 def test_grammars_beside_a_free_request(engine):
     [alone] = engine.generate([SKY])
     sampled = {"text": "Invent a person.", "temperature": 1.5, "max_tokens": 80}

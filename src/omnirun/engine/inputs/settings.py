@@ -6,6 +6,7 @@ from typing import Any
 
 from omnirun.errors import RequestError
 from omnirun.models.api import Model
+from omnirun.models.text.bad_words import BadStrings
 from omnirun.request.prepared import MAX_BAD_PHRASES, MAX_PHRASE_TOKENS, AudioParams, DrawSettings, SamplingParams
 from omnirun.request.request import Request, given_fields
 from omnirun.request.tools import ToolUse, tool_use
@@ -46,6 +47,10 @@ def sampling_params(request: Request, model: Model) -> SamplingParams:
 
     tools = None if model.speech else _tools(request, model)
     banned = {word[0] for word in words if len(word) == 1}
+    strings = [form for word in request.bad_words or () if isinstance(word, str) for form in _forms(word)]
+    bad_strings = BadStrings(strings, model.token_table) if strings else None
+    if bad_strings:
+        banned.update(bad_strings.whole_tokens)
     if request.ignore_eos and model.speech:  # a talker's EOS is not audio, so it cannot be passed over
         banned |= model.eos_token_ids
     asked_stop_ids = frozenset(request.stop_token_ids or ())
@@ -69,6 +74,7 @@ def sampling_params(request: Request, model: Model) -> SamplingParams:
         bad_phrases=[word for word in words if len(word) > 1],
         grammar=None if model.speech else _grammar(request, model, tools),
         tools=tools,
+        processor=bad_strings,
     )
 
 
@@ -83,8 +89,14 @@ def _draw_settings(values: Mapping[str, Any]) -> DrawSettings:
     )
 
 
-def _bad_words(request: Request, model: Model) -> list[list[int]]:
+def _forms(word: str) -> tuple[str, ...]:
     """A word given as text is banned with and without a space before it."""
+    bare = word.lstrip(" ")
+    return (bare, f" {bare}") if bare else (word,)
+
+
+def _bad_words(request: Request, model: Model) -> list[list[int]]:
+    """The sequences that the sampler bans. A string is here in its usual tokens, and `BadStrings` bans the others."""
     words: list[list[int]] = []
     for word in request.bad_words or ():
         if not isinstance(word, str):
@@ -92,8 +104,7 @@ def _bad_words(request: Request, model: Model) -> list[list[int]]:
         elif model.vocabulary is None:
             raise RequestError("this model cannot spell bad_words from text. Give each as a list of token ids.")
         else:
-            bare = word.lstrip(" ")
-            words += filter(None, map(model.vocabulary.encode_plain, (bare, f" {bare}") if bare else (word,)))
+            words += filter(None, map(model.vocabulary.encode_plain, _forms(word)))
     words = [list(word) for word in dict.fromkeys(map(tuple, words))]
     if sum(len(word) > 1 for word in words) > MAX_BAD_PHRASES or max(map(len, words), default=0) > MAX_PHRASE_TOKENS:
         raise RequestError(

@@ -44,16 +44,20 @@ def apply_processors(
     rows: Tensor,
     processors: Sequence[Callable[[Tensor, Tensor, PreparedRequest], Tensor]],
 ) -> dict[int, Failure]:
-    """Run the processors on each span's row of `logits`, in place.
+    """Run the processors, and then the request's own, on each span's row of `logits`, in place.
 
     `depth` is the number of draft tokens accepted so far in this step, and `rows` is the request store's tensor.
     Returns a failure, by request key, for each request whose processor raised.
     """
     errors = {}
     for row_logits, span in zip(logits, spans, strict=True):
+        own = span.request.sampling.processor
+        applied = [*processors, own] if own else processors
+        if not applied:
+            continue
         num_tokens = span.start + span.length - len(span.drafts) + depth
         token_ids = rows[span.slot, :num_tokens, 0].long()
-        for processor in processors:
+        for processor in applied:
             try:
                 row_logits[:] = processor(row_logits, token_ids, span.request).view_as(row_logits)
             except BaseException as error:

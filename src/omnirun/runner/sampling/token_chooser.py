@@ -98,7 +98,7 @@ class TokenChooser:
             all_logprobs = logits[logprob_rows].float().log_softmax(1)
 
         errors: dict[int, Failure] = {}
-        if self._processors:
+        if self._processors or any(span.request.sampling.processor for span in spans):
             logits = logits.float()
             errors = apply_processors(logits, spans, depth, self._parts.request_store.rows, self._processors)
 
