@@ -116,13 +116,15 @@ def test_a_bad_grammar_fails_alone(engine, fields, cause):
     assert cause in bad.error
 
 
-def test_fed_text_is_the_next_turn_of_the_chat(engine):
+@pytest.mark.parametrize("max_tokens", [40, 1], ids=["ended", "cut short"])
+def test_fed_text_is_the_next_turn_of_the_chat(engine, max_tokens):
     tokenizer = transformers.AutoTokenizer.from_pretrained(download(SMOLLM2))
-    live = engine.open(Request(text="Say only: hello", max_tokens=40, export=["token_ids"]))
+    live = engine.open(Request(text="Say only: hello", max_tokens=max_tokens, export=["token_ids"]))
     live.feed(Request(text="Now in French.", max_tokens=6))
     live.end()
     chunks = list(live)
-    [turn] = [number + 1 for number, chunk in enumerate(chunks) if chunk.segment_end == "stop"]
+    turn, _ = [number + 1 for number, chunk in enumerate(chunks) if chunk.segment_end]
+    assert chunks[turn - 1].segment_end == ("stop" if max_tokens == 40 else "length")
     first, second = ("".join(chunk.text for chunk in some) for some in (chunks[:turn], chunks[turn:]))
     messages = [
         {"role": role, "content": text}
@@ -134,9 +136,10 @@ def test_fed_text_is_the_next_turn_of_the_chat(engine):
 
 
 def test_an_update_replaces_the_grammar(engine):
-    live = engine.open(Request(text="Is it?", json_schema={"const": True}))
+    live = engine.open(Request(text="Is it?", json_schema={"const": True}, export=["token_ids"]))
     live.feed(Request(text="How many?", regex="[5-7]", priority=0))
     live.end()
     chunks = list(live)
     assert re.fullmatch("true[5-7]", joined(chunks).text)
+    assert "assistant\ntrue<|im_end|>" in engine.detokenize(joined(chunks).tensors["token_ids"])
     assert [chunk.segment_end for chunk in chunks if chunk.segment_end] == ["stop", "stop"]

@@ -303,7 +303,7 @@ class StepLoop:
         while state.updates and isinstance(request := state.updates[0], PreparedRequest):
             state.updates.popleft()
             if request.prompt.continues:
-                request = self.input_processor.splice(state.request, state.kept_rows, request)
+                request = self.input_processor.splice(state.request, state.rows_before(request), request)
             if request.max_positions > sequence.num_kept:
                 return request
         return None

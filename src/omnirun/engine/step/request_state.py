@@ -73,11 +73,15 @@ class RequestState:
             return 0
         return self._latest.prompt.num_unread_rows(self.num_output_tokens)
 
-    @property
-    def kept_rows(self) -> InputRows:
-        """What a text model's next turn follows. An answer's last token is left out, unless it completes a call."""
+    def rows_before(self, update: PreparedRequest) -> InputRows:
+        """What a text model's next turn follows.
+
+        As in vLLM, an answer's last token is left out. But a chat keeps it if the caller got it as text or as a call.
+        """
         sequence = self.sequence
-        return sequence.rows[: sequence.num_tokens if self._ends_with_call else sequence.num_kept]
+        is_chat = self.request.prompt.is_chat or update.prompt.is_chat
+        keeps_last = self._ends_with_call or (is_chat and self._ends_with_text)
+        return sequence.rows[: sequence.num_tokens if keeps_last else sequence.num_kept]
 
     def queue_update(self, request: PreparedRequest) -> None:
         previous = self.updates[-1] if self.updates else None
@@ -98,6 +102,7 @@ class RequestState:
         self._detokenizer: Detokenizer | None = None  # made with the first token, so that adding many is quick
         self._call_reader = ToolCallReader(request, request.sampling.tools) if request.sampling.tools else None
         self._ends_with_call = False
+        self._ends_with_text = False  # and not with a stop token or a stop string
         self.matcher: Matcher | None = None
         if vocabulary and request.sampling.grammar and request.max_tokens:
             self.matcher = vocabulary.grammars.matcher(request.sampling.grammar)
@@ -201,6 +206,7 @@ class RequestState:
         if matcher and token_id in self._model.eos_token_ids and not matcher.has_matched():
             return Stop.error(GRAMMAR_FAILED)
         self._ends_with_call = False
+        self._ends_with_text = False
         if token_id in sampling.stop_token_ids:
             return Stop("stop")
         self.num_output_tokens += 1
@@ -209,6 +215,7 @@ class RequestState:
                 self._detokenizer = self._new_detokenizer(vocabulary)
             if self._detokenizer.add(token_id, may_stop=self.num_output_tokens >= sampling.min_tokens):
                 return Stop("stop")
+            self._ends_with_text = True
             if reader := self._call_reader:
                 calls_before = reader.num_calls
                 reader.feed(self._detokenizer.take(last=False), last=False)
