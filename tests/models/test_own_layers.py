@@ -1,7 +1,6 @@
 """Decoder layers from outside omnirun, against transformers' own layers with the same change."""
 
 import copy
-import functools
 import weakref
 from typing import ClassVar
 
@@ -106,20 +105,17 @@ def test_the_manuals_layer_speaks(tmp_path, monkeypatch, speech_engine):
     assert (own.tensors["hidden.2"][0] - stock.tensors["hidden.2"][0]).abs().max() > 0.01
 
 
-def test_a_key_or_an_edit_runs_the_python_decoder_on_the_cpp_products(llama, monkeypatch):
-    """If the first check fails, the stock layer has changed. Port that to decoder.cpp, and update its digest."""
-    assert load("ar", llama[1], mode="kernels").info()["parts"]["backbone"] == "kernel"
-    unfused = load("ar", llama[1], "compile.fused_decoder=false", mode="kernels")
-    assert_like(unfused, llama[0])
-    assert unfused.info()["parts"]["backbone"] == "eager"
-
+def test_a_key_runs_the_python_decoder_on_the_cpp_products(llama, monkeypatch):
     reference = copy.deepcopy(llama[0])
     for layer in reference.model.layers:
         layer.mlp.register_forward_hook(lambda mlp, args, output: output / 2)
     whole = models.DecoderLayer.feed_forward
-    halved = functools.wraps(whole)(lambda self, x: whole(self, x) / 2)
-    monkeypatch.setattr(models.DecoderLayer, "feed_forward", halved)
-    engine = load("ar", llama[1], mode="kernels")
+    monkeypatch.setattr(models.DecoderLayer, "feed_forward", lambda self, x: whole(self, x) / 2)
+    fused = load("ar", llama[1], mode="kernels")
+    assert_like(fused, llama[0])
+    assert fused.info()["parts"]["backbone"] == "kernel"
+
+    engine = load("ar", llama[1], "compile.fused_decoder=false", mode="kernels")
     with torch.profiler.profile() as profile:
         assert_like(engine, reference)
     assert engine.info()["parts"]["backbone"] == "eager"

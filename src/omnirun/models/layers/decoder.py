@@ -13,13 +13,7 @@ from omnirun.kernels import Attention, AttentionShape, Op
 from omnirun.kernels.norm import rms_norm
 from omnirun.kernels.registry import define_op
 from omnirun.models.layers.backbone import AttentionMetadata, LayerCache, Steering
-from omnirun.models.layers.decoder_layer import (
-    DecoderFeatures,
-    DecoderLayer,
-    DecoderSpec,
-    LayerContext,
-    is_stock_layer_edited,
-)
+from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderLayer, DecoderSpec, LayerContext
 from omnirun.models.layers.fused import DenseLayer, FusedStack, RopeTable, address_table, run_fused
 from omnirun.models.layers.fused_products import choose_project, run_fused_products
 from omnirun.models.layers.mlp import MLP
@@ -124,7 +118,7 @@ class Decoder:
         attention = backend.kernels.attention(shape)
         self.live_lengths = attention.live_lengths
         self.modules = layers
-        has_stock_layers = bool(layers) and make_layer is None and not is_stock_layer_edited()
+        has_stock_layers = bool(layers) and make_layer is None
         is_fused = backend.kernels.fuses_decoder and has_stock_layers and family.fusable
         self._stacks: Sequence[Stack | FusedStack]
         if is_fused:

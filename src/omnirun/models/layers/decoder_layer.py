@@ -1,12 +1,9 @@
 """One layer of the native decoder, and the dimensions that it is built from.
 
 On a CPU, a decoder of these layers normally runs as one C++ op, cpu/decoder.cpp, which reads only their weights.
-Once the Python below has been edited or patched, it runs in that op's place.
+`compile.fused_decoder=false` runs the Python below, so that an edit to it takes effect.
 """
 
-import hashlib
-import inspect
-import linecache
 from typing import Literal
 
 import attrs
@@ -20,9 +17,6 @@ from omnirun.models.layers.paged_attention import PagedAttention
 from omnirun.models.layers.rope import RopeSpec
 from omnirun.models.loading.weights import Reader
 from omnirun.system.checking import Positive
-
-# Of the Python that cpu/decoder.cpp does the work of. Change it only when the two compute the same again.
-_FUSED_SOURCE_SHA256 = "0930be3dd45f773f30f420831744c04dc1613424da22eb345469723bcc3c41f5"
 
 
 @attrs.frozen(kw_only=True)
@@ -145,16 +139,3 @@ class DecoderLayer(nn.Module):
     def feed_forward(self, x: Tensor) -> Tensor:
         """The normed input [rows, width] -> what the MLP adds to the residual stream."""
         return run_mlp(x, self.mlp)
-
-
-def is_stock_layer_edited() -> bool:
-    """Whether a DecoderLayer may compute something else than the kernels that read only its weights."""
-    digest = hashlib.sha256()
-    for function in DecoderLayer.forward, DecoderLayer.attend, DecoderLayer.feed_forward, run_mlp:
-        if not inspect.isfunction(function):
-            return True
-        # inspect.getsource would look through a decorator's wrapper, at the function that it replaces.
-        code = function.__code__
-        lines = linecache.getlines(code.co_filename, function.__globals__)[code.co_firstlineno - 1 :]
-        digest.update("".join(inspect.getblock(lines)).encode())
-    return digest.hexdigest() != _FUSED_SOURCE_SHA256
