@@ -1,4 +1,4 @@
-"""Upgrades what earlier releases stored. No other module knows their formats.
+"""Upgrades the stores that earlier releases wrote. No other module knows their formats.
 
 Release 0.1 wrote format version 1. The next release wrote it too, or version 2 if the folder had shards. Both:
 
@@ -23,6 +23,7 @@ import attrs
 from safetensors import SafetensorError
 
 from omnirun.jobs.digests import sha256
+from omnirun.jobs.disk_map import DiskMap
 from omnirun.jobs.identity.job_identity import JobIdentity, as_stored, job_settings, takes_digest
 from omnirun.jobs.identity.origin import dtypes_in
 from omnirun.jobs.store import integrity, saved_config, segments_v1
@@ -39,6 +40,8 @@ from omnirun.jobs.store.stored import (
     SHARD_RANGE,
     TAKES,
     Record,
+    files_of,
+    has_ended,
     parse_job,
     parse_object,
     parse_records,
@@ -112,6 +115,9 @@ def _upgrade_results(folder: LockedFolder, identity: JobIdentity, stored: dict[s
         stored_settings = {"own_code": settings["own_code"]} | stored_settings
     if stored_settings != as_stored(settings):
         return None
+    has_same_input = stored.get("input_sha256") == identity.input_sha256
+    if not has_same_input and _has_only_other_results(folder, identity):
+        return None
 
     logger.info("Upgrading %s, which an earlier release wrote.", folder.path)
     _make_scratch(folder)
@@ -122,11 +128,29 @@ def _upgrade_results(folder: LockedFolder, identity: JobIdentity, stored: dict[s
                 new.write(record_line(_with_checksums(folder.path, record, FILE_FIELDS)))
     metrics = parse_object(folder.read(METRICS)) if folder.stat(METRICS) else {}
     job = describe(identity) | dtypes_in(metrics) | {TAKES_DIGEST: takes_digest(settings), IGNORES_FIELDS: True}
-    if stored.get("input_sha256") != identity.input_sha256:
+    if not has_same_input:
         job |= {"input_sha256": stored.get("input_sha256"), "items": None}
     job |= {key: stored[key] for key in ("sources", *dtypes_in(stored)) if key in stored}
     folder.write_json(JOB, job, SCRATCH)
     return job
+
+
+def _has_only_other_results(folder: LockedFolder, identity: JobIdentity) -> bool:
+    """Whether the folder has results, and none is for an item of this input, even an edited one."""
+    if not folder.stat(RESULTS):
+        return False
+    recorded = DiskMap()
+    has_results = False
+    with folder.open(RESULTS, "rb") as file:
+        for record in parse_records(file, folder.path):
+            if has_ended(record) and all(map(folder.has, files_of(record))):
+                recorded[record["id"]] = [record.get("request_sha256"), record.get("revision_sha256")]
+                has_results = True
+    for item in identity.source.items:
+        digests = recorded.get(item.id)
+        if digests and any(digest and digest in digests for digest in identity.digests(item)):
+            return False
+    return has_results
 
 
 def _released_settings(identity: JobIdentity) -> dict[str, Any]:
