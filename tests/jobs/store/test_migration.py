@@ -10,15 +10,17 @@ from pathlib import Path
 import attrs
 import pytest
 import safetensors.torch
+import yaml
 
 import omnirun
 from omnirun.cli.main import main
 from omnirun.config.compose import compose
 from omnirun.jobs import engines
-from omnirun.jobs.digests import sha256
+from omnirun.jobs.digests import content_digest, sha256
 from omnirun.jobs.identity.job_identity import job_settings
 from omnirun.jobs.job import Job
 from tests.helpers.job_folders import SPEECH, stop_after, with_large_file
+from tests.helpers.sweep_points import replace_processes
 
 DATA = Path(__file__).parents[2] / "data"
 OUT = Path("out")
@@ -143,11 +145,42 @@ def test_a_run_with_a_mistake_does_not_strand_the_first_releases_segments(monkey
     assert read_json("half_finished/metrics.json")["reused_segments"] == 2
 
 
-def test_another_jobs_folder_is_not_upgraded():
+@pytest.mark.parametrize("mistake", ["request.seed=2", "input=book.txt"])
+def test_another_jobs_folder_is_not_upgraded(mistake):
+    Path("book.txt").write_text("Another text.\n")
     assert main([*SPEECH, *LINES]) == 0
     as_released(OUT)
     before = contents(OUT)
-    assert (main([*SPEECH, *LINES, "request.seed=2"]), contents(OUT)) == (2, before)
+    assert (main([*SPEECH, *LINES, mistake]), contents(OUT)) == (2, before)
+    Path("in.txt").write_text("One.\nTwo.\nThree.\n")
+    assert (main([*SPEECH, *LINES]), read_json("out/metrics.json")["requests"]) == (0, 1)
+
+
+def test_a_sweep_goes_on_in_the_default_folder_that_a_release_gave_it(monkeypatch, capsys):
+    replace_processes(monkeypatch)
+    Path("conf").mkdir()
+    Path("conf/mine.yaml").write_text("defaults: [config, _self_]\nrequest: {top_k: 5}")
+    command = ["-m", "-cd", "conf", "-cn", "mine", *SPEECH, "input=in.txt", "request.temperature=1,2"]
+    assert main(command) == 0
+    [folder] = Path("multirun").iterdir()
+    config = yaml.safe_load((folder / "multirun.yaml").read_text())
+    config["hydra"]["callbacks"]["omnirun"]["_target_"] = "omnirun.app.SweepStart"
+    config["server"]["port"] += 1
+    del config["input_format"]
+    (folder / "multirun.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    overrides = sorted(config.pop("hydra")["overrides"]["task"])
+    del config["overwrite"]
+    name = sha256([ascii(config), overrides, "{}", {}, [content_digest("in.txt"), None]])[:10]
+    released = folder.rename(f"multirun/{name}")
+
+    Path("conf/mine.yaml").write_text("defaults: [config, _self_]\nrequest: {top_k: 6}")
+    before = contents(released)
+    assert (main(command), contents(released)) == (0, before)
+
+    Path("conf/mine.yaml").write_text("defaults: [config, _self_]\nrequest: {top_k: 5}")
+    for _ in range(2):  # The first run replaces the release's multirun.yaml.
+        capsys.readouterr()
+        assert (main(command), f"Nothing to do: {released}/1" in capsys.readouterr().err) == (0, True)
 
 
 def test_a_checkpoint_that_a_release_knew_by_its_time_keeps_its_default_folder(capsys):

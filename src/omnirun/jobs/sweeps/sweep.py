@@ -31,6 +31,7 @@ from omnirun.jobs.identity.own_code import code_digests
 from omnirun.jobs.store import saved_config
 from omnirun.jobs.store.locked_folder import LockedFolder
 from omnirun.jobs.store.stored import JOB, parse_object
+from omnirun.jobs.sweeps import migration
 from omnirun.jobs.sweeps.report import TABLE, Point, figure, has_errors, objectives, print_table, write_report
 from omnirun.system import files
 
@@ -184,10 +185,14 @@ def _choose_folder(config: DictConfig, variants: Sequence[DictConfig]) -> Path:
     paths = [OmegaConf.select(x, key) for x in configs for key in ("input", "request.text_file")]
     inputs = [content_digest(path) if isinstance(path, str) else None for path in paths]
     name = sha256([*map(ascii, jobs), overrides, ascii(params), code, inputs])[:10]
-    folders = (Path("multirun", name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
-    # The point of running finished benchmarks again is to measure again.
+    first = Path("multirun", name)
     measures = all(OmegaConf.select(x, "task.name") in _MEASURING_TASKS for x in configs)
-    if measures:
+    if not measures and not first.exists():
+        swept_keys = [written_key(split(x)[0]) for x in overrides if _is_swept(x)]
+        rest: list[object] = [overrides, ascii(params), code, inputs[:2]]
+        first = migration.older_default_folder(first, jobs[0], [*swept_keys, *params], rest) or first
+    folders = (first if n == 1 else Path("multirun", f"{name}-{n}") for n in itertools.count(1))
+    if measures:  # The point of running finished benchmarks again is to measure again.
         return next(folder for folder in folders if not (folder / TABLE).exists())
     return next(folder for folder in folders if not _has_read_other_files(folder))
 
