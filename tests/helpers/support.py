@@ -123,6 +123,7 @@ class TakesInMemory:
     def __init__(self, earlier=None, lines=None):
         self.lines = lines
         self.takes = {segment.take.key: segment.take for segment in earlier.segments} if earlier else {}
+        self.has_takes = bool(self.takes)
         self.segments = []
 
     def get(self, key, number):

@@ -38,6 +38,10 @@ class TakeStore(Protocol):
     def lines(self) -> Sequence[Line] | None:
         """The text as an earlier run cut it, if it must be cut in the same way again."""
 
+    @property
+    def has_takes(self) -> bool:
+        """Whether an earlier run has spoken the text in segments, and left any."""
+
     def get(self, key: str, number: int) -> Take | None:
         """An earlier take with this key, for the segment that has this number."""
 

@@ -78,6 +78,8 @@ def prepare_text(
     prompter = processor.prompter_for(request)
     lines = takes.lines if takes else None
     if not lines:
+        if takes and takes.has_takes and request.split is None:  # A text that has been cut stays so, and keeps them.
+            request = attrs.evolve(request, split="auto")
         text, lines = _read_script(processor, request, prompter, path)
         if not lines:
             return prepare_respelled(processor, attrs.evolve(request, text=text), request_id, prompter, quiet=quiet)

@@ -19,13 +19,14 @@ from omnirun.jobs import engines
 from omnirun.jobs.digests import content_digest, sha256
 from omnirun.jobs.identity.job_identity import job_settings
 from omnirun.jobs.job import Job
-from tests.helpers.job_folders import SPEECH, stop_after, with_large_file
+from omnirun.narrator import whole_text
+from tests.helpers.job_folders import SPEECH, stop_after, with_large_file, write_rows
 from tests.helpers.sweep_points import replace_processes
 
 DATA = Path(__file__).parents[2] / "data"
 OUT = Path("out")
 LINES = "input=in.txt", "output=out"
-BOOK = "request.text_file=book.txt"
+BOOK = "request.text_file=book.txt", "request.split=auto"
 
 
 @pytest.fixture(autouse=True)
@@ -72,9 +73,9 @@ def ignoring_regex(monkeypatch):
     """Has the engine ignore the field, as the releases' did."""
     assemble = engines.assemble
 
-    def without_default(config, *given, **options):
+    def without_default(config, probe, **options):
         request = attrs.evolve(config.request, regex=None)
-        return assemble(attrs.evolve(config, request=request), *given, **options)
+        return assemble(attrs.evolve(config, request=request), probe and attrs.evolve(probe, regex=None), **options)
 
     monkeypatch.setattr(engines, "assemble", without_default)
 
@@ -223,7 +224,7 @@ def test_a_job_that_a_release_began_goes_on_without_a_field_that_is_now_refused(
 
 
 def test_an_output_file_keeps_its_takes_in_spite_of_such_a_field_even_after_an_edit(monkeypatch, capsys):
-    command = [*SPEECH, BOOK, "output_file=a.wav", "request.regex=a"]
+    command = [*SPEECH, *BOOK, "output_file=a.wav", "request.regex=a"]
     with monkeypatch.context() as release:
         ignoring_regex(release)
         stop_after(release, command, 2)
@@ -235,11 +236,22 @@ def test_an_output_file_keeps_its_takes_in_spite_of_such_a_field_even_after_an_e
 
 
 def test_takes_that_a_release_kept_in_the_scratch_folder_are_used(monkeypatch):
-    command = [*SPEECH, BOOK, "output=out"]
+    command = [*SPEECH, *BOOK, "output=out"]
     stop_after(monkeypatch, command, 2)
     as_released(OUT)
     for take in list(OUT.glob(".omnirun-takes/*/*")):
         folder = OUT / ".omnirun-partial" / take.parent.name
         folder.mkdir(parents=True, exist_ok=True)
         take.rename(folder / f"{sha256(None)[:16]}{take.name[16:]}")
+    assert (main(command), read_json("out/metrics.json")["reused_segments"]) == (0, 2)
+
+
+def test_a_text_that_a_release_cut_in_an_invented_voice_keeps_its_takes_when_the_input_changes(monkeypatch):
+    command = [*SPEECH, "input=in.jsonl", "output=out"]
+    write_rows(Path("in.jsonl"), {"text_file": "book.txt"})
+    with monkeypatch.context() as release:
+        release.setattr(whole_text, "must_stay_whole", lambda *_: False)
+        stop_after(release, command, 2)
+    as_released(OUT)
+    write_rows(Path("in.jsonl"), {"text_file": "book.txt"}, {"text": "Four."})
     assert (main(command), read_json("out/metrics.json")["reused_segments"]) == (0, 2)

@@ -87,6 +87,10 @@ class Takes:
     def num_segments(self) -> int:
         return len(self._chunks)
 
+    @property
+    def has_takes(self) -> bool:
+        return bool(self._earlier_keys)
+
     def earlier_seed(self) -> int | None:
         """The seed of the earlier takes, which may have been drawn at random."""
         takes = (_unpack_take(key, self._read_if_there(key)) for key in self._earlier_keys)
@@ -221,6 +225,7 @@ class SentTakes:
 
     def __init__(self, contents: dict[str, bytes | None], lines: Sequence[Line] | None) -> None:
         self.lines = lines
+        self.has_takes = bool(contents)
         self._contents = contents
         self._unsent: deque[SpokenSegment] = deque()
 
