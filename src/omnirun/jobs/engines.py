@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator, Set
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import attrs
 
@@ -17,6 +17,9 @@ from omnirun.jobs.metrics import engine_facts
 from omnirun.jobs.store.takes import Takes
 from omnirun.request.request import TALKER_FIELDS, Request, given_fields, validated, with_defaults
 from omnirun.request.result import Result
+
+if TYPE_CHECKING:
+    from omnirun.omni.processor import ThinkerInputProcessor
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +63,8 @@ class JobEngine:
         processor = self.assembly.root.input_processor
         unusable = set(processor.unusable_fields)
         if processor.speech_processor is not processor:  # A pipeline's talker has its fields in two places.
-            talkers = processor.speech_processor.unusable_fields
+            unspoken = cast("ThinkerInputProcessor", processor).unspoken_fields
+            talkers = processor.speech_processor.unusable_fields.union(unspoken)
             unusable |= talkers.intersection(TALKER_FIELDS)
             own = request.talker or {}
             self._warn(talkers & own.keys())

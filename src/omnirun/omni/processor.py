@@ -55,6 +55,8 @@ class ThinkerInputProcessor(InputProcessor):
         if not (self.link or model.vocabulary):
             raise ConfigError("the thinker has no tokenizer files, so it has no text to speak. Add them.")
         self.unusable_fields -= {*TALKER_FIELDS, "talker"}  # the talker checks them
+        # A linked talker reads tokens, not text. Any other is given the answer without its Markdown.
+        self.unspoken_fields = ("markup", "lexicon", "split", "paragraph_pause_s") if self.link else ("markup",)
 
     @property
     def speech_processor(self) -> InputProcessor:
@@ -98,6 +100,6 @@ class ThinkerInputProcessor(InputProcessor):
     def _refuse_unspoken(self, talker: Request) -> None:
         """Refuses the talker's fields that mean nothing in a spoken answer."""
         if self.link:
-            refuse_unusable(talker, ("markup", "lexicon", "split", "paragraph_pause_s"))  # it reads tokens, not text
+            refuse_unusable(talker, self.unspoken_fields)
         elif talker.markup not in (None, "markdown"):
             raise RequestError("an answer is always spoken without its Markdown, and has no tags. Remove markup.")

@@ -21,6 +21,7 @@ from omnirun.jobs.identity.job_identity import job_settings
 from omnirun.jobs.job import Job
 from omnirun.narrator import whole_text
 from tests.helpers.job_folders import SPEECH, stop_after, with_large_file, write_rows
+from tests.helpers.support import TINY_BASE
 from tests.helpers.sweep_points import replace_processes
 
 DATA = Path(__file__).parents[2] / "data"
@@ -255,3 +256,16 @@ def test_a_text_that_a_release_cut_in_an_invented_voice_keeps_its_takes_when_the
     as_released(OUT)
     write_rows(Path("in.jsonl"), {"text_file": "book.txt"}, {"text": "Four."})
     assert (main(command), read_json("out/metrics.json")["reused_segments"]) == (0, 2)
+
+
+def test_a_spoken_answer_that_a_release_began_goes_on_without_its_markup(capsys):
+    models = f"stages.thinker.model.path={DATA}/release_0_1/text_model", f"stages.talker.model.path={TINY_BASE}"
+    limits = "request.max_tokens=4", "request.talker.max_tokens=2", "request.seed=1"
+    command = ["+runner=omni", *models, *limits, "compile=eager", "device=cpu", *LINES]
+    assert main(command) == 0
+    settings = read_json("out/job.json")["settings"]
+    settings["request"]["markup"] = "tags"
+    as_released(OUT, settings=settings)
+    (OUT / "1.wav").unlink()
+    assert (main([*command, "request.markup=tags"]), (OUT / "1.wav").exists()) == (0, True)
+    assert "markup has no effect here" in capsys.readouterr().err
