@@ -13,6 +13,7 @@ from omnirun.jobs import engines
 from tests.helpers.support import TINY_BASE, copy_checkpoint, overrides
 
 SPEECH = ["+runner=ar_mtp", *overrides(TINY_BASE), "request.max_tokens=3", "request.seed=1", "scheduler.max_batch=2"]
+SPEECH.append("request.split=auto")  # This talker invents its voice, so it cuts a text only if it is asked to.
 
 
 def write_rows(path, *rows):

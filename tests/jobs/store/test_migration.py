@@ -27,7 +27,7 @@ from tests.helpers.sweep_points import replace_processes
 DATA = Path(__file__).parents[2] / "data"
 OUT = Path("out")
 LINES = "input=in.txt", "output=out"
-BOOK = "request.text_file=book.txt", "request.split=auto"
+BOOK = "request.text_file=book.txt"
 
 
 @pytest.fixture(autouse=True)
@@ -225,7 +225,7 @@ def test_a_job_that_a_release_began_goes_on_without_a_field_that_is_now_refused(
 
 
 def test_an_output_file_keeps_its_takes_in_spite_of_such_a_field_even_after_an_edit(monkeypatch, capsys):
-    command = [*SPEECH, *BOOK, "output_file=a.wav", "request.regex=a"]
+    command = [*SPEECH, BOOK, "output_file=a.wav", "request.regex=a"]
     with monkeypatch.context() as release:
         ignoring_regex(release)
         stop_after(release, command, 2)
@@ -237,7 +237,7 @@ def test_an_output_file_keeps_its_takes_in_spite_of_such_a_field_even_after_an_e
 
 
 def test_takes_that_a_release_kept_in_the_scratch_folder_are_used(monkeypatch):
-    command = [*SPEECH, *BOOK, "output=out"]
+    command = [*SPEECH, BOOK, "output=out"]
     stop_after(monkeypatch, command, 2)
     as_released(OUT)
     for take in list(OUT.glob(".omnirun-takes/*/*")):
@@ -248,7 +248,7 @@ def test_takes_that_a_release_kept_in_the_scratch_folder_are_used(monkeypatch):
 
 
 def test_a_text_that_a_release_cut_in_an_invented_voice_keeps_its_takes_when_the_input_changes(monkeypatch):
-    command = [*SPEECH, "input=in.jsonl", "output=out"]
+    command = [*SPEECH, "request.split=null", "input=in.jsonl", "output=out"]
     write_rows(Path("in.jsonl"), {"text_file": "book.txt"})
     with monkeypatch.context() as release:
         release.setattr(whole_text, "must_stay_whole", lambda *_: False)
