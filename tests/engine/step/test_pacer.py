@@ -438,7 +438,7 @@ def speak(talker, monkeypatch, *, paced, overlap):
     with timed_loop(talker, monkeypatch, 0.55, overlap) as (loop, clock):
         keys = [say(loop, 36, deliver, index, listener) for index in range(6)]
         for step in itertools.takewhile(lambda _: loop.has_work, range(1000)):
-            loop.step([lambda loop: loop.finish(keys[-1], ABORT)] if step == 5 else [])
+            loop.step([lambda: loop.finish(keys[-1], ABORT)] if step == 5 else [])
     return least_slack([arrivals[index] for index in range(5)]), [joined(chunks[index]).audio for index in range(5)]
 
 
