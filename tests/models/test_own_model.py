@@ -274,7 +274,7 @@ def test_it_draws_eos_by_itself(toy, engine):
 
 def test_what_it_cannot_read_fails_alone(engine):
     bad = Request(token_ids=[256]), Request(messages=[{"role": "user", "content": "Hi"}])
-    results = engine.generate([*bad, Request(token_ids=[255])])
+    results = engine.generate([*bad, Request(token_ids=[255], max_tokens=2)])
     assert [result.error_kind for result in results] == ["request", "request", None]
 
 

@@ -71,10 +71,10 @@ def test_a_mixed_batch_gets_the_tokens_of_the_slow_sampler(loop, batch):
 def test_draws_pass_a_chi_squared_test(loop, fields):
     sampler, logits, rounds = loop.runner.parts.sampler, favouring_few(1, 0), 300
     chances = slow_sampler.distribution(logits[0].tolist(), [1, 3], [], Request(**fields), EOS)
-    prepared = [prepared(loop.input_processor, Request(token_ids=[1, 3], seed=seed, **fields)) for seed in range(SLOTS)]
+    requests = [prepared(loop.input_processor, Request(token_ids=[1, 3], seed=seed, **fields)) for seed in range(SLOTS)]
     observed = torch.zeros(300, dtype=torch.int64)
     for position in range(1, 1 + rounds):
-        for slot, request in enumerate(prepared if position == 1 or "repetition_penalty" in fields else ()):
+        for slot, request in enumerate(requests if position == 1 or "repetition_penalty" in fields else ()):
             sampler.admit(slot, request)
         with torch.no_grad():
             tokens = sampler(logits.repeat(SLOTS, 1), torch.arange(SLOTS), torch.full((SLOTS,), position))
