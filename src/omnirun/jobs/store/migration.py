@@ -50,6 +50,7 @@ from omnirun.jobs.store.stored import (
 )
 from omnirun.jobs.store.takes import CHECKSUM, LINES, SUFFIX, pack_with_checksum, takes_prefix
 from omnirun.narrator.text.script import Line
+from omnirun.narrator.timeline import without_pause
 from omnirun.request.request import Request
 from omnirun.request.result import Result, TimedSegment, unpack
 
@@ -241,15 +242,12 @@ def _first_release_lines(identity: JobIdentity, request: Request) -> list[Line]:
 
 def _as_take(segment: Result, line: Line) -> Result:
     """Release 0.1 stored a segment with its pause, and without its text."""
-    assert segment.audio is not None
     assert segment.sample_rate
-    pause = round(line.pause_s * segment.sample_rate)
-    audio = segment.audio[pause:]
-    tensors = {name: tensor for name, tensor in segment.tensors.items() if name != CHECKSUM}
-    if "waveform" in tensors:
-        tensors["waveform"] = tensors["waveform"][pause:]
-    timed = TimedSegment(text=line.text, start_s=0, end_s=len(audio) / segment.sample_rate)
-    return attrs.evolve(segment, audio=audio, tensors=tensors, segments=[timed])
+    speech = without_pause(segment, round(line.pause_s * segment.sample_rate))
+    assert speech.audio is not None
+    tensors = {name: tensor for name, tensor in speech.tensors.items() if name != CHECKSUM}
+    timed = TimedSegment(text=line.text, start_s=0, end_s=len(speech.audio) / segment.sample_rate)
+    return attrs.evolve(speech, tensors=tensors, segments=[timed])
 
 
 def _read_take(folder: LockedFolder, name: str) -> Result | None:
