@@ -43,6 +43,10 @@ def _decoder_shape(x: Tensor, addresses: Tensor, *_: object) -> Tensor:
     return x.new_empty(len(addresses) + 1, *x.shape)
 
 
+def _steered_decoder_shape(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(torch.library.get_ctx().new_dynamic_size(), *x.shape)  # it depends on the values of `places`
+
+
 def _conv_shape(x: Tensor, *arguments: Any) -> Tensor:
     stride, bias = arguments[11:13]
     return x.new_empty(x.shape[0], x.shape[1] * stride, len(bias))
@@ -57,7 +61,10 @@ _DECODER_ARGUMENTS = (
 )
 # These are two ops because compiled code calls the first, and its C shims take no optional tensors.
 define_op(f"decoder_cpu({_DECODER_ARGUMENTS}) -> Tensor", _decoder_shape)
-define_op(f"steered_decoder_cpu({_DECODER_ARGUMENTS}, Tensor? offsets, Tensor? columns) -> Tensor", _decoder_shape)
+define_op(
+    f"steered_decoder_cpu({_DECODER_ARGUMENTS}, Tensor? offsets, Tensor? columns, Tensor? places) -> Tensor",
+    _steered_decoder_shape,
+)
 define_op(
     "conv_cpu(Tensor x, Tensor? frequency, Tensor? gain, bool elu, Tensor(a!)? tails, Tensor slots, Tensor continued,"
     " int dropped, Tensor weight, int format, int taps, int dilation, int stride, Tensor bias, Tensor? residual,"

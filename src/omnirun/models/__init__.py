@@ -24,7 +24,7 @@ from omnirun.models.api import (
     TokenRule,
     VoiceConditioner,
 )
-from omnirun.models.layers.backbone import AttentionMetadata, Backbone, Dimensions, LayerCache, Steering
+from omnirun.models.layers.backbone import AttentionMetadata, Backbone, Dimensions, LayerCache, Steering, Wanted
 from omnirun.models.layers.decoder import Decoder, load_backbone
 from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderLayer, DecoderSpec, LayerContext
 from omnirun.models.layers.paged_attention import PagedAttention
@@ -76,6 +76,7 @@ __all__ = [
     "TokenRule",
     "Voice",
     "VoiceConditioner",
+    "Wanted",
     "Weights",
     "WholeTextFeed",
     "linear",

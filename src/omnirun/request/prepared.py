@@ -15,6 +15,7 @@ from omnirun.request.request import ExportPositions
 from omnirun.request.tools import ToolUse
 
 ABSENT = -1  # in an input row, a channel that holds no id
+ALL_LAYERS = sys.maxsize  # the depth of a request that needs the whole backbone
 MAX_BAD_PHRASES = 512  # a phrase is a bad word of more than one token
 MAX_PHRASE_TOKENS = 16
 
@@ -193,6 +194,7 @@ class PreparedRequest:
     steering: SteeringVectors | None = None
     additional_information: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
     cache_salt: bytes = attrs.field(default=b"", repr=False)  # a digest of the additional information
+    is_open: bool = False  # updates may follow, which can ask for anything
     # For a request that comes back after a preemption or an update:
     num_output: int = 0  # the rows after the prompt that it has sampled
     num_fed_before: int = 0  # the positions that it has fed before
@@ -219,6 +221,16 @@ class PreparedRequest:
     def first_read(self) -> int:
         """The first position whose hidden states are still needed, for an export or to score the prompt."""
         return self.first_export if self.sampling.prompt_logprobs is None else self.num_fed_before
+
+    @functools.cached_property
+    def depth(self) -> int:
+        """How many layers its positions must pass through. The KV of the deeper ones may never be written.
+
+        A request that reads nothing at all is there to fill a cache, and so needs every layer.
+        """
+        layers = self.export.layers.values()
+        needs_final_state = self.max_tokens or self.sampling.prompt_logprobs is not None or -1 in layers
+        return ALL_LAYERS if needs_final_state or self.is_open else max(layers, default=ALL_LAYERS)
 
     @property
     def starts_in_reasoning(self) -> bool:

@@ -1,13 +1,13 @@
 """Runs the backbone over a step's rows, and owns its KV cache."""
 
-from collections.abc import Iterable, Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from torch import Tensor
 
 from omnirun.models.api import Model
-from omnirun.models.layers.backbone import AttentionMetadata, Cache, Steering
-from omnirun.request.prepared import Export
+from omnirun.models.layers.backbone import AttentionMetadata, Cache, Steering, Wanted
 
 
 class Forward(Protocol):
@@ -26,13 +26,13 @@ class Forward(Protocol):
         rows: Tensor,
         attention: AttentionMetadata,
         given: Sequence[tuple[int, Tensor]] = (),
-        exports: Iterable[Export] = (),
+        wanted: Wanted | None = None,
         steering: Steering | None = None,
     ) -> list[Tensor]:
         """Input rows [rows, channels] -> each layer's input and then the final normed state, all [rows, width].
 
-        `given` are embeddings that replace the model's own, each with its first row. Of the states before the last,
-        only those that `exports` name need be right.
+        `given` are embeddings that replace the model's own, each with its first row. With `wanted`, only what it
+        names need be right, and the list may end there.
         """
 
 
@@ -42,6 +42,8 @@ class LocalForward:
     def __init__(self, model: Model, block_size: int) -> None:
         self.capturable = model.backbone.capturable
         self._model = model
+        self._backbone: Callable[..., list[Tensor]] = model.backbone
+        self._takes_wanted = "wanted" in inspect.signature(self._backbone).parameters
         self._block_size = block_size
         self.allocate_cache(0)
 
@@ -53,10 +55,12 @@ class LocalForward:
         rows: Tensor,
         attention: AttentionMetadata,
         given: Sequence[tuple[int, Tensor]] = (),
-        exports: Iterable[Export] = (),
+        wanted: Wanted | None = None,
         steering: Steering | None = None,
     ) -> list[Tensor]:
         embeddings = self._model.embed(rows, attention.positions)
         for first_row, values in given:
             embeddings.narrow(0, first_row, len(values)).copy_(values)
-        return self._model.backbone(embeddings, self.cache, attention, steering)
+        if self._takes_wanted:
+            return self._backbone(embeddings, self.cache, attention, steering, wanted=wanted)
+        return self._backbone(embeddings, self.cache, attention, steering)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from omnirun.models.layers.backbone import AttentionMetadata
-from omnirun.request.prepared import Export
+from omnirun.models.layers.backbone import AttentionMetadata, Wanted
 from omnirun.runner.compile.compiler import Compiler
 from omnirun.runner.compile.function import RunsAs
 from omnirun.runner.encoder_cache import EncoderCache
@@ -25,6 +24,7 @@ from omnirun.runner.sampling.token_chooser import SampleInputs, TokenChooser
 from omnirun.runner.sections import Section
 from omnirun.runner.steering import SteeringTable
 from omnirun.runner.transfer import write
+from omnirun.runner.wanted import wanted_by
 from omnirun.scheduler.output import SchedulerOutput
 from omnirun.system import machine
 
@@ -33,7 +33,7 @@ class ExecuteModelState(NamedTuple):
     """What the backbone leaves for `sample_tokens`."""
 
     batch: Batch
-    states: Sequence[Tensor]  # hidden states [rows, width], ending with the final layer's
+    states: Sequence[Tensor]  # hidden states [rows, width], of which those that the step reads are right
     sample_inputs: SampleInputs
 
 
@@ -63,7 +63,8 @@ class Runner:
         self._inner_layer_keys: set[int] = set()  # the requests that export a hidden state other than the final one
         self._pending: ExecuteModelState | None = None
         self._layer_inputs: LayerInputs | None = None
-        if forward.capturable and type(parts.hidden_exporter) is HiddenStateExporter:  # another may read any state
+        self._knows_reads = type(parts.hidden_exporter) is HiddenStateExporter  # another may read any state
+        if forward.capturable and self._knows_reads:
             self._layer_inputs = LayerInputs.of(context, parts.input_batch.max_captured_rows)
         self._captured_forward = self._wrap_forward() if forward.capturable else None
         self.choose_tokens = TokenChooser(context, parts)
@@ -105,8 +106,7 @@ class Runner:
         if batch is not None:
             if self.context.cuda_graphs:
                 self.compiler.refuse_changes()
-            all_states = any(key in plan.num_scheduled_tokens for key in self._inner_layer_keys)
-            self._pending = self.run_backbone(batch, all_states=all_states)
+            self._pending = self.run_backbone(batch, all_states=not self._knows_reads)
 
     def sample_tokens(
         self, grammars: GrammarOutput | None = None, skipped: Collection[int] = ()
@@ -193,19 +193,20 @@ class Runner:
     def run_backbone(self, batch: Batch, *, all_states: bool = True) -> ExecuteModelState:
         """The hidden states of all the batch's rows, and the logits of those that sample.
 
-        Without `all_states`, a graph may give the final state alone.
+        Without `all_states`, it may leave out the states and the rows that nobody samples from, scores or exports.
         """
         attention = batch.placement
         slots = attention.slots
         positions = attention.positions
         states: Sequence[Tensor]
         if batch.capturable and self._captured_forward is not None:
+            inner_states = all_states or any(span.request.key in self._inner_layer_keys for span in batch.spans)
             with Section("backbone"):
-                states = self._run_captured(self._captured_forward, attention, all_states)
+                states = self._run_captured(self._captured_forward, attention, inner_states)
         else:
             given = list(self.encoder_cache.embeddings(batch.rows()))
-            exports = (span.request.export for span in batch.spans)
-            states = self._run_forward(attention, given, exports)
+            wanted = None if all_states else wanted_by(batch, self.context.model.backbone.spec.num_hidden_layers)
+            states = self._run_forward(attention, given, wanted)
             if self.context.cuda_graphs:
                 self.parts.capture.counts.graph_fallbacks += 1
         hidden = states[-1]
@@ -230,12 +231,12 @@ class Runner:
         return [*self._layer_inputs.read(num_rows), final] if all_states else [final]
 
     def _run_forward(
-        self, attention: AttentionMetadata, given: Sequence[tuple[int, Tensor]] = (), exports: Iterable[Export] = ()
+        self, attention: AttentionMetadata, given: Sequence[tuple[int, Tensor]] = (), wanted: Wanted | None = None
     ) -> list[Tensor]:
         rows = self._store.rows[attention.slots, attention.positions]
         steering = self._steering.gather(attention.slots, attention.positions) if self._steering else None
         with Section("backbone"):
-            return self.forward(rows, attention, given, exports, steering)
+            return self.forward(rows, attention, given, wanted, steering)
 
     def _with_logits(self, exports: dict[int, dict[str, Tensor]]) -> dict[int, dict[str, Tensor]]:
         """Under the name "logits", an exporter gives final hidden states. Only those rows go through the head."""

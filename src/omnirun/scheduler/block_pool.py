@@ -22,6 +22,7 @@ class BlockPool:
         self._holders: dict[int, int] = {}  # how many requests use each block
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
+        self._depths: dict[bytes, int] = {}  # by hash: how many layers have written their KV to its block
 
     @property
     def num_free(self) -> int:
@@ -48,14 +49,20 @@ class BlockPool:
         while len(self._idle) > self.max_idle:
             self._evict()
 
-    def remember(self, block: int, content_hash: bytes) -> None:
-        """Enter a full block in the prefix cache, unless another block there has the same content."""
-        if self._by_hash.setdefault(content_hash, block) == block:
-            self._hashes[block] = content_hash
+    def remember(self, block: int, content_hash: bytes, depth: int) -> None:
+        """Enter a full block in the prefix cache, unless another there has the same content in as many layers."""
+        if self._holds(content_hash, depth):
+            return
+        if content_hash in self._by_hash:
+            self._forget(self._by_hash[content_hash])
+        self._by_hash[content_hash] = block
+        self._hashes[block] = content_hash
+        self._depths[content_hash] = depth
 
-    def find(self, content_hashes: Iterable[bytes]) -> list[int]:
-        """The blocks that hold the longest prefix."""
-        return [self._by_hash[known] for known in itertools.takewhile(self._by_hash.__contains__, content_hashes)]
+    def find(self, content_hashes: Iterable[bytes], depth: int) -> list[int]:
+        """The blocks that hold the longest prefix, in at least `depth` layers."""
+        found = itertools.takewhile(lambda content_hash: self._holds(content_hash, depth), content_hashes)
+        return [self._by_hash[content_hash] for content_hash in found]
 
     def num_held(self, block_ids: list[int]) -> int:
         """How many of these blocks some request is using, so that sharing them takes no free block."""
@@ -66,7 +73,17 @@ class BlockPool:
             self._idle.pop(block, None)
             self._holders[block] = self._holders.get(block, 0) + 1
 
+    def _holds(self, content_hash: bytes, depth: int) -> bool:
+        return self._depths.get(content_hash, -1) >= depth
+
     def _evict(self) -> None:
-        block, _ = self._idle.popitem(last=False)
-        del self._by_hash[self._hashes.pop(block)]
-        self._empty.append(block)
+        self._forget(next(iter(self._idle)))
+
+    def _forget(self, block: int) -> None:
+        """Take a block out of the prefix cache. The requests that hold it keep it."""
+        content_hash = self._hashes.pop(block)
+        del self._by_hash[content_hash]
+        del self._depths[content_hash]
+        if block in self._idle:
+            del self._idle[block]
+            self._empty.append(block)

@@ -339,7 +339,8 @@ class Scheduler:
             return None
         hits = []
         if pool.max_idle:
-            hits = pool.find(sequence.block_hashes(0, sequence.num_reusable // pool.block_size, pool.block_size))
+            hashes = sequence.block_hashes(0, sequence.num_reusable // pool.block_size, pool.block_size)
+            hits = pool.find(hashes, sequence.request.depth)
         needed = pool.blocks_for(sequence.num_tokens) - pool.num_held(hits)
         return hits if needed <= free_blocks else None
 
@@ -393,4 +394,4 @@ class Scheduler:
             num_full = min(sequence.num_computed, sequence.num_tokens) // pool.block_size
             sequence.num_cached_blocks = num_full
             for index, content_hash in enumerate(sequence.block_hashes(first, num_full, pool.block_size), start=first):
-                pool.remember(sequence.block_ids[index], content_hash)
+                pool.remember(sequence.block_ids[index], content_hash, sequence.request.depth)

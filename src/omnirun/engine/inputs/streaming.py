@@ -65,7 +65,7 @@ class StreamingInput:
         information = {**earlier.additional_information, **update.additional_information}
         cache_salt = digest(information) if update.cache_salt else earlier.cache_salt
         update = attrs.evolve(
-            update, additional_information=information, cache_salt=cache_salt, warnings=earlier.warnings
+            update, additional_information=information, cache_salt=cache_salt, warnings=earlier.warnings, is_open=True
         )
         if prompt is None:
             if last and not self._started:

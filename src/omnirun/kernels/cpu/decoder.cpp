@@ -1,5 +1,8 @@
 // All the layers of a dense decoder, in one op. It computes what `run_stack` in models/layers/decoder.py does.
 
+#include <algorithm>
+#include <numeric>
+
 #include "attention.h"
 
 namespace {
@@ -15,6 +18,8 @@ struct Layer {
   const float *attention_norm, *qk_norm, *mlp_norm;
   Projection qkv, out, gate_up, down;
 };
+
+constexpr int64_t SKIPPED = -1, STORES_ONLY = -2;  // as in fused.py
 
 template <class T>
 float inverse_rms(const T* x, int64_t count, float eps) {
@@ -116,7 +121,7 @@ struct Forward {
     });
   }
 
-  // x and y are [rows, width].
+  // x and y are [rows, width], and may be the same memory. Without a y, the layer only writes its keys and values.
   void run_layer(Worker& worker, const Layer& layer, int64_t number, const T* x, T* y) const {
     PagedCache<T> kv = cache;
     kv.keys += number * kv.kv_heads * kv.block_size * kv.dim;
@@ -125,6 +130,7 @@ struct Forward {
     project(worker, x, layer.attention_norm, qkv(layer), layer.qkv.bias);
     expect(worker, out(layer));
     worker.share(kv.kv_heads * rows, [&](int64_t job) { store_head(kv, layer.qk_norm, job % rows, job / rows); });
+    if (!y) return;
     attend(worker, kv, queries, rows, heads, window, 0, attended);
     const auto attended_row = [&, count = attention_width()](int64_t row, float* to) {
       for (int64_t i = 0; i < count; i++) to[i] = widen(attended[row * count + i]);
@@ -141,17 +147,25 @@ struct Forward {
     if (offsets && columns[number] >= 0) steer(worker, columns[number], y);
   }
 
-  // `states` is [layers + 1, rows, width].
-  void run(const Layer* layers, int64_t count, const float* final_norm, const T* input, T* states) const {
+  // `states` is [states, rows, width]. Layer n writes to number `places[n]` of them, and the final norm to the next.
+  // A layer whose place is SKIPPED does not run, and one whose place is STORES_ONLY ends the call.
+  void run(const Layer* layers, const std::vector<int64_t>& places, const float* final_norm, const T* input,
+           T* states) const {
+    const int64_t count = places.size();
     int64_t scratch_bytes = 0;
     for (const Layer* layer = layers; layer < layers + count; layer++)
       for (const Matrix& product : {qkv(*layer), out(*layer), gate_up(*layer), down(*layer)})
         scratch_bytes = std::max(scratch_bytes, product.scratch_bytes(rows));
     run_team(scratch_bytes, [&](Worker& worker) {
       const T* x = input;
-      T* y = states;
-      for (int64_t number = 0; number < count; number++, x = y, y += rows * width)
+      for (int64_t number = 0; number < count; number++) {
+        if (places[number] == SKIPPED) continue;
+        T* y = places[number] == STORES_ONLY ? nullptr : states + places[number] * rows * width;
         run_layer(worker, layers[number], number, x, y);
+        if (!y) return;
+        x = y;
+      }
+      T* y = states + (std::ranges::max(places) + 1) * rows * width;
       worker.share(rows, [&](int64_t row) { rms_norm(x + row * width, final_norm, width, eps, y + row * width); });
     });
   }
@@ -176,9 +190,21 @@ void check_steering(const Tensor& x, int64_t layers, const Tensor& offsets, cons
     STD_TORCH_CHECK(data<int64_t>(*columns)[layer] < offsets.size(1), "decoder: a steering column is out of range");
 }
 
+// Where each layer writes its output. Unless the caller says otherwise, each has a place of its own.
+std::vector<int64_t> places_of(const std::optional<Tensor>& given, int64_t layers) {
+  std::vector<int64_t> places(layers);
+  std::iota(places.begin(), places.end(), 0);
+  if (!given) return places;
+  STD_TORCH_CHECK(is_array(*given, ScalarType::Long) && given->numel() == layers, "decoder: each layer needs a place");
+  std::copy_n(data<int64_t>(*given), layers, places.begin());
+  STD_TORCH_CHECK(std::ranges::min(places) >= STORES_ONLY, "decoder: a layer's place is out of range");
+  return places;
+}
+
 Tensor steered_decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, Tensor keys, Tensor values,
                        Tensor tables, Tensor slots, Tensor positions, int64_t heads, int64_t kv_heads, int64_t inner,
-                       int64_t window, double eps, std::optional<Tensor> offsets, std::optional<Tensor> columns) {
+                       int64_t window, double eps, std::optional<Tensor> offsets, std::optional<Tensor> columns,
+                       std::optional<Tensor> given_places) {
   const int64_t rows = x.size(0), width = final_norm.numel(), layers = table.size(0), dim = 2 * rope.size(2);
   STD_TORCH_CHECK(table.size(1) * 8 == sizeof(Layer) && is_array(final_norm, ScalarType::Float),
                   "decoder: the weights are not as fused.py lays them out");
@@ -194,7 +220,8 @@ Tensor steered_decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, T
 
   const Tensor projected = empty({rows, std::max((heads + 2 * kv_heads) * dim, 2 * inner)}, aoti_torch_dtype_float32());
   const Tensor queries = empty({rows, heads, dim}, dtype_of(x)), attended = empty({rows, heads, dim}, dtype_of(x));
-  Tensor states = empty({layers + 1, rows, width}, dtype_of(x));
+  const std::vector<int64_t> places = places_of(given_places, layers);
+  Tensor states = empty({std::ranges::max(places) + 2, rows, width}, dtype_of(x));
   const auto run = [&]<class T>(T* result) {
     PagedCache<T> cache = paged_cache<T>(keys, values, tables, slots, positions);
     cache.kv_heads = kv_heads;
@@ -206,7 +233,7 @@ Tensor steered_decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, T
       forward.num_offsets = offsets->size(1);
       forward.columns = data<int64_t>(*columns);
     }
-    forward.run(data<Layer>(table), layers, data<float>(final_norm), data<T>(x), result);
+    forward.run(data<Layer>(table), places, data<float>(final_norm), data<T>(x), result);
   };
   is_bfloat(x) ? run(data<BFloat>(states)) : run(data<float>(states));
   return states;
@@ -216,7 +243,7 @@ Tensor decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, Tensor ke
                Tensor slots, Tensor positions, int64_t heads, int64_t kv_heads, int64_t inner, int64_t window,
                double eps) {
   return steered_decoder(x, table, final_norm, rope, keys, values, tables, slots, positions, heads, kv_heads, inner,
-                         window, eps, std::nullopt, std::nullopt);
+                         window, eps, std::nullopt, std::nullopt, std::nullopt);
 }
 
 }  // namespace

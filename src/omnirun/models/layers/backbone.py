@@ -47,6 +47,22 @@ class Steering(NamedTuple):
     offsets: Tensor  # [rows, len(layers), width]
 
 
+class Wanted(NamedTuple):
+    """The hidden states that a step reads. A backbone need not compute any others.
+
+    states: Their indices, ascending. Index `n` is the input of layer `n`, and the number of layers is the final state.
+    rows: The only rows that are read of the deepest of them, ascending. None if that is most or all of them.
+    """
+
+    states: tuple[int, ...]
+    rows: Tensor | None = None
+
+    @property
+    def depth(self) -> int:
+        """How many layers must run. Each of them must write the keys and values of every row."""
+        return self.states[-1]
+
+
 class Dimensions(Protocol):
     """The sizes that the runner needs of a backbone."""
 
@@ -102,4 +118,7 @@ class Backbone(Protocol):
 
         Returns each layer's input, steered, and then the last layer's output, all [rows, width]. That output has passed
         through the final norm if this process holds the model's last layer.
+
+        A backbone that has a further parameter named `wanted` is given a `Wanted` in it, or None for everything. Its
+        list may then end after `wanted.depth` layers, and may hold anything where it is not read.
         """

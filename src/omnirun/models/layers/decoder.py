@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from omnirun.kernels import Attention, AttentionShape, Op
 from omnirun.kernels.norm import rms_norm
 from omnirun.kernels.registry import define_op
-from omnirun.models.layers.backbone import AttentionMetadata, LayerCache, Steering
+from omnirun.models.layers.backbone import AttentionMetadata, LayerCache, Steering, Wanted
 from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderLayer, DecoderSpec, LayerContext
-from omnirun.models.layers.fused import DenseLayer, FusedStack, RopeTable, address_table, run_fused
+from omnirun.models.layers.fused import DenseLayer, FusedStack, RopeTable, address_table, run_fused, run_wanted
 from omnirun.models.layers.fused_products import choose_project, run_fused_products
 from omnirun.models.layers.mlp import MLP
 from omnirun.models.layers.paged_attention import PagedAttention
@@ -170,16 +170,21 @@ class Decoder:
         return rms_norm(x, self._final_norm, self.spec.rms_norm_eps).to(x.dtype)
 
     def __call__(
-        self, x: Tensor, cache: DecoderCache, metadata: AttentionMetadata, steering: Steering | None = None
+        self,
+        x: Tensor,
+        cache: DecoderCache,
+        metadata: AttentionMetadata,
+        steering: Steering | None = None,
+        wanted: Wanted | None = None,
     ) -> list[Tensor]:
         """Run the layers on `x` [rows, width], and write the rows' keys and values to `cache`.
 
         Returns each layer's input and then the last layer's output, all [rows, width]. That output has passed through
-        the final norm if this decoder holds the model's last layer.
+        the final norm if this decoder holds the model's last layer. `wanted` is only for one that holds them all.
         """
         if self._is_one_op and steering is None:
             return list(_run_decoder(x, cache.handle, *metadata, len(self.layers) + 1).unbind())
-        return self._run_layers(x, cache, metadata, steering)
+        return self._run_layers(x, cache, metadata, steering, wanted)
 
     def last_state(self, x: Tensor, cache: DecoderCache, metadata: AttentionMetadata) -> Tensor:
         """The last of the states that a call returns. Inside a compiled MTP head, this saves a copy of them all."""
@@ -188,13 +193,22 @@ class Decoder:
         return self._run_layers(x, cache, metadata)[-1]
 
     def _run_layers(
-        self, x: Tensor, cache: DecoderCache, metadata: AttentionMetadata, steering: Steering | None = None
+        self,
+        x: Tensor,
+        cache: DecoderCache,
+        metadata: AttentionMetadata,
+        steering: Steering | None = None,
+        wanted: Wanted | None = None,
     ) -> list[Tensor]:
         tables, slots, positions, groups = metadata
         if steering and steering.layers[0] == 0:
             x = x + steering.offsets[:, 0]
         states = [x]
         for stack, caches in zip(self._stacks, cache.by_stack, strict=True):
+            if wanted and len(states) > wanted.depth:  # a compiled stack runs whole or not at all
+                return states
+            if wanted and isinstance(stack, FusedStack):
+                return run_wanted(x, metadata, stack, caches[0], steering, wanted)
             # A stack steers its layers' outputs, which are the inputs of the layers after them.
             next_layers = slice(len(states), len(states) + len(self.layers) // len(self._stacks))
             steered = (steering.offsets, steering.columns[next_layers]) if steering else ()

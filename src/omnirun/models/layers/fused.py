@@ -3,6 +3,7 @@
 Between separate ops, the threads stop and memory falls idle. For a small model, that takes as long as the products.
 """
 
+import bisect
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple, cast
 
@@ -11,8 +12,14 @@ from torch import Tensor
 
 from omnirun.kernels.linear import Linear
 from omnirun.kernels.packing import format_of
+from omnirun.models.layers.backbone import AttentionMetadata, LayerCache, Steering, Wanted
 
 RopeTable = Annotated[Tensor, "positions"]
+
+# What the op takes instead of a place among its results: for a layer that does not run, and for one that only writes
+# its keys and values, and ends the call.
+_SKIPPED = -1
+_STORES_ONLY = -2
 
 
 class DenseLayer(NamedTuple):
@@ -70,11 +77,51 @@ def run_fused(
     values: Tensor,
     offsets: Tensor | None,
     columns: Tensor | None,
+    places: Sequence[int] | None = None,
 ) -> Tensor:
-    """Returns [layers + 1, rows, width]: each layer's output, and then the last of those after the final norm."""
+    """Returns [layers + 1, rows, width]: each layer's output, and then the last of those after the final norm.
+
+    With `places`, layer `n` writes to result `places[n]`, so that it can overwrite an output that nobody else reads.
+    """
     addresses, final_norm, rope, *sizes = stack
     indices = tables.contiguous(), slots.contiguous(), positions.contiguous()
     arguments = x.contiguous(), addresses, final_norm, rope, keys, values, *indices, *sizes
-    if offsets is None:
+    if offsets is None and places is None:
         return cast(Tensor, torch.ops.omnirun.decoder_cpu.default(*arguments))
-    return cast(Tensor, torch.ops.omnirun.steered_decoder_cpu.default(*arguments, offsets, columns))
+    own_places = None if places is None else torch.tensor(places, device="cpu")
+    return cast(Tensor, torch.ops.omnirun.steered_decoder_cpu.default(*arguments, offsets, columns, own_places))
+
+
+def run_wanted(
+    x: Tensor,
+    metadata: AttentionMetadata,
+    stack: FusedStack,
+    cache: LayerCache,
+    steering: Steering | None,
+    wanted: Wanted,
+) -> list[Tensor]:
+    """A whole backbone's states up to `wanted.depth`, which is at least 1. `x` has been steered already."""
+    tables, slots, positions, _ = metadata
+    offsets, columns = (steering.offsets, steering.columns[1:]) if steering else (None, None)
+    depth = wanted.depth
+    skipped = [_SKIPPED] * (len(stack.addresses) - depth)
+    deepest_result = -1 if not skipped else -2  # only the last layer's output is wanted after the final norm
+    kept = [state for state in wanted.states if state > 0]
+    places = [bisect.bisect_left(kept, state) for state in range(1, depth + 1)]  # that of the next state that is kept
+
+    if wanted.rows is None:
+        results = run_fused(x, tables, slots, positions, stack, *cache, offsets, columns, places + skipped).unbind()
+        return [x, *(results[place] for place in places[:-1]), results[deepest_result]]
+
+    # The deepest layer writes the keys and values of all rows, and then runs in full on the wanted ones alone.
+    first_places = [*places[:-1], _STORES_ONLY, *skipped]
+    results = run_fused(x, tables, slots, positions, stack, *cache, offsets, columns, first_places).unbind()
+    states = [x, *(results[place] for place in places[:-1])]
+    deepest = torch.empty_like(x)
+    rows = wanted.rows
+    if len(rows):
+        last_places = [_SKIPPED] * (depth - 1) + [0, *skipped]
+        offsets = None if offsets is None else offsets[rows]
+        inputs = states[-1][rows], tables, slots[rows], positions[rows]
+        deepest[rows] = run_fused(*inputs, stack, *cache, offsets, columns, last_places)[deepest_result]
+    return [*states, deepest]

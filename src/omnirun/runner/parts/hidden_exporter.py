@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import attrs
 import torch
@@ -9,6 +10,16 @@ from torch import Tensor
 
 from omnirun.config.parts import ExporterConfig
 from omnirun.runner.parts.protocols import RunnerContext, Span
+from omnirun.runner.transfer import upload
+
+_Layers = tuple[tuple[str, int], ...]  # the items of a request's `export.layers`
+
+
+class _Pick(NamedTuple):
+    """The rows of a step that one request exports, and the mapping that their copies go into."""
+
+    rows: range
+    tensors: dict[str, Tensor]
 
 
 @attrs.define
@@ -40,27 +51,36 @@ class HiddenStateExporter:
 
     def collect(self, spans: dict[int, Span], states: Sequence[Tensor], rows: Tensor) -> dict[int, dict[str, Tensor]]:
         exports = {}
+        picks: defaultdict[_Layers, list[_Pick]] = defaultdict(list)
+        token_ids = []
         for first_row, span in spans.items():
             request = span.request
             export = request.export
             # The positions from `start` up to `stop` are exported.
             start = max(span.start, request.first_export)
             stop = span.start + span.length
-            if start > stop:
+            if start > stop or (start == stop and export.positions == "last"):
                 continue
             if export.positions == "prompt":
                 stop = max(min(stop, request.prompt.length), start)
-            step_rows = slice(first_row + start - span.start, first_row + stop - span.start)
-            tensors = {name: states[layer][step_rows] for name, layer in export.layers.items()}
+            tensors: dict[str, Tensor] = {}
+            if export.positions == "last":
+                start = stop - 1
+                self._reductions[request.key].rows = tensors
+            else:
+                exports[request.key] = tensors
+            step_rows = range(first_row + start - span.start, first_row + stop - span.start)
             if export.positions == "mean":
-                self._reductions[request.key].add(tensors, stop - start)
-                tensors = {}
+                own = {name: states[layer][step_rows.start : step_rows.stop] for name, layer in export.layers.items()}
+                self._reductions[request.key].add(own, len(step_rows))
+            elif export.layers:
+                picks[tuple(export.layers.items())].append(_Pick(step_rows, tensors))
             if "token_ids" in export.names:
-                tensors["token_ids"] = rows[span.slot, start:stop, 0]
-            if export.positions != "last":
-                exports[request.key] = {name: self._copy(x) for name, x in tensors.items()}
-            elif start < stop:
-                self._reductions[request.key].rows = {name: self._copy(x[-1:]) for name, x in tensors.items()}
+                token_ids.append((tensors, rows[span.slot, start:stop, 0]))
+        for layers, same_layers in picks.items():
+            self._copy_rows(states, layers, same_layers)
+        for tensors, own_ids in token_ids:  # they come after the hidden states
+            tensors["token_ids"] = self._copy(own_ids)
         return exports
 
     def finish(self, key: int) -> dict[str, Tensor]:
@@ -68,6 +88,18 @@ class HiddenStateExporter:
         if not reduction.num_summed:
             return reduction.rows
         return {name: self._copy(total / reduction.num_summed) for name, total in reduction.rows.items()}
+
+    def _copy_rows(self, states: Sequence[Tensor], layers: _Layers, picks: list[_Pick]) -> None:
+        """Copy each layer for all these requests at once, since a decode's single row costs less than an op does.
+
+        Each piece has memory of its own, so that a long request does not keep the rows of finished ones alive.
+        """
+        index = upload([row for pick in picks for row in pick.rows], states[0].device)
+        lengths = [len(pick.rows) for pick in picks]
+        for name, layer in layers:
+            gathered = states[layer].index_select(0, index).to(self._dtype)
+            for pick, piece in zip(picks, torch.split_with_sizes_copy(gathered, lengths), strict=True):
+                pick.tensors[name] = piece
 
     def _copy(self, x: Tensor) -> Tensor:
         """Convert to the exported dtype. It always copies, because later steps overwrite the runner's buffers."""

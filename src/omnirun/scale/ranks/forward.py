@@ -5,7 +5,7 @@ It sends each step's input rows to rank 1, which has the embeddings and the firs
 
 import hashlib
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import NoReturn
 
@@ -15,9 +15,8 @@ from torch import Tensor
 
 from omnirun.errors import ConfigError
 from omnirun.models.api import Model
-from omnirun.models.layers.backbone import AttentionMetadata, Steering
+from omnirun.models.layers.backbone import AttentionMetadata, Steering, Wanted
 from omnirun.models.loading.backend import Backend, LayerShard
-from omnirun.request.prepared import Export
 from omnirun.scale.ranks.ring import IntermediateTensors, Ring, connect
 
 
@@ -73,7 +72,7 @@ class DistributedForward:
         rows: Tensor,
         attention: AttentionMetadata,
         given: Sequence[tuple[int, Tensor]] = (),
-        exports: Iterable[Export] = (),
+        wanted: Wanted | None = None,
         steering: Steering | None = None,
     ) -> list[Tensor]:
         assert steering is None, "an engine with several ranks has no steered layers"
@@ -84,7 +83,7 @@ class DistributedForward:
             placement=self._on_host(attention),
             new_token_ids=rows.cpu(),
             given_rows=torch.tensor([first + n for first, values in given for n in range(len(values))]),
-            wanted=self._remote_layers(exports),
+            wanted=[layer for layer in range(backbone.layers.start) if wanted is None or layer in wanted.states],
             hidden=torch.cat([no_rows, *(values for _, values in given)])[None],
         )
         step = self._ring.round_trip(step)
@@ -99,12 +98,6 @@ class DistributedForward:
         pages = -(-int(attention.groups[:, 2].max()) // self._block_size)
         tables = attention.tables[used, :pages].cpu()
         return AttentionMetadata(tables, renumbered, attention.positions.cpu(), attention.groups)
-
-    def _remote_layers(self, exports: Iterable[Export]) -> list[int]:
-        """The other ranks' layers whose inputs must come back. An exporter's own exports may read any of them."""
-        remote = range(self._backbone.layers.start)
-        wanted = {layer for export in exports for layer in (remote if export.extra else export.layers.values())}
-        return sorted(wanted.intersection(remote))
 
 
 class OtherRank:

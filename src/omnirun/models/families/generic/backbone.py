@@ -10,7 +10,7 @@ from omnirun.kernels import Attention, AttentionShape
 from omnirun.models.families.generic import arguments
 from omnirun.models.families.generic.layers import call_layer, run_rows
 from omnirun.models.families.generic.survey import Findings
-from omnirun.models.layers.backbone import AttentionMetadata, Dimensions, LayerCache, Steering
+from omnirun.models.layers.backbone import AttentionMetadata, Dimensions, LayerCache, Steering, Wanted
 from omnirun.models.layers.decoder import Groups, Tables
 from omnirun.models.layers.paged_attention import PagedAttention
 from omnirun.models.loading.backend import Backend, Rows
@@ -48,12 +48,25 @@ class TransformersBackbone:
         return [half for layer in cache for half in layer]
 
     def __call__(
-        self, x: Tensor, cache: list[LayerCache], metadata: AttentionMetadata, steering: Steering | None = None
+        self,
+        x: Tensor,
+        cache: list[LayerCache],
+        metadata: AttentionMetadata,
+        steering: Steering | None = None,
+        wanted: Wanted | None = None,
     ) -> list[Tensor]:
         """`x` is the rows' embeddings, or their token ids [rows] for a decoder that needs those."""
-        step = _Step(self, cache, AttentionMetadata(*(x.contiguous() for x in metadata)), steering)
-        normed = run_rows(self._decoder, x, metadata.positions, step)
+        depth = wanted.depth if wanted else len(self.layers)
+        step = _Step(self, cache, AttentionMetadata(*(x.contiguous() for x in metadata)), steering, depth)
+        try:
+            normed = run_rows(self._decoder, x, metadata.positions, step)
+        except _DeepEnough:
+            return step.layer_inputs
         return [*step.layer_inputs, normed]
+
+
+class _DeepEnough(Exception):
+    """Leaves the decoder's loop over its layers, which is transformers' code."""
 
 
 class _Step:
@@ -65,12 +78,14 @@ class _Step:
         caches: list[LayerCache],
         metadata: AttentionMetadata,
         steering: Steering | None,
+        depth: int,
     ) -> None:
         self.layer_inputs: list[Tensor] = []  # each [rows, width]
         self._backbone = backbone
         self._caches = caches
         self._metadata = metadata
         self._steering = steering
+        self._depth = depth
 
     def run_layer(self, layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         backbone = self._backbone
@@ -78,6 +93,8 @@ class _Step:
         if self._steering and index in self._steering.layers:
             hidden = hidden + self._steering.offsets[:, self._steering.layers.index(index), None]
         self.layer_inputs.append(hidden[:, 0])
+        if index == self._depth:
+            raise _DeepEnough
         shape, kernel = backbone._attentions[index]
         cache = self._caches[index]
         if backbone._output_template is None:
