@@ -38,7 +38,7 @@ def test_weights_from_bfloat16_take_half_the_bytes_and_give_the_same_bits(native
     x, weight = noise(rows, 333), noise(50, 333, seed=1).bfloat16().float()
     one_wider_value = torch.cat([weight, weight[:1] * (1 + 2**-20)])
     halves, whole = native.pack(weight), native.pack(one_wider_value)
-    assert (halves.nbytes, whole.nbytes) == (64 * 336 * 2, 64 * 336 * 4)
+    assert (halves.nbytes, whole.nbytes) == (64 * 352 * 2, 64 * 336 * 4)
     assert torch.equal(linear(x, Linear(halves, None, 50)), linear(x, Linear(whole, None, 51))[:, :50])
 
 

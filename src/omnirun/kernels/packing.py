@@ -74,7 +74,7 @@ class Packer:
         if weight.dtype == torch.float32 and (weight == (upper_halves := weight.bfloat16())).all():
             weight = upper_halves.view(torch.int16)
         outputs, inputs = weight.shape
-        group = STRIPES * 4 // weight.element_size()  # the inputs in one word from each stripe
+        group = 64 // weight.element_size()  # the inputs in a group, which has four words from each stripe
         if outputs % PANEL or inputs % group:
             weight = F.pad(weight, (0, -inputs % group, 0, -outputs % PANEL))
         words = weight.contiguous().view(torch.int32)

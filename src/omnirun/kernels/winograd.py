@@ -46,8 +46,8 @@ def transform_weight(weight: Tensor) -> Tensor:
 
 
 def padded(inputs: int) -> int:
-    """The kernel reads each point's inputs in groups of eight."""
-    return -(-inputs // 8) * 8
+    """The kernel reads each point's inputs in groups of up to 32."""
+    return -(-inputs // 32) * 32
 
 
 def _other_points(row: int) -> np.ndarray:

@@ -1,165 +1,244 @@
-// Paged attention. It reads the keys and values of each row's context straight from the cache, without gathering them.
+// Paged attention, as two matrix products around an online softmax.
+//
+// A job takes some rows of one sequence and one KV head. It goes through their context in chunks, and lays out each
+// chunk's keys and values as the weights of a product. Chunks begin at fixed positions, and a key that a query cannot
+// see adds exactly zero. So a row's result is the same in a prompt as in a decode step.
 
 #include "attention.h"
 
-#include <utility>
-
 namespace {
 
-constexpr int CHUNK = 4 * LANES;  // the vectorized kernels need a head size that is a multiple of this
+constexpr int64_t CHUNK = 256;       // positions
+constexpr int64_t CHUNK_START = 64;  // A first chunk starts at a multiple of this, as do a float32 product's runs.
+constexpr int64_t JOB_QUERIES = 96;  // about so many share the work of laying out a chunk
 
-// Multiplies one vector of `a` by one vector of `b`, and adds the products to the lanes of `sum`.
-inline Floats add_products(Floats sum, const float* a, const float* b) { return sum + load_floats(a) * load_floats(b); }
-inline Floats add_products(Floats sum, const BFloat* a, const BFloat* b) {
-  const Words x = load<Words>(a), y = load<Words>(b);
-#if defined(__AVX512BF16__)
-  return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)y);
-#else
-  return sum + bits<Floats>(x << 16) * bits<Floats>(y << 16) + bits<Floats>(x >> 16 << 16) * bits<Floats>(y >> 16 << 16);
-#endif
-}
-
-// The sums of neighbouring lanes: first those of `a`, then those of `b`.
-template <int... I>
-inline Floats add_neighbours(Floats a, Floats b, std::integer_sequence<int, I...>) {
-  return Floats{(2 * I < LANES ? a : b)[2 * I % LANES]...} + Floats{(2 * I < LANES ? a : b)[2 * I % LANES + 1]...};
-}
-
-// A query's dot products with COUNT keys. Each is spread as partial sums over LANES / COUNT neighbouring lanes.
-template <int COUNT, class T>
-[[gnu::always_inline]] inline Floats score(const T* query, const T* keys, const int64_t* offsets, int64_t dim) {
-  if constexpr (COUNT == 1) {
-    Floats sum = {};
-    for (int64_t d = 0; d < dim; d += CHUNK)
-      for (int at = 0; at < CHUNK; at += sizeof(Floats) / sizeof(T))
-        sum = add_products(sum, query + d + at, keys + *offsets + d + at);
-    return sum;
-  } else {
-    const Floats first = score<COUNT / 2>(query, keys, offsets, dim);
-    const Floats second = score<COUNT / 2>(query, keys, offsets + COUNT / 2, dim);
-    return add_neighbours(first, second, std::make_integer_sequence<int, LANES>());
-  }
-}
-
-// Softmax of the first `count` scores, in place. The scores from `count` up to `padded` become zero.
-inline void softmax(float* scores, int64_t count, int64_t padded, float scale, float softcap) {
-  if (softcap) {
-    for (int64_t i = 0; i < count; i++) scores[i] = softcap * std::tanh(scores[i] * scale / softcap);
-    scale = 1;
-  }
-  std::fill(scores + count, scores + padded, -INFINITY);
-  const float top = largest(scores, padded);
-  float total = 0;
-#pragma omp simd reduction(+ : total)
-  for (int64_t i = 0; i < padded; i++) total += scores[i] = decay((scores[i] - top) * scale);
-  const float share = 1 / total;
-  for (int64_t i = 0; i < padded; i++) scores[i] *= share;
-}
-
-template <class T>
-inline void prefetch(const T* values, int64_t count) {
-  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(values + i, 0, 2);
-}
-
-// The keys and values that some query heads of one row attend to.
-template <class T>
-struct Context {
-  const T *keys, *values;
-  const int64_t* offsets;  // of `count` positions. The last is repeated up to `padded`, a multiple of LANES.
-  int64_t count, padded, dim;
-  const T* next_keys;  // those of the next KV head, at the same offsets
-  float softcap;
+// The positions from `first` to `end` - 1.
+struct Range {
+  int64_t first, end;
 };
 
-// Attention for HEADS query heads that share a context.
-//
-// Memory stays busy throughout: the values are fetched while the keys are scored, and the next head's keys after that.
-template <class T, int HEADS, int DIM = 0>
-void attend_heads(const T* queries, const Context<T>& context, float* scores, T* out) {
-  const auto [keys, values, offsets, count, padded, any_dim, next_keys, softcap] = context;
-  if constexpr (!DIM) {  // the usual sizes are unrolled
-    if (any_dim == 64 || any_dim == 128)
-      return (any_dim == 64 ? attend_heads<T, HEADS, 64> : attend_heads<T, HEADS, 128>)(queries, context, scores, out);
+// A matrix in the layout of formats.h, which is filled in vector by vector.
+struct Panels {
+  char* memory;
+  int64_t panel_bytes, stripe_stride;
+
+  Panels(Memory& own, int64_t panels, int64_t steps)
+      : panel_bytes(steps / STRIPES * STEP_BYTES), stripe_stride(panels * panel_bytes + STEP_BYTES) {
+    memory = own.at_least<char>(STRIPES * stripe_stride);
   }
-  const int64_t dim = DIM ? DIM : any_dim;
-  for (int64_t i = 0; i < padded; i += LANES)
-#pragma GCC unroll 1
-    for (int head = 0; head < HEADS; head++) {
-      for (int64_t own = i + head * LANES / HEADS; own < i + (head + 1) * LANES / HEADS; own++)
-        prefetch(values + offsets[own], dim);
-      store_floats(scores + head * padded + i, score<LANES>(queries + head * dim, keys, offsets + i, dim));
+
+  // Sets the words of LANES outputs.
+  void set(uint64_t output, uint64_t step, Words words) const {
+    char* panel = memory + output / PANEL * panel_bytes + output % PANEL * 4;
+    store_floats(reinterpret_cast<float*>(panel + step % STRIPES * stripe_stride + step / STRIPES * STEP_BYTES), bits<Floats>(words));
+  }
+
+  void multiply(const Format& format, const char* inputs, int64_t rows, int64_t panel, int64_t count, Totals totals) const {
+    const char* weights = memory + panel * panel_bytes;
+    format.multiply({inputs, rows, weights, stripe_stride, 0, count / format.group, totals, {weights, 0}});
+  }
+};
+
+// The online softmax of one query, over the chunks so far.
+struct Softmax {
+  Floats total = {};       // of the weights, spread over the lanes
+  float top = -INFINITY;   // the highest score, whose weight is one
+  float correction = 1;    // what the last chunk multiplied the earlier weights by
+
+  // Takes in a chunk's scores [count / PANEL], of which this query has row `r`, and writes their `weights` [count].
+  template <class T>
+  void add(Totals* scores, int64_t r, int64_t count, Range visible, float scale, float* weights) {
+    Floats tops = Floats{} + top;
+    for (int64_t i = 0; i < count; i += LANES) {
+      Floats score = load_floats(scores[i / PANEL][r] + i % PANEL);
+      if (i < visible.first || i + LANES > visible.end) {
+        const Ints index = lane_numbers() + int32_t(i);
+        score = (index >= int32_t(visible.first)) & (index < int32_t(visible.end)) ? score : Floats{} - INFINITY;
+      }
+      store_floats(weights + i, score);
+      tops = greater(score, tops);
     }
-  for (int head = 0; head < HEADS; head++)
-    softmax(scores + head * padded, count, padded, 1 / std::sqrt(float(dim)), softcap);
-  for (int64_t d = 0; d < dim; d += CHUNK) {
-    Floats sums[HEADS][CHUNK / LANES] = {};
-    for (int64_t i = 0; i < count; i++) {
-      prefetch(next_keys + offsets[i] + d, CHUNK);
-#pragma GCC unroll 4
-      for (int v = 0; v < CHUNK / LANES; v++) {
-        const Floats value = load_floats(values + offsets[i] + d + v * LANES);
-#pragma GCC unroll 4
-        for (int head = 0; head < HEADS; head++) sums[head][v] += scores[head * padded + i] * value;
+    const float new_top = across_lanes(tops, greater);
+    Floats sum = {};
+    for (int64_t i = 0; i < count; i += LANES) {
+      const Floats weight = decay<T>((load_floats(weights + i) - new_top) * scale);
+      store_floats(weights + i, weight);
+      sum += weight;
+    }
+    correction = decay((top - new_top) * scale);
+    total = total * correction + sum;
+    top = new_top;
+  }
+};
+
+// One thread's work on the jobs of one call. A query is one head of one row.
+template <class T>
+class Attender {
+ public:
+  Attender(const PagedCache<T>& cache, int64_t heads, int64_t window, float softcap)
+      : cache(cache), heads(heads), window(window), softcap(softcap) {}
+
+  // Returns whether all the results are finite.
+  bool run(const T* queries, Piece rows, int64_t kv_head, T* out) {
+    const int64_t count = rows.size * group;
+    const auto offset_of = [&](int64_t query) {
+      return ((rows.first + query / group) * heads + kv_head * group + query % group) * dim;
+    };
+    const int64_t tiles = divide_up(count, format.tile_rows), height = divide_up(count, tiles);
+    const int64_t tile_bytes = format.tile_bytes(padded / format.group);
+    char* prepared = memories[2].at_least<char>(tiles * tile_bytes);
+    Softmax* softmaxes = memories[3].at_least<Softmax>(count);
+    float* sums = memories[4].at_least<float>(count * padded);  // [count, padded]: the weighted values
+    Range* contexts = memories[5].at_least<Range>(count);
+    Range all = {INT64_MAX, 0};
+    std::fill_n(sums, count * padded, 0.f);
+    for (int64_t query = 0; query < count; query++) {
+      convert(queries + offset_of(query), dim, row);
+      format.prepare(row, padded / format.group, prepared + query / height * tile_bytes + query % height * format.input_bytes);
+      softmaxes[query] = {};
+      const int64_t end = cache.positions[rows.first + query / group] + 1;
+      contexts[query] = {window ? std::max<int64_t>(0, end - window) : 0, end};
+      all = {std::min(all.first, contexts[query].first), std::max(all.end, end)};
+    }
+
+    for (int64_t start = all.first / CHUNK_START * CHUNK_START; start < all.end; start += CHUNK - start % CHUNK) {
+      const int64_t end = std::min(start + CHUNK - start % CHUNK, all.end);
+      lay_out(rows.first, kv_head, {start, end}, all);
+      for (int64_t tile = 0, first = 0; tile < tiles; tile++, first += height)
+        add_chunk(prepared + tile * tile_bytes, std::min(height, count - first), {start, end}, contexts + first,
+                  softmaxes + first, sums + first * padded);
+    }
+
+    Floats zeros = {};  // NaN where a result is not finite
+    for (int64_t query = 0; query < count; query++) {
+      const float share = 1 / across_lanes(softmaxes[query].total, plus);
+      for_each_vector(dim, [&, to = out + offset_of(query)](int64_t i, auto read, auto write) {
+        const Floats result = read(sums + query * padded + i) * share;
+        write(to + i, result);
+        zeros += result * 0;
+      });
+    }
+    return across_lanes(zeros, plus) == 0;
+  }
+
+ private:
+  static constexpr int PER_WORD = 4 / sizeof(T);
+  static inline thread_local Memory memories[8];
+
+  const PagedCache<T>& cache;
+  const int64_t heads, window;
+  const float softcap;
+  const Format& format = PER_WORD == 1 ? FLOAT32 : BFLOAT16;
+  const int64_t dim = cache.dim, padded = divide_up(dim, PANEL) * PANEL, group = heads / cache.kv_heads;
+  const Panels keys = {memories[0], CHUNK / PANEL, padded / PER_WORD};    // an output for each position
+  const Panels values = {memories[1], padded / PANEL, CHUNK / PER_WORD};  // an input for each position
+  float* const row = zeroed<float>(memories[6], padded);
+  T* const blanks = zeroed<T>(memories[7], padded * (dim == padded ? 1 : 1 + 2 * PANEL));
+
+  template <class Value>
+  static Value* zeroed(Memory& memory, int64_t count) {
+    return std::fill_n(memory.at_least<Value>(count), count, 0) - count;
+  }
+
+  // Fills `keys` and `values` with a chunk of a row's sequence. Outside `written`, the cache may hold anything.
+  void lay_out(int64_t of_row, int64_t kv_head, Range chunk, Range written) {
+    int64_t offsets[CHUNK + PANEL];  // in the cache, or -1. The last panel is the next chunk's first.
+    const int64_t count = divide_up(chunk.end - chunk.first, PANEL) * PANEL, size = cache.block_size;
+    std::fill_n(offsets, count + PANEL, -1);
+    const int64_t end = std::min(chunk.first + count + PANEL, written.end);
+    for (int64_t at = std::max(chunk.first, written.first), page = at / size; at < end; page++) {
+      const int64_t origin = cache.page_offset(of_row, page, kv_head) - page * size * dim;
+      for (const int64_t stop = std::min(end, (page + 1) * size); at < stop; at++)
+        offsets[at - chunk.first] = origin + at * dim;
+    }
+
+    // A position's key or value, padded with zeros.
+    const auto source = [&](const T* half, int64_t position, int64_t spare) -> const T* {
+      if (const int64_t next = offsets[position + PANEL]; next >= 0)
+        for (int64_t d = 0; d < dim; d += 64 / sizeof(T)) __builtin_prefetch(half + next + d);
+      if (offsets[position] < 0) return blanks;
+      if (dim == padded) return half + offsets[position];
+      return std::copy_n(half + offsets[position], dim, blanks + (1 + spare) * padded) - dim;
+    };
+    for (int64_t first = 0; first < count; first += LANES) {
+      const T* from[LANES];
+      for (int i = 0; i < LANES; i++) from[i] = source(cache.keys, first + i, i);
+      for (int64_t step = 0; step < padded / PER_WORD; step += LANES) {
+        Words words[LANES];
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++) words[i] = load<Words>(from[i] + step * PER_WORD);
+        transpose(words);
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++) keys.set(first, step + i, words[i]);
+      }
+      for (int64_t position = first; position < first + LANES; position += PER_WORD) {
+        const T* low = source(cache.values, position, 0);
+        const T* high = PER_WORD == 1 ? low : source(cache.values, position + 1, 1);
+        for (int64_t d = 0; d < padded; d += LANES) {
+          const Words words = bits<Words>(load_floats(high + d));
+          values.set(d, position / PER_WORD, PER_WORD == 1 ? words : words | bits<Words>(load_floats(low + d)) >> 16);
+        }
       }
     }
-    for (int head = 0; head < HEADS; head++)
-      for (int v = 0; v < CHUNK / LANES; v++) store_floats(out + head * dim + d + v * LANES, sums[head][v]);
   }
-}
 
-// Attention for one query head. This is the fallback for a head size that is not a multiple of CHUNK.
-template <class T>
-void attend_plainly(const T* query, const Context<T>& context, float* scores, T* out) {
-  const T *keys = context.keys, *values = context.values;
-  const int64_t *offsets = context.offsets, count = context.count, padded = context.padded, dim = context.dim;
-  for (int64_t i = 0; i < count; i++) {
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int64_t d = 0; d < dim; d++) sum += widen(query[d]) * widen(keys[offsets[i] + d]);
-    scores[i] = sum;
+  // Adds the chunk that is laid out to a tile of `count` queries.
+  void add_chunk(const char* queries, int64_t count, Range chunk, const Range* contexts, Softmax* softmaxes,
+                 float* sums) const {
+    int64_t end = 0;
+    for (int64_t r = 0; r < count; r++) end = std::max(end, std::min(contexts[r].end, chunk.end));
+    if (end <= chunk.first) return;
+    const int64_t panels = divide_up(end - chunk.first, PANEL), positions = panels * PANEL;
+
+    alignas(64) Totals scores[CHUNK / PANEL];
+    for (int64_t panel = 0; panel < panels; panel++) keys.multiply(format, queries, count, panel, padded, scores[panel]);
+
+    alignas(64) float weights[CHUNK], prepared[MAX_TILE_ROWS * CHUNK];
+    char* inputs = reinterpret_cast<char*>(prepared);
+    const float scale = 1 / std::sqrt(float(dim));
+    for (int64_t r = 0; r < count; r++) {
+      for (int64_t panel = 0; softcap && panel < panels; panel++)
+        for (float& score : scores[panel][r]) score = softcap * std::tanh(score * scale / softcap);
+      const Range visible = {contexts[r].first - chunk.first, contexts[r].end - chunk.first};
+      softmaxes[r].add<T>(scores, r, positions, visible, softcap ? 1 : scale, weights);
+      format.prepare(weights, positions / format.group, inputs + r * format.input_bytes);
+    }
+
+    for (int64_t panel = 0; panel < padded / PANEL; panel++) {
+      alignas(64) Totals totals;
+      values.multiply(format, inputs, count, panel, positions, totals);
+      for (int64_t r = 0; r < count; r++)
+        for (int i = 0; i < PANEL; i += LANES) {
+          float* sum = sums + r * padded + panel * PANEL + i;
+          store_floats(sum, load_floats(sum) * softmaxes[r].correction + load_floats(totals[r] + i));
+        }
+    }
   }
-  softmax(scores, count, padded, 1 / std::sqrt(float(dim)), context.softcap);
-  std::vector<float> sums(dim);
-  for (int64_t i = 0; i < count; i++)
-    for (int64_t d = 0; d < dim; d++) sums[d] += scores[i] * widen(values[offsets[i] + d]);
-  for (int64_t d = 0; d < dim; d++) store(out + d, sums[d]);
-}
+};
 
 }  // namespace
 
 template <class T>
 void attend(Worker& worker, const PagedCache<T>& cache, const T* queries, int64_t rows, int64_t heads, int64_t window,
             float softcap, T* out) {
-  const int64_t dim = cache.dim, block_size = cache.block_size, group = heads / cache.kv_heads;
-  int64_t together = dim % CHUNK ? 1 : 4;  // query heads in one job, which share each read of a value
-  while (group % together) together--;
-  constexpr std::array KERNELS = {attend_plainly<T>, attend_heads<T, 1>, attend_heads<T, 2>, attend_heads<T, 3>,
-                                  attend_heads<T, 4>};
-  const auto kernel = KERNELS[dim % CHUNK ? 0 : together];
-  // The rows of a prompt read the same keys, so they take each head in turn. Decodes take each row in turn, whose
-  // heads lie next to each other. Prompts come last in a batch.
-  const bool has_prompt = rows > 1 && cache.slots[rows - 1] == cache.slots[rows - 2];
-  const int64_t row_jobs = heads / together;
-  worker.share(row_jobs * rows, [&](int64_t job) {
-    thread_local std::vector<int64_t> offset_storage;
-    thread_local std::vector<float> scores;
-    const int64_t row = has_prompt ? job % rows : job / row_jobs;
-    const int64_t head = (has_prompt ? job / rows : job % row_jobs) * together;
-    const int64_t end = cache.positions[row] + 1, first = window ? std::max<int64_t>(0, end - window) : 0;
-    const int64_t count = end - first, padded = divide_up(count, LANES) * LANES;
-    offset_storage.resize(padded);
-    scores.resize(together * padded);
-    int64_t* offsets = offset_storage.data();
-    for (int64_t at = first, page = first / block_size; at < end; page++) {
-      const int64_t origin = cache.page_offset(row, page, head / group) - page * block_size * dim;
-      for (const int64_t stop = std::min(end, (page + 1) * block_size); at < stop; at++)
-        offsets[at - first] = origin + at * dim;
-    }
-    std::fill(offsets + count, offsets + padded, offsets[count - 1]);
-    const int64_t own = (row * heads + head) * dim;
-    const T* next_keys = cache.keys + block_size * dim;
-    const Context<T> context = {cache.keys, cache.values, offsets, count, padded, dim, next_keys, softcap};
-    kernel(queries + own, context, scores.data(), out + own);
+  // Each sequence's rows are cut into spans.
+  thread_local std::vector<Piece> spans;
+  spans.clear();
+  const int64_t span_rows = divide_up(JOB_QUERIES * cache.kv_heads, heads);
+  for (int64_t row = 0; row < rows; row++) {
+    if (row && cache.slots[row] == cache.slots[row - 1] && spans.back().size < span_rows)
+      spans.back().size++;
+    else
+      spans.push_back({row, 1});
+  }
+
+  Attender<T> attender(cache, heads, window, softcap);
+  worker.share(spans.size() * cache.kv_heads, [&](int64_t job) {
+    const Piece span = spans[job / cache.kv_heads];
+    const int64_t kv_head = job % cache.kv_heads;
+    if (attender.run(queries, span, kv_head, out) || span.size == 1) return;
+    // Even a weight of zero passes on a NaN, so a row must not share a job with a value that it cannot see.
+    for (int64_t row = span.first; row < span.end(); row++) attender.run(queries, {row, 1}, kv_head, out);
   });
 }
 
@@ -177,7 +256,7 @@ Tensor attend_op(Tensor queries, Tensor keys, Tensor values, Tensor tables, Tens
   const auto run = [&]<class T>(T* result) {
     const auto cache = paged_cache<T>(keys, values, tables, slots, positions);
     const T* own = data<T>(queries);
-    run_team(0, [&](Worker& worker) { attend(worker, cache, own, rows, heads, window, softcap, result); });
+    run_team([&](Worker& worker) { attend(worker, cache, own, rows, heads, window, softcap, result); });
   };
   is_bfloat(queries) ? run(data<BFloat>(out)) : run(data<float>(out));
   return out;

@@ -6,20 +6,19 @@
 namespace {
 
 constexpr int TAPS = 7, STEPS = 4, POINTS = TAPS + STEPS - 1;  // of Winograd's F(4, 7)
-static_assert(POINTS <= MAX_SLICES);
 
-// The channels of each point are padded to whole groups of any unquantized format.
-constexpr int64_t padded(int64_t channels) { return divide_up(channels, 8) * 8; }
+// The channels of each point are padded to whole groups of any format that a codec has.
+constexpr int64_t padded(int64_t channels) { return divide_up(channels, 32) * 32; }
 
-// sin(x)^2, to about 2e-7, in a form that compilers vectorize.
-inline float sine_squared(float x) {
-  const float turns = std::nearbyint(x * 0.318309886f);
+// sin(x)^2, to about 2e-7.
+inline Floats sine_squared(Floats x) {
+  const Floats turns = x * 0.318309886f + ROUNDER - ROUNDER;
   // Pi comes off in three pieces, so that the first products are exact.
-  const float r = x - turns * 3.140625f - turns * 9.67502594e-4f - turns * 1.50995799e-7f;
-  const float s = r * r;
-  const float series = 1.f / 120 - s * (1.f / 5040 - s * (1.f / 362880 - s * (1.f / 39916800)));
-  const float sine = r - r * s * (1.f / 6 - s * series);
-  return sine * sine > 1 ? 1.f : sine * sine;  // the reduction of a huge x is not exact
+  const Floats r = x - turns * 3.140625f - turns * 9.67502594e-4f - turns * 1.50995799e-7f;
+  const Floats s = r * r;
+  const Floats series = 1.f / 120 - s * (1.f / 5040 - s * (1.f / 362880 - s * (1.f / 39916800)));
+  const Floats sine = r - r * s * (1.f / 6 - s * series);
+  return s > 2.5f ? Floats{} + 1 : sine * sine;  // the reduction of a huge x is not exact
 }
 
 // The input as the convolution sees it: after the activation, and with each sequence's tail before its step 0.
@@ -42,13 +41,17 @@ struct Signal {
     } else if (step < 0) {
       std::copy_n(tail(sequence) + (tail_length + step) * channels, channels, to);
     } else if (const float* from = x + (sequence * time + step) * channels; elu) {
-#pragma omp simd
-      for (int64_t i = 0; i < channels; i++) to[i] = from[i] < 0 ? decay(from[i]) - 1 : from[i];
+      for_each_vector(channels, [=](int64_t i, auto read, auto write) {
+        const Floats value = read(from + i);
+        write(to + i, value < 0 ? decay(value) - 1 : value);
+      });
     } else if (!frequency) {
       std::copy_n(from, channels, to);
     } else {
-#pragma omp simd
-      for (int64_t i = 0; i < channels; i++) to[i] = from[i] + gain[i] * sine_squared(from[i] * frequency[i]);
+      for_each_vector(channels, [=, gain = gain, frequency = frequency](int64_t i, auto read, auto write) {
+        const Floats value = read(from + i);
+        write(to + i, value + read(gain + i) * sine_squared(value * read(frequency + i)));
+      });
     }
   }
 
@@ -64,13 +67,10 @@ struct Output {
   const float* bias;      // [width]
   const float* residual;  // like y, or null
 
-  void write(int64_t row, const Sums& sums, const float* values) const {
-    const int64_t at = row * width + sums.first_output;
-#pragma omp simd
-    for (int64_t i = 0; i < sums.count; i++) {
-      const float value = values[i] + bias[sums.first_output + i];
-      y[at + i] = residual ? residual[at + i] + value : value;
-    }
+  void write(int64_t row, Sums sums) const {
+    sums.add(bias);
+    sums.add(residual ? residual + row * width : nullptr);
+    sums.write(y + row * width);
   }
 };
 
@@ -82,28 +82,24 @@ void convolve_directly(Worker& worker, const Signal& signal, const Matrix& matri
     for (int64_t step = last - signal.tail_length; step <= last; step += dilation, to += signal.channels)
       signal.read(sequence, step, to);
   };
-  const auto finish = [&](int64_t row, Sums sums) { output.write(row, sums, sums.values); };
+  const auto finish = [&](int64_t row, Sums sums) { output.write(row, sums); };
   multiply(worker, matrix, signal.batch * signal.time, make_row, finish);
 }
 
 // Replaces the first ROWS of POINTS rows with `transform` [ROWS, POINTS] times all of them.
 template <int ROWS>
 void transform_rows(const float* transform, float* rows, int64_t stride, int64_t count) {
-  const auto columns = [=]<class Vector>(float* at, Vector zero) {
-    Vector results[ROWS];
-    std::fill_n(results, ROWS, zero);
+  for (float* at = rows; at < rows + count; at += LANES) {
+    Floats results[ROWS] = {};
 #pragma GCC unroll 10
     for (int j = 0; j < POINTS; j++) {
-      const Vector value = load<Vector>(at + j * stride);
+      const Floats value = load_floats(at + j * stride);
 #pragma GCC unroll 10
       for (int i = 0; i < ROWS; i++) results[i] += transform[i * POINTS + j] * value;
     }
 #pragma GCC unroll 10
-    for (int i = 0; i < ROWS; i++) std::memcpy(at + i * stride, results + i, sizeof zero);
-  };
-  int64_t column = 0;
-  for (; column + LANES <= count; column += LANES) columns(rows + column, Floats{});
-  for (; column < count; column++) columns(rows + column, 0.f);
+    for (int i = 0; i < ROWS; i++) store_floats(at + i * stride, results[i]);
+  }
 }
 
 // One row of the product for each tile: STEPS time steps that lie `dilation` apart.
@@ -132,13 +128,17 @@ struct Winograd {
       }
       transform_rows<POINTS>(input_transform, to, channels, channels);
     };
-    const auto finish = [&](int64_t tile, Sums sums) {
-      const auto [first, end] = locate(tile);
-      transform_rows<STEPS>(output_transform, sums.values, sums.slice_stride, PANEL);
-      for (int64_t step = 0, row = first; step < STEPS && row < end; step++, row += dilation)
-        output.write(row, sums, sums.values + step * sums.slice_stride);
+    const auto run = [&, groups = matrix.groups / POINTS](const RowTile& rows, int64_t panel) {
+      alignas(64) Totals totals[POINTS];
+      for (int point = 0; point < POINTS; point++) rows.multiply(panel, point * groups, (point + 1) * groups, totals[point]);
+      transform_rows<STEPS>(output_transform, totals[0][0], MAX_TILE_ROWS * PANEL, rows.rows * PANEL);
+      for (int64_t r = 0; r < rows.rows; r++) {
+        const auto [first, end] = locate(rows.first_row + r);
+        for (int64_t step = 0, row = first; step < STEPS && row < end; step++, row += dilation)
+          output.write(row, Sums(panel, matrix.outputs, totals[step][r]));
+      }
     };
-    multiply(worker, matrix, signal.batch * signal.time / frame_length * frame_tiles, make_row, finish);
+    for_each_tile(worker, matrix, signal.batch * signal.time / frame_length * frame_tiles, matrix.panels, make_row, run);
   }
 };
 
@@ -178,16 +178,14 @@ Tensor conv(Tensor x, std::optional<Tensor> frequency, std::optional<Tensor> gai
   Tensor y = empty({batch, time * stride, outputs}, aoti_torch_dtype_float32());
   const Output output = {data<float>(y), stride * outputs, biases.data(), floats_or_null(residual, y.numel())};
 
-  Matrix matrix = matrix_of(weight, format, output.width, transforms ? POINTS * padded(channels) : taps * channels);
+  const Matrix matrix = matrix_of(weight, format, output.width, transforms ? POINTS * padded(channels) : taps * channels);
   std::optional<Winograd> winograd;
   if (const float* both = floats_or_null(transforms, (POINTS + STEPS) * POINTS)) {
-    STD_TORCH_CHECK(taps == TAPS && frames > 0 && time % frames == 0 && !matrix.format->scale_bytes,
-                    "conv: Winograd's method needs seven taps, whole frames and unquantized weights");
+    STD_TORCH_CHECK(taps == TAPS && frames > 0 && time % frames == 0 && matrix.groups % POINTS == 0,
+                    "conv: Winograd's method needs seven taps, whole frames, and whole groups for each point");
     winograd = Winograd{both, both + POINTS * POINTS, dilation, time / frames};
-    matrix.slices = POINTS;
   }
-  const int64_t rows = batch * (winograd ? frames * winograd->frame_tiles : time);
-  run_team(matrix.scratch_bytes(rows), [&](Worker& worker) {
+  run_team([&](Worker& worker) {
     if (winograd)
       winograd->convolve(worker, signal, matrix, output);
     else

@@ -21,19 +21,12 @@ struct Layer {
 
 constexpr int64_t SKIPPED = -1, STORES_ONLY = -2;  // as in fused.py
 
-template <class T>
-float inverse_rms(const T* x, int64_t count, float eps) {
-  float sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (int64_t i = 0; i < count; i++) sum += widen(x[i]) * widen(x[i]);
-  return 1 / std::sqrt(sum / count + eps);
-}
-
 template <class From, class To>
 void rms_norm(const From* x, const float* weight, int64_t count, float eps, To* to) {
-  const float scale = inverse_rms(x, count, eps);
-#pragma omp simd
-  for (int64_t i = 0; i < count; i++) store(to + i, weight[i] * (widen(x[i]) * scale));
+  Floats squares = {};
+  for_each_vector(count, [&](int64_t i, auto read, auto) { squares += read(x + i) * read(x + i); });
+  const float scale = 1 / std::sqrt(across_lanes(squares, plus) / count + eps);
+  for_each_vector(count, [&](int64_t i, auto read, auto write) { write(to + i, read(weight + i) * (read(x + i) * scale)); });
 }
 
 // One call of the op. The hidden states and the KV cache are in T, and what lies between products is mostly float32.
@@ -43,14 +36,23 @@ struct Forward {
   float eps;
   const float* rope;     // [positions, 2, dim / 2]
   PagedCache<T> cache;   // of the first layer. In each block, a layer's heads follow those of the layer before.
-  float* projected;      // [rows, outputs]: the result of `qkv`, and later of `gate_up`
+  float* projected;      // [rows, qkv_width]
   T *queries, *attended;  // [rows, heads, dim]
+  T* gated;               // [rows, inner]
   const T* offsets;        // [rows, num_offsets, width]: what steering adds. It is null without steering.
   int64_t num_offsets;
   const int64_t* columns;  // [layers]: the offset that each layer's output gets, or -1
 
   int64_t attention_width() const { return heads * cache.dim; }
   int64_t qkv_width() const { return (heads + 2 * cache.kv_heads) * cache.dim; }
+
+  void find_memory() {
+    thread_local Memory memories[4];
+    projected = memories[0].at_least<float>(rows * qkv_width());
+    queries = memories[1].at_least<T>(rows * attention_width());
+    attended = memories[2].at_least<T>(rows * attention_width());
+    gated = memories[3].at_least<T>(rows * inner);
+  }
 
   static Matrix matrix(const Projection& projection, int64_t outputs, int64_t inputs) {
     return {projection.weights, FORMATS[projection.format], outputs, inputs};
@@ -60,41 +62,62 @@ struct Forward {
   Matrix gate_up(const Layer& layer) const { return matrix(layer.gate_up, 2 * inner, width); }
   Matrix down(const Layer& layer) const { return matrix(layer.down, width, inner); }
 
-  static void add_bias(const float* bias, Sums sums) {
-    if (!bias) return;
-    for (int64_t i = 0; i < sums.count; i++) sums.values[i] += bias[sums.first_output + i];
+  auto normed_rows(const T* x, const float* norm) const {
+    return [=, this](int64_t row, float* to) { rms_norm(x + row * width, norm, width, eps, to); };
   }
 
-  // projected = matrix * rms_norm(x) + bias
-  void project(Worker& worker, const T* x, const float* norm, const Matrix& matrix, const float* bias) const {
-    const auto make_row = [&](int64_t row, float* to) { rms_norm(x + row * width, norm, width, eps, to); };
-    multiply(worker, matrix, rows, make_row, [&](int64_t row, Sums sums) {
-      add_bias(bias, sums);
-      float* to = projected + row * matrix.outputs + sums.first_output;
-#pragma omp simd
-      for (int64_t i = 0; i < sums.count; i++) to[i] = sums.values[i];
+  // projected = qkv * rms_norm(x) + bias
+  void project(Worker& worker, const Layer& layer, const T* x) const {
+    multiply(worker, qkv(layer), rows, normed_rows(x, layer.attention_norm), [&](int64_t row, Sums sums) {
+      sums.add(layer.qkv.bias);
+      sums.write(projected + row * qkv_width());
     });
   }
 
+  // gated = silu(gate) * up, which are the two halves of gate_up * rms_norm(x) + bias
+  void gate(Worker& worker, const Layer& layer, const T* x) const {
+    const Matrix matrix = gate_up(layer);
+    const float* bias = layer.gate_up.bias;
+    const int64_t shift = inner % PANEL;  // where in a panel the second half begins
+    const auto run = [&](const RowTile& tile, int64_t panel) {
+      alignas(64) Totals gates, ups, next_ups;
+      const int64_t up_panel = inner / PANEL + panel;
+      tile.multiply(panel, gates);
+      tile.multiply(up_panel, ups);
+      if (shift) tile.multiply(std::min(up_panel + 1, matrix.panels - 1), next_ups);
+      for (int64_t r = 0; r < tile.rows; r++) {
+        if (shift) std::copy_n(next_ups[r], shift, std::copy(ups[r] + shift, ups[r] + PANEL, ups[r]));
+        const Sums gate(panel, inner, gates[r]), up(panel, inner, ups[r]);
+        gate.add(bias);
+        up.add(bias ? bias + inner : nullptr);
+        for (int i = 0; i < PANEL; i += LANES) {
+          const Floats value = load_floats(gate.values + i);
+          store_floats(up.values + i, times_sigmoid(value, value) * load_floats(up.values + i));
+        }
+        up.write(gated + (tile.first_row + r) * inner);
+      }
+    };
+    for_each_tile(worker, matrix, rows, divide_up(inner, PANEL), normed_rows(x, layer.mlp_norm), run);
+  }
+
   // y = x + matrix * inputs + bias
-  template <class MakeRow>
-  void add_product(Worker& worker, const T* x, const Matrix& matrix, const float* bias, MakeRow inputs, T* y) const {
-    multiply(worker, matrix, rows, inputs, [&](int64_t row, Sums sums) {
-      add_bias(bias, sums);
-      const int64_t at = row * width + sums.first_output;
-#pragma omp simd
-      for (int64_t i = 0; i < sums.count; i++) store(y + at + i, widen(x[at + i]) + sums.values[i]);
+  void add_product(Worker& worker, const T* x, const Matrix& matrix, const float* bias, const T* inputs, T* y) const {
+    const auto make_row = [&](int64_t row, float* to) { convert(inputs + row * matrix.inputs, matrix.inputs, to); };
+    multiply(worker, matrix, rows, make_row, [&](int64_t row, Sums sums) {
+      sums.add(bias);
+      sums.add(x + row * width);
+      sums.write(y + row * width);
     });
   }
 
   void rotate(const float* head, int64_t position, T* to) const {
     const int64_t half = cache.dim / 2;
     const float *cos = rope + position * cache.dim, *sin = cos + half;
-#pragma omp simd
-    for (int64_t i = 0; i < half; i++) {
-      store(to + i, head[i] * cos[i] - head[half + i] * sin[i]);
-      store(to + half + i, head[half + i] * cos[i] + head[i] * sin[i]);
-    }
+    for_each_vector(half, [&](int64_t i, auto read, auto write) {
+      const auto first = read(head + i), second = read(head + half + i);
+      write(to + i, first * read(cos + i) - second * read(sin + i));
+      write(to + half + i, second * read(cos + i) + first * read(sin + i));
+    });
   }
 
   // For one KV head of one row: norms and rotates the key and its queries, and writes the key and the value.
@@ -110,7 +133,7 @@ struct Forward {
     const int64_t offset = kv.page_offset(row, position / kv.block_size, kv_head) + position % kv.block_size * dim;
     norm_and_rotate(heads + kv_head, kv.keys + offset);
     const float* value = qkv + (heads + kv.kv_heads + kv_head) * dim;
-    for (int64_t i = 0; i < dim; i++) store(kv.values + offset + i, value[i]);
+    convert(value, dim, kv.values + offset);
   }
 
   void steer(Worker& worker, int64_t column, T* y) const {
@@ -127,23 +150,20 @@ struct Forward {
     kv.keys += number * kv.kv_heads * kv.block_size * kv.dim;
     kv.values += number * kv.kv_heads * kv.block_size * kv.dim;
 
-    project(worker, x, layer.attention_norm, qkv(layer), layer.qkv.bias);
-    expect(worker, out(layer));
-    worker.share(kv.kv_heads * rows, [&](int64_t job) { store_head(kv, layer.qk_norm, job % rows, job / rows); });
+    project(worker, layer, x);
+    expect(worker, out(layer), out(layer).panels);
+    const int64_t batches = std::min(rows, 8 * worker.threads);
+    worker.share(batches, [&](int64_t job) {
+      const Piece batch(rows, batches, job);
+      for (int64_t row = batch.first; row < batch.end(); row++)
+        for (int64_t kv_head = 0; kv_head < kv.kv_heads; kv_head++) store_head(kv, layer.qk_norm, row, kv_head);
+    });
     if (!y) return;
     attend(worker, kv, queries, rows, heads, window, 0, attended);
-    const auto attended_row = [&, count = attention_width()](int64_t row, float* to) {
-      for (int64_t i = 0; i < count; i++) to[i] = widen(attended[row * count + i]);
-    };
-    add_product(worker, x, out(layer), layer.out.bias, attended_row, y);
+    add_product(worker, x, out(layer), layer.out.bias, attended, y);
 
-    project(worker, y, layer.mlp_norm, gate_up(layer), layer.gate_up.bias);
-    const auto gated_row = [&](int64_t row, float* to) {
-      const float *gate = projected + row * 2 * inner, *up = gate + inner;
-#pragma omp simd
-      for (int64_t i = 0; i < inner; i++) to[i] = times_sigmoid(gate[i], gate[i]) * up[i];
-    };
-    add_product(worker, y, down(layer), layer.down.bias, gated_row, y);
+    gate(worker, layer, y);
+    add_product(worker, y, down(layer), layer.down.bias, gated, y);
     if (offsets && columns[number] >= 0) steer(worker, columns[number], y);
   }
 
@@ -152,11 +172,7 @@ struct Forward {
   void run(const Layer* layers, const std::vector<int64_t>& places, const float* final_norm, const T* input,
            T* states) const {
     const int64_t count = places.size();
-    int64_t scratch_bytes = 0;
-    for (const Layer* layer = layers; layer < layers + count; layer++)
-      for (const Matrix& product : {qkv(*layer), out(*layer), gate_up(*layer), down(*layer)})
-        scratch_bytes = std::max(scratch_bytes, product.scratch_bytes(rows));
-    run_team(scratch_bytes, [&](Worker& worker) {
+    run_team([&](Worker& worker) {
       const T* x = input;
       for (int64_t number = 0; number < count; number++) {
         if (places[number] == SKIPPED) continue;
@@ -218,16 +234,14 @@ Tensor steered_decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, T
                   "decoder: the tables, slots and positions must be int64, with a slot and a position for each row");
   if (offsets) check_steering(x, layers, *offsets, columns);
 
-  const Tensor projected = empty({rows, std::max((heads + 2 * kv_heads) * dim, 2 * inner)}, aoti_torch_dtype_float32());
-  const Tensor queries = empty({rows, heads, dim}, dtype_of(x)), attended = empty({rows, heads, dim}, dtype_of(x));
   const std::vector<int64_t> places = places_of(given_places, layers);
   Tensor states = empty({std::ranges::max(places) + 2, rows, width}, dtype_of(x));
   const auto run = [&]<class T>(T* result) {
     PagedCache<T> cache = paged_cache<T>(keys, values, tables, slots, positions);
     cache.kv_heads = kv_heads;
     check_rows(cache, rows, tables.size(0), rope.size(0), keys.size(0));
-    Forward<T> forward = {rows,  width, heads, inner, window, float(eps), data<float>(rope),
-                          cache, data<float>(projected), data<T>(queries), data<T>(attended)};
+    Forward<T> forward = {rows, width, heads, inner, window, float(eps), data<float>(rope), cache};
+    forward.find_memory();
     if (offsets) {
       forward.offsets = data<T>(*offsets);
       forward.num_offsets = offsets->size(1);

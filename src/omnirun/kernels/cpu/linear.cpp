@@ -18,14 +18,10 @@ void multiply_rows(const Tensor& input, const Matrix& matrix, int64_t taps, int6
   T* out = data<T>(output);
   const auto make_row = [=](int64_t row, float* to) {
     const T* from = x + (row + row / length * reach) * inputs;
-    for (int64_t tap = 0; tap < taps; tap++, from += dilation * inputs, to += inputs)
-      for (int64_t i = 0; i < inputs; i++) to[i] = widen(from[i]);
+    for (int64_t tap = 0; tap < taps; tap++, from += dilation * inputs, to += inputs) convert(from, inputs, to);
   };
-  const auto finish = [=, outputs = matrix.outputs](int64_t row, Sums sums) {
-    T* to = out + row * outputs + sums.first_output;
-    for (int64_t i = 0; i < sums.count; i++) store(to + i, sums.values[i]);
-  };
-  run_team(matrix.scratch_bytes(rows), [&](Worker& worker) { multiply(worker, matrix, rows, make_row, finish); });
+  const auto finish = [=, outputs = matrix.outputs](int64_t row, Sums sums) { sums.write(out + row * outputs); };
+  run_team([&](Worker& worker) { multiply(worker, matrix, rows, make_row, finish); });
 }
 
 Tensor linear(Tensor x, Tensor weight, int64_t format, int64_t outputs, int64_t taps, int64_t dilation) {

@@ -48,9 +48,10 @@ inline int32_t dtype_of(const Tensor& tensor) {
 // The matrix in a weight that packing.py has laid out. `format` is what its `format_of` says of the weight.
 inline Matrix matrix_of(const Tensor& weight, int64_t format, int64_t outputs, int64_t inputs) {
   const int64_t size = weight.element_size();
-  const Matrix matrix = {data<char>(weight), FORMATS.at(format), outputs, inputs, weight.stride(0) * size};
-  STD_TORCH_CHECK(weight.size(0) == STRIPES && weight.size(1) == matrix.panels() &&
-                      weight.size(2) * weight.size(3) * size == matrix.panel_bytes(),
+  Matrix matrix = {data<char>(weight), FORMATS.at(format), outputs, inputs};
+  matrix.stripe_stride = weight.stride(0) * size;
+  STD_TORCH_CHECK(weight.size(0) == STRIPES && weight.size(1) == matrix.panels &&
+                      weight.size(2) * weight.size(3) * size == matrix.panel_bytes,
                   "the input does not fit the packed weight");
   return matrix;
 }

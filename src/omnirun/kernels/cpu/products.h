@@ -6,97 +6,116 @@
 #include "formats.h"
 #include "team.h"
 
-constexpr int64_t BLOCK_ROWS = 96;  // the rows that share one read of a panel from memory
-constexpr int64_t MAX_SLICES = 10;
-
 struct Matrix {
   const char* weights;
   const Format* format;
   int64_t outputs, inputs;
-  int64_t stripe_stride = panels() * panel_bytes();
-  int64_t slices = 1;  // The inputs are cut into this many equal slices, and each slice gets sums of its own.
-
-  int64_t panels() const { return divide_up(outputs, PANEL); }
-  int64_t groups() const { return divide_up(inputs, format->group); }
-  int64_t panel_bytes() const {  // in one stripe
-    return groups() * format->weight_bytes + divide_up(groups(), STRIPES) * format->scale_bytes;
-  }
-  // Prepared rows lie an odd number of cache lines apart, so that they do not push each other out of the L1 cache.
-  int64_t row_stride() const { return (divide_up(groups() * format->input_bytes, 64) | 1) * 64; }
-  // What `multiply` needs of the team's scratch memory.
-  int64_t scratch_bytes(int64_t rows) const { return std::min(rows, BLOCK_ROWS * omp_get_max_threads()) * row_stride(); }
+  int64_t groups = divide_up(inputs, format->group), panels = divide_up(outputs, PANEL);
+  int64_t panel_bytes = format->stripe_bytes(groups);  // in one stripe
+  int64_t stripe_stride = panels * panel_bytes;
 };
+
+// One of the tiles of a block of prepared rows.
+struct RowTile {
+  const Matrix& matrix;
+  const char* inputs;
+  int64_t first_row, rows;
+  int64_t index, tiles;  // its place in the block
+
+  // Multiplies these groups of the rows by a panel.
+  //
+  // A block's first tile would wait for the weights, and the others would leave memory idle. So each tile fetches its
+  // share of the next panel.
+  void multiply(int64_t panel, int64_t first_group, int64_t end_group, Totals totals) const {
+    const char* weights = matrix.weights + panel * matrix.panel_bytes;
+    const int64_t share = (index * matrix.panel_bytes + matrix.format->stripe_bytes(first_group)) / tiles;
+    const Upcoming upcoming = {weights + matrix.panel_bytes + share, tiles > 1 ? divide_up(STEP_BYTES, tiles) : 0};
+    matrix.format->multiply({inputs, rows, weights, matrix.stripe_stride, first_group, end_group, totals, upcoming});
+  }
+
+  void multiply(int64_t panel, Totals totals) const { multiply(panel, 0, matrix.groups, totals); }
+};
+
+// Lets a thread fetch its first panel of a product with few rows, while it waits in the phases before that product.
+inline void expect(Worker& worker, const Matrix& matrix, int64_t panels) {
+  const int64_t panel = Piece(panels, worker.threads, worker.index).first;
+  worker.expect(matrix.weights + panel * matrix.panel_bytes, matrix.stripe_stride);
+}
+
+// How many blocks to cut the rows into. The rows of a block share one read of the weights.
+inline int64_t count_blocks(const Matrix& matrix, int64_t rows, int64_t threads) {
+  constexpr int64_t CACHED_BYTES = 384 << 10;  // of prepared rows, which stay in the L2 cache
+  constexpr int64_t ENOUGH_ROWS = 96;          // to make the time for reading the weights vanish
+  const int64_t most_rows = std::max(CACHED_BYTES / (matrix.groups * matrix.format->input_bytes), ENOUGH_ROWS);
+  const int64_t blocks = divide_up(rows, most_rows);
+  // Where there are rows enough, each thread gets blocks of its own, and so reads little that another has written.
+  return 2 * rows >= threads * ENOUGH_ROWS ? divide_up(blocks, threads) * threads : blocks;
+}
+
+// One phase of the worker's team: calls `run(tile, panel)` for each tile of the rows and each of the first `panels`.
+//
+// `make_row(r, to)` writes the inputs of row r as floats. Every thread prepares for itself the rows that it multiplies,
+// since that is quicker than to pass them between cores. So `run` must not write what `make_row` reads.
+template <class MakeRow, class Run>
+void for_each_tile(Worker& worker, const Matrix& matrix, int64_t rows, int64_t panels, MakeRow make_row, Run run) {
+  const Format& format = *matrix.format;
+  const int64_t blocks = count_blocks(matrix, rows, worker.threads);
+  const int64_t block_jobs = blocks >= 8 * worker.threads ? 1 : panels;
+  const int64_t padded = matrix.groups * format.group, tile_bytes = format.tile_bytes(matrix.groups);
+  thread_local Memory row_memory, tile_memory;
+  float* const row = row_memory.at_least<float>(padded);
+  std::fill(row + matrix.inputs, row + padded, 0.f);
+
+  int64_t prepared_block = -1;
+  expect(worker, matrix, panels);
+  worker.share(blocks * block_jobs, [&](int64_t job) {
+    const Piece block(rows, blocks, job / block_jobs), own_panels(panels, block_jobs, job % block_jobs);
+    const int64_t tiles = divide_up(block.size, format.tile_rows), height = divide_up(block.size, tiles);
+    char* const prepared = tile_memory.at_least<char>(tiles * tile_bytes);
+    if (prepared_block != job / block_jobs) {
+      prepared_block = job / block_jobs;
+      for (int64_t r = 0; r < block.size; r++) {
+        make_row(block.first + r, row);
+        format.prepare(row, matrix.groups, prepared + r / height * tile_bytes + r % height * format.input_bytes);
+      }
+    }
+    for (int64_t panel = own_panels.first; panel < own_panels.end(); panel++)
+      for (int64_t tile = 0; tile < tiles; tile++) {
+        const int64_t first = block.first + tile * height, count = std::min(height, block.end() - first);
+        run(RowTile{matrix, prepared + tile * tile_bytes, first, count, tile, tiles}, panel);
+      }
+  });
+}
 
 // A row's sums for one panel.
 struct Sums {
   int64_t first_output, count;
-  float* values;         // PANEL of them, of which the first `count` are real outputs
-  int64_t slice_stride;  // the floats from these to the next slice's
+  float* values;  // PANEL of them, of which the first `count` are real outputs
+
+  Sums(int64_t panel, int64_t outputs, float* values)
+      : first_output(panel * PANEL), count(std::min<int64_t>(PANEL, outputs - first_output)), values(values) {}
+
+  // Adds the row `addends`, unless it is null.
+  template <class T>
+  void add(const T* addends) const {
+    if (!addends) return;
+    for_each_vector(count, [=, *this](int64_t i, auto read, auto) {
+      store_floats(values + i, load_floats(values + i) + read(addends + first_output + i));
+    });
+  }
+
+  template <class T>
+  void write(T* row) const {
+    convert(values, count, row + first_output);
+  }
 };
 
-// Multiplies a block of prepared rows by one panel. `totals` is [slices, rows, PANEL].
-inline void multiply_block(const Matrix& matrix, const char* inputs, int64_t rows, int64_t panel,
-                           float (*totals)[PANEL]) {
-  const Format& format = *matrix.format;
-  const int64_t groups = matrix.groups() / matrix.slices;
-  const int64_t tiles = divide_up(rows, format.tile_rows), stride = matrix.row_stride();
-  const char* weights = matrix.weights + panel * matrix.panel_bytes();
-  std::memset(totals, 0, matrix.slices * rows * sizeof *totals);
-  for (int64_t slice = 0; slice < matrix.slices; slice++) {
-    for (int64_t tile = 0; tile < tiles; tile++) {
-      const Piece piece(rows, tiles, tile);
-      format.multiply({inputs + piece.first * stride, stride, piece.size, weights, matrix.stripe_stride, groups,
-                       totals + piece.first});
-    }
-    inputs += groups * format.input_bytes;
-    weights += groups * format.weight_bytes;
-    totals += rows;
-  }
-}
-
-// Lets a thread fetch its first panel of a product with few rows, while it waits in the phases before that product.
-inline void expect(Worker& worker, const Matrix& matrix) {
-  const int64_t panel = Piece(matrix.panels(), worker.threads, worker.index).first;
-  worker.expect(matrix.weights + panel * matrix.panel_bytes(), matrix.stripe_stride);
-}
-
-template <class MakeRow>
-void prepare_row(Worker& worker, const Matrix& matrix, char* prepared, MakeRow make_row) {
-  const Format& format = *matrix.format;
-  const int64_t padded = matrix.groups() * format.group;
-  if (format.prepare && int64_t(worker.own_row.size()) < padded) worker.own_row.resize(padded);
-  float* row = format.prepare ? worker.own_row.data() : reinterpret_cast<float*>(prepared);
-  make_row(row);
-  std::fill(row + matrix.inputs, row + padded, 0.f);
-  if (format.prepare) format.prepare(row, matrix.groups(), prepared);
-}
-
-// Multiplies `rows` rows by `matrix`, as phases of the worker's team.
-//
-// `make_row(r, to)` writes the inputs of row r as floats. `finish(r, sums)` is called for each panel of each row.
-// The rows go in rounds of one block for each thread, so that the prepared inputs stay in the cache.
+// Multiplies `rows` rows by `matrix`, and calls `finish(r, sums)` for each panel of each row.
 template <class MakeRow, class Finish>
 void multiply(Worker& worker, const Matrix& matrix, int64_t rows, MakeRow make_row, Finish finish) {
-  const int64_t rounds = divide_up(rows, BLOCK_ROWS * worker.threads);
-  const int64_t panels = matrix.panels(), stride = matrix.row_stride();
-  expect(worker, matrix);
-  for (int64_t number = 0; number < rounds; number++) {
-    const Piece round(rows, rounds, number);
-    const int64_t batches = std::min(round.size, 8 * worker.threads);
-    worker.share(batches, [&](int64_t job) {
-      const Piece batch(round.size, batches, job);
-      for (int64_t r = batch.first; r < batch.first + batch.size; r++)
-        prepare_row(worker, matrix, worker.scratch + r * stride, [&](float* to) { make_row(round.first + r, to); });
-    });
-
-    const int64_t blocks = divide_up(round.size, BLOCK_ROWS);
-    worker.share(blocks * panels, [&](int64_t job) {
-      const Piece block(round.size, blocks, job / panels);
-      const int64_t panel = job % panels, count = std::min<int64_t>(PANEL, matrix.outputs - panel * PANEL);
-      alignas(64) float totals[MAX_SLICES * BLOCK_ROWS][PANEL];
-      multiply_block(matrix, worker.scratch + block.first * stride, block.size, panel, totals);
-      for (int64_t r = 0; r < block.size; r++)
-        finish(round.first + block.first + r, Sums{panel * PANEL, count, totals[r], block.size * PANEL});
-    });
-  }
+  for_each_tile(worker, matrix, rows, matrix.panels, make_row, [&](const RowTile& tile, int64_t panel) {
+    alignas(64) Totals totals;
+    tile.multiply(panel, totals);
+    for (int64_t r = 0; r < tile.rows; r++) finish(tile.first_row + r, Sums(panel, matrix.outputs, totals[r]));
+  });
 }

@@ -1,4 +1,4 @@
-// Products with 8-bit and 4-bit weights, in integer arithmetic. quantized.py describes the rounding.
+// Products with 16-bit, 8-bit and 4-bit weights, in integer arithmetic. quantized.py describes the rounding.
 
 // GCC would reorder the integer sums of an unrolled loop, and then run out of registers.
 #if !defined(__clang__)
@@ -42,13 +42,41 @@ inline Ints dot_bytes(Ints sum, Words weights, const int8_t* inputs) {
 #endif
 }
 
+// Adds two products of a 16-bit weight and a 16-bit input to each lane.
+inline Ints dot_shorts(Ints sum, Words weights, const int16_t* inputs) {
+#if defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)weights, (__m512i)repeat(inputs));
+#elif defined(X86) && defined(BYTE_DOT_PRODUCT)
+  return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)weights, (__m256i)repeat(inputs));
+#elif defined(X86)
+  return sum + (Ints)X86(madd_epi16, weights, repeat(inputs));
+#else
+  return sum + ((Ints)(weights << 16) >> 16) * int32_t(inputs[0]) + ((Ints)weights >> 16) * int32_t(inputs[1]);
+#endif
+}
+
 // Each of the structs below reads one word of weights for each output. `unpack` turns it into PARTS vectors, and `add`
-// adds the products of those with STEP inputs. An unpacked weight is its value plus OFFSET.
+// adds the products of those with STEP inputs. An unpacked weight is its value plus OFFSET. An input is rounded to a
+// Level, and a group's largest becomes LARGEST.
+
+struct Int16 {
+  typedef int16_t Level;
+  // The weights are no larger either, so that a group's sum fits in 32 bits.
+  static constexpr int LARGEST = 8191;
+  static constexpr int GROUP = 32, STEP = 2, PARTS = 1, OFFSET = 0, TILE_ROWS = MAX_TILE_ROWS;
+  static void unpack(Words words, Words* parts) { parts[0] = words; }
+  static Ints add(Ints sum, const Words* parts, const int16_t* inputs) { return dot_shorts(sum, parts[0], inputs); }
+};
+
+struct ByteInputs {
+  typedef int8_t Level;
+  static constexpr int LARGEST = 127;
+};
 
 #if defined(X86) && !defined(BYTE_DOT_PRODUCT)
 // The older instruction that multiplies bytes adds pairs of products in 16 bits. Those fit only if the unsigned byte
 // is the weight's magnitude, so the weight's sign moves to the input.
-struct Int8 {
+struct Int8 : ByteInputs {
   static constexpr int GROUP = 64, STEP = 4, PARTS = 2, OFFSET = 0, TILE_ROWS = LANES == 16 ? 8 : 4;
   static void unpack(Words words, Words* parts) {
     const Bytes weights = (Bytes)(words ^ 0x80808080u);
@@ -66,8 +94,8 @@ struct Int8 {
   }
 };
 #else
-struct Int8 {
-  static constexpr int GROUP = 64, STEP = 4, PARTS = 1, TILE_ROWS = LANES == 16 ? 12 : 6;
+struct Int8 : ByteInputs {
+  static constexpr int GROUP = 64, STEP = 4, PARTS = 1, TILE_ROWS = MAX_TILE_ROWS;
 #if defined(__ARM_FEATURE_DOTPROD)
   static constexpr int OFFSET = 0;
 #else
@@ -78,7 +106,7 @@ struct Int8 {
 };
 #endif
 
-struct Int4 {
+struct Int4 : ByteInputs {
   static constexpr int GROUP = 32, STEP = 8, PARTS = 2, OFFSET = 35, TILE_ROWS = LANES == 16 ? 8 : 4;
   // None is above 64, so that four products with an input of up to 127 still fit in 16 bits.
   static constexpr uint8_t LEVELS[16] = {0, 8, 14, 19, 23, 26, 29, 32, 35, 38, 41, 44, 48, 52, 57, 64};
@@ -113,25 +141,31 @@ struct Int4 {
   }
 };
 
-// One group of one row's inputs, rounded to 8 bits.
+// One group of one row's inputs.
 template <class Kind>
 struct Rounded {
-  int8_t levels[Kind::GROUP];
+  typename Kind::Level levels[Kind::GROUP];
   float scale;
   int32_t start;  // what a sum starts from, to cancel the weights' OFFSET
 };
 
 template <class Kind>
 void round_inputs(const float* __restrict row, int64_t groups, char* __restrict prepared) {
+  typedef typename Kind::Level Levels __attribute__((vector_size(LANES * sizeof(typename Kind::Level))));
   auto* to = reinterpret_cast<Rounded<Kind>*>(prepared);
-  for (int64_t group = 0; group < groups; group++, row += Kind::GROUP, to++) {
-    int32_t largest = 0;  // compared as bits, so that a NaN wins and reaches the output
-    for (int i = 0; i < Kind::GROUP; i++) largest = std::max(largest, bits<int32_t>(row[i]) & INT32_MAX);
-    const float scale = std::max(bits<float>(largest), 1e-30f) / 127;
-    int32_t sum = 0;
-    for (int i = 0; i < Kind::GROUP; i++) sum += to->levels[i] = int32_t(std::nearbyint(row[i] / scale));
+  for (int64_t group = 0; group < groups; group++, row += Kind::GROUP, to += Kind::TILE_ROWS) {
+    Ints largest = Ints{} + bits<int32_t>(1e-30f);  // compared as bits, so that a NaN wins and reaches the output
+    for (int i = 0; i < Kind::GROUP; i += LANES) largest = greater(largest, load<Ints>(row + i) & INT32_MAX);
+    const float scale = bits<float>(across_lanes(largest, greater)) / Kind::LARGEST;
+    Ints sum = {};
+    for (int i = 0; i < Kind::GROUP; i += LANES) {
+      const Ints rounded = bits<Ints>(load_floats(row + i) / scale + ROUNDER) - bits<int32_t>(ROUNDER);
+      const Levels levels = __builtin_convertvector(rounded, Levels);
+      std::memcpy(to->levels + i, &levels, sizeof levels);
+      sum += rounded;
+    }
     to->scale = scale;
-    to->start = -Kind::OFFSET * sum;
+    if (Kind::OFFSET) to->start = -Kind::OFFSET * across_lanes(sum, plus);
   }
 }
 
@@ -144,17 +178,18 @@ void multiply_tile(const Tile& given) {
   if constexpr (ROWS > 1) {
     if (given.rows < ROWS) return multiply_tile<Kind, ROWS - 1>(given);
   }
-  const Tile tile = given;  // a copy can stay in registers
+  Tile tile = given;  // a copy can stay in registers
   constexpr int WIDTH = tile_width(ROWS + Kind::PARTS - 1, 2 * Kind::PARTS);
-  const char *steps = tile.weights, *scales = nullptr;
-  for (int64_t group = 0; group < tile.groups; group++, steps += WEIGHT_BYTES<Kind>, scales += tile.stripe_stride) {
-    const auto inputs = [&](int row) -> const Rounded<Kind>& {
-      return reinterpret_cast<const Rounded<Kind>*>(tile.inputs + row * tile.stride)[group];
-    };
-    if (group % STRIPES == 0) {  // here each stripe has the scales of one of the next groups
-      scales = steps;
-      steps += SCALE_BYTES;
-      for (int stripe = 0; stripe < STRIPES; stripe++) fetch_ahead<SCALE_BYTES>(scales + stripe * tile.stripe_stride);
+  for (int r = 0; r < ROWS; r++)
+    for (int v = 0; v < VECTORS; v++) store_floats(tile.totals[r] + v * LANES, Floats{});
+  for (uint64_t group = tile.first; group < uint64_t(tile.end); group++) {
+    const auto* inputs = reinterpret_cast<const Rounded<Kind>*>(tile.inputs) + group * Kind::TILE_ROWS;  // [rows]
+    // Before every STRIPES groups, each stripe has the scales of one of them.
+    const char* round = tile.weights + group / STRIPES * (SCALE_BYTES + STRIPES * WEIGHT_BYTES<Kind>);
+    const char* scales = round + group % STRIPES * tile.stripe_stride;
+    const char* steps = round + SCALE_BYTES + group % STRIPES * WEIGHT_BYTES<Kind>;
+    if (group % STRIPES == 0) {
+      for (int stripe = 0; stripe < STRIPES; stripe++) fetch_ahead<SCALE_BYTES>(round + stripe * tile.stripe_stride);
     }
 #pragma GCC unroll 1
     for (int column = 0; column < PANEL; column += WIDTH * LANES) {
@@ -162,28 +197,25 @@ void multiply_tile(const Tile& given) {
 #pragma GCC unroll 12
       for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 8
-        for (int v = 0; v < WIDTH; v++) sums[r][v] = Ints{} + (Kind::OFFSET ? inputs(r).start : 0);
-      const auto add_step = [&](int turn, int stripe) __attribute__((always_inline)) {
-        const char* words = steps + stripe * tile.stripe_stride + turn * STEP_BYTES + 4 * column;
-        const int k = (turn * STRIPES + stripe) * Kind::STEP;
-        fetch_ahead<WIDTH * sizeof(Words)>(words);
-        Words parts[WIDTH][Kind::PARTS];
-#pragma GCC unroll 8
-        for (int v = 0; v < WIDTH; v++) Kind::unpack(load<Words>(words + v * sizeof(Words)), parts[v]);
-#pragma GCC unroll 12
-        for (int r = 0; r < ROWS; r++)
-#pragma GCC unroll 8
-          for (int v = 0; v < WIDTH; v++) sums[r][v] = Kind::add(sums[r][v], parts[v], inputs(r).levels + k);
-      };
+        for (int v = 0; v < WIDTH; v++) sums[r][v] = Ints{} + (Kind::OFFSET ? inputs[r].start : 0);
 #pragma GCC unroll 1
       for (int turn = 0; turn < WEIGHT_BYTES<Kind> / STEP_BYTES; turn++) {
-        if constexpr (ROWS == 1) {
 #pragma GCC unroll 4
-          for (int stripe = 0; stripe < STRIPES; stripe++) add_step(turn, stripe);
-        } else {  // unrolled, this would need more registers than there are
-#pragma GCC unroll 1
-          for (int stripe = 0; stripe < STRIPES; stripe++) add_step(turn, stripe);
+        for (int stripe = 0; stripe < STRIPES; stripe++) {
+          const char* words = steps + stripe * tile.stripe_stride + turn * STEP_BYTES + 4 * column;
+          const int k = (turn * STRIPES + stripe) * Kind::STEP;
+          fetch_ahead<WIDTH * sizeof(Words)>(words);
+          if (ROWS > 2) tile.upcoming.fetch(stripe * tile.stripe_stride);
+          asm volatile("" ::: "memory");
+          Words parts[WIDTH][Kind::PARTS];
+#pragma GCC unroll 8
+          for (int v = 0; v < WIDTH; v++) Kind::unpack(load<Words>(words + v * sizeof(Words)), parts[v]);
+#pragma GCC unroll 12
+          for (int r = 0; r < ROWS; r++)
+#pragma GCC unroll 8
+            for (int v = 0; v < WIDTH; v++) sums[r][v] = Kind::add(sums[r][v], parts[v], inputs[r].levels + k);
         }
+        tile.upcoming.next += tile.upcoming.advance * WIDTH / VECTORS;
       }
 #pragma GCC unroll 8
       for (int v = 0; v < WIDTH; v++) {
@@ -192,7 +224,7 @@ void multiply_tile(const Tile& given) {
         for (int r = 0; r < ROWS; r++) {
           float* total = tile.totals[r] + column + v * LANES;
           const Floats scaled = __builtin_convertvector(sums[r][v], Floats) * weight_scales;
-          store_floats(total, load_floats(total) + scaled * inputs(r).scale);
+          store_floats(total, load_floats(total) + scaled * inputs[r].scale);
         }
       }
     }
@@ -205,4 +237,4 @@ constexpr Format FORMAT = {Kind::GROUP,     WEIGHT_BYTES<Kind>, SCALE_BYTES,    
 
 }  // namespace
 
-const Format INT8 = FORMAT<Int8>, INT4 = FORMAT<Int4>;
+const Format INT16 = FORMAT<Int16>, INT8 = FORMAT<Int8>, INT4 = FORMAT<Int4>;

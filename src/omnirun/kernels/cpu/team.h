@@ -13,11 +13,14 @@
 
 #include "formats.h"
 
-// Piece `index` of `count` nearly equal pieces of the numbers from 0 to `total` - 1.
+// Some consecutive numbers.
 struct Piece {
   int64_t first, size;
+  Piece(int64_t first, int64_t size) : first(first), size(size) {}
+  // Piece `index` of `count` nearly equal pieces of the numbers from 0 to `total` - 1.
   Piece(int64_t total, int64_t count, int64_t index)
       : first(total * index / count), size(total * (index + 1) / count - first) {}
+  int64_t end() const { return first + size; }
 };
 
 // What the threads of one op share.
@@ -27,17 +30,14 @@ struct Team {
   };
   Counter arrivals;            // how many times a thread has finished a phase
   std::vector<Counter> taken;  // for each thread, the jobs taken from its piece in an even phase and in an odd one
-  char* scratch;
 };
 
 // One thread of a team. All of them run the same code, and so make the same calls of `share`.
 class Worker {
  public:
   const int64_t index = omp_get_thread_num(), threads = omp_get_num_threads();
-  char* const scratch;         // the whole team's
-  std::vector<float> own_row;  // this thread's
 
-  explicit Worker(Team& team) : scratch(team.scratch), team(team) {}
+  explicit Worker(Team& team) : team(team) {}
 
   // One phase: waits until every job of the last phase is done, then takes part in running jobs 0 to `count` - 1.
   // A thread works through its own piece of the jobs in order. It then helps the next one, as cores differ in speed.
@@ -92,19 +92,27 @@ class Worker {
 };
 
 // Memory that lasts from one op to the next, because the first touch of a fresh page is slow. It starts a cache line.
-inline char* reusable_memory(int64_t bytes) {
+class Memory {
+ public:
+  // What it held is lost if it has to grow.
+  template <class T>
+  T* at_least(int64_t count) {
+    const size_t needed = divide_up(count * sizeof(T), sizeof(Line));
+    if (lines.size() < needed) lines = std::vector<Line>(needed);
+    return reinterpret_cast<T*>(lines.data());
+  }
+
+ private:
   struct alignas(64) Line {
     char bytes[64];
   };
-  thread_local std::vector<Line> lines;
-  if (int64_t(lines.size()) * 64 < bytes) lines = std::vector<Line>(divide_up(bytes, 64));
-  return reinterpret_cast<char*>(lines.data());
-}
+  std::vector<Line> lines;
+};
 
 // Calls `work(worker)` on every thread. It must not throw.
 template <class Work>
-void run_team(int64_t scratch_bytes, Work work) {
-  Team team = {{}, std::vector<Team::Counter>(2 * omp_get_max_threads()), reusable_memory(scratch_bytes)};
+void run_team(Work work) {
+  Team team = {{}, std::vector<Team::Counter>(2 * omp_get_max_threads())};
 #pragma omp parallel
   {
     Worker worker(team);
