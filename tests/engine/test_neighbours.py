@@ -20,6 +20,7 @@ import torch
 import transformers
 
 from omnirun import Request
+from omnirun.models.text.grammar import Matcher
 from tests.helpers.support import TINY_TTS, assert_idle, build, joined, load, submit
 
 FREE = Request(id="free", token_ids=[5, 6], max_tokens=12, ignore_eos=True)
@@ -61,6 +62,32 @@ def test_a_late_mask_delays_only_its_request_and_changes_nothing(folder, engine,
     assert (result.token_ids, result.finish_reason) == (expected.token_ids, "stop")
     torch.testing.assert_close(result.tensors, expected.tensors, atol=1e-4, rtol=0)
     assert_idle(loop)
+
+
+def test_masks_that_hang_hold_up_none_of_those_queued_behind_them(folder, engine, monkeypatch):
+    [expected] = engine.generate([DIGITS])
+    earlier_threads = set(threading.enumerate())
+    loop = build("ar", folder).loop
+    streams = [submit(loop, DIGITS) for _ in range(5)]
+    hanging = [loop.requests[submission.key].matcher for submission, _ in streams[:3]]
+    released, compute_mask = threading.Event(), Matcher.compute_mask
+
+    def hang_or_compute(matcher):
+        if matcher in hanging:
+            assert released.wait(120)
+        compute_mask(matcher)
+
+    monkeypatch.setattr(Matcher, "compute_mask", hang_or_compute)
+    while len(loop.requests) > len(hanging):
+        loop.step()
+    released.set()
+    while loop.has_work:
+        loop.step()
+    assert [joined(chunks).token_ids for _, chunks in streams] == [expected.token_ids] * 5
+    for thread in set(threading.enumerate()) - earlier_threads:
+        if thread.name.startswith("omnirun-grammar"):
+            thread.join(120)
+            assert not thread.is_alive()
 
 
 def test_requests_with_one_grammar_share_its_build(folder, monkeypatch):

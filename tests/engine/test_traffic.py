@@ -158,7 +158,7 @@ def recorded_draw(*inputs):
 
 
 def recording(context):
-    kernels = context.backend.kernels._replace(draw=lambda vocab: recorded_draw)
+    kernels = context.backend.kernels._replace(draw=lambda vocab: recorded_draw, sample=None)
     return attrs.evolve(context, backend=attrs.evolve(context.backend, kernels=kernels))
 
 

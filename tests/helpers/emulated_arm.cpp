@@ -167,11 +167,12 @@ int main(int, char** argv) {
   std::cout << std::endl;
 
   std::string name;
-  for (uint64_t stack, arguments, used, threads; std::cin >> name >> stack >> arguments >> used >> threads;) {
+  uint64_t stack, arguments, results, used, threads;
+  while (std::cin >> name >> stack >> arguments >> results >> used >> threads) {
     unused = memory + used;
     omp_set_num_threads(threads);
     try {
-      ops().at(name)(reinterpret_cast<StableIValue*>(stack), arguments, 1);
+      ops().at(name)(reinterpret_cast<StableIValue*>(stack), arguments, results);
       std::cout << "done" << std::endl;
     } catch (const std::exception& error) {
       std::string message = error.what();

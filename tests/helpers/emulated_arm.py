@@ -89,9 +89,9 @@ class Call:
         own = bytes_of(tensor)
         own.copy_(self._at(self._copies[own.data_ptr()], len(own)))
 
-    def result(self, stack):
-        """The tensor that an op has left at the bottom of its stack."""
-        handle = self._at(stack, 8).view(torch.int64).item()
+    def result(self, place):
+        """The tensor that an op has left at this place on its stack."""
+        handle = self._at(place, 8).view(torch.int64).item()
         record = Record.from_address(self._at(handle, ctypes.sizeof(Record)).data_ptr())
         dtype = getattr(torch, record.dtype.decode())
         result = torch.empty_strided(record.sizes[: record.dim], record.strides[: record.dim], dtype=dtype)
@@ -126,20 +126,23 @@ class Emulator:
             self._process.communicate()
 
     def _run(self, name, *values):
-        arguments = getattr(torch.ops.omnirun, name).default._schema.arguments
+        schema = getattr(torch.ops.omnirun, name).default._schema
+        arguments, num_results = schema.arguments, len(schema.returns)
         values = [*values, *(argument.default_value for argument in arguments[len(values) :])]
         call = Call(self._memory, self._base)
         sent = [
             self._relocated(x, call) if a.name == "addresses" else x for a, x in zip(arguments, values, strict=True)
         ]
         stack = call.put_words([call.box(x, argument.type) for argument, x in zip(arguments, sent, strict=True)])
-        print(name, stack, len(arguments), call.used, torch.get_num_threads(), file=self._process.stdin, flush=True)
+        sizes = len(arguments), num_results, call.used, torch.get_num_threads()
+        print(name, stack, *sizes, file=self._process.stdin, flush=True)
         if (answer := self._read_line()) != "done":
             raise RuntimeError(answer)
         for argument, value in zip(arguments, values, strict=True):
             if argument.is_write and value is not None:
                 call.copy_back(value)
-        return call.result(stack)
+        results = tuple(call.result(stack + 8 * number) for number in range(num_results))
+        return results[0] if num_results == 1 else results or None
 
     def _relocated(self, table, call):
         """Copy the weights that a table points to, and return a table of the copies. Its other numbers stay."""

@@ -36,7 +36,7 @@ def build(tmp_path, monkeypatch):
 
 
 def check_kernels(*options):
-    files = [TESTS / "kernels" / name for name in ("test_kernels.py", "test_fused.py")]
+    files = [TESTS / "kernels" / name for name in ("test_kernels.py", "test_fused.py", "test_logits.py")]
     command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "not pytorch", *options]
     run = subprocess.run(command, cwd=TESTS.parent, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]

@@ -59,10 +59,11 @@ def test_long_prompts_and_embeddings_run_without_a_graph_or_a_wait(tiny_llama):
     assert assembly.loop.runner.parts.capture.counts.graph_fallbacks > 0
 
 
-def test_a_grammar_does_not_wait(make_text_model):
+def test_neither_a_grammar_nor_a_banned_string_waits(make_text_model):
     _, folder = make_text_model(vocab_size=380)
     transformers.Qwen2TokenizerFast.from_pretrained(TINY_TTS).save_pretrained(folder)
     requests = [Request(token_ids=[9], regex="[0-9]{6}", max_tokens=6, seed=0), *traffic("ar", 2)]
+    requests.append(Request(token_ids=[9], regex="[ab]{6}", bad_words=["ab", "ba"], max_tokens=6, seed=0))
     check_against_the_cpu("ar", folder, requests)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from omnirun.kernels.attention import attend, store_and_attend
 from omnirun.kernels.draw import draw
 from omnirun.kernels.experts import mix
+from omnirun.kernels.logits import forbid, top_logprobs
 from omnirun.kernels.store import store
 
 Op = Callable[..., Tensor]
@@ -88,6 +89,9 @@ class Kernels(NamedTuple):
     fuses_decoder: bool = False  # whether a whole dense decoder is one op
     # `draw_code` as one launch. Where this gives None, the MTP head takes its steps one by one, around `draw`.
     draw_code: Callable[[CodeShape], DrawCode | None] = lambda shape: None
+    sample: Op | None = None  # all the rules of the default sampler and its draw, as one op
+    forbid: Callable[[Tensor, Tensor], None] = forbid
+    top_logprobs: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]] = top_logprobs
     # The op of gpu/copy_rows.py, or None. PyTorch has no copy that a graph can skip.
     copy_rows: Callable[[StatesShape], Callable[..., None] | None] = lambda shape: None
 

@@ -47,6 +47,15 @@ def _steered_decoder_shape(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(torch.library.get_ctx().new_dynamic_size(), *x.shape)  # it depends on the values of `places`
 
 
+def _sample_shape(logits: Tensor, slots: Tensor, *_: object) -> Tensor:
+    return slots.new_empty(logits.shape[0])
+
+
+def _logprobs_shape(logits: Tensor, sampled: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    token_ids = sampled.new_empty(logits.shape[0], 1 + count)
+    return token_ids, token_ids.float(), token_ids.clone()
+
+
 def _conv_shape(x: Tensor, *arguments: Any) -> Tensor:
     stride, bias = arguments[11:13]
     return x.new_empty(x.shape[0], x.shape[1] * stride, len(bias))
@@ -78,6 +87,16 @@ _attend = define_op(
 )
 _gelu = define_op("gelu_cpu(Tensor x) -> Tensor", torch.empty_like)
 _draw = define_op("draw_cpu(Tensor scores, Tensor knobs, Tensor seeds, Tensor counters) -> Tensor", draw_shape)
+_sample = define_op(
+    "sample_cpu(Tensor logits, Tensor slots, Tensor positions, int draws_per_position, Tensor scalars, Tensor bias,"
+    " Tensor(a!) counts, Tensor stops, Tensor first_stop, Tensor phrases, Tensor(b!) recent, Tensor knobs,"
+    " Tensor seeds) -> Tensor",
+    _sample_shape,
+)
+_forbid = define_op("forbid_cpu(Tensor(a!) logits, Tensor allowed) -> ()", lambda logits, allowed: None)
+_top_logprobs = define_op(
+    "top_logprobs_cpu(Tensor logits, Tensor sampled, int count) -> (Tensor, Tensor, Tensor)", _logprobs_shape
+)
 
 
 def compiler() -> str:
@@ -131,6 +150,9 @@ def load(library: Path) -> Kernels:
         pack=packer.pack,
         attention=lambda shape: attention,
         draw=lambda vocab: _draw,
+        sample=_sample,
+        forbid=_forbid,
+        top_logprobs=_top_logprobs,
         gelu=lambda x: _gelu(x.contiguous()),
         place=packer.place,
         fuses=True,

@@ -2,17 +2,19 @@
 
 import threading
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 Op = Callable[..., Tensor]
+T = TypeVar("T")
 
 _library = torch.library.Library("omnirun", "FRAGMENT")
 _lost = threading.local()  # `error` is what this thread's latest Python op raised, if it raised
 
 
-def define_op(schema: str, shape: Op, implementation: Op | None = None) -> Op:
+def define_op(schema: str, shape: Callable[..., T], implementation: Op | None = None) -> Callable[..., T]:
     """Register an op under `torch.ops.omnirun`, and return it.
 
     `shape` returns an empty tensor like the op's result, for tracing. An op without an `implementation` gets one from
@@ -24,7 +26,7 @@ def define_op(schema: str, shape: Op, implementation: Op | None = None) -> Op:
     torch.library.register_fake(f"omnirun::{name}", shape, lib=_library)
     if implementation:
         _library.impl(name, _noting_errors(implementation), "CompositeExplicitAutograd")
-    op: Op = getattr(torch.ops.omnirun, name).default
+    op: Callable[..., T] = getattr(torch.ops.omnirun, name).default
     return op
 
 

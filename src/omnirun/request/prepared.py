@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -122,8 +122,8 @@ class SamplingParams:
     bad_phrases: list[list[int]] = attrs.field(repr=False)
     grammar: str | None = attrs.field(repr=False)  # in llguidance's form
     tools: ToolUse | None = None
-    # A logits processor for this request alone. It bans the other ways to spell those bad words that are strings.
-    processor: "Callable[[Tensor, Tensor, PreparedRequest], Tensor] | None" = attrs.field(default=None, repr=False)
+    # Takes the output so far, from its latest token back. Gives the tokens that would complete a bad word's string.
+    bad_strings: Callable[[Iterable[int]], list[int]] | None = attrs.field(default=None, repr=False)
     # The same lists as arrays. They are made with the request, since a long list is too slow to convert within a step.
     stop_ids: TokenIds = attrs.field(init=False, repr=False, eq=False)
     allowed_ids: TokenIds = attrs.field(init=False, repr=False, eq=False)

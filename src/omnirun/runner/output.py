@@ -125,9 +125,9 @@ def _logprob_entries(
     logprobs: Logprobs, counts: Iterable[int], host: Callable[[Tensor], Tensor]
 ) -> Iterator[list[TokenLogprob]]:
     """For each row: its own token's logprob, then those of the `count` best tokens that are possible."""
-    tensors = [host(x) for x in logprobs]
+    arrays = [host(x).numpy() for x in logprobs]
     for row, count in enumerate(counts):
-        columns = zip(*(x[row, : 1 + count].tolist() for x in tensors), strict=True)
+        columns = zip(*(x[row, : 1 + count].tolist() for x in arrays), strict=True)
         yield [TokenLogprob(token_id=i, logprob=x, rank=rank) for i, x, rank in columns if x > -torch.inf]
 
 

@@ -18,7 +18,7 @@ from omnirun.runner.layer_inputs import LayerInputs
 from omnirun.runner.output import AsyncModelRunnerOutput, PendingAudio
 from omnirun.runner.parts.hidden_exporter import HiddenStateExporter
 from omnirun.runner.parts.protocols import Batch, Parts, RunnerContext, SlotOwner, Span, Unit
-from omnirun.runner.sampling.logits import GrammarOutput
+from omnirun.runner.sampling.logits import Constraints
 from omnirun.runner.sampling.prompt_logprobs import score_prompts
 from omnirun.runner.sampling.token_chooser import SampleInputs, TokenChooser
 from omnirun.runner.sections import Section
@@ -109,7 +109,7 @@ class Runner:
             self._pending = self.run_backbone(batch, all_states=not self._knows_reads)
 
     def sample_tokens(
-        self, grammars: GrammarOutput | None = None, skipped: Collection[int] = ()
+        self, constraints: Constraints | None = None, skipped: Collection[int] = ()
     ) -> AsyncModelRunnerOutput:
         """Sample, export and decode audio. The `skipped` keys get none of it: they have stopped, or lack a mask."""
         if self._pending is None:
@@ -118,7 +118,7 @@ class Runner:
         self._pending = None
         sampling = [span for span in batch.spans if span.samples]
         with Section("sampler"):
-            draws = self.choose_tokens(sampling, inputs, grammars or {}, set(skipped))
+            draws = self.choose_tokens(sampling, inputs, constraints or Constraints({}, {}), set(skipped))
 
         # A request is in one more draw for each of its drafts that was accepted. The rejected ones' rows do not count.
         num_tokens = Counter(itertools.chain.from_iterable(draw.keys for draw in draws))
@@ -129,7 +129,7 @@ class Runner:
         }
         with Section("hidden_exporter"):
             exports = self._with_logits(self.parts.hidden_exporter.collect(kept, states, self._store.rows))
-            scores = list(score_prompts(self.context.model, kept, states[-1], self._store.rows))
+            scores = list(score_prompts(self.context, kept, states[-1], self._store.rows))
         with Section("codec"):
             audio = self._stream_audio(span for span in sampling if span.request.key in num_tokens)
         prefill_only_keys = [span.request.key for span in kept.values() if span.is_last_prefill_only_chunk]

@@ -60,15 +60,15 @@ def choose_device(name: str, *, by_rank: bool = False) -> torch.device:
 @contextlib.contextmanager
 def own_modes(device: torch.device) -> Iterator[None]:
     """Run the block in the torch modes that the engine was warmed up in, whatever the calling thread has set."""
-    is_cuda = device.type == "cuda"
-    in_autocast = torch.is_autocast_enabled(device.type)
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast(device.type, enabled=False) if in_autocast else contextlib.nullcontext(),
-        torch.cuda.device(device if is_cuda else -1),
-        torch.cuda.stream(torch.cuda.default_stream(device)) if is_cuda else contextlib.nullcontext(),
-    ):
+    with contextlib.ExitStack() as modes:  # Every step enters it, so it sets only those that differ.
+        if torch.is_inference_mode_enabled():
+            modes.enter_context(torch.inference_mode(False))
+        modes.enter_context(torch.set_grad_enabled(False))
+        if torch.is_autocast_enabled(device.type):
+            modes.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":
+            modes.enter_context(torch.cuda.device(device))
+            modes.enter_context(torch.cuda.stream(torch.cuda.default_stream(device)))
         yield
 
 

@@ -4,6 +4,7 @@ import json
 import re
 
 import attrs
+import llguidance
 import pytest
 import transformers
 from hypothesis import given
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from omnirun import Request
 from omnirun.models.text.detokenizer import Detokenizer
-from tests.helpers.support import SMOLLM2, download, joined, load
+from tests.helpers.support import SMOLLM2, build, download, joined, load
 
 SKY = Request(text="Why is the sky blue?", max_tokens=24)
 PERSON = {
@@ -26,6 +27,11 @@ PERSON = {
 def engine(request):
     with load("ar", download(SMOLLM2), request.param, mode="kernels") as engine:
         yield engine
+
+
+@pytest.fixture(scope="module")
+def vocabulary():
+    return build("ar", download(SMOLLM2), mode="kernels").loop.runner.context.model.vocabulary
 
 
 @given(text=st.text("ab é天🙂", max_size=12), stops=st.lists(st.text("ab é天", min_size=1, max_size=3), max_size=3))
@@ -68,6 +74,17 @@ def test_a_bad_word_cannot_be_spelled_with_other_tokens(engine, word, pieces):
     assert [result.finish_reason for result in results] == ["length"] * 8
     assert any(word in result.text for result in results[:4])
     assert not any(word in result.text for result in results[4:])
+
+
+@pytest.mark.parametrize("regex", ["[a-z ]{30}", r"[a-zA-Z ,]{5,40}\.", r"[\w\s]+\d", "[a-y ]+z", '[^"]{25}'])
+def test_the_slices_of_words_change_no_mask(vocabulary, regex):
+    ours = vocabulary.grammar_tokenizer()
+    tokenizers = ours, ours.with_slices([])
+    sliced, plain = (llguidance.LLMatcher(x, llguidance.LLMatcher.grammar_from_regex(regex)) for x in tokenizers)
+    for token_id in ours.tokenize_str("the very old man and me"):
+        assert sliced.compute_bitmask() == plain.compute_bitmask()
+        assert sliced.consume_token(token_id)
+        assert plain.consume_token(token_id)
 
 
 def test_grammars_beside_a_free_request(engine):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from omnirun import Request
+from omnirun import Request, parts
 from omnirun.config.schema import CompileConfig
 from omnirun.kernels import experts
 from omnirun.models.loading.backend import PerSlot, Rows
@@ -150,13 +150,17 @@ def test_ctrl_c_inside_a_python_op_of_a_build_stays_ctrl_c(make_text_model, monk
     assert engine.generate([request])[0].error is None
 
 
+class OwnSampler(parts.GumbelSampler):
+    """The default sampler is a kernel, but a subclass is compiled."""
+
+
 @pytest.mark.slow
 def test_a_torch_that_cannot_build_ahead_says_so_and_uses_torch_compile(tiny_llama, tmp_path, monkeypatch, caplog):
     (tmp_path / "sitecustomize.py").write_text("import torch._inductor\ndel torch._inductor.aot_compile\n")
     monkeypatch.syspath_prepend(tmp_path)  # which the builders inherit
     monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path / "cache"))
     request = Request(token_ids=[5, 6], max_tokens=8)
-    assembly = build("ar", tiny_llama, mode="compiled")
+    assembly = build("ar", tiny_llama, f"runner.sampler._target_={__name__}.OwnSampler", mode="compiled")
     assert "using torch.compile" in caplog.text
     assert "aot_compile" in caplog.text
     caplog.clear()

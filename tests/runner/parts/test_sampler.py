@@ -5,7 +5,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omnirun import Request
+from omnirun import Request, parts
 from tests.helpers import slow_sampler
 from tests.helpers.support import TINY_TTS, build, prepared
 
@@ -30,9 +30,14 @@ requests = st.builds(
 )
 
 
+class Subclass(parts.GumbelSampler):
+    """It is compiled around the kernel, which the default sampler calls directly."""
+
+
 @pytest.fixture(scope="module", params=["pytorch", "kernels", pytest.param("compiled", marks=pytest.mark.slow)])
 def loop(request, tiny_llama):
-    return build("ar", tiny_llama, f"scheduler.max_batch={SLOTS}", mode=request.param).loop
+    own = [f"runner.sampler._target_={__name__}.Subclass"] if request.param == "compiled" else []
+    return build("ar", tiny_llama, f"scheduler.max_batch={SLOTS}", *own, mode=request.param).loop
 
 
 def favouring_few(rows, seed):
@@ -52,8 +57,8 @@ def test_a_mixed_batch_gets_the_tokens_of_the_slow_sampler(loop, batch):
         logits = favouring_few(len(outputs), step)
         positions = [len(batch[slot].token_ids) - 1 + step for slot in outputs]
         with torch.no_grad():
-            tokens = sampler(logits, torch.tensor(list(outputs)), torch.tensor(positions)).tolist()
-        for row, token, (slot, output) in zip(logits.tolist(), tokens, list(outputs.items()), strict=True):
+            tokens = loop.runner.choose_tokens.sample(logits, torch.tensor(list(outputs)), torch.tensor(positions))
+        for row, token, (slot, output) in zip(logits.tolist(), tokens.tolist(), list(outputs.items()), strict=True):
             assert token == slow_sampler.next_token(row, batch[slot].token_ids, output, batch[slot], EOS)
             output.append(token)
             if token < 0:
@@ -88,9 +93,19 @@ def test_draws_pass_a_chi_squared_test(loop, fields):
     assert scipy.stats.chisquare(*zip(*common, *pooled, strict=True)).pvalue > 0.001
 
 
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_logit_that_is_not_a_number_fails_its_own_row(loop, value):
+    sampler, logits = loop.runner.parts.sampler, favouring_few(2, 0)
+    for slot in 0, 1:
+        sampler.admit(slot, prepared(loop.input_processor, Request(token_ids=[1], temperature=0)))
+    logits[1, 299] = value
+    assert sampler(logits, torch.arange(2), torch.zeros(2, dtype=torch.int64)).tolist() == [logits[0].argmax(), -1]
+
+
+@pytest.mark.parametrize("mode", ["pytorch", "kernels"])
 @pytest.mark.parametrize(("logits", "winner"), [([21, 19.5], 0), ([16, 15.25], 1)])
-def test_the_penalty_is_applied_once_and_in_float32(tiny_llama, logits, winner):
-    loop = build("ar", tiny_llama, "model.dtype=bfloat16").loop
+def test_the_penalty_is_applied_once_and_in_float32(tiny_llama, mode, logits, winner):
+    loop = build("ar", tiny_llama, "model.dtype=bfloat16", mode=mode).loop
     sampler = loop.runner.parts.sampler
     sampler.admit(0, prepared(loop.input_processor, Request(token_ids=[0, 0], temperature=0, repetition_penalty=1.05)))
     row = torch.tensor([logits + [0] * 298], dtype=torch.bfloat16)

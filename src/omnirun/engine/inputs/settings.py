@@ -74,7 +74,7 @@ def sampling_params(request: Request, model: Model) -> SamplingParams:
         bad_phrases=[word for word in words if len(word) > 1],
         grammar=None if model.speech else _grammar(request, model, tools),
         tools=tools,
-        processor=bad_strings,
+        bad_strings=bad_strings,
     )
 
 

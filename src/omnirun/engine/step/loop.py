@@ -17,6 +17,7 @@ from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.compile.function import RunsAs
 from omnirun.runner.output import AsyncModelRunnerOutput
 from omnirun.runner.runner import Runner
+from omnirun.runner.sampling.logits import Constraints
 from omnirun.runner.sections import Section
 from omnirun.runner.user_code import blame
 from omnirun.scheduler.output import SchedulerOutput
@@ -147,6 +148,8 @@ class StepLoop:
         except BaseException as error:
             self.fail_all(error)
             raise
+        finally:
+            self._masks.release_threads(self.requests.values())
 
     def fail_all(self, error: BaseException) -> Stop:
         """Half a step cannot be resumed. Failing its requests leaves an engine that works, after Ctrl-C too."""
@@ -192,10 +195,12 @@ class StepLoop:
             return
 
         keys = [key for key in plan.num_scheduled_tokens if key not in stopped.stops]
-        masks, late = self._masks.collect(self.requests[key] for key in keys)
+        states = [self.requests[key] for key in keys]
+        masks, late = self._masks.collect(states)
         for key in late:
             self.scheduler.rewind(key, plan)
-        output = self.runner.sample_tokens(masks, late.union(stopped.stops))
+        outputs = {state.key: state.turn_token_ids for state in states if state.request.sampling.bad_strings}
+        output = self.runner.sample_tokens(Constraints(masks, outputs), late.union(stopped.stops))
         self._in_flight = _InFlight([key for key in keys if key not in late], output, failures)
         # With overlap, the host waits for the last audio of those that stopped while the device samples.
         self._end_turns(stopped)

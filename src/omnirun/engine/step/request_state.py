@@ -15,7 +15,7 @@ from omnirun.models.api import Model
 from omnirun.models.text.detokenizer import Detokenizer, prompt_context
 from omnirun.models.text.grammar import Matcher
 from omnirun.models.text.vocabulary import Vocabulary
-from omnirun.request.prepared import InputRows, PreparedRequest
+from omnirun.request.prepared import InputRows, PreparedRequest, TokenIds
 from omnirun.request.result import FinishReason, Samples
 from omnirun.runner.output import ModelRunnerOutput
 from omnirun.runner.user_code import blame
@@ -66,6 +66,11 @@ class RequestState:
     def has_news(self) -> bool:
         """Whether a stream's reader would get anything from `deliver`."""
         return self._output.has_audio if self._model.speech else bool(self._output.token_ids)
+
+    @property
+    def turn_token_ids(self) -> TokenIds:
+        """The tokens that follow the current turn's prompt."""
+        return self.sequence.rows[self.request.prompt.length : self.sequence.num_tokens, 0]
 
     @property
     def num_unread_rows(self) -> int:

@@ -1,12 +1,8 @@
 """Keeps a model from getting round a banned string by spelling it with other tokens, as in " Par" and "is"."""
 
-import math
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-
-from torch import Tensor
-
-from omnirun.request.prepared import PreparedRequest
 
 
 class TokenTable:
@@ -20,7 +16,7 @@ class TokenTable:
 
 
 class BadStrings:
-    """A logits processor that bans each token with which the output's last tokens would spell one of some strings."""
+    """Finds each token with which the output's last tokens would spell one of some strings."""
 
     def __init__(self, strings: Iterable[str], table: TokenTable) -> None:
         self._pieces = table.pieces
@@ -32,15 +28,14 @@ class BadStrings:
                     self._endings[string[:cut]] += token_ids
         self._longest = max(map(len, self._endings), default=0)
 
-    def __call__(self, logits: Tensor, token_ids: Tensor, request: PreparedRequest) -> Tensor:
-        first = max(request.prompt.length, len(token_ids) - self._longest)  # A token has at least one byte.
+    def __call__(self, latest_first: Iterable[int]) -> list[int]:
+        """The tokens that may not follow an output, which is given from its latest token back."""
         banned: list[int] = []
         begun = b""
-        for token_id in reversed(token_ids[first:].tolist()):
+        for token_id in itertools.islice(latest_first, self._longest):  # A token has at least one byte.
             begun = self._pieces[token_id] + begun
             banned += self._endings.get(begun, ())
-        logits[banned] = -math.inf
-        return logits
+        return banned
 
     @property
     def whole_tokens(self) -> list[int]:

@@ -1,7 +1,7 @@
 """JSON schemas, regexes and tool calls, as masks over a text model's tokens.
 
 A few characters of grammar can cost llguidance seconds, either to build or for one mask. It lets go of the GIL for
-both, so they run in a thread of the request's own, and a slow grammar delays only that request.
+both, so they run in other threads than the steps, and a slow grammar delays only its own request.
 """
 
 import concurrent.futures
@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from omnirun.errors import RequestError
 from omnirun.models.text.call_grammar import call_grammar
@@ -25,8 +25,6 @@ from omnirun.system.threads import side_work
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
-
-T = TypeVar("T")
 
 _MAX_CHARACTERS = 1_000_000
 _MAX_FORCED_BYTES = 20_000  # llguidance walks through all of a fixed text at once, and tokenizes it for every mask
@@ -41,26 +39,33 @@ _SLOW_S = 0.03  # a usual mask takes under a millisecond, and a usual build a fe
 _NICENESS = 10
 
 
-class _Worker:
-    """One thread, which starts with its first job and ends when this object is dropped."""
+class Worker:
+    """One thread, which starts with its first job and ends when this object is dropped.
+
+    job: The latest one.
+    is_demoted: Whether the thread's priority has been lowered, which cannot be undone.
+    """
 
     def __init__(self) -> None:
+        self.job: Future[object] = _finished(None)
+        self.is_demoted = False
         self._thread_ids: list[int] = []
         self._executor = ThreadPoolExecutor(
             max_workers=1, thread_name_prefix="omnirun-grammar", initializer=_note_thread, initargs=(self._thread_ids,)
         )
         self._submitted_at = 0.0
 
-    def submit(self, job: Callable[[], T]) -> Future[T]:
+    def submit(self, job: Callable[[], object]) -> None:
         self._submitted_at = time.monotonic()
         try:
-            return self._executor.submit(side_work()(job))
+            self.job = self._executor.submit(side_work()(job))
         except RuntimeError:  # executors take no work once the main thread has ended, though other threads may go on
-            return _finished(job())
+            self.job = _finished(job())
 
     def demote_if_slow(self) -> None:
         """Lower the thread's priority if its job is slow, to leave the cores to the steps. Only Linux can do that."""
         if self._thread_ids and time.monotonic() - self._submitted_at >= _SLOW_S and sys.platform == "linux":
+            self.is_demoted = True
             with contextlib.suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, self._thread_ids.pop(), _NICENESS)
 
@@ -73,21 +78,25 @@ class _Start(NamedTuple):
 
 
 class Matcher:
-    """Follows one request's output through its grammar."""
+    """Follows one request's output through its grammar.
+
+    mask: A bitmask of the tokens that may come next, or None until `compute_mask` has returned. While it is None, no
+        other method may be called.
+    """
 
     def __init__(self, start: Callable[[], _Start]) -> None:
+        self.mask: bytes | None = None
         self._start = start
-        self._worker = _Worker()
         self._matcher: LLMatcher | None = None
-        self._mask: Future[bytes] | None = None
 
-    def mask(self) -> Future[bytes]:
-        """A bitmask of the tokens that may come next. Call the other methods only once this future is done."""
-        if self._mask is None:
-            self._mask = self._worker.submit(self._begin)
-        elif not self._mask.done():
-            self._worker.demote_if_slow()
-        return self._mask
+    def compute_mask(self) -> None:
+        """It may take seconds, so give it to a Worker."""
+        if self._matcher:
+            self.mask = self._matcher.compute_bitmask()
+        else:
+            start = self._start()
+            self._matcher = start.matcher.deep_copy()
+            self.mask = start.mask
 
     def has_matched(self) -> bool:
         """Whether the output so far is a whole match."""
@@ -95,17 +104,12 @@ class Matcher:
         return not self._matcher.is_error() and self._matcher.is_accepting()
 
     def consume(self, token_id: int) -> bool:
-        """Take the sampled token. Returns whether more can follow, and if so starts on the next mask."""
+        """Take the sampled token. Returns whether more can follow."""
         assert self._matcher
         if not self._matcher.consume_token(token_id) or self._matcher.is_stopped():
             return False
-        self._mask = self._worker.submit(self._matcher.compute_bitmask)
+        self.mask = None
         return True
-
-    def _begin(self) -> bytes:
-        start = self._start()
-        self._matcher = start.matcher.deep_copy()
-        return start.mask
 
 
 class Grammars:
@@ -126,11 +130,11 @@ class Grammars:
             name = "the tools' parameters" if tools.required else f"{name} or the tools' parameters"
         try:
             grammar = self._with_calls(json_schema, regex, tools) if tools else _translate(json_schema, regex)
-            worker = _Worker()
-            start = worker.submit(functools.partial(self._start, grammar))
-            while not concurrent.futures.wait([start], _SLOW_S).done:
+            worker = Worker()
+            worker.submit(functools.partial(self._start, grammar))
+            while not concurrent.futures.wait([worker.job], _SLOW_S).done:
                 worker.demote_if_slow()
-            start.result()
+            worker.job.result()
         except (ValueError, RecursionError) as error:
             lines = str(error).strip().splitlines()
             error_line = next((line for line in lines if line.startswith("error:")), lines[0])
@@ -234,7 +238,7 @@ def _note_thread(thread_ids: list[int]) -> None:
     thread_ids.append(threading.get_native_id())
 
 
-def _finished(result: T) -> Future[T]:
-    future: Future[T] = Future()
+def _finished(result: object) -> Future[object]:
+    future: Future[object] = Future()
     future.set_result(result)
     return future

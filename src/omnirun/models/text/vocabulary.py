@@ -15,6 +15,10 @@ from omnirun.models.text.tokenizer_files import read_tokenizer
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
+# Where a grammar allows all the tokens that match a slice, llguidance takes them at once and does not try each. Its own
+# slices suit the strings of JSON. Most tokens are plain words, so these two do the same for a regex's class of letters.
+_WORD_SLICES = "[a-z ]{1,20}", "[a-zA-Z ]{1,20}"
+
 
 @attrs.frozen(kw_only=True)
 class Vocabulary:
@@ -93,7 +97,8 @@ def load_vocabulary(checkpoint: Checkpoint, size: int, eos_token_ids: frozenset[
         from llguidance import LLTokenizer
 
         n_vocab = max(size, tokenizer.get_vocab_size())
-        return LLTokenizer(tokenizer.to_str(), n_vocab=n_vocab, eos_token=sorted(eos_token_ids))
+        slices = [*LLTokenizer.general_slices(), *_WORD_SLICES]
+        return LLTokenizer(tokenizer.to_str(), n_vocab=n_vocab, eos_token=sorted(eos_token_ids), slices=slices)
 
     # The tokenizer's `encode_batch` releases the GIL, and its `encode` does not.
     def encode(text: str) -> list[int]:

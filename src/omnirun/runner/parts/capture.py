@@ -27,7 +27,7 @@ class BucketCapture:
     A unit is one of the step's tensor functions: the forward pass, sampling, or the codec. It is called as
     `unit(size, *inputs)`, where each input is [rows, ...] and `size` is its other variable dimension, such as the
     context length. A graph is recorded for every pair of bucket and size. Without CUDA graphs, the unit is called
-    directly on the same buffers.
+    directly: on the same buffers if `buckets` is set, and otherwise on its inputs as they are.
 
     `counts` holds the number of graph replays, of calls that found no graph, and of padding rows.
     """
@@ -49,7 +49,7 @@ class BucketCapture:
         buckets.add(max_rows)
         wrapped = _BucketedUnit(unit, padding, sorted(sizes), sorted(buckets), self.counts)
         self._units.append(wrapped)
-        return wrapped
+        return wrapped.run_unpadded if self._buckets is None else wrapped
 
     def warm_up(self) -> int:
         """Run each unit once. Returns the bytes of GPU memory that the units and their graphs need.
@@ -128,8 +128,7 @@ class _BucketedUnit:
     def __call__(self, size: int, *inputs: Tensor) -> tuple[Tensor, ...]:
         rows = len(inputs[0])
         bucket = self.buckets[bisect.bisect_left(self.buckets, rows)]
-        # Round up to a captured size. A size beyond them all stays as it is, and runs without a graph.
-        size = next((captured for captured in self.sizes if captured >= size), size)
+        size = self._rounded(size)
         self._fill(inputs)
         self._counts.padded_rows += bucket - rows
         outputs: Sequence[Tensor]
@@ -145,6 +144,13 @@ class _BucketedUnit:
         if rows == bucket:
             return tuple(outputs)
         return tuple(x[:rows] for x in outputs)
+
+    def run_unpadded(self, size: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return self._unit(self._rounded(size), *inputs)
+
+    def _rounded(self, size: int) -> int:
+        """Round up to a captured size. A size beyond them all stays as it is, and runs without a graph."""
+        return next((captured for captured in self.sizes if captured >= size), size)
 
     def _fill(self, inputs: Sequence[Tensor]) -> None:
         """Copy the inputs into the buffers, and restore the padding that an earlier, larger batch overwrote."""

@@ -93,13 +93,13 @@ class PagedInputBatch:
         groups += [(1, span.length, span.start + span.length) for span in long]
 
         all_sample = len(sample_rows) == len(slots)
-        rows, device_sample_rows = self._upload_changes(slots, positions, [] if all_sample else sample_rows)
+        rows, device_sample_rows = self._upload_changes(slots, positions, None if all_sample else sample_rows)
         host_groups = torch.tensor(groups, device="cpu")
         fits_a_graph = not long and decode_rows <= self.max_captured_rows
         return Batch(
             spans=decodes + short + long,
             placement=AttentionMetadata(self._tables, rows.device_slots, rows.device_positions, host_groups),
-            sample_rows=None if all_sample else device_sample_rows,
+            sample_rows=device_sample_rows,
             capturable=fits_a_graph and all(span.start >= span.request.first_captured for span in spans),
         )
 
@@ -110,7 +110,9 @@ class PagedInputBatch:
         context_length = span.start + span.length
         return span.length * context_length <= self._short_span
 
-    def _upload_changes(self, slots: list[int], positions: list[int], sample_rows: list[int]) -> tuple[_Rows, Tensor]:
+    def _upload_changes(
+        self, slots: list[int], positions: list[int], sample_rows: list[int] | None
+    ) -> tuple[_Rows, Tensor | None]:
         """Send the arguments and the new block table entries to the device, in one transfer.
 
         If every row is the previous step's row advanced by one position, the device computes the positions itself.
@@ -122,7 +124,10 @@ class PagedInputBatch:
             and slots == previous.slots
             and positions == [position + 1 for position in previous.positions]
         )
-        lists = [list(self._new_blocks), list(self._new_blocks.values()), sample_rows]
+        if previous is not None and advances and not self._new_blocks and sample_rows is None:
+            self._previous = _Rows(slots, positions, previous.device_slots, previous.device_positions + 1)
+            return self._previous, None
+        lists = [list(self._new_blocks), list(self._new_blocks.values()), sample_rows or []]
         if not advances:
             lists += [slots, positions]
         packed = upload(np.fromiter(itertools.chain.from_iterable(lists), np.int64), self._device)
@@ -138,4 +143,4 @@ class PagedInputBatch:
         else:
             device_slots, device_positions = uploaded[3:]
         self._previous = _Rows(slots, positions, device_slots, device_positions)
-        return self._previous, device_sample_rows
+        return self._previous, None if sample_rows is None else device_sample_rows

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from omnirun.config.parts import DrawConfig
+from omnirun.kernels.draw import DRAWS_PER_POSITION
 from omnirun.models.loading.backend import PerSlot
 from omnirun.request.prepared import (
     ABSENT,
@@ -21,7 +22,7 @@ from omnirun.runner.parts.protocols import RunnerContext
 from omnirun.runner.sampling.seeded_draw import SeededDraw
 from omnirun.runner.transfer import write
 
-# These stand in for a token id when bad phrases are matched against the end of the output.
+# These stand in for a token id when bad phrases are matched against the end of the output. draw.cpp has them too.
 _ANY = -1  # in a phrase: matches every token
 _NONE = -2  # in the output: a position before the output began
 _NEVER = -3  # in a phrase: matches no token, and so marks an unused phrase
@@ -30,7 +31,8 @@ _NEVER = -3  # in a phrase: matches no token, and so marks an unused phrase
 class SamplingMetadata(NamedTuple):
     """Each slot's sampling settings, and what the penalties and bans need to know of its tokens so far."""
 
-    scalars: PerSlot  # [slots, 4]: the repetition, frequency and presence penalties; min-p as a gap below the top score
+    # [slots, 5]: the repetition, frequency and presence penalties; min-p as a gap below the top score; 1 for any bias
+    scalars: PerSlot
     bias: PerSlot  # [slots, vocab]; -inf for a token that is never allowed
     counts: PerSlot  # [slots, vocab]: twice a token's count in the output, plus 1 if it is in a penalized prompt
     stops: PerSlot  # [slots, vocab]: true for the stop tokens, which are forbidden before `first_stop`
@@ -57,7 +59,7 @@ class GumbelSampler:
             return torch.zeros(context.num_slots, *shape, dtype=dtype, device=context.device)
 
         self._metadata = SamplingMetadata(
-            scalars=per_slot(torch.float32, 4) + 1,
+            scalars=per_slot(torch.float32, 5) + 1,
             bias=per_slot(torch.float32, self._vocab),
             counts=per_slot(torch.int32, self._vocab),
             stops=per_slot(torch.bool, self._vocab),
@@ -67,6 +69,7 @@ class GumbelSampler:
         )
         self._forbidden = np.array(sorted(context.model.forbidden_token_ids), np.int64)
         self._draw = SeededDraw(context, self._vocab, config.greedy_below)
+        self._sample_kernel = context.backend.kernels.sample
 
     def admit(self, slot: int, request: PreparedRequest) -> None:
         if not request.max_tokens:
@@ -80,7 +83,7 @@ class GumbelSampler:
         metadata.first_stop[slot].fill_(prompt_length - 1 + sampling.min_tokens)
 
         min_p_gap = -sampling.draw.temperature * math.log(sampling.min_p) if sampling.min_p else math.inf
-        scalars = [sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty, min_p_gap]
+        penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
 
         counts = np.zeros(self._vocab, np.int32)
         if self._penalizes_prompt:
@@ -98,7 +101,7 @@ class GumbelSampler:
         recent = padded_output[-(MAX_PHRASE_TOKENS - 1) :]
         bias = self._bias(sampling)
 
-        write(metadata.scalars[slot], np.array(scalars))
+        write(metadata.scalars[slot], np.array([*penalties, min_p_gap, bias.any()]))
         write(metadata.bias[slot], bias)
         write(metadata.counts[slot], counts)
         write(metadata.stops[slot], stops)
@@ -111,7 +114,12 @@ class GumbelSampler:
         A row whose best score is not finite, as when every token is banned, gets -1, which fails its request.
         """
         metadata = self._metadata
-        repetition, frequency, presence, min_p_gap = metadata.scalars[slots].split(1, 1)  # each [rows, 1]
+        if self._sample_kernel is not None:  # it does the same as the rest of this method
+            logits = logits if logits.dtype == torch.bfloat16 else logits.float()
+            inputs = logits.contiguous(), slots.contiguous(), positions.contiguous()
+            return self._sample_kernel(*inputs, DRAWS_PER_POSITION, *metadata, *self._draw.state)
+
+        repetition, frequency, presence, min_p_gap, _ = metadata.scalars[slots].split(1, 1)  # each [rows, 1]
         counts = metadata.counts[slots]  # [rows, vocab]
         phrases = metadata.phrases[slots]  # [rows, phrases, tokens]
         recent = metadata.recent[slots]  # [rows, tokens - 1]

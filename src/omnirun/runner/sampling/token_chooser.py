@@ -11,7 +11,8 @@ from omnirun.errors import Failure
 from omnirun.models.loading.backend import Rows
 from omnirun.runner.output import Draw
 from omnirun.runner.parts.protocols import MTPHead, Parts, RunnerContext, Sampler, Span
-from omnirun.runner.sampling.logits import GrammarOutput, apply_grammars, apply_processors, top_logprobs
+from omnirun.runner.parts.sampler import GumbelSampler
+from omnirun.runner.sampling.logits import Constraints, Logprobs, apply_grammars, apply_processors, ban_strings
 from omnirun.runner.sections import Section
 from omnirun.runner.transfer import upload
 
@@ -25,7 +26,7 @@ class SampleInputs(NamedTuple):
     positions: Tensor  # [rows]
 
     def select(self, rows: list[int]) -> "SampleInputs":
-        if len(rows) == len(self.slots):
+        if len(rows) == self.slots.shape[0]:
             return self
         index = upload(rows, self.slots.device)
         return SampleInputs(*(x[index] for x in self))
@@ -36,8 +37,12 @@ class TokenChooser:
 
     def __init__(self, context: RunnerContext, parts: Parts) -> None:
         self._parts = parts
+        self._kernels = context.backend.kernels
         self._processors = [x for x in (context.model.logits_processor, *parts.logits_processors) if x is not None]
-        self._run_sampler = context.backend.compile(_run_sampler)
+        self._dtype = context.dtype
+        # Where the default sampler is one op, there is nothing to compile, and it reads the logits in their own dtype.
+        self._is_kernel = type(parts.sampler) is GumbelSampler and self._kernels.sample is not None
+        self._run_sampler = context.backend.compile(_run_sampler, is_kernel=self._is_kernel)
         self._run_mtp_head = context.backend.compile(_run_mtp_head)
         device = context.device
         scratch_slot, position = torch.tensor([context.scratch_slot, 0], device=device)
@@ -50,7 +55,7 @@ class TokenChooser:
         self._sample = parts.capture.wrap(self._sample_unit, padding, [1], context.max_batch)
 
     def __call__(
-        self, spans: Sequence[Span], inputs: SampleInputs, grammars: GrammarOutput, ended: set[int]
+        self, spans: Sequence[Span], inputs: SampleInputs, constraints: Constraints, ended: set[int]
     ) -> list[Draw]:
         """Draw a token for each span whose request has not `ended`, and one more for each accepted draft token.
 
@@ -64,7 +69,7 @@ class TokenChooser:
         draws: list[Draw] = []
         while active:
             depth = len(draws)
-            draw = self._draw(list(active.values()), inputs.select(list(active)), grammars, depth)
+            draw = self._draw(list(active.values()), inputs.select(list(active)), constraints, depth)
             draws.append(draw)
             if not any(depth < len(span.drafts) for span in active.values()):
                 break  # with no draft to verify, the host need not wait for the tokens
@@ -73,6 +78,7 @@ class TokenChooser:
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """Call the sampler, compiled."""
+        logits = logits if self._is_kernel else logits.float()
         with Section("sampler"):
             return self._run_sampler(self._parts.sampler, logits, slots, positions)[0]
 
@@ -82,11 +88,11 @@ class TokenChooser:
         with Section("mtp_head"):
             return self._run_mtp_head(self._parts.mtp_head, hidden, first, slots, positions)[0]
 
-    def _draw(self, spans: list[Span], inputs: SampleInputs, grammars: GrammarOutput, depth: int) -> Draw:
+    def _draw(self, spans: list[Span], inputs: SampleInputs, constraints: Constraints, depth: int) -> Draw:
         """Draw one token for each span. `inputs` has exactly one row for each."""
-        logits = inputs.logits
-        if grammars:
-            apply_grammars(logits, spans, grammars)
+        logits = inputs.logits.contiguous()
+        if constraints.masks:
+            apply_grammars(self._kernels, logits, spans, constraints.masks)
 
         # Logprobs are taken after the grammar, but before the processors and the sampler's own rules.
         logprob_counts: dict[int, int] = {}  # by row: how many of the best tokens its request asks for
@@ -95,19 +101,22 @@ class TokenChooser:
                 logprob_counts[row] = span.request.sampling.logprobs
         if logprob_counts:
             logprob_rows = upload(list(logprob_counts), logits.device)
-            all_logprobs = logits[logprob_rows].float().log_softmax(1)
+            scored_logits = logits.index_select(0, logprob_rows)
 
         errors: dict[int, Failure] = {}
-        if self._processors or any(span.request.sampling.processor for span in spans):
+        if self._processors:
             logits = logits.float()
             errors = apply_processors(logits, spans, depth, self._parts.request_store.rows, self._processors)
+        if constraints.outputs:
+            ban_strings(logits, spans, depth, constraints.outputs)
 
         outputs = self._sample(1, logits, inputs.hidden, inputs.slots, inputs.positions)
         tokens = outputs[0].clone()  # [rows, codebooks]; the unit's next call overwrites its outputs
 
         logprobs = None
         if logprob_counts:
-            logprobs = top_logprobs(all_logprobs, tokens[logprob_rows, 0], max(logprob_counts.values()))
+            sampled = tokens[logprob_rows, 0]
+            logprobs = Logprobs(*self._kernels.top_logprobs(scored_logits, sampled, max(logprob_counts.values())))
         keys = [span.request.key for span in spans]
         counts_by_key = {keys[row]: count for row, count in logprob_counts.items()}
         return Draw(keys, tokens, counts_by_key, logprobs, errors)
@@ -115,10 +124,10 @@ class TokenChooser:
     def _sample_unit(self, size: int, /, *inputs: Tensor) -> tuple[Tensor]:
         """The captured unit: draws tokens [rows, codebooks], and appends them to the request store."""
         logits, hidden, slots, positions = inputs
-        first_codes = self.sample(logits.float(), slots, positions)  # [rows]; -1 where the draw failed
-        tokens = first_codes[:, None]
+        first_codes = self.sample(logits, slots, positions)  # [rows]; -1 where the draw failed
+        tokens = first_codes.unsqueeze(1)
         if self._parts.mtp_head is not None:
-            frames = self.complete_frames(hidden, first_codes.clamp(min=0), slots, positions)
+            frames = self.complete_frames(hidden.to(self._dtype), first_codes.clamp(min=0), slots, positions)
             tokens = frames.where(tokens >= 0, -1)
         self._parts.request_store.append(slots, positions, tokens)
         return (tokens,)
