@@ -15,6 +15,7 @@ FOREIGN = {
     "_patch_lang_tensor",  # Triton
     "_from_config",  # transformers
     "_logger",  # llama-cpp-python
+    "_lib",  # ik-llama-cpp-python
     *("_http_vsn", "_http_vsn_str"),  # Python's own modules
 }
 BY_NAME = {"getattr", "setattr", "delattr", "object"}  # The last is `mock.patch.object`.

@@ -1,13 +1,17 @@
 """Times several engines on the same work, in turns, so that a machine's drift falls on all of them alike."""
 
 import contextlib
+import functools
 import json
+import os
+import re
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from benchmarks.helpers.paths import ROOT
@@ -23,6 +27,12 @@ class Work:
     input_tokens: int
     output_tokens: int
     shortest_input: int | None = None  # with it, the lengths are spread evenly from this up to `input_tokens`
+    fields: dict[str, Any] = field(default_factory=dict, hash=False)  # of each request, if the side is ours
+
+    def as_text(self, seconds: float) -> str:
+        """The tokens that come out in a second or, for a prefill, those that go in."""
+        tokens = self.output_tokens if self.output_tokens > 1 else self.input_tokens
+        return f"{self.requests * tokens / seconds:,.0f} tokens/s"
 
     def as_speech(self, seconds: float) -> str:
         """The usual figure for doing this work in `seconds`, if its outputs are frames."""
@@ -37,6 +47,7 @@ class Side:
     module: str  # in sides/
     settings: dict[str, Any]
     python: str = sys.executable
+    source: Path | None = None  # the folder that omnirun is imported from, if not this tree's
 
 
 class RefusedError(RuntimeError):
@@ -48,7 +59,10 @@ class Worker:
 
     def __init__(self, side: Side) -> None:
         command = [side.python, "-m", "benchmarks.helpers.worker", side.module, json.dumps(side.settings)]
-        self._process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        environment = {**os.environ, "PYTHONPATH": str(side.source)} if side.source else None
+        self._process = subprocess.Popen(
+            command, cwd=ROOT, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
         if (reply := self._reply().strip()) != "ready":
             self._process.communicate()
             raise RefusedError(reply)
@@ -57,6 +71,11 @@ class Worker:
         time.sleep(_SETTLE_S)
         print(json.dumps(asdict(work)), file=self._process.stdin, flush=True)
         return float(self._reply())
+
+    def peak_mb(self) -> int:
+        """The most memory that the process has held."""
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) >> 10
 
     def close(self) -> None:
         self._process.kill()
@@ -74,24 +93,25 @@ def started(sides: Mapping[str, Side]) -> Iterator[dict[str, Worker]]:
         yield {name: stack.enter_context(contextlib.closing(Worker(side))) for name, side in sides.items()}
 
 
+def in_turns(runs: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """The seconds that each run reports in each round. Every other round goes in reverse, starting with the first."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for number in range(rounds):
+        for name in runs if number % 2 else reversed(runs):
+            times[name].append(runs[name]())
+    return times
+
+
 def alternate(
-    workers: Mapping[str, Worker],
-    work: Work,
-    rounds: int,
-    before_each: Callable[[], object] = lambda: None,
-    *,
-    warm_up: Work | None = None,
+    workers: Mapping[str, Worker], work: Work, rounds: int, *, warm_up: Work | None = None
 ) -> dict[str, list[float]]:
-    """Each side's seconds in each round, after one round that is not counted. Every other round runs in reverse.
+    """Each side's seconds in each round, after one round that is not counted.
 
     That first round may do less work, if `warm_up` says so.
     """
-    times: dict[str, list[float]] = {name: [] for name in workers}
-    for number in range(rounds + 1):
-        for name in reversed(times) if number % 2 else times:
-            before_each()
-            times[name].append(workers[name].seconds(work if number else warm_up or work))
-    return {name: seconds[1:] for name, seconds in times.items()}
+    for worker in workers.values():
+        worker.seconds(warm_up or work)
+    return in_turns({name: functools.partial(worker.seconds, work) for name, worker in workers.items()}, rounds)
 
 
 def ratio(numerators: list[float], denominators: list[float]) -> float:

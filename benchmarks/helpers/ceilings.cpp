@@ -75,19 +75,27 @@ double bfloat16_per_s() {
 #endif
 }
 
+double int16_per_s() {
+  return rate<Ints>(sizeof(Ints) / 2, [](Ints sum, Ints x) {
+#if defined(__AVX512VNNI__)
+    return _mm512_dpwssd_epi32(sum, x, x);
+#elif defined(__AVX512F__)
+    return _mm512_add_epi32(sum, _mm512_madd_epi16(x, x));
+#elif defined(__AVXVNNI__)
+    return _mm256_dpwssd_avx_epi32(sum, x, x);
+#else
+    return _mm256_add_epi32(sum, _mm256_madd_epi16(x, x));
+#endif
+  });
+}
+
 double int8_per_s() {
 #if defined(__AVX512VNNI__)
   return rate<Ints>(64, [](Ints sum, Ints x) { return _mm512_dpbusd_epi32(sum, x, x); });
 #elif defined(__AVXVNNI__) && !defined(__AVX512F__)
   return rate<Ints>(32, [](Ints sum, Ints x) { return _mm256_dpbusd_avx_epi32(sum, x, x); });
-#else  // in 16 bits, since the older product of bytes saturates
-  return rate<Ints>(sizeof(Ints) / 2, [](Ints sum, Ints x) {
-#if defined(__AVX512F__)
-    return _mm512_add_epi32(sum, _mm512_madd_epi16(x, x));
 #else
-    return _mm256_add_epi32(sum, _mm256_madd_epi16(x, x));
-#endif
-  });
+  return int16_per_s();  // since the older product of bytes saturates
 #endif
 }
 }

@@ -12,6 +12,9 @@ import torch  # noqa: F401  # so that the probes run on torch's OpenMP threads
 
 from omnirun.kernels.native import compiler
 
+_ARITHMETIC = "float32", "bfloat16", "int16", "int8"
+_BITS = {"float32": 32, "bfloat16": 16, "int16": 16, "int8": 8.25, "int4": 4.5}  # for each weight, with its scale
+
 
 @dataclass(frozen=True)
 class Ceilings:
@@ -21,14 +24,12 @@ class Ceilings:
 
     def floor_s(self, kind: str, weights: float, rows: float) -> float:
         """The least time for a product: its bytes or its arithmetic, whichever binds."""
-        bits = {"float32": 32, "bfloat16 as float32": 16, "bfloat16": 16, "int8": 8.25, "int4": 4.5}[kind]
+        bits = _BITS[kind.partition(" as ")[0]]
         arithmetic = kind.rpartition(" as ")[2]
         return max(weights * bits / 8 / self.bytes_per_s, weights * rows / self.products_per_s[arithmetic])
 
     def __str__(self) -> str:
-        peaks = ", ".join(
-            f"{2e-9 * self.products_per_s[kind]:.0f} in {kind}" for kind in ("float32", "bfloat16", "int8")
-        )
+        peaks = ", ".join(f"{2e-9 * self.products_per_s[kind]:.0f} in {kind}" for kind in _ARITHMETIC)
         return f"memory reads {self.bytes_per_s / 1e9:.1f} GB/s; GFLOP/s: {peaks}"
 
 
@@ -46,8 +47,12 @@ class Probes:
 
     def measure(self) -> Ceilings:
         """A shared machine's ceilings drift, so take them next to what they are compared with."""
-        peaks = {kind: self._run(kind) for kind in ("float32", "bfloat16", "int8")}
+        peaks = {kind: self._run(kind) for kind in _ARITHMETIC}
         return Ceilings(self._run("bytes", *self._fastest), {**peaks, "int4": peaks["int8"]})
+
+    def steady(self) -> Ceilings:
+        """The median of a few measurements."""
+        return median([self.measure() for _ in range(7)])
 
     def _run(self, name: str, *arguments: object) -> float:
         (probe := self._library[f"{name}_per_s"]).restype = ctypes.c_double

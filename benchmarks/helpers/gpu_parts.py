@@ -131,9 +131,7 @@ def speed(args: argparse.Namespace, device: torch.device) -> bool:
         ours[work] = seconds
         line = f"{title(work)}: omnirun {work.as_speech(seconds)}"
         if talker := floors.TALKERS.get(model["path"]):
-            line += (
-                f"; floor {work.as_speech(floors.seconds('speech', work, kind(dtype), kind(dtype), limits, talker))}"
-            )
+            line += f"; floor {work.as_speech(floors.speech(work, kind(dtype), kind(dtype), limits, talker))}"
         print(line)
     others = {
         "fused products": ([*default, FUSED], [work for work in ours if work.requests <= FUSED_STREAMS]),

@@ -23,7 +23,7 @@ def main(module: str, settings: str) -> None:
         lengths = rng.choices(range(work["shortest_input"] or longest, longest + 1), k=work["requests"])
         prompts = [rng.choices(range(256), k=length) for length in lengths]
         started = time.perf_counter()
-        made = generate(prompts, work["output_tokens"])
+        made = generate(prompts, work["output_tokens"], **work["fields"])
         seconds = time.perf_counter() - started
         if made != [work["output_tokens"]] * len(prompts):
             sys.exit(f"{module} made {made} tokens, and not the {work['output_tokens']} that each request asked for")
