@@ -1,4 +1,4 @@
-"""What quantized weights and a bfloat16 codec cost in quality, against float32."""
+"""What quantized weights and a 16-bit codec cost in quality, against float32."""
 
 import argparse
 import statistics
@@ -10,6 +10,7 @@ import torch
 
 import omnirun
 from benchmarks.helpers.listening import Listener
+from benchmarks.helpers.noise import signal_to_noise_db
 from benchmarks.helpers.paths import ROOT, SENTENCES_FILE
 from benchmarks.helpers.tables import print_table
 from omnirun import Request, quality
@@ -51,8 +52,8 @@ def speech(overrides: list[str], file: Path | None) -> None:
     files = [file] if file else [SENTENCES_FILE, ROOT / "tests" / "data" / "sentences.txt"]
     lines = [line for path in files for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
     exact, narrow = (
-        np.concatenate([result.audio for result in speak([*overrides, *VARIANTS["float32"], codec], lines[:4])])
-        for codec in ("model.codec_dtype=float32", "model.codec_dtype=bfloat16")
+        np.concatenate([result.audio for result in speak([*overrides, *VARIANTS["int8"], codec], lines[:4])])
+        for codec in ("model.codec_dtype=float32", "model.codec_dtype=auto")
     )
     if "model.weights=random" not in overrides:
         listener = Listener()
@@ -61,8 +62,8 @@ def speech(overrides: list[str], file: Path | None) -> None:
             rate, words = listener.word_error_rate(lines, speak([*overrides, *own], lines))
             rows.append((name, f"{rate:.1%}", f"{words:,}"))
         print_table(["weights", "word error rate", "words"], rows)
-    decibels = 20 * np.log10(np.linalg.norm(exact) / np.linalg.norm(narrow - exact))
-    print(f"With `model.codec_dtype=bfloat16`, the signal-to-noise ratio against float32 is {decibels:.0f} dB.")
+    decibels = signal_to_noise_db(exact, narrow)
+    print(f"Under int8, the codec's signal-to-noise ratio against float32 is {decibels:.0f} dB.")
 
 
 def main() -> None:
