@@ -13,12 +13,12 @@ from pathlib import Path
 import attrs
 import numpy as np
 import pyarrow.parquet
-import transformers
 
 import omnirun
 from benchmarks.helpers.listening import Listener
 from benchmarks.helpers.paths import SENTENCES_FILE
 from benchmarks.helpers.tables import print_table
+from benchmarks.helpers.ways import TINY_MODEL, run_job
 from omnirun.narrator.text.segments import split
 
 SENTENCES = SENTENCES_FILE.read_text().splitlines()
@@ -37,18 +37,13 @@ print(sum(not isinstance(item.request, Exception) for item in InputFile(sys.argv
 RELAY = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))"
 
 
-def run(folder: Path, *overrides: str) -> dict:
-    subprocess.run([sys.executable, "-m", "omnirun", *overrides, f"output={folder}"], check=True, capture_output=True)
-    return json.loads((folder / "metrics.json").read_text())
-
-
 def book(folder: Path, overrides: list[str], words: int = 5000) -> Rows:
     """Each sentence comes equally often, so the book and the single sentences have the same words."""
     rng, passes = random.Random(0), -(-words // len(" ".join(SENTENCES).split()))
     shuffled = [sentence for _ in range(passes) for sentence in rng.sample(SENTENCES, len(SENTENCES))]
     text = "\n\n".join(textwrap.fill(" ".join(shuffled[n : n + 9]), 72) for n in range(0, len(shuffled), 9))
     (folder / "book.txt").write_text(text)
-    metrics = run(folder / "book", *SPEECH, f"request.text_file={folder / 'book.txt'}", *overrides)
+    metrics = run_job(folder / "book", *SPEECH, f"request.text_file={folder / 'book.txt'}", *overrides)
     yield f"{len(text.split()):,} words in the demo voice, into {metrics['audio_s'] / 60:.0f} minutes", cost(metrics)
 
     # Whisper hears 30 s at a time, so it gets each segment alone.
@@ -64,7 +59,7 @@ def book(folder: Path, overrides: list[str], words: int = 5000) -> Rows:
 
 def sentences(folder: Path, overrides: list[str]) -> Rows:
     """Each is spoken alone. Whisper does better on longer clips, so it hears them in runs as long as the book's."""
-    run(folder, *SPEECH, f"input={SENTENCES_FILE}", *overrides)
+    run_job(folder, *SPEECH, f"input={SENTENCES_FILE}", *overrides)
     results, said = omnirun.read_results(folder), [x.text for x in split(" ".join(SENTENCES), pack=True)]
     runs = [[x.audio for x, sentence in zip(results, SENTENCES, strict=True) if sentence in text] for text in said]
     assert sum(map(len, runs)) == len(SENTENCES)
@@ -72,34 +67,17 @@ def sentences(folder: Path, overrides: list[str]) -> Rows:
     yield "the book's sentences, spoken one by one", word_errors(said, clips)
 
 
-def tiny_export_job(folder: Path) -> tuple[str, ...]:
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=300, **sizes)).save_pretrained(folder / "model")
-    return "+runner=ar", f"model.path={folder / 'model'}", "request.export=[hidden]", "request.export_positions=last"
-
-
 def prompts(folder: Path, overrides: list[str]) -> Rows:
-    job = tiny_export_job(folder)
+    job = "+runner=ar", *TINY_MODEL, "request.export=[hidden]", "request.export_positions=last"
     rng = random.Random(0)
     for number, count in enumerate([32, 10_000, 100_000]):
         rows = (json.dumps({"token_ids": rng.choices(range(300), k=rng.randint(8, 56))}) for _ in range(count))
         (folder / "in.jsonl").write_text("\n".join(rows))
-        metrics = run(folder / str(number), *job, "request.max_tokens=0", f"input={folder / 'in.jsonl'}", *overrides)
+        metrics = run_job(
+            folder / str(number), *job, "request.max_tokens=0", f"input={folder / 'in.jsonl'}", *overrides
+        )
         if number:  # the first run only compiles
             yield f"last hidden states of {count:,} prompts through a tiny model", cost(metrics)
-
-
-def shards(folder: Path, overrides: list[str], count: int = 100_000) -> Rows:
-    """Exports a row for each prompt of a table, and reads them all back as one matrix."""
-    rng = np.random.default_rng(0)
-    table = pyarrow.table({"token_ids": rng.integers(300, size=(count, 8)).tolist(), "number": range(count)})
-    pyarrow.parquet.write_table(table, folder / "in.parquet")
-    job = *tiny_export_job(folder), "request.max_tokens=0", f"input={folder / 'in.parquet'}", "shard_mb=16"
-    metrics = run(folder / "out", *job, *overrides)
-    matrix = omnirun.read_matrix(folder / "out", "hidden")
-    assert matrix.metadata == [{"number": number} for number in range(count)]
-    num_shards = len(list((folder / "out").glob("*.shard")))
-    yield f"{count:,} rows of a table, into shards of 16 MB", f"{num_shards} shards, {cost(metrics)}"
 
 
 def parquet(folder: Path, overrides: list[str]) -> Rows:
@@ -129,11 +107,11 @@ def memory(folder: Path, overrides: list[str]) -> Rows:
     job = "+runner=ar_mtp", "model=qwen3_tts_0_6b", "model.weights=random", "task=bench"
     work = "bench.input_tokens=24", "bench.output_tokens=25", "bench.requests=1", "bench.warmup=0", "bench.repeats=1"
     for number, weights in enumerate(["model.dtype=float32", "model.quantize=int8"]):
-        metrics = run(folder / str(number), *job, *work, weights, *overrides)
+        metrics = run_job(folder / str(number), *job, *work, weights, *overrides)
         yield f"one request of the 0.6B talker, `{weights}`", cost(metrics)
 
 
-JOBS = {job.__name__: job for job in (memory, prompts, shards, parquet, book, sentences)}
+JOBS = {job.__name__: job for job in (memory, prompts, parquet, book, sentences)}
 
 
 def measure(names: list[str], overrides: list[str]) -> Rows:
