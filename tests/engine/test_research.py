@@ -258,6 +258,18 @@ def test_an_open_request_keeps_its_steering(steerable):
     assert "Steer all positions" in refusal.error
 
 
+def test_requests_that_export_logits_together_get_their_own(models):
+    model, folder = models["llama"]
+    engine = load("ar", folder, "scheduler.max_step_tokens=7", mode="kernels")
+    prompts = prompts_of(1, 3, 20, 2)  # the long one is still being read while the others decode
+    requests = [Request(token_ids=prompt, max_tokens=6, export=["logits"]) for prompt in prompts]
+    for prompt, request, result in zip(prompts, requests, engine.generate(requests), strict=True):
+        _, _, expected = greedy_reference(model, prompt, 6)
+        torch.testing.assert_close(result.tensors["logits"], expected, atol=1e-4, rtol=1e-5)
+        [alone] = engine.generate([request])
+        assert torch.equal(result.tensors["logits"], alone.tensors["logits"])
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_exports_by_negative_layer_and_the_logit_lens(models, family):
     model, folder = models[family]

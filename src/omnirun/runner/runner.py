@@ -240,11 +240,20 @@ class Runner:
 
     def _with_logits(self, exports: dict[int, dict[str, Tensor]]) -> dict[int, dict[str, Tensor]]:
         """Under the name "logits", an exporter gives final hidden states. Only those rows go through the head."""
-        for key in self._logits_keys:
-            tensors = exports.get(key, {})
-            if (hidden := tensors.get("logits")) is not None:
-                tensors["logits"] = self.context.model.unembed(hidden.to(self.context.dtype)).to(hidden.dtype)
+        wanted = [exports[key] for key in self._logits_keys if "logits" in exports.get(key, ())]
+        # Single rows share one reading of the head. Longer pieces go alone, so that their logits need no copy.
+        singles = [tensors for tensors in wanted if len(tensors["logits"]) == 1]
+        for tensors in wanted:
+            if len(tensors["logits"]) != 1:
+                tensors["logits"] = self._unembed(tensors["logits"])
+        if singles:
+            logits = self._unembed(torch.cat([tensors["logits"] for tensors in singles]))  # [requests, vocab]
+            for tensors, row in zip(singles, logits.split(1), strict=True):
+                tensors["logits"] = row.clone()  # A view would keep the other requests' rows alive.
         return exports
+
+    def _unembed(self, hidden: Tensor) -> Tensor:
+        return self.context.model.unembed(hidden.to(self.context.dtype)).to(hidden.dtype)
 
     def _stream_audio(self, sampled: Iterable[Span]) -> dict[int, PendingAudio]:
         streamer = self.parts.audio_streamer
