@@ -131,7 +131,7 @@ class Row {
     const float negligible = (1 - p) * total / (2 * count);
     keep_from(std::nextafter(top + temperature * std::log(negligible), -INFINITY));
     weigh(temperature);
-    keep_from(threshold(scores, count, p * total, [&](int64_t i) { return weights[i]; }));
+    keep_from(threshold(scores, count, p * total, [own = weights](int64_t i) { return own[i]; }));
   }
 
   // Gives each token a weight in proportion to its probability, which is 1 for the best. Returns their sum.
@@ -152,17 +152,19 @@ class Row {
     float best = 0, uniform[BLOCK];
     for (int64_t first = 0; first < count; first += BLOCK) {
       const int64_t size = std::min(BLOCK, count - first);
+      const int32_t* const block_ids = ids + first;  // GCC would gather from a member, one lane at a time
+      const float* const block_weights = weights + first;
       int32_t has_contender = 0;
 #pragma omp simd reduction(| : has_contender)
       for (int64_t i = 0; i < size; i++) {
-        const float unit = (float(uint32_t(mix(key + ids[first + i]) >> 32)) + 0.5f) * 0x1p-32f;
+        const float unit = (float(uint32_t(mix(key + block_ids[i]) >> 32)) + 0.5f) * 0x1p-32f;
         uniform[i] = unit < 1 ? unit : 1 - 0x1p-24f;
-        has_contender |= weights[first + i] > best * uniform[i];
+        has_contender |= block_weights[i] > best * uniform[i];
       }
       for (int64_t i = 0; has_contender && i < size; i++) {
-        if (weights[first + i] <= best * uniform[i]) continue;
-        const float rate = weights[first + i] / -std::log1p(-uniform[i]);
-        if (rate > best) best = rate, winner = ids[first + i];
+        if (block_weights[i] <= best * uniform[i]) continue;
+        const float rate = block_weights[i] / -std::log1p(-uniform[i]);
+        if (rate > best) best = rate, winner = block_ids[i];
       }
     }
     return winner;
