@@ -20,16 +20,17 @@ PerSlot = Annotated[Tensor, "slots"]
 
 
 class Compile(Protocol):
-    def __call__(self, function: Function, /, *, is_kernel: bool = False) -> Function:
+    def __call__(self, function: Function, /, *, is_kernel: bool = False, is_fixed: bool = False) -> Function:
         """Return an equivalent of a function that returns tensors. Warm-up must call it in each fixed shape.
 
         A tensor that differs between calls is an argument of its own. Any other argument, such as a module or a tuple
         of weights, is the same object in every call, and the function may write to its tensors.
         With `is_kernel`, our kernels do all the work, so the function is left as it is.
+        With `is_fixed`, nobody can replace what those other arguments hold, so a call does not check for that.
         """
 
 
-def _uncompiled(function: Function, /, *, is_kernel: bool = False) -> Function:
+def _uncompiled(function: Function, /, *, is_kernel: bool = False, is_fixed: bool = False) -> Function:
     return function
 
 

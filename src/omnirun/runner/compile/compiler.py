@@ -78,13 +78,13 @@ class Compiler:
     def skipped_builds(self) -> bool:
         return self.policy.skipped_builds
 
-    def compile(self, function: Function, /, *, is_kernel: bool = False) -> Function:
+    def compile(self, function: Function, /, *, is_kernel: bool = False, is_fixed: bool = False) -> Function:
         """Wrap `function` so that each call runs the build for its variant, or runs uncompiled if there is none."""
         wrapped: PlainFunction
         if is_kernel:
             wrapped = PlainFunction(function, self, "kernel")
         elif self.policy.compiles or self._has_graphs:  # a graph bakes in what a build does, so that is watched too
-            wrapped = CompiledFunction(function, self)
+            wrapped = CompiledFunction(function, self, is_fixed=is_fixed)
             self._functions.add(wrapped)
         else:
             wrapped = PlainFunction(function, self, "eager")

@@ -104,8 +104,9 @@ class PlainFunction:
 class CompiledFunction(PlainFunction):
     """The arguments that are not tensors may be any objects. It is on the path of every decode step."""
 
-    def __init__(self, function: TensorFunction, compiler: CompilerHooks) -> None:
+    def __init__(self, function: TensorFunction, compiler: CompilerHooks, *, is_fixed: bool = False) -> None:
         super().__init__(function, compiler, "compiled")
+        self._is_fixed = is_fixed
         hints = typing.get_type_hints(function, include_extras=True)
         self._parameters = [(name, hints.get(name)) for name in inspect.signature(function).parameters]
         self._dimensions = [dynamic_names(hint) for _, hint in self._parameters]
@@ -119,18 +120,21 @@ class CompiledFunction(PlainFunction):
     def find_change(self) -> str | None:
         """The path of a value that has changed or a tensor that has moved, if there is one."""
         for key, call in self._bindings.items():
-            if call.state.has_changed():
+            if self._has_changed(call):
                 state = call.read_state()
                 if path := state.difference(call.state, same_memory=True):
                     return path
                 self._bindings[key] = call._replace(state=state)
         return None
 
+    def _has_changed(self, call: Call) -> bool:
+        return not self._is_fixed and call.state.has_changed()
+
     def _run_alone(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
         args = [x.contiguous() if isinstance(x, Tensor) else x for x in args]
         key, sizes = self._key(args)
         call = self._bindings.get(key)
-        if call is None or (call.variant.run and call.state.has_changed()):
+        if call is None or (call.variant.run and self._has_changed(call)):
             earlier = call
             call = self._match(args)
             if call is None:

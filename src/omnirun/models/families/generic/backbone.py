@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from omnirun.kernels import Attention, AttentionShape
 from omnirun.models.families.generic import arguments
 from omnirun.models.families.generic.layers import call_layer, run_rows
+from omnirun.models.families.generic.modules import is_stock
 from omnirun.models.families.generic.survey import Findings
 from omnirun.models.layers.backbone import AttentionMetadata, Dimensions, LayerCache, Steering, Wanted
 from omnirun.models.layers.decoder import Groups, Tables
@@ -35,7 +36,8 @@ class TransformersBackbone:
         self.capturable = not any("expert" in name for name, _ in decoder.named_modules())
         self.bytes_per_position = sum(2 * shape.kv_heads * shape.dim for shape in shapes) * self.dtype.itemsize
         self._output_template = findings.output_template if self.capturable else None
-        self._run_layer = backend.compile(_run_layer)
+        # A user's own layers may have settings that change. Nobody else holds the stock ones.
+        self._run_layer = backend.compile(_run_layer, is_fixed=all(map(is_stock, decoder.modules())))
         self._templates: dict[Any, Any] = {}  # so that equal templates are one object, as a compiled call wants
 
     def new_cache(self, blocks: int, block_size: int) -> list[LayerCache]:

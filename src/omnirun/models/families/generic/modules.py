@@ -57,6 +57,11 @@ class Activation(nn.Module):
         return self._function(x)
 
 
+def is_stock(module: nn.Module) -> bool:
+    """Whether its class is a library's, and not a user's."""
+    return type(module).__module__.partition(".")[0] in ("transformers", "torch", "omnirun")
+
+
 def empty_model(cls: type[PreTrainedModel], config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """A model whose parameters take no memory. Its buffers, such as the rotary frequencies, have their values."""
     thread = threading.current_thread()
