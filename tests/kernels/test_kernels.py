@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omnirun.kernels import PYTORCH, attention
+from omnirun.kernels.experts import multiply_packed
 from omnirun.kernels.linear import Linear, linear
-from omnirun.kernels.quantized import group_size, quantize, unpack
+from omnirun.kernels.quantized import PANEL, group_size, quantize, unpack
 from tests.kernels.conftest import noise
 
 dtypes = st.sampled_from([torch.float32, torch.bfloat16])
@@ -31,6 +32,21 @@ def test_linear_is_a_convolution(kernels, dtype, batch, length, inputs, outputs,
     layer = Linear(kernels.pack(weight.transpose(1, 2).flatten(1)), None, outputs, taps, dilation)
     expected = F.conv1d(x.double().transpose(1, 2), weight.double(), dilation=dilation).transpose(1, 2)
     torch.testing.assert_close(linear(x, layer).double(), expected, **TOLERANCE[dtype])
+
+
+@given(dtype=dtypes, rows=st.integers(1, 400), inputs=st.integers(1, 200), outputs=st.integers(1, 100))
+def test_each_row_is_multiplied_by_its_own_expert(native, dtype, rows, inputs, outputs):
+    x = noise(rows, inputs).to(dtype)
+    weights = (noise(5, outputs, inputs, seed=1) / inputs**0.5).to(dtype)
+    chosen = noise(rows, 5, seed=2).argmax(1)
+    packed = native.pack(F.pad(weights, (0, 0, 0, -outputs % PANEL)).flatten(0, 1)).unflatten(1, (5, -1))
+    actual = multiply_packed(x, packed, chosen, outputs)
+    expected = torch.einsum("roi,ri->ro", weights.double()[chosen], x.double())
+    torch.testing.assert_close(actual.double(), expected, **TOLERANCE[dtype])
+    assert torch.equal(actual[-1:], multiply_packed(x[-1:], packed, chosen[-1:], outputs))
+    for missing in -1, 5:
+        with pytest.raises(RuntimeError, match="out of range"):
+            multiply_packed(x, packed, torch.full_like(chosen, missing), outputs)
 
 
 @pytest.mark.parametrize("rows", [1, 5, 40])

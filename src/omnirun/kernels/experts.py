@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnirun.kernels.linear import Linear, linear
+from omnirun.kernels.packing import format_of
 from omnirun.kernels.registry import define_op
 
 # A grouped matrix product, in which each row is multiplied by its own expert's weight. It takes the rows
@@ -40,13 +41,18 @@ def mix_with(
     return (y * routing_weights.to(x.dtype)[..., None]).sum(1)
 
 
+def multiply_packed(x: Tensor, weights: Tensor, experts: Tensor, outputs: int) -> Tensor:
+    """One op of the CPU kernels, on weights [stripes, experts, ...]. The rows' experts may be in any order."""
+    multiply = torch.ops.omnirun.experts_cpu.default
+    y: Tensor = multiply(x.contiguous(), weights.flatten(1, 2), format_of(weights), experts.contiguous(), outputs)
+    return y
+
+
 def _multiply_in_turn(x: Tensor, weights: Tensor, experts: Tensor, outputs: int) -> Tensor:
-    """One product for each expert. It suits a CPU, where reading `experts` is free. The weights may have any layout."""
+    """One product for each expert. It suits a CPU, where reading `experts` is free. The weights may be quantized."""
     used_experts, counts = experts.unique_consecutive(return_counts=True)
-    if weights.dim() == 3 and weights.is_floating_point():  # neither packed nor quantized: cut off the padding
+    if weights.is_floating_point():  # cut off the padding
         weights = weights[:, :outputs]
-    if weights.dim() == 5:  # packed: [stripes, experts, ...]
-        weights = weights.transpose(0, 1)
     pieces = zip(x.split(counts.tolist()), used_experts.tolist(), strict=True)
     return torch.cat([linear(rows, Linear(weights[expert], None, outputs)) for rows, expert in pieces])
 
@@ -73,6 +79,8 @@ def _mix(
     normalize: bool,  # whether the chosen experts' routing weights are scaled to add up to one
 ) -> Tensor:  # [rows, width]
     multiply = _multiply_gathered if x.is_cuda else _multiply_in_turn
+    if gate_up.dim() == 5:
+        multiply = multiply_packed
     return mix_with(multiply, x, scores, gate_up, down, inner, top_k, normalize)
 
 

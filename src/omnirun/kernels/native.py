@@ -39,6 +39,10 @@ def _linear_shape(x: Tensor, weight: Tensor, format: int, outputs: int, taps: in
     return x.new_empty(*x.shape[:-2], x.shape[-2] - (taps - 1) * dilation, outputs)
 
 
+def _experts_shape(x: Tensor, weight: Tensor, format: int, chosen: Tensor, outputs: int) -> Tensor:
+    return x.new_empty(x.shape[0], outputs)
+
+
 def _decoder_shape(x: Tensor, addresses: Tensor, *_: object) -> Tensor:
     return x.new_empty(len(addresses) + 1, *x.shape)
 
@@ -64,6 +68,7 @@ def _conv_shape(x: Tensor, *arguments: Any) -> Tensor:
 define_op(
     "linear_cpu(Tensor x, Tensor weight, int format, int outputs, int taps, int dilation) -> Tensor", _linear_shape
 )
+define_op("experts_cpu(Tensor x, Tensor weight, int format, Tensor chosen, int outputs) -> Tensor", _experts_shape)
 _DECODER_ARGUMENTS = (
     "Tensor x, Tensor addresses, Tensor final_norm, Tensor rope, Tensor(a!) keys, Tensor(b!) values, Tensor tables,"
     " Tensor slots, Tensor positions, int heads, int kv_heads, int inner, int window, float eps"

@@ -55,6 +55,15 @@ VARIANTS = {
     "phi_with_a_biased_head": ("phi", {}),
     "granite_multipliers": ("granite", {"embedding_multiplier": 3.0, "logits_scaling": 2.0}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True, **WINDOW}),
+    "shared_experts": (
+        "glm4_moe",
+        {"n_routed_experts": 6, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "head_dim": 12, **EXPERTS},
+    ),
+    "granite_experts": ("granitemoe", {"num_local_experts": 5, "num_experts_per_tok": 3}),
+    "gemma4_experts": (
+        "gemma4_text",
+        {**GEMMA4, "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24},
+    ),
     "latent_attention": (
         "minicpm3",
         {"num_key_value_heads": 4, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 12}
@@ -63,8 +72,10 @@ VARIANTS = {
 }
 MATRIX = [
     *((name, "kernels") for name in VARIANTS),
-    *((name, "pytorch") for name in ("gpt2", "gemma2", "gemma3", "mistral")),
+    *((name, "pytorch") for name in ("gpt2", "gemma2", "gemma3", "mistral", "mixtral")),
     ("gpt2", "compiled"),
+    ("mixtral", "compiled"),
+    in_mode("shared_experts", "compiled", slow=True),
     *(in_mode(name, "graphs") for name in ("gpt2", "gemma3", "gemma4", "phi3_longrope")),
     in_mode("gemma2_small_heads", "triton"),
     in_mode("gemma2", "compiled_cuda"),
@@ -105,7 +116,9 @@ def test_tiny_checkpoints(make_text_model, variant, mode):
         edit_json(folder / "config.json", model_type="mistral", architectures=["MistralForCausalLM"])
     assembly = build("ar", folder, *CRAMPED, "cache.num_blocks=18", "model.max_len=128", mode=mode)
     assert engine_facts(assembly)["implementation"] == ("native" if variant == "mistral" else "transformers")
-    assert assembly.loop.runner.forward.capturable == (variant not in ("mixtral", "qwen3_dense_and_experts"))
+    assert assembly.loop.runner.forward.capturable == ((variant, mode) != ("mixtral", "pytorch"))
+    if mode == "compiled":
+        assert assembly.engine.info()["parts"]["backbone"] == "compiled"
     rng = random.Random(0)
     prompts = [rng.choices(range(3, 300), k=length) for length in (40, 1, 17, 23)]
     check_in_traffic(assembly, model, prompts, 4 if mode == "triton" else 12, atol=1e-4, rtol=0)
@@ -222,6 +235,20 @@ def test_narrow_weights_stay_close(make_text_model, family, setting):
         engine = load("ar", folder, setting, mode="kernels")
         [result] = engine.generate([Request(token_ids=prompt, max_tokens=0, export=["logits"])])
         assert 1e-4 < (result.tensors["logits"] - expected).norm() / expected.norm() < 0.05
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_experts_are_quantized_and_stay_close(make_text_model, dtype):
+    """Every row uses every expert, so that rounding cannot change the choice."""
+    experts = {"num_local_experts": 3, "num_experts_per_tok": 3}
+    model, folder = make_text_model("mixtral", hidden_size=64, intermediate_size=128, head_dim=16, **experts)
+    prompt = list(range(3, 30))
+    expected = model(torch.tensor([prompt])).logits[0]
+    for _ in "packed", "read from the cache":
+        assembly = build("ar", folder, "model.quantize=int8", f"model.dtype={dtype}", mode="kernels")
+        [result] = assembly.engine.generate([Request(token_ids=prompt, max_tokens=0, export=["logits"])])
+        assert (result.tensors["logits"] - expected).norm() / expected.norm() < 0.05
+        assert assembly.loop.runner.context.model.backbone._decoder.layers[0].mlp.experts._down.dtype == torch.int8
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])

@@ -1,4 +1,4 @@
-// The ops that stand in for a transformers layer's own: a matrix product, which linear.py defines, and GELU.
+// The ops that stand in for a transformers layer's own: the matrix products of linear.py and experts.py, and GELU.
 
 #include "ops.h"
 
@@ -35,6 +35,41 @@ Tensor linear(Tensor x, Tensor weight, int64_t format, int64_t outputs, int64_t 
   return out;
 }
 
+// `rows_of[e]` are the rows that expert `e` multiplies. Its panels follow those of the expert before it.
+template <class T>
+void multiply_by_experts(const Tensor& input, const Matrix& first, const std::vector<std::vector<int64_t>>& rows_of,
+                         const Tensor& output) {
+  const T* x = data<T>(input);
+  T* out = data<T>(output);
+  run_team([&](Worker& worker) {
+    Matrix matrix = first;
+    for (const std::vector<int64_t>& rows : rows_of) {
+      const auto make_row = [&](int64_t r, float* to) { convert(x + rows[r] * matrix.inputs, matrix.inputs, to); };
+      const auto finish = [&](int64_t r, Sums sums) { sums.write(out + rows[r] * matrix.outputs); };
+      if (!rows.empty()) multiply(worker, matrix, rows.size(), make_row, finish);
+      matrix.weights += matrix.panels * matrix.panel_bytes;
+    }
+  });
+}
+
+// `weight` is packed as one matrix, in which each expert's outputs are padded to whole panels.
+Tensor experts(Tensor x, Tensor weight, int64_t format, Tensor chosen, int64_t outputs) {
+  STD_TORCH_CHECK(is_real_array(x) && x.dim() == 2 && is_array(chosen, ScalarType::Long) && chosen.numel() == x.size(0),
+                  "experts: the input must be contiguous rows of float32 or bfloat16, each with one expert");
+  Matrix first = matrix_of(weight, format, weight.size(1) * PANEL, x.size(1));
+  first.outputs = outputs;
+  first.panels = divide_up(outputs, PANEL);
+  std::vector<std::vector<int64_t>> rows_of(weight.size(1) / first.panels);
+  for (int64_t row = 0; row < x.size(0); row++) {
+    const uint64_t expert = data<int64_t>(chosen)[row];
+    STD_TORCH_CHECK(expert < rows_of.size(), "experts: a row's expert is out of range");
+    rows_of[expert].push_back(row);
+  }
+  Tensor out = empty({x.size(0), outputs}, dtype_of(x));
+  (is_bfloat(x) ? multiply_by_experts<BFloat> : multiply_by_experts<float>)(x, first, rows_of, out);
+  return out;
+}
+
 template <class T>
 void gelu_values(const Tensor& input, const Tensor& output) {
   const T* from = data<T>(input);
@@ -59,5 +94,6 @@ Tensor gelu(Tensor x) {
 
 STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) {
   library.impl("linear_cpu", TORCH_BOX(&linear));
+  library.impl("experts_cpu", TORCH_BOX(&experts));
   library.impl("gelu_cpu", TORCH_BOX(&gelu));
 }

@@ -1,5 +1,6 @@
 """The second half of a decoder's layer: one gated MLP, or a mixture of them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import attrs
@@ -66,6 +67,18 @@ def load_mlp(reader: Reader, width: int, inner: int, *, bias: bool = False, scal
     )
 
 
+def stack_experts(reader: Reader, name: str, shape: tuple[int, ...], read: Callable[[], Tensor]) -> Tensor:
+    """One matrix of each expert, as kernels/experts.py takes them. `shape` is (experts, outputs, inputs)."""
+    count, outputs, inputs = shape
+    padding = -outputs % PANEL  # so that no panel holds outputs of two experts
+
+    def as_one_matrix() -> Tensor:
+        return F.pad(read().reshape(shape), (0, 0, 0, padding)).flatten(0, 1)
+
+    layer = reader.layer(name, (count * (outputs + padding), inputs), as_one_matrix, may_be_int4=True)
+    return torch.unflatten(layer.weight, 1 if is_packed(layer.weight) else 0, (count, -1))
+
+
 def load_mixture(spec: MixtureSpec, reader: Reader, width: int, *, shares: bool) -> Mixture:
     """Load one layer's router and experts, and with `shares` its shared expert too."""
     count = spec.num_experts or spec.num_local_experts
@@ -81,7 +94,6 @@ def load_mixture(spec: MixtureSpec, reader: Reader, width: int, *, shares: bool)
     def stacked(fused: str, outputs: dict[str, int], inputs: int) -> Tensor:
         """One matrix of all experts. It is stored as one `fused` tensor, or as each one's `outputs`."""
         rows = sum(outputs.values())
-        padding = -rows % PANEL  # so that no panel holds outputs of two experts
         if f"{reader.prefix}experts.{fused}" in reader.weights:  # as transformers holds them in memory
             pieces = [reader.deferred(f"experts.{fused}", count, rows, inputs)]
         else:
@@ -89,13 +101,7 @@ def load_mixture(spec: MixtureSpec, reader: Reader, width: int, *, shares: bool)
             for expert in range(count):
                 for name, size in outputs.items():
                     pieces.append(reader.deferred(f"experts.{expert}.{name}.weight", size, inputs))
-
-        def stack() -> Tensor:
-            weights = torch.cat([read() for read in pieces]).view(count, rows, inputs)
-            return F.pad(weights, (0, 0, 0, padding)).flatten(0, 1)
-
-        layer = reader.layer(fused, (count * (rows + padding), inputs), stack, may_be_int4=True)
-        return torch.unflatten(layer.weight, 1 if is_packed(layer.weight) else 0, (count, -1))
+        return stack_experts(reader, fused, (count, rows, inputs), lambda: torch.cat([read() for read in pieces]))
 
     # The gates are never quantized, because rounding would change which experts are chosen.
     unquantized = attrs.evolve(reader, backend=attrs.evolve(reader.backend, quantizer=None))

@@ -25,7 +25,7 @@ from omnirun.system.files import user_path
 
 logger = logging.getLogger(__name__)
 
-_FORMAT_VERSION = 2  # it also changes with what `model.quantize` does to the weights
+_FORMAT_VERSION = 3  # it also changes with what `model.quantize` does to the weights
 
 
 class FolderConnector:

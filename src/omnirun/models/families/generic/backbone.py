@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from omnirun.kernels import Attention, AttentionShape
 from omnirun.models.families.generic import arguments
 from omnirun.models.families.generic.layers import call_layer, run_rows
-from omnirun.models.families.generic.modules import is_stock
+from omnirun.models.families.generic.modules import PackedExperts, is_stock
 from omnirun.models.families.generic.survey import Findings
 from omnirun.models.layers.backbone import AttentionMetadata, Dimensions, LayerCache, Steering, Wanted
 from omnirun.models.layers.decoder import Groups, Tables
@@ -32,8 +32,9 @@ class TransformersBackbone:
         self._device = backend.device
         self._attentions = [(shape, backend.kernels.attention(shape)) for shape in shapes]
         self.live_lengths = all(attention.live_lengths for _, attention in self._attentions)
-        # transformers routes rows to experts on the host, which neither a CUDA graph nor a build can do.
-        self.capturable = not any("expert" in name for name, _ in decoder.named_modules())
+        # transformers' own experts get their rows on the host, which neither a CUDA graph nor a build can do.
+        experts = [module for name, module in decoder.named_modules() if "expert" in name]
+        self.capturable = not experts or any(isinstance(module, PackedExperts) for module in experts)
         self.bytes_per_position = sum(2 * shape.kv_heads * shape.dim for shape in shapes) * self.dtype.itemsize
         self._output_template = findings.output_template if self.capturable else None
         # A user's own layers may have settings that change. Nobody else holds the stock ones.

@@ -64,6 +64,8 @@ def _load(context: LoadContext, architecture: Architecture) -> Model:
     decoder, layers = _find_decoder(model)
     config = decoder.config
     max_len = _max_len(context, config)
+    if vars(config).get("output_router_logits"):  # left on from training; its hooks could not be compiled
+        config.output_router_logits = False
 
     weights, source = _tensors(context.checkpoint, architecture)
     reader = Reader(weights, backend)

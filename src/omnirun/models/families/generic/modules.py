@@ -21,8 +21,10 @@ from transformers.utils import logging as transformers_logging
 
 from omnirun.errors import ConfigError
 from omnirun.kernels import Op
+from omnirun.kernels.experts import multiply_packed
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.families.generic.layers import ATTENTION
+from omnirun.models.layers.mlp import stack_experts
 from omnirun.models.loading.tensor_file import storage_key
 from omnirun.models.loading.weights import REPAIR, FileWeights, Reader
 
@@ -32,6 +34,7 @@ TensorSource = Callable[[str, tuple[int, ...]], Tensor]
 # The causal masks of older checkpoints, a head beside a base model, and the value head of reinforcement learning.
 _UNUSED = re.compile(r"\.masked_bias$|\.attn\.bias$|^(lm_head|embed_out|v_head)\.")
 _TANH_GELUS = ACT2CLS["gelu_new"], ACT2CLS["gelu_pytorch_tanh"]  # GPT-2's and Gemma's, which are one function
+_EXPERT_MATRICES = "gate_up_proj", "down_proj"
 
 
 class PackedLinear(nn.Module):
@@ -46,6 +49,26 @@ class PackedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y = linear(x, self._without_bias)
         return y if self.layer.bias is None else y.add_(self.layer.bias)
+
+
+class PackedExperts(nn.Module):
+    """Takes the place of transformers' experts, with the CPU kernels. The model's own router chooses among them."""
+
+    def __init__(self, gate_up: Tensor, down: Tensor, gate_up_outputs: int, apply_gate: Op) -> None:
+        super().__init__()
+        self._gate_up = gate_up
+        self._down = down
+        self._gate_up_outputs = gate_up_outputs
+        self._apply_gate = apply_gate  # the family's activation: [pairs, gate_up_outputs] -> [pairs, half of those]
+
+    def forward(self, x: Tensor, chosen: Tensor, routing_weights: Tensor) -> Tensor:
+        """`x` and the result are [rows, width], and the others are [rows, top_k]."""
+        width = x.shape[1]
+        top_k = chosen.shape[1]
+        experts = chosen.flatten().long()  # [pairs]
+        y = multiply_packed(x.repeat_interleave(top_k, 0), self._gate_up, experts, self._gate_up_outputs)
+        y = multiply_packed(self._apply_gate(y), self._down, experts, width)
+        return (y.view(-1, top_k, width) * routing_weights[..., None]).sum(1).to(x.dtype)
 
 
 class Activation(nn.Module):
@@ -121,6 +144,8 @@ def load_module(module: nn.Module, prefix: str, source: TensorSource, reader: Re
     is_router = prefix.endswith(("gate.", "router."))
     if type(module) in (nn.Linear, Conv1D) and not is_router:
         return _packed(module, prefix, source, reader)
+    if reader.backend.kernels.fuses and _is_plain_experts(module):
+        return _packed_experts(module, prefix, source, reader)
     if type(module) in _TANH_GELUS:
         return Activation(reader.backend.kernels.gelu)
     stored_names = module.state_dict(keep_vars=True).keys()
@@ -162,6 +187,26 @@ def _packed(module: nn.Module, prefix: str, source: TensorSource, reader: Reader
         "weight", (outputs, inputs), weight.contiguous, bias, may_be_int4=".mlp." in prefix
     )
     return PackedLinear(layer, backend.dtype)
+
+
+def _is_plain_experts(module: nn.Module) -> bool:
+    """Whether it is gated MLPs and no more, behind the interface for experts that transformers 5 has."""
+    is_plain = vars(module).get("is_transposed") is False and module.state_dict().keys() == set(_EXPERT_MATRICES)
+    return is_plain and is_stock(module) and not vars(module).get("has_post_expert_norm")
+
+
+def _packed_experts(module: Any, prefix: str, source: TensorSource, reader: Reader) -> PackedExperts:
+    gate_up_outputs = module.gate_up_proj.shape[1]
+
+    def take(name: str) -> Tensor:
+        shape = tuple(module.get_parameter(name).shape)
+        delattr(module, name)
+        weights = source(prefix + name, shape)
+        return stack_experts(attrs.evolve(reader, prefix=prefix), name, shape, lambda: weights)
+
+    gate_up, down = map(take, _EXPERT_MATRICES)
+    load_module(module, prefix, source, reader)  # what is left of it is its activation
+    return PackedExperts(gate_up, down, gate_up_outputs, module._apply_gate)
 
 
 @contextlib.contextmanager
