@@ -35,6 +35,12 @@ def test_a_large_vocabulary_draws_as_it_does_with_a_sort(native, vocab, temperat
     assert native.draw(vocab)(*arguments).tolist() == PYTORCH.draw(vocab)(*arguments).tolist()
 
 
+def test_a_top_p_too_small_for_float32_keeps_the_best_token(kernels):
+    scores = noise(3, 3000)
+    knobs = torch.tensor([[1, 3000, 1e-50]]).repeat(3, 1)
+    assert torch.equal(kernels.draw(3000)(scores, knobs, torch.arange(3), torch.arange(3)), scores.argmax(1))
+
+
 @both_dtypes
 @pytest.mark.parametrize("vocab", [5, 64, 20_011])
 def test_a_mask_forbids_exactly_the_tokens_whose_bits_are_clear(kernels, dtype, vocab):

@@ -131,7 +131,8 @@ class Row {
     const float negligible = (1 - p) * total / (2 * count);
     keep_from(std::nextafter(top + temperature * std::log(negligible), -INFINITY));
     weigh(temperature);
-    keep_from(threshold(scores, count, p * total, [own = weights](int64_t i) { return own[i]; }));
+    const float target = std::max(p * total, FLT_MIN);  // a tiny p has been rounded to 0, which would keep no token
+    keep_from(threshold(scores, count, target, [own = weights](int64_t i) { return own[i]; }));
   }
 
   // Gives each token a weight in proportion to its probability, which is 1 for the best. Returns their sum.
