@@ -28,13 +28,13 @@ TALKER = ["model=qwen3_tts_0_6b", "model.weights=random"]
 DTYPE = str(machine.choose_dtype("auto", torch.device("cpu"))).removeprefix("torch.")  # an emulated one flatters us
 MODELS = {"speech": "Qwen3-TTS 0.6B", "text": "SmolLM2-135M"}
 PACKAGES = {
-    "speech": [environments.QWEN_TTS, environments.QWENTTS_CPP],
-    "text": [
-        f"transformers=={version('transformers')}",
-        environments.LLAMA_CPP,
-        environments.IK_LLAMA_CPP,
-        environments.OPENVINO,
-    ],
+    "speech": {"qwen-tts": environments.QWEN_TTS, "qwentts.cpp": environments.QWENTTS_CPP},
+    "text": {
+        "transformers": f"transformers=={version('transformers')}",
+        "llama.cpp": environments.LLAMA_CPP,
+        "ik_llama.cpp": environments.IK_LLAMA_CPP,
+        "OpenVINO": environments.OPENVINO,
+    },
 }
 WORK = {
     "speech": {"one stream": Work(1, 24, 25), "8 streams": Work(8, 24, 25), "first audio": Work(1, 24, 1)},
@@ -192,7 +192,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--bits", nargs="+", type=int, choices=OURS, default=list(OURS))
-    parser.add_argument("--without", nargs="+", default=[], metavar="PEER", help="such as transformers or qwen-tts")
+    parser.add_argument("--without", nargs="+", choices=[*PACKAGES["speech"], *PACKAGES["text"]], default=[])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, default=Path("outputs/peers.png"))
     args = parser.parse_args()
@@ -205,7 +205,8 @@ def main() -> None:
                 columns[title] += best_back_ends(rows)
         rows = ([own[0].side, *map(cell, own)] for own in zip(*columns.values(), strict=True))
         print_table([MODELS[job], *columns], rows)
-        print(f"The peers' packages are {', '.join(PACKAGES[job])}.")
+        packages = [package for name, package in PACKAGES[job].items() if name not in args.without]
+        print(f"The peers' packages are {', '.join(packages)}.")
     print(f"The machine's limits: {probes.steady()}.")
     plot(with_earlier_runs(tables), args.plot)
 

@@ -24,6 +24,7 @@ EXACT_CODEC = [
     *TALKER[:2],
     "model.dtype=float32",
     "compile=eager",
+    "compile.cpu_kernels=false",
     "model.dims.config.talker_config.num_hidden_layers=1",
 ]
 GPT2 = ["model.path=openai-community/gpt2", "model.quantize=int8"]
