@@ -82,6 +82,8 @@ def load(folder: str, kind: str, is_fork: bool) -> Generate:
         params = api.llama_context_default_params()
         params.n_ctx = params.n_batch = _POSITIONS
         params.n_seq_max = sequences
+        if is_fork and sequences > 1:  # Its flash attention fails an assertion on a batch of sequences.
+            params.flash_attn = False
         params.n_threads = params.n_threads_batch = len(os.sched_getaffinity(0))
         return api.llama_init_from_model(model, params)
 
