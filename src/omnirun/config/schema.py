@@ -41,7 +41,7 @@ class ModelConfig:
     codec_path: str | None = None  # for a talker whose codec is published apart from it
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantize: Recipe | None = None
-    codec_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    codec_dtype: Literal["auto", "float32", "bfloat16", "int16"] = "auto"
     max_len: Positive | None = None
     weights: Literal["pretrained", "random"] = "pretrained"
     strict_generation: bool = True  # a key of generation_config.json that cannot be obeyed is an error

@@ -26,6 +26,7 @@ class Format(enum.IntEnum):
     BFLOAT16 = 2  # unlike the above, it lets the inputs be rounded to bfloat16 too
     INT8 = 3
     INT4 = 4
+    INT16 = 5
 
 
 # A packed weight is only bytes to PyTorch, so its dtype is free to tell its format.
@@ -35,7 +36,9 @@ _FORMATS = {
     torch.bfloat16: Format.BFLOAT16,
     torch.int8: Format.INT8,
     torch.uint8: Format.INT4,
+    torch.int32: Format.INT16,
 }
+_QUANTIZED_DTYPES = {16: torch.int32, 8: torch.int8, 4: torch.uint8}
 
 
 def is_packed(weight: Tensor) -> bool:
@@ -52,13 +55,14 @@ def _stripe_quantized(weight: Tensor) -> Tensor:
     The groups are taken STRIPES at a time. Each stripe gets the scales of one of them, and then its steps of all.
     """
     missing_groups = -weight.shape[1] % STRIPES
-    rounds = F.pad(weight, (0, 0, 0, missing_groups)).unflatten(1, (-1, STRIPES))  # [panels, rounds, groups, bytes]
+    rounds = F.pad(weight.view(torch.uint8), (0, 0, 0, missing_groups))
+    rounds = rounds.unflatten(1, (-1, STRIPES))  # [panels, rounds, groups, bytes]
     scales = rounds[..., : 2 * PANEL].permute(2, 0, 1, 3)  # [STRIPES, panels, rounds, bytes]
     steps = rounds[..., 2 * PANEL :].unflatten(3, (-1, STRIPES, 4 * PANEL))
     steps = steps.permute(4, 0, 1, 2, 3, 5).flatten(4)  # [STRIPES, panels, rounds, groups, bytes]
     striped = torch.cat([scales, steps.flatten(3)], 3).flatten(2)
     striped = striped[..., : striped.shape[2] - missing_groups * steps.shape[4]]
-    return torch.unflatten(striped, 2, (-1, 64)).view(torch.int8 if bits_of(weight) == 8 else torch.uint8)
+    return torch.unflatten(striped, 2, (-1, 64)).view(_QUANTIZED_DTYPES[bits_of(weight)])
 
 
 class Packer:
@@ -69,7 +73,7 @@ class Packer:
 
     def pack(self, weight: Tensor) -> Tensor:
         """A weight [outputs, inputs], or a quantized one -> [STRIPES, panels, ...]. cpu/formats.h describes that."""
-        if weight.dtype == torch.uint8:
+        if not weight.is_floating_point():
             return self.place(_stripe_quantized(weight))
         if weight.dtype == torch.float32 and (weight == (upper_halves := weight.bfloat16())).all():
             weight = upper_halves.view(torch.int16)

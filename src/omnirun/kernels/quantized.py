@@ -8,6 +8,9 @@ The layout is [panels, groups, bytes], where a panel is 32 outputs. A group's by
 bfloat16. Then come the weights, in runs of four inputs: four bytes for the first output, four for the second, and so
 on. At 8 bits, each byte is the signed byte plus 128. At 4 bits, its low half holds the index for one of those four
 inputs, and its high half the index for one of the next four. packing.py rearranges these bytes for the CPU.
+
+A codec's weights can be 16-bit integers in the same layout, with groups of 32 and runs of two. Its inputs are rounded
+as finely. Only the CPU kernels multiply those.
 """
 
 import torch
@@ -20,21 +23,25 @@ PANEL = 32
 _LEVELS = (-35, -27, -21, -16, -12, -9, -6, -3, 0, 3, 6, 9, 13, 17, 22, 29)
 # The scalings that each 4-bit group tries, each given as the value that the group's largest weight is mapped to.
 _LARGEST_AT = (-35, -32.5, -37.5, -40, -30.5, 33, 31, 29)
+_LARGEST_SHORT = 8191  # 32 products of two such numbers add up to less than 2**31
 _SLICE = 2**18  # how many weights are quantized at a time, which bounds the memory and stays in the CPU's cache
 
 
 def group_size(bits: int) -> int:
-    return 8 * bits
+    return 64 if bits == 8 else 32
 
 
 def bits_of(quantized: Tensor) -> int:
+    if quantized.dtype == torch.int16:
+        return 16
     return 4 if quantized.shape[2] == PANEL * (2 + group_size(4) // 2) else 8
 
 
 def quantize(weight: Tensor, bits: int) -> Tensor:
-    """[outputs, inputs] -> [panels, groups, bytes] in uint8. `inputs` must be a multiple of the group size."""
+    """[outputs, inputs] -> [panels, groups, bytes], in uint8 or for 16 bits in int16. Zeros fill the last group."""
     rows_per_slice = max(_SLICE // weight.shape[1] // PANEL, 1) * PANEL
-    return torch.cat([_quantize_panels(rows, bits) for rows in weight.split(rows_per_slice)])
+    quantized = torch.cat([_quantize_panels(rows, bits) for rows in weight.split(rows_per_slice)])
+    return quantized.view(torch.int16) if bits == 16 else quantized
 
 
 def unpack(quantized: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,10 +70,11 @@ def quantized_linear(x: Tensor, quantized: Tensor, outputs: int) -> Tensor:
 
 
 def _quantize_panels(weight: Tensor, bits: int) -> Tensor:
-    padded = F.pad(weight.float(), (0, 0, 0, -len(weight) % PANEL))
+    padded = F.pad(weight.float(), (0, -weight.shape[1] % group_size(bits), 0, -len(weight) % PANEL))
     groups = padded.unflatten(1, (-1, group_size(bits)))  # [padded outputs, groups, group size]
-    codes, scales = _round_to_bytes(groups) if bits == 8 else _round_to_levels(groups)
-    codes = codes.to(torch.uint8).unflatten(2, (-1, 32 // bits))  # [padded outputs, groups, runs, inputs per run]
+    codes, scales = {16: _round_to_shorts, 8: _round_to_bytes, 4: _round_to_levels}[bits](groups)
+    codes = codes.unflatten(2, (-1, 32 // bits))  # [padded outputs, groups, runs, inputs per run]
+    codes = codes.to(torch.int16 if bits == 16 else torch.uint8).view(torch.uint8)
     if bits == 4:
         codes = codes[..., :4] | (codes[..., 4:] << 4)
     codes = codes.unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1, 4).flatten(2)  # [panels, groups, bytes]
@@ -80,6 +88,13 @@ def _round_to_bytes(groups: Tensor) -> tuple[Tensor, Tensor]:
     scales = (groups.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127).bfloat16()
     codes = (groups / scales).round().clamp(-127, 127) + 128
     return codes, scales
+
+
+def _round_to_shorts(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Like `_round_to_bytes`, but to 16 bits. A scale is never rounded down, which would clip the largest weight."""
+    largest = groups.abs().amax(2, keepdim=True).clamp(min=1e-30)
+    scales = (largest / _LARGEST_SHORT * (1 + torch.finfo(torch.bfloat16).eps)).bfloat16()
+    return (groups / scales).round(), scales
 
 
 def _round_to_levels(groups: Tensor) -> tuple[Tensor, Tensor]:

@@ -125,10 +125,11 @@ def load_long_conv(reader: Reader, outputs: int, inputs: int, dilation: int, sna
     if not reader.backend.kernels.fuses:
         return load_conv(reader, outputs, inputs, winograd.TAPS, dilation, snake)
     read = reader.deferred("conv.weight", outputs, inputs, winograd.TAPS)
-    # The transforms magnify rounding errors tenfold, which only float32 can afford.
-    exact = attrs.evolve(reader, backend=attrs.evolve(reader.backend, matrix_dtype=None, quantizer=None))
+    if reader.backend.matrix_dtype != torch.int16:
+        # The transforms magnify rounding errors tenfold, which bfloat16 and 8 bits cannot afford.
+        reader = attrs.evolve(reader, backend=attrs.evolve(reader.backend, matrix_dtype=None, quantizer=None))
     shape = outputs, winograd.POINTS * winograd.padded(inputs)
-    product = exact.layer("conv", shape, lambda: winograd.transform_weight(read()), None, winograd.TAPS, dilation)
+    product = reader.layer("conv", shape, lambda: winograd.transform_weight(read()), None, winograd.TAPS, dilation)
     return Conv(snake, product._replace(inputs=inputs), reader.tensor("conv.bias", outputs), inputs, winograd=True)
 
 

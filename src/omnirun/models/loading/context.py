@@ -8,6 +8,7 @@ from omnirun.errors import ConfigError
 from omnirun.models.layers.decoder_layer import DecoderSpec
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import Checkpoint, find_codec
+from omnirun.system import machine
 
 
 @attrs.frozen(kw_only=True)
@@ -48,10 +49,15 @@ class LoadContext:
 
 
 def codec_matrix_dtype(config: ModelConfig, backend: Backend) -> torch.dtype:
-    """The dtype of the codec's matrices. With the CPU kernels, `load_long_conv` keeps its own in float32 regardless."""
-    suits = backend.dtype == torch.bfloat16 or backend.quantizer is not None
-    narrow = config.codec_dtype == "bfloat16" or (config.codec_dtype == "auto" and suits)
-    return torch.bfloat16 if narrow else torch.float32
+    """The dtype of the codec's matrices. Raises ConfigError if this backend cannot multiply the one asked for."""
+    if config.codec_dtype == "int16" and not backend.kernels.fuses:
+        raise ConfigError("model.codec_dtype=int16 needs the CPU kernels. Leave it at auto, or turn them on.")
+    if config.codec_dtype != "auto":
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16, "int16": torch.int16}[config.codec_dtype]
+    if backend.dtype != torch.bfloat16 and backend.quantizer is None:
+        return torch.float32
+    # Only x86 multiplies 16-bit integers faster than floats.
+    return torch.int16 if backend.kernels.fuses and "avx2" in machine.cpu_flags() else torch.bfloat16
 
 
 def load_context(config: ModelConfig, checkpoint: Checkpoint, backend: Backend, codec_paths: list[str]) -> LoadContext:

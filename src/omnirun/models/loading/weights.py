@@ -351,6 +351,8 @@ class Reader:
         if self.may_be_int4 is not None:
             may_be_int4 = self.may_be_int4
         bits = backend.quantizer.bits(columns, may_be_int4=may_be_int4) if backend.quantizer else None
+        if dtype == torch.int16:
+            bits = 16
 
         def pack() -> Tensor:
             weight = in_memory(matrix())
