@@ -9,8 +9,8 @@ bfloat16. Then come the weights, in runs of four inputs: four bytes for the firs
 on. At 8 bits, each byte is the signed byte plus 128. At 4 bits, its low half holds the index for one of those four
 inputs, and its high half the index for one of the next four. packing.py rearranges these bytes for the CPU.
 
-A codec's weights can be 16-bit integers in the same layout, with groups of 32 and runs of two. Its inputs are rounded
-as finely. Only the CPU kernels multiply those.
+A codec's weights can be 16-bit integers in the same layout, with groups of 32 and runs of two. Three groups have the same
+scale, and its inputs are rounded as finely. Only the CPU kernels multiply those.
 """
 
 import torch
@@ -23,7 +23,9 @@ PANEL = 32
 _LEVELS = (-35, -27, -21, -16, -12, -9, -6, -3, 0, 3, 6, 9, 13, 17, 22, 29)
 # The scalings that each 4-bit group tries, each given as the value that the group's largest weight is mapped to.
 _LARGEST_AT = (-35, -32.5, -37.5, -40, -30.5, 33, 31, 29)
-_LARGEST_SHORT = 8191  # 32 products of two such numbers add up to less than 2**31
+# At 16 bits, so many groups share a scale, which gives them this Euclidean length. `Int16` in cpu/quantized.cpp agrees.
+_SHORT_RUN = 3
+_SHORT_LENGTH = 32760
 _SLICE = 2**18  # how many weights are quantized at a time, which bounds the memory and stays in the CPU's cache
 
 
@@ -91,9 +93,12 @@ def _round_to_bytes(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _round_to_shorts(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """Like `_round_to_bytes`, but to 16 bits. A scale is never rounded down, which would clip the largest weight."""
-    largest = groups.abs().amax(2, keepdim=True).clamp(min=1e-30)
-    scales = (largest / _LARGEST_SHORT * (1 + torch.finfo(torch.bfloat16).eps)).bfloat16()
+    """Like `_round_to_bytes`, but to 16 bits. A scale is never rounded down, which could overflow a weight."""
+    count = groups.shape[1]
+    runs = F.pad(groups, (0, 0, 0, -count % _SHORT_RUN)).unflatten(1, (-1, _SHORT_RUN))  # [outputs, runs, groups, size]
+    lengths = torch.linalg.vector_norm(runs, dim=(2, 3), dtype=torch.float64).clamp(min=1e-30)
+    scales = (lengths / _SHORT_LENGTH * (1 + torch.finfo(torch.bfloat16).eps)).bfloat16()
+    scales = scales.repeat_interleave(_SHORT_RUN, 1)[:, :count, None]
     return (groups / scales).round(), scales
 
 

@@ -21,7 +21,7 @@ STEPS = 4
 POINTS = TAPS + STEPS - 1
 
 # The tenth point is infinity. The points decide how much rounding errors grow. These were searched for among multiples
-# of 1/8, for which the input and output transforms are exact in float32.
+# of 1/8, for which the input and output transforms are exact in float32. The kernel relies on their order.
 _FINITE_POINTS = np.array([0, 3, -3, 7, -7, 10, -10, 20, -20]) / 8
 
 

@@ -35,6 +35,11 @@ struct Signal {
 
   float* tail(int64_t sequence) const { return tails + slots[sequence] * tail_length * channels; }
 
+  // Fetches a row that will soon be read. It counts through the whole batch, and may lie outside it.
+  void expect(int64_t row) const {
+    for (int64_t i = 0; i < channels; i += 64 / sizeof(float)) __builtin_prefetch(x + row * channels + i);
+  }
+
   void read(int64_t sequence, int64_t step, float* to) const {
     if (step < dropped && !continued[sequence]) {
       std::fill_n(to, channels, 0.f);
@@ -67,6 +72,14 @@ struct Output {
   const float* bias;      // [width]
   const float* residual;  // like y, or null
 
+  // Fetches what `write` will touch, so that it arrives while the sums are computed.
+  void expect(int64_t row, int64_t panel) const {
+    for (int64_t at = row * width + panel * PANEL, end = at + PANEL; at < end; at += 64 / sizeof(float)) {
+      __builtin_prefetch(y + at, 1, 2);
+      if (residual) __builtin_prefetch(residual + at, 0, 2);
+    }
+  }
+
   void write(int64_t row, Sums sums) const {
     sums.add(bias);
     sums.add(residual ? residual + row * width : nullptr);
@@ -79,66 +92,122 @@ void convolve_directly(Worker& worker, const Signal& signal, const Matrix& matri
                        const Output& output) {
   const auto make_row = [&](int64_t row, float* to) {
     const int64_t sequence = row / signal.time, last = row % signal.time;
+    signal.expect(row + 8);
     for (int64_t step = last - signal.tail_length; step <= last; step += dilation, to += signal.channels)
       signal.read(sequence, step, to);
   };
-  const auto finish = [&](int64_t row, Sums sums) { output.write(row, sums); };
-  multiply(worker, matrix, signal.batch * signal.time, make_row, finish);
-}
-
-// Replaces the first ROWS of POINTS rows with `transform` [ROWS, POINTS] times all of them.
-template <int ROWS>
-void transform_rows(const float* transform, float* rows, int64_t stride, int64_t count) {
-  for (float* at = rows; at < rows + count; at += LANES) {
-    Floats results[ROWS] = {};
-#pragma GCC unroll 10
-    for (int j = 0; j < POINTS; j++) {
-      const Floats value = load_floats(at + j * stride);
-#pragma GCC unroll 10
-      for (int i = 0; i < ROWS; i++) results[i] += transform[i * POINTS + j] * value;
-    }
-#pragma GCC unroll 10
-    for (int i = 0; i < ROWS; i++) store_floats(at + i * stride, results[i]);
-  }
+  const auto run = [&](const RowTile& tile, int64_t panel) {
+    alignas(64) Totals totals;
+    for (int64_t r = 0; r < tile.rows; r++) output.expect(tile.first_row + r, panel);
+    tile.multiply(panel, totals);
+    for (int64_t r = 0; r < tile.rows; r++) output.write(tile.first_row + r, Sums(panel, matrix.outputs, totals[r]));
+  };
+  for_each_tile(worker, matrix, signal.batch * signal.time, matrix.panels, make_row, run);
 }
 
 // One row of the product for each tile: STEPS time steps that lie `dilation` apart.
 //
 // No tile crosses the end of a frame. Rounding therefore cannot depend on later frames, or on where chunks are cut.
+//
+// The first point is zero and the last is infinity. Those between come in pairs of opposite sign, whose terms differ
+// only in sign too. Both transforms use that to skip more than half of their products.
 struct Winograd {
-  const float *input_transform, *output_transform;  // [POINTS, POINTS] and [STEPS, POINTS]
+  const float (*input_transform)[POINTS], (*output_transform)[POINTS];  // of POINTS rows, and of STEPS
   int64_t dilation, frame_length;
-  int64_t frame_tiles = divide_up(frame_length, STEPS * dilation) * dilation;
+  int64_t phase_tiles = divide_up(frame_length, STEPS * dilation);  // in a frame, for each remainder by the dilation
+  int64_t frame_tiles = phase_tiles * dilation;
 
   // A tile's first time step, and the end of its frame. Both count through the whole batch.
   std::pair<int64_t, int64_t> locate(int64_t tile) const {
     const int64_t frame_start = tile / frame_tiles * frame_length, within = tile % frame_tiles;
-    return {frame_start + within / dilation * STEPS * dilation + within % dilation, frame_start + frame_length};
+    return {frame_start + within % phase_tiles * STEPS * dilation + within / phase_tiles, frame_start + frame_length};
+  }
+
+  // `steps` are POINTS rows of `channels` values, and `points` is [POINTS, channels].
+  void transform_inputs(float* const* steps, int64_t channels, float* points) const {
+    for (int64_t c = 0; c < channels; c += LANES) {
+      Floats values[POINTS];
+#pragma GCC unroll 10
+      for (int step = 0; step < POINTS; step++) values[step] = load_floats(steps[step] + c);
+      const auto every_other = [&](int point, int first, int last) __attribute__((always_inline)) {
+        Floats sum = input_transform[point][first] * values[first];
+#pragma GCC unroll 4
+        for (int step = first + 2; step <= last; step += 2) sum += input_transform[point][step] * values[step];
+        return sum;
+      };
+      store_floats(points + c, every_other(0, 0, POINTS - 2));
+#pragma GCC unroll 4
+      for (int point = 1; point < POINTS - 1; point += 2) {
+        const Floats even = every_other(point, 2, POINTS - 2), odd = every_other(point, 1, POINTS - 3);
+        store_floats(points + point * channels + c, even + odd);
+        store_floats(points + (point + 1) * channels + c, even - odd);
+      }
+      store_floats(points + (POINTS - 1) * channels + c, every_other(POINTS - 1, 1, POINTS - 1));
+    }
+  }
+
+  // Turns row `r` of the totals of all POINTS into the outputs of STEPS time steps.
+  void transform_outputs(const Totals* totals, int64_t r, float (*outputs)[PANEL]) const {
+    for (int i = 0; i < PANEL; i += LANES) {
+      Floats sums[STEPS] = {load_floats(totals[0][r] + i)};
+      sums[STEPS - 1] = load_floats(totals[POINTS - 1][r] + i);
+#pragma GCC unroll 4
+      for (int point = 1; point < POINTS - 1; point += 2) {
+        const Floats positive = load_floats(totals[point][r] + i), negative = load_floats(totals[point + 1][r] + i);
+#pragma GCC unroll 4
+        for (int step = 0; step < STEPS; step++)
+          sums[step] += output_transform[step][point] * (step % 2 ? positive - negative : positive + negative);
+      }
+      for (int step = 0; step < STEPS; step++) store_floats(outputs[step] + i, sums[step]);
+    }
   }
 
   void convolve(Worker& worker, const Signal& signal, const Matrix& matrix, const Output& output) const {
     const int64_t channels = padded(signal.channels);
+    thread_local Memory memory;
+    float* const activated = memory.at_least<float>(POINTS * channels);
+    std::fill_n(activated, POINTS * channels, 0.f);
+    float* steps[POINTS];
+    for (int step = 0; step < POINTS; step++) steps[step] = activated + step * channels;
+
+    int64_t last_tile = -1;
     const auto make_row = [&](int64_t tile, float* to) {
       const auto [first, end] = locate(tile);
-      const int64_t sequence = (end - 1) / signal.time;
-      for (int64_t point = 0, row = first - signal.tail_length; point < POINTS; point++, row += dilation) {
-        float* own = to + point * channels;
-        if (row < end) signal.read(sequence, row - sequence * signal.time, own);
-        std::fill(own + (row < end ? signal.channels : 0), own + channels, 0.f);
+      const int64_t sequence = (end - 1) / signal.time, sequence_start = sequence * signal.time;
+      // A tile that follows on the last one shares all but STEPS of its activated inputs.
+      const bool follows = tile == last_tile + 1 && tile % phase_tiles;
+      last_tile = tile;
+      if (follows) std::rotate(steps, steps + STEPS, steps + POINTS);
+      for (int step = follows ? POINTS - STEPS : 0; step < POINTS; step++) {
+        const int64_t row = first - signal.tail_length + step * dilation;
+        signal.expect(row + 2 * STEPS * dilation);
+        if (row < end)
+          signal.read(sequence, row - sequence_start, steps[step]);
+        else
+          std::fill_n(steps[step], signal.channels, 0.f);
       }
-      transform_rows<POINTS>(input_transform, to, channels, channels);
+      transform_inputs(steps, channels, to);
     };
+
     const auto run = [&, groups = matrix.groups / POINTS](const RowTile& rows, int64_t panel) {
       alignas(64) Totals totals[POINTS];
-      for (int point = 0; point < POINTS; point++) rows.multiply(panel, point * groups, (point + 1) * groups, totals[point]);
-      transform_rows<STEPS>(output_transform, totals[0][0], MAX_TILE_ROWS * PANEL, rows.rows * PANEL);
+      std::pair<int64_t, int64_t> places[MAX_TILE_ROWS];
+      for (int64_t r = 0; r < rows.rows; r++) places[r] = locate(rows.first_row + r);
+      for (int point = 0; point < POINTS; point++) {
+        for (int64_t r = 0; point < STEPS && r < rows.rows; r++)
+          output.expect(places[r].first + point * dilation, panel);
+        rows.multiply(panel, point * groups, (point + 1) * groups, totals[point]);
+      }
       for (int64_t r = 0; r < rows.rows; r++) {
-        const auto [first, end] = locate(rows.first_row + r);
+        alignas(64) float outputs[STEPS][PANEL];
+        transform_outputs(totals, r, outputs);
+        const auto [first, end] = places[r];
         for (int64_t step = 0, row = first; step < STEPS && row < end; step++, row += dilation)
-          output.write(row, Sums(panel, matrix.outputs, totals[step][r]));
+          output.write(row, Sums(panel, matrix.outputs, outputs[step]));
       }
     };
-    for_each_tile(worker, matrix, signal.batch * signal.time / frame_length * frame_tiles, matrix.panels, make_row, run);
+    const int64_t tiles = signal.batch * signal.time / frame_length * frame_tiles;
+    for_each_tile(worker, matrix, tiles, matrix.panels, make_row, run);
   }
 };
 
@@ -178,12 +247,14 @@ Tensor conv(Tensor x, std::optional<Tensor> frequency, std::optional<Tensor> gai
   Tensor y = empty({batch, time * stride, outputs}, aoti_torch_dtype_float32());
   const Output output = {data<float>(y), stride * outputs, biases.data(), floats_or_null(residual, y.numel())};
 
-  const Matrix matrix = matrix_of(weight, format, output.width, transforms ? POINTS * padded(channels) : taps * channels);
+  const int64_t inputs = transforms ? POINTS * padded(channels) : taps * channels;
+  const Matrix matrix = matrix_of(weight, format, output.width, inputs);
   std::optional<Winograd> winograd;
   if (const float* both = floats_or_null(transforms, (POINTS + STEPS) * POINTS)) {
     STD_TORCH_CHECK(taps == TAPS && frames > 0 && time % frames == 0 && matrix.groups % POINTS == 0,
                     "conv: Winograd's method needs seven taps, whole frames, and whole groups for each point");
-    winograd = Winograd{both, both + POINTS * POINTS, dilation, time / frames};
+    const auto* rows = reinterpret_cast<const float (*)[POINTS]>(both);
+    winograd = Winograd{rows, rows + POINTS, dilation, time / frames};
   }
   run_team([&](Worker& worker) {
     if (winograd)

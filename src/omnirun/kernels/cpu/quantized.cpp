@@ -56,21 +56,33 @@ inline Ints dot_shorts(Ints sum, Words weights, const int16_t* inputs) {
 }
 
 // Each of the structs below reads one word of weights for each output. `unpack` turns it into PARTS vectors, and `add`
-// adds the products of those with STEP inputs. An unpacked weight is its value plus OFFSET. An input is rounded to a
-// Level, and a group's largest becomes LARGEST.
+// adds the products of those with STEP inputs. An unpacked weight is its value plus OFFSET.
+//
+// A run of RUN groups shares a scale and one integer sum. `scale_of` gives that scale for some inputs, which are then
+// rounded to Levels. It passes on a NaN.
 
 struct Int16 {
   typedef int16_t Level;
-  // The weights are no larger either, so that a group's sum fits in 32 bits.
-  static constexpr int LARGEST = 8191;
-  static constexpr int GROUP = 32, STEP = 2, PARTS = 1, OFFSET = 0, TILE_ROWS = MAX_TILE_ROWS;
+  static constexpr int GROUP = 32, RUN = 3, STEP = 2, PARTS = 1, OFFSET = 0, TILE_ROWS = MAX_TILE_ROWS;
+  // The weights of a run have this Euclidean length too. By the Cauchy-Schwarz inequality, no sum overflows.
+  static constexpr float LENGTH = 32760;
+  static float scale_of(const float* inputs, int64_t count) {
+    Floats squares = Floats{} + 1e-37f;
+    for (int64_t i = 0; i < count; i += LANES) squares += load_floats(inputs + i) * load_floats(inputs + i);
+    return std::sqrt(across_lanes(squares, plus)) * (1 / LENGTH);
+  }
   static void unpack(Words words, Words* parts) { parts[0] = words; }
   static Ints add(Ints sum, const Words* parts, const int16_t* inputs) { return dot_shorts(sum, parts[0], inputs); }
 };
 
 struct ByteInputs {
   typedef int8_t Level;
-  static constexpr int LARGEST = 127;
+  static constexpr int RUN = 1;
+  static float scale_of(const float* inputs, int64_t count) {
+    Ints largest = Ints{} + bits<int32_t>(1e-30f);  // compared as bits, so that a NaN wins
+    for (int64_t i = 0; i < count; i += LANES) largest = greater(largest, load<Ints>(inputs + i) & INT32_MAX);
+    return bits<float>(across_lanes(largest, greater)) / 127;
+  }
 };
 
 #if defined(X86) && !defined(BYTE_DOT_PRODUCT)
@@ -153,25 +165,67 @@ template <class Kind>
 void round_inputs(const float* __restrict row, int64_t groups, char* __restrict prepared) {
   typedef typename Kind::Level Levels __attribute__((vector_size(LANES * sizeof(typename Kind::Level))));
   auto* to = reinterpret_cast<Rounded<Kind>*>(prepared);
-  for (int64_t group = 0; group < groups; group++, row += Kind::GROUP, to += Kind::TILE_ROWS) {
-    Ints largest = Ints{} + bits<int32_t>(1e-30f);  // compared as bits, so that a NaN wins and reaches the output
-    for (int i = 0; i < Kind::GROUP; i += LANES) largest = greater(largest, load<Ints>(row + i) & INT32_MAX);
-    const float scale = bits<float>(across_lanes(largest, greater)) / Kind::LARGEST;
-    Ints sum = {};
-    for (int i = 0; i < Kind::GROUP; i += LANES) {
-      const Ints rounded = bits<Ints>(load_floats(row + i) / scale + ROUNDER) - bits<int32_t>(ROUNDER);
-      const Levels levels = __builtin_convertvector(rounded, Levels);
-      std::memcpy(to->levels + i, &levels, sizeof levels);
-      sum += rounded;
+  for (int64_t first = 0; first < groups; first += Kind::RUN) {
+    const int64_t count = std::min<int64_t>(Kind::RUN, groups - first);
+    const float scale = Kind::scale_of(row, count * Kind::GROUP), inverse = 1 / scale;
+    for (int64_t group = 0; group < count; group++, row += Kind::GROUP, to += Kind::TILE_ROWS) {
+      Ints sum = {};
+      for (int i = 0; i < Kind::GROUP; i += LANES) {
+        // Bytes are divided, because a product would round some ties otherwise than the plain definition does.
+        const Floats value = load_floats(row + i), scaled = Kind::STEP == 2 ? value * inverse : value / scale;
+        const Ints rounded = bits<Ints>(scaled + ROUNDER) - bits<int32_t>(ROUNDER);
+        const Levels levels = __builtin_convertvector(rounded, Levels);
+        std::memcpy(to->levels + i, &levels, sizeof levels);
+        sum += rounded;
+      }
+      to->scale = scale;
+      if (Kind::OFFSET) to->start = -Kind::OFFSET * across_lanes(sum, plus);
     }
-    to->scale = scale;
-    if (Kind::OFFSET) to->start = -Kind::OFFSET * across_lanes(sum, plus);
   }
 }
 
 constexpr int SCALE_BYTES = PANEL * sizeof(BFloat);
 template <class Kind>
 constexpr int WEIGHT_BYTES = Kind::GROUP / Kind::STEP / STRIPES * STEP_BYTES;
+
+// Where one group of a tile lies. Before every STRIPES groups of weights, each stripe has the scales of one of them.
+template <class Kind>
+struct Group {
+  const Rounded<Kind>* inputs;  // [rows]
+  const char *scales, *steps;
+
+  Group(const Tile& tile, uint64_t number) {
+    const char* round = tile.weights + number / STRIPES * (SCALE_BYTES + STRIPES * WEIGHT_BYTES<Kind>);
+    inputs = reinterpret_cast<const Rounded<Kind>*>(tile.inputs) + number * Kind::TILE_ROWS;
+    scales = round + number % STRIPES * tile.stripe_stride;
+    steps = round + SCALE_BYTES + number % STRIPES * WEIGHT_BYTES<Kind>;
+  }
+};
+
+// Adds a group's products to the sums of WIDTH vectors of outputs, from `column` on.
+template <class Kind, int ROWS, int WIDTH>
+[[gnu::always_inline]] inline void add_group(Tile& tile, Group<Kind> group, int column, Ints (&sums)[ROWS][WIDTH]) {
+  fetch_ahead<SCALE_BYTES>(group.scales);
+#pragma GCC unroll 1
+  for (int turn = 0; turn < WEIGHT_BYTES<Kind> / STEP_BYTES; turn++) {
+#pragma GCC unroll 4
+    for (int stripe = 0; stripe < STRIPES; stripe++) {
+      const char* words = group.steps + stripe * tile.stripe_stride + turn * STEP_BYTES + 4 * column;
+      const int k = (turn * STRIPES + stripe) * Kind::STEP;
+      fetch_ahead<WIDTH * sizeof(Words)>(words);
+      if (ROWS > 2) tile.upcoming.fetch(stripe * tile.stripe_stride);
+      asm volatile("" ::: "memory");  // The compiler would load the next steps early, and run out of registers.
+      Words parts[WIDTH][Kind::PARTS];
+#pragma GCC unroll 8
+      for (int v = 0; v < WIDTH; v++) Kind::unpack(load<Words>(words + v * sizeof(Words)), parts[v]);
+#pragma GCC unroll 12
+      for (int r = 0; r < ROWS; r++)
+#pragma GCC unroll 8
+        for (int v = 0; v < WIDTH; v++) sums[r][v] = Kind::add(sums[r][v], parts[v], group.inputs[r].levels + k);
+    }
+    tile.upcoming.next += tile.upcoming.advance * WIDTH / VECTORS;
+  }
+}
 
 template <class Kind, int ROWS = Kind::TILE_ROWS>
 void multiply_tile(const Tile& given) {
@@ -182,49 +236,28 @@ void multiply_tile(const Tile& given) {
   constexpr int WIDTH = tile_width(ROWS + Kind::PARTS - 1, 2 * Kind::PARTS);
   for (int r = 0; r < ROWS; r++)
     for (int v = 0; v < VECTORS; v++) store_floats(tile.totals[r] + v * LANES, Floats{});
-  for (uint64_t group = tile.first; group < uint64_t(tile.end); group++) {
-    const auto* inputs = reinterpret_cast<const Rounded<Kind>*>(tile.inputs) + group * Kind::TILE_ROWS;  // [rows]
-    // Before every STRIPES groups, each stripe has the scales of one of them.
-    const char* round = tile.weights + group / STRIPES * (SCALE_BYTES + STRIPES * WEIGHT_BYTES<Kind>);
-    const char* scales = round + group % STRIPES * tile.stripe_stride;
-    const char* steps = round + SCALE_BYTES + group % STRIPES * WEIGHT_BYTES<Kind>;
-    if (group % STRIPES == 0) {
-      for (int stripe = 0; stripe < STRIPES; stripe++) fetch_ahead<SCALE_BYTES>(round + stripe * tile.stripe_stride);
-    }
+  for (int64_t first = tile.first, end; first < tile.end; first = end) {
+    end = std::min(first + Kind::RUN - first % Kind::RUN, tile.end);
+    const Group<Kind> head(tile, first);
 #pragma GCC unroll 1
     for (int column = 0; column < PANEL; column += WIDTH * LANES) {
       Ints sums[ROWS][WIDTH];
 #pragma GCC unroll 12
       for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 8
-        for (int v = 0; v < WIDTH; v++) sums[r][v] = Ints{} + (Kind::OFFSET ? inputs[r].start : 0);
+        for (int v = 0; v < WIDTH; v++) sums[r][v] = Ints{} + (Kind::OFFSET ? head.inputs[r].start : 0);
+      int64_t group = first;
 #pragma GCC unroll 1
-      for (int turn = 0; turn < WEIGHT_BYTES<Kind> / STEP_BYTES; turn++) {
-#pragma GCC unroll 4
-        for (int stripe = 0; stripe < STRIPES; stripe++) {
-          const char* words = steps + stripe * tile.stripe_stride + turn * STEP_BYTES + 4 * column;
-          const int k = (turn * STRIPES + stripe) * Kind::STEP;
-          fetch_ahead<WIDTH * sizeof(Words)>(words);
-          if (ROWS > 2) tile.upcoming.fetch(stripe * tile.stripe_stride);
-          asm volatile("" ::: "memory");
-          Words parts[WIDTH][Kind::PARTS];
-#pragma GCC unroll 8
-          for (int v = 0; v < WIDTH; v++) Kind::unpack(load<Words>(words + v * sizeof(Words)), parts[v]);
-#pragma GCC unroll 12
-          for (int r = 0; r < ROWS; r++)
-#pragma GCC unroll 8
-            for (int v = 0; v < WIDTH; v++) sums[r][v] = Kind::add(sums[r][v], parts[v], inputs[r].levels + k);
-        }
-        tile.upcoming.next += tile.upcoming.advance * WIDTH / VECTORS;
-      }
+      do add_group(tile, Group<Kind>(tile, group), column, sums);
+      while (Kind::RUN > 1 && ++group < end);
 #pragma GCC unroll 8
       for (int v = 0; v < WIDTH; v++) {
-        const Floats weight_scales = load_floats(reinterpret_cast<const BFloat*>(scales) + column + v * LANES);
+        const Floats weight_scales = load_floats(reinterpret_cast<const BFloat*>(head.scales) + column + v * LANES);
 #pragma GCC unroll 12
         for (int r = 0; r < ROWS; r++) {
           float* total = tile.totals[r] + column + v * LANES;
           const Floats scaled = __builtin_convertvector(sums[r][v], Floats) * weight_scales;
-          store_floats(total, load_floats(total) + scaled * inputs[r].scale);
+          store_floats(total, load_floats(total) + scaled * head.inputs[r].scale);
         }
       }
     }
