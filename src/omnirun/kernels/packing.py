@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import math
 import mmap
 import sys
 
@@ -65,6 +66,22 @@ def _stripe_quantized(weight: Tensor) -> Tensor:
     return torch.unflatten(striped, 2, (-1, 64)).view(_QUANTIZED_DTYPES[bits_of(weight)])
 
 
+def _huge_pages(size: int) -> memoryview:
+    """Fresh memory, which the system commits only as it is used."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # Linux may have been built without huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
+
+
+def empty_on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Like `torch.empty`, for a tensor that is read in scattered pieces. Each would miss the TLB on small pages."""
+    size = math.prod(shape) * dtype.itemsize
+    whole_pages = (size // _HUGE_PAGE + 1) * _HUGE_PAGE
+    return torch.frombuffer(_huge_pages(whole_pages)[:size], dtype=dtype).view(shape)
+
+
 class Packer:
     """Packs one engine's weights, one after another, into large slabs of memory."""
 
@@ -90,11 +107,7 @@ class Packer:
         size = -(-tensor.nbytes // 64) * 64  # rounded up, so that each weight begins on a cache line
         if size > len(self._free):
             machine.release_freed_memory()
-            slab = mmap.mmap(-1, max(size, 64 * _HUGE_PAGE), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            if sys.platform == "linux":
-                with contextlib.suppress(OSError):  # Linux may have been built without huge pages
-                    slab.madvise(mmap.MADV_HUGEPAGE)
-            self._free = memoryview(slab)
+            self._free = _huge_pages(max(size, 64 * _HUGE_PAGE))
         piece = self._free[: tensor.nbytes]
         self._free = self._free[size:]
         return torch.frombuffer(piece, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)

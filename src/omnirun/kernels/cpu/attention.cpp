@@ -6,16 +6,45 @@
 
 #include "attention.h"
 
+#include <span>
+
 namespace {
 
 constexpr int64_t CHUNK = 256;       // positions
 constexpr int64_t CHUNK_START = 64;  // A first chunk starts at a multiple of this, as do a float32 product's runs.
-constexpr int64_t JOB_QUERIES = 96;  // about so many share the work of laying out a chunk
+constexpr int64_t JOB_QUERIES = 192; // about so many share the work of laying out a chunk
 
 // The positions from `first` to `end` - 1.
 struct Range {
   int64_t first, end;
 };
+
+// Some rows of one sequence, and one KV head.
+struct Job {
+  Piece rows;
+  int64_t kv_head;
+};
+
+// Where CHUNK positions of a job's sequence lie in the cache.
+struct Chunk {
+  int64_t offsets[CHUNK];  // -1 outside the positions that are `written`, where the cache may hold anything
+
+  template <class T>
+  Chunk(const PagedCache<T>& cache, Job job, int64_t first, Range written) {
+    std::fill_n(offsets, CHUNK, -1);
+    const int64_t size = cache.block_size, dim = cache.dim, end = std::min(first + CHUNK, written.end);
+    for (int64_t at = std::max(first, written.first), page = at / size; at < end; page++) {
+      const int64_t origin = cache.page_offset(job.rows.first, page, job.kv_head) - page * size * dim;
+      for (const int64_t stop = std::min(end, (page + 1) * size); at < stop; at++)
+        offsets[at - first] = origin + at * dim;
+    }
+  }
+};
+
+struct Memories {
+  Memory keys, values, queries, softmaxes, sums, contexts, row, blanks;
+};
+thread_local Memories thread_memories;
 
 // A matrix in the layout of formats.h, which is filled in vector by vector.
 struct Panels {
@@ -30,10 +59,12 @@ struct Panels {
   // Sets the words of LANES outputs.
   void set(uint64_t output, uint64_t step, Words words) const {
     char* panel = memory + output / PANEL * panel_bytes + output % PANEL * 4;
-    store_floats(reinterpret_cast<float*>(panel + step % STRIPES * stripe_stride + step / STRIPES * STEP_BYTES), bits<Floats>(words));
+    char* place = panel + step % STRIPES * stripe_stride + step / STRIPES * STEP_BYTES;
+    store_floats(reinterpret_cast<float*>(place), bits<Floats>(words));
   }
 
-  void multiply(const Format& format, const char* inputs, int64_t rows, int64_t panel, int64_t count, Totals totals) const {
+  void multiply(const Format& format, const char* inputs, int64_t rows, int64_t panel, int64_t count,
+                Totals totals) const {
     const char* weights = memory + panel * panel_bytes;
     format.multiply({inputs, rows, weights, stripe_stride, 0, count / format.group, totals, {weights, 0}});
   }
@@ -78,32 +109,33 @@ class Attender {
   Attender(const PagedCache<T>& cache, int64_t heads, int64_t window, float softcap)
       : cache(cache), heads(heads), window(window), softcap(softcap) {}
 
-  // Returns whether all the results are finite.
-  bool run(const T* queries, Piece rows, int64_t kv_head, T* out) {
+  // Returns whether all the results are finite. `next` is the job that this thread is likely to run after this one.
+  bool run(const T* queries, Job job, Job next, T* out) {
+    const auto [rows, kv_head] = job;
     const int64_t count = rows.size * group;
     const auto offset_of = [&](int64_t query) {
       return ((rows.first + query / group) * heads + kv_head * group + query % group) * dim;
     };
     const int64_t tiles = divide_up(count, format.tile_rows), height = divide_up(count, tiles);
     const int64_t tile_bytes = format.tile_bytes(padded / format.group);
-    char* prepared = memories[2].at_least<char>(tiles * tile_bytes);
-    Softmax* softmaxes = memories[3].at_least<Softmax>(count);
-    float* sums = memories[4].at_least<float>(count * padded);  // [count, padded]: the weighted values
-    Range* contexts = memories[5].at_least<Range>(count);
-    Range all = {INT64_MAX, 0};
+    char* prepared = memory.queries.at_least<char>(tiles * tile_bytes);
+    Softmax* softmaxes = memory.softmaxes.at_least<Softmax>(count);
+    float* sums = memory.sums.at_least<float>(count * padded);  // [count, padded]: the weighted values
+    Range* contexts = memory.contexts.at_least<Range>(count);
     std::fill_n(sums, count * padded, 0.f);
     for (int64_t query = 0; query < count; query++) {
       convert(queries + offset_of(query), dim, row);
-      format.prepare(row, padded / format.group, prepared + query / height * tile_bytes + query % height * format.input_bytes);
+      char* place = prepared + query / height * tile_bytes + query % height * format.input_bytes;
+      format.prepare(row, padded / format.group, place);
       softmaxes[query] = {};
-      const int64_t end = cache.positions[rows.first + query / group] + 1;
-      contexts[query] = {window ? std::max<int64_t>(0, end - window) : 0, end};
-      all = {std::min(all.first, contexts[query].first), std::max(all.end, end)};
+      contexts[query] = context_of({rows.first + query / group, 1});
     }
 
+    const Range all = context_of(rows);
     for (int64_t start = all.first / CHUNK_START * CHUNK_START; start < all.end; start += CHUNK - start % CHUNK) {
       const int64_t end = std::min(start + CHUNK - start % CHUNK, all.end);
-      lay_out(rows.first, kv_head, {start, end}, all);
+      const Chunk following = end < all.end ? Chunk(cache, job, end, all) : first_chunk(next);
+      lay_out(Chunk(cache, job, start, all), end - start, following);
       for (int64_t tile = 0, first = 0; tile < tiles; tile++, first += height)
         add_chunk(prepared + tile * tile_bytes, std::min(height, count - first), {start, end}, contexts + first,
                   softmaxes + first, sums + first * padded);
@@ -123,39 +155,45 @@ class Attender {
 
  private:
   static constexpr int PER_WORD = 4 / sizeof(T);
-  static inline thread_local Memory memories[8];
 
   const PagedCache<T>& cache;
   const int64_t heads, window;
   const float softcap;
   const Format& format = PER_WORD == 1 ? FLOAT32 : BFLOAT16;
   const int64_t dim = cache.dim, padded = divide_up(dim, PANEL) * PANEL, group = heads / cache.kv_heads;
-  const Panels keys = {memories[0], CHUNK / PANEL, padded / PER_WORD};    // an output for each position
-  const Panels values = {memories[1], padded / PANEL, CHUNK / PER_WORD};  // an input for each position
-  float* const row = zeroed<float>(memories[6], padded);
-  T* const blanks = zeroed<T>(memories[7], padded * (dim == padded ? 1 : 1 + 2 * PANEL));
+  Memories& memory = thread_memories;
+  const Panels keys = {memory.keys, CHUNK / PANEL, padded / PER_WORD};      // an output for each position
+  const Panels values = {memory.values, padded / PANEL, CHUNK / PER_WORD};  // an input for each position
+  float* const row = zeroed<float>(memory.row, padded);
+  T* const blanks = zeroed<T>(memory.blanks, padded * (dim == padded ? 1 : 1 + LANES));
 
   template <class Value>
   static Value* zeroed(Memory& memory, int64_t count) {
     return std::fill_n(memory.at_least<Value>(count), count, 0) - count;
   }
 
-  // Fills `keys` and `values` with a chunk of a row's sequence. Outside `written`, the cache may hold anything.
-  void lay_out(int64_t of_row, int64_t kv_head, Range chunk, Range written) {
-    int64_t offsets[CHUNK + PANEL];  // in the cache, or -1. The last panel is the next chunk's first.
-    const int64_t count = divide_up(chunk.end - chunk.first, PANEL) * PANEL, size = cache.block_size;
-    std::fill_n(offsets, count + PANEL, -1);
-    const int64_t end = std::min(chunk.first + count + PANEL, written.end);
-    for (int64_t at = std::max(chunk.first, written.first), page = at / size; at < end; page++) {
-      const int64_t origin = cache.page_offset(of_row, page, kv_head) - page * size * dim;
-      for (const int64_t stop = std::min(end, (page + 1) * size); at < stop; at++)
-        offsets[at - chunk.first] = origin + at * dim;
-    }
+  // The positions that any of these rows sees.
+  Range context_of(Piece rows) const {
+    const auto [first, last] = std::ranges::minmax(std::span(cache.positions + rows.first, rows.size));
+    return {window ? std::max<int64_t>(0, first + 1 - window) : 0, last + 1};
+  }
 
+  Chunk first_chunk(Job job) const {
+    const Range all = context_of(job.rows);
+    return Chunk(cache, job, all.first, all);
+  }
+
+  // Fills `keys` and `values` with the first `size` positions of a chunk, and meanwhile fetches the following chunk.
+  void lay_out(const Chunk& chunk, int64_t size, const Chunk& following) {
+    const int64_t count = divide_up(size, PANEL) * PANEL;
+    const int64_t* offsets = chunk.offsets;
+    const auto fetch = [&](const T* half, int64_t position) {
+      if (const int64_t offset = following.offsets[position]; offset >= 0)
+        for (int64_t d = 0; d < dim; d += 64 / sizeof(T)) __builtin_prefetch(half + offset + d, 0, 2);
+    };
     // A position's key or value, padded with zeros.
     const auto source = [&](const T* half, int64_t position, int64_t spare) -> const T* {
-      if (const int64_t next = offsets[position + PANEL]; next >= 0)
-        for (int64_t d = 0; d < dim; d += 64 / sizeof(T)) __builtin_prefetch(half + next + d);
+      fetch(half, position);
       if (offsets[position] < 0) return blanks;
       if (dim == padded) return half + offsets[position];
       return std::copy_n(half + offsets[position], dim, blanks + (1 + spare) * padded) - dim;
@@ -191,7 +229,8 @@ class Attender {
     const int64_t panels = divide_up(end - chunk.first, PANEL), positions = panels * PANEL;
 
     alignas(64) Totals scores[CHUNK / PANEL];
-    for (int64_t panel = 0; panel < panels; panel++) keys.multiply(format, queries, count, panel, padded, scores[panel]);
+    for (int64_t panel = 0; panel < panels; panel++)
+      keys.multiply(format, queries, count, panel, padded, scores[panel]);
 
     alignas(64) float weights[CHUNK], prepared[MAX_TILE_ROWS * CHUNK];
     char* inputs = reinterpret_cast<char*>(prepared);
@@ -233,12 +272,14 @@ void attend(Worker& worker, const PagedCache<T>& cache, const T* queries, int64_
   }
 
   Attender<T> attender(cache, heads, window, softcap);
-  worker.share(spans.size() * cache.kv_heads, [&](int64_t job) {
-    const Piece span = spans[job / cache.kv_heads];
-    const int64_t kv_head = job % cache.kv_heads;
-    if (attender.run(queries, span, kv_head, out) || span.size == 1) return;
+  const int64_t jobs = spans.size() * cache.kv_heads;
+  const auto job_at = [&](int64_t number) { return Job{spans[number / cache.kv_heads], number % cache.kv_heads}; };
+  worker.share(jobs, [&](int64_t number) {
+    const Job job = job_at(number);
+    if (attender.run(queries, job, job_at(std::min(number + 1, jobs - 1)), out) || job.rows.size == 1) return;
     // Even a weight of zero passes on a NaN, so a row must not share a job with a value that it cannot see.
-    for (int64_t row = span.first; row < span.end(); row++) attender.run(queries, {row, 1}, kv_head, out);
+    for (int64_t row = job.rows.first; row < job.rows.end(); row++)
+      attender.run(queries, {{row, 1}, job.kv_head}, job, out);
   });
 }
 

@@ -1,5 +1,6 @@
 """The native transformer decoder: a Llama-style text model, a talker, its MTP head and the codec's transformer."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from omnirun.kernels import Attention, AttentionShape, Op
 from omnirun.kernels.norm import rms_norm
+from omnirun.kernels.packing import empty_on_huge_pages
 from omnirun.kernels.registry import define_op
 from omnirun.models.layers.backbone import AttentionMetadata, LayerCache, Steering, Wanted
 from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderLayer, DecoderSpec, LayerContext
@@ -146,16 +148,15 @@ class Decoder:
         only as it is used.
         """
 
-        def allocate(layers: int) -> LayerCache:
-            shape = (blocks, layers * self.spec.kv_heads, block_size, self.spec.head_size)
-            keys = torch.empty(shape, dtype=self.dtype, device=self._backend.device)
-            values = torch.empty(shape, dtype=self.dtype, device=self._backend.device)
-            return LayerCache(keys, values)
+        def allocate(stack: Stack | FusedStack) -> tuple[LayerCache, ...]:
+            if isinstance(stack, FusedStack):
+                shape = (blocks, len(self.layers) * self.spec.kv_heads, block_size, self.spec.head_size)
+                return (LayerCache(empty_on_huge_pages(shape, self.dtype), empty_on_huge_pages(shape, self.dtype)),)
+            shape = (blocks, self.spec.kv_heads, block_size, self.spec.head_size)
+            empty = functools.partial(torch.empty, shape, dtype=self.dtype, device=self._backend.device)
+            return tuple(LayerCache(empty(), empty()) for _ in stack.layers)
 
-        stacks = tuple(
-            (allocate(len(self.layers)),) if isinstance(stack, FusedStack) else tuple(allocate(1) for _ in stack.layers)
-            for stack in self._stacks
-        )
+        stacks = tuple(map(allocate, self._stacks))
         return DecoderCache(self, stacks)
 
     def cache_views(self, cache: DecoderCache) -> list[Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from omnirun.errors import ConfigError
 from omnirun.kernels.linear import Linear, linear
+from omnirun.kernels.packing import is_packed
 from omnirun.models.codecs.qwen3.spec import VocoderSpec
 from omnirun.models.layers.conv import (
     Conv,
@@ -26,6 +27,7 @@ from omnirun.models.loading.weights import Reader
 
 _TAPS = 7
 _DILATIONS = (1, 3, 9)
+_CACHED_FRAMES = 8
 
 
 class ConvNeXt(NamedTuple):
@@ -83,12 +85,31 @@ def run_vocoder(
         y = linear(y, stage.contract)
         x = x + stage.gamma * y
     x = run_conv(x, vocoder.first, history)
-    for block in vocoder.blocks:
-        x = run_conv(x, block.upsample, history)
-        for dilated, pointwise in block.units:
-            x = run_conv(run_conv(x, dilated, history), pointwise, history, residual=x)
-    samples = run_conv(x, vocoder.last, history)[..., 0]
-    return (samples.clamp(-1, 1),)
+    first, *rest = vocoder.blocks
+    x = _run_block(x, first, history)
+    if not is_packed(vocoder.last.product.weight):
+        return (_run_to_samples(x, rest, vocoder.last, history),)
+    # From here on, the signal is larger than the weights. A few sequences at a time stay in the CPU's cache.
+    size = max(_CACHED_FRAMES // history.frames, 1)
+    later_tails = list(history.tails)
+    pieces = []
+    for piece, own_slots, own_continued in zip(x.split(size), slots.split(size), continued.split(size), strict=True):
+        own_history = History(iter(later_tails), own_slots, own_continued, history.frames)
+        pieces.append(_run_to_samples(piece, rest, vocoder.last, own_history))
+    return (torch.cat(pieces),)
+
+
+def _run_block(x: Tensor, block: Block, history: History) -> Tensor:
+    x = run_conv(x, block.upsample, history)
+    for dilated, pointwise in block.units:
+        x = run_conv(run_conv(x, dilated, history), pointwise, history, residual=x)
+    return x
+
+
+def _run_to_samples(x: Tensor, blocks: list[Block], last: Conv, history: History) -> Tensor:
+    for block in blocks:
+        x = _run_block(x, block, history)
+    return run_conv(x, last, history)[..., 0].clamp(-1, 1)
 
 
 def new_tails(vocoder: Vocoder, slots: int) -> tuple[Tensor, ...]:
