@@ -81,9 +81,11 @@ struct Output {
   }
 
   void write(int64_t row, Sums sums) const {
-    sums.add(bias);
-    sums.add(residual ? residual + row * width : nullptr);
-    sums.write(y + row * width);
+    const int64_t at = row * width + sums.first_output;
+    for_each_vector(sums.count, [=, *this](int64_t i, auto read, auto write) {
+      const Floats value = load_floats(sums.values + i) + read(bias + sums.first_output + i);
+      write(y + at + i, residual ? value + read(residual + at + i) : value);
+    });
   }
 };
 

@@ -237,7 +237,7 @@ void multiply_tile(const Tile& given) {
   for (int r = 0; r < ROWS; r++)
     for (int v = 0; v < VECTORS; v++) store_floats(tile.totals[r] + v * LANES, Floats{});
   for (int64_t first = tile.first, end; first < tile.end; first = end) {
-    end = std::min(first + Kind::RUN - first % Kind::RUN, tile.end);
+    end = Kind::RUN == 1 ? first + 1 : std::min(first + Kind::RUN - first % Kind::RUN, tile.end);
     const Group<Kind> head(tile, first);
 #pragma GCC unroll 1
     for (int column = 0; column < PANEL; column += WIDTH * LANES) {
@@ -246,10 +246,8 @@ void multiply_tile(const Tile& given) {
       for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 8
         for (int v = 0; v < WIDTH; v++) sums[r][v] = Ints{} + (Kind::OFFSET ? head.inputs[r].start : 0);
-      int64_t group = first;
 #pragma GCC unroll 1
-      do add_group(tile, Group<Kind>(tile, group), column, sums);
-      while (Kind::RUN > 1 && ++group < end);
+      for (int64_t group = first; group < end; group++) add_group(tile, Group<Kind>(tile, group), column, sums);
 #pragma GCC unroll 8
       for (int v = 0; v < WIDTH; v++) {
         const Floats weight_scales = load_floats(reinterpret_cast<const BFloat*>(head.scales) + column + v * LANES);
