@@ -44,7 +44,7 @@ inline void expect(Worker& worker, const Matrix& matrix, int64_t panels) {
 
 // How many blocks to cut the rows into. The rows of a block share one read of the weights.
 inline int64_t count_blocks(const Matrix& matrix, int64_t rows, int64_t threads) {
-  constexpr int64_t CACHED_BYTES = 384 << 10;  // of prepared rows, which stay in the L2 cache
+  constexpr int64_t CACHED_BYTES = 128 << 10;  // of prepared rows, which stay in the L2 cache
   constexpr int64_t ENOUGH_ROWS = 96;          // to make the time for reading the weights vanish
   const int64_t most_rows = std::max(CACHED_BYTES / (matrix.groups * matrix.format->input_bytes), ENOUGH_ROWS);
   const int64_t blocks = divide_up(rows, most_rows);
@@ -60,11 +60,12 @@ template <class MakeRow, class Run>
 void for_each_tile(Worker& worker, const Matrix& matrix, int64_t rows, int64_t panels, MakeRow make_row, Run run) {
   const Format& format = *matrix.format;
   const int64_t blocks = count_blocks(matrix, rows, worker.threads);
-  const int64_t block_jobs = blocks >= 8 * worker.threads ? 1 : panels;
+  const int64_t block_jobs = blocks >= 4 * worker.threads ? 1 : panels;
   const int64_t padded = matrix.groups * format.group, tile_bytes = format.tile_bytes(matrix.groups);
   thread_local Memory row_memory, tile_memory;
-  float* const row = row_memory.at_least<float>(padded);
-  std::fill(row + matrix.inputs, row + padded, 0.f);
+  float* const two_rows = row_memory.at_least<float>(2 * padded);
+  const auto row = [=](int64_t r) { return two_rows + r % 2 * padded; };
+  for (const int64_t r : {0, 1}) std::fill(row(r) + matrix.inputs, row(r) + padded, 0.f);
 
   int64_t prepared_block = -1;
   expect(worker, matrix, panels);
@@ -74,9 +75,11 @@ void for_each_tile(Worker& worker, const Matrix& matrix, int64_t rows, int64_t p
     char* const prepared = tile_memory.at_least<char>(tiles * tile_bytes);
     if (prepared_block != job / block_jobs) {
       prepared_block = job / block_jobs;
+      make_row(block.first, row(0));
       for (int64_t r = 0; r < block.size; r++) {
-        make_row(block.first + r, row);
-        format.prepare(row, matrix.groups, prepared + r / height * tile_bytes + r % height * format.input_bytes);
+        // The next row is made first, since a short row is one chain of steps that wait for each other.
+        if (r + 1 < block.size) make_row(block.first + r + 1, row(r + 1));
+        format.prepare(row(r), matrix.groups, prepared + r / height * tile_bytes + r % height * format.input_bytes);
       }
     }
     for (int64_t panel = own_panels.first; panel < own_panels.end(); panel++)

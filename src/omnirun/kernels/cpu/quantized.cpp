@@ -234,11 +234,11 @@ void multiply_tile(const Tile& given) {
   }
   Tile tile = given;  // a copy can stay in registers
   constexpr int WIDTH = tile_width(ROWS + Kind::PARTS - 1, 2 * Kind::PARTS);
-  for (int r = 0; r < ROWS; r++)
-    for (int v = 0; v < VECTORS; v++) store_floats(tile.totals[r] + v * LANES, Floats{});
+  alignas(64) static constexpr Totals ZEROS = {};
   for (int64_t first = tile.first, end; first < tile.end; first = end) {
     end = Kind::RUN == 1 ? first + 1 : std::min(first + Kind::RUN - first % Kind::RUN, tile.end);
     const Group<Kind> head(tile, first);
+    const auto* earlier = first == tile.first ? ZEROS : tile.totals;
 #pragma GCC unroll 1
     for (int column = 0; column < PANEL; column += WIDTH * LANES) {
       Ints sums[ROWS][WIDTH];
@@ -253,9 +253,9 @@ void multiply_tile(const Tile& given) {
         const Floats weight_scales = load_floats(reinterpret_cast<const BFloat*>(head.scales) + column + v * LANES);
 #pragma GCC unroll 12
         for (int r = 0; r < ROWS; r++) {
-          float* total = tile.totals[r] + column + v * LANES;
+          const int at = column + v * LANES;
           const Floats scaled = __builtin_convertvector(sums[r][v], Floats) * weight_scales;
-          store_floats(total, load_floats(total) + scaled * head.inputs[r].scale);
+          store_floats(tile.totals[r] + at, load_floats(earlier[r] + at) + scaled * head.inputs[r].scale);
         }
       }
     }
