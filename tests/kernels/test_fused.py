@@ -224,9 +224,20 @@ def test_chunks_add_up_to_a_transposed_convolution(
     assert error(stream(conv, x, chunks, frame_length), whole[:, : x.shape[1] * stride]) < 1e-6
 
 
+@pytest.mark.parametrize("inputs", [24, 96, 128])
+def test_winograd_in_16_bit_integers_is_within_50_db(native, inputs):
+    own = reader(native, matrix_dtype=torch.int16)
+    conv = load_long_conv(own, 40, inputs, 3, None)
+    x = noise(2, 4 * 37, inputs)
+    weight = own.stored("conv.weight", 40, inputs, 7).double()
+    expected = F.conv1d(F.pad(x.double().transpose(1, 2), (18, 0)), weight, conv.bias.double(), dilation=3)
+    assert 1e-5 < error(stream(conv, x, [1, 3], 37), expected.transpose(1, 2)) < 10 ** (-50 / 20)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.int16])
 @pytest.mark.parametrize("dilation", [1, 3, 9])
-def test_winograd_rounds_alike_in_any_chunks_batch_and_threads_and_never_reads_a_later_frame(native, dilation):
-    conv = load_long_conv(reader(native), 40, 24, dilation, Snake(torch.ones(24), torch.ones(24)))
+def test_winograd_rounds_alike_in_any_chunks_batch_and_threads_and_never_reads_a_later_frame(native, dilation, dtype):
+    conv = load_long_conv(reader(native, matrix_dtype=dtype), 40, 24, dilation, Snake(torch.ones(24), torch.ones(24)))
     x = noise(3, 8 * 50, 24)
     x[1, 7 * 50 :] = torch.nan
     with threads(3):

@@ -99,7 +99,25 @@ def test_a_quantized_product_is_exact_arithmetic_on_rounded_inputs(kernels, dtyp
     torch.testing.assert_close(actual.double(), expected, **TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("bits", [8, 4, None])
+@given(rows=st.integers(1, 110), inputs=st.integers(1, 200) | st.just(1000), outputs=st.integers(1, 100))
+def test_a_16_bit_product_is_within_70_db_whatever_the_size_of_a_row(native, rows, inputs, outputs):
+    x = noise(rows, inputs) * (6 * noise(rows, 1, seed=2)).exp()
+    weight = noise(outputs, inputs, seed=1) * (6 * noise(outputs, 1, seed=3)).exp()
+    actual = linear(x, Linear(native.pack(quantize(weight, 16)), None, outputs))
+    usual_size = x.norm(dim=1)[:, None] * weight.norm(dim=1) / inputs**0.5
+    errors = (actual - x.double() @ weight.double().T) / usual_size
+    assert errors.square().mean().sqrt() < 10 ** (-70 / 20)
+
+
+def test_16_bit_sums_do_not_overflow(native):
+    """A sum is largest where the inputs are parallel to the weights, and a value where it is alone in its run."""
+    rows = torch.cat([torch.ones(1, 192), noise(4, 192), torch.eye(192)[:2], torch.zeros(1, 192)])
+    x = torch.cat([rows, -rows])
+    actual = linear(x, Linear(native.pack(quantize(rows, 16)), None, len(rows)))
+    torch.testing.assert_close(actual, x @ rows.T, atol=0.01, rtol=3e-4)
+
+
+@pytest.mark.parametrize("bits", [16, 8, 4, None])
 def test_a_row_is_the_same_in_any_batch_and_a_nan_stays_in_its_own(native, bits):
     x, weight = noise(130, 256).bfloat16(), noise(50, 256, seed=1).bfloat16()
     x[5, 70] = torch.nan
@@ -143,6 +161,29 @@ def test_attention_reads_only_its_own_past(kernels, dtype, spans, kv_heads, grou
     attend = torch.ops.omnirun.attend if kernels is PYTORCH else torch.ops.omnirun.attend_cpu
     actual = attend(torch.stack(queries), *cache, tables, torch.tensor(slots), torch.tensor(positions), groups, window)
     torch.testing.assert_close(actual.double(), torch.stack(expected), **TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("window", [0, 100, 300])
+def test_attention_over_several_chunks_is_the_same_in_a_prompt_as_row_by_row(native, dtype, window):
+    length = 608
+    queries = noise(length, 2, 32).to(dtype)
+    keys, values = noise(2, length, 32, seed=1).to(dtype)
+    cache = [half.view(-1, 1, 16, 32).flip(0) for half in (keys, values)]
+    tables = torch.arange(length // 16).flip(0)[None]
+
+    def attend(positions):
+        unused_groups = torch.zeros(1, 3)
+        inputs = queries[positions], *cache, tables, 0 * positions, positions, unused_groups, window
+        return torch.ops.omnirun.attend_cpu(*inputs)
+
+    positions = torch.arange(length)
+    distances = positions[:, None] - positions
+    hidden = (distances < 0) | (distances >= (window or length))
+    scores = (queries.double() @ keys.double().T / 32**0.5).masked_fill(hidden[:, None], -torch.inf)
+    together = attend(positions)
+    torch.testing.assert_close(together.double(), (scores.softmax(2) @ values.double()).flatten(1), **TOLERANCE[dtype])
+    assert torch.equal(together[3::11], torch.cat([attend(one) for one in positions[3::11, None]]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

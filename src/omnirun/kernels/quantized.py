@@ -9,8 +9,8 @@ bfloat16. Then come the weights, in runs of four inputs: four bytes for the firs
 on. At 8 bits, each byte is the signed byte plus 128. At 4 bits, its low half holds the index for one of those four
 inputs, and its high half the index for one of the next four. packing.py rearranges these bytes for the CPU.
 
-A codec's weights can be 16-bit integers in the same layout, with groups of 32 and runs of two. Three groups have the same
-scale, and its inputs are rounded as finely. Only the CPU kernels multiply those.
+A codec's weights can be 16-bit integers in the same layout, with groups of 32 and runs of two. Three groups have the
+same scale, and the inputs are rounded as finely. Only the CPU kernels multiply those.
 """
 
 import torch
@@ -81,7 +81,7 @@ def _quantize_panels(weight: Tensor, bits: int) -> Tensor:
         codes = codes[..., :4] | (codes[..., 4:] << 4)
     codes = codes.unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1, 4).flatten(2)  # [panels, groups, bytes]
     scales = scales[..., 0].unflatten(0, (-1, PANEL)).transpose(1, 2)  # [panels, groups, PANEL]
-    scale_bytes = scales.flatten().view(torch.uint8).view(*codes.shape[:2], -1)
+    scale_bytes = scales.flatten().contiguous().view(torch.uint8).view(*codes.shape[:2], -1)
     return torch.cat([scale_bytes, codes], 2)
 
 

@@ -31,11 +31,13 @@
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 
-// SIMDe 0.7.4 lacks the following two.
+// SIMDe 0.7.4 lacks the following.
 
 // AVX-VNNI has the same operation as AVX-512 VNNI, in another encoding.
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#undef _mm256_dpwssd_avx_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 
 // Intel defines it as dst[32j+31 : 32j] := ZeroExtend32(a[16j+15 : 16j]), for j from 0 to 15.
 inline __m512i portable_cvtepu16_epi32(__m256i a) {
@@ -47,3 +49,22 @@ inline __m512i portable_cvtepu16_epi32(__m256i a) {
 }
 #undef _mm512_cvtepu16_epi32
 #define _mm512_cvtepu16_epi32 portable_cvtepu16_epi32
+
+// Intel rounds each float to the nearest even bfloat16. A subnormal number becomes zero, and a NaN becomes quiet.
+inline __m256i portable_cvtneps_pbh(__m512 a) {
+  uint32_t wide[16];
+  uint16_t narrow[16];
+  __builtin_memcpy(wide, &a, sizeof wide);
+  for (int j = 0; j < 16; j++) {
+    const uint32_t word = wide[j], magnitude = word & 0x7fffffff;
+    if (magnitude < 0x00800000)
+      narrow[j] = word >> 16 & 0x8000;
+    else if (magnitude > 0x7f800000)
+      narrow[j] = word >> 16 | 0x40;
+    else
+      narrow[j] = (word + 0x7fff + (word >> 16 & 1)) >> 16;
+  }
+  return __builtin_bit_cast(__m256i, narrow);
+}
+#undef _mm512_cvtneps_pbh
+#define _mm512_cvtneps_pbh portable_cvtneps_pbh

@@ -38,9 +38,9 @@ def native():
     return kernels
 
 
-def read(kernels=PYTORCH):
+def read(kernels=PYTORCH, matrix_dtype=None):
     checkpoint = find_checkpoint(ModelConfig(path=str(download(MIMI))), with_weights=True)
-    backend = Backend(device=torch.device("cpu"), dtype=torch.float32, kernels=kernels)
+    backend = Backend(device=torch.device("cpu"), dtype=torch.float32, kernels=kernels, matrix_dtype=matrix_dtype)
     return checkpoint.read("config", MimiSpec), Reader(checkpoint.weights(), backend)
 
 
@@ -57,8 +57,8 @@ def whole(codes):
 
 
 @torch.inference_mode()
-def streamed(codes, chunk, kernels):
-    decoder = MimiDecoder(*read(kernels), codebooks=32, max_frames=len(codes))
+def streamed(codes, chunk, *backend):
+    decoder = MimiDecoder(*read(*backend), codebooks=32, max_frames=len(codes))
     state = decoder.new_state(2, chunk)
     for tensor in state.per_slot():
         tensor.fill_(torch.nan)
@@ -79,6 +79,11 @@ def test_chunks_add_up_to_transformers_one_pass(codes, whole, native, kernels, c
     audio = streamed(codes, chunk, PYTORCH if kernels == "pytorch" else native)
     assert whole.abs().max() > 0.1
     torch.testing.assert_close(audio, whole, atol=1e-4, rtol=0)
+
+
+def test_16_bit_integers_stay_within_60_db_of_transformers(codes, whole, native):
+    noise = streamed(codes, 8, native, torch.int16) - whole
+    assert 60 < 20 * (whole.norm() / noise.norm()).log10() < 100
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from omnirun import Request
+from omnirun.errors import ConfigError
 from omnirun.kernels import quantized
 from omnirun.kernels.linear import Linear, linear
 from omnirun.kernels.packing import Format, format_of
@@ -109,11 +110,17 @@ def test_each_matrix_gets_the_bits_that_the_manual_gives(recipe, narrowest):
     assert formats(*first.mlp, mtp.decoder.modules[0].qkv, *mtp.decoder.modules[-1].mlp) == {narrowest}
 
 
-def test_a_quantized_models_codec_stays_above_35_db():
+def test_an_int16_codec_needs_the_cpu_kernels():
+    with pytest.raises(ConfigError, match="int16 needs the CPU kernels"):
+        load("ar_mtp", TINY_TTS, "model.codec_dtype=int16", mode="pytorch")
+
+
+@pytest.mark.parametrize(("dtype", "decibels"), [("auto", 35), ("bfloat16", 35), ("int16", 60)])
+def test_a_quantized_models_codec_stays_close_to_float32(dtype, decibels):
     request = Request(text="Hello there.", seed=0)
     [exact], [narrow] = (
         load("ar_mtp", "bundled:demo_voice", "model.quantize=int8", codec, mode="kernels").generate([request])
-        for codec in ("model.codec_dtype=float32", "model.codec_dtype=auto")
+        for codec in ("model.codec_dtype=float32", f"model.codec_dtype={dtype}")
     )
     assert narrow.token_ids == exact.token_ids
-    assert 35 < 20 * np.log10(np.linalg.norm(exact.audio) / np.linalg.norm(narrow.audio - exact.audio)) < 80
+    assert decibels < 20 * np.log10(np.linalg.norm(exact.audio) / np.linalg.norm(narrow.audio - exact.audio)) < 80

@@ -26,7 +26,9 @@ void rms_norm(const From* x, const float* weight, int64_t count, float eps, To* 
   Floats squares = {};
   for_each_vector(count, [&](int64_t i, auto read, auto) { squares += read(x + i) * read(x + i); });
   const float scale = 1 / std::sqrt(across_lanes(squares, plus) / count + eps);
-  for_each_vector(count, [&](int64_t i, auto read, auto write) { write(to + i, read(weight + i) * (read(x + i) * scale)); });
+  for_each_vector(count, [&](int64_t i, auto read, auto write) {
+    write(to + i, read(weight + i) * (read(x + i) * scale));
+  });
 }
 
 // One call of the op. The hidden states and the KV cache are in T, and what lies between products is mostly float32.
@@ -47,11 +49,11 @@ struct Forward {
   int64_t qkv_width() const { return (heads + 2 * cache.kv_heads) * cache.dim; }
 
   void find_memory() {
-    thread_local Memory memories[4];
-    projected = memories[0].at_least<float>(rows * qkv_width());
-    queries = memories[1].at_least<T>(rows * attention_width());
-    attended = memories[2].at_least<T>(rows * attention_width());
-    gated = memories[3].at_least<T>(rows * inner);
+    thread_local Memory for_projected, for_queries, for_attended, for_gated;
+    projected = for_projected.at_least<float>(rows * qkv_width());
+    queries = for_queries.at_least<T>(rows * attention_width());
+    attended = for_attended.at_least<T>(rows * attention_width());
+    gated = for_gated.at_least<T>(rows * inner);
   }
 
   static Matrix matrix(const Projection& projection, int64_t outputs, int64_t inputs) {

@@ -60,7 +60,9 @@ struct Format {
   void (*multiply)(const Tile& tile);
 
   // What so many groups of a panel take in one stripe.
-  int64_t stripe_bytes(int64_t groups) const { return groups * weight_bytes + divide_up(groups, STRIPES) * scale_bytes; }
+  int64_t stripe_bytes(int64_t groups) const {
+    return groups * weight_bytes + divide_up(groups, STRIPES) * scale_bytes;
+  }
   // What so many groups of a tile's prepared rows take.
   int64_t tile_bytes(int64_t groups) const { return groups * tile_rows * input_bytes; }
 };

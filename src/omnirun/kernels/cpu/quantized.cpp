@@ -171,8 +171,9 @@ void round_inputs(const float* __restrict row, int64_t groups, char* __restrict 
     for (int64_t group = 0; group < count; group++, row += Kind::GROUP, to += Kind::TILE_ROWS) {
       Ints sum = {};
       for (int i = 0; i < Kind::GROUP; i += LANES) {
-        // Bytes are divided, because a product would round some ties otherwise than the plain definition does.
-        const Floats value = load_floats(row + i), scaled = Kind::STEP == 2 ? value * inverse : value / scale;
+        // Bytes are divided, since a product would round some ties differently from the plain definition.
+        const Floats value = load_floats(row + i);
+        const Floats scaled = sizeof(typename Kind::Level) == 1 ? value / scale : value * inverse;
         const Ints rounded = bits<Ints>(scaled + ROUNDER) - bits<int32_t>(ROUNDER);
         const Levels levels = __builtin_convertvector(rounded, Levels);
         std::memcpy(to->levels + i, &levels, sizeof levels);

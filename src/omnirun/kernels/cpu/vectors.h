@@ -93,7 +93,8 @@ template <class Step>
   for (; i + LANES <= count; i += LANES)
     step(i, [](const auto* from) { return load_floats(from); }, [](auto* to, Floats x) { store_floats(to, x); });
   if (const int64_t rest = count - i; rest > 0)
-    step(i, [=](const auto* from) { return load_some(from, rest); }, [=](auto* to, Floats x) { store_some(to, x, rest); });
+    step(i, [=](const auto* from) { return load_some(from, rest); },
+         [=](auto* to, Floats x) { store_some(to, x, rest); });
 }
 
 template <class From, class To>
@@ -110,7 +111,9 @@ inline Vector shuffle(Vector a, Vector b, Source source) {
 }
 
 inline Ints lane_numbers() {
-  return []<int... I>(std::integer_sequence<int, I...>) { return Ints{I...}; }(std::make_integer_sequence<int, LANES>());
+  return []<int... I>(std::integer_sequence<int, I...>) {
+    return Ints{I...};
+  }(std::make_integer_sequence<int, LANES>());
 }
 
 // Combines all the lanes of `x` with `op`.
@@ -164,11 +167,4 @@ template <class X>
 inline X times_sigmoid(X x, X gate) {
   const X small = decay(gate < 0 ? gate : -gate);
   return (gate < 0 ? x * small : x) / (1 + small);
-}
-
-inline float largest(const float* values, int64_t count) {
-  float best = -INFINITY;
-#pragma omp simd reduction(max : best)
-  for (int64_t i = 0; i < count; i++) best = values[i] > best ? values[i] : best;
-  return best;
 }

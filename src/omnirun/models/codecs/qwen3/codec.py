@@ -9,7 +9,15 @@ from torch import Tensor
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.api import CodecBatch
 from omnirun.models.codecs.qwen3.spec import CodecDecoderSpec, CodecSpec, VocoderSpec
-from omnirun.models.codecs.qwen3.vocoder import Bounds, Vocoder, load_vocoder, new_tails, reach, run_vocoder
+from omnirun.models.codecs.qwen3.vocoder import (
+    Bounds,
+    Vocoder,
+    for_latents,
+    load_vocoder,
+    new_tails,
+    reach,
+    run_vocoder,
+)
 from omnirun.models.layers.backbone import AttentionMetadata, Cache
 from omnirun.models.layers.conv import History, load_conv, run_conv
 from omnirun.models.layers.decoder import Decoder
@@ -147,7 +155,7 @@ def _frames_of(batch: CodecBatch, start: int, stop: int) -> CodecBatch:
 
 def load_codec(config: CodecSpec, reader: Reader, max_frames: int) -> Codec:
     spec = config.decoder_config
-    entry = _SplitQuantizer(spec, reader)
+    entry = _SplitQuantizer(spec, for_latents(reader, spec.latent_dim))
     vocoder = load_vocoder(spec, reader, spec.latent_dim)
     return Codec(spec, reader, entry, vocoder, config.output_sample_rate, max_frames)
 

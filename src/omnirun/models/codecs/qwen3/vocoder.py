@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
+import attrs
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -28,6 +29,7 @@ from omnirun.models.loading.weights import Reader
 _TAPS = 7
 _DILATIONS = (1, 3, 9)
 _CACHED_FRAMES = 8
+_WIDE_LATENTS = 256
 
 
 class ConvNeXt(NamedTuple):
@@ -141,6 +143,16 @@ def _convs_with_tails(vocoder: Vocoder) -> Iterator[Conv]:
     yield vocoder.last
 
 
+def for_latents(reader: Reader, channels: int) -> Reader:
+    """The reader for layers that run on latent frames of so many channels.
+
+    Narrow ones take next to no time, so they stay exact. In integers, one large channel would coarsen its neighbours.
+    """
+    if channels >= _WIDE_LATENTS or reader.backend.matrix_dtype != torch.int16:
+        return reader
+    return attrs.evolve(reader, backend=attrs.evolve(reader.backend, matrix_dtype=None))
+
+
 def load_vocoder(spec: VocoderSpec, reader: Reader, channels: int, *, trims: bool = False) -> Vocoder:
     """Load a vocoder for latent frames of `channels` values.
 
@@ -161,7 +173,8 @@ def load_vocoder(spec: VocoderSpec, reader: Reader, channels: int, *, trims: boo
         raise ConfigError("config.json's upsampling_ratios would trim more than a frame, which is not supported.")
     last_width = width >> len(rates)  # each block halves the channels
     last_snake = _load_snake(reader / f"decoder.{len(rates) + 1}", last_width)
-    stages = tuple(_load_stage(reader / f"upsample.{i}", channels, ratio) for i, ratio in enumerate(ratios))
+    latent_reader = for_latents(reader, channels)
+    stages = tuple(_load_stage(latent_reader / f"upsample.{i}", channels, ratio) for i, ratio in enumerate(ratios))
     first = load_conv(reader / "decoder.0", width, channels, _TAPS)
     last = load_long_conv(reader / f"decoder.{len(rates) + 2}", 1, last_width, dilation=1, snake=last_snake)
     return Vocoder(stages, first, tuple(blocks), last._replace(dropped=dropped))
