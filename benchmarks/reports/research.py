@@ -18,7 +18,7 @@ Row = tuple[str, str, str, str]
 
 
 def ours(path: str, *overrides: str, **fields: object) -> Side:
-    settings = [f"model.path={path}", "model.dtype=float32", "device=cpu", *overrides]
+    settings = [f"model.path={path}", "model.dtype=float32", "device=cpu", "runner.drafter.max_tokens=0", *overrides]
     return Side("ours", {"runner": "ar", "overrides": settings, "fields": fields})
 
 

@@ -108,7 +108,7 @@ def gpt2(pair: Pair) -> Iterator[Row]:
 
 
 def features(pair: Pair) -> Iterator[Row]:
-    with pair.engines("ar", []) as workers:
+    with pair.engines("ar", ["runner.drafter.max_tokens=0"]) as workers:
         shallow, last = (Work(32, 64, 0, fields={"export": [name], **LAST}) for name in ("hidden.6", "hidden"))
         yield pair.share("SmolLM2, exporting layer 6 of 30 against the last", workers, shallow, last)
         constrained = Work(32, 16, 64, fields={"regex": r"([a-z]+[ ,.]){200}"})

@@ -90,16 +90,20 @@ class Sweep:
         self._overrides = ["device=cpu", "compile=inductor", "cache.prefix=false", *overrides]
         self._rounds = rounds
 
+    def _settings(self, runner: str, overrides: tuple[str, ...]) -> list[str]:
+        """Drafts are off, since only some features get them, and their acceptance would blur what a feature costs."""
+        return [*self._overrides, *(["runner.drafter.max_tokens=0"] if runner == "ar" else []), *overrides]
+
     def load(self, runner: str, *overrides: str) -> omnirun.Engine:
-        return omnirun.load(runner, *self._overrides, *overrides)
+        return omnirun.load(runner, *self._settings(runner, overrides))
 
     def job(self, runner: str, requests: list[Fields], *overrides: str) -> Callable[[], float]:
-        return partial(as_job, [f"+runner={runner}", *self._overrides, *overrides], requests)
+        return partial(as_job, [f"+runner={runner}", *self._settings(runner, overrides)], requests)
 
     @contextlib.contextmanager
     def server(self, runner: str, *overrides: str) -> Iterator[Callable[..., float]]:
         """Gives `over_http` for a new server."""
-        with running_server(runner, [*self._overrides, *overrides]) as (port, _):
+        with running_server(runner, self._settings(runner, overrides)) as (port, _):
             yield partial(over_http, port)
 
     def table(self, title: str, columns: Mapping[str, Runs], rounds: int | None = None) -> None:

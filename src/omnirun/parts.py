@@ -15,9 +15,12 @@ from omnirun.request.prepared import (
     SteeringVectors,
 )
 from omnirun.request.tools import CallFormat, ToolUse
+from omnirun.runner.drafting.auto import AutoDrafter
+from omnirun.runner.drafting.models import ModelDrafter, SelfDrafter
+from omnirun.runner.drafting.mtp import MTPDrafter
+from omnirun.runner.drafting.ngram import NGramDrafter
 from omnirun.runner.parts.audio_streamer import ChunkedAudioStreamer
 from omnirun.runner.parts.capture import BucketCapture
-from omnirun.runner.parts.drafter import NGramDrafter
 from omnirun.runner.parts.hidden_exporter import HiddenStateExporter
 from omnirun.runner.parts.input_batch import PagedInputBatch
 from omnirun.runner.parts.mtp_head import CodePredictorHead
@@ -25,9 +28,11 @@ from omnirun.runner.parts.protocols import (
     AudioChunk,
     AudioStreamer,
     Batch,
+    BatchDrafter,
     CaptureCounts,
     CaptureManager,
     Drafter,
+    DrafterContext,
     HiddenExporter,
     InputBatch,
     LogitsProcessor,
@@ -38,6 +43,7 @@ from omnirun.runner.parts.protocols import (
     Sampler,
     SlotOwner,
     Span,
+    SpanDrafter,
     StreamerContext,
     Unit,
 )
@@ -50,7 +56,9 @@ __all__ = [
     "AudioChunk",
     "AudioParams",
     "AudioStreamer",
+    "AutoDrafter",
     "Batch",
+    "BatchDrafter",
     "BucketCapture",
     "CallFormat",
     "CaptureCounts",
@@ -58,6 +66,7 @@ __all__ = [
     "ChunkedAudioStreamer",
     "CodePredictorHead",
     "Drafter",
+    "DrafterContext",
     "DrawSettings",
     "Export",
     "Feature",
@@ -66,7 +75,9 @@ __all__ = [
     "HiddenStateExporter",
     "InputBatch",
     "LogitsProcessor",
+    "MTPDrafter",
     "MTPHead",
+    "ModelDrafter",
     "NGramDrafter",
     "PagedInputBatch",
     "Parts",
@@ -77,9 +88,11 @@ __all__ = [
     "Sampler",
     "SamplingParams",
     "SeededDraw",
+    "SelfDrafter",
     "SlotOwner",
     "SlotRequestStore",
     "Span",
+    "SpanDrafter",
     "SteeringVectors",
     "StreamerContext",
     "ToolUse",

@@ -38,6 +38,7 @@ RUNNERS = {
     "ar": [
         ("kernels", "cache.block_size=3"),
         ("kernels", "cache.block_size=1", "runner.drafter.max_tokens=3", "runner.drafter.min_match=1"),
+        ("kernels", "cache.block_size=2", "runner/drafter=self", "runner.drafter.max_tokens=3"),
         ("pytorch", "cache.block_size=8", "runner.capture.buckets=[3]"),
     ],
     "ar_mtp": [
@@ -247,7 +248,9 @@ class Traffic(RuleBasedStateMachine):
         scheduler = Scheduler(config, BlockPool(-(-positions // size), size, idle_blocks))
         settings = InputSettings(defaults=Request(), cache_positions=positions, voices=VoiceFolder(None))
         clock = itertools.count(step=0.01).__next__  # by a real one, open speech would be paced differently in each run
-        self.loop = StepLoop(scheduler, runner, InputProcessor(runner.context.model, settings), clock=clock)
+        self.loop = StepLoop(
+            scheduler, runner, InputProcessor(runner.context.model, settings), clock=clock, adapts_drafts=False
+        )
         self.engine, self.step = stepped(self.loop)
 
     @rule(data=st.data(), count=st.integers(1, 2))

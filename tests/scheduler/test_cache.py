@@ -140,12 +140,19 @@ class Oracle:
         return [9999 if at % 7 == 0 else 3 if at % 5 == 0 else self.answer[at] for at in places]
 
 
+ORACLE = (
+    f"runner.drafter._target_={__name__}.Oracle",
+    "runner.drafter.max_tokens=3",
+    "runner.speculation.adaptive=false",
+)
+
+
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 1, "frequency_penalty": 1, "top_k": 9}])
 def test_a_users_drafter_changes_no_output(text_engine, tiny_llama, monkeypatch, sampling):
     request = Request(token_ids=[4], max_tokens=40, ignore_eos=True, seed=0, export=["hidden"], logprobs=1, **sampling)
     [plain] = text_engine.generate([request])
     monkeypatch.setattr(Oracle, "answer", [4, *plain.token_ids])
-    assembly = build("ar", tiny_llama, f"runner.drafter._target_={__name__}.Oracle", "runner.drafter.max_tokens=3")
+    assembly = build("ar", tiny_llama, *ORACLE)
     stopping = attrs.evolve(request, stop_token_ids=plain.token_ids[21:22])
     drafted, stopped = assembly.engine.generate([request, stopping])
 
@@ -160,7 +167,7 @@ def test_a_users_drafter_changes_no_output(text_engine, tiny_llama, monkeypatch,
 
 def test_a_drafter_that_raises_fails_one_request(tiny_llama, monkeypatch):
     monkeypatch.setattr(Oracle, "__call__", lambda _, token_ids: {4: []}[token_ids[0]])
-    engine = build("ar", tiny_llama, f"runner.drafter._target_={__name__}.Oracle", "runner.drafter.max_tokens=3").engine
+    engine = build("ar", tiny_llama, *ORACLE).engine
     good, bad = engine.generate(Request(token_ids=[first], max_tokens=5, ignore_eos=True) for first in (4, 5))
     assert len(good.token_ids) == 5
     assert "the drafter raised KeyError" in bad.error

@@ -8,6 +8,7 @@ defaults:
   - /runner/audio_streamer@audio_streamer: chunked  # only a model that speaks uses it
   - /runner/capture@capture: bucket
   - steering@steering
+  - speculation@speculation
   - _self_
 
 logits_processors: {}

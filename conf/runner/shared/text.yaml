@@ -1,6 +1,6 @@
 defaults:
   - parts@_here_
   - _self_
-  - /runner/drafter@drafter: ngram
+  - /runner/drafter@drafter: auto
 
 mtp_head: null

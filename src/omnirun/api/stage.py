@@ -16,6 +16,7 @@ from omnirun.engine.startup.cache_size import count_blocks, count_idle_blocks
 from omnirun.engine.startup.config import EngineConfig, naming_stage
 from omnirun.engine.startup.parts import build_parts, extra_exports
 from omnirun.engine.startup.slot_size import check_slots, is_out_of_memory
+from omnirun.engine.startup.speculation import build_drafter, build_head_drafter, drafter_context
 from omnirun.engine.step.loop import StepLoop
 from omnirun.errors import ConfigError
 from omnirun.kernels import PYTORCH, Kernels
@@ -125,7 +126,11 @@ def warm_up_stage(loaded: LoadedStage) -> Stage:
         if model.notice:
             logger.info(model.notice.replace("model=", "stages.talker.model=") if loaded.name else model.notice)
         parts = build_parts(config.parts, config.logits_processors, context)
-        runner = Runner(context, parts, _forward(loaded), loaded.compiler, config.steered_layers)
+        forward = _forward(loaded)
+        for_drafts = drafter_context(config, context, parts, forward)
+        parts = attrs.evolve(parts, drafter=build_drafter(config, for_drafts))
+        head_drafter = build_head_drafter(config, for_drafts, parts)
+        runner = Runner(context, parts, forward, loaded.compiler, config.steered_layers, head_drafter)
         reserved = loaded.compiler.warm_up(runner.profile)
         num_blocks = min(loaded.count_blocks(reserved), most_blocks)
         graph_bytes = runner.capture_model(num_blocks)
@@ -138,7 +143,8 @@ def warm_up_stage(loaded: LoadedStage) -> Stage:
     pool = BlockPool(num_blocks, context.block_size, count_idle_blocks(config.cache, model, device, num_blocks))
     external_tokens = connector.external_tokens if connector else None
     scheduler = Scheduler(config.scheduler, pool, config.cache.encoder_tokens, external_tokens)
-    loop = StepLoop(scheduler, runner, loaded.input_processor(num_blocks), connector)
+    processor = loaded.input_processor(num_blocks)
+    loop = StepLoop(scheduler, runner, processor, connector, adapts_drafts=config.speculation.adaptive)
     codec_dtype = codec_matrix_dtype(config.model, loaded.backend) if model.speech else None
     return Stage(loop, loaded.compiler, graph_bytes, codec_dtype)
 

@@ -75,9 +75,11 @@ CONFIGS = {
     "model/shared/settings": _model_defaults(),
     "runner/shared/stage": _stage_defaults(),
     "runner/shared/steering": defaults_of(parts.SteeringConfig),
+    "runner/shared/speculation": defaults_of(parts.SpeculationConfig),
     **{
         f"runner/{name}/{stock.option}": {"_target_": stock.target, **defaults_of(stock.config)}
-        for name, stock in parts.PARTS.items()
+        for name, options in parts.OPTIONS.items()
+        for stock in options
     },
 }
 

@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from omnirun.config.overrides import is_nested_group, split, written_key
-from omnirun.config.parts import PARTS
+from omnirun.config.parts import OPTIONS, PARTS
 from omnirun.errors import ConfigError
 from omnirun.system.checking import unknown
 
@@ -29,8 +29,8 @@ def check_part_choices(config: DictConfig, hydra_settings: Any) -> None:
         target_key = f"{written.replace('/', '.')}._target_"
         if not group.startswith("runner/") or not is_nested_group(written) or target_key in overrides:
             continue
-        stock = PARTS[group.removeprefix("runner/")]
-        chosen = stock.target if option == stock.option else _target_in_file(f"{group}/{option}.yaml", hydra_settings)
+        stock = {part.option: part.target for part in OPTIONS[group.removeprefix("runner/")]}
+        chosen = stock.get(option) or _target_in_file(f"{group}/{option}.yaml", hydra_settings)
         composed = OmegaConf.select(config, target_key, throw_on_resolution_failure=False)
         if chosen and composed and chosen != composed:
             raise ConfigError(

@@ -8,6 +8,7 @@ from typing import Annotated, Literal, NamedTuple
 import attrs
 from msgspec import Meta
 
+from omnirun.config.schema import Recipe
 from omnirun.system.checking import Count, Positive, checked
 
 GREEDY_BELOW = 1e-5
@@ -79,16 +80,68 @@ class CaptureConfig:
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class DrafterConfig:
-    """The settings under `runner.drafter`.
+    """The settings of `runner/drafter=ngram`.
 
-    max_tokens: The number of tokens in a draft. 0 turns drafting off.
+    max_tokens: The most tokens in a draft, as for every drafter. 0 turns drafting off.
     min_match: The fewest tokens that must match for a draft to be proposed.
     max_match: The longest match to look for.
     """
 
-    max_tokens: Count = 0
+    max_tokens: Count = 5
     min_match: Positive = 2
     max_match: Positive = 4
+
+
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class AutoDrafterConfig:
+    """The settings of `runner/drafter=auto`. With `max_tokens` they are those of `ngram`, and None is automatic."""
+
+    max_tokens: Count | None = None
+    min_match: Positive = 2
+    max_match: Positive = 4
+
+
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class SelfDrafterConfig:
+    """The settings of `runner/drafter=self`."""
+
+    max_tokens: Count = 6
+
+
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class ModelDrafterConfig:
+    """The settings of `runner/drafter=model`.
+
+    path, revision: The smaller model, as in `model.path` and `model.revision`.
+    quantize: How the CPU kernels quantize it. Without them it stays as it is.
+    context: The most positions that it reads. Each slot has a KV cache of this size.
+    """
+
+    path: str | None = None
+    revision: str | None = None
+    quantize: Recipe | None = "int8"
+    max_tokens: Count = 6
+    context: Annotated[int, Meta(ge=8)] = 512
+
+
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class MTPDrafterConfig:
+    """The settings of `runner/drafter=mtp`. `context` is as for `runner/drafter=model`."""
+
+    max_tokens: Count = 3
+    context: Annotated[int, Meta(ge=8)] = 1024
+
+
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class SpeculationConfig:
+    """The settings under `runner.speculation`.
+
+    adaptive: Whether a draft's length follows the measured acceptance and times. Otherwise it is always the longest.
+    head_drafts: The most codes that the MTP head drafts at once. 0 turns that off, and None turns it on where it pays.
+    """
+
+    adaptive: bool = True
+    head_drafts: Count | None = None
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
@@ -117,5 +170,13 @@ PARTS = {
     "mtp_head": StockPart("code_predictor", "omnirun.parts.CodePredictorHead", DrawConfig),
     "audio_streamer": StockPart("chunked", "omnirun.parts.ChunkedAudioStreamer", StreamerConfig),
     "capture": StockPart("bucket", "omnirun.parts.BucketCapture", CaptureConfig),
-    "drafter": StockPart("ngram", "omnirun.parts.NGramDrafter", DrafterConfig),
+    "drafter": StockPart("auto", "omnirun.parts.AutoDrafter", AutoDrafterConfig),
 }
+# Every option of each part's group. The first is the default.
+OPTIONS = {name: [stock] for name, stock in PARTS.items()}
+OPTIONS["drafter"] += [
+    StockPart("ngram", "omnirun.parts.NGramDrafter", DrafterConfig),
+    StockPart("self", "omnirun.parts.SelfDrafter", SelfDrafterConfig),
+    StockPart("model", "omnirun.parts.ModelDrafter", ModelDrafterConfig),
+    StockPart("mtp", "omnirun.parts.MTPDrafter", MTPDrafterConfig),
+]

@@ -255,6 +255,9 @@ class Model:
     has_talker: bool = False  # it is a thinker that was trained with a talker
     # The backbone looks the tokens up itself. `embed` then gives it their ids, and no request can give embeddings.
     backbone_takes_ids: bool = False
+    # Loads a text model's multi-token prediction layers, for a drafter. Each is a backbone whose input row is a token's
+    # embedding beside a hidden state, [rows, 2 * width], and whose output goes through `head`.
+    load_mtp_layers: Callable[[], Sequence[Backbone]] | None = None
 
     @property
     def vocab_size(self) -> int:

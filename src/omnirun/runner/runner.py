@@ -12,12 +12,13 @@ from torch import Tensor
 from omnirun.models.layers.backbone import AttentionMetadata, Wanted
 from omnirun.runner.compile.compiler import Compiler
 from omnirun.runner.compile.function import RunsAs
+from omnirun.runner.drafting.head import HeadDrafter
 from omnirun.runner.encoder_cache import EncoderCache
 from omnirun.runner.forward import Forward
 from omnirun.runner.layer_inputs import LayerInputs
 from omnirun.runner.output import AsyncModelRunnerOutput, PendingAudio
 from omnirun.runner.parts.hidden_exporter import HiddenStateExporter
-from omnirun.runner.parts.protocols import Batch, Parts, RunnerContext, SlotOwner, Span, Unit
+from omnirun.runner.parts.protocols import Batch, Parts, RunnerContext, SlotOwner, Span, SpanDrafter, Unit
 from omnirun.runner.sampling.logits import Constraints
 from omnirun.runner.sampling.prompt_logprobs import score_prompts
 from omnirun.runner.sampling.token_chooser import SampleInputs, TokenChooser
@@ -47,6 +48,7 @@ class Runner:
         forward: Forward,
         compiler: Compiler,
         steered_layers: tuple[int, ...] = (),
+        head_drafter: HeadDrafter | None = None,
     ) -> None:
         self.context = context
         self.parts = parts
@@ -56,7 +58,10 @@ class Runner:
         self._store = parts.request_store
         self._device = context.device
         self._steering = SteeringTable(context, steered_layers) if steered_layers else None
-        owners = parts.sampler, parts.mtp_head, parts.audio_streamer, self._steering
+        self.head_drafter = head_drafter
+        drafter = parts.drafter
+        self._drafter = drafter if isinstance(drafter, SpanDrafter) and drafter.max_tokens else None
+        owners = parts.sampler, parts.mtp_head, parts.audio_streamer, self._steering, self._drafter, head_drafter
         self._slot_owners: list[SlotOwner] = [owner for owner in owners if owner is not None]
         self._keys: set[int] = set()  # the requests that some part knows, preempted ones included
         self._logits_keys: set[int] = set()  # the requests that export logits
@@ -64,14 +69,16 @@ class Runner:
         self._pending: ExecuteModelState | None = None
         self._layer_inputs: LayerInputs | None = None
         self._knows_reads = type(parts.hidden_exporter) is HiddenStateExporter  # another may read any state
+        if self._drafter and self._drafter.hidden_states:
+            self._knows_reads = False
         if forward.capturable and self._knows_reads:
             self._layer_inputs = LayerInputs.of(context, parts.input_batch.max_captured_rows)
         self._captured_forward = self._wrap_forward() if forward.capturable else None
-        self.choose_tokens = TokenChooser(context, parts)
+        self.choose_tokens = TokenChooser(context, parts, head_drafter)
 
     def describe_parts(self) -> dict[str, RunsAs]:
         """How each part that does tensor work runs: "compiled", "kernel" or "eager"."""
-        optional = {"mtp_head": self.parts.mtp_head, "codec": self.parts.audio_streamer}
+        optional = {"mtp_head": self.parts.mtp_head, "codec": self.parts.audio_streamer, "drafter": self._drafter}
         names = ["backbone", "sampler", *(name for name, part in optional.items() if part is not None)]
         return {name: self.compiler.runs_as(name) for name in names}
 
@@ -106,6 +113,8 @@ class Runner:
         if batch is not None:
             if self.context.cuda_graphs:
                 self.compiler.refuse_changes()
+            if self._drafter and plan.drafts:
+                batch = self._draft(self._drafter, batch)
             self._pending = self.run_backbone(batch, all_states=not self._knows_reads)
 
     def sample_tokens(
@@ -130,6 +139,9 @@ class Runner:
         with Section("hidden_exporter"):
             exports = self._with_logits(self.parts.hidden_exporter.collect(kept, states, self._store.rows))
             scores = list(score_prompts(self.context, kept, states[-1], self._store.rows))
+        if self._drafter:
+            with Section("drafter"):
+                self._drafter.observe(kept, states)
         with Section("codec"):
             audio = self._stream_audio(span for span in sampling if span.request.key in num_tokens)
         prefill_only_keys = [span.request.key for span in kept.values() if span.is_last_prefill_only_chunk]
@@ -185,7 +197,8 @@ class Runner:
             length = plan.num_scheduled_tokens[key]
             if block_ids:
                 input_batch.add_blocks(slot, block_ids)
-            if drafts := plan.drafts.get(key, ()):
+            drafts = plan.drafts.get(key, ())
+            if drafts and not self._drafter:
                 write(store.rows[slot, start + 1 : start + length, 0], drafts)
             spans.append(Span(request, slot, start, length, start + length > request.first_sample, drafts))
         return input_batch.prepare(spans) if spans else None
@@ -220,6 +233,18 @@ class Runner:
             if model.token_rule:
                 logits = model.token_rule(logits, self._store.rows[slots, positions])
         return ExecuteModelState(batch, states, SampleInputs(logits, hidden, slots, positions))
+
+    def _draft(self, drafter: SpanDrafter, batch: Batch) -> Batch:
+        """Put the drafter's guesses in the positions that the scheduler has reserved for them."""
+        spans = sorted((span for span in batch.spans if span.drafts), key=lambda span: -len(span.drafts))
+        with Section("drafter"):
+            guesses = [tokens.tolist() for tokens in drafter.draft(spans)]
+        filled = {}
+        for index, span in enumerate(spans):
+            own = [int(tokens[index]) % self.context.vocab_size for tokens in guesses[: len(span.drafts)]]
+            write(self._store.rows[span.slot, span.start + 1 : span.start + span.length, 0], own)
+            filled[span.slot] = span._replace(drafts=own)
+        return batch._replace(spans=[filled.get(span.slot, span) for span in batch.spans])
 
     def _run_captured(self, unit: Unit, attention: AttentionMetadata, all_states: bool) -> Sequence[Tensor]:
         context_len = int(attention.groups[0, 2])  # a capturable batch is one group

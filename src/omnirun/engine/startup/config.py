@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from omnirun.config.parts import SteeringConfig
+from omnirun.config.parts import SpeculationConfig, SteeringConfig
 from omnirun.config.schema import (
     CacheConfig,
     CompileConfig,
@@ -42,6 +42,7 @@ class EngineConfig:
     parts: dict[str, PartConfig]
     logits_processors: list[LogitsProcessor]
     steered_layers: tuple[int, ...]  # ascending
+    speculation: SpeculationConfig
     voices_dir: str | None
     request: Request  # defaults for every request; never a prompt or an id
     connector: ConnectorConfig
@@ -83,6 +84,7 @@ class EngineConfig:
             parts=parts,
             logits_processors=logits_processors,
             steered_layers=tuple(sorted(set(steering.layers))),
+            speculation=structure(SpeculationConfig, tree["runner"].get("speculation") or {}, "runner.speculation"),
             voices_dir=machine.voices_dir,
             request=Request(**{**given_fields(configured_request(tree)), **not_defaults}),
             connector=connector,

@@ -25,6 +25,7 @@ _PROTOCOLS: dict[str, type] = {
     "capture": parts.CaptureManager,
     "drafter": parts.Drafter,
 }
+_NOT_PARTS = "steering", "speculation"
 _OPTIONAL = {"mtp_head", "drafter"}
 # Our own exports, and the names under which a result's other tensors are stored or passed between stages.
 _TAKEN_EXPORTS = re.compile(r"(hidden|talker)(\..*)?|token_ids|codes|waveform|audio|fields|relayed|__metadata__")
@@ -50,7 +51,7 @@ class PartConfig:
         if isinstance(part, nn.Module):
             if "training" not in vars(part):
                 raise ConfigError(f"{culprit} is an nn.Module. Begin its __init__ with super().__init__().")
-            if "__call__" in vars(protocol) and _lacks_forward(part):
+            if "__call__" in vars(protocol) and not hasattr(part, "draft") and _lacks_forward(part):
                 raise ConfigError(f"{culprit} is an nn.Module without a forward. Add one.")
             stock_class = pkgutil.resolve_name(PARTS[self.name].target)
             if type(part).__call__ is stock_class.__call__ and _has_forward(part):
@@ -58,6 +59,8 @@ class PartConfig:
             part.to(context.device)
             part.eval()
             part.requires_grad_(False)
+        if self.name == "drafter" and hasattr(part, "hidden_states"):
+            protocol = parts.SpanDrafter if hasattr(part, "draft") else parts.BatchDrafter
         if not isinstance(part, protocol):
             raise ConfigError(
                 f"{culprit} lacks a method of omnirun.parts.{protocol.__name__}. Add it, or subclass the default part."
@@ -67,7 +70,7 @@ class PartConfig:
 
 def read_runner(values: Mapping[str, Any]) -> tuple[dict[str, PartConfig], list[LogitsProcessor]]:
     """The parts by name, and the logits processors. No part is built yet."""
-    runner = {name: keys for name, keys in values.items() if name != "steering"}
+    runner = {name: keys for name, keys in values.items() if name not in _NOT_PARTS}
     processors = runner.pop("logits_processors", None) or {}
     if not isinstance(processors, Mapping):
         raise ConfigError("runner.logits_processors maps names of your choice to processors, each with a _target_.")
@@ -93,15 +96,13 @@ def extra_exports(configs: Mapping[str, PartConfig]) -> tuple[str, ...]:
 def build_parts(
     configs: Mapping[str, PartConfig], logits_processors: Sequence[LogitsProcessor], context: RunnerContext
 ) -> Parts:
-    """The model decides whether an audio streamer and an MTP head are built."""
+    """All but the drafter. The model decides whether an audio streamer and an MTP head are built."""
     speech = context.model.speech
-    skipped = {"audio_streamer"}  # it is built last, from two of the others
+    skipped = {"audio_streamer", "drafter"}  # they are built last, from the others
     if speech is None or speech.layout.codes_per_step == 1:
         skipped.add("mtp_head")
     built = {name: config.build(context) for name, config in configs.items() if name not in skipped}
     if speech:
-        if "drafter" in built and built["drafter"].max_tokens:
-            raise ConfigError("runner.drafter works only with text models. Set runner.drafter.max_tokens=0.")
         shared = attrs.asdict(context, recurse=False)
         streamer_context = StreamerContext(**shared, rows=built["request_store"].rows, capture=built["capture"])
         built["audio_streamer"] = configs["audio_streamer"].build(streamer_context)
@@ -111,7 +112,7 @@ def build_parts(
 def _read_part(name: str, values: object) -> PartConfig:
     key = f"runner.{name}"
     if name not in PARTS:
-        raise ConfigError(unknown("key", name, [*PARTS, "steering"], "runner."))
+        raise ConfigError(unknown("key", name, [*PARTS, *_NOT_PARTS], "runner."))
     if isinstance(values, str):
         raise ConfigError(
             f"{key} is a group of keys. Choose a file with runner/{name}=, or a class with {key}._target_=."
@@ -126,9 +127,10 @@ def _read_part(name: str, values: object) -> PartConfig:
     if not isinstance(config_class, type) or not attrs.has(config_class):
         raise ConfigError(f"{key}._target_: the Config of '{path}' is not an attrs class. Mark it with @attrs.frozen.")
     fields = attrs.fields_dict(config_class)
-    # Setting `_target_` alone keeps the default part's keys. Another class need not take those left unchanged.
+    # Setting `_target_` alone keeps the default part's keys. Another class need not take those left unchanged,
+    # and has its own default for those left unset.
     for setting, default in attrs.asdict(PARTS[name].config()).items():
-        if setting not in fields and setting in settings and settings[setting] == default:
+        if (setting not in fields or default is None) and setting in settings and settings[setting] == default:
             del settings[setting]
     if config_class is EmptyConfig and settings:
         raise ConfigError(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import attrs
 
 from omnirun.engine.inputs.processor import InputProcessor
-from omnirun.engine.step import drafts
+from omnirun.engine.step.drafts import Drafts
 from omnirun.engine.step.grammar_masks import GrammarMasks
 from omnirun.engine.step.pacer import Pacer
 from omnirun.engine.step.protocols import ABORT, Command, Connector, Stop, Submission
@@ -15,6 +15,7 @@ from omnirun.engine.step.request_state import END_OF_INPUT, RequestState
 from omnirun.errors import Failure, RequestError
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.compile.function import RunsAs
+from omnirun.runner.drafting.head import HeadCounts
 from omnirun.runner.output import AsyncModelRunnerOutput
 from omnirun.runner.runner import Runner
 from omnirun.runner.sampling.logits import Constraints
@@ -52,6 +53,8 @@ class StepLoop:
         input_processor: InputProcessor,
         connector: Connector | None = None,
         clock: Callable[[], float] = time.perf_counter,
+        *,
+        adapts_drafts: bool = True,
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
@@ -63,9 +66,11 @@ class StepLoop:
         self._model = runner.context.model
         self._connector = connector
         drafter = runner.parts.drafter
-        self._drafter = drafter if drafter and drafter.max_tokens else None
+        self._drafts = None
+        if drafter and drafter.max_tokens:
+            self._drafts = Drafts(drafter, runner.context, adaptive=adapts_drafts)
         overlap = self.device.type == "cuda" if scheduler.config.overlap is None else scheduler.config.overlap
-        self._overlap = overlap and not self._drafter  # a drafter needs each step's tokens before the next is planned
+        self._overlap = overlap and not self._drafts  # a drafter needs each step's tokens before the next is planned
         self._threads = ThreadGovernor()
         self._masks = GrammarMasks()
         self._pacer = None
@@ -101,6 +106,8 @@ class StepLoop:
 
     def counts(self) -> dict[str, int]:
         counts = attrs.asdict(self.scheduler.counts) | attrs.asdict(self.runner.parts.capture.counts)
+        head_drafter = self.runner.head_drafter
+        counts |= attrs.asdict(head_drafter.counts if head_drafter else HeadCounts())
         return counts | self._connector.counts() if self._connector else counts
 
     def add(self, submission: Submission) -> None:
@@ -175,6 +182,8 @@ class StepLoop:
         if self._pacer:
             for new in plan.new_requests:
                 self._pacer.watch(self.requests[new.request.key])
+        if self._drafts:
+            self._drafts.begin_step(plan)
         self._run(plan)
         if self._pacer:
             self._pacer.end_step(plan)
@@ -228,6 +237,8 @@ class StepLoop:
         self._in_flight = None
         output = step.output.get_output()
         output.errors.update(step.failures)
+        if self._drafts:
+            self._drafts.end_step(output)
         self.failure = None
         stops = {}
         finishing = {}
@@ -237,8 +248,8 @@ class StepLoop:
                 continue
             tokens, stop = state.update_from_output(output)
             self.scheduler.record(key, tokens)
-            if self._drafter and tokens and not stop:
-                stop = self._draft(state)
+            if self._drafts and tokens and not stop:
+                stop = self._draft(self._drafts, state)
             if stop:
                 stops[key] = stop
                 if not stop.failure and self._ends_request(state, stop):
@@ -247,15 +258,13 @@ class StepLoop:
                 state.deliver()
         return _Stopped(stops, self.runner.flush(finishing, ending=True) if finishing else None)
 
-    def _draft(self, state: RequestState) -> Stop | None:
+    def _draft(self, drafts: Drafts, state: RequestState) -> Stop | None:
         """Offer the scheduler guesses for the request's next step. A drafter that raises fails that request alone."""
-        if self._drafter and drafts.can_draft(state.request):
-            limit = self.scheduler.config.max_step_tokens
-            try:
-                guesses = drafts.propose(self._drafter, state.sequence, self.runner.context.vocab_size, limit)
-            except BaseException as error:
-                return Stop.error(blame("the drafter", error))
-            self.scheduler.set_drafts(state.key, guesses)
+        try:
+            guesses = drafts.propose(state.sequence)
+        except BaseException as error:
+            return Stop.error(blame("the drafter", error))
+        self.scheduler.set_drafts(state.key, guesses)
         return None
 
     def _ends_request(self, state: RequestState, stop: Stop) -> bool:

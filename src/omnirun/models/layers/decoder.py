@@ -1,5 +1,6 @@
 """The native transformer decoder: a Llama-style text model, a talker, its MTP head and the codec's transformer."""
 
+import copy
 import functools
 import itertools
 import weakref
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from omnirun.kernels import Attention, AttentionShape, Op
+from omnirun.kernels.linear import Linear
 from omnirun.kernels.norm import rms_norm
 from omnirun.kernels.packing import empty_on_huge_pages
 from omnirun.kernels.registry import define_op
@@ -68,6 +70,7 @@ class Decoder:
     dtype: The dtype of the hidden states and of the KV cache.
     layers: The indices of the layers that this process holds.
     modules: Those layers.
+    is_fused: Whether all the layers run as one op of the CPU kernels.
     live_lengths: Whether attention's cost follows each row's real context length, and not its group's bound.
     """
 
@@ -122,6 +125,7 @@ class Decoder:
         self.modules = layers
         has_stock_layers = bool(layers) and make_layer is None
         is_fused = backend.kernels.fuses_decoder and has_stock_layers and family.fusable
+        self.is_fused = is_fused
         self._stacks: Sequence[Stack | FusedStack]
         if is_fused:
             addresses = address_table([_as_dense(layer) for layer in layers])
@@ -187,10 +191,20 @@ class Decoder:
             return list(_run_decoder(x, cache.handle, *metadata, len(self.layers) + 1).unbind())
         return self._run_layers(x, cache, metadata, steering, wanted)
 
+    def with_matrices(self, convert: Callable[[Linear], Linear]) -> "Decoder":
+        """A copy of a fused decoder whose matrices have been converted. It can use this decoder's caches."""
+        [stack] = self._stacks
+        assert isinstance(stack, FusedStack)
+        layers = [DenseLayer(norms, tuple(map(convert, matrices))) for norms, matrices in map(_as_dense, self.modules)]
+        other = copy.copy(self)
+        other._stacks = [stack._replace(addresses=address_table(layers))]
+        return other
+
     def last_state(self, x: Tensor, cache: DecoderCache, metadata: AttentionMetadata) -> Tensor:
         """The last of the states that a call returns. Inside a compiled MTP head, this saves a copy of them all."""
         if self._is_one_op:
-            return _run_decoder(x, cache.handle, *metadata, 1)[0]
+            states: Tensor = _run_decoder(x, cache.handle, *metadata, 1)
+            return states[0]
         return self._run_layers(x, cache, metadata)[-1]
 
     def _run_layers(

@@ -26,7 +26,7 @@ class DenseLayer(NamedTuple):
     """One layer's weights, in the order of `Layer` in decoder.cpp. The matrices must be packed."""
 
     norms: tuple[Tensor, Tensor | None, Tensor]  # before attention, for the queries and keys, and before the MLP
-    matrices: tuple[Linear, Linear, Linear, Linear]  # qkv, out, gate_up and down
+    matrices: tuple[Linear, ...]  # qkv, out, gate_up and down
 
 
 def address_table(layers: Sequence[DenseLayer]) -> Tensor:

@@ -13,6 +13,7 @@ logger = logging.getLogger(__name__)
 @attrs.frozen
 class Quantizer:
     recipe: Recipe
+    everywhere: bool = False  # whether int4 also covers the matrices that lose the most by it, as a drafter's may
     _warned_widths: set[int] = attrs.field(init=False, factory=set, eq=False)
 
     def bits(self, inputs: int, *, may_be_int4: bool) -> int | None:
@@ -20,7 +21,7 @@ class Quantizer:
 
         Under int4, a matrix gets 4 bits if it `may_be_int4`, and otherwise 8.
         """
-        bits = 4 if may_be_int4 and self.recipe == "int4" else 8
+        bits = 4 if (may_be_int4 or self.everywhere) and self.recipe == "int4" else 8
         group = quantized.group_size(bits)
         if inputs % group == 0:
             return bits

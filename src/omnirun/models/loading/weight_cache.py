@@ -46,6 +46,10 @@ class WeightCache:
         self._bytes_left -= tensor.nbytes
         return tensor
 
+    def get_derived(self, source: Tensor, form: str, make: Callable[[], Tensor]) -> Tensor:
+        """Like `get`, for another form of a matrix that is in memory. Only a checksum tells sources apart."""
+        return self.get("derived", (_checksum(source, [_bytes_of(source)]), form), make)
+
     def get_mapped(self, checkpoint: str, table: object, make: Callable[[], Tensor]) -> Tensor:
         """Like `get`, but the result maps the cache's file, or is in memory if there is no room for that.
 

@@ -232,6 +232,6 @@ def _refuse_side_effects(missing: list[_Unbuilt]) -> None:
 
 
 def _current_part() -> str:
-    """The runner calls the other three itself. The codec is called by the audio streamer, in any section."""
+    """The runner calls the others itself. The codec is called by the audio streamer, in any section."""
     name = sections.current.name
-    return name if name in ("backbone", "sampler", "mtp_head") else "codec"
+    return name if name in ("backbone", "sampler", "mtp_head", "drafter") else "codec"

@@ -1,1 +1,1 @@
-"""The seven parts that a user can replace, and the drafter. `protocols.py` says what each must do."""
+"""The seven parts that a user can replace. `protocols.py` says what each must do."""

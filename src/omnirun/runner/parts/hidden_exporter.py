@@ -98,7 +98,8 @@ class HiddenStateExporter:
         lengths = [len(pick.rows) for pick in picks]
         for name, layer in layers:
             gathered = states[layer].index_select(0, index).to(self._dtype)
-            for pick, piece in zip(picks, torch.split_with_sizes_copy(gathered, lengths), strict=True):
+            pieces = torch.ops.aten.split_with_sizes_copy.default(gathered, lengths)
+            for pick, piece in zip(picks, pieces, strict=True):
                 pick.tensors[name] = piece
 
     def _copy(self, x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from omnirun.errors import Failure
 from omnirun.models.loading.backend import Rows
+from omnirun.runner.drafting.head import HeadDrafter
 from omnirun.runner.output import Draw
 from omnirun.runner.parts.protocols import MTPHead, Parts, RunnerContext, Sampler, Span
 from omnirun.runner.parts.sampler import GumbelSampler
@@ -35,7 +36,8 @@ class SampleInputs(NamedTuple):
 class TokenChooser:
     """Runs the sampler and the MTP head as one captured unit, and everything around them that cannot be captured."""
 
-    def __init__(self, context: RunnerContext, parts: Parts) -> None:
+    def __init__(self, context: RunnerContext, parts: Parts, head_drafter: HeadDrafter | None = None) -> None:
+        self._head_drafter = head_drafter
         self._parts = parts
         self._kernels = context.backend.kernels
         self._processors = [x for x in (context.model.logits_processor, *parts.logits_processors) if x is not None]
@@ -83,10 +85,14 @@ class TokenChooser:
             return self._run_sampler(self._parts.sampler, logits, slots, positions)[0]
 
     def complete_frames(self, hidden: Tensor, first: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-        """Call the MTP head, compiled."""
-        assert self._parts.mtp_head is not None
-        with Section("mtp_head"):
+        """Call the MTP head, compiled, or else get the same codes through its drafts."""
+
+        def plain() -> Tensor:
+            assert self._parts.mtp_head is not None
             return self._run_mtp_head(self._parts.mtp_head, hidden, first, slots, positions)[0]
+
+        with Section("mtp_head"):
+            return self._head_drafter(plain, hidden, first, slots, positions) if self._head_drafter else plain()
 
     def _draw(self, spans: list[Span], inputs: SampleInputs, constraints: Constraints, depth: int) -> Draw:
         """Draw one token for each span. `inputs` has exactly one row for each."""

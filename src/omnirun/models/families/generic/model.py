@@ -26,6 +26,7 @@ from omnirun.models.families.generic.modules import (
     load_module,
     read_tensors,
 )
+from omnirun.models.families.generic.mtp import has_mtp_layers, load_mtp_layers
 from omnirun.models.families.generic.survey import UnsupportedError, survey
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
@@ -95,6 +96,9 @@ def _load(context: LoadContext, architecture: Architecture) -> Model:
 
     eos = getattr(architecture.config, "eos_token_id", None) or getattr(config, "eos_token_id", None)
     loaded = text_model(context.checkpoint, embed, backbone, head, config.vocab_size, max_len, eos)
+    if has_mtp_layers(context.checkpoint, architecture):
+        load_mtp = functools.partial(load_mtp_layers, context.checkpoint, architecture, max_len, backend)
+        loaded = attrs.evolve(loaded, load_mtp_layers=load_mtp)
     return attrs.evolve(loaded, transform_logits=transform_logits, backbone_takes_ids=passes_ids)
 
 

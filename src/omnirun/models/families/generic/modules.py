@@ -94,7 +94,7 @@ def empty_model(cls: type[PreTrainedModel], config: PretrainedConfig, dtype: tor
             return None
         return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
-    with register_module_parameter_registration_hook(on_meta), _quiet(), torch.random.fork_rng(devices=[]):
+    with register_module_parameter_registration_hook(on_meta), quiet(), torch.random.fork_rng(devices=[]):
         model: PreTrainedModel = cls._from_config(copy.deepcopy(config), dtype=dtype, attn_implementation=ATTENTION)
     model.eval()
     return model
@@ -111,7 +111,7 @@ def read_tensors(
     stored = {key: files.take(key, shape) for key, shape in files.shapes().items()}
     stored_names = {storage_key(x): key for key, x in stored.items()}
     dtypes = [x.dtype for key, x in stored.items() if key.endswith("weight")]
-    with _quiet(), torch.random.fork_rng(devices=[]):
+    with quiet(), torch.random.fork_rng(devices=[]):
         loaded: Any = cls.from_pretrained(
             None,
             config=copy.deepcopy(config),
@@ -210,7 +210,7 @@ def _packed_experts(module: Any, prefix: str, source: TensorSource, reader: Read
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Turn off transformers' progress bars, and its report on the weights, which `read_tensors` makes an error."""
     verbosity = transformers_logging.get_verbosity()
     had_bars = transformers_logging.is_progress_bar_enabled()

@@ -146,22 +146,36 @@ def survey(
     return Findings(shapes, nn.Sequential(*final_modules), output_template)
 
 
+def survey_layer(decoder: nn.Module, width: int, backend: Backend) -> Findings:
+    """For a decoder of one layer, which only drafts. What it computes need not be checked, and it makes no mask."""
+    by_rows = _StandIn()
+    rows = torch.zeros(2, width, dtype=backend.dtype, device=backend.device)
+    run_rows(decoder, rows, torch.arange(2, device=backend.device), by_rows)
+    [[call]] = by_rows.calls
+    shape = _shape_of(call, call.options.get("sliding_window") or 0, backend.dtype)
+    return Findings([shape], nn.Identity(), by_rows.output_templates.pop())
+
+
 def _attention_shape(layer: int, calls: list[_Call], max_len: int, dtype: torch.dtype) -> AttentionShape:
     if len(calls) != 1:
         raise UnsupportedError(f"its layer {layer} does not make one call of transformers' attention interface")
-    [(query, key, mask, options)] = calls
+    [(query, _, mask, options)] = calls
     for name, value in options.items():
         if isinstance(value, Tensor) and value.is_floating_point():
             raise UnsupportedError(f"its attention has learned sinks or biases ({name})")
     if not isinstance(mask, _Mask):
         raise UnsupportedError("it makes its attention mask in a way of its own")
+    return _shape_of(calls[0], _window(mask, max_len, query.device), dtype)
+
+
+def _shape_of(call: _Call, window: int, dtype: torch.dtype) -> AttentionShape:
     return AttentionShape(
-        heads=query.shape[1],
-        kv_heads=key.shape[1],
-        dim=key.shape[3],
+        heads=call.query.shape[1],
+        kv_heads=call.key.shape[1],
+        dim=call.key.shape[3],
         dtype=dtype,
-        window=_window(mask, max_len, query.device),
-        softcap=float(options.get("softcap") or 0),
+        window=window,
+        softcap=float(call.options.get("softcap") or 0),
     )
 
 

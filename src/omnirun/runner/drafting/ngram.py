@@ -10,7 +10,7 @@ _LONGEST_DRAFT = 4096  # a step has no use for more, and a larger setting would 
 
 
 class NGramDrafter:
-    """The default `Drafter`: speculative decoding by n-gram lookup, which needs no draft model.
+    """A `Drafter`: speculative decoding by n-gram lookup, which needs no draft model.
 
     It looks for the sequence's last few tokens earlier in the prompt and output, and proposes the tokens that followed
     them there. The longest match wins, and among equally long ones the latest. The next step verifies the draft, so

@@ -1,0 +1,65 @@
+"""Builds an engine's drafter, and the drafts of its MTP head."""
+
+import attrs
+
+from omnirun.engine.startup.config import EngineConfig
+from omnirun.errors import ConfigError
+from omnirun.parts import (
+    BatchDrafter,
+    CodePredictorHead,
+    Drafter,
+    DrafterContext,
+    Parts,
+    RunnerContext,
+    SpanDrafter,
+)
+from omnirun.runner.drafting.auto import copy_pays
+from omnirun.runner.drafting.compiled import CompiledDrafter
+from omnirun.runner.drafting.head import HeadDrafter
+from omnirun.runner.drafting.policy import DraftPolicy
+from omnirun.runner.forward import Forward
+
+_HEAD_DRAFTS = 6
+
+
+def drafter_context(config: EngineConfig, context: RunnerContext, parts: Parts, forward: Forward) -> DrafterContext:
+    return DrafterContext(
+        **attrs.asdict(context, recurse=False),
+        rows=parts.request_store.rows,
+        capture=parts.capture,
+        input_batch=parts.input_batch,
+        forward=forward,
+        model_config=config.model,
+        decodes_alone=config.ranks.count == 1 and config.connector.role in (None, "decode"),
+    )
+
+
+def build_drafter(config: EngineConfig, context: DrafterContext) -> Drafter | SpanDrafter | None:
+    if "drafter" not in config.parts:
+        return None
+    drafter = config.parts["drafter"].build(context)
+    if context.model.speech and drafter.max_tokens:
+        raise ConfigError("runner.drafter works only with text models. Set runner.drafter.max_tokens=0.")
+    if isinstance(drafter, BatchDrafter) and not isinstance(drafter, SpanDrafter):
+        return CompiledDrafter(drafter, context) if drafter.max_tokens else None
+    built: Drafter | SpanDrafter = drafter
+    return built
+
+
+def build_head_drafter(config: EngineConfig, context: DrafterContext, parts: Parts) -> HeadDrafter | None:
+    """It computes what the stock head does, so it cannot stand in for any other."""
+    longest = config.speculation.head_drafts
+    speech = context.model.speech
+    weights = speech.mtp if speech and type(parts.mtp_head) is CodePredictorHead else None
+    if longest is None:
+        longest = _HEAD_DRAFTS if weights and copy_pays(weights.decoder, context) else 0
+    if not longest:
+        return None
+    if weights is None or not weights.decoder.is_fused:
+        raise ConfigError(
+            "runner.speculation.head_drafts needs omnirun's own MTP head, on the CPU kernels' fused decoder. Remove it."
+        )
+    policy = DraftPolicy(longest, context.device, adaptive=config.speculation.adaptive)
+    head_config = config.parts["mtp_head"].config
+    assert isinstance(head_config, CodePredictorHead.Config)
+    return HeadDrafter(head_config, context, weights, policy)

@@ -1,0 +1,75 @@
+"""Loads a checkpoint's multi-token prediction layers, as transformers' `MtpModel` defines them."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from omnirun.errors import ConfigError, gist
+from omnirun.models.families.generic.architecture import Architecture
+from omnirun.models.families.generic.backbone import TransformersBackbone
+from omnirun.models.families.generic.layers import watch_layers
+from omnirun.models.families.generic.modules import empty_model, freeze_rope, load_module, quiet
+from omnirun.models.families.generic.survey import survey_layer
+from omnirun.models.loading.backend import Backend
+from omnirun.models.loading.checkpoint import Checkpoint
+from omnirun.models.loading.weights import Reader
+from omnirun.system import disk_cache
+
+
+class _AsDecoder(nn.Module):
+    """Gives one MTP layer the call of a transformers decoder. A row is an embedding and a hidden state side by side."""
+
+    def __init__(self, mtp: Any, index: int) -> None:
+        super().__init__()
+        self.layer = mtp.layers[index]
+        self.rotary_emb = mtp.rotary_emb
+        self.norm = mtp.shared_post_norm if mtp.use_shared_post_norm else nn.Identity()
+        self._rope_options = {"layer_type": mtp.config.layer_types[index]} if mtp.has_per_layer_rope else {}
+
+    def forward(self, inputs_embeds: Tensor, position_ids: Tensor, use_cache: bool) -> tuple[Tensor]:
+        embeddings, hidden = inputs_embeds.chunk(2, -1)  # each [rows, 1, width]
+        rope = self.rotary_emb(embeddings, position_ids=position_ids, **self._rope_options)
+        return (self.norm(self.layer(embeddings, hidden, rope, None, position_ids, None)),)
+
+
+def has_mtp_layers(checkpoint: Checkpoint, architecture: Architecture) -> bool:
+    """Whether the config announces some. Many checkpoints were saved without them all the same."""
+    count = getattr(architecture.config.get_text_config(), "num_mtp_layers", None)
+    return bool(count) and architecture.has_head and not checkpoint.random
+
+
+def load_mtp_layers(
+    checkpoint: Checkpoint, architecture: Architecture, max_len: int, backend: Backend
+) -> list[TransformersBackbone]:
+    """Each layer as a backbone of its own. Raises ConfigError."""
+    from transformers.modeling_layers import MtpModel  # Older versions lack it, and their configs announce no layers.
+
+    main = empty_model(architecture.cls, architecture.config, backend.dtype)
+    main.config.name_or_path = str(checkpoint.folder)
+    main.config.dtype = backend.dtype
+    files = checkpoint.base_weights()
+    files.version = disk_cache.key(files.version, transformers.__version__, "mtp")
+    reader = Reader(files, backend)
+    try:
+        with quiet(), torch.random.fork_rng(devices=[]):
+            mtp = MtpModel.from_pretrained(main).eval()
+        return [_load_layer(mtp, index, max_len, reader) for index in range(len(mtp.layers))]
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise ConfigError(
+            f"runner/drafter=mtp: the MTP layers of '{checkpoint.name}' cannot be used ({gist(error)}). "
+            "Choose another drafter."
+        ) from None
+
+
+def _load_layer(mtp: Any, index: int, max_len: int, reader: Reader) -> TransformersBackbone:
+    backend = reader.backend
+    decoder = _AsDecoder(mtp, index)
+    prefix = f"mtp.{index}."
+    tensors = decoder.state_dict(prefix=prefix)
+    load_module(decoder, prefix, lambda name, shape: tensors[name], reader)
+    freeze_rope(decoder, max_len, backend.device)
+    watch_layers(nn.ModuleList([decoder.layer.mtp_block]))
+    findings = survey_layer(decoder, 2 * mtp.config.hidden_size, backend)
+    return TransformersBackbone(decoder, mtp.config, findings, backend)

@@ -1,0 +1,129 @@
+"""Lets the MTP head draft for itself: a 4-bit copy draws the next few codes, and one exact pass checks them."""
+
+import time
+from collections.abc import Callable
+
+import attrs
+import torch
+from torch import Tensor
+
+from omnirun.config.parts import DrawConfig
+from omnirun.kernels import quantized
+from omnirun.kernels.linear import Linear, linear
+from omnirun.models.api import MTPWeights
+from omnirun.models.layers.backbone import AttentionMetadata
+from omnirun.models.layers.decoder import Decoder
+from omnirun.models.loading.backend import Backend
+from omnirun.request.prepared import PreparedRequest
+from omnirun.runner.drafting.policy import DraftPolicy, Outcome
+from omnirun.runner.parts.protocols import RunnerContext
+from omnirun.runner.sampling.seeded_draw import SeededDraw
+
+
+@attrs.define
+class HeadCounts:
+    """What the head's drafts report in the metrics."""
+
+    head_draft_tokens: int = 0
+    accepted_head_draft_tokens: int = 0
+
+
+class HeadDrafter:
+    """Gives the codes of `CodePredictorHead`, bit for bit, from fewer reads of its weights.
+
+    How many passes a frame takes depends on the codes, so this loop is Python around the CPU kernels. A batch goes on
+    in step, from the first code that any of its requests rejects. Both decoders share one KV cache.
+    """
+
+    def __init__(self, config: DrawConfig, context: RunnerContext, weights: MTPWeights, policy: DraftPolicy) -> None:
+        self.counts = HeadCounts()
+        self._weights = weights
+        self._policy = policy
+        self._scratch_slot = context.scratch_slot
+        self._copy = weights.decoder.with_matrices(lambda matrix: _in_four_bits(matrix, context.backend))
+        self._cache = weights.decoder.new_cache(context.num_slots, len(weights.embeddings))
+        self._tables = torch.arange(context.num_slots)[:, None]
+        self._draw = SeededDraw(context, weights.heads[0].outputs, config.greedy_below)
+
+    def admit(self, slot: int, request: PreparedRequest) -> None:
+        self._draw.admit(slot, request.sampling.mtp, request.sampling.seed)
+
+    def __call__(
+        self, plain: Callable[[], Tensor], hidden: Tensor, first: Tensor, slots: Tensor, positions: Tensor
+    ) -> Tensor:
+        """As `MTPHead.__call__`. `plain` makes that call of the head itself, for when drafts would not pay."""
+        if int(slots[0]) == self._scratch_slot:  # Warm-up must reach the head, to compile it.
+            return plain()
+        batch = len(slots)
+        length = self._policy.choose(batch)
+        started = time.perf_counter()
+        if length:
+            codes, outcome = self._complete(hidden, first, slots, positions, length)
+        else:
+            codes, outcome = plain(), Outcome(0, num_steps=len(self._weights.heads))
+        self._policy.record(batch, outcome._replace(seconds=time.perf_counter() - started))
+        self.counts.head_draft_tokens += batch * int(outcome.length)
+        self.counts.accepted_head_draft_tokens += batch * outcome.accepted
+        return codes
+
+    def guess(self, state: Tensor, book: int, slots: Tensor, positions: Tensor) -> Tensor:
+        """The copy's output [batch, width] -> its guesses at codebook `book`, [batch]."""
+        return self._draw_code(state, book, slots, positions)
+
+    def _complete(
+        self, hidden: Tensor, first: Tensor, slots: Tensor, positions: Tensor, length: int
+    ) -> tuple[Tensor, Outcome]:
+        last_book = len(self._weights.heads)
+        codes = [first]
+        unfed = [self._project(hidden)]  # each [batch, width]: the inputs before the last code that no pass has had
+        num_passes = num_drafts = num_rejected = 0
+        while (book := len(codes) - 1) < last_book:
+            unfed.append(self._embed(codes[-1], book))
+            inputs = unfed.copy()
+            guesses = []
+            for guessed in range(book + 1, min(book + length, last_book - 1) + 1):
+                [*_, state] = self._run(self._copy, unfed, slots, guessed)
+                guesses.append(self.guess(state, guessed, slots, positions))
+                unfed = [self._embed(guesses[-1], guessed)]
+                inputs += unfed
+
+            states = self._run(self._weights.decoder, inputs, slots, book + 1 + len(guesses))
+            for state, guess in zip(states[-1 - len(guesses) :], [*guesses, None], strict=True):
+                codes.append(self._draw_code(state, len(codes), slots, positions))
+                if guess is not None and not torch.equal(codes[-1], guess):
+                    num_rejected += 1
+                    break
+            unfed = []
+            num_passes += 1
+            num_drafts += len(guesses)
+        return torch.stack(codes, 1), Outcome(0, num_passes, num_drafts, last_book - num_passes, num_rejected)
+
+    def _run(self, decoder: Decoder, inputs: list[Tensor], slots: Tensor, last: int) -> tuple[Tensor, ...]:
+        """Inputs [batch, width] at consecutive positions up to `last` -> the output for each, in the same shape."""
+        batch = len(slots)
+        places = torch.tensor([place for place in range(last + 1 - len(inputs), last + 1) for _ in range(batch)])
+        groups = torch.tensor([[len(places), 1, last + 1]])
+        attention = AttentionMetadata(self._tables, torch.cat([slots] * len(inputs)), places, groups)
+        states = decoder.last_state(torch.cat(inputs), self._cache, attention)
+        return torch.unflatten(states, 0, (-1, batch)).unbind()
+
+    def _draw_code(self, state: Tensor, book: int, slots: Tensor, positions: Tensor) -> Tensor:
+        return self._draw(linear(state, self._weights.heads[book - 1]), slots, positions, book)
+
+    def _embed(self, codes: Tensor, book: int) -> Tensor:
+        return self._project(self._weights.embeddings[book].index_select(0, codes))
+
+    def _project(self, x: Tensor) -> Tensor:
+        x = x.to(self._weights.decoder.dtype)
+        return x if self._weights.projection is None else linear(x, self._weights.projection)
+
+
+def _in_four_bits(matrix: Linear, backend: Backend) -> Linear:
+    def pack() -> Tensor:
+        assert matrix.inputs
+        # A product with the identity reads a matrix back, whatever its layout.
+        weight = linear(torch.eye(matrix.inputs, dtype=torch.float32), matrix._replace(bias=None)).T
+        return backend.kernels.pack(quantized.quantize(weight.contiguous(), 4))
+
+    cache = backend.weight_cache
+    return matrix._replace(weight=cache.get_derived(matrix.weight, "4 bits", pack) if cache else pack())
