@@ -13,7 +13,7 @@ FOREIGN = {
     *("_can_decompose", "_cdata", "_op_dk", "_schema", "_to_copy", "_unsafe_view", "_pin_memory"),  # torch
     *("_create_symbolic_sizes_strides_storage_offset", "_foreach_copy_"),  # torch
     "_patch_lang_tensor",  # Triton
-    "_from_config",  # transformers
+    *("_from_config", "_keys_to_ignore_on_load_unexpected"),  # transformers
     "_logger",  # llama-cpp-python
     "_lib",  # ik-llama-cpp-python
     *("_http_vsn", "_http_vsn_str"),  # Python's own modules

@@ -26,6 +26,7 @@ from omnirun.system import machine
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TALKER = ["model=qwen3_tts_0_6b", "model.weights=random"]
 NO_DRAFTS = "runner.drafter.max_tokens=0"  # No peer has any, and greedy text after random tokens would flatter them.
+NO_REUSE = "cache.prefix=false"  # No peer keeps prefixes either, so each round has the memory of the last.
 DTYPE = str(machine.choose_dtype("auto", torch.device("cpu"))).removeprefix("torch.")  # an emulated one flatters us
 MODELS = {"speech": "Qwen3-TTS 0.6B", "text": "SmolLM2-135M"}
 PACKAGES = {
@@ -98,7 +99,7 @@ def sides(job: str, bits: int, without: list[str]) -> dict[str, Side]:
     peers = speech_peers(bits) if job == "speech" else text_peers(bits)
     runner, model = ("ar_mtp", TALKER) if job == "speech" else ("ar", [f"model.path={SMOLLM2}", NO_DRAFTS])
     choice = f"model.{'dtype' if bits == 16 else 'quantize'}={OURS[bits]}"
-    ours = Side("ours", {"runner": runner, "overrides": [*model, choice, "device=cpu", "compile=inductor"]})
+    ours = Side("ours", {"runner": runner, "overrides": [*model, choice, "device=cpu", "compile=inductor", NO_REUSE]})
     chosen = [peer for peer in peers if peer.name.split()[0] not in without]
     if not chosen:
         sys.exit(f"--without leaves no peer for {job} at {bits} bits. Choose other --bits.")

@@ -3,6 +3,7 @@
 Point a part's `_target_` at your own class to replace it. docs/parts.md has an example.
 """
 
+from omnirun.config.schema import ModelConfig
 from omnirun.models.layers.backbone import AttentionMetadata
 from omnirun.request.prepared import (
     AudioParams,
@@ -19,6 +20,7 @@ from omnirun.runner.drafting.auto import AutoDrafter
 from omnirun.runner.drafting.models import ModelDrafter, SelfDrafter
 from omnirun.runner.drafting.mtp import MTPDrafter
 from omnirun.runner.drafting.ngram import NGramDrafter
+from omnirun.runner.forward import Forward
 from omnirun.runner.parts.audio_streamer import ChunkedAudioStreamer
 from omnirun.runner.parts.capture import BucketCapture
 from omnirun.runner.parts.hidden_exporter import HiddenStateExporter
@@ -70,6 +72,7 @@ __all__ = [
     "DrawSettings",
     "Export",
     "Feature",
+    "Forward",
     "GumbelSampler",
     "HiddenExporter",
     "HiddenStateExporter",
@@ -77,6 +80,7 @@ __all__ = [
     "LogitsProcessor",
     "MTPDrafter",
     "MTPHead",
+    "ModelConfig",
     "ModelDrafter",
     "NGramDrafter",
     "PagedInputBatch",

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from omnirun import ConfigError, Request
+from omnirun import ConfigError, Request, kernels
 from omnirun.config.schema import ModelConfig
 from omnirun.jobs.metrics import engine_facts
 from omnirun.models.families.generic.architecture import find_architecture
@@ -238,17 +238,19 @@ def test_narrow_weights_stay_close(make_text_model, family, setting):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_experts_are_quantized_and_stay_close(make_text_model, dtype):
+def test_experts_are_quantized_and_stay_close(make_text_model, dtype, monkeypatch):
     """Every row uses every expert, so that rounding cannot change the choice."""
     experts = {"num_local_experts": 3, "num_experts_per_tok": 3}
     model, folder = make_text_model("mixtral", hidden_size=64, intermediate_size=128, head_dim=16, **experts)
     prompt = list(range(3, 30))
     expected = model(torch.tensor([prompt])).logits[0]
+    quantized, quantize = [], kernels.quantized.quantize
+    monkeypatch.setattr(kernels.quantized, "quantize", lambda x, bits: quantized.append(x.shape) or quantize(x, bits))
     for _ in "packed", "read from the cache":
         assembly = build("ar", folder, "model.quantize=int8", f"model.dtype={dtype}", mode="kernels")
         [result] = assembly.engine.generate([Request(token_ids=prompt, max_tokens=0, export=["logits"])])
         assert (result.tensors["logits"] - expected).norm() / expected.norm() < 0.05
-        assert assembly.loop.runner.context.model.backbone._decoder.layers[0].mlp.experts._down.dtype == torch.int8
+    assert quantized.count((3 * 64, 128)) == model.config.num_hidden_layers  # every expert's last matrix, and only once
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])

@@ -222,7 +222,7 @@ def test_a_drafter_that_does_not_fit_is_refused(llama, make_text_model):
     ],
 )
 def test_the_default_drafts_only_for_exact_weights_on_the_cpu_kernels(llama, monkeypatch, settings, kind, max_tokens):
-    monkeypatch.setattr(auto, "_CACHED_WEIGHTS", 0)
+    monkeypatch.setattr(auto, "CACHED_WEIGHTS", 0)
     drafter = build("ar", llama, *settings, mode="kernels").loop.runner.parts.drafter
     assert (type(drafter), drafter.max_tokens) == (kind, max_tokens)
 

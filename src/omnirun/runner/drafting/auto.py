@@ -8,7 +8,7 @@ from omnirun.runner.drafting.ngram import NGramDrafter
 from omnirun.runner.parts.protocols import DrafterContext
 from omnirun.system import machine, resources
 
-_CACHED_WEIGHTS = 32_000_000  # a decoder with fewer is not bound by reading them
+CACHED_WEIGHTS = 32_000_000  # a decoder with fewer is not bound by reading them
 
 
 class AutoDrafter:
@@ -38,7 +38,7 @@ def copy_pays(backbone: object, context: DrafterContext) -> bool:
     if config.quantize or config.weights == "random" or config.loader:
         return False
     has_memory = machine.memory_bytes(context.device) > resources.peak_bytes()
-    return has_memory and _count_weights(backbone.spec) > _CACHED_WEIGHTS
+    return has_memory and _count_weights(backbone.spec) > CACHED_WEIGHTS
 
 
 def _count_weights(spec: Dimensions) -> int:
