@@ -207,22 +207,24 @@ struct Group {
 template <class Kind, int ROWS, int WIDTH>
 [[gnu::always_inline]] inline void add_group(Tile& tile, Group<Kind> group, int column, Ints (&sums)[ROWS][WIDTH]) {
   fetch_ahead<SCALE_BYTES>(group.scales);
+  constexpr int ROW_LEVELS = sizeof(Rounded<Kind>) / sizeof(typename Kind::Level);  // from one row to the next
+  const typename Kind::Level* levels = group.inputs->levels;
 #pragma GCC unroll 1
   for (int turn = 0; turn < WEIGHT_BYTES<Kind> / STEP_BYTES; turn++) {
 #pragma GCC unroll 4
-    for (int stripe = 0; stripe < STRIPES; stripe++) {
+    for (int stripe = 0; stripe < STRIPES; stripe++, levels += Kind::STEP) {
       const char* words = group.steps + stripe * tile.stripe_stride + turn * STEP_BYTES + 4 * column;
-      const int k = (turn * STRIPES + stripe) * Kind::STEP;
       fetch_ahead<WIDTH * sizeof(Words)>(words);
       if (ROWS > 2) tile.upcoming.fetch(stripe * tile.stripe_stride);
-      asm volatile("" ::: "memory");  // The compiler would load the next steps early, and run out of registers.
+      // The compiler would load the next steps early and keep a pointer for each row, and so run out of registers.
+      asm volatile("" : "+r"(levels) : : "memory");
       Words parts[WIDTH][Kind::PARTS];
 #pragma GCC unroll 8
       for (int v = 0; v < WIDTH; v++) Kind::unpack(load<Words>(words + v * sizeof(Words)), parts[v]);
 #pragma GCC unroll 12
       for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 8
-        for (int v = 0; v < WIDTH; v++) sums[r][v] = Kind::add(sums[r][v], parts[v], group.inputs[r].levels + k);
+        for (int v = 0; v < WIDTH; v++) sums[r][v] = Kind::add(sums[r][v], parts[v], levels + r * ROW_LEVELS);
     }
     tile.upcoming.next += tile.upcoming.advance * WIDTH / VECTORS;
   }

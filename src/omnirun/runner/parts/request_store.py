@@ -24,6 +24,7 @@ class SlotRequestStore:
         self._blank = torch.tensor(context.model.blank_row, dtype=torch.int32, device=device)
         self.rows = self._blank.new_empty(context.num_slots, context.max_len + 1, len(self._blank))
         self.rows[context.scratch_slot] = self._blank
+        self._next_rows = self.rows[:, 1:]  # by the position that a token is drawn at
         self._free = list(reversed(range(context.max_batch)))
         self._held: dict[int, tuple[PreparedRequest, int]] = {}  # request key -> the request and its slot
 
@@ -42,7 +43,7 @@ class SlotRequestStore:
         return self._held[key]
 
     def append(self, slots: Tensor, positions: Tensor, tokens: Tensor) -> None:
-        self.rows[slots, positions + 1, : tokens.shape[1]] = tokens.int()
+        self._next_rows.narrow(2, 0, tokens.shape[1]).index_put_((slots, positions), tokens.int())
 
     def release(self, key: int) -> None:
         if key in self._held:
