@@ -7,7 +7,7 @@ import torch
 from omnirun import Request
 from omnirun.parts import HiddenStateExporter
 from omnirun.runner.forward import LocalForward
-from tests.engine.test_research import CRAMPED, FAMILIES, hooked, noise, prompts_of
+from tests.helpers.research import CRAMPED, FAMILIES, hooked, noise, prompts_of
 from tests.helpers.support import assert_idle, build, in_mode, joined
 from tests.helpers.text_reference import greedy_reference
 

@@ -1,8 +1,5 @@
 """Scoring, steering, exports and the logit lens, against transformers."""
 
-import contextlib
-import random
-
 import pytest
 import torch
 import transformers
@@ -13,6 +10,7 @@ import omnirun
 from omnirun import ConfigError, Request
 from omnirun.runner.sampling import prompt_logprobs
 from tests.helpers.manual import import_example
+from tests.helpers.research import CRAMPED, FAMILIES, hooked, noise, prompts_of
 from tests.helpers.support import (
     SMOLLM2,
     TINY_TTS,
@@ -26,21 +24,7 @@ from tests.helpers.support import (
 )
 from tests.helpers.text_reference import greedy_reference
 
-CRAMPED = "scheduler.max_step_tokens=13", "scheduler.max_batch=4", "cache.block_size=4", "cache.num_blocks=18"
-FAMILIES = {
-    "llama": {"num_hidden_layers": 8},  # it is compiled as two stacks
-    "gemma2": {"num_hidden_layers": 8, "head_dim": 12, "final_logit_softcapping": 3.0, "attn_logit_softcapping": None},
-}
 LAYERS = "runner.steering.layers=[7,0,3,4]"
-
-
-def noise(*shape, seed):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-
-
-def prompts_of(*lengths):
-    rng = random.Random(0)
-    return [rng.choices(range(3, 300), k=length) for length in lengths]
 
 
 @pytest.fixture(scope="module")
@@ -114,29 +98,6 @@ def test_scoring_never_holds_the_logits_of_a_whole_prompt(make_text_model):
 def test_embeddings_in_a_prompt_have_no_logprobs(steerable):
     [result] = steerable.generate([Request(prompt_embeds=noise(3, 48, seed=0), max_tokens=0, prompt_logprobs=1)])
     assert result.prompt_logprobs == [None] * 3
-
-
-@contextlib.contextmanager
-def hooked(model, steer, prompt_length):
-    """Steers transformers' model with forward hooks. Gives the inputs that the layers then get, by layer."""
-    inputs = {}
-
-    def hook(number):
-        def add(layer, args, kwargs):
-            is_output = (kwargs["position_ids"] >= prompt_length)[..., None]
-            hidden = args[0]
-            for entry in (x for x in steer if x["layer"] == number):
-                where = {"prompt": ~is_output, "output": is_output}.get(entry.get("positions"), 1)
-                hidden = hidden + entry.get("scale", 1) * torch.as_tensor(entry["vector"]) * where
-            inputs[number] = hidden[0]
-            return (hidden, *args[1:]), kwargs
-
-        return add
-
-    with contextlib.ExitStack() as stack:
-        for number, layer in enumerate(model.model.layers):
-            stack.enter_context(layer.register_forward_pre_hook(hook(number), with_kwargs=True))
-        yield inputs
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,7 @@ def watch_drafts(assembly, monkeypatch):
         in_mode("mtp", "compiled", slow=True, marks=[needs_mtp]),
         in_mode("model", "graphs"),
         in_mode("own", "graphs"),
+        in_mode("mtp", "graphs", marks=[needs_mtp]),
     ],
 )
 def test_drafts_change_no_output(drafters, name, mode):

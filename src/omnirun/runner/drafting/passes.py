@@ -6,11 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from omnirun.errors import ConfigError
 from omnirun.models.api import Model
 from omnirun.models.layers.backbone import AttentionMetadata, Backbone
 from omnirun.request.prepared import PreparedRequest
-from omnirun.runner.parts.protocols import DrafterContext, Span
+from omnirun.runner.parts.protocols import DrafterContext, Span, Unit
 from omnirun.runner.sampling.seeded_draw import SeededDraw
 from omnirun.runner.sections import Section
 from omnirun.runner.transfer import upload
@@ -93,13 +92,15 @@ class WindowedBackbone:
 
     def __init__(self, backbone: Backbone, blank: Tensor, size: int, context: DrafterContext) -> None:
         """`blank` is a harmless input row."""
-        refuse_uncapturable(backbone, context)
         self._backbone = backbone
         self._cache = backbone.new_cache(context.num_slots, size)
         self._tables = torch.arange(context.num_slots, device=context.device)[:, None]
         self._most_captured = _CAPTURED_ROWS * context.max_batch
         sizes = [size] if context.cuda_graphs else []
-        self._captured = context.capture.wrap(self._unit, (blank, *context.scratch_place), sizes, self._most_captured)
+        self._captured: Unit = self._unit
+        if backbone.capturable:
+            padding = blank, *context.scratch_place
+            self._captured = context.capture.wrap(self._unit, padding, sizes, self._most_captured)
 
     def __call__(self, x: Tensor, rows: DraftRows) -> Tensor:
         """Inputs [rows, ...] -> final hidden states [rows, width], which last until the next call."""
@@ -116,11 +117,6 @@ class WindowedBackbone:
         attention = AttentionMetadata(self._tables, slots, places, torch.tensor(groups, device="cpu"))
         with Section("drafter"):
             return self._backbone(x, self._cache, attention)[-1]
-
-
-def refuse_uncapturable(backbone: Backbone, context: DrafterContext) -> None:
-    if context.cuda_graphs and not backbone.capturable:
-        raise ConfigError("runner.drafter: its experts cannot run in a CUDA graph. Set compile.cuda_graphs=false.")
 
 
 def still_drafting(spans: Sequence[Span], depth: int) -> Sequence[Span]:
