@@ -19,6 +19,7 @@ import functools
 import itertools
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -319,6 +320,7 @@ def simulated_cuda(total_bytes=2**30, capability=(9, 0)):
         "device_count": lambda: 1,
         "current_device": lambda: 0,
         "get_device_capability": lambda device=None: card.capability,
+        "get_device_properties": lambda device=None: SimpleNamespace(memory_clock_rate=10**6, memory_bus_width=5120),
         "get_device_name": lambda device=None: "a simulation",
         "Stream": Stream,
         "stream": card.on_stream,
