@@ -29,6 +29,7 @@ from omnirun.kernels.draw import draw
 from omnirun.parts import CodePredictorHead, GumbelSampler
 from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.scheduler import Scheduler
+from tests.helpers.hybrids import make_hybrid
 from tests.helpers.support import HAS_GPU, TINY_TTS, assert_idle, build, joined, load, stepped
 
 NEAR_TIE = 1e-4
@@ -245,7 +246,8 @@ class Traffic(RuleBasedStateMachine):
         runner.reset()
         size = runner.context.block_size
         config = SchedulerConfig(max_batch=max_batch, max_step_tokens=max_step_tokens, overlap=overlap)
-        scheduler = Scheduler(config, BlockPool(-(-positions // size), size, idle_blocks))
+        num_states = data.draw(st.sampled_from([99, 2])) if runner.recurrent else None
+        scheduler = Scheduler(config, BlockPool(-(-positions // size), size, idle_blocks, num_states))
         settings = InputSettings(defaults=Request(), cache_positions=positions, voices=VoiceFolder(None))
         clock = itertools.count(step=0.01).__next__  # by a real one, open speech would be paced differently in each run
         self.loop = StepLoop(
@@ -325,6 +327,21 @@ def test_every_request_gets_its_solo_output(kind, examples, tiny_llama):
     drafts = ["accepted_draft_tokens"] if kind == "ar" else []
     assert all(tally[x] for x in ("stop", "length", "abort", "updates", "preemptions", "prefix_hit_tokens", *drafts))
     assert tally["excused"] <= 0.01 * tally["length"]
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_5_text", *(pytest.param(x, marks=pytest.mark.slow) for x in ("lfm2", "mamba2", "granitemoehybrid"))],
+)
+def test_traffic_on_recurrent_layers(family, make_text_model):
+    path, tally = make_hybrid(make_text_model, family)[1], Counter()
+    sizes = "scheduler.max_batch=4", "cache.num_blocks=400"
+    runners = [build("ar", path, *sizes, *extra, mode=mode).loop.runner for mode, *extra in RUNNERS["ar"]]
+    solo = Solo("ar", path)
+    drive(lambda: Traffic("ar", runners, solo, tally), seed=0, examples=20)
+    assert all(tally[x] for x in ("length", "abort", "updates", "preemptions", "prefix_hit_tokens"))
+    assert 0 < tally["accepted_draft_tokens"] < tally["draft_tokens"]
+    assert tally["excused"] <= 1
 
 
 @pytest.mark.replay

@@ -17,10 +17,12 @@ from omnirun.engine.startup.config import EngineConfig, naming_stage
 from omnirun.engine.startup.parts import build_parts, extra_exports
 from omnirun.engine.startup.slot_size import check_slots, is_out_of_memory
 from omnirun.engine.startup.speculation import build_drafter, build_head_drafter, drafter_context
+from omnirun.engine.startup.state_size import allocate_states
 from omnirun.engine.step.loop import StepLoop
 from omnirun.errors import ConfigError
 from omnirun.kernels import PYTORCH, Kernels
 from omnirun.models.api import Model
+from omnirun.models.layers.recurrent import state_shapes
 from omnirun.models.loading.backend import Backend, LayerShard
 from omnirun.models.loading.checkpoint import content_digest
 from omnirun.models.loading.context import codec_matrix_dtype
@@ -31,6 +33,7 @@ from omnirun.runner.compile.compiler import Compiler
 from omnirun.runner.compile.kernel_choice import choose_kernels
 from omnirun.runner.forward import Forward, LocalForward
 from omnirun.runner.parts.protocols import RunnerContext
+from omnirun.runner.recurrent import RecurrentForward
 from omnirun.runner.runner import Runner
 from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.scheduler import Scheduler
@@ -131,7 +134,10 @@ def warm_up_stage(loaded: LoadedStage) -> Stage:
         parts = attrs.evolve(parts, drafter=build_drafter(config, for_drafts))
         head_drafter = build_head_drafter(config, for_drafts, parts)
         runner = Runner(context, parts, forward, loaded.compiler, config.steered_layers, head_drafter)
-        reserved = loaded.compiler.warm_up(runner.profile)
+        num_states, reserved = None, 0
+        if isinstance(forward, RecurrentForward):
+            num_states, reserved = allocate_states(config, context, parts, forward, most_blocks)
+        reserved += loaded.compiler.warm_up(runner.profile)
         num_blocks = min(loaded.count_blocks(reserved), most_blocks)
         graph_bytes = runner.capture_model(num_blocks)
 
@@ -140,7 +146,8 @@ def warm_up_stage(loaded: LoadedStage) -> Stage:
         from omnirun.scale.connector.connector import FolderConnector
 
         connector = FolderConnector(config, runner)
-    pool = BlockPool(num_blocks, context.block_size, count_idle_blocks(config.cache, model, device, num_blocks))
+    max_idle = count_idle_blocks(config.cache, model, device, num_blocks)
+    pool = BlockPool(num_blocks, context.block_size, max_idle, num_states)
     external_tokens = connector.external_tokens if connector else None
     scheduler = Scheduler(config.scheduler, pool, config.cache.encoder_tokens, external_tokens)
     processor = loaded.input_processor(num_blocks)
@@ -184,6 +191,8 @@ def _among_ranks(loaded: LoadedStage, ring: "Ring") -> LoadedStage:
 
 def _forward(loaded: LoadedStage) -> Forward:
     block_size = loaded.config.cache.block_size
+    if state_shapes(loaded.model.backbone):
+        return RecurrentForward(loaded.model, block_size)
     if loaded.ring is None:
         return LocalForward(loaded.model, block_size)
     from omnirun.scale.ranks.forward import DistributedForward

@@ -90,6 +90,7 @@ class CacheConfig:
     memory_fraction: Fraction = 0.5
     prefix: bool = True
     prefix_mb: Positive | None = None  # of prefixes that no request is using; None: 256 on a CPU, all on a GPU
+    state_mb: Count = 512  # of the recurrent states that cached prefixes end in
     encoder_tokens: Count = 8192
 
 

@@ -12,6 +12,7 @@ from omnirun.kernels.attention import attend, store_and_attend
 from omnirun.kernels.draw import draw
 from omnirun.kernels.experts import mix
 from omnirun.kernels.logits import forbid, top_logprobs
+from omnirun.kernels.recurrent import convolve_rows, scan
 from omnirun.kernels.store import store
 
 Op = Callable[..., Tensor]
@@ -92,6 +93,8 @@ class Kernels(NamedTuple):
     sample: Op | None = None  # all the rules of the default sampler and its draw, as one op
     forbid: Callable[[Tensor, Tensor], None] = forbid
     top_logprobs: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]] = top_logprobs
+    convolve_rows: Op = convolve_rows
+    scan: Op = scan
     # The op of gpu/copy_rows.py, or None. PyTorch has no copy that a graph can skip.
     copy_rows: Callable[[StatesShape], Callable[..., None] | None] = lambda shape: None
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnirun.kernels import Attention, Kernels
+from omnirun.kernels import Attention, Kernels, recurrent
 from omnirun.kernels.attention import attend_shape
 from omnirun.kernels.draw import draw_shape
 from omnirun.kernels.packing import Packer
@@ -102,6 +102,8 @@ _forbid = define_op("forbid_cpu(Tensor(a!) logits, Tensor allowed) -> ()", lambd
 _top_logprobs = define_op(
     "top_logprobs_cpu(Tensor logits, Tensor sampled, int count) -> (Tensor, Tensor, Tensor)", _logprobs_shape
 )
+_convolve_rows = define_op(f"convolve_rows_cpu{recurrent.CONVOLVE_ROWS_SCHEMA}", recurrent.convolve_rows_shape)
+_scan = define_op(f"scan_cpu{recurrent.SCAN_SCHEMA}", recurrent.scan_shape)
 
 
 def compiler() -> str:
@@ -159,6 +161,8 @@ def load(library: Path) -> Kernels:
         forbid=_forbid,
         top_logprobs=_top_logprobs,
         gelu=lambda x: _gelu(x.contiguous()),
+        convolve_rows=_convolve_rows,
+        scan=_scan,
         place=packer.place,
         fuses=True,
         fuses_decoder=True,

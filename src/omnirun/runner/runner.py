@@ -19,6 +19,7 @@ from omnirun.runner.layer_inputs import LayerInputs
 from omnirun.runner.output import AsyncModelRunnerOutput, PendingAudio
 from omnirun.runner.parts.hidden_exporter import HiddenStateExporter
 from omnirun.runner.parts.protocols import Batch, Parts, RunnerContext, SlotOwner, Span, SpanDrafter, Unit
+from omnirun.runner.recurrent import RecurrentForward, with_whole_spans
 from omnirun.runner.sampling.logits import Constraints
 from omnirun.runner.sampling.prompt_logprobs import score_prompts
 from omnirun.runner.sampling.token_chooser import SampleInputs, TokenChooser
@@ -53,6 +54,7 @@ class Runner:
         self.context = context
         self.parts = parts
         self.forward = forward
+        self.recurrent = forward if isinstance(forward, RecurrentForward) else None
         self.compiler = compiler
         self.encoder_cache = EncoderCache(context)
         self._store = parts.request_store
@@ -201,6 +203,9 @@ class Runner:
             if drafts and not self._drafter:
                 write(store.rows[slot, start + 1 : start + length, 0], drafts)
             spans.append(Span(request, slot, start, length, start + length > request.first_sample, drafts))
+        if self.recurrent:
+            self.recurrent.apply(plan, store)
+            return with_whole_spans(input_batch.prepare(spans)) if spans else None
         return input_batch.prepare(spans) if spans else None
 
     def run_backbone(self, batch: Batch, *, all_states: bool = True) -> ExecuteModelState:
@@ -313,9 +318,10 @@ class Runner:
         if self._layer_inputs is not None:
             values.append(-1)  # a padding row's states are not kept
         padding = torch.tensor(values, device=self._device).unbind()
-        return self.parts.capture.wrap(
-            self._forward_unit, padding, input_batch.context_buckets, input_batch.max_captured_rows
-        )
+        max_rows = input_batch.max_captured_rows
+        if self.recurrent:  # Only its decodes are captured.
+            max_rows = min(max_rows, self.context.max_batch)
+        return self.parts.capture.wrap(self._forward_unit, padding, input_batch.context_buckets, max_rows)
 
     def _forward_unit(self, context_len: int, /, *inputs: Tensor) -> tuple[Tensor, ...]:
         """The forward that is captured. Each row attends by itself, as in a decode."""

@@ -4,19 +4,24 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Iterable
 
+from omnirun.scheduler.saved_states import SavedStates
+
 SCRATCH_BLOCK = 0  # where padding rows write; never handed out
 
 
 class BlockPool:
     """Blocks 1 to `size`. The last one freed is the next one taken, so untouched memory stays untouched.
 
-    Up to `max_idle` blocks that no request holds keep their content; 0 turns the prefix cache off.
+    Up to `max_idle` blocks that no request holds keep their content; 0 turns the prefix cache off. For a model with
+    recurrent layers, up to `num_states` of the cached blocks also have the state at their end. For others it is None.
     """
 
-    def __init__(self, size: int, block_size: int, max_idle: int = 0) -> None:
+    def __init__(self, size: int, block_size: int, max_idle: int = 0, num_states: int | None = None) -> None:
         self.size = size
         self.block_size = block_size
         self.max_idle = max_idle
+        self.num_states = num_states
+        self.states = SavedStates(num_states or 0)
         self._empty = list(range(size, SCRATCH_BLOCK, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # the longest unused first
         self._holders: dict[int, int] = {}  # how many requests use each block
@@ -84,6 +89,7 @@ class BlockPool:
         content_hash = self._hashes.pop(block)
         del self._by_hash[content_hash]
         del self._depths[content_hash]
+        self.states.forget(content_hash)
         if block in self._idle:
             del self._idle[block]
             self._empty.append(block)

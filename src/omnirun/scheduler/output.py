@@ -12,6 +12,7 @@ class NewRequestData:
     request: PreparedRequest
     block_ids: list[int]
     num_computed_tokens: int  # found in the prefix cache, or supplied by the connector
+    saved_state: int | None = None  # the entry that has the recurrent state at the end of its cached prefix
 
 
 @attrs.frozen
@@ -36,3 +37,5 @@ class SchedulerOutput:
     cached_requests: CachedRequestData = attrs.Factory(CachedRequestData)
     num_scheduled_tokens: dict[int, int] = attrs.Factory(dict)  # drafts included
     drafts: dict[int, list[int]] = attrs.field(factory=dict, repr=lambda drafts: f"<{len(drafts)} requests>")
+    # Block id -> the entry in which the step saves the recurrent state at the end of that block.
+    boundary_state_offloads: dict[int, int] = attrs.Factory(dict)

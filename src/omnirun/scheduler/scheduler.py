@@ -9,6 +9,7 @@ import attrs
 from omnirun.config.schema import SchedulerConfig
 from omnirun.request.prepared import PreparedRequest
 from omnirun.scheduler.block_pool import BlockPool
+from omnirun.scheduler.boundaries import Boundaries
 from omnirun.scheduler.encoder_budget import EncoderBudget
 from omnirun.scheduler.output import NewRequestData, SchedulerOutput
 from omnirun.scheduler.pacing import StepLimit, Urgency
@@ -55,7 +56,9 @@ class Scheduler:
 
     def clear(self) -> None:
         """Drop every request and the prefix cache, whatever state an interrupted call left."""
-        self.pool = BlockPool(self.pool.size, self.pool.block_size, self.pool.max_idle)
+        self.pool = BlockPool(self.pool.size, self.pool.block_size, self.pool.max_idle, self.pool.num_states)
+        self._boundaries = None if self.pool.num_states is None else Boundaries(self.pool, self.pool.states)
+        self._lost_state: set[int] = set()  # the keys of those whose recurrent state a rewind has lost
         self.encoder.clear()
         self.sequences: dict[int, Sequence] = {}
         self._waiting = WaitingQueue()
@@ -140,7 +143,11 @@ class Scheduler:
 
     def rewind(self, key: int, plan: SchedulerOutput) -> None:
         """Take back a request's positions in `plan`, because nothing was sampled from them. They will be fed again."""
-        self.sequences[key].num_computed -= plan.num_scheduled_tokens[key]
+        sequence = self.sequences[key]
+        count = plan.num_scheduled_tokens[key]
+        sequence.num_computed -= count
+        if self._boundaries and count > 1 and sequence.num_computed:  # A slot's state goes back by one position.
+            self._lost_state.add(key)
 
     def schedule(self, held: Set[int] = frozenset(), limits: StepLimits | None = None) -> SchedulerOutput:
         """Plan the next step. Decodes come first, then prefills under way, then new requests, then drafts.
@@ -151,6 +158,10 @@ class Scheduler:
         plan = SchedulerOutput(finished_keys=self._finished)
         self._finished = []
         self.encoder.evict(plan)
+        if self._boundaries:
+            self._boundaries.settle()
+            for key in sorted(self._lost_state - held):
+                self._preempt(self.sequences[key], plan)
         while victim := self._displaced():
             self._preempt(victim, plan)
 
@@ -177,6 +188,8 @@ class Scheduler:
         for index, sequence in enumerate(decodes):
             if sequence.drafts:
                 budget -= self._add_drafts(sequence, budget, plan, plan.cached_requests.new_block_ids[index])
+        if self._boundaries:
+            self._boundaries.add_offloads(plan)
         scheduled = plan.num_scheduled_tokens.keys()
         self._share.count_seats(scheduled, owed, passed_over=bool(passed_over), is_limited=bool(limits))
         return plan
@@ -192,6 +205,9 @@ class Scheduler:
         elif had_slot and not status.has_slot:
             self._running.remove(sequence)
             self._updated.pop(sequence.key, None)
+            if self._boundaries:
+                self._boundaries.release(sequence)
+                self._lost_state.discard(sequence.key)
             self.pool.free(sequence.block_ids)
             sequence.block_ids = []
             sequence.num_computed = 0
@@ -283,12 +299,13 @@ class Scheduler:
 
         self._share.admit(sequence)
         self._move(sequence, Event.ADMIT)
+        saved_state = self._boundaries.admit(sequence, len(hits)) if self._boundaries else None
         self.pool.share(hits)
         sequence.block_ids = hits + self.pool.take(self.pool.blocks_for(sequence.num_tokens) - len(hits))
         sequence.num_cached_blocks = len(hits)
         sequence.num_computed = computed
         self.counts.prefix_hit_tokens += max(num_cached - sequence.num_fed_before, 0)
-        plan.new_requests.append(NewRequestData(sequence.snapshot(), sequence.block_ids.copy(), computed))
+        plan.new_requests.append(NewRequestData(sequence.snapshot(), sequence.block_ids.copy(), computed, saved_state))
         self._feed(sequence, count, plan)
         return count
 
@@ -341,6 +358,8 @@ class Scheduler:
         if pool.max_idle:
             hashes = sequence.block_hashes(0, sequence.num_reusable // pool.block_size, pool.block_size)
             hits = pool.find(hashes, sequence.request.depth)
+            if self._boundaries:
+                hits = self._boundaries.usable(sequence, hits)
         needed = pool.blocks_for(sequence.num_tokens) - pool.num_held(hits)
         return hits if needed <= free_blocks else None
 

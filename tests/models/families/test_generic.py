@@ -277,8 +277,8 @@ def test_a_base_model_with_tied_embeddings_has_a_head(make_text_model, tmp_path,
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("mamba", {}, "MambaForCausalLM"),
-        ("qwen3_next", {"num_experts": 2, **EXPERTS}, "Qwen3NextForCausalLM: it has layers of the type linear_att"),
+        ("mamba", {}, r"MambaForCausalLM: .* a kind of state that omnirun lacks \(MambaMixer\)"),
+        ("minimax", {"num_local_experts": 2}, "MiniMaxForCausalLM: its layers of the type linear_attention keep"),
         ("rwkv", {}, "RwkvForCausalLM"),
         ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "GptOssForCausalLM: .* sinks"),
         ("llama", {"is_causal": False}, "LlamaForCausalLM: its attention is neither causal"),
@@ -306,12 +306,12 @@ def test_the_config_alone_refuses_what_a_trial_run_could_miss(tmp_path, config, 
         find_architecture(find_checkpoint(ModelConfig(path=str(tmp_path)), with_weights=False))
 
 
-def test_a_config_with_an_infinity_is_refused_by_name_too(tmp_path):
+def test_a_config_may_hold_an_infinity(tmp_path):
     config = {"model_type": "bamba", "architectures": ["BambaForCausalLM"]}
     for infinity in float("inf"), {"__float__": "Infinity"}:
         (tmp_path / "config.json").write_text(json.dumps(config | {"time_step_limit": [0.0, infinity]}))
-        with pytest.raises(ConfigError, match="unsupported architecture BambaForCausalLM"):
-            load("ar", tmp_path)
+        found = find_architecture(find_checkpoint(ModelConfig(path=str(tmp_path)), with_weights=False))
+        assert found.config.time_step_limit[1] == float("inf")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -13,7 +13,7 @@ def count_blocks(config: EngineConfig, model: Model, device: torch.device, reser
     """The size of the KV cache, if `reserved` bytes are to stay free for steps and graphs."""
     cache = config.cache
     most_ever_used = config.scheduler.max_batch * -(-model.max_len // cache.block_size)
-    block_bytes = cache.block_size * model.backbone.bytes_per_position
+    block_bytes = _block_bytes(cache, model)
     blocks_in_memory = max((machine.memory_bytes(device) - reserved) // block_bytes - 1, 0)  # less the scratch block
     count = cache.num_blocks or min(most_ever_used, int(cache.memory_fraction * blocks_in_memory))
     if not 0 < count <= blocks_in_memory:
@@ -31,4 +31,9 @@ def count_idle_blocks(cache: CacheConfig, model: Model, device: torch.device, nu
         return 0
     if cache.prefix_mb is None and device.type == "cuda":
         return num_blocks
-    return max((cache.prefix_mb or 256) * 2**20 // (cache.block_size * model.backbone.bytes_per_position), 1)
+    return max((cache.prefix_mb or 256) * 2**20 // _block_bytes(cache, model), 1)
+
+
+def _block_bytes(cache: CacheConfig, model: Model) -> int:
+    """A model without attention has no KV, and its blocks only name prefixes. They count as a byte."""
+    return max(cache.block_size * model.backbone.bytes_per_position, 1)

@@ -35,7 +35,7 @@ class ModelDrafter:
         self._rows = context.rows
         self._windows = Windows(size, context)
         blank = self._embed(torch.zeros(1, dtype=torch.int64, device=context.device), context.scratch_place[1][None])
-        self._backbone = WindowedBackbone(model.backbone, blank[0], size, context)
+        self._backbone = WindowedBackbone(model.backbone, blank[0], size, context, fed_again=self.max_tokens)
         self._guess = Guesser(model, context)
 
     def admit(self, slot: int, request: PreparedRequest) -> None:
@@ -70,7 +70,7 @@ class ModelDrafter:
 class SelfDrafter:
     """Drafts with a 4-bit copy of the model, which reads the model's own KV cache and so has no prompt to catch up on.
 
-    The copy writes keys and values only at the drafts' positions, where the step that verifies them writes again.
+    The copy writes keys, values and states only at the drafts' positions, where the step that verifies writes again.
     """
 
     Config = SelfDrafterConfig

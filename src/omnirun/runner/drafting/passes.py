@@ -8,6 +8,7 @@ from torch import Tensor
 
 from omnirun.models.api import Model
 from omnirun.models.layers.backbone import AttentionMetadata, Backbone
+from omnirun.models.layers.recurrent import HybridCache, RecurrentStates, StateSizes, state_shapes
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.parts.protocols import DrafterContext, Span, Unit
 from omnirun.runner.sampling.seeded_draw import SeededDraw
@@ -90,12 +91,20 @@ class Windows:
 class WindowedBackbone:
     """A drafter's backbone, with a KV cache of one block for each slot."""
 
-    def __init__(self, backbone: Backbone, blank: Tensor, size: int, context: DrafterContext) -> None:
-        """`blank` is a harmless input row."""
+    def __init__(
+        self, backbone: Backbone, blank: Tensor, size: int, context: DrafterContext, fed_again: int = 0
+    ) -> None:
+        """`blank` is a harmless input row. A pass may start up to `fed_again` positions before the last one's end."""
         self._backbone = backbone
         self._cache = backbone.new_cache(context.num_slots, size)
+        self._rows_per_request = _CAPTURED_ROWS
+        if shapes := state_shapes(backbone):
+            sizes = StateSizes(context.num_slots, ring=1 + fed_again)
+            states = RecurrentStates(shapes, sizes, context.num_slots, size, context.device)
+            self._cache = HybridCache(self._cache, states)
+            self._rows_per_request = 1  # A recurrence cannot take a request's rows one by one, as a graph does.
         self._tables = torch.arange(context.num_slots, device=context.device)[:, None]
-        self._most_captured = _CAPTURED_ROWS * context.max_batch
+        self._most_captured = self._rows_per_request * context.max_batch
         sizes = [size] if context.cuda_graphs else []
         self._captured: Unit = self._unit
         if backbone.capturable:
@@ -105,7 +114,7 @@ class WindowedBackbone:
     def __call__(self, x: Tensor, rows: DraftRows) -> Tensor:
         """Inputs [rows, ...] -> final hidden states [rows, width], which last until the next call."""
         groups = [(1, stretch.end - stretch.first, stretch.end - stretch.origin) for stretch in rows.stretches]
-        if len(x) <= min(self._most_captured, _CAPTURED_ROWS * len(groups)):
+        if len(x) <= min(self._most_captured, self._rows_per_request * len(groups)):
             return self._captured(max(context_len for _, _, context_len in groups), x, rows.slots, rows.places)[0]
         return self._run(x, rows.slots, rows.places, groups)
 

@@ -51,6 +51,8 @@ class FolderConnector:
         nearly_cached = num_cached and len(missing) < self._runner.context.block_size
         if self._role != "decode" or sequence.num_fed_before or not missing or nearly_cached:
             return 0
+        if self._runner.recurrent and missing.stop != sequence.request.prompt.length - 1:
+            return 0  # The state that travels is of no use at an earlier position.
         tensors = self._receive(_prompt_digest(sequence.request), expected=True)
         if tensors is None:
             return 0

@@ -12,7 +12,8 @@ from omnirun.runner.transfer import upload
 class KVTransfer:
     """The KV travels as [layers * 2, positions, kv_heads, dim], whatever the block size.
 
-    The codec's state after a reference travels with it, if the audio streamer is the default one.
+    The codec's state after a reference travels with it, if the audio streamer is the default one. So does the
+    state of recurrent layers, from before the prompt's last position.
     """
 
     def __init__(self, runner: Runner) -> None:
@@ -23,9 +24,13 @@ class KVTransfer:
 
     def gather(self, request: PreparedRequest, block_ids: list[int]) -> dict[str, Tensor]:
         blocks, offsets = self._locate(block_ids, range(request.prompt.length - 1))
-        tensors = {"kv": torch.stack([cache[blocks, :, offsets] for cache in self._caches()])}
+        _, slot = self._runner.parts.request_store.find(request.key)
+        kv = [cache[blocks, :, offsets] for cache in self._caches()]
+        tensors = {"kv": torch.stack(kv) if kv else torch.empty(0, len(blocks))}
+        if recurrent := self._runner.recurrent:
+            state = recurrent.states.read(recurrent.states.entry_before(slot, request.prompt.length - 1))
+            tensors |= {f"state.{index}": x.clone() for index, x in enumerate(state)}
         if self._streamer and request.prompt.num_reference_rows:
-            _, slot = self._runner.parts.request_store.find(request.key)
             tensors |= {f"codec.{index}": x for index, x in enumerate(self._streamer.state_of(slot))}
         return tensors
 
@@ -36,9 +41,16 @@ class KVTransfer:
         kv = upload(tensors["kv"][:, positions.start : positions.stop], self._device, tensors["kv"].dtype)
         for cache, values in zip(self._caches(), kv, strict=True):
             cache[blocks, :, offsets] = values
-        codec_state = [tensors[f"codec.{index}"] for index in range(len(tensors) - 1)]
-        if self._streamer and codec_state:
-            self._streamer.cache_reference(request.prompt, [upload(x, self._device, x.dtype) for x in codec_state])
+        if recurrent := self._runner.recurrent:
+            recurrent.received[request.key] = self._numbered(tensors, "state")
+        if self._streamer and (codec_state := self._numbered(tensors, "codec")):
+            self._streamer.cache_reference(request.prompt, codec_state)
+
+    def _numbered(self, tensors: dict[str, Tensor], kind: str) -> list[Tensor]:
+        """The tensors `kind.0`, `kind.1` and so on, on the device."""
+        count = sum(name.startswith(f"{kind}.") for name in tensors)
+        found = (tensors[f"{kind}.{index}"] for index in range(count))
+        return [upload(x, self._device, x.dtype) for x in found]
 
     def _caches(self) -> list[Tensor]:
         """Each layer's keys and then its values, [blocks, kv_heads, block_size, dim]."""

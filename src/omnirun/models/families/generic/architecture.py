@@ -9,7 +9,8 @@ from transformers.models.auto import modeling_auto
 from omnirun.errors import ConfigError, gist
 from omnirun.models.loading.checkpoint import Checkpoint
 
-_LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
+RECURRENT_LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid"}  # Such a layer needs one of mixers.py.
+_LAYER_TYPES = {"full_attention", "sliding_attention", "attention", "mlp", "moe", *RECURRENT_LAYER_TYPES}
 NOT_CAUSAL = "its attention is neither causal nor a sliding window"
 
 

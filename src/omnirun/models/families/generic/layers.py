@@ -9,6 +9,8 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from omnirun.models.layers.recurrent import Recurrence
+
 ATTENTION = "omnirun"  # the `attn_implementation` under which transformers calls our attention, and builds no mask
 
 # Takes the query, key and value, each [batch, heads, length, dim], the mask and the options.
@@ -24,10 +26,11 @@ class Visitor(Protocol):
 
 
 class _Port:
-    """Where a layer's modules find the attention of the call in progress. Dynamo could not follow a ContextVar."""
+    """Where a layer's modules find the attention and state of the call in progress. Dynamo follows no ContextVar."""
 
     def __init__(self) -> None:
         self.attend: Attend | None = None
+        self.recurrence: Recurrence | None = None
 
 
 _visitor: ContextVar[Visitor] = ContextVar("visitor")
@@ -43,14 +46,14 @@ def visiting(visitor: Visitor) -> Iterator[None]:
 
 
 def needs_ids(decoder: PreTrainedModel) -> bool:
-    """Whether it looks each token up for every layer, as Gemma 4 E2B does, so that embeddings alone are not enough."""
-    return bool(vars(decoder.config).get("hidden_size_per_layer_input"))
+    """Whether embeddings are not enough. Gemma 4 E2B looks ids up for every layer, and Falcon-H1 scales only those."""
+    return bool(vars(decoder.config).get("hidden_size_per_layer_input")) or decoder.config.model_type == "falcon_h1"
 
 
 def run_rows(decoder: nn.Module, inputs: Tensor, positions: Tensor, visitor: Visitor) -> Tensor:
     """Embeddings [rows, width] or token ids [rows], at `positions` [rows] -> the final normed states [rows, width].
 
-    Each row is given as a sequence of one token. So attention is the only way from one row to another.
+    Each row is given as a sequence of one token. So only attention and our mixers lead from one row to another.
     """
     name = "inputs_embeds" if inputs.is_floating_point() else "input_ids"
     with visiting(visitor):
@@ -67,13 +70,22 @@ def watch_layers(layers: nn.ModuleList) -> None:
         layer.forward = functools.partial(_visit_layer, layer)
 
 
-def call_layer(layer: Any, attend: Attend, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The layer's own forward, with `attend` as its attention."""
+def call_layer(
+    layer: Any,
+    attend: Attend | None,
+    hidden: Tensor,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    recurrence: Recurrence | None = None,
+) -> Any:
+    """The layer's own forward, with `attend` as its attention, and `recurrence` for its mixer."""
     layer.omnirun_port.attend = attend
+    layer.omnirun_port.recurrence = recurrence
     try:
         return type(layer).forward(layer, hidden, *args, **kwargs)
     finally:
         layer.omnirun_port.attend = None
+        layer.omnirun_port.recurrence = None
 
 
 def attention_forward(

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from omnirun.models.api import Model
 from omnirun.models.families.generic.architecture import Architecture, find_architecture, refusal
 from omnirun.models.families.generic.backbone import TransformersBackbone
 from omnirun.models.families.generic.layers import needs_ids, watch_layers
+from omnirun.models.families.generic.mixers import find_mixer
 from omnirun.models.families.generic.modules import (
     PackedLinear,
     TensorSource,
@@ -27,7 +29,7 @@ from omnirun.models.families.generic.modules import (
     read_tensors,
 )
 from omnirun.models.families.generic.mtp import has_mtp_layers, load_mtp_layers
-from omnirun.models.families.generic.survey import UnsupportedError, survey
+from omnirun.models.families.generic.survey import UnsupportedError, refuse_other_state, survey
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
 from omnirun.models.loading.tensor_file import storage_key
@@ -36,6 +38,8 @@ from omnirun.models.text.model import text_model
 from omnirun.system import disk_cache
 
 logger = logging.getLogger(__name__)
+
+_RECURRENT_MAX_LEN = 32_768  # the default for a model that states no limit, as Mamba 2 does not
 
 
 def load(context: LoadContext) -> Model:
@@ -64,7 +68,8 @@ def _load(context: LoadContext, architecture: Architecture) -> Model:
     model = empty_model(architecture.cls, architecture.config, backend.dtype)
     decoder, layers = _find_decoder(model)
     config = decoder.config
-    max_len = _max_len(context, config)
+    refuse_other_state(layers, config)
+    max_len = _max_len(context, config, is_recurrent=any(map(find_mixer, layers)))
     if vars(config).get("output_router_logits"):  # left on from training; its hooks could not be compiled
         config.output_router_logits = False
 
@@ -85,7 +90,7 @@ def _load(context: LoadContext, architecture: Architecture) -> Model:
     unembed = (lambda hidden: transform_logits(linear(hidden, head))) if head else None
     freeze_rope(decoder, max_len, backend.device)
     watch_layers(layers)
-    findings = survey(model, decoder, unembed, max_len, backend)
+    findings = survey(model, decoder, layers, unembed, max_len, backend)
     backbone = TransformersBackbone(decoder, config, findings, backend)
     embeddings = decoder.get_input_embeddings()
     passes_ids = needs_ids(decoder)
@@ -133,8 +138,10 @@ def _tensors(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Weight
     return files, lambda name, shape: merge(name, tensors.pop(name))
 
 
-def _max_len(context: LoadContext, config: Any) -> int:
+def _max_len(context: LoadContext, config: Any, *, is_recurrent: bool) -> int:
     stated = getattr(config, "max_position_embeddings", None)
+    if stated is None and is_recurrent:
+        return context.chosen_len(default=_RECURRENT_MAX_LEN, most=sys.maxsize)
     if stated is None:
         raise UnsupportedError("it has neither rotary nor learned positions")
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
@@ -150,6 +157,7 @@ def _max_len(context: LoadContext, config: Any) -> int:
 def _logit_transform(config: Any) -> Callable[[Tensor], Tensor]:
     """What a family does after its head. The survey refuses one that does anything else."""
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    scale *= getattr(config, "lm_head_multiplier", None) or 1
     softcap = getattr(config, "final_logit_softcapping", None)
     return functools.partial(_scale_and_cap, scale=scale, softcap=softcap)
 

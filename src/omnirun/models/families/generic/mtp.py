@@ -1,5 +1,6 @@
 """Loads a checkpoint's multi-token prediction layers, as transformers' `MtpModel` defines them."""
 
+import copy
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.weights import Reader
 from omnirun.system import disk_cache
+
+# Their checkpoints have one MTP layer, with full attention, of which transformers' configs say nothing.
+_UNANNOUNCED = "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"
 
 
 class _AsDecoder(nn.Module):
@@ -36,7 +40,7 @@ class _AsDecoder(nn.Module):
 
 def has_mtp_layers(checkpoint: Checkpoint, architecture: Architecture) -> bool:
     """Whether the config announces some. Many checkpoints were saved without them all the same."""
-    count = getattr(architecture.config.get_text_config(), "num_mtp_layers", None)
+    count = getattr(_announcing(architecture.config).get_text_config(), "num_mtp_layers", None)
     return bool(count) and architecture.has_head and not checkpoint.random
 
 
@@ -46,7 +50,7 @@ def load_mtp_layers(
     """Each layer as a backbone of its own. Raises ConfigError."""
     from transformers.modeling_layers import MtpModel  # Older versions lack it, and their configs announce no layers.
 
-    main = empty_model(architecture.cls, architecture.config, backend.dtype)
+    main = empty_model(architecture.cls, _announcing(architecture.config), backend.dtype)
     main.config.name_or_path = str(checkpoint.folder)
     main.config.dtype = backend.dtype
     files = checkpoint.base_weights()
@@ -61,6 +65,15 @@ def load_mtp_layers(
             f"runner/drafter=mtp: the MTP layers of '{checkpoint.name}' cannot be used ({gist(error)}). "
             "Choose another drafter."
         ) from None
+
+
+def _announcing(config: Any) -> Any:
+    """The config, or a copy that describes the MTP layer as `MtpModel` needs it."""
+    if config.get_text_config().model_type not in _UNANNOUNCED:
+        return config
+    config = copy.deepcopy(config)
+    config.get_text_config().update({"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]})
+    return config
 
 
 def _load_layer(mtp: Any, index: int, max_len: int, reader: Reader) -> TransformersBackbone:

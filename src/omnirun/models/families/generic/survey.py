@@ -3,6 +3,7 @@
 A short prompt goes through the model twice: as transformers runs it, and as a step does, row by row. Attention is
 replaced both times by a stand-in that reads no other token. The results then agree only if the model keeps no other
 state, takes its positions from `position_ids`, and has nothing around its embeddings and its head that we leave out.
+Recurrent mixers are transformers' the first time and ours the second, so they are checked too.
 """
 
 import functools
@@ -15,8 +16,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from omnirun.kernels import AttentionShape
+from omnirun.kernels.recurrent import NOWHERE
 from omnirun.models.families.generic import arguments
-from omnirun.models.families.generic.architecture import NOT_CAUSAL
+from omnirun.models.families.generic.architecture import NOT_CAUSAL, RECURRENT_LAYER_TYPES
 from omnirun.models.families.generic.layers import (
     ATTENTION,
     attention_forward,
@@ -25,6 +27,8 @@ from omnirun.models.families.generic.layers import (
     run_rows,
     visiting,
 )
+from omnirun.models.families.generic.mixers import find_mixer, find_unknown_mixer, replace_mixers
+from omnirun.models.layers.recurrent import BLANK, Recurrence, StateShape
 from omnirun.models.loading.backend import Backend
 
 _SURVEY = "omnirun_survey"  # the `attn_implementation` under which transformers says what its masks would be
@@ -36,10 +40,11 @@ class UnsupportedError(Exception):
 
 
 class Findings(NamedTuple):
-    shapes: list[AttentionShape]  # for each layer
+    shapes: list[AttentionShape | None]  # for each layer; None if it has no attention
     final_norm: nn.Module
     # What a layer returns, as a template of arguments.py. None if layers pass anything that a build could not.
     output_template: Any
+    state_shapes: dict[int, StateShape]  # by layer, for the recurrent ones
 
 
 class _Call(NamedTuple):
@@ -71,13 +76,15 @@ AttentionMaskInterface.register(_SURVEY, lambda *, mask_function, **_: _Mask(mas
 class _StandIn:
     """A Visitor that notes each layer's calls of attention, and answers each token from that token alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, recurrences: dict[int, Recurrence] | None = None) -> None:
+        self._recurrences = recurrences or {}  # by layer
         self.calls: list[list[_Call]] = []  # by layer
         self.output_templates: set[Any] = set()
 
     def run_layer(self, layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recurrence = self._recurrences.get(len(self.calls))
         self.calls.append([])
-        output = call_layer(layer, self.attend, hidden, args, kwargs)
+        output = call_layer(layer, self.attend, hidden, args, kwargs, recurrence)
         is_plain = arguments.is_plain((args, tuple(kwargs.values()), output), rows=len(hidden))
         self.output_templates.add(arguments.split(output, []) if is_plain else None)
         return output
@@ -90,14 +97,30 @@ class _StandIn:
         return (value.repeat_interleave(group, 1) * gate.to(value.dtype)).transpose(1, 2).contiguous()
 
 
+def refuse_other_state(layers: nn.ModuleList, config: Any) -> None:
+    """Raises UnsupportedError for a layer that keeps a state, and has none of our mixers. It needs no weights."""
+    layer_types = dict(enumerate(getattr(config, "layer_types", None) or ()))
+    for index, layer in enumerate(layers):
+        if name := find_unknown_mixer(layer):
+            raise UnsupportedError(f"its layer {index} keeps a kind of state that omnirun lacks ({name})")
+        if layer_types.get(index) in RECURRENT_LAYER_TYPES and not find_mixer(layer):
+            raise UnsupportedError(
+                f"its layers of the type {layer_types[index]} keep a kind of state that omnirun lacks"
+            )
+
+
 def survey(
     model: PreTrainedModel,
     decoder: PreTrainedModel,
+    layers: nn.ModuleList,
     unembed: Callable[[Tensor], Tensor] | None,
     max_len: int,
     backend: Backend,
 ) -> Findings:
-    """`unembed` turns the output of `decoder` into the logits of `model`, if it has any. Raises UnsupportedError."""
+    """It also gives the `layers` our mixers. Raises UnsupportedError.
+
+    `unembed` turns the output of `decoder` into the logits of `model`, if it has any.
+    """
     embed = decoder.get_input_embeddings()
     length = min(_PROMPT_LENGTH, max_len)
     token_ids = torch.linspace(0, decoder.config.vocab_size // 2, length + 1, device=backend.device).long()[1:]
@@ -110,7 +133,11 @@ def survey(
         output = model(input_ids=prompt, attention_mask=torch.ones_like(prompt), use_cache=False, return_dict=True)
     if unembed and not _agree(unembed(states[0]), output.logits[0], narrow_tolerance=0.01):
         raise UnsupportedError("it changes its logits in a way of its own")
-    shapes = [_attention_shape(layer, calls, max_len, backend.dtype) for layer, calls in enumerate(whole.calls)]
+    state_shapes = replace_mixers(layers, backend)
+    shapes = [
+        None if state_shapes and not calls else _attention_shape(layer, calls, max_len, backend.dtype)
+        for layer, calls in enumerate(whole.calls)
+    ]
 
     # Before version 5, transformers' GPT-2 applies these options only in its own eager attention.
     config = vars(decoder.config)
@@ -119,7 +146,7 @@ def survey(
         raise UnsupportedError("this version of transformers does not pass on its attention's scale")
 
     # One more row stands for another request, at the last position. It must not change the others.
-    by_rows = _StandIn()
+    by_rows = _StandIn(_trial_recurrences(state_shapes, length, backend.device))
     model.config._attn_implementation = ATTENTION
     positions = torch.tensor([*range(length), max_len - 1], device=backend.device)
     row_ids = torch.cat([token_ids, token_ids[:1]])
@@ -143,7 +170,7 @@ def survey(
             "its positions or embeddings in a way of its own"
         )
     output_template = by_rows.output_templates.pop() if len(by_rows.output_templates) == 1 else None
-    return Findings(shapes, nn.Sequential(*final_modules), output_template)
+    return Findings(shapes, nn.Sequential(*final_modules), output_template, state_shapes)
 
 
 def survey_layer(decoder: nn.Module, width: int, backend: Backend) -> Findings:
@@ -153,7 +180,15 @@ def survey_layer(decoder: nn.Module, width: int, backend: Backend) -> Findings:
     run_rows(decoder, rows, torch.arange(2, device=backend.device), by_rows)
     [[call]] = by_rows.calls
     shape = _shape_of(call, call.options.get("sliding_window") or 0, backend.dtype)
-    return Findings([shape], nn.Identity(), by_rows.output_templates.pop())
+    return Findings([shape], nn.Identity(), by_rows.output_templates.pop(), {})
+
+
+def _trial_recurrences(shapes: dict[int, StateShape], length: int, device: torch.device) -> dict[int, Recurrence]:
+    """For a prompt of `length` rows, and then one row of another request. No state is kept."""
+    route = torch.full((length + 1, 3), NOWHERE, device=device)
+    route[::length, 0] = BLANK
+    groups = torch.tensor([[1, length, length], [1, 1, 1]], device="cpu")
+    return {index: Recurrence(shape.allocate(2, device), route, groups) for index, shape in shapes.items()}
 
 
 def _attention_shape(layer: int, calls: list[_Call], max_len: int, dtype: torch.dtype) -> AttentionShape:
