@@ -123,7 +123,7 @@ def test_only_attention_takes_blocks_and_states_count_as_memory(hybrid, monkeypa
     assert taken == [2 * 2 * 16 * 4, 2 * 2 * 12 * 4, 0]
     monkeypatch.setattr(machine, "memory_bytes", lambda device: 8 << 20)
     with pytest.raises(ConfigError, match=r"recurrent states need .* Lower scheduler.max_batch, cache.state_mb"):
-        build("ar", hybrid(QWEN)[1])
+        build("ar", hybrid(QWEN)[1], "runner.drafter.max_tokens=100")
 
 
 @pytest.mark.distributed

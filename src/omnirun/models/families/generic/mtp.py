@@ -72,7 +72,9 @@ def _announcing(config: Any) -> Any:
     if config.get_text_config().model_type not in _UNANNOUNCED:
         return config
     config = copy.deepcopy(config)
-    config.get_text_config().update({"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]})
+    text_config = config.get_text_config()
+    text_config.update({"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]})
+    text_config.layer_types[-1] = "full_attention"  # `MtpModel` takes its classes from the last layer.
     return config
 
 

@@ -128,7 +128,9 @@ def survey(
     whole = _StandIn()
     model.config._attn_implementation = _SURVEY
     states: list[Tensor] = []  # the decoder's output, [length, width]
-    with visiting(whole), decoder.register_forward_hook(lambda _, args, output: states.append(output[0][0])):
+    exact_convolutions = torch.backends.cudnn.flags(enabled=False, allow_tf32=False)
+    hook = decoder.register_forward_hook(lambda _, args, output: states.append(output[0][0].to(backend.dtype)))
+    with visiting(whole), exact_convolutions, hook:
         prompt = token_ids[None]
         output = model(input_ids=prompt, attention_mask=torch.ones_like(prompt), use_cache=False, return_dict=True)
     if unembed and not _agree(unembed(states[0]), output.logits[0], narrow_tolerance=0.01):
@@ -164,7 +166,7 @@ def survey(
 
     if not embeddings.shape[1] == hidden.shape[1] == decoder.config.hidden_size:
         raise UnsupportedError("its embeddings are not as wide as its layers")
-    if not _agree(hidden[:length], states[0], narrow_tolerance=0.1):
+    if not _agree(hidden[:length].to(backend.dtype), states[0], narrow_tolerance=0.1):
         raise UnsupportedError(
             "its output changes when its tokens come one at a time. It has state beside the KV cache, or computes "
             "its positions or embeddings in a way of its own"
