@@ -109,7 +109,7 @@ class _Step:
         cache = self._caches.get(index)
         state = self._states.get(index)
         if backbone._output_template is None:
-            attend = _attention(shape, kernel, cache, self._metadata)
+            attend = _attention(shape, kernel, cache, *self._metadata)
             recurrence = _recurrence(state, self._route, self._metadata.groups)
             return call_layer(layer, attend, hidden, args, kwargs, recurrence)
 
@@ -140,18 +140,19 @@ def _run_layer(
 ) -> tuple[Tensor, ...]:
     """Returns the tensors in the layer's output. `template` and `tensors` are its arguments."""
     hidden, args, kwargs = arguments.fill(template, iter(tensors))
-    attend = _attention(shape, kernel, cache, AttentionMetadata(tables, slots, positions, groups))
+    attend = _attention(shape, kernel, cache, tables, slots, positions, groups)
     outputs: list[Tensor] = []
     arguments.split(call_layer(layer, attend, hidden, args, dict(kwargs), _recurrence(state, route, groups)), outputs)
     return tuple(outputs)
 
 
 def _attention(
-    shape: AttentionShape | None, kernel: Attention | None, cache: LayerCache | None, metadata: AttentionMetadata
+    shape: AttentionShape | None, kernel: Attention | None, cache: LayerCache | None, *metadata: Tensor
 ) -> Attend | None:
+    """A layer without attention must not touch the metadata, or its build would hold sizes of tensors that it lacks."""
     if shape is None or kernel is None or cache is None:
         return None
-    return functools.partial(_attend, PagedAttention(shape, kernel, cache, metadata))
+    return functools.partial(_attend, PagedAttention(shape, kernel, cache, AttentionMetadata(*metadata)))
 
 
 def _recurrence(state: LayerState | None, route: Tensor | None, groups: Tensor) -> Recurrence | None:

@@ -1,6 +1,6 @@
 """Our versions of the mixers that keep a state: the gated delta rule, the short convolution and Mamba 2.
 
-Each takes over the weights, projections and norm of transformers' module, under their names, and does the rest with the
+Each takes over the weights and projections of transformers' module, under their names, and does the rest with the
 ops of kernels/recurrent.py. The survey then checks it against the module that it has replaced.
 """
 
@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from omnirun.kernels.norm import rms_norm
 from omnirun.models.layers.recurrent import StateShape
 from omnirun.models.loading.backend import Backend
 
@@ -102,7 +103,7 @@ class GatedDeltaNet(Mixer):
         values = qkv[:, 2 * key_width :].unflatten(1, (self.num_v_heads, self.head_v_dim))
         log_decays = -self.A_log.float().exp() * F.softplus(steps.float() + self.dt_bias)
         y = self._scan(qk[:, 0] * self.head_k_dim**-0.5, qk[:, 1], values, log_decays, rates, delta=True)
-        return self._finish(y.to(x.dtype), gates.reshape(y.shape))
+        return self._finish(y, gates.reshape(y.shape))
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The joined queries, keys and values, the output's gates, and each head's float32 rate and time step."""
@@ -110,7 +111,7 @@ class GatedDeltaNet(Mixer):
 
     def _finish(self, y: Tensor, gates: Tensor) -> Tensor:
         """Both are [rows, heads, value_dim]."""
-        output: Tensor = self.out_proj(self.norm(y, gates).flatten(1))
+        output: Tensor = self.out_proj(_gated_norm(self.norm, y, gates))
         return output
 
 
@@ -150,7 +151,7 @@ class SeparateDeltaNet(GatedDeltaNet):
         return qkv, self.g_proj(x), 2 * rates if self.allow_neg_eigval else rates, self.a_proj(x)
 
     def _finish(self, y: Tensor, gates: Tensor) -> Tensor:
-        output: Tensor = self.o_proj(self.o_norm(y, gates).flatten(1))
+        output: Tensor = self.o_proj(_gated_norm(self.o_norm, y, gates))
         return output
 
 
@@ -211,6 +212,13 @@ class ScaledMamba2(Mamba2):
 
     def _gate(self, y: Tensor, gates: Tensor) -> Tensor:
         return super()._gate(y, gates) if self.mamba_rms_norm else y * F.silu(gates)
+
+
+def _gated_norm(norm: Any, y: Tensor, gates: Tensor) -> Tensor:
+    """[rows, heads, value_dim] -> [rows, heads * value_dim]. Its own forward makes a module, which no build can."""
+    activation = torch.sigmoid if norm.activation == "sigmoid" else F.silu
+    gated = rms_norm(y, norm.weight, norm.variance_epsilon) * activation(gates.float())
+    return gated.flatten(1).to(gates.dtype)
 
 
 _MIXERS = ShortConv, GatedDeltaNet, InterleavedDeltaNet, SeparateDeltaNet, ScaledMamba2, Mamba2
