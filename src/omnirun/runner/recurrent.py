@@ -67,7 +67,7 @@ def with_whole_spans(batch: Batch) -> Batch:
     """Make each span of several rows a group. Attention can take such rows one by one, but a recurrence cannot."""
     if all(span.length == 1 for span in batch.spans):
         return batch
-    groups = []
+    groups: list[tuple[int, int, int]] = []
     for length, run in itertools.groupby(batch.spans, key=lambda span: span.length):
         ends = [span.start + length for span in run]
         groups += [(len(ends), 1, max(ends))] if length == 1 else [(1, length, end) for end in ends]

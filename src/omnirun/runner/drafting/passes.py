@@ -99,8 +99,8 @@ class WindowedBackbone:
         self._cache = backbone.new_cache(context.num_slots, size)
         self._rows_per_request = _CAPTURED_ROWS
         if shapes := state_shapes(backbone):
-            sizes = StateSizes(context.num_slots, ring=1 + fed_again)
-            states = RecurrentStates(shapes, sizes, context.num_slots, size, context.device)
+            state_sizes = StateSizes(context.num_slots, ring=1 + fed_again)
+            states = RecurrentStates(shapes, state_sizes, context.num_slots, size, context.device)
             self._cache = HybridCache(self._cache, states)
             self._rows_per_request = 1  # A recurrence cannot take a request's rows one by one, as a graph does.
         self._tables = torch.arange(context.num_slots, device=context.device)[:, None]
