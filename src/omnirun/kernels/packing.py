@@ -68,7 +68,10 @@ def _stripe_quantized(weight: Tensor) -> Tensor:
 
 def _huge_pages(size: int) -> memoryview:
     """Fresh memory, which the system commits only as it is used."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"{size:,} bytes could not be mapped") from error
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # Linux may have been built without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)

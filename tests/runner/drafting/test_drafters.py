@@ -2,14 +2,16 @@
 
 import attrs
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 from omnirun import Request
 from omnirun.errors import ConfigError
-from omnirun.parts import NGramDrafter, SeededDraw, SelfDrafter
+from omnirun.parts import GumbelSampler, NGramDrafter, SeededDraw, SelfDrafter
 from omnirun.runner.drafting import auto
+from omnirun.system import resources
 from tests.helpers.support import SMOLLM2, assert_idle, build, download, in_mode, load
 
 FIXED = "runner.speculation.adaptive=false"
@@ -40,6 +42,22 @@ class Repeater:
         self.seen.copy_(hidden[0])
         logits = self.model.unembed(hidden[:, 1].contiguous())
         return torch.stack([self.draw(logits, slots, positions + n) for n in range(self.max_tokens)], 1)
+
+
+class OwnSampler(GumbelSampler):
+    pass
+
+
+class Script:
+    """A logits processor that raises once the prompt and the output are `length` tokens long."""
+
+    def __init__(self, length):
+        self.length = length
+
+    def __call__(self, logits, token_ids, request):
+        if len(token_ids) >= self.length:
+            raise IndexError("the script has ended")
+        return logits
 
 
 @pytest.fixture(scope="module")
@@ -220,12 +238,44 @@ def test_a_drafter_that_does_not_fit_is_refused(llama, make_text_model):
         (["model.quantize=int8"], NGramDrafter, 0),
         (["model.weights=random"], NGramDrafter, 0),
         (["compile.cpu_kernels=false"], NGramDrafter, 0),
+        ([f"runner.sampler._target_={__name__}.OwnSampler"], NGramDrafter, 0),
     ],
 )
 def test_the_default_drafts_only_for_exact_weights_on_the_cpu_kernels(llama, monkeypatch, settings, kind, max_tokens):
     monkeypatch.setattr(auto, "CACHED_WEIGHTS", 0)
     drafter = build("ar", llama, *settings, mode="kernels").loop.runner.parts.drafter
     assert (type(drafter), drafter.max_tokens) == (kind, max_tokens)
+
+
+@pytest.mark.parametrize(("held", "kind"), [(7, SelfDrafter), (14, NGramDrafter)])
+def test_the_default_makes_no_copy_of_a_model_that_fills_the_machine(llama, monkeypatch, held, kind):
+    monkeypatch.setattr(auto, "CACHED_WEIGHTS", 0)
+    monkeypatch.setattr(resources, "memory_bytes", lambda: 16 << 30)
+    monkeypatch.setattr(resources, "peak_bytes", lambda: held << 30)
+    assert type(build("ar", llama, mode="kernels").loop.runner.parts.drafter) is kind
+
+
+def test_drafts_change_no_bit_of_a_mean(llama):
+    request = Request(token_ids=[5, 6, 7], max_tokens=30, seed=0, export=["hidden"], export_positions="mean")
+    [plain] = load("ar", llama, mode="kernels").generate([request])
+    assembly = build("ar", llama, "runner/drafter=self", FIXED, mode="kernels")
+    [drafted] = assembly.engine.generate([request])
+    assert assembly.counts()["accepted_draft_tokens"]
+    assert torch.equal(drafted.tensors["hidden"], plain.tensors["hidden"])
+
+
+def test_a_draft_after_a_stop_string_cannot_fail_its_request(make_text_model):
+    model, folder = make_text_model(**SIZES)
+    words = tokenizers.models.WordLevel({f"w{n}.": n for n in range(model.config.vocab_size)}, "w0.")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)
+    request = Request(token_ids=[5, 6, 7], max_tokens=20, temperature=5, seed=0, ignore_eos=True)
+    [whole] = load("ar", folder).generate([request])
+    choice = "runner/drafter=model", f"runner.drafter.path={folder}", "runner.drafter.quantize=null"
+    script = f"+runner.logits_processors.script={{_target_:{__name__}.Script,length:6}}"
+    engine = load("ar", folder, *choice, FIXED, script)
+    stopped, unstopped = engine.generate([attrs.evolve(request, stop=[f"w{whole.token_ids[2]}."]), request])
+    assert (stopped.finish_reason, stopped.token_ids) == ("stop", whole.token_ids[:3])
+    assert (unstopped.finish_reason, unstopped.token_ids) == ("error", whole.token_ids[:3])
 
 
 @pytest.mark.extended

@@ -1,7 +1,10 @@
 """Builds an engine's drafter, and the drafts of its MTP head."""
 
+import pkgutil
+
 import attrs
 
+from omnirun.config.parts import PARTS
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.errors import ConfigError
 from omnirun.parts import (
@@ -23,6 +26,7 @@ _HEAD_DRAFTS = 6
 
 
 def drafter_context(config: EngineConfig, context: RunnerContext, parts: Parts, forward: Forward) -> DrafterContext:
+    built = {name: part for name in PARTS if (part := getattr(parts, name)) is not None}
     return DrafterContext(
         **attrs.asdict(context, recurse=False),
         rows=parts.request_store.rows,
@@ -31,6 +35,7 @@ def drafter_context(config: EngineConfig, context: RunnerContext, parts: Parts, 
         forward=forward,
         model_config=config.model,
         decodes_alone=config.ranks.count == 1 and config.connector.role in (None, "decode"),
+        has_stock_parts=all(type(part) is pkgutil.resolve_name(PARTS[name].target) for name, part in built.items()),
     )
 
 

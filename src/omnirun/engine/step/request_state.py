@@ -140,7 +140,9 @@ class RequestState:
                 self._output.tensors[name].append(rows)
 
         sink_failure = self._add_audio(output.audio[self.key]) if self.key in output.audio else None
-        if failure := output.errors.get(self.key) or sink_failure:
+        # After a stop string, the step may have gone on through drafts. A failure among those does not count.
+        step_failure = None if stop and self.sequence.drafts else output.errors.get(self.key)
+        if failure := step_failure or sink_failure:
             return tokens, Stop.error(failure)
         if stop is None and sampled is not None:
             next_position = self.request.prompt.length + self.num_output_tokens - 1  # where the last token would be fed

@@ -6,7 +6,7 @@ from omnirun.models.layers.decoder import Decoder
 from omnirun.runner.drafting.models import SelfDrafter
 from omnirun.runner.drafting.ngram import NGramDrafter
 from omnirun.runner.parts.protocols import DrafterContext
-from omnirun.system import machine, resources
+from omnirun.system import resources
 
 CACHED_WEIGHTS = 32_000_000  # a decoder with fewer is not bound by reading them
 
@@ -19,7 +19,9 @@ class AutoDrafter:
     def __new__(cls, config: AutoDrafterConfig, context: DrafterContext) -> SelfDrafter | NGramDrafter:  # type: ignore[misc]
         model = context.model
         writes_text = model.head is not None and model.speech is None and model.encoder is None
-        if config.max_tokens is None and writes_text and copy_pays(model.backbone, context):
+        # A user's own part may expect one token a step, and their sampler draws what the copy cannot foresee.
+        is_automatic = config.max_tokens is None and context.has_stock_parts
+        if is_automatic and writes_text and copy_pays(model.backbone, context):
             return SelfDrafter(SelfDrafterConfig(), context)
         lookup = DrafterConfig(
             max_tokens=config.max_tokens or 0, min_match=config.min_match, max_match=config.max_match
@@ -37,7 +39,7 @@ def copy_pays(backbone: object, context: DrafterContext) -> bool:
     config = context.model_config
     if config.quantize or config.weights == "random" or config.loader:
         return False
-    has_memory = machine.memory_bytes(context.device) > resources.peak_bytes()
+    has_memory = resources.memory_bytes() > 2 * resources.peak_bytes()
     return has_memory and _count_weights(backbone.spec) > CACHED_WEIGHTS
 
 

@@ -71,8 +71,10 @@ class HiddenStateExporter:
                 exports[request.key] = tensors
             step_rows = range(first_row + start - span.start, first_row + stop - span.start)
             if export.positions == "mean":
-                own = {name: states[layer][step_rows.start : step_rows.stop] for name, layer in export.layers.items()}
-                self._reductions[request.key].add(own, len(step_rows))
+                # Accepted drafts are added one by one, so that the sum is rounded as it is without them.
+                for piece in [range(row, row + 1) for row in step_rows] if span.drafts else [step_rows]:
+                    own = {name: states[layer][piece.start : piece.stop] for name, layer in export.layers.items()}
+                    self._reductions[request.key].add(own, len(piece))
             elif export.layers:
                 picks[tuple(export.layers.items())].append(_Pick(step_rows, tensors))
             if "token_ids" in export.names:

@@ -332,6 +332,7 @@ class DrafterContext(StreamerContext):
     forward: Forward
     model_config: ModelConfig  # what `model` was loaded from
     decodes_alone: bool  # whether this process has all the layers, and goes on after a prefill
+    has_stock_parts: bool  # whether none of the other parts has been replaced
 
     @property
     def scratch_place(self) -> tuple[Tensor, ...]:
