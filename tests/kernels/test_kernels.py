@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from omnirun.kernels import PYTORCH, attention
 from omnirun.kernels.experts import multiply_packed
 from omnirun.kernels.linear import Linear, linear
+from omnirun.kernels.packing import empty_on_huge_pages
 from omnirun.kernels.quantized import PANEL, group_size, quantize, unpack
 from tests.kernels.conftest import noise
 
@@ -244,3 +245,9 @@ def test_pytorchs_attention_gathers_a_bounded_number_of_positions(monkeypatch):
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *x: gathered.append(len(x[1])) or sdpa(*x))
     torch.testing.assert_close(attention.attend(*inputs, torch.tensor([[5, 1, 2**15]]), 0), whole)
     assert gathered == [2, 2, 1]
+
+
+def test_a_cache_that_cannot_be_mapped_is_a_lack_of_memory():
+    """The start of an engine turns that into advice, as it does for PyTorch's allocator."""
+    with pytest.raises(MemoryError):
+        empty_on_huge_pages((1 << 60,), torch.uint8)
