@@ -5,11 +5,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+import attrs
 import torch
 from torch import Tensor
 
 from omnirun.api.assemble import assemble
 from omnirun.config.compose import compose_for_engine
+from omnirun.config.parts import AutoDrafterConfig
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.engine.step.protocols import Submission
 from omnirun.errors import ConfigError
@@ -46,7 +48,8 @@ class Harness:
     """A warmed-up engine with its insides open. It takes the same arguments as `omnirun.load`.
 
     Name your part in an override, such as `runner.sampler._target_=mine.Sampler`, and find it in `parts`. With
-    `model.weights=random`, a preset needs no download.
+    `model.weights=random`, a preset needs no download. Nothing drafts unless an override asks for it, so that a step
+    is one token, and the stock MTP head runs as yours would.
     """
 
     def __init__(
@@ -55,7 +58,7 @@ class Harness:
         config = EngineConfig.from_tree(compose_for_engine(runner, overrides, config_dir))
         if config.talker:
             raise ConfigError("a harness holds one model. Use +runner=ar or +runner=ar_mtp.")
-        self._assembly = assemble(config)
+        self._assembly = assemble(_without_automatic_drafts(config))
         self._loop = self._assembly.loop
         self._ended: list[Result] = []
 
@@ -155,3 +158,12 @@ class Harness:
         if self._ended:
             cause = self._ended[0].error or "it reached a stop or its length limit"
             raise RuntimeError(f"a request has ended, so the batch is no longer whole: {cause}")
+
+
+def _without_automatic_drafts(config: EngineConfig) -> EngineConfig:
+    parts = dict(config.parts)
+    drafter = parts.get("drafter")
+    if drafter and isinstance(drafter.config, AutoDrafterConfig) and drafter.config.max_tokens is None:
+        del parts["drafter"]
+    speculation = attrs.evolve(config.speculation, head_drafts=config.speculation.head_drafts or 0)
+    return attrs.evolve(config, parts=parts, speculation=speculation)

@@ -10,7 +10,7 @@ from tests.helpers.support import ROOT
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCE_PATH = re.compile(r"(src|tests)/[\w./]*|\w[\w/]*(/|\.(py|cpp|h|js))")
 # These look like paths in the source, and are not.
-WRITTEN_BY_THE_READER = {"hydra_plugins/", "mine.py", "my_parts.py", "nudge.py", "sharp.py", "skipping.py"}
+WRITTEN_BY_THE_READER = {"heads.py", "hydra_plugins/", "mine.py", "my_parts.py", "nudge.py", "sharp.py", "skipping.py"}
 WRITTEN_BY_A_RUN = {"builds/", "jit/", "notes/", "outputs/", "weights/"}
 IN_OTHER_PROJECTS = {"convert_csm.py", "engine_class.py", "generator.py"}
 

@@ -25,7 +25,7 @@ class Quantizer:
         group = quantized.group_size(bits)
         if inputs % group == 0:
             return bits
-        if inputs not in self._warned_widths:
+        if inputs not in self._warned_widths and not self.everywhere:  # nobody asked for a drafter's copy
             logger.warning("matrices with %d inputs stay unquantized, as that is no multiple of %d", inputs, group)
         self._warned_widths.add(inputs)
         return None
