@@ -12,6 +12,7 @@ namespace {
 
 constexpr int64_t CHUNK = 256;       // positions
 constexpr int64_t CHUNK_START = 64;  // A first chunk starts at a multiple of this, as do a float32 product's runs.
+constexpr int64_t AHEAD = 16;        // the positions by which fetching leads reading
 constexpr int64_t JOB_QUERIES = 192; // about so many share the work of laying out a chunk
 
 // The positions from `first` to `end` - 1.
@@ -56,11 +57,17 @@ struct Panels {
     memory = own.at_least<char>(STRIPES * stripe_stride);
   }
 
-  // Sets the words of LANES outputs.
-  void set(uint64_t output, uint64_t step, Words words) const {
-    char* panel = memory + output / PANEL * panel_bytes + output % PANEL * 4;
-    char* place = panel + step % STRIPES * stripe_stride + step / STRIPES * STEP_BYTES;
-    store_floats(reinterpret_cast<float*>(place), bits<Floats>(words));
+  // Sets the words of LANES outputs in COUNT steps, of which the first is step `run * COUNT`.
+  template <int COUNT>
+  [[gnu::always_inline]] void set(uint64_t output, uint64_t run, const Words (&words)[COUNT]) const {
+    char* const panel = memory + output / PANEL * panel_bytes + output % PANEL * 4;
+    const int64_t stride = stripe_stride;
+#pragma GCC unroll 16
+    for (int i = 0; i < COUNT; i++) {
+      const uint64_t stripe = (run * COUNT % STRIPES + i) % STRIPES;
+      const uint64_t turn = run * COUNT / STRIPES + (run * COUNT % STRIPES + i) / STRIPES;
+      std::memcpy(panel + stripe * stride + turn * STEP_BYTES, &words[i], sizeof(Words));
+    }
   }
 
   void multiply(const Format& format, const char* inputs, int64_t rows, int64_t panel, int64_t count,
@@ -183,39 +190,47 @@ class Attender {
     return Chunk(cache, job, all.first, all);
   }
 
-  // Fills `keys` and `values` with the first `size` positions of a chunk, and meanwhile fetches the following chunk.
-  void lay_out(const Chunk& chunk, int64_t size, const Chunk& following) {
-    const int64_t count = divide_up(size, PANEL) * PANEL;
-    const int64_t* offsets = chunk.offsets;
-    const auto fetch = [&](const T* half, int64_t position) {
-      if (const int64_t offset = following.offsets[position]; offset >= 0)
-        for (int64_t d = 0; d < dim; d += 64 / sizeof(T)) __builtin_prefetch(half + offset + d, 0, 2);
-    };
-    // A position's key or value, padded with zeros.
-    const auto source = [&](const T* half, int64_t position, int64_t spare) -> const T* {
-      fetch(half, position);
-      if (offsets[position] < 0) return blanks;
-      if (dim == padded) return half + offsets[position];
-      return std::copy_n(half + offsets[position], dim, blanks + (1 + spare) * padded) - dim;
-    };
+  // Finds the keys or the values of LANES positions, padded with zeros.
+  void locate(const T* half, const int64_t* offsets, const T* (&rows)[LANES]) const {
+    for (int i = 0; i < LANES; i++) rows[i] = offsets[i] < 0 ? blanks : half + offsets[i];
+    for (int i = 0; i < LANES && dim != padded; i++)
+      rows[i] = std::copy_n(rows[i], dim, blanks + (1 + i) * padded) - dim;
+  }
+
+  // GCC would drop a call of a function that only prefetches.
+  [[gnu::always_inline]] void fetch(const T* half, const int64_t* offsets) const {
+    for (int i = 0; i < LANES && offsets[i] >= 0; i++)
+      for (const T *line = half + offsets[i], *end = line + dim; line < end; line += 64 / sizeof(T))
+        __builtin_prefetch(line);
+  }
+
+  // Fills `keys` and `values` with the first `size` positions of a chunk, and fetches the start of the following one.
+  void lay_out(const Chunk& chunk, int64_t size, const Chunk& following) const {
+    const int64_t count = divide_up(size, PANEL) * PANEL, width = padded;
     for (int64_t first = 0; first < count; first += LANES) {
-      const T* from[LANES];
-      for (int i = 0; i < LANES; i++) from[i] = source(cache.keys, first + i, i);
-      for (int64_t step = 0; step < padded / PER_WORD; step += LANES) {
+      const T* rows[LANES];
+      const int64_t next = first + AHEAD;
+      const int64_t* ahead = next < count ? chunk.offsets + next : following.offsets + (next - count);
+      fetch(cache.keys, ahead);
+      locate(cache.keys, chunk.offsets + first, rows);
+      for (int64_t d = 0; d < width; d += LANES * PER_WORD) {
         Words words[LANES];
 #pragma GCC unroll 16
-        for (int i = 0; i < LANES; i++) words[i] = load<Words>(from[i] + step * PER_WORD);
+        for (int i = 0; i < LANES; i++) words[i] = load<Words>(rows[i] + d);
         transpose(words);
-#pragma GCC unroll 16
-        for (int i = 0; i < LANES; i++) keys.set(first, step + i, words[i]);
+        keys.set(first, d / (LANES * PER_WORD), words);
       }
-      for (int64_t position = first; position < first + LANES; position += PER_WORD) {
-        const T* low = source(cache.values, position, 0);
-        const T* high = PER_WORD == 1 ? low : source(cache.values, position + 1, 1);
-        for (int64_t d = 0; d < padded; d += LANES) {
-          const Words words = bits<Words>(load_floats(high + d));
-          values.set(d, position / PER_WORD, PER_WORD == 1 ? words : words | bits<Words>(load_floats(low + d)) >> 16);
+
+      fetch(cache.values, ahead);
+      locate(cache.values, chunk.offsets + first, rows);
+      for (int64_t d = 0; d < width; d += LANES) {
+        Words words[LANES / PER_WORD];  // each has a value of PER_WORD positions
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES / PER_WORD; i++) {
+          words[i] = bits<Words>(load_floats(rows[(i + 1) * PER_WORD - 1] + d));
+          if (PER_WORD == 2) words[i] |= bits<Words>(load_floats(rows[i * PER_WORD] + d)) >> 16;
         }
+        values.set(d, first / LANES, words);
       }
     }
   }
