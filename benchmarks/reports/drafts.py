@@ -120,11 +120,9 @@ def set_acceptance(plain: Assembly, drafting: Assembly, request: Request) -> Non
 
     drafter = drafting.loop.runner.head_drafter
     assert drafter
-    own_guess = drafter.guess
     generator = random.Random(0)
 
-    def guess(state: Tensor, book: int, slots: Tensor, positions: Tensor) -> Tensor:
-        own_guess(state, book, slots, positions)
+    def guess(codes: Tensor, book: int, positions: Tensor) -> Tensor:
         return frames[int(positions)][:, book] ^ (generator.random() > HEAD_ACCEPTANCE)
 
     vars(drafter)["guess"] = guess

@@ -73,7 +73,7 @@ struct Panels {
   void multiply(const Format& format, const char* inputs, int64_t rows, int64_t panel, int64_t count,
                 Totals totals) const {
     const char* weights = memory + panel * panel_bytes;
-    format.multiply({inputs, rows, weights, stripe_stride, 0, count / format.group, totals, {weights, 0}});
+    format.multiply({inputs, rows, weights, stripe_stride, 0, count / format.group, totals, Upcoming::none(inputs)});
   }
 };
 

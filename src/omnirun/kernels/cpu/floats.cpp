@@ -69,7 +69,7 @@ void multiply_tile(const Tile& given) {
           for (int stripe = 0; stripe < STRIPES; stripe++) {
             const char* words = steps + stripe * tile.stripe_stride;
             fetch_ahead<WIDTH * sizeof(Words)>(words);
-            if (ROWS > 2) tile.upcoming.fetch(stripe * tile.stripe_stride);
+            if (ROWS > 2) tile.upcoming.fetch(stripe);
 #pragma GCC unroll 2
             for (int part = 0; part < Kind::PARTS; part++, inputs += 4) {
               // This makes the compiler load the words again for each part. It has no registers to keep them in.

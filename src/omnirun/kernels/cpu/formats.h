@@ -26,9 +26,13 @@ inline void fetch_ahead(const char* weights) {
 // Memory that a tile fetches into the L2 cache as it goes, for the tiles that follow it.
 struct Upcoming {
   const char* next;  // in the first stripe
+  int64_t stride;    // from one stripe to the next
   int64_t advance;   // the bytes of each stripe to fetch in one turn through the stripes: a cache line at most
 
-  void fetch(int64_t offset) const { __builtin_prefetch(next + offset, 0, 2); }
+  // Fetches nothing new. A line of the weights, fetched again and again, would upset the processor's own prefetching.
+  static Upcoming none(const char* cached) { return {cached, 0, 0}; }
+
+  void fetch(int stripe) const { __builtin_prefetch(next + stripe * stride, 0, 2); }
 };
 
 // A few rows of inputs and one panel of weights: so little that the sums stay in registers.

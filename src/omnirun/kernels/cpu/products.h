@@ -29,7 +29,9 @@ struct RowTile {
   void multiply(int64_t panel, int64_t first_group, int64_t end_group, Totals totals) const {
     const char* weights = matrix.weights + panel * matrix.panel_bytes;
     const int64_t share = (index * matrix.panel_bytes + matrix.format->stripe_bytes(first_group)) / tiles;
-    const Upcoming upcoming = {weights + matrix.panel_bytes + share, tiles > 1 ? divide_up(STEP_BYTES, tiles) : 0};
+    const char* next = weights + matrix.panel_bytes + share;
+    const Upcoming next_panel = {next, matrix.stripe_stride, divide_up(STEP_BYTES, tiles)};
+    const Upcoming upcoming = tiles > 1 ? next_panel : Upcoming::none(inputs);
     matrix.format->multiply({inputs, rows, weights, matrix.stripe_stride, first_group, end_group, totals, upcoming});
   }
 

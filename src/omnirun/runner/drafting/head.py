@@ -41,6 +41,7 @@ class HeadDrafter:
         self._policy = policy
         self._scratch_slot = context.scratch_slot
         self._copy = weights.decoder.with_matrices(lambda matrix: _in_four_bits(matrix, context.backend))
+        self._copied_heads = [_in_four_bits(head, context.backend) for head in weights.heads]
         self._cache = weights.decoder.new_cache(context.num_slots, len(weights.embeddings))
         self._tables = torch.arange(context.num_slots)[:, None]
         self._draw = SeededDraw(context, weights.heads[0].outputs, config.greedy_below)
@@ -66,14 +67,16 @@ class HeadDrafter:
         self.counts.accepted_head_draft_tokens += batch * outcome.accepted
         return codes
 
-    def guess(self, state: Tensor, book: int, slots: Tensor, positions: Tensor) -> Tensor:
-        """The copy's output [batch, width] -> its guesses at codebook `book`, [batch]."""
-        return self._draw_code(state, book, slots, positions)
+    def guess(self, codes: Tensor, book: int, positions: Tensor) -> Tensor:
+        """Passes on the copy's codes [batch] for a codebook. A benchmark replaces it, to set the acceptance."""
+        return codes
 
     def _complete(
         self, hidden: Tensor, first: Tensor, slots: Tensor, positions: Tensor, length: int
     ) -> tuple[Tensor, Outcome]:
         last_book = len(self._weights.heads)
+        heads = self._weights.heads
+        draw = self._draw.at(slots, positions)
         codes = [first]
         unfed = [self._project(hidden)]  # each [batch, width]: the inputs before the last code that no pass has had
         num_passes = num_drafts = num_rejected = 0
@@ -83,13 +86,14 @@ class HeadDrafter:
             guesses = []
             for guessed in range(book + 1, min(book + length, last_book - 1) + 1):
                 [*_, state] = self._run(self._copy, unfed, slots, guessed)
-                guesses.append(self.guess(state, guessed, slots, positions))
+                logits = linear(state, self._copied_heads[guessed - 1])
+                guesses.append(self.guess(draw(logits, guessed), guessed, positions))
                 unfed = [self._embed(guesses[-1], guessed)]
                 inputs += unfed
 
             states = self._run(self._weights.decoder, inputs, slots, book + 1 + len(guesses))
             for state, guess in zip(states[-1 - len(guesses) :], [*guesses, None], strict=True):
-                codes.append(self._draw_code(state, len(codes), slots, positions))
+                codes.append(draw(linear(state, heads[len(codes) - 1]), len(codes)))
                 if guess is not None and not torch.equal(codes[-1], guess):
                     num_rejected += 1
                     break
@@ -106,9 +110,6 @@ class HeadDrafter:
         attention = AttentionMetadata(self._tables, torch.cat([slots] * len(inputs)), places, groups)
         states = decoder.last_state(torch.cat(inputs), self._cache, attention)
         return torch.unflatten(states, 0, (-1, batch)).unbind()
-
-    def _draw_code(self, state: Tensor, book: int, slots: Tensor, positions: Tensor) -> Tensor:
-        return self._draw(linear(state, self._weights.heads[book - 1]), slots, positions, book)
 
     def _embed(self, codes: Tensor, book: int) -> Tensor:
         return self._project(self._weights.embeddings[book].index_select(0, codes))
