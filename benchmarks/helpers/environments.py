@@ -9,9 +9,11 @@ from omnirun.system import disk_cache, machine
 
 LLAMA_CPP = "llama-cpp-python==0.3.38"
 IK_LLAMA_CPP = "ik-llama-cpp-python==0.1.5"
+NNSIGHT = "nnsight==0.8.1"
 OPENVINO = "openvino-genai==2026.4.1.0"
 QWEN_TTS = "qwen-tts==0.1.1"
 QWENTTS_CPP = "realtimetts-qwen-native-cpu==0.4.2"
+TRANSFORMER_LENS = "transformer-lens==4.3.0"
 
 _TORCH = f"torch=={version('torch').partition('+')[0]}"
 _GGUF = ["gguf", "ml_dtypes", "safetensors"]
@@ -23,6 +25,11 @@ def qwen_tts() -> str:
     """With the same torch as this environment."""
     installs = ["install", _TORCH], ["install", *_QWEN_TTS_NEEDS], ["install", "--no-deps", QWEN_TTS]
     return _python(_folder(f"{QWEN_TTS}-{_TORCH}"), *installs)
+
+
+def with_our_torch(requirement: str) -> str:
+    """A library that needs nothing special, with the same torch as this environment."""
+    return _python(_folder(f"{requirement}-{_TORCH}"), ["install", _TORCH, requirement])
 
 
 def qwentts_cpp() -> str:

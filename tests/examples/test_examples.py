@@ -6,6 +6,7 @@ from pathlib import Path
 import latency_sweep
 import linear_probe
 import one_pass_head
+import patching_heat_map
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -34,6 +35,16 @@ def test_a_probe_finds_the_mood_and_no_meaning_in_shuffled_labels():
     assert linear_probe.main(*QUICK, f"model.path={download(SMOLLM2)}")["hidden.20"] > 0.8
     states = torch.cat([result.tensors["hidden.20"] for result in omnirun.read_results("outputs/moods")])
     assert linear_probe.held_out_accuracy(states, torch.tensor([1.0, -1.0] * 20)) < 0.7
+
+
+@pytest.mark.extended
+def test_patching_finds_where_the_name_is_carried():
+    leads = patching_heat_map.main(*QUICK, f"model.path={download('openai-community/gpt2')}")
+    unpatched = leads[0, 0]  # the prompts agree up to the second name, at position 10
+    torch.testing.assert_close(leads[:, :10], unpatched.expand(12, 10), atol=1e-3, rtol=0)
+    assert leads[0, 10] > 0 > unpatched
+    assert leads[11].argmax() == leads.shape[1] - 1
+    assert Path("patching.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.extended

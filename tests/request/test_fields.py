@@ -88,6 +88,7 @@ ROWS = {
     "allowed_token_ids": Row(LETTERS, SAMPLED),
     "bad_words": Row([[A]], SAMPLED, SURE),
     "logprobs": Row(1, SAMPLED),
+    "logprobs_mode": Row("processed", SAMPLED, {"logprobs": 3, "top_k": 1}),
     "prompt_logprobs": Row(1, "text.python text.file text.http omni.python omni.http"),
     "json_schema": Row({"const": 1}, WRITTEN),
     "regex": Row("abc", WRITTEN),
@@ -145,7 +146,7 @@ def outcome(result):
         return Refused(result.error)
     audio = None if result.audio is None else result.audio.round(3).tobytes()
     shapes = {name: list(tensor.shape) for name, tensor in result.tensors.items()}
-    scores = bool(result.logprobs), bool(result.prompt_logprobs)
+    scores = [len(entry) for entry in result.logprobs or ()], bool(result.prompt_logprobs)
     return result.id == "mine", result.token_ids, result.text, audio, result.segments, shapes, scores
 
 
@@ -229,7 +230,15 @@ class Paths:
         calls = [call["function"] for call in message.get("tool_calls") or ()]
         exports = [choice.get(name) for name in ("logprobs", "prompt_logprobs", "tensors")]
         audio = message.get("audio") or {}
-        return message["content"], calls, audio.get("data"), list(map(bool, exports)), exports[2], reply.json()["usage"]
+        num_best = [len(entry["top_logprobs"]) for entry in (exports[0] or {}).get("content", ())]
+        return (
+            message["content"],
+            calls,
+            audio.get("data"),
+            [*map(bool, exports), num_best],
+            exports[2],
+            reply.json()["usage"],
+        )
 
     def websocket(self, fields):
         fields = dict(fields)

@@ -17,6 +17,7 @@ from omnirun.engine.driver import Driver
 from omnirun.engine.step.protocols import FirstAudioSink, Loop
 from omnirun.request.request import Request, validated
 from omnirun.request.result import Result, Samples
+from omnirun.system import machine
 
 if TYPE_CHECKING:
     from omnirun.narrator.takes import TakeStore
@@ -112,6 +113,19 @@ class Engine:
         if isinstance(hidden, Mapping) and "data" not in hidden:  # With that key, it is one tensor in its wire format.
             return inspection.unembed_exports(loop.input_processor.model, loop.device, hidden, norm=norm)
         return inspection.unembed(loop.input_processor.model, loop.device, hidden, norm=norm)
+
+    def update_weights(self, tensors: Mapping[str, Tensor]) -> None:
+        """Replace some or all of the model's weights, by their names in its checkpoint, and empty the prefix cache.
+
+        Running requests finish first, and later ones wait. Raises ValueError for a bad tensor, and RuntimeError while
+        an open request waits for input. Nothing has changed then.
+        """
+        places = self._loop.input_processor.model.weight_places
+        if places is None:
+            raise RuntimeError("weights cannot be updated under model.loader, model.layer or several ranks.")
+        update = places.check(tensors)
+        self._driver.run_when_idle(lambda: self._loop.update_weights(update))
+        machine.release_worker_threads()
 
     def info(self) -> dict[str, Any]:
         """The model's sizes, and how it is run. Under `+runner=omni`, they are the thinker's."""

@@ -93,6 +93,6 @@ def info(processor: InputProcessor, device: torch.device) -> dict[str, Any]:
         "max_len": processor.max_len,
         "eos_token_ids": sorted(model.eos_token_ids),
         "has_chat_template": model.vocabulary is not None and model.vocabulary.render_chat is not None,
-        "steering_layers": list(processor.settings.steered_layers),
+        "steering_layers": list(processor.settings.offers),
         "sample_rate": speech.codec.sample_rate if speech else None,
     }

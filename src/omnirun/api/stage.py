@@ -23,6 +23,7 @@ from omnirun.errors import ConfigError
 from omnirun.kernels import PYTORCH, Kernels
 from omnirun.models.api import Model
 from omnirun.models.layers.recurrent import state_shapes
+from omnirun.models.layers.steering import HasSites, Offer
 from omnirun.models.loading.backend import Backend, LayerShard
 from omnirun.models.loading.checkpoint import content_digest
 from omnirun.models.loading.context import codec_matrix_dtype
@@ -33,6 +34,7 @@ from omnirun.runner.compile.compiler import Compiler
 from omnirun.runner.compile.kernel_choice import choose_kernels
 from omnirun.runner.forward import Forward, LocalForward
 from omnirun.runner.parts.protocols import RunnerContext
+from omnirun.runner.parts.sampler import GumbelSampler
 from omnirun.runner.recurrent import RecurrentForward
 from omnirun.runner.runner import Runner
 from omnirun.scheduler.block_pool import BlockPool
@@ -60,6 +62,7 @@ class LoadedStage:
     backend: Backend
     compiler: Compiler
     ring: "Ring | None"
+    offers: dict[int, Offer]  # of the layers in `runner.steering.layers`
     most_blocks: int = sys.maxsize  # the KV cache blocks that every rank has room for
 
     def count_blocks(self, reserved: int = 0) -> int:
@@ -72,7 +75,9 @@ class LoadedStage:
             cache_positions=num_blocks * config.cache.block_size,
             voices=VoiceFolder(config.voices_dir),
             extra_exports=extra_exports(config.parts),
-            steered_layers=config.steered_layers,
+            offers=self.offers,
+            max_steering_vectors=config.max_steering_vectors,
+            has_stock_sampler=config.parts["sampler"].target is GumbelSampler,
             prefill_only=config.connector.role in ("encode", "prefill"),
         )
         return InputProcessor(self.model, settings)
@@ -102,11 +107,9 @@ def load_stage(name: str | None, config: EngineConfig, wait_for_compiler: bool) 
         elif config.connector.role == "encode":  # it runs only the encoder, so it loads no layers
             weights_backend = attrs.evolve(backend, shard=LayerShard(lambda depth: range(0), backend))
         model = load_model(config.model, weights_backend, has_mtp_head="mtp_head" in config.parts)
-        depth = model.backbone.spec.num_hidden_layers
-        if max(config.steered_layers, default=0) >= depth:
-            raise ConfigError(f"runner.steering.layers: this model has the layers 0 to {depth - 1}. List only those.")
+        offers = _list_layers(model, config.steered_layers)
         machine.release_freed_memory()
-        loaded = LoadedStage(name, config, model, backend, compiler, ring)
+        loaded = LoadedStage(name, config, model, backend, compiler, ring, offers)
         return _among_ranks(loaded, ring) if ring else loaded
 
 
@@ -133,7 +136,9 @@ def warm_up_stage(loaded: LoadedStage) -> Stage:
         for_drafts = drafter_context(config, context, parts, forward)
         parts = attrs.evolve(parts, drafter=build_drafter(config, for_drafts))
         head_drafter = build_head_drafter(config, for_drafts, parts)
-        runner = Runner(context, parts, forward, loaded.compiler, config.steered_layers, head_drafter)
+        runner = Runner(
+            context, parts, forward, loaded.compiler, loaded.offers, config.max_steering_vectors, head_drafter
+        )
         num_states, reserved = None, 0
         if isinstance(forward, RecurrentForward):
             num_states, reserved = allocate_states(config, context, parts, forward, most_blocks)
@@ -171,6 +176,16 @@ def _starting(name: str | None, config: EngineConfig) -> Iterator[torch.device]:
                 f"{device} ran out of memory while the engine started. Free some, or lower scheduler.max_batch, "
                 "scheduler.max_step_tokens, model.max_len or any other size that you have raised."
             ) from error
+
+
+def _list_layers(model: Model, layers: tuple[int, ...]) -> dict[int, Offer]:
+    backbone = model.backbone
+    depth = backbone.spec.num_hidden_layers
+    if max(layers, default=0) >= depth:
+        raise ConfigError(f"runner.steering.layers: this model has the layers 0 to {depth - 1}. List only those.")
+    if layers and backbone.layers and isinstance(backbone, HasSites):
+        return backbone.list_layers(layers)
+    return dict.fromkeys(layers, Offer())
 
 
 def _among_ranks(loaded: LoadedStage, ring: "Ring") -> LoadedStage:

@@ -148,10 +148,12 @@ class SpeculationConfig:
 class SteeringConfig:
     """The settings under `runner.steering`.
 
-    layers: Those whose inputs a request may steer.
+    layers: Those whose sites a request may steer and export.
+    max_vectors: The most different vectors that one request's `steer` may come to, and the most positions it may list.
     """
 
     layers: list[Count] = attrs.Factory(list)
+    max_vectors: Annotated[int, Meta(ge=1, le=30_000)] = 256
 
 
 class StockPart(NamedTuple):

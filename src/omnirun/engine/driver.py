@@ -12,6 +12,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 
 from omnirun.engine.handle import Handle
 from omnirun.engine.step.protocols import ABORT, Command, Loop
@@ -21,6 +22,21 @@ from omnirun.system.threads import side_work
 logger = logging.getLogger(__name__)
 
 _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
+
+
+class _WhenIdle:
+    """A command that waits until the loop has no work, and holds back all that were posted after it."""
+
+    def __init__(self, command: Command) -> None:
+        self.outcome: Future[object] = Future()
+        self._command = command
+
+    def __call__(self) -> None:
+        if self.outcome.set_running_or_notify_cancel():
+            try:
+                self.outcome.set_result(self._command())
+            except BaseException as error:  # it is raised in the caller's thread
+                self.outcome.set_exception(error)
 
 
 class Driver:
@@ -73,6 +89,23 @@ class Driver:
         """Have `command` run before the next step. It takes no lock, so it is safe in a finalizer."""
         if self._loop is not None:
             self._posted.append(command)
+
+    def run_when_idle(self, command: Command) -> None:
+        """Run `command` once the requests that were sent so far have no work left, and before any later one starts."""
+        self.refuse_reentry()
+
+        def unless_closed() -> None:
+            self.check_open()
+            command()
+
+        waiting = _WhenIdle(unless_closed)
+        try:
+            self.post(waiting)
+            self.check_open()
+            self.run_until(waiting.outcome.done)
+            waiting.outcome.result()
+        finally:
+            waiting.outcome.cancel()  # after Ctrl-C it must not happen later
 
     def refuse_reentry(self) -> None:
         """Raises in the thread that is running a step, which could never get an answer."""
@@ -148,6 +181,8 @@ class Driver:
     def _commands(self) -> Iterator[Command]:
         """Those that have been posted by now. Later ones wait a step, so that a busy sender cannot hold it up."""
         for _ in range(len(self._posted)):
+            if isinstance(self._posted[0], _WhenIdle) and not self._closing and self._loop and self._loop.has_work:
+                return
             yield self._posted.popleft()
 
     def _run_in_background(self) -> None:

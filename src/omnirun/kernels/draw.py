@@ -16,22 +16,22 @@ def draw(
 ) -> Tensor:  # [rows]
     """Draw a token for each row. Ties at the top-k or top-p border all stay in. A greedy tie takes the lowest id."""
     temperature = knobs[:, 0:1]
-    top_k = knobs[:, 1:2]
-    top_p = knobs[:, 2:3]
     greedy = temperature == 0
     temperature = temperature.masked_fill(greedy, 1)
+    top, floor = score_range(scores, temperature, top_k=knobs[:, 1:2], top_p=knobs[:, 2:3])
+    weights = ((scores - top) / temperature).exp() * (scores >= floor)
+    noisy_weights = weights / _exponential_noise(seeds, counters, scores.shape[1])
+    return torch.where(greedy, scores, noisy_weights).argmax(1)
 
-    # Top-k and then top-p set `floor` [rows, 1], the lowest score that may be drawn.
+
+def score_range(scores: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's best score, and the lowest that top-k and then top-p leave. All but `scores` are [rows, 1]."""
     sorted_scores = scores.sort(descending=True).values
     top = sorted_scores[:, :1]
     floor = sorted_scores.gather(1, top_k.long() - 1)
     cumulative = (((sorted_scores - top) / temperature).exp() * (sorted_scores >= floor)).cumsum(1)
     top_p_index = (cumulative < top_p * cumulative[:, -1:]).sum(1, keepdim=True)
-    floor = torch.where(top_p < 1, sorted_scores.gather(1, top_p_index), floor)
-
-    weights = ((scores - top) / temperature).exp() * (scores >= floor)
-    noisy_weights = weights / _exponential_noise(seeds, counters, scores.shape[1])
-    return torch.where(greedy, scores, noisy_weights).argmax(1)
+    return top, torch.where(top_p < 1, sorted_scores.gather(1, top_p_index), floor)
 
 
 def draw_code(

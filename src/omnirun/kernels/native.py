@@ -76,7 +76,8 @@ _DECODER_ARGUMENTS = (
 # These are two ops because compiled code calls the first, and its C shims take no optional tensors.
 define_op(f"decoder_cpu({_DECODER_ARGUMENTS}) -> Tensor", _decoder_shape)
 define_op(
-    f"steered_decoder_cpu({_DECODER_ARGUMENTS}, Tensor? offsets, Tensor? columns, Tensor? places) -> Tensor",
+    f"steered_decoder_cpu({_DECODER_ARGUMENTS}, Tensor? places, Tensor? vectors, Tensor? edits, Tensor? columns,"
+    " Tensor(c!)? readings) -> Tensor",
     _steered_decoder_shape,
 )
 define_op(

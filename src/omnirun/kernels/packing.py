@@ -50,7 +50,7 @@ def format_of(packed: Tensor) -> int:
     return int(_FORMATS[packed.dtype])
 
 
-def _stripe_quantized(weight: Tensor) -> Tensor:
+def stripe_quantized(weight: Tensor) -> Tensor:
     """[panels, groups, bytes] -> [STRIPES, panels, lines, 64].
 
     The groups are taken STRIPES at a time. Each stripe gets the scales of one of them, and then its steps of all.
@@ -64,6 +64,24 @@ def _stripe_quantized(weight: Tensor) -> Tensor:
     striped = torch.cat([scales, steps.flatten(3)], 3).flatten(2)
     striped = striped[..., : striped.shape[2] - missing_groups * steps.shape[4]]
     return torch.unflatten(striped, 2, (-1, 64)).view(_QUANTIZED_DTYPES[bits_of(weight)])
+
+
+def stripe_words(weight: Tensor) -> Tensor:
+    """A weight [outputs, inputs] of floats or upper halves -> int32 [STRIPES, panels, groups, PANEL], as a view."""
+    outputs, inputs = weight.shape
+    group = 64 // weight.element_size()  # the inputs in a group, which has four words from each stripe
+    if outputs % PANEL or inputs % group:
+        weight = F.pad(weight, (0, -inputs % group, 0, -outputs % PANEL))
+    words = weight.contiguous().view(torch.int32)
+    words = torch.unflatten(words, 0, (-1, PANEL))
+    words = torch.unflatten(words, 2, (-1, STRIPES))  # [panels, PANEL, groups, STRIPES]
+    return words.permute(3, 0, 2, 1)
+
+
+def unpack_floats(packed: Tensor) -> Tensor:
+    """The weight [padded outputs, padded inputs] that was packed without being quantized."""
+    words = packed.view(torch.int32).permute(1, 3, 2, 0).flatten(2).flatten(0, 1).contiguous()
+    return words.view(torch.float32 if packed.dtype == torch.float32 else torch.bfloat16)
 
 
 def _huge_pages(size: int) -> memoryview:
@@ -94,16 +112,10 @@ class Packer:
     def pack(self, weight: Tensor) -> Tensor:
         """A weight [outputs, inputs], or a quantized one -> [STRIPES, panels, ...]. cpu/formats.h describes that."""
         if not weight.is_floating_point():
-            return self.place(_stripe_quantized(weight))
+            return self.place(stripe_quantized(weight))
         if weight.dtype == torch.float32 and (weight == (upper_halves := weight.bfloat16())).all():
             weight = upper_halves.view(torch.int16)
-        outputs, inputs = weight.shape
-        group = 64 // weight.element_size()  # the inputs in a group, which has four words from each stripe
-        if outputs % PANEL or inputs % group:
-            weight = F.pad(weight, (0, -inputs % group, 0, -outputs % PANEL))
-        words = weight.contiguous().view(torch.int32)
-        words = words.unflatten(0, (-1, PANEL)).unflatten(2, (-1, STRIPES))  # [panels, PANEL, groups, STRIPES]
-        return self.place(words.permute(3, 0, 2, 1)).view(weight.dtype)
+        return self.place(stripe_words(weight)).view(weight.dtype)
 
     def place(self, tensor: Tensor) -> Tensor:
         """Make a contiguous copy of `tensor`, next to the weights that came before."""

@@ -46,6 +46,14 @@ def quantize(weight: Tensor, bits: int) -> Tensor:
     return quantized.view(torch.int16) if bits == 16 else quantized
 
 
+def bytes_of_outputs(chosen: Tensor, quantized: Tensor) -> Tensor:
+    """Booleans [padded outputs] -> a tensor like `quantized`, with 1 in the bytes of the chosen outputs and else 0."""
+    _, groups, size = quantized.shape
+    by_panel = chosen.view(-1, 1, PANEL).to(torch.uint8)
+    runs = by_panel.repeat_interleave(4, 2).repeat(1, 1, (size - 2 * PANEL) // (4 * PANEL))
+    return torch.cat([by_panel.repeat_interleave(2, 2), runs], 2).repeat(1, groups, 1)
+
+
 def unpack(quantized: Tensor) -> tuple[Tensor, Tensor]:
     """The signed bytes [padded outputs, groups, group size] and their scales [padded outputs, groups], in float32."""
     scales = quantized[..., : 2 * PANEL].contiguous().view(torch.bfloat16)  # [panels, groups, PANEL]

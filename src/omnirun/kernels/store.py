@@ -24,13 +24,13 @@ def store(
     qk = qkv[:, :-kv_heads]  # [rows, heads + kv_heads, dim]
     if norm is not None:
         qk = rms_norm(qk, norm, eps)
-    qk = _rotate(qk, rope[positions])
+    qk = rotate(qk, rope[positions])
     keys[blocks, :, offsets] = qk[:, -kv_heads:]
     values[blocks, :, offsets] = qkv[:, -kv_heads:]
     return qk[:, :-kv_heads].contiguous()
 
 
-def _rotate(x: Tensor, rope: Tensor) -> Tensor:
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
     """Apply the rotary embedding `rope` [rows, 2, dim / 2] to the two halves of each head of `x` [rows, heads, dim]."""
     halves: Tensor = x.unflatten(2, (2, -1)).float()  # [rows, heads, 2, dim / 2]
     sign = torch.arange(-1, 2, 2, device=x.device)[:, None]  # [[-1], [1]]

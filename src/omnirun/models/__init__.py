@@ -24,10 +24,11 @@ from omnirun.models.api import (
     TokenRule,
     VoiceConditioner,
 )
-from omnirun.models.layers.backbone import AttentionMetadata, Backbone, Dimensions, LayerCache, Steering, Wanted
+from omnirun.models.layers.backbone import AttentionMetadata, Backbone, Dimensions, LayerCache, Wanted
 from omnirun.models.layers.decoder import Decoder, load_backbone
 from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderLayer, DecoderSpec, LayerContext
 from omnirun.models.layers.paged_attention import PagedAttention
+from omnirun.models.layers.steering import Steering
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext

@@ -11,6 +11,7 @@ from omnirun.audio.voices import Voice
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.layers.backbone import Backbone
 from omnirun.models.layers.decoder import Decoder
+from omnirun.models.loading.places import WeightPlaces
 from omnirun.models.text.bad_words import TokenTable
 from omnirun.models.text.pooling import Pooling
 from omnirun.models.text.vocabulary import Vocabulary
@@ -258,6 +259,7 @@ class Model:
     # Loads a text model's multi-token prediction layers, for a drafter. Each is a backbone whose input row is a token's
     # embedding beside a hidden state, [rows, 2 * width], and whose output goes through `head`.
     load_mtp_layers: Callable[[], Sequence[Backbone]] | None = None
+    weight_places: WeightPlaces | None = None  # for `engine.update_weights`; the registry sets it, and not a loader
 
     @property
     def vocab_size(self) -> int:

@@ -15,6 +15,7 @@ from omnirun.models.layers.decoder import Decoder
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import Checkpoint, find_checkpoint, refusing_changes
 from omnirun.models.loading.context import LoadContext, load_context
+from omnirun.models.loading.places import WeightPlaces
 from omnirun.system import machine
 from omnirun.system.checking import resolve_target
 
@@ -93,6 +94,9 @@ def load_model(
         loader = _familys_loader(config, has_mtp_head)
     if config.layer:
         backend = attrs.evolve(backend, make_layer=_users_function("model.layer", config.layer, "a LayerContext"))
+    # A user's code may keep anything that it derives from a tensor, and other ranks would not hear of an update.
+    places = None if config.loader or config.layer or backend.shard else WeightPlaces(backend.dtype, backend.kernels)
+    backend = attrs.evolve(backend, weight_places=places)
     checkpoint = find_checkpoint(config, with_weights=True)
     checkpoint = attrs.evolve(checkpoint, lazy=not (config.loader or config.layer))
     with refusing_changes(checkpoint):
@@ -110,7 +114,7 @@ def load_model(
             f"{len(model.blank_row)}. Give blank_row a value for each channel of an input row."
         )
     _check_runner(config, model.speech is not None, codes_per_step > 1, has_mtp_head)
-    return model
+    return attrs.evolve(model, weight_places=places.copy() if places else None)
 
 
 def has_own_talker(config: ModelConfig) -> bool:

@@ -109,7 +109,7 @@ def _read_script(
     request = attrs.evolve(request, text=text)
 
     # Someone who reads a text's hidden states wants those of one sequence.
-    exports = export_params(request, processor.model, processor.settings.extra_exports)
+    exports = export_params(request, processor.model, processor.settings.extra_exports, processor.settings.offers)
     wants_one_sequence = request.split == "none" or request.max_tokens == 0 or exports.by_position
     longest_unsplit = speech.max_letters or LONGEST_UNSPLIT
     is_tagged = has_tags(request)
@@ -125,6 +125,8 @@ def _read_script(
         lines = script(request, cuts=cuts, longest=min(longest_unsplit, LONGEST_SEGMENT))
     if len(lines) == 1 and not (cuts or is_tagged):  # It has no place for the pause.
         lines = []
+    if len(lines) > 1 and exports.patterns:
+        raise RequestError("attention patterns are those of one sequence, and this text has several. Set split=none.")
     if is_tagged and not lines:
         raise SilentTextError("the text has only tags, so it would be all silence. Give something to say.")
     if markup == "markdown":  # A talker would try to read a scene break's mark.

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.protocols import ABORT, Command, Stop, Submission
+from omnirun.models.loading.places import WeightUpdate
 from omnirun.omni.processor import ThinkerInputProcessor
 from omnirun.omni.relay import Relay
 from omnirun.request.prepared import PreparedRequest
@@ -90,6 +91,9 @@ class Pipeline:
         for relay in self._relays.values():
             relay.finish(ABORT)
         self._talker.abort_all()
+
+    def update_weights(self, update: WeightUpdate) -> None:
+        self._thinker.update_weights(update)
 
     def _step_one_stage(self) -> None:
         started = time.perf_counter()

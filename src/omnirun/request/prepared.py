@@ -113,6 +113,7 @@ class SamplingParams:
     min_tokens: int
     logprobs: int | None  # how many of the best tokens to report beside the sampled one
     prompt_logprobs: int | None = None  # the same for each token of the prompt
+    processed_logprobs: bool = False  # whether `logprobs` are those of the distribution that is drawn from
     stop_token_ids: frozenset[int] = attrs.field(repr=False)  # they end the output; forbidden before `min_tokens`
     asked_stop_ids: frozenset[int] = attrs.field(default=frozenset(), repr=False)  # those that the request itself lists
     stop_codes: tuple[int, ...] = attrs.field(default=(), repr=False)  # see `ends_speech`
@@ -149,14 +150,28 @@ class Export:
     """The tensors that a request asks for, from its `export` and `export_positions` fields."""
 
     names: tuple[str, ...]
-    layers: dict[str, int]  # the hidden states among `names`: 0 is the embeddings, -1 is after the final norm
+    # The states among `names`, by their index: 0 is the embeddings, and -1 is after the final norm. A sublayer's
+    # output has an index beyond those of the hidden states.
+    layers: dict[str, int]
     positions: ExportPositions
     extra: tuple[str, ...] = ()  # those among `names` that the exporter declared in its `extra_exports`
+    sites: dict[str, int] = attrs.Factory(dict)  # the sublayers' outputs and attention patterns, each with its layer
 
     @property
     def by_position(self) -> bool:
         """Whether the exporter must see the request's positions as they are fed."""
-        return bool(self.layers or self.extra) or "token_ids" in self.names
+        return bool(self.layers or self.extra or self.sites) or "token_ids" in self.names
+
+    @functools.cached_property
+    def patterns(self) -> dict[str, int]:
+        """The attention patterns among `sites`."""
+        return {name: layer for name, layer in self.sites.items() if name not in self.layers}
+
+    @functools.cached_property
+    def hidden_states(self) -> list[int]:
+        """The hidden states that must be computed: those that it names, and the outputs of its sites' layers."""
+        named = [index for name, index in self.layers.items() if name not in self.sites]
+        return named + [layer + 1 for layer in self.sites.values()]
 
 
 @attrs.frozen(kw_only=True)
@@ -170,9 +185,14 @@ class AudioParams:
 
 @attrs.frozen(kw_only=True, eq=False)
 class SteeringVectors:
-    """A request's `steer` entries, added up."""
+    """A request's `steer` entries, folded into plans. A plan has an edit for each site of each listed layer."""
 
-    vectors: Tensor = attrs.field(repr=False)  # [2, the engine's steered layers, width]: for the prompt, and the output
+    vectors: Tensor = attrs.field(repr=False)  # [vectors, width], which the edits number from 1
+    # Int64 [plans, listed layers, sites, 3]: the prompt's, the output's, and one for each position that is listed.
+    plans: Tensor = attrs.field(repr=False)
+    plan_of: Tensor = attrs.field(repr=False)  # [positions]; every later position has the output's plan
+    is_uniform: bool  # whether all positions are edited alike
+    first_position: int  # those before it are not edited
     key: bytes = attrs.field(repr=False)  # a digest of all that they do to the KV cache
 
 
@@ -228,7 +248,7 @@ class PreparedRequest:
 
         A request that reads nothing at all is there to fill a cache, and so needs every layer.
         """
-        layers = self.export.layers.values()
+        layers = self.export.hidden_states
         needs_final_state = self.max_tokens or self.sampling.prompt_logprobs is not None or -1 in layers
         return ALL_LAYERS if needs_final_state or self.is_open else max(layers, default=ALL_LAYERS)
 
@@ -240,6 +260,10 @@ class PreparedRequest:
     @property
     def steering_key(self) -> bytes:
         return self.steering.key if self.steering else b""
+
+    def steering_key_before(self, end: int) -> bytes:
+        """The same, for the KV of the positions before `end`. Those before the first edit are as if unsteered."""
+        return self.steering.key if self.steering and self.steering.first_position < end else b""
 
     @functools.cached_property
     def first_captured(self) -> int:

@@ -105,6 +105,7 @@ class Request:
     allowed_token_ids: Every other token is banned.
     bad_words: Strings, or lists of ids, that the output must not hold.
     logprobs: Reports each output token's logprob, and those of so many of the best. -1 is all.
+    logprobs_mode: "raw" takes those from the model's distribution, and "processed" from the one that is drawn from.
     prompt_logprobs: The same for each token of the prompt.
     json_schema: The output must be JSON that matches it.
     regex: The output must match it.
@@ -129,8 +130,9 @@ class Request:
     clone: "embedding" takes only the recording's voice, and "in_context" continues the recording.
     speaker_embedding: A voice to clone, as a vector.
 
-    steer: [{layer, vector, scale, positions}]. Each adds scale * vector to that layer's input.
-    export: The tensors to return: "hidden", "hidden.N", "hidden.*", "logits", "token_ids", "codes", "waveform".
+    steer: [{layer, site, op, vector, scale, positions}]. By default each adds scale * vector to that layer's input.
+    export: The tensors to return: "hidden", "hidden.N", "hidden.*", "logits", "token_ids", "codes", "waveform",
+        and of a layer in `runner.steering.layers` "attention_out.N", "mlp_out.N" and "attention.N".
     export_positions: Their rows: "all", "prompt", "output", "last" or "mean".
     additional_information: Tensors, lists and scalars for your own parts.
     """
@@ -171,6 +173,7 @@ class Request:
     allowed_token_ids: SomeTokens | None = None
     bad_words: list[Annotated[str, Meta(min_length=1, max_length=1000)] | SomeTokens] | None = None
     logprobs: Annotated[int, Meta(ge=-1)] | None = None
+    logprobs_mode: Literal["raw", "processed"] | None = None
     prompt_logprobs: Annotated[int, Meta(ge=-1)] | None = None
     json_schema: dict[str, Any] | str | None = None
     regex: str | None = None

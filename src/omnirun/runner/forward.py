@@ -7,7 +7,8 @@ from typing import Protocol
 from torch import Tensor
 
 from omnirun.models.api import Model
-from omnirun.models.layers.backbone import AttentionMetadata, Cache, Steering, Wanted
+from omnirun.models.layers.backbone import AttentionMetadata, Cache, Wanted
+from omnirun.models.layers.steering import Steering
 
 
 class Forward(Protocol):

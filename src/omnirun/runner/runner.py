@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from omnirun.models.layers.backbone import AttentionMetadata, Wanted
+from omnirun.models.layers.steering import Offer
 from omnirun.runner.compile.compiler import Compiler
 from omnirun.runner.compile.function import RunsAs
 from omnirun.runner.drafting.head import HeadDrafter
@@ -24,6 +25,7 @@ from omnirun.runner.sampling.logits import Constraints
 from omnirun.runner.sampling.prompt_logprobs import score_prompts
 from omnirun.runner.sampling.token_chooser import SampleInputs, TokenChooser
 from omnirun.runner.sections import Section
+from omnirun.runner.site_exports import SiteExports
 from omnirun.runner.steering import SteeringTable
 from omnirun.runner.transfer import write
 from omnirun.runner.wanted import wanted_by
@@ -37,6 +39,12 @@ class ExecuteModelState(NamedTuple):
     batch: Batch
     states: Sequence[Tensor]  # hidden states [rows, width], of which those that the step reads are right
     sample_inputs: SampleInputs
+    readings: Tensor | None = None  # of the listed layers' sites, if some request exports one
+
+
+class _Forwarded(NamedTuple):
+    states: Sequence[Tensor]
+    readings: Tensor | None  # [rows, the columns of `reading_widths`]
 
 
 class Runner:
@@ -48,7 +56,8 @@ class Runner:
         parts: Parts,
         forward: Forward,
         compiler: Compiler,
-        steered_layers: tuple[int, ...] = (),
+        offers: Mapping[int, Offer],
+        max_steering_vectors: int,
         head_drafter: HeadDrafter | None = None,
     ) -> None:
         self.context = context
@@ -59,7 +68,8 @@ class Runner:
         self.encoder_cache = EncoderCache(context)
         self._store = parts.request_store
         self._device = context.device
-        self._steering = SteeringTable(context, steered_layers) if steered_layers else None
+        self._steering = SteeringTable(context, tuple(offers), max_steering_vectors) if offers else None
+        self._sites = SiteExports(context, offers) if any(offer != Offer() for offer in offers.values()) else None
         self.head_drafter = head_drafter
         drafter = parts.drafter
         self._drafter = drafter if isinstance(drafter, SpanDrafter) and drafter.max_tokens else None
@@ -125,7 +135,7 @@ class Runner:
         """Sample, export and decode audio. The `skipped` keys get none of it: they have stopped, or lack a mask."""
         if self._pending is None:
             raise RuntimeError("sample_tokens was called with no step pending from execute_model")
-        batch, states, inputs = self._pending
+        batch, states, inputs, readings = self._pending
         self._pending = None
         sampling = [span for span in batch.spans if span.samples]
         with Section("sampler"):
@@ -139,7 +149,11 @@ class Runner:
             if span.request.key not in skipped
         }
         with Section("hidden_exporter"):
-            exports = self._with_logits(self.parts.hidden_exporter.collect(kept, states, self._store.rows))
+            exported = states
+            if self._sites and readings is not None:
+                exported = self._sites.with_readings(states, readings)
+                self._sites.collect(kept, exported, self.forward.cache, batch.placement.tables)
+            exports = self._with_logits(self.parts.hidden_exporter.collect(kept, exported, self._store.rows))
             scores = list(score_prompts(self.context, kept, states[-1], self._store.rows))
         if self._drafter:
             with Section("drafter"):
@@ -155,6 +169,8 @@ class Runner:
         `num_tokens` gives each one's output tokens so far, without a stop token.
         """
         exports = {key: self.parts.hidden_exporter.finish(key) for key in num_tokens} if ending else {}
+        if self._sites:
+            exports = {key: {**tensors, **self._sites.finish(key)} for key, tensors in exports.items()}
         audio = {}
         if (streamer := self.parts.audio_streamer) is not None:
             with Section("codec"):
@@ -216,15 +232,15 @@ class Runner:
         attention = batch.placement
         slots = attention.slots
         positions = attention.positions
-        states: Sequence[Tensor]
+        reads_sites = self._sites is not None and any(span.request.export.sites for span in batch.spans)
         if batch.capturable and self._captured_forward is not None:
             inner_states = all_states or any(span.request.key in self._inner_layer_keys for span in batch.spans)
             with Section("backbone"):
-                states = self._run_captured(self._captured_forward, attention, inner_states)
+                states, readings = self._run_captured(self._captured_forward, attention, inner_states)
         else:
             given = list(self.encoder_cache.embeddings(batch.rows()))
             wanted = None if all_states else wanted_by(batch, self.context.model.backbone.spec.num_hidden_layers)
-            states = self._run_forward(attention, given, wanted)
+            states, readings = self._run_forward(attention, given, wanted, reads_sites=reads_sites)
             if self.context.cuda_graphs:
                 self.parts.capture.counts.graph_fallbacks += 1
         hidden = states[-1]
@@ -237,7 +253,8 @@ class Runner:
             logits = model.unembed(hidden)
             if model.token_rule:
                 logits = model.token_rule(logits, self._store.rows[slots, positions])
-        return ExecuteModelState(batch, states, SampleInputs(logits, hidden, slots, positions))
+        inputs = SampleInputs(logits, hidden, slots, positions)
+        return ExecuteModelState(batch, states, inputs, readings if reads_sites else None)
 
     def _draft(self, drafter: SpanDrafter, batch: Batch) -> Batch:
         """Put the drafter's guesses in the positions that the scheduler has reserved for them."""
@@ -251,22 +268,35 @@ class Runner:
             filled[span.slot] = span._replace(drafts=own)
         return batch._replace(spans=[filled.get(span.slot, span) for span in batch.spans])
 
-    def _run_captured(self, unit: Unit, attention: AttentionMetadata, all_states: bool) -> Sequence[Tensor]:
+    def _run_captured(self, unit: Unit, attention: AttentionMetadata, all_states: bool) -> _Forwarded:
         context_len = int(attention.groups[0, 2])  # a capturable batch is one group
-        if self._layer_inputs is None:
-            return unit(context_len, attention.slots, attention.positions)
         num_rows = len(attention.slots)
-        target_rows = self._layer_inputs.target_rows(num_rows, wanted=all_states)
-        [final] = unit(context_len, attention.slots, attention.positions, target_rows)
-        return [*self._layer_inputs.read(num_rows), final] if all_states else [final]
+        inputs = [attention.slots, attention.positions]
+        if self._layer_inputs is not None:
+            inputs.append(self._layer_inputs.target_rows(num_rows, wanted=all_states))
+        states = list(unit(context_len, *inputs))
+        readings = states.pop() if self._sites else None
+        if self._layer_inputs is not None and all_states:
+            states = [*self._layer_inputs.read(num_rows), *states]
+        return _Forwarded(states, readings)
 
     def _run_forward(
-        self, attention: AttentionMetadata, given: Sequence[tuple[int, Tensor]] = (), wanted: Wanted | None = None
-    ) -> list[Tensor]:
-        rows = self._store.rows[attention.slots, attention.positions]
-        steering = self._steering.gather(attention.slots, attention.positions) if self._steering else None
+        self,
+        attention: AttentionMetadata,
+        given: Sequence[tuple[int, Tensor]] = (),
+        wanted: Wanted | None = None,
+        *,
+        reads_sites: bool = False,
+    ) -> _Forwarded:
+        slots = attention.slots
+        rows = self._store.rows[slots, attention.positions]
+        steering = self._steering.gather(slots, attention.positions, reads=reads_sites) if self._steering else None
         with Section("backbone"):
-            return self.forward(rows, attention, given, wanted, steering)
+            states = self.forward(rows, attention, given, wanted, steering)
+        pieces = steering.readings if steering else None
+        if not pieces:
+            return _Forwarded(states, None)
+        return _Forwarded(states, pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1))
 
     def _with_logits(self, exports: dict[int, dict[str, Tensor]]) -> dict[int, dict[str, Tensor]]:
         """Under the name "logits", an exporter gives final hidden states. Only those rows go through the head."""
@@ -308,6 +338,8 @@ class Runner:
             self.parts.hidden_exporter.finish(key)
             if self.parts.audio_streamer is not None:
                 self.parts.audio_streamer.release(key)
+            if self._sites:
+                self._sites.release(key)
             self._keys.discard(key)
             self._logits_keys.discard(key)
             self._inner_layer_keys.discard(key)
@@ -327,13 +359,13 @@ class Runner:
         """The forward that is captured. Each row attends by itself, as in a decode."""
         slots, positions = inputs[:2]
         attention = self.parts.input_batch.place(slots, positions, (len(slots), 1, context_len))
-        states = self._run_forward(attention)
-        if self._layer_inputs is None:
-            return tuple(states)
-        self._layer_inputs.keep(states[:-1], target_rows=inputs[2])
-        return (states[-1],)
+        states, readings = self._run_forward(attention, reads_sites=self._sites is not None)
+        if self._layer_inputs is not None:
+            self._layer_inputs.keep(states[:-1], target_rows=inputs[2])
+            states = states[-1:]
+        return tuple(states) if readings is None else (*states, readings)
 
-    def _forward_padding(self, num_rows: int, context_len: int) -> list[Tensor]:
+    def _forward_padding(self, num_rows: int, context_len: int) -> _Forwarded:
         """Run the last `num_rows` positions of a prompt in the scratch slot."""
         positions = torch.arange(context_len - num_rows, context_len, device=self._device)
         slots = torch.full_like(positions, self.context.scratch_slot)

@@ -13,12 +13,14 @@ def wanted_by(batch: Batch, num_layers: int) -> Wanted:
     """
     states = set()
     rows: list[int] = []
+    reads_sites = False
     for first_row, span in batch.rows():
         request = span.request
         states.add(min(request.depth, num_layers))
-        states.update(layer for layer in request.export.layers.values() if layer != -1)
+        states.update(layer for layer in request.export.hidden_states if layer != -1)
         num_unread = max(min(request.first_read, request.first_sample) - span.start, 0)
+        reads_sites = reads_sites or bool(request.export.sites)
         rows += range(first_row + num_unread, first_row + span.length)
     slots = batch.placement.slots
-    reads_few_rows = 2 * len(rows) < len(slots)
+    reads_few_rows = 2 * len(rows) < len(slots) and not reads_sites  # readings have all the rows
     return Wanted(tuple(sorted(states)), upload(rows, slots.device) if reads_few_rows else None)

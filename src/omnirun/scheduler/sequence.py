@@ -118,7 +118,7 @@ class Sequence:
             if index == len(self._hashes):
                 first = index * block_size
                 end = first + block_size
-                before = self._hashes[-1] if index else self.request.steering_key
+                before = (self._hashes[-1] if index else b"") + self.request.steering_key_before(end)
                 content = before + self.rows[first:end].tobytes() + self.request.prompt.embeds_bytes(first, end)
                 self._hashes.append(hashlib.blake2b(content, key=self.request.cache_salt, digest_size=32).digest())
             yield self._hashes[index]

@@ -1,6 +1,7 @@
 """Refuses an HTTP request whose response could be too large, before any of it runs."""
 
-from omnirun.models.api import Model
+from omnirun.engine.inputs.exports import pattern_bytes
+from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.request.prepared import PreparedRequest
 from omnirun.serve.errors import ApiError
 
@@ -13,8 +14,9 @@ _FLOAT_BYTES = 4
 class ResponseBudget:
     """Adds up what the requests of one call could return. `add` raises ApiError once that passes a limit."""
 
-    def __init__(self, model: Model, max_export_mb: int, num_requests: int) -> None:
-        self._model = model
+    def __init__(self, processor: InputProcessor, max_export_mb: int, num_requests: int) -> None:
+        self._model = processor.model
+        self._offers = processor.settings.offers
         self._max_export_mb = max_export_mb
         self._is_batch = num_requests > SMALL_CALL
         self._export_bytes = 0
@@ -34,7 +36,7 @@ class ResponseBudget:
     def _add_exports(self, request: PreparedRequest) -> None:
         export = request.export
         names = [name for name in export.names if name in export.layers]
-        if not self._is_batch and len(names) <= _FEW_LAYERS and "logits" not in names:
+        if not self._is_batch and len(names) <= _FEW_LAYERS and "logits" not in names and not export.patterns:
             return
         width = self._model.backbone.spec.hidden_size
         row_size = sum(self._model.vocab_size if name == "logits" else width for name in names)
@@ -42,6 +44,7 @@ class ResponseBudget:
         fed = request.max_positions
         rows = {"all": fed, "prompt": length, "output": fed - length}.get(export.positions, 1)
         self._export_bytes += rows * row_size * _FLOAT_BYTES
+        self._export_bytes += pattern_bytes(export, self._offers, length, request.max_tokens)
         if self._export_bytes > self._max_export_mb << 20:
             raise ApiError(
                 400,

@@ -101,9 +101,8 @@ class Service:
     ) -> Running:
         """Returns at the first output, so that an early failure can still decide the response's status."""
         call = new_call(self.speech_engine if is_speech else self.engine, streams=streams)
-        budget = ResponseBudget(
-            self.speech_model if is_speech else self.model, self.config.max_export_mb, len(requests)
-        )
+        processor = self.speech_processor if is_speech else self.input_processor
+        budget = ResponseBudget(processor, self.config.max_export_mb, len(requests))
         if len(requests) > SMALL_CALL:
             requests = self._admit_batch(requests, cleanup)
 

@@ -9,9 +9,10 @@ from omnirun import Request
 from omnirun.config.schema import CompileConfig
 from omnirun.kernels import PYTORCH
 from omnirun.kernels.linear import Linear
-from omnirun.models.layers.backbone import AttentionMetadata, Steering
+from omnirun.models.layers.backbone import AttentionMetadata
 from omnirun.models.layers.decoder import Decoder, Stack
 from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderSpec
+from omnirun.models.layers.steering import Steering
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.weights import RandomWeights, Reader
 from omnirun.runner.compile import jit
@@ -124,10 +125,12 @@ def decoder_on_device(features, *, fused_products, matrix_dtype=None):
     return Decoder(SPEC, features, Reader(RandomWeights(), backend), 32)
 
 
-def steered_prefill(decoder, rows):
+def prefill(decoder, rows, listed=()):
     positions = torch.arange(rows, device=DEVICE)
     metadata = AttentionMetadata(positions[:1, None], 0 * positions, positions, torch.tensor([[1, rows, rows]]))
-    steering = Steering((1,), torch.tensor([-1, 0, -1], device=DEVICE), noise(rows, 1, 16, seed=1).to(DEVICE))
+    edits = torch.tensor([1, 0, 1], device=DEVICE).expand(rows, 1, 3, 3)
+    vectors = torch.cat([torch.zeros(1, 16), noise(1, 16, seed=1)]).to(DEVICE)
+    steering = Steering(listed, torch.tensor([-1, 0, -1], device=DEVICE), vectors, edits) if listed else None
     return decoder(noise(rows, 16).to(DEVICE), decoder.new_cache(1, 32), metadata, steering)
 
 
@@ -142,12 +145,20 @@ def steered_prefill(decoder, rows):
 )
 def test_only_small_batches_are_fused(features, matrix_dtype, rows, products_in_a_layer, launches):
     plain = decoder_on_device(features, fused_products=False, matrix_dtype=matrix_dtype)
-    expected = steered_prefill(plain, rows)
+    expected = prefill(plain, rows)
     assert launches == []
     fused = decoder_on_device(features, fused_products=True, matrix_dtype=matrix_dtype)
     launches.clear()
-    torch.testing.assert_close(steered_prefill(fused, rows), expected)
+    torch.testing.assert_close(prefill(fused, rows), expected)
     assert len(launches) == products_in_a_layer * SPEC.num_hidden_layers
+
+
+def test_only_a_listed_layer_loses_its_fused_products(launches):
+    expected = prefill(decoder_on_device(DecoderFeatures(), fused_products=False), 2, listed=(1,))
+    fused = decoder_on_device(DecoderFeatures(), fused_products=True)
+    launches.clear()
+    torch.testing.assert_close(prefill(fused, 2, listed=(1,)), expected)
+    assert len(launches) == 4 * (SPEC.num_hidden_layers - 1)
 
 
 @pytest.mark.parametrize("fault", ["norm", "residual", "bias", "unbuildable"])
@@ -159,8 +170,8 @@ def test_a_failing_kernel_is_replaced_with_a_warning(fault, monkeypatch, caplog)
         return products.project(x, layer._replace(bias=None) if fault == "bias" else layer, **around)
 
     monkeypatch.setattr(choice, "project", broken)
-    actual = steered_prefill(decoder_on_device(DecoderFeatures(), fused_products=True), 2)
-    expected = steered_prefill(decoder_on_device(DecoderFeatures(), fused_products=False), 2)
+    actual = prefill(decoder_on_device(DecoderFeatures(), fused_products=True), 2)
+    expected = prefill(decoder_on_device(DecoderFeatures(), fused_products=False), 2)
     torch.testing.assert_close(actual, expected, atol=0, rtol=0)
     [warning] = caplog.messages
     assert "using PyTorch's slower products, since the Triton kernel failed its check" in warning
@@ -181,12 +192,12 @@ def test_warm_up_at_either_size_makes_both_builds(warm_up_rows, monkeypatch, lau
     kernels = PYTORCH._replace(fused_project=lambda shapes: choice.project)
     backend = Backend(device=DEVICE, dtype=torch.float32, kernels=kernels, compile=compiler.compile)
     decoder = Decoder(SPEC, DecoderFeatures(), Reader(RandomWeights(), backend), 32)
-    compiler.warm_up(lambda: steered_prefill(decoder, warm_up_rows))
+    compiler.warm_up(lambda: prefill(decoder, warm_up_rows))
     assert sorted(builds) == [False, True]
 
     launches.clear()
     for rows in 2, 30:
-        steered_prefill(decoder, rows)
+        prefill(decoder, rows)
     assert [rows for rows, _ in launches] == [2] * 4 * SPEC.num_hidden_layers
     assert compiler.recompiles == 0
 

@@ -4,20 +4,21 @@ import contextlib
 import itertools
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import attrs
 import numpy as np
 
 from omnirun.audio.voices import VoiceFolder
 from omnirun.engine.inputs.conditioning import cloned_prompter
-from omnirun.engine.inputs.exports import export_params
+from omnirun.engine.inputs.exports import export_params, refuse_large_patterns
 from omnirun.engine.inputs.settings import audio_params, sampling_params
 from omnirun.engine.inputs.steering import steering_vectors
 from omnirun.engine.inputs.unused_fields import refuse_pointless, refuse_unusable, unusable_fields
 from omnirun.engine.inputs.warnings import WarningLog, setting_warnings
 from omnirun.errors import ConfigError, PromptTooLongError, RequestError
 from omnirun.models.api import NO_HEAD, Model, Prompter
+from omnirun.models.layers.steering import Offer
 from omnirun.request.payload import digest, flatten_information, to_tensor
 from omnirun.request.prepared import ABSENT, Export, InputRows, PreparedRequest, Prompt, SamplingParams
 from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated, with_defaults
@@ -64,7 +65,9 @@ class InputSettings:
     cache_positions: int  # the positions that the KV cache holds in all
     voices: VoiceFolder
     extra_exports: tuple[str, ...] = ()  # the names that a user's exporter has declared
-    steered_layers: tuple[int, ...] = ()
+    offers: Mapping[int, Offer] = attrs.Factory(dict)  # of the layers in `runner.steering.layers`, ascending
+    max_steering_vectors: int = 0
+    has_stock_sampler: bool = True
     prefill_only: bool = False  # another engine will decode, so requests here sample and export nothing
 
 
@@ -201,7 +204,12 @@ class InputProcessor:
             raise RequestError(f"prompt_logprobs times the prompt's length may be at most {_MAX_LOGPROBS:,}. Lower it.")
         given = request.additional_information
         information = {} if given is None else flatten_information(given)
-        export = export_params(request, self.model, self.settings.extra_exports)
+        if sampling.processed_logprobs and not self.settings.has_stock_sampler:
+            raise RequestError("only omnirun's own sampler tells what it draws from. Remove logprobs_mode.")
+        offers = self.settings.offers
+        export = export_params(request, self.model, self.settings.extra_exports, offers)
+        refuse_large_patterns(export, offers, prompt.length, max_tokens)
+        steering = steering_vectors(request, prompt, max_tokens, self.model, offers, self.settings.max_steering_vectors)
         if self.settings.prefill_only:
             max_tokens = 0
             export = Export(names=(), layers={}, positions="all")
@@ -218,7 +226,7 @@ class InputProcessor:
             sampling=sampling,
             export=export,
             audio=audio_params(request, self.model),
-            steering=steering_vectors(request, prompt, self.model, self.settings.steered_layers),
+            steering=steering,
             additional_information=information,
             cache_salt=digest(information),
         )

@@ -65,6 +65,7 @@ def sampling_params(request: Request, model: Model) -> SamplingParams:
         min_tokens=request.min_tokens or 0,
         logprobs=vocab if request.logprobs == -1 else request.logprobs,
         prompt_logprobs=vocab if request.prompt_logprobs == -1 else request.prompt_logprobs,
+        processed_logprobs=request.logprobs is not None and request.logprobs_mode == "processed",
         stop_token_ids=asked_stop_ids if request.ignore_eos else asked_stop_ids | model.eos_token_ids,
         asked_stop_ids=asked_stop_ids,
         stop_codes=model.speech.stop_codes if model.speech and not request.ignore_eos else (),

@@ -3,7 +3,6 @@
 from typing import Protocol
 
 import attrs
-import torch
 
 from omnirun.engine.inputs.processor import InputProcessor, refusing
 from omnirun.engine.inputs.warnings import setting_warnings
@@ -44,8 +43,10 @@ class StreamingInput:
         # The placeholder stands for the request until there is a prompt. Preparing it checks the settings now.
         self.placeholder = processor.prepare(attrs.evolve(settings, token_ids=[0]), request_id, prompter)
         steering = self.placeholder.steering
-        if steering and not processor.model.speech and not torch.equal(*steering.vectors):
+        if steering and not processor.model.speech and not steering.is_uniform:
             raise RequestError("in an open text request, each answer becomes part of the prompt. Steer all positions.")
+        if self.placeholder.export.patterns:
+            raise RequestError("an open request's attention patterns could grow without limit. Use generate or stream.")
         self.latest = self.placeholder  # with all the input so far
         self._started = False
         # These three are kept only for a talker.

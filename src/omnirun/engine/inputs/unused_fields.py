@@ -87,6 +87,8 @@ def _pointless(own: Request, fields: Request, model: Model) -> Iterator[tuple[st
                 yield "tools", str(error)
     if own.text_file_encoding and fields.text_file is None:
         yield "text_file_encoding", "text_file_encoding is that of a text_file, and there is none. Remove it."
+    if own.logprobs_mode == "processed" and fields.logprobs is None:
+        yield "logprobs_mode", "logprobs_mode says which logprobs to report, and none are. Set logprobs, or remove it."
     if own.clone and given_fields(fields).keys().isdisjoint(VOICE_FIELDS):
         yield "clone", "clone says how to clone a voice, and there is none. Give ref_audio, or remove clone."
 

@@ -42,6 +42,7 @@ class EngineConfig:
     parts: dict[str, PartConfig]
     logits_processors: list[LogitsProcessor]
     steered_layers: tuple[int, ...]  # ascending
+    max_steering_vectors: int
     speculation: SpeculationConfig
     voices_dir: str | None
     request: Request  # defaults for every request; never a prompt or an id
@@ -84,6 +85,7 @@ class EngineConfig:
             parts=parts,
             logits_processors=logits_processors,
             steered_layers=tuple(sorted(set(steering.layers))),
+            max_steering_vectors=steering.max_vectors,
             speculation=structure(SpeculationConfig, tree["runner"].get("speculation") or {}, "runner.speculation"),
             voices_dir=machine.voices_dir,
             request=Request(**{**given_fields(configured_request(tree)), **not_defaults}),

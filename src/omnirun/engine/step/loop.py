@@ -13,6 +13,7 @@ from omnirun.engine.step.pacer import Pacer
 from omnirun.engine.step.protocols import ABORT, Command, Connector, Stop, Submission
 from omnirun.engine.step.request_state import END_OF_INPUT, RequestState
 from omnirun.errors import Failure, RequestError
+from omnirun.models.loading.places import WeightUpdate
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.compile.function import RunsAs
 from omnirun.runner.drafting.head import HeadCounts
@@ -144,6 +145,19 @@ class StepLoop:
     def abort_all(self) -> None:
         for key in list(self.requests):
             self.finish(key, ABORT)
+
+    def update_weights(self, update: WeightUpdate) -> None:
+        if self._connector:
+            raise RuntimeError("an engine with a connector shares its KV cache with others, so its weights must stay.")
+        if self.requests:
+            raise RuntimeError("an open request is waiting for input, and would see two sets of weights. End it first.")
+        self.scheduler.clear()
+        self.runner.reset()
+        try:
+            update.write()
+        finally:
+            if update.has_widened:
+                self.runner.compiler.note_new_formats()
 
     def step(self, commands: Iterable[Command] = (), held: Set[int] = frozenset()) -> None:
         """The running requests whose keys are `held` sit this step out. They still count as work."""

@@ -9,6 +9,7 @@ import torch
 
 from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.errors import Failure, RequestError
+from omnirun.models.loading.places import WeightUpdate
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import FinishReason, Result, Samples
 from omnirun.runner.compile.function import RunsAs
@@ -117,6 +118,9 @@ class Loop(Inbox, Protocol):
         """How the backbone, the sampler and, in a loop that speaks, the MTP head and the codec run."""
 
     def abort_all(self) -> None: ...
+
+    def update_weights(self, update: WeightUpdate) -> None:
+        """Write to the input processor's model, when the loop has no work. Raises RuntimeError if it cannot now."""
 
 
 class Connector(Protocol):

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "attention.h"
+#include "steering.h"
 
 namespace {
 
@@ -41,19 +42,19 @@ struct Forward {
   float* projected;      // [rows, qkv_width]
   T *queries, *attended;  // [rows, heads, dim]
   T* gated;               // [rows, inner]
-  const T* offsets;        // [rows, num_offsets, width]: what steering adds. It is null without steering.
-  int64_t num_offsets;
-  const int64_t* columns;  // [layers]: the offset that each layer's output gets, or -1
+  float* added;           // [rows, width]: a listed layer's sublayer output, before it joins the residual stream
+  Steering<T> steering;
 
   int64_t attention_width() const { return heads * cache.dim; }
   int64_t qkv_width() const { return (heads + 2 * cache.kv_heads) * cache.dim; }
 
   void find_memory() {
-    thread_local Memory for_projected, for_queries, for_attended, for_gated;
+    thread_local Memory for_projected, for_queries, for_attended, for_gated, for_added;
     projected = for_projected.at_least<float>(rows * qkv_width());
     queries = for_queries.at_least<T>(rows * attention_width());
     attended = for_attended.at_least<T>(rows * attention_width());
     gated = for_gated.at_least<T>(rows * inner);
+    if (steering.columns) added = for_added.at_least<float>(rows * width);
   }
 
   static Matrix matrix(const Projection& projection, int64_t outputs, int64_t inputs) {
@@ -102,13 +103,21 @@ struct Forward {
     for_each_tile(worker, matrix, rows, divide_up(inner, PANEL), normed_rows(x, layer.mlp_norm), run);
   }
 
-  // y = x + matrix * inputs + bias
-  void add_product(Worker& worker, const T* x, const Matrix& matrix, const float* bias, const T* inputs, T* y) const {
+  // y = x + matrix * inputs + bias. In a listed layer, which has a `column`, what is added to x is a site.
+  void add_product(Worker& worker, const T* x, const Matrix& matrix, const float* bias, const T* inputs, T* y,
+                   int64_t column, Site site) const {
     const auto make_row = [&](int64_t row, float* to) { convert(inputs + row * matrix.inputs, matrix.inputs, to); };
     multiply(worker, matrix, rows, make_row, [&](int64_t row, Sums sums) {
       sums.add(bias);
+      if (column >= 0) return sums.write(added + row * width);
       sums.add(x + row * width);
       sums.write(y + row * width);
+    });
+    if (column < 0) return;
+    worker.share(rows, [&](int64_t row) {
+      steering.add_output(row, column, site, added + row * width, x + row * width, y + row * width);
+      if (site == ATTENTION_OUT && steering.readings)
+        steering.keep_queries(row, column, queries + row * heads * cache.dim);
     });
   }
 
@@ -138,14 +147,6 @@ struct Forward {
     convert(value, dim, kv.values + offset);
   }
 
-  void steer(Worker& worker, int64_t column, T* y) const {
-    worker.share(rows, [&](int64_t row) {
-      const T* offset = offsets + (row * num_offsets + column) * width;
-      T* own = y + row * width;
-      for (int64_t i = 0; i < width; i++) store(own + i, widen(own[i]) + widen(offset[i]));
-    });
-  }
-
   // x and y are [rows, width], and may be the same memory. Without a y, the layer only writes its keys and values.
   void run_layer(Worker& worker, const Layer& layer, int64_t number, const T* x, T* y) const {
     PagedCache<T> kv = cache;
@@ -162,11 +163,13 @@ struct Forward {
     });
     if (!y) return;
     attend(worker, kv, queries, rows, heads, window, 0, attended);
-    add_product(worker, x, out(layer), layer.out.bias, attended, y);
+    const int64_t column = steering.column_of(number), next_column = steering.column_of(number + 1);
+    add_product(worker, x, out(layer), layer.out.bias, attended, y, column, ATTENTION_OUT);
 
     gate(worker, layer, y);
-    add_product(worker, y, down(layer), layer.down.bias, gated, y);
-    if (offsets && columns[number] >= 0) steer(worker, columns[number], y);
+    add_product(worker, y, down(layer), layer.down.bias, gated, y, column, MLP_OUT);
+    if (next_column >= 0)
+      worker.share(rows, [&](int64_t row) { steering.edit(row, next_column, INPUT, y + row * width); });
   }
 
   // `states` is [states, rows, width]. Layer n writes to number `places[n]` of them, and the final norm to the next.
@@ -200,12 +203,24 @@ void check_rows(const PagedCache<T>& cache, int64_t rows, int64_t slots, int64_t
   }
 }
 
-void check_steering(const Tensor& x, int64_t layers, const Tensor& offsets, const std::optional<Tensor>& columns) {
-  STD_TORCH_CHECK(is_array(offsets, x.scalar_type()) && offsets.numel() == x.numel() * offsets.size(1) && columns &&
-                      is_array(*columns, ScalarType::Long) && columns->numel() == layers,
+template <class T>
+Steering<T> steering_of(const Tensor& x, int64_t layers, int64_t query_width, const Tensor& vectors,
+                        const Tensor& edits, const Tensor& columns, const std::optional<Tensor>& readings) {
+  const int64_t rows = x.size(0), width = x.size(1), listed = edits.size(1);
+  STD_TORCH_CHECK(is_array(vectors, x.scalar_type()) && vectors.size(1) == width && is_array(edits, ScalarType::Long) &&
+                      edits.numel() == rows * listed * SITES * 3 && is_array(columns, ScalarType::Long) &&
+                      columns.numel() == layers + 1,
                   "decoder: the steering does not fit the model or the input");
-  for (int64_t layer = 0; layer < layers; layer++)
-    STD_TORCH_CHECK(data<int64_t>(*columns)[layer] < offsets.size(1), "decoder: a steering column is out of range");
+  STD_TORCH_CHECK(!readings || (is_array(*readings, x.scalar_type()) &&
+                                readings->numel() == rows * listed * (2 * width + query_width)),
+                  "decoder: the readings do not fit the model or the input");
+  const int64_t *numbers = data<int64_t>(edits), *own_columns = data<int64_t>(columns);
+  const uint64_t count = vectors.size(0);
+  STD_TORCH_CHECK(std::all_of(numbers, numbers + edits.numel(), [=](uint64_t number) { return number < count; }) &&
+                      *std::max_element(own_columns, own_columns + layers + 1) < listed,
+                  "decoder: a steering vector or column is out of range");
+  T* kept = readings ? data<T>(*readings) : nullptr;
+  return {width, query_width, listed, data<T>(vectors), data<Edit>(edits), own_columns, kept};
 }
 
 // Where each layer writes its output. Unless the caller says otherwise, each has a place of its own.
@@ -221,8 +236,8 @@ std::vector<int64_t> places_of(const std::optional<Tensor>& given, int64_t layer
 
 Tensor steered_decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, Tensor keys, Tensor values,
                        Tensor tables, Tensor slots, Tensor positions, int64_t heads, int64_t kv_heads, int64_t inner,
-                       int64_t window, double eps, std::optional<Tensor> offsets, std::optional<Tensor> columns,
-                       std::optional<Tensor> given_places) {
+                       int64_t window, double eps, std::optional<Tensor> given_places, std::optional<Tensor> vectors,
+                       std::optional<Tensor> edits, std::optional<Tensor> columns, std::optional<Tensor> readings) {
   const int64_t rows = x.size(0), width = final_norm.numel(), layers = table.size(0), dim = 2 * rope.size(2);
   STD_TORCH_CHECK(table.size(1) * 8 == sizeof(Layer) && is_array(final_norm, ScalarType::Float),
                   "decoder: the weights are not as fused.py lays them out");
@@ -234,7 +249,6 @@ Tensor steered_decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, T
   STD_TORCH_CHECK(is_array(tables, ScalarType::Long) && is_array(slots, ScalarType::Long) &&
                       is_array(positions, ScalarType::Long) && slots.numel() == rows && positions.numel() == rows,
                   "decoder: the tables, slots and positions must be int64, with a slot and a position for each row");
-  if (offsets) check_steering(x, layers, *offsets, columns);
 
   const std::vector<int64_t> places = places_of(given_places, layers);
   Tensor states = empty({std::ranges::max(places) + 2, rows, width}, dtype_of(x));
@@ -243,12 +257,9 @@ Tensor steered_decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, T
     cache.kv_heads = kv_heads;
     check_rows(cache, rows, tables.size(0), rope.size(0), keys.size(0));
     Forward<T> forward = {rows, width, heads, inner, window, float(eps), data<float>(rope), cache};
+    if (vectors)
+      forward.steering = steering_of<T>(x, layers, heads * dim, *vectors, edits.value(), columns.value(), readings);
     forward.find_memory();
-    if (offsets) {
-      forward.offsets = data<T>(*offsets);
-      forward.num_offsets = offsets->size(1);
-      forward.columns = data<int64_t>(*columns);
-    }
     forward.run(data<Layer>(table), places, data<float>(final_norm), data<T>(x), result);
   };
   is_bfloat(x) ? run(data<BFloat>(states)) : run(data<float>(states));
@@ -259,7 +270,7 @@ Tensor decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, Tensor ke
                Tensor slots, Tensor positions, int64_t heads, int64_t kv_heads, int64_t inner, int64_t window,
                double eps) {
   return steered_decoder(x, table, final_norm, rope, keys, values, tables, slots, positions, heads, kv_heads, inner,
-                         window, eps, std::nullopt, std::nullopt, std::nullopt);
+                         window, eps, std::nullopt, std::nullopt, std::nullopt, std::nullopt, std::nullopt);
 }
 
 }  // namespace

@@ -5,6 +5,8 @@ from typing import Annotated, Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from omnirun.models.layers.steering import Steering
+
 Blocks = Annotated[Tensor, "blocks"]
 
 
@@ -37,14 +39,6 @@ class AttentionMetadata(NamedTuple):
     slots: Tensor
     positions: Tensor
     groups: Tensor
-
-
-class Steering(NamedTuple):
-    """What a step adds to the inputs of some layers."""
-
-    layers: tuple[int, ...]  # ascending
-    columns: Tensor  # int64 [all layers + 1]: each layer's index in `layers`, or -1
-    offsets: Tensor  # [rows, len(layers), width]
 
 
 class Wanted(NamedTuple):

@@ -16,19 +16,19 @@ from omnirun.kernels.linear import Linear
 from omnirun.kernels.norm import rms_norm
 from omnirun.kernels.packing import empty_on_huge_pages
 from omnirun.kernels.registry import define_op
-from omnirun.models.layers.backbone import AttentionMetadata, LayerCache, Steering, Wanted
+from omnirun.models.layers.backbone import AttentionMetadata, LayerCache, Wanted
 from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderLayer, DecoderSpec, LayerContext
 from omnirun.models.layers.fused import DenseLayer, FusedStack, RopeTable, address_table, run_fused, run_wanted
 from omnirun.models.layers.fused_products import choose_project, run_fused_products
 from omnirun.models.layers.mlp import MLP
-from omnirun.models.layers.paged_attention import PagedAttention
+from omnirun.models.layers.paged_attention import PagedAttention, SiteAttention
 from omnirun.models.layers.rope import rope_table
+from omnirun.models.layers.steering import ATTENTION_OUT, INPUT, MLP_OUT, Edits, LayerSites, Offer, Steering, Vectors
 from omnirun.models.loading.backend import Rows
 from omnirun.models.loading.weights import Reader
 
 Tables = Annotated[Tensor, "slots", "pages"]
 Groups = Annotated[Tensor, "groups"]
-OptionalRows = Annotated[Tensor | None, "rows"]
 
 # Each call of a compiled function has a fixed cost, and each layer inside it adds to the time to compile.
 _MAX_COMPILED_LAYERS = 7
@@ -121,6 +121,7 @@ class Decoder:
             one_block=0 if paged else max_len,
         )
         attention = backend.kernels.attention(shape)
+        self._shape = shape
         self.live_lengths = attention.live_lengths
         self.modules = layers
         has_stock_layers = bool(layers) and make_layer is None
@@ -130,13 +131,15 @@ class Decoder:
         if is_fused:
             addresses = address_table([_as_dense(layer) for layer in layers])
             sizes = spec.num_attention_heads, spec.kv_heads, spec.intermediate_size
-            self._stacks = [FusedStack(addresses, norm.float(), rope, *sizes, window, spec.rms_norm_eps)]
+            fused_stack = FusedStack(addresses, norm.float(), rope, *sizes, window, spec.rms_norm_eps)
+            self._stacks = [fused_stack]
+            reader.places.after_update(functools.partial(_renew_addresses, fused_stack, layers, norm))
         else:
             fused = choose_project(layers[0], backend.kernels) if has_stock_layers else None
             stack = Stack(layers, rope.to(backend.device), norm, spec.rms_norm_eps, shape, attention, None, fused)
             self._stacks = _split_evenly(stack)
         self._run_stack = backend.compile(run_stack, is_kernel=is_fused)
-        self._final_norm = norm.float() if is_fused else norm
+        self._final_norm = self._stacks[0].final_norm if is_fused else norm
         self._is_one_op = not paged and not is_fused
 
     @property
@@ -191,6 +194,10 @@ class Decoder:
             return list(_run_decoder(x, cache.handle, *metadata, len(self.layers) + 1).unbind())
         return self._run_layers(x, cache, metadata, steering, wanted)
 
+    def list_layers(self, layers: Sequence[int]) -> dict[int, Offer]:
+        has_outputs = all(map(_has_stock_forward, self.modules))
+        return {layer: Offer(has_outputs, self._shape, keys_view=2 * layer) for layer in layers}
+
     def with_matrices(self, convert: Callable[[Linear], Linear]) -> "Decoder":
         """A copy of a fused decoder whose matrices have been converted. It can use this decoder's caches."""
         [stack] = self._stacks
@@ -216,19 +223,28 @@ class Decoder:
         wanted: Wanted | None = None,
     ) -> list[Tensor]:
         tables, slots, positions, groups = metadata
-        if steering and steering.layers[0] == 0:
-            x = x + steering.offsets[:, 0]
         states = [x]
         for stack, caches in zip(self._stacks, cache.by_stack, strict=True):
-            if wanted and len(states) > wanted.depth:  # a compiled stack runs whole or not at all
-                return states
-            if wanted and isinstance(stack, FusedStack):
-                return run_wanted(x, metadata, stack, caches[0], steering, wanted)
-            # A stack steers its layers' outputs, which are the inputs of the layers after them.
-            next_layers = slice(len(states), len(states) + len(self.layers) // len(self._stacks))
-            steered = (steering.offsets, steering.columns[next_layers]) if steering else ()
-            *outputs, normed = self._run_stack(states[-1], tables, slots, positions, groups, stack, caches, *steered)
+            first = len(states) - 1  # the stack's first layer
+            if wanted and first >= wanted.depth:  # a compiled stack runs whole or not at all
+                return [*states[:-1], steering.edit_input(first, states[-1])] if steering else states
+            if isinstance(stack, FusedStack) and (wanted or steering):
+                everything = Wanted(tuple(range(len(self.layers) + 1)))
+                return run_wanted(x, metadata, stack, caches[0], steering, wanted or everything)
+            arguments = states[-1], tables, slots, positions, groups, stack, caches
+            listed = _listed_among(steering.layers, first, len(caches)) if steering else ()
+            if not (steering and listed):
+                *outputs, normed = self._run_stack(*arguments)
+                states += outputs
+                continue
+            edits = steering.edits_from(first + listed[0], len(listed))
+            results = self._run_stack(*arguments, listed, steering.vectors, edits)
+            *outputs, normed = results[: len(caches) + 1]
             states += outputs
+            seen = results[len(caches) + 1 :]
+            for number, layer_input in zip(listed, seen, strict=False):
+                states[first + number] = layer_input
+            steering.keep(seen[len(listed) :])
         if self.layers.stop == self.spec.num_hidden_layers:
             states[-1] = normed
         return states
@@ -280,25 +296,58 @@ def run_stack(
     groups: Groups,
     stack: Stack | FusedStack,
     caches: tuple[LayerCache, ...],
-    offsets: OptionalRows = None,
-    columns: Tensor | None = None,
+    listed: tuple[int, ...] = (),
+    vectors: Vectors = None,
+    edits: Edits = None,
 ) -> tuple[Tensor, ...]:
     """Returns each layer's output, and then the last of those after the final norm. All are [rows, width].
 
-    Steering adds `offsets[:, columns[n]]` to the output of layer `n`, unless that column is -1.
+    `listed` are the stack's layers that have sites, and `vectors` and `edits` are theirs, as in `Steering`. Their
+    edited inputs then follow, and after those all their readings.
     """
     if isinstance(stack, FusedStack):
-        return run_fused(x, tables, slots, positions, stack, *caches[0], offsets, columns).unbind()
+        return run_fused(x, tables, slots, positions, stack, *caches[0]).unbind()
     metadata = AttentionMetadata(tables, slots, positions, groups)
+    has_outputs = bool(listed) and all(_has_stock_forward(layer) for layer in stack.layers)
     outputs = []
+    seen = []
     for number, (layer, cache) in enumerate(zip(stack.layers, caches, strict=True)):
         attention = PagedAttention(stack.shape, stack.attention, cache, metadata, stack.rope)
-        x = run_fused_products(layer, x, attention, stack.project) if stack.project else layer(x, attention)
-        if offsets is not None and columns is not None:
-            column = columns[number : number + 1]
-            x = x + offsets.index_select(1, column.clamp(min=0))[:, 0] * (column >= 0)
+        if number in listed and vectors is not None and edits is not None:
+            sites = LayerSites(vectors, edits[:, listed.index(number)])
+            attention = SiteAttention(attention, sites)
+            x = sites.at(INPUT, x)
+            x = _run_with_outputs(layer, x, attention, sites) if has_outputs else layer(x, attention)
+            seen.append(sites.seen())
+        else:
+            x = run_fused_products(layer, x, attention, stack.project) if stack.project else layer(x, attention)
         outputs.append(x)
-    return *outputs, rms_norm(x, stack.final_norm, stack.eps)
+    readings = [reading for own in seen for reading in own[1:]]
+    return *outputs, rms_norm(x, stack.final_norm, stack.eps), *(own[0] for own in seen), *readings
+
+
+def _run_with_outputs(layer: DecoderLayer, x: Tensor, attention: PagedAttention, sites: LayerSites) -> Tensor:
+    """`DecoderLayer.forward`, in which what each sublayer adds is a site."""
+    x = x + sites.at(ATTENTION_OUT, layer.attend(rms_norm(x, layer.attention_norm, layer.eps), attention))
+    return x + sites.at(MLP_OUT, layer.feed_forward(rms_norm(x, layer.mlp_norm, layer.eps)))
+
+
+def _has_stock_forward(layer: nn.Module) -> bool:
+    return type(layer).forward is DecoderLayer.forward
+
+
+@functools.cache  # a compiled function must get the same object in every call
+def _listed_among(layers: tuple[int, ...], first: int, count: int) -> tuple[int, ...]:
+    """The listed `layers` in a stack of `count`, numbered from its `first`."""
+    return tuple(layer - first for layer in layers if first <= layer < first + count)
+
+
+def _renew_addresses(stack: FusedStack, layers: Sequence[DecoderLayer], norm: Tensor) -> None:
+    """After an update of the weights, a matrix may have moved, and the float32 copies of the vectors are old."""
+    addresses = address_table([_as_dense(layer) for layer in layers])
+    stack.addresses.copy_(addresses)
+    vars(stack.addresses).update(vars(addresses))
+    stack.final_norm.copy_(norm)
 
 
 def _split_evenly(stack: Stack) -> list[Stack]:

@@ -115,6 +115,8 @@ class DecoderLayer(nn.Module):
             query_norm = attention.tensor("q_norm.weight", dim)
             key_norm = attention.tensor("k_norm.weight", dim)
             self.qk_norm = torch.cat([query_norm.expand(heads, dim), key_norm.expand(kv_heads, dim)])
+            reader.places.note(f"{attention.prefix}q_norm.weight", self.qk_norm[:heads], (dim,))
+            reader.places.note(f"{attention.prefix}k_norm.weight", self.qk_norm[heads:], (dim,))
         self.attention_norm = reader.tensor("input_layernorm.weight", width)
         qkv_outputs = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
         self.qkv = attention.joined(qkv_outputs, width, bias=spec.attention_bias or features.qkv_bias)

@@ -7,12 +7,14 @@ import bisect
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple, cast
 
+import attrs
 import torch
 from torch import Tensor
 
 from omnirun.kernels.linear import Linear
 from omnirun.kernels.packing import format_of
-from omnirun.models.layers.backbone import AttentionMetadata, LayerCache, Steering, Wanted
+from omnirun.models.layers.backbone import AttentionMetadata, LayerCache, Wanted
+from omnirun.models.layers.steering import Steering
 
 RopeTable = Annotated[Tensor, "positions"]
 
@@ -75,21 +77,29 @@ def run_fused(
     stack: FusedStack,
     keys: Tensor,
     values: Tensor,
-    offsets: Tensor | None,
-    columns: Tensor | None,
     places: Sequence[int] | None = None,
+    steering: Steering | None = None,
 ) -> Tensor:
     """Returns [layers + 1, rows, width]: each layer's output, and then the last of those after the final norm.
 
     With `places`, layer `n` writes to result `places[n]`, so that it can overwrite an output that nobody else reads.
+    `steering` needs those. It edits the input of every listed layer but the one that `x` enters.
     """
     addresses, final_norm, rope, *sizes = stack
     indices = tables.contiguous(), slots.contiguous(), positions.contiguous()
     arguments = x.contiguous(), addresses, final_norm, rope, keys, values, *indices, *sizes
-    if offsets is None and places is None:
+    if places is None:
         return cast(Tensor, torch.ops.omnirun.decoder_cpu.default(*arguments))
-    own_places = None if places is None else torch.tensor(places, device="cpu")
-    return cast(Tensor, torch.ops.omnirun.steered_decoder_cpu.default(*arguments, offsets, columns, own_places))
+    steered: tuple[Tensor | None, ...] = (None,) * 4
+    if steering:
+        readings = None
+        if steering.readings is not None:
+            layer_width = 2 * x.shape[1] + stack.heads * keys.shape[3]
+            readings = x.new_empty(len(x), len(steering.layers) * layer_width)
+            steering.readings.append(readings)
+        steered = steering.vectors, steering.edits.contiguous(), steering.columns, readings
+    own_places = torch.tensor(places, device="cpu")
+    return cast(Tensor, torch.ops.omnirun.steered_decoder_cpu.default(*arguments, own_places, *steered))
 
 
 def run_wanted(
@@ -100,9 +110,10 @@ def run_wanted(
     steering: Steering | None,
     wanted: Wanted,
 ) -> list[Tensor]:
-    """A whole backbone's states up to `wanted.depth`, which is at least 1. `x` has been steered already."""
+    """A whole backbone's states up to `wanted.depth`, which is at least 1."""
     tables, slots, positions, _ = metadata
-    offsets, columns = (steering.offsets, steering.columns[1:]) if steering else (None, None)
+    if steering:
+        x = steering.edit_input(0, x)
     depth = wanted.depth
     skipped = [_SKIPPED] * (len(stack.addresses) - depth)
     deepest_result = -1 if not skipped else -2  # only the last layer's output is wanted after the final norm
@@ -110,18 +121,19 @@ def run_wanted(
     places = [bisect.bisect_left(kept, state) for state in range(1, depth + 1)]  # that of the next state that is kept
 
     if wanted.rows is None:
-        results = run_fused(x, tables, slots, positions, stack, *cache, offsets, columns, places + skipped).unbind()
+        results = run_fused(x, tables, slots, positions, stack, *cache, places + skipped, steering).unbind()
         return [x, *(results[place] for place in places[:-1]), results[deepest_result]]
 
     # The deepest layer writes the keys and values of all rows, and then runs in full on the wanted ones alone.
     first_places = [*places[:-1], _STORES_ONLY, *skipped]
-    results = run_fused(x, tables, slots, positions, stack, *cache, offsets, columns, first_places).unbind()
+    results = run_fused(x, tables, slots, positions, stack, *cache, first_places, steering).unbind()
     states = [x, *(results[place] for place in places[:-1])]
     deepest = torch.empty_like(x)
     rows = wanted.rows
     if len(rows):
         last_places = [_SKIPPED] * (depth - 1) + [0, *skipped]
-        offsets = None if offsets is None else offsets[rows]
+        if steering:
+            steering = attrs.evolve(steering, edits=steering.edits[rows])
         inputs = states[-1][rows], tables, slots[rows], positions[rows]
-        deepest[rows] = run_fused(*inputs, stack, *cache, offsets, columns, last_places)[deepest_result]
+        deepest[rows] = run_fused(*inputs, stack, *cache, last_places, steering)[deepest_result]
     return [*states, deepest]

@@ -1,6 +1,6 @@
 """The second half of a decoder's layer: one gated MLP, or a mixture of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -14,6 +14,7 @@ from omnirun.kernels.linear import Linear, linear
 from omnirun.kernels.packing import is_packed
 from omnirun.kernels.products import project
 from omnirun.kernels.quantized import PANEL
+from omnirun.models.loading.places import Source
 from omnirun.models.loading.weights import Reader
 from omnirun.system.checking import Count, Positive
 
@@ -67,16 +68,30 @@ def load_mlp(reader: Reader, width: int, inner: int, *, bias: bool = False, scal
     )
 
 
-def stack_experts(reader: Reader, name: str, shape: tuple[int, ...], read: Callable[[], Tensor]) -> Tensor:
-    """One matrix of each expert, as kernels/experts.py takes them. `shape` is (experts, outputs, inputs)."""
+def stack_experts(
+    reader: Reader, name: str, shape: tuple[int, ...], read: Callable[[], Tensor], sources: Sequence[Source]
+) -> Tensor:
+    """One matrix of each expert, as kernels/experts.py takes them. `shape` is (experts, outputs, inputs).
+
+    Each of `sources` is a tensor of that shape, or a piece of one expert's matrix. Its first row counts no padding.
+    """
     count, outputs, inputs = shape
     padding = -outputs % PANEL  # so that no panel holds outputs of two experts
 
-    def as_one_matrix() -> Tensor:
-        return F.pad(read().reshape(shape), (0, 0, 0, padding)).flatten(0, 1)
+    def as_one_matrix(weights: Tensor) -> Tensor:
+        return F.pad(weights.reshape(shape), (0, 0, 0, padding)).flatten(0, 1)
 
-    layer = reader.layer(name, (count * (outputs + padding), inputs), as_one_matrix, may_be_int4=True)
-    return torch.unflatten(layer.weight, 1 if is_packed(layer.weight) else 0, (count, -1))
+    def padded(source: Source) -> Source:
+        if source.shape == shape:
+            return source._replace(arrange=as_one_matrix)
+        return source._replace(first_row=source.first_row + source.first_row // outputs * padding)
+
+    matrix_shape = count * (outputs + padding), inputs
+    layer = reader.layer(name, matrix_shape, lambda: as_one_matrix(read()), may_be_int4=True)
+    dim = 1 if is_packed(layer.weight) else 0
+    stacked = torch.unflatten(layer.weight, dim, (count, -1))
+    reader.places.note_matrix(stacked, matrix_shape, list(map(padded, sources)), experts_dim=dim)
+    return stacked
 
 
 def load_mixture(spec: MixtureSpec, reader: Reader, width: int, *, shares: bool) -> Mixture:
@@ -94,6 +109,12 @@ def load_mixture(spec: MixtureSpec, reader: Reader, width: int, *, shares: bool)
     def stacked(fused: str, outputs: dict[str, int], inputs: int) -> Tensor:
         """One matrix of all experts. It is stored as one `fused` tensor, or as each one's `outputs`."""
         rows = sum(outputs.values())
+        sources = [Source(f"{reader.prefix}experts.{fused}", (count, rows, inputs))]
+        first_row = 0
+        for expert in range(count):
+            for name, size in outputs.items():
+                sources.append(Source(f"{reader.prefix}experts.{expert}.{name}.weight", (size, inputs), first_row))
+                first_row += size
         if f"{reader.prefix}experts.{fused}" in reader.weights:  # as transformers holds them in memory
             pieces = [reader.deferred(f"experts.{fused}", count, rows, inputs)]
         else:
@@ -101,7 +122,9 @@ def load_mixture(spec: MixtureSpec, reader: Reader, width: int, *, shares: bool)
             for expert in range(count):
                 for name, size in outputs.items():
                     pieces.append(reader.deferred(f"experts.{expert}.{name}.weight", size, inputs))
-        return stack_experts(reader, fused, (count, rows, inputs), lambda: torch.cat([read() for read in pieces]))
+        return stack_experts(
+            reader, fused, (count, rows, inputs), lambda: torch.cat([read() for read in pieces]), sources
+        )
 
     # The gates are never quantized, because rounding would change which experts are chosen.
     unquantized = attrs.evolve(reader, backend=attrs.evolve(reader.backend, quantizer=None))

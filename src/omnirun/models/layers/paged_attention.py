@@ -4,7 +4,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnirun.kernels import Attention, AttentionShape
+from omnirun.kernels.norm import rms_norm
+from omnirun.kernels.store import rotate
 from omnirun.models.layers.backbone import AttentionMetadata, LayerCache
+from omnirun.models.layers.steering import LayerSites
 
 
 class PagedAttention:
@@ -62,3 +65,25 @@ class PagedAttention:
         """
         heads = qkv.unflatten(1, (-1, self.shape.dim))  # [rows, heads + 2 * kv_heads, dim]
         return self._kernel.run(heads, qk_norm, self.rope, eps, *self._cache, *self._metadata, self.shape.window)
+
+
+class SiteAttention(PagedAttention):
+    """A listed layer's attention, which also gives its queries to the layer's sites."""
+
+    def __init__(self, attention: PagedAttention, sites: LayerSites) -> None:
+        super().__init__(attention.shape, attention._kernel, attention._cache, attention._metadata, attention.rope)
+        self._sites = sites
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        self._sites.queries.append(queries.to(self.shape.dtype))
+        return super().__call__(queries, keys, values)
+
+    def from_qkv(self, qkv: Tensor, qk_norm: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+        """The kernel keeps its queries to itself, so they are computed here too."""
+        heads = self.shape.heads
+        queries = qkv.unflatten(1, (-1, self.shape.dim))[:, :heads]
+        if qk_norm is not None:
+            queries = rms_norm(queries, qk_norm[:heads], eps)
+        assert self.rope is not None
+        self._sites.queries.append(rotate(queries, self.rope[self.positions]))
+        return super().from_qkv(qkv, qk_norm, eps)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from omnirun.kernels import PYTORCH, Kernels
+from omnirun.models.loading.places import WeightPlaces
 from omnirun.models.loading.quantizer import Quantizer
 from omnirun.models.loading.weight_cache import WeightCache
 
@@ -44,6 +45,7 @@ class Backend:
     quantizer: Quantizer | None = None
     kernels: Kernels = PYTORCH
     weight_cache: WeightCache | None = None
+    weight_places: WeightPlaces | None = None  # notes where the tensors go, for `engine.update_weights`
     compile: Compile = _uncompiled
     shard: "LayerShard | None" = None
     make_layer: Callable[..., torch.nn.Module] | None = None  # `model.layer`: it builds each layer of the backbone

@@ -68,6 +68,7 @@ def load_context(config: ModelConfig, checkpoint: Checkpoint, backend: Backend, 
         dtype=torch.float32,
         matrix_dtype=None if matrix_dtype == torch.float32 else matrix_dtype,
         quantizer=None,
+        weight_places=None,
     )
     return LoadContext(
         checkpoint=checkpoint, backend=backend, codec_backend=codec_backend, config=config, codec_paths=codec_paths

@@ -19,6 +19,7 @@ from omnirun.kernels import quantized
 from omnirun.kernels.linear import Linear
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.hub import PICKLED_WEIGHTS, named_weights
+from omnirun.models.loading.places import Source, WeightPlaces
 from omnirun.models.loading.tensor_file import TensorFile, in_memory, refuse_changed
 from omnirun.system import disk_cache, files
 
@@ -239,6 +240,11 @@ class Reader:
         """A reader for the tensors under `name`."""
         return Reader(self.weights, self.backend, f"{self.prefix}{name}.", self.may_be_int4)
 
+    @property
+    def places(self) -> WeightPlaces:
+        """Where the model keeps each tensor that can be updated. `tensor`, `linear` and `joined` note their own."""
+        return self.backend.weight_places or WeightPlaces(self.backend.dtype, self.backend.kernels)
+
     def for_embeddings(self, depth: int, *, also_here: bool = True) -> "Reader":
         """The reader for the input embeddings of a backbone with `depth` layers. Without a pipeline, it is this one.
 
@@ -268,7 +274,9 @@ class Reader:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A copy of a tensor, on the backend's device and in its dtype."""
-        return self.stored(name, *shape).to(self.backend.dtype, copy=True)
+        tensor = self.stored(name, *shape).to(self.backend.dtype, copy=True)
+        self.places.note_if_kept(self.prefix + name, tensor)
+        return tensor
 
     def table(self, name: str, *shape: int) -> Tensor:
         """An embedding table on the backend's device, in the narrower of its own dtype and the backend's."""
@@ -292,7 +300,9 @@ class Reader:
         """The `nn.Linear` at this prefix: `weight` [outputs, inputs], and with `bias` also `bias` [outputs]."""
         weight = self.deferred("weight", outputs, inputs)
         bias_vector = self.tensor("bias", outputs) if bias else None
-        return self.layer("weight", (outputs, inputs), weight, bias_vector)
+        layer = self.layer("weight", (outputs, inputs), weight, bias_vector)
+        self.places.note_matrix(layer.weight, (outputs, inputs), [Source(f"{self.prefix}weight", (outputs, inputs))])
+        return layer
 
     def joined(
         self,
@@ -321,7 +331,17 @@ class Reader:
             return weight if scale is None else weight * scale[:, None]
 
         shape = (sum(outputs.values()), inputs)
-        return self.layer("+".join(outputs), shape, join, bias_vector, may_be_int4=may_be_int4)
+        layer = self.layer("+".join(outputs), shape, join, bias_vector, may_be_int4=may_be_int4)
+        if scale is None:
+            sources = []
+            first = 0
+            for name, size in outputs.items():
+                sources.append(Source(f"{self.prefix}{name}.weight", (size, inputs), first))
+                if bias_vector is not None:
+                    self.places.note(f"{self.prefix}{name}.bias", bias_vector[first : first + size])
+                first += size
+            self.places.note_matrix(layer.weight, shape, sources)
+        return layer
 
     def layer(
         self,

@@ -8,6 +8,7 @@ from omnirun.kernels.linear import Linear
 from omnirun.models.api import Model
 from omnirun.models.layers.backbone import Backbone, Dimensions
 from omnirun.models.loading.checkpoint import Checkpoint
+from omnirun.models.loading.places import Source
 from omnirun.models.loading.weights import Reader
 from omnirun.models.text.generation import TextGeneration, read_generation
 from omnirun.models.text.pooling import read_pooling
@@ -29,12 +30,17 @@ def load_embeddings(
     has_own_head = f"{reader.prefix}lm_head.weight" in reader.weights
     tied = tied and not has_own_head
     table = body.for_embeddings(spec.num_hidden_layers, also_here=tied).table("embed_tokens.weight", *shape)
+    table_name = f"{body.prefix}embed_tokens.weight"
+    reader.places.note(table_name, table)
 
     def embed(rows: Tensor, positions: Tensor) -> Tensor:
         return table.index_select(0, rows[:, 0].clamp(min=0)).to(dtype)
 
     if tied:
-        return embed, reader.layer("lm_head", shape, lambda: table)
+        head = reader.layer("lm_head", shape, lambda: table)
+        reader.places.note_matrix(head.weight, shape, [Source(table_name, shape, arrange=lambda x: x.to(dtype))])
+        reader.places.aliases[f"{reader.prefix}lm_head.weight"] = table_name
+        return embed, head
     return embed, (reader / "lm_head").linear(*shape) if has_own_head or needs_head else None
 
 

@@ -116,6 +116,11 @@ class Compiler:
         for function in self._functions:
             function.accept_changes()
 
+    def note_new_formats(self) -> None:
+        """Some weights have changed their dtype. A function that was built for the old one runs eagerly from now on."""
+        for function in self._functions:
+            function.forget_bindings()
+
     def refuse_changes(self) -> None:
         """Raise RuntimeError if the CUDA graphs are out of date. A replay runs no Python, and so would not notice."""
         for function in self._functions:

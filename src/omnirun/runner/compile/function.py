@@ -117,6 +117,10 @@ class CompiledFunction(PlainFunction):
         """Have `find_change` compare with the state as it is now."""
         self._bindings = {key: call._replace(state=call.read_state()) for key, call in self._bindings.items()}
 
+    def forget_bindings(self) -> None:
+        """Have every call matched with a variant anew, even if its arguments were said to be fixed."""
+        self._bindings.clear()
+
     def find_change(self) -> str | None:
         """The path of a value that has changed or a tensor that has moved, if there is one."""
         for key, call in self._bindings.items():

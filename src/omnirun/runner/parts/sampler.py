@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from omnirun.config.parts import DrawConfig
-from omnirun.kernels.draw import DRAWS_PER_POSITION
+from omnirun.kernels.draw import DRAWS_PER_POSITION, score_range
 from omnirun.models.loading.backend import PerSlot
 from omnirun.request.prepared import (
     ABSENT,
@@ -119,12 +119,22 @@ class GumbelSampler:
             inputs = logits.contiguous(), slots.contiguous(), positions.contiguous()
             return self._sample_kernel(*inputs, DRAWS_PER_POSITION, *metadata, *self._draw.state)
 
-        repetition, frequency, presence, min_p_gap, _ = metadata.scalars[slots].split(1, 1)  # each [rows, 1]
+        scores = self.scores(logits, slots, positions)
+        top = scores.amax(1, keepdim=True)
+        tokens = self._draw(self._after_min_p(scores, top, slots), slots, positions)
+        metadata.counts[slots, tokens] += 2
+        metadata.recent[slots] = torch.cat([metadata.recent[slots][:, 1:], tokens.int()[:, None]], 1)
+        return torch.where(top[:, 0].isfinite(), tokens, -1)
+
+    def scores(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        """The logits [rows, vocab] after the bans, biases and penalties that the next call will apply."""
+        metadata = self._metadata
+        repetition, frequency, presence, _, _ = metadata.scalars[slots].split(1, 1)  # each [rows, 1]
         counts = metadata.counts[slots]  # [rows, vocab]
         phrases = metadata.phrases[slots]  # [rows, phrases, tokens]
         recent = metadata.recent[slots]  # [rows, tokens - 1]
 
-        scores = logits.float() + metadata.bias[slots]  # [rows, vocab]
+        scores: Tensor = logits.float() + metadata.bias[slots]  # [rows, vocab]
 
         # The repetition penalty applies to the prompt and the output. The other two apply to the output alone,
         # whose count is `counts >> 1`.
@@ -140,15 +150,27 @@ class GumbelSampler:
         prefixes = phrases[..., :-1]
         prefix_matches = ((prefixes == recent[:, None]) | (prefixes == _ANY)).all(2)  # [rows, phrases]
         last_tokens = phrases[..., -1].long()
-        scores = scores.scatter_add(1, last_tokens, torch.where(prefix_matches, -torch.inf, 0.0).float())
+        return scores.scatter_add(1, last_tokens, torch.where(prefix_matches, -torch.inf, 0.0).float())
 
-        top = scores.amax(1, keepdim=True)
-        scores = scores.masked_fill(top - scores > min_p_gap, -torch.inf)
+    def as_drawn(self, scores: Tensor, slots: Tensor, tokens: Tensor, *, sorts: bool) -> Tensor:
+        """`scores` -> the logits of the distribution that `tokens` [rows] were drawn from.
 
-        tokens = self._draw(scores, slots, positions)
-        metadata.counts[slots, tokens] += 2
-        metadata.recent[slots] = torch.cat([recent[:, 1:], tokens.int()[:, None]], 1)
-        return torch.where(top[:, 0].isfinite(), tokens, -1)
+        A drawn token always stays, though a kernel that rounds in its own way may have found it just within a cutoff.
+        Without `sorts`, top-k and top-p are left out.
+        """
+        temperature, top_k, top_p = self._draw.state.knobs[slots].split(1, 1)  # each [rows, 1]
+        greedy = temperature == 0
+        temperature = temperature.masked_fill(greedy, 1)
+        kept = self._after_min_p(scores, scores.amax(1, keepdim=True), slots)
+        is_cut = greedy | kept.isneginf()
+        if sorts:
+            is_cut |= kept < score_range(kept, temperature, top_k, top_p)[1]
+        is_cut.scatter_(1, tokens.clamp(min=0)[:, None], False)
+        return torch.masked_fill(scores / temperature, is_cut, -torch.inf)
+
+    def _after_min_p(self, scores: Tensor, top: Tensor, slots: Tensor) -> Tensor:
+        min_p_gap = self._metadata.scalars[slots][:, 3:4]
+        return scores.masked_fill(top - scores > min_p_gap, -torch.inf)
 
     def _bias(self, sampling: SamplingParams) -> npt.NDArray[np.float32]:
         bias = np.full(self._vocab, 0 if sampling.allowed_token_ids is None else -np.inf, np.float32)

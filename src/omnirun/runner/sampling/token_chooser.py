@@ -100,7 +100,7 @@ class TokenChooser:
         if constraints.masks:
             apply_grammars(self._kernels, logits, spans, constraints.masks)
 
-        # Logprobs are taken after the grammar, but before the processors and the sampler's own rules.
+        # Raw logprobs are taken after the grammar, but before the processors and the sampler's own rules.
         logprob_counts: dict[int, int] = {}  # by row: how many of the best tokens its request asks for
         for row, span in enumerate(spans):
             if span.request.sampling.logprobs is not None:
@@ -116,8 +116,23 @@ class TokenChooser:
         if constraints.outputs:
             ban_strings(logits, spans, depth, constraints.outputs)
 
+        sampler = self._parts.sampler
+        processed = [row for row in logprob_counts if spans[row].request.sampling.processed_logprobs]
+        if processed:
+            assert isinstance(sampler, GumbelSampler)
+            rows = upload(processed, logits.device)
+            scores = sampler.scores(logits[rows], inputs.slots[rows], inputs.positions[rows])
+
         outputs = self._sample(1, logits, inputs.hidden, inputs.slots, inputs.positions)
         tokens = outputs[0].clone()  # [rows, codebooks]; the unit's next call overwrites its outputs
+
+        if processed:
+            assert isinstance(sampler, GumbelSampler)
+            draws = (spans[row].request.sampling.draw for row in processed)
+            sorts = any(draw.top_k > 0 or draw.top_p < 1 for draw in draws)
+            scored_logits = scored_logits.float()
+            places = torch.searchsorted(logprob_rows, rows)
+            scored_logits[places] = sampler.as_drawn(scores, inputs.slots[rows], tokens[rows, 0], sorts=sorts)
 
         logprobs = None
         if logprob_counts:

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from omnirun.errors import ConfigError
 from omnirun.models.api import Model
-from omnirun.models.layers.backbone import AttentionMetadata, Steering, Wanted
+from omnirun.models.layers.backbone import AttentionMetadata, Wanted
+from omnirun.models.layers.steering import Steering
 from omnirun.models.loading.backend import Backend, LayerShard
 from omnirun.scale.ranks.ring import IntermediateTensors, Ring, connect
 

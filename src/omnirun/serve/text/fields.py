@@ -46,6 +46,7 @@ class _PassedThrough(msgspec.Struct, kw_only=True):
     min_tokens: int | None = None
     ignore_eos: bool | None = None
     regex: str | None = None
+    logprobs_mode: Literal["raw", "processed"] | None = None
     prompt_logprobs: TopLogprobs | None = None
     steer: Annotated[list[dict[str, Any]], Meta(max_length=64)] | None = None
     export: Annotated[list[str], Meta(max_length=4)] | None = None

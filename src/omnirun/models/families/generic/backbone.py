@@ -1,6 +1,7 @@
 """The Backbone whose layers are transformers'."""
 
 import functools
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import torch
@@ -8,13 +9,15 @@ from torch import Tensor, nn
 
 from omnirun.kernels import Attention, AttentionShape
 from omnirun.models.families.generic import arguments
-from omnirun.models.families.generic.layers import Attend, call_layer, run_rows
+from omnirun.models.families.generic.layers import call_layer, needs_ids, run_rows
 from omnirun.models.families.generic.modules import PackedExperts, is_stock
-from omnirun.models.families.generic.survey import Findings
-from omnirun.models.layers.backbone import AttentionMetadata, Dimensions, LayerCache, Steering, Wanted
+from omnirun.models.families.generic.sites import SiteFinder
+from omnirun.models.families.generic.survey import Findings, trial_recurrences
+from omnirun.models.layers.backbone import AttentionMetadata, Dimensions, LayerCache, Wanted
 from omnirun.models.layers.decoder import Groups, Tables
-from omnirun.models.layers.paged_attention import PagedAttention
+from omnirun.models.layers.paged_attention import PagedAttention, SiteAttention
 from omnirun.models.layers.recurrent import HybridCache, LayerState, Recurrence
+from omnirun.models.layers.steering import INPUT, Edits, LayerSites, Offer, Steering, Vectors
 from omnirun.models.loading.backend import Backend, Rows
 
 
@@ -54,6 +57,18 @@ class TransformersBackbone:
     def cache_views(self, cache: dict[int, LayerCache] | HybridCache) -> list[Tensor]:
         kv = cache.kv if isinstance(cache, HybridCache) else cache
         return [half for layer in kv.values() for half in layer]
+
+    def list_layers(self, layers: Sequence[int]) -> dict[int, Offer]:
+        decoder: Any = self._decoder
+        token_ids = positions = torch.arange(2, device=self._device)
+        inputs = token_ids if needs_ids(decoder) else decoder.get_input_embeddings()(token_ids)
+        finder = SiteFinder(layers, trial_recurrences(self.state_shapes, 1, self._device))
+        run_rows(decoder, inputs, positions, finder)
+        offers = {layer: Offer(has_outputs=layer in finder.with_outputs) for layer in layers}
+        for number, (layer, (shape, _)) in enumerate(self._attentions.items()):
+            if layer in offers:
+                offers[layer] = offers[layer]._replace(attention=shape, keys_view=2 * number)
+        return offers
 
     def __call__(
         self,
@@ -100,28 +115,34 @@ class _Step:
     def run_layer(self, layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         backbone = self._backbone
         index = len(self.layer_inputs)
-        if self._steering and index in self._steering.layers:
-            hidden = hidden + self._steering.offsets[:, self._steering.layers.index(index), None]
-        self.layer_inputs.append(hidden[:, 0])
+        steering = self._steering
+        layer_input = hidden[:, 0]
         if index == self._depth:
+            self.layer_inputs.append(steering.edit_input(index, layer_input) if steering else layer_input)
             raise _DeepEnough
+        edits = steering.edits_of(index) if steering else None
+        vectors = steering.vectors if steering and edits is not None else None
         shape, kernel = backbone._attentions.get(index, (None, None))
         cache = self._caches.get(index)
         state = self._states.get(index)
         if backbone._output_template is None:
-            attend = _attention(shape, kernel, cache, *self._metadata)
+            attention = _attention(shape, kernel, cache, *self._metadata)
             recurrence = _recurrence(state, self._route, self._metadata.groups)
-            return call_layer(layer, attend, hidden, args, kwargs, recurrence)
-
-        tensors: list[Tensor] = []
-        template = arguments.split((hidden, args, tuple(kwargs.items())), tensors)
-        template = backbone._templates.setdefault(template, template)
-        rows = len(hidden)
-        tensors = [x if len(x) == rows else x.expand(rows, *x.shape[1:]) for x in tensors]
-        outputs = backbone._run_layer(
-            layer, template, shape, kernel, cache, state, *self._metadata, self._route, *tensors
-        )
-        return arguments.fill(backbone._output_template, iter(outputs))
+            output, seen = _call_with_sites(layer, attention, recurrence, vectors, edits, hidden, args, kwargs)
+        else:
+            tensors: list[Tensor] = []
+            template = arguments.split((hidden, args, tuple(kwargs.items())), tensors)
+            template = backbone._templates.setdefault(template, template)
+            rows = len(hidden)
+            tensors = [x if len(x) == rows else x.expand(rows, *x.shape[1:]) for x in tensors]
+            step = *self._metadata, self._route, vectors, edits
+            results = iter(backbone._run_layer(layer, template, shape, kernel, cache, state, *step, *tensors))
+            output = arguments.fill(backbone._output_template, results)
+            seen = list(results)
+        self.layer_inputs.append(seen[0] if seen else layer_input)
+        if steering:
+            steering.keep(seen[1:])
+        return output
 
 
 def _run_layer(
@@ -136,23 +157,50 @@ def _run_layer(
     positions: Rows,
     groups: Groups,
     route: Annotated[Tensor | None, "rows"],
+    vectors: Vectors,
+    edits: Edits,
     *tensors: Rows,
 ) -> tuple[Tensor, ...]:
-    """Returns the tensors in the layer's output. `template` and `tensors` are its arguments."""
+    """The tensors in the layer's output, and then what its sites saw. `template` and `tensors` are its arguments."""
     hidden, args, kwargs = arguments.fill(template, iter(tensors))
-    attend = _attention(shape, kernel, cache, tables, slots, positions, groups)
+    attention = _attention(shape, kernel, cache, tables, slots, positions, groups)
+    recurrence = _recurrence(state, route, groups)
+    output, seen = _call_with_sites(layer, attention, recurrence, vectors, edits, hidden, args, dict(kwargs))
     outputs: list[Tensor] = []
-    arguments.split(call_layer(layer, attend, hidden, args, dict(kwargs), _recurrence(state, route, groups)), outputs)
-    return tuple(outputs)
+    arguments.split(output, outputs)
+    return *outputs, *seen
+
+
+def _call_with_sites(
+    layer: Any,
+    attention: PagedAttention | None,
+    recurrence: Recurrence | None,
+    vectors: Tensor | None,
+    edits: Tensor | None,
+    hidden: Tensor,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> tuple[Any, list[Tensor]]:
+    """The layer's output, and what its sites have seen. Only a listed layer has sites, `vectors` and `edits`."""
+    if vectors is None or edits is None:
+        attend = None if attention is None else functools.partial(_attend, attention)
+        return call_layer(layer, attend, hidden, args, kwargs, recurrence), []
+    sites = LayerSites(vectors, edits)
+    attend = None if attention is None else functools.partial(_attend, SiteAttention(attention, sites))
+    layer.omnirun_sites.sites = sites
+    try:
+        return call_layer(layer, attend, sites.at(INPUT, hidden), args, kwargs, recurrence), sites.seen()
+    finally:
+        layer.omnirun_sites.sites = None
 
 
 def _attention(
     shape: AttentionShape | None, kernel: Attention | None, cache: LayerCache | None, *metadata: Tensor
-) -> Attend | None:
+) -> PagedAttention | None:
     """A layer without attention must not touch the metadata, or its build would hold sizes of tensors that it lacks."""
     if shape is None or kernel is None or cache is None:
         return None
-    return functools.partial(_attend, PagedAttention(shape, kernel, cache, AttentionMetadata(*metadata)))
+    return PagedAttention(shape, kernel, cache, AttentionMetadata(*metadata))
 
 
 def _recurrence(state: LayerState | None, route: Tensor | None, groups: Tensor) -> Recurrence | None:

@@ -32,6 +32,7 @@ from omnirun.models.families.generic.mtp import has_mtp_layers, load_mtp_layers
 from omnirun.models.families.generic.survey import UnsupportedError, refuse_other_state, survey
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
+from omnirun.models.loading.places import WeightPlaces
 from omnirun.models.loading.tensor_file import storage_key
 from omnirun.models.loading.weights import Reader, Weights
 from omnirun.models.text.model import text_model
@@ -73,7 +74,7 @@ def _load(context: LoadContext, architecture: Architecture) -> Model:
     if vars(config).get("output_router_logits"):  # left on from training; its hooks could not be compiled
         config.output_router_logits = False
 
-    weights, source = _tensors(context.checkpoint, architecture)
+    weights, source = _tensors(context.checkpoint, architecture, backend.weight_places)
     reader = Reader(weights, backend)
     prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
     load_module(decoder, prefixes[decoder], source, reader)
@@ -119,13 +120,21 @@ def _find_decoder(model: PreTrainedModel) -> tuple[PreTrainedModel, nn.ModuleLis
     raise UnsupportedError("its layers are not one list beside its embeddings")
 
 
-def _tensors(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Weights, TensorSource]:
+def _tensors(
+    checkpoint: Checkpoint, architecture: Architecture, places: WeightPlaces | None
+) -> tuple[Weights, TensorSource]:
     """The weights, whose version keys the cache of packed matrices, and the function that reads them."""
     if checkpoint.random:
         weights = checkpoint.weights()
         return weights, weights.take
     files = checkpoint.base_weights()
     tensors, new_names = read_tensors(architecture.cls, architecture.config, files, checkpoint.name)
+    if places:
+        # An update may use the stored names or transformers', and either name of a tied tensor.
+        first_names: dict[object, str] = {}
+        tied = {name: first_names.setdefault((storage_key(x), x.shape), name) for name, x in tensors.items()}
+        places.aliases |= {stored: tied[name] for stored, name in new_names.items()} | tied
+        places.unused += ["*.masked_bias", "*.attn.bias"]
     adapter = checkpoint.adapter
     files.version = disk_cache.key(files.version, transformers.__version__, adapter and adapter.version)
     if adapter is None:

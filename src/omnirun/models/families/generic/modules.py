@@ -25,6 +25,7 @@ from omnirun.kernels.experts import multiply_packed
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.families.generic.layers import ATTENTION
 from omnirun.models.layers.mlp import stack_experts
+from omnirun.models.loading.places import Source
 from omnirun.models.loading.tensor_file import storage_key
 from omnirun.models.loading.weights import REPAIR, FileWeights, Reader
 
@@ -152,6 +153,7 @@ def load_module(module: nn.Module, prefix: str, source: TensorSource, reader: Re
     for name, empty in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
         if name in stored_names:
             tensor = reader.keep(prefix + name, source(prefix + name, tuple(empty.shape)), empty.dtype)
+            reader.places.note(prefix + name, tensor, may_widen=False)
         else:
             tensor = empty.to(reader.backend.device)
         setattr(module, name, nn.Parameter(tensor, requires_grad=False) if isinstance(empty, nn.Parameter) else tensor)
@@ -183,8 +185,13 @@ def _packed(module: nn.Module, prefix: str, source: TensorSource, reader: Reader
     bias = None
     if "bias" in empty:
         bias = source(f"{prefix}bias", (outputs,)).to(backend.device, backend.dtype, copy=True)
+        reader.places.note(f"{prefix}bias", bias)
     layer = attrs.evolve(reader, prefix=prefix).layer(
         "weight", (outputs, inputs), weight.contiguous, bias, may_be_int4=".mlp." in prefix
+    )
+    stored = Source(f"{prefix}weight", tuple(empty["weight"].shape))
+    reader.places.note_matrix(
+        layer.weight, (outputs, inputs), [stored._replace(arrange=Tensor.t) if isinstance(module, Conv1D) else stored]
     )
     return PackedLinear(layer, backend.dtype)
 
@@ -202,7 +209,9 @@ def _packed_experts(module: Any, prefix: str, source: TensorSource, reader: Read
         shape = tuple(module.get_parameter(name).shape)
         delattr(module, name)
         weights = source(prefix + name, shape)
-        return stack_experts(attrs.evolve(reader, prefix=prefix), name, shape, lambda: weights)
+        return stack_experts(
+            attrs.evolve(reader, prefix=prefix), name, shape, lambda: weights, [Source(prefix + name, shape)]
+        )
 
     gate_up, down = map(take, _EXPERT_MATRICES)
     load_module(module, prefix, source, reader)  # what is left of it is its activation

@@ -148,7 +148,7 @@ def survey(
         raise UnsupportedError("this version of transformers does not pass on its attention's scale")
 
     # One more row stands for another request, at the last position. It must not change the others.
-    by_rows = _StandIn(_trial_recurrences(state_shapes, length, backend.device))
+    by_rows = _StandIn(trial_recurrences(state_shapes, length, backend.device))
     model.config._attn_implementation = ATTENTION
     positions = torch.tensor([*range(length), max_len - 1], device=backend.device)
     row_ids = torch.cat([token_ids, token_ids[:1]])
@@ -185,7 +185,7 @@ def survey_layer(decoder: nn.Module, width: int, backend: Backend) -> Findings:
     return Findings([shape], nn.Identity(), by_rows.output_templates.pop(), {})
 
 
-def _trial_recurrences(shapes: dict[int, StateShape], length: int, device: torch.device) -> dict[int, Recurrence]:
+def trial_recurrences(shapes: dict[int, StateShape], length: int, device: torch.device) -> dict[int, Recurrence]:
     """For a prompt of `length` rows, and then one row of another request. No state is kept."""
     route = torch.full((length + 1, 3), NOWHERE, device=device)
     route[::length, 0] = BLANK

@@ -79,4 +79,5 @@ def load(context: LoadContext) -> Model:
     )
     model = text_model(checkpoint, embed, backbone, head, spec.vocab_size, max_len, spec.eos_token_id)
     weights.finish(unused=["*.rotary_emb.inv_freq"])
+    reader.places.unused.append("*.rotary_emb.inv_freq")
     return model

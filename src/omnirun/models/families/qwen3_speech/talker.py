@@ -47,15 +47,17 @@ class RowEmbedding:
         self._text_table = text_table
         self._project = project
         codebook_size = spec.code_predictor_config.vocab_size
-        tables = [reader.tensor("model.codec_embedding.weight", spec.vocab_size, spec.hidden_size)]
+        lengths = {"model.codec_embedding.weight": spec.vocab_size}
         for i in range(spec.num_code_groups - 1):
-            name = f"code_predictor.model.codec_embedding.{i}.weight"
-            tables.append(reader.tensor(name, codebook_size, spec.hidden_size))
+            lengths[f"code_predictor.model.codec_embedding.{i}.weight"] = codebook_size
+        tables = [reader.tensor(name, length, spec.hidden_size) for name, length in lengths.items()]
         # All codebooks lie in one table, so that one lookup serves a whole frame.
         sizes = [len(table) for table in tables]
         self._code_table = torch.cat(tables)
         self._offsets = torch.tensor([0, *sizes[:-1]]).cumsum(0).to(reader.backend.device)
         self.tables = self._code_table.split(sizes)
+        for name, table in zip(lengths, self.tables, strict=True):
+            reader.places.note(reader.prefix + name, table)
 
     def __call__(self, rows: Tensor, positions: Tensor | None = None) -> Tensor:
         codes = rows[:, :-1]  # [rows, codebooks]

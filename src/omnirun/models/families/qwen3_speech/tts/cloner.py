@@ -38,6 +38,10 @@ class Cloner:
         )
         return self._prompter.with_voice(cloned)
 
+    def set_blank(self, blank: Tensor) -> None:
+        self._blank = blank
+        vars(self).pop("_host_blank", None)
+
     def _speaker_row(self, embedding: Tensor) -> Tensor:
         blank = self._host_blank
         if embedding.shape != blank.shape or embedding.is_complex() or not embedding.to(blank.dtype).isfinite().all():

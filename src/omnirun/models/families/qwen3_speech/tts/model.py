@@ -64,9 +64,11 @@ def load(context: LoadContext) -> Model:
     if clones and backend.shard and backend.device.type == "meta":  # this rank holds only backbone layers
         weights.skip("speaker_encoder.")
     elif clones:
-        blank = embed(torch.tensor([blank_row(spec)], device=backend.device))[0]
+        row = torch.tensor([blank_row(spec)], device=backend.device)
         speaker_encoder, codec_encoder = _load_encoders(checkpoint, talker, weights, codec_weights)
-        cloner = Cloner(prompter, speaker_encoder, codec_encoder, blank)
+        cloner = Cloner(prompter, speaker_encoder, codec_encoder, embed(row)[0])
+        set_blank = cloner.set_blank
+        reader.places.after_update(lambda: set_blank(embed(row)[0]))
 
     speech = Speech(
         mtp=load_predictor(talker, reader / "code_predictor", embed.tables),
@@ -86,6 +88,7 @@ def load(context: LoadContext) -> Model:
 def _load_embedding(talker: TalkerSpec, reader: Reader) -> RowEmbedding:
     width = talker.text_hidden_size
     table = reader.table("model.text_embedding.weight", talker.text_vocab_size, width)
+    reader.places.note(f"{reader.prefix}model.text_embedding.weight", table)
     project = Projection(reader / "text_projection", width, width, talker.hidden_size)
     return RowEmbedding(talker, reader, table, project)
 
