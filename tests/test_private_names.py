@@ -14,6 +14,7 @@ FOREIGN = {
     *("_create_symbolic_sizes_strides_storage_offset", "_foreach_copy_"),  # torch
     "_patch_lang_tensor",  # Triton
     *("_from_config", "_keys_to_ignore_on_load_unexpected"),  # transformers
+    *("_encode_audio", "_estimate_max_gen_len", "_generate_audio_stream_short_text"),  # pocket-tts
     "_logger",  # llama-cpp-python
     "_lib",  # ik-llama-cpp-python
     *("_http_vsn", "_http_vsn_str"),  # Python's own modules

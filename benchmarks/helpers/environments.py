@@ -11,6 +11,7 @@ LLAMA_CPP = "llama-cpp-python==0.3.38"
 IK_LLAMA_CPP = "ik-llama-cpp-python==0.1.5"
 NNSIGHT = "nnsight==0.8.1"
 OPENVINO = "openvino-genai==2026.4.1.0"
+POCKET_TTS = "pocket-tts==4.0.1"
 QWEN_TTS = "qwen-tts==0.1.1"
 QWENTTS_CPP = "realtimetts-qwen-native-cpu==0.4.2"
 TRANSFORMER_LENS = "transformer-lens==4.3.0"
@@ -19,6 +20,11 @@ _TORCH = f"torch=={version('torch').partition('+')[0]}"
 _GGUF = ["gguf", "ml_dtypes", "safetensors"]
 # qwen-tts pins an older transformers. Of its other requirements, these are the ones that it imports.
 _QWEN_TTS_NEEDS = ["transformers==4.57.3", "accelerate", "einops", "librosa", "onnxruntime", "soundfile", "sox"]
+
+
+def pocket_tts() -> str:
+    """With the same torch as this environment. It cannot load a tokenizer with tokenizers 1."""
+    return _python(_folder(f"{POCKET_TTS}-{_TORCH}"), ["install", _TORCH, POCKET_TTS, "tokenizers<1"])
 
 
 def qwen_tts() -> str:

@@ -23,6 +23,7 @@ from omnirun.runner.drafting.ngram import NGramDrafter
 from omnirun.runner.forward import Forward
 from omnirun.runner.parts.audio_streamer import ChunkedAudioStreamer
 from omnirun.runner.parts.capture import BucketCapture
+from omnirun.runner.parts.flow_head import FlowHead
 from omnirun.runner.parts.hidden_exporter import HiddenStateExporter
 from omnirun.runner.parts.input_batch import PagedInputBatch
 from omnirun.runner.parts.mtp_head import CodePredictorHead
@@ -72,6 +73,7 @@ __all__ = [
     "DrawSettings",
     "Export",
     "Feature",
+    "FlowHead",
     "Forward",
     "GumbelSampler",
     "HiddenExporter",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import attrs
+import torch
 from torch import Tensor
 
 from omnirun.audio.voices import Voice
@@ -58,7 +59,8 @@ class Prompter(Protocol):
 class CodecBatch(NamedTuple):
     """The next frames of some requests."""
 
-    codes: Tensor  # [batch, frames + lookahead, codebooks]; a frame past the end of the audio is all ABSENT
+    # [batch, frames + lookahead, codebooks], or float32 latents. A frame past the end of the audio is all ABSENT.
+    codes: Tensor
     slots: Tensor  # [batch]: where the state of each request lies
     starts: Tensor  # [batch]: the index of each request's first frame here; at 0, its slot holds stale state
     seeds: Tensor  # [batch]: each request's seed, for a codec that adds noise
@@ -145,6 +147,41 @@ class FlatLayout:
         return steps.reshape(len(steps), -1, self.steps_per_frame * self.codes_per_step)
 
 
+@attrs.frozen(kw_only=True)
+class LatentLayout:
+    """The FrameLayout of a talker whose frames are continuous: each step makes one latent of `latent_dim` floats.
+
+    A step's first code is the sampler's token, which only says whether the speech goes on. The others are the bits of
+    the latent in float32. So whatever keeps, hashes or replays a request's rows does the same for its latents, exactly.
+    """
+
+    latent_dim: int
+    steps_per_frame = 1
+    delay_steps = 0
+
+    @property
+    def codes_per_step(self) -> int:
+        return 1 + self.latent_dim
+
+    def pack(self, tokens: Tensor, latents: Tensor) -> Tensor:
+        """Tokens [batch] and latents [batch, latent_dim] -> steps [batch, codes_per_step]"""
+        return torch.cat([tokens[:, None], latents.float().view(torch.int32).to(tokens.dtype)], 1)
+
+    def gather(self, steps: Tensor, /) -> Tensor:
+        """Steps or input rows [..., at least codes_per_step] -> their latents [..., latent_dim], in float32."""
+        return steps[..., 1 : self.codes_per_step].int().contiguous().view(torch.float32)
+
+
+class Flow(Protocol):
+    """What the default MTP head runs for a talker with a LatentLayout."""
+
+    def __call__(self, hidden: Tensor, noise: Tensor, /) -> Tensor:
+        """Hidden states [batch, width] and float32 noise [batch, latent_dim] -> latents [batch, latent_dim].
+
+        The noise is normal, and its variance is the request's temperature. It runs inside a captured unit.
+        """
+
+
 class MTPWeights(Protocol):
     """What the default MTP head runs: a small decoder that reads the talker's hidden state, then one code a pass."""
 
@@ -215,6 +252,7 @@ class Speech:
     layout: FrameLayout
     tokenize: Callable[[str], list[int]]  # to size a text up, and to report usage
     mtp: MTPWeights | None = None
+    flow: Flow | None = None  # in the place of `mtp`, if the layout is a LatentLayout
     conditioner: VoiceConditioner | None = None  # None if it cannot clone
     voices: tuple[str, ...] = ()  # the names of the checkpoint's own
     # With a conditioner, a `voice` is a saved one, unless this says that the prompter knows it.
@@ -226,6 +264,11 @@ class Speech:
     stop_codes: tuple[int, ...] = ()  # a step that begins with all of these ends the speech, as an EOS token does
     task_type: str = "CustomVoice"  # the value of the server's field `task_type` that it accepts
     link: ThinkerLink | None = None
+
+    @property
+    def is_continuous(self) -> bool:
+        """Whether its frames are latents, and not codes."""
+        return isinstance(self.layout, LatentLayout)
 
 
 @attrs.frozen(kw_only=True)

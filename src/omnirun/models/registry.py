@@ -37,10 +37,10 @@ class Family:
     architecture: str | None = None  # it runs only the classes that are this plus "ForCausalLM" or "Model"
     fits: str | None = None  # takes a Checkpoint, and says if the family's own code has all that it needs
     has_talker: str | None = None  # for a family with both loaders: takes a Checkpoint, and says if it has both
-    # For a talker that is saved as a text model is: takes a Checkpoint, and says if it is the talker. Its codec is
-    # then published apart from it.
+    # For a talker that is saved as a text model is: takes a Checkpoint, and says if it is the talker.
     is_talker: str | None = None
-    codec: str | None = None  # names the hub id of such a codec, for a config without `model.codec_path`
+    # For a codec that is published apart: takes a Checkpoint, and gives the default of `model.codec_path`.
+    codec: str | None = None
 
 
 FAMILIES = {
@@ -51,9 +51,12 @@ FAMILIES = {
         architecture="Llama",
         fits="llama.model:fits",
         is_talker="orpheus.model:is_orpheus",
-        codec="orpheus.model:SNAC",
+        codec="orpheus.model:default_codec",
     ),
     "mistral": Family(load_text="llama.model:load", architecture="Mistral", fits="llama.model:fits"),
+    "pocket_tts": Family(
+        load_talker="pocket_tts.model:load", needs_mtp_head=True, codec="pocket_tts.model:default_codec"
+    ),
     "qwen2": Family(load_text="llama.model:load", architecture="Qwen2", fits="llama.model:fits"),
     "qwen3": Family(load_text="llama.model:load", architecture="Qwen3", fits="llama.model:fits"),
     "qwen3_moe": Family(load_text="llama.model:load", architecture="Qwen3Moe", fits="llama.model:fits"),
@@ -130,7 +133,9 @@ def default_codecs(config: ModelConfig) -> list[str]:
     """The codec that a family's talker loads from elsewhere, if the config names none."""
     checkpoint = find_checkpoint(config, with_weights=False)
     family = FAMILIES.get(checkpoint.read("config", _Identity).model_type)
-    return [_import(family.codec)] if family and family.codec and _import(family.is_talker)(checkpoint) else []
+    if not (family and family.codec) or (family.is_talker and not _import(family.is_talker)(checkpoint)):
+        return []
+    return [_import(family.codec)(checkpoint)]
 
 
 def default_dtype(config: ModelConfig, device: torch.device) -> str:
@@ -166,7 +171,7 @@ def _familys_loader(config: ModelConfig, has_mtp_head: bool) -> Loader:
         raise ConfigError(f"'{config.path}' is stored quantized. Use the model's unquantized checkpoint.")
     if family.is_talker:
         speaks = config.codec_path is not None or (has_mtp_head and _import(family.is_talker)(checkpoint))
-    elif config.codec_path is not None:
+    elif config.codec_path is not None and not family.codec:
         raise ConfigError(f"'{config.path}' takes no codec from elsewhere. Set model.codec_path=null.")
     else:
         speaks = family.load_talker is not None and (has_mtp_head or family.load_text is None)

@@ -13,7 +13,7 @@ from omnirun.request.prepared import PreparedRequest, Prompt
 from omnirun.request.request import TALKER_FIELDS, Request, given_fields, validated, with_defaults
 
 RELAYED = "relayed"  # the name of the thinker's export that goes to the talker
-TALKER_EXPORTS = "codes", "waveform"
+TALKER_EXPORTS = "codes", "latents", "waveform"
 
 
 @attrs.frozen(kw_only=True, eq=False)

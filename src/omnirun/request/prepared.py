@@ -59,6 +59,9 @@ class Prompt:
     embeds: tuple[tuple[int, Tensor], ...] = attrs.field(default=(), repr=False)
     embeds_key: bytes = attrs.field(default=b"", repr=False)  # a cache key for them that float rounding cannot change
     features: tuple[Feature, ...] = ()  # in order
+    # The keys and values of the first positions, as `cache_views` orders them: [2 * layers, positions, kv_heads, dim].
+    # Those positions are never fed, but their rows must tell this KV from any other, since they key the caches.
+    kv: Tensor | None = attrs.field(default=None, repr=False)
     num_reference_rows: int = 0  # the prompt ends with this many rows of a recording, which the audio continues
     has_voice: bool = False  # the prompt says who speaks, so every text in this voice sounds alike
     num_ready_rows: int = sys.maxsize  # a talker must wait for more text before it feeds any later row
@@ -66,6 +69,10 @@ class Prompt:
     is_chat: bool = False  # the output is an answer, and not more of the prompt's own text
     opens_reasoning: bool = False  # it ends inside a <think> block
     warning: str | None = None  # about its text; it is logged, and reaches the caller in `Result.warnings`
+
+    @property
+    def num_kv_rows(self) -> int:
+        return 0 if self.kv is None else self.kv.shape[1]
 
     def num_unread_rows(self, num_steps: int) -> int:
         """The rows of text that a talker has yet to read, after this many steps."""

@@ -131,8 +131,8 @@ class Request:
     speaker_embedding: A voice to clone, as a vector.
 
     steer: [{layer, site, op, vector, scale, positions}]. By default each adds scale * vector to that layer's input.
-    export: The tensors to return: "hidden", "hidden.N", "hidden.*", "logits", "token_ids", "codes", "waveform",
-        and of a layer in `runner.steering.layers` "attention_out.N", "mlp_out.N" and "attention.N".
+    export: The tensors to return: "hidden", "hidden.N", "hidden.*", "logits", "token_ids", "codes", "latents",
+        "waveform", and of a layer in `runner.steering.layers` "attention_out.N", "mlp_out.N" and "attention.N".
     export_positions: Their rows: "all", "prompt", "output", "last" or "mean".
     additional_information: Tensors, lists and scalars for your own parts.
     """

@@ -16,6 +16,7 @@ from omnirun.runner.compile.function import RunsAs
 from omnirun.runner.drafting.head import HeadDrafter
 from omnirun.runner.encoder_cache import EncoderCache
 from omnirun.runner.forward import Forward
+from omnirun.runner.given_kv import write_given_kv
 from omnirun.runner.layer_inputs import LayerInputs
 from omnirun.runner.output import AsyncModelRunnerOutput, PendingAudio
 from omnirun.runner.parts.hidden_exporter import HiddenStateExporter
@@ -208,6 +209,8 @@ class Runner:
         for new in plan.new_requests:
             _, slot = store.find(new.request.key)
             input_batch.admit(slot, new.request)
+            if new.request.prompt.kv is not None:
+                write_given_kv(new, self.context, self.forward.cache)
             scheduled.append((new.request.key, new.block_ids, new.num_computed_tokens))
         spans = []
         for key, block_ids, start in scheduled:

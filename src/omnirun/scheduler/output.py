@@ -11,8 +11,9 @@ class NewRequestData:
 
     request: PreparedRequest
     block_ids: list[int]
-    num_computed_tokens: int  # found in the prefix cache, or supplied by the connector
+    num_computed_tokens: int  # found in the prefix cache, or supplied by the connector or by the prompt's `kv`
     saved_state: int | None = None  # the entry that has the recurrent state at the end of its cached prefix
+    num_cached_tokens: int = 0  # those of the computed tokens that were found in the prefix cache
 
 
 @attrs.frozen

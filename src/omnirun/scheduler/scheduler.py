@@ -293,6 +293,7 @@ class Scheduler:
         computed = num_cached
         if self._external_tokens:
             computed += self._external_tokens(sequence, num_cached)
+        computed = max(computed, sequence.request.prompt.num_kv_rows)
         count = self._chunk_size(sequence, computed, budget, plan)
         if not count:
             return 0
@@ -305,7 +306,8 @@ class Scheduler:
         sequence.num_cached_blocks = len(hits)
         sequence.num_computed = computed
         self.counts.prefix_hit_tokens += max(num_cached - sequence.num_fed_before, 0)
-        plan.new_requests.append(NewRequestData(sequence.snapshot(), sequence.block_ids.copy(), computed, saved_state))
+        new = NewRequestData(sequence.snapshot(), sequence.block_ids.copy(), computed, saved_state, num_cached)
+        plan.new_requests.append(new)
         self._feed(sequence, count, plan)
         return count
 

@@ -97,7 +97,9 @@ class Sequence:
         earlier = self.rows
         self.request = request
         self._rows = None
-        self.rows[output] = np.maximum(self.rows[output], earlier[output])  # ABSENT is below every id
+        given = self.rows[output]
+        # The bits of a latent may be below ABSENT.
+        self.rows[output] = np.where(given == ABSENT, earlier[output], np.maximum(given, earlier[output]))
         self.num_tokens = max(self.num_tokens, request.prompt.length)
 
     def snapshot(self) -> PreparedRequest:

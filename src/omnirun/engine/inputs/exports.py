@@ -19,7 +19,7 @@ _SITE_NAME = re.compile(rf"({'|'.join(_SITES)})\.(-?\d{{1,9}}|N|\*)")
 def export_params(request: Request, model: Model, extra: tuple[str, ...], offers: Mapping[int, Offer]) -> Export:
     """`extra` are the names that a user's exporter offers, and `offers` are those of the listed layers."""
     depth = model.backbone.spec.num_hidden_layers
-    speech_names = ["codes", "waveform"] if model.speech else []
+    speech_names = ["latents" if model.speech.is_continuous else "codes", "waveform"] if model.speech else []
     offered = ["hidden", "hidden.N", "hidden.*", "logits", "token_ids", *speech_names, *extra]
     offered += [f"{site}.N" for site in _SITES]
     readings = list(reading_widths(offers, model.backbone.spec.hidden_size))
@@ -46,6 +46,8 @@ def export_params(request: Request, model: Model, extra: tuple[str, ...], offers
             layer = sites[name] = _site_layer(name, site, match[2], depth, offers)
             if site != "attention":  # the runner puts the readings after the hidden states
                 layers[name] = depth + 1 + readings.index(f"{site}.{layer}")
+        elif name == "codes" and "latents" in speech_names:
+            raise RequestError("this model's frames are continuous, so it has no codes. Export latents.")
         elif name not in offered:
             raise RequestError(unknown("export", name, offered))
     unique_names = tuple(dict.fromkeys(names))

@@ -146,7 +146,8 @@ class InputProcessor:
         narrows_the_draw = (request.top_k or 0) > 0 or (request.top_p or 1) < 1 or (request.min_p or 0) > 0
         if narrows_the_draw and request.temperature is None and self._model_defaults.temperature == 0:
             request = attrs.evolve(request, temperature=1.0)  # it asks to sample, where the checkpoint would not
-        if request.temperature == 0:  # a greedy request has a greedy MTP head too, unless it says otherwise
+        # A greedy request has a greedy MTP head too, unless it says otherwise.
+        if request.temperature == 0 and "mtp" not in self.unusable_fields:
             request = with_defaults(request, Request(mtp={"temperature": 0.0}))
         return with_defaults(request, self._model_defaults)
 

@@ -11,9 +11,17 @@ from omnirun.request.request import CHAT_FIELDS, CLONING_FIELDS, VOICE_FIELDS, R
 _TEXT_FIELDS = "markup", "lexicon", "paragraph_pause_s", "split", "subtitles"
 _PROMPT_SETTINGS = "voice", "language", "instructions", *CLONING_FIELDS
 _TEMPLATE_FIELDS = "chat_template_kwargs", "continue_final_message"
+_TOKEN_FIELDS = (
+    *("top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "mtp"),
+    *("logit_bias", "allowed_token_ids", "bad_words", "stop_token_ids", "logprobs"),
+)
 _NEUTRAL = {"tool_choice": ("none",), "markup": ("plain",), "split": ("auto", "none")}
 _CANNOT_HONOUR = "this model cannot honour {name}. Remove it, or use another model."
-_CANNOT_CLONE = "this model cannot clone a voice. Remove {name}, or use CSM or a Qwen3-TTS Base checkpoint."
+_CANNOT_CLONE = (
+    "this model cannot clone a voice. Remove {name}, or use a checkpoint that has an encoder for recordings, such as "
+    "CSM or Qwen3-TTS Base."
+)
+_NO_TOKENS = "this model does not choose among tokens, so it cannot honour {name}. Remove it, and use temperature."
 _CANNOT_FOLLOW = (
     "this model cannot honour {name}. Remove {name} or leave it empty to get the voice's usual style, or use a "
     "Qwen3-TTS 1.7B CustomVoice or VoiceDesign checkpoint."
@@ -27,6 +35,8 @@ def unusable_fields(model: Model) -> frozenset[str]:
         names.update(CHAT_FIELDS)
         if model.speech.conditioner is None:
             names.update(CLONING_FIELDS)
+        if model.speech.is_continuous:
+            names.update(_TOKEN_FIELDS)
     return frozenset(names)
 
 
@@ -35,6 +45,8 @@ def refuse_unusable(request: Request, names: Collection[str]) -> None:
     asked = _asked(request, names)
     if cloning := [name for name in asked if name in CLONING_FIELDS]:
         raise UnusableFieldError(cloning[0], _CANNOT_CLONE)
+    if asked and asked[0] in _TOKEN_FIELDS:
+        raise UnusableFieldError(asked[0], _NO_TOKENS)
     if asked:
         raise UnusableFieldError(asked[0], _CANNOT_FOLLOW if asked[0] == "instructions" else _CANNOT_HONOUR)
 

@@ -20,7 +20,7 @@ def setting_warnings(model: Model, request: Request, prompter: Prompter, prepare
     """The warnings that follow from the request's settings, and not from its text."""
     speech = model.speech
     warnings = []
-    if speech and speech.conditioner and request.text and prompter is model.prompter:
+    if speech and speech.conditioner and request.text and prompter is model.prompter and not prepared.prompt.has_voice:
         warnings.append(_NO_VOICE)
     reads_only = request.max_tokens == 0 and prepared.export.by_position
     if reads_only and prepared.prompt.is_chat and request.text is not None and request.raw is None:

@@ -96,11 +96,13 @@ def extra_exports(configs: Mapping[str, PartConfig]) -> tuple[str, ...]:
 def build_parts(
     configs: Mapping[str, PartConfig], logits_processors: Sequence[LogitsProcessor], context: RunnerContext
 ) -> Parts:
-    """All but the drafter. The model decides whether an audio streamer and an MTP head are built."""
+    """All but the drafter. The model decides whether an audio streamer is built, and which MTP head, if any."""
     speech = context.model.speech
     skipped = {"audio_streamer", "drafter"}  # they are built last, from the others
     if speech is None or speech.layout.codes_per_step == 1:
         skipped.add("mtp_head")
+    elif speech.is_continuous and configs["mtp_head"].target is parts.CodePredictorHead:
+        configs = {**configs, "mtp_head": attrs.evolve(configs["mtp_head"], target=parts.FlowHead)}
     built = {name: config.build(context) for name, config in configs.items() if name not in skipped}
     if speech:
         shared = attrs.asdict(context, recurse=False)

@@ -32,8 +32,10 @@ class OutputBuffer:
         audio = None
         if speech:
             audio = np.concatenate([np.empty(0, np.float32), *self.audio])
-            if "codes" in request.export.names:
-                tensors["codes"] = torch.tensor(self.codes, dtype=torch.int64).view(-1, speech.layout.codes_per_step)
+            name = "latents" if speech.is_continuous else "codes"
+            if name in request.export.names:
+                steps = torch.tensor(self.codes, dtype=torch.int64).view(-1, speech.layout.codes_per_step)
+                tensors[name] = speech.layout.gather(steps) if speech.is_continuous else steps
             if "waveform" in request.export.names:
                 tensors["waveform"] = torch.tensor(audio)
             audio = audio[self.num_sunk_samples :]

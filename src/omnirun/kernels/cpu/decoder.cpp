@@ -18,6 +18,7 @@ struct Projection {
 struct Layer {
   const float *attention_norm, *qk_norm, *mlp_norm;
   Projection qkv, out, gate_up, down;
+  int64_t has_gate;  // without one, `gate_up` is only the way up, and GELU follows it
 };
 
 constexpr int64_t SKIPPED = -1, STORES_ONLY = -2;  // as in fused.py
@@ -29,6 +30,22 @@ void rms_norm(const From* x, const float* weight, int64_t count, float eps, To* 
   const float scale = 1 / std::sqrt(across_lanes(squares, plus) / count + eps);
   for_each_vector(count, [&](int64_t i, auto read, auto write) {
     write(to + i, read(weight + i) * (read(x + i) * scale));
+  });
+}
+
+// `weight` is followed by the bias.
+template <class From, class To>
+void layer_norm(const From* x, const float* weight, int64_t count, float eps, To* to) {
+  Floats sums = {}, squares = {};
+  for_each_vector(count, [&](int64_t i, auto read, auto) { sums += read(x + i); });
+  const float mean = across_lanes(sums, plus) / count;
+  for_each_vector(count, [&](int64_t i, auto read, auto) {
+    const Floats centered = lane_numbers() < int32_t(count - i) ? read(x + i) - mean : Floats{};
+    squares += centered * centered;
+  });
+  const float scale = 1 / std::sqrt(across_lanes(squares, plus) / count + eps);
+  for_each_vector(count, [&](int64_t i, auto read, auto write) {
+    write(to + i, read(weight + i) * ((read(x + i) - mean) * scale) + read(weight + count + i));
   });
 }
 
@@ -44,6 +61,7 @@ struct Forward {
   T* gated;               // [rows, inner]
   float* added;           // [rows, width]: a listed layer's sublayer output, before it joins the residual stream
   Steering<T> steering;
+  bool has_layer_norms;    // in the place of RMS norms
 
   int64_t attention_width() const { return heads * cache.dim; }
   int64_t qkv_width() const { return (heads + 2 * cache.kv_heads) * cache.dim; }
@@ -65,8 +83,13 @@ struct Forward {
   Matrix gate_up(const Layer& layer) const { return matrix(layer.gate_up, 2 * inner, width); }
   Matrix down(const Layer& layer) const { return matrix(layer.down, width, inner); }
 
+  template <class To>
+  void normalize(const T* x, const float* norm, To* to) const {
+    has_layer_norms ? layer_norm(x, norm, width, eps, to) : rms_norm(x, norm, width, eps, to);
+  }
+
   auto normed_rows(const T* x, const float* norm) const {
-    return [=, this](int64_t row, float* to) { rms_norm(x + row * width, norm, width, eps, to); };
+    return [=, this](int64_t row, float* to) { normalize(x + row * width, norm, to); };
   }
 
   // projected = qkv * rms_norm(x) + bias
@@ -101,6 +124,16 @@ struct Forward {
       }
     };
     for_each_tile(worker, matrix, rows, divide_up(inner, PANEL), normed_rows(x, layer.mlp_norm), run);
+  }
+
+  // gated = gelu(gate_up * norm(x) + bias), for an MLP without a gate
+  void expand(Worker& worker, const Layer& layer, const T* x) const {
+    const Matrix up = matrix(layer.gate_up, inner, width);
+    multiply(worker, up, rows, normed_rows(x, layer.mlp_norm), [&](int64_t row, Sums sums) {
+      sums.add(layer.gate_up.bias);
+      for (int i = 0; i < PANEL; i += LANES) store_floats(sums.values + i, tanh_gelu(load_floats(sums.values + i)));
+      sums.write(gated + row * inner);
+    });
   }
 
   // y = x + matrix * inputs + bias. In a listed layer, which has a `column`, what is added to x is a site.
@@ -166,7 +199,7 @@ struct Forward {
     const int64_t column = steering.column_of(number), next_column = steering.column_of(number + 1);
     add_product(worker, x, out(layer), layer.out.bias, attended, y, column, ATTENTION_OUT);
 
-    gate(worker, layer, y);
+    layer.has_gate ? gate(worker, layer, y) : expand(worker, layer, y);
     add_product(worker, y, down(layer), layer.down.bias, gated, y, column, MLP_OUT);
     if (next_column >= 0)
       worker.share(rows, [&](int64_t row) { steering.edit(row, next_column, INPUT, y + row * width); });
@@ -187,7 +220,7 @@ struct Forward {
         x = y;
       }
       T* y = states + (std::ranges::max(places) + 1) * rows * width;
-      worker.share(rows, [&](int64_t row) { rms_norm(x + row * width, final_norm, width, eps, y + row * width); });
+      worker.share(rows, [&](int64_t row) { normalize(x + row * width, final_norm, y + row * width); });
     });
   }
 };
@@ -238,7 +271,8 @@ Tensor steered_decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, T
                        Tensor tables, Tensor slots, Tensor positions, int64_t heads, int64_t kv_heads, int64_t inner,
                        int64_t window, double eps, std::optional<Tensor> given_places, std::optional<Tensor> vectors,
                        std::optional<Tensor> edits, std::optional<Tensor> columns, std::optional<Tensor> readings) {
-  const int64_t rows = x.size(0), width = final_norm.numel(), layers = table.size(0), dim = 2 * rope.size(2);
+  const int64_t rows = x.size(0), layers = table.size(0), dim = 2 * rope.size(2);
+  const int64_t width = final_norm.size(final_norm.dim() - 1);
   STD_TORCH_CHECK(table.size(1) * 8 == sizeof(Layer) && is_array(final_norm, ScalarType::Float),
                   "decoder: the weights are not as fused.py lays them out");
   STD_TORCH_CHECK(is_real_array(x) && x.numel() == rows * width, "decoder: the input does not fit the model");
@@ -260,6 +294,7 @@ Tensor steered_decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, T
     if (vectors)
       forward.steering = steering_of<T>(x, layers, heads * dim, *vectors, edits.value(), columns.value(), readings);
     forward.find_memory();
+    forward.has_layer_norms = final_norm.dim() == 2;
     forward.run(data<Layer>(table), places, data<float>(final_norm), data<T>(x), result);
   };
   is_bfloat(x) ? run(data<BFloat>(states)) : run(data<float>(states));

@@ -76,10 +76,7 @@ void gelu_values(const Tensor& input, const Tensor& output) {
   T* to = data<T>(output);
   const int64_t count = input.numel();
 #pragma omp parallel for simd if (parallel : count > 16384)
-  for (int64_t i = 0; i < count; i++) {
-    const float x = widen(from[i]);
-    store(to + i, times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)));  // (1 + tanh(u)) / 2 is sigmoid(2u)
-  }
+  for (int64_t i = 0; i < count; i++) store(to + i, tanh_gelu(widen(from[i])));
 }
 
 // GELU's approximation by tanh, which PyTorch takes several times as long for.

@@ -168,3 +168,9 @@ inline X times_sigmoid(X x, X gate) {
   const X small = decay(gate < 0 ? gate : -gate);
   return (gate < 0 ? x * small : x) / (1 + small);
 }
+
+// GELU's approximation by tanh, in which (1 + tanh(u)) / 2 is sigmoid(2u).
+template <class X>
+inline X tanh_gelu(X x) {
+  return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
+}

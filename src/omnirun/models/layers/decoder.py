@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from omnirun.kernels import Attention, AttentionShape, Op
 from omnirun.kernels.linear import Linear
-from omnirun.kernels.norm import rms_norm
+from omnirun.kernels.norm import normalize
 from omnirun.kernels.packing import empty_on_huge_pages
 from omnirun.kernels.registry import define_op
 from omnirun.models.layers.backbone import AttentionMetadata, LayerCache, Wanted
-from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderLayer, DecoderSpec, LayerContext
+from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderLayer, DecoderSpec, LayerContext, load_norm
 from omnirun.models.layers.fused import DenseLayer, FusedStack, RopeTable, address_table, run_fused, run_wanted
 from omnirun.models.layers.fused_products import choose_project, run_fused_products
-from omnirun.models.layers.mlp import MLP
+from omnirun.models.layers.mlp import Mixture
 from omnirun.models.layers.paged_attention import PagedAttention, SiteAttention
 from omnirun.models.layers.rope import rope_table
 from omnirun.models.layers.steering import ATTENTION_OUT, INPUT, MLP_OUT, Edits, LayerSites, Offer, Steering, Vectors
@@ -110,7 +110,7 @@ class Decoder:
         else:
             layers = tuple(map(DecoderLayer, contexts))
         rope = rope_table(spec.rope, spec.rope_theta, spec.head_size, spec.max_position_embeddings, max_len)
-        norm = reader.tensor("norm.weight", spec.hidden_size)
+        norm = load_norm(reader / "norm", spec.hidden_size, layer_norm=family.layer_norm)
         shape = AttentionShape(
             heads=spec.num_attention_heads,
             kv_heads=spec.kv_heads,
@@ -175,7 +175,7 @@ class Decoder:
         return views
 
     def final_norm(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self._final_norm, self.spec.rms_norm_eps).to(x.dtype)
+        return normalize(x, self._final_norm, self.spec.rms_norm_eps).to(x.dtype)
 
     def __call__(
         self,
@@ -323,13 +323,13 @@ def run_stack(
             x = run_fused_products(layer, x, attention, stack.project) if stack.project else layer(x, attention)
         outputs.append(x)
     readings = [reading for own in seen for reading in own[1:]]
-    return *outputs, rms_norm(x, stack.final_norm, stack.eps), *(own[0] for own in seen), *readings
+    return *outputs, normalize(x, stack.final_norm, stack.eps), *(own[0] for own in seen), *readings
 
 
 def _run_with_outputs(layer: DecoderLayer, x: Tensor, attention: PagedAttention, sites: LayerSites) -> Tensor:
     """`DecoderLayer.forward`, in which what each sublayer adds is a site."""
-    x = x + sites.at(ATTENTION_OUT, layer.attend(rms_norm(x, layer.attention_norm, layer.eps), attention))
-    return x + sites.at(MLP_OUT, layer.feed_forward(rms_norm(x, layer.mlp_norm, layer.eps)))
+    x = x + sites.at(ATTENTION_OUT, layer.attend(normalize(x, layer.attention_norm, layer.eps), attention))
+    return x + sites.at(MLP_OUT, layer.feed_forward(normalize(x, layer.mlp_norm, layer.eps)))
 
 
 def _has_stock_forward(layer: nn.Module) -> bool:
@@ -358,8 +358,8 @@ def _split_evenly(stack: Stack) -> list[Stack]:
 
 
 def _as_dense(layer: DecoderLayer) -> DenseLayer:
-    assert isinstance(layer.mlp, MLP)
-    return DenseLayer((layer.attention_norm, layer.qk_norm, layer.mlp_norm), (layer.qkv, layer.out, *layer.mlp))
+    assert not isinstance(layer.mlp, Mixture)
+    return DenseLayer((layer.attention_norm, layer.qk_norm, layer.mlp_norm), (layer.qkv, layer.out, *layer.mlp[:2]))
 
 
 def _layer_context(spec: DecoderSpec, features: DecoderFeatures, reader: Reader, index: int) -> LayerContext:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from omnirun.kernels.linear import linear
-from omnirun.kernels.norm import rms_norm
-from omnirun.models.layers.mlp import MLP, Mixture, MixtureSpec, load_mixture, load_mlp, run_mlp
+from omnirun.kernels.norm import normalize
+from omnirun.models.layers.mlp import MLP, GeluMLP, Mixture, MixtureSpec, load_gelu_mlp, load_mixture, load_mlp, run_mlp
 from omnirun.models.layers.paged_attention import PagedAttention
 from omnirun.models.layers.rope import RopeSpec
 from omnirun.models.loading.weights import Reader
@@ -65,6 +65,8 @@ class DecoderFeatures:
     layer_scale: The outputs of attention and of a dense MLP are multiplied by a learned scale for each channel.
     experts: Every layer's MLP is a mixture of experts.
     shared_expert: Each mixture has one more expert, with a gate of its own, which every row passes through.
+    layer_norm: The norms of the residual stream are LayerNorms with a bias. They too take `rms_norm_eps`.
+    gelu_mlp: The MLP has no gate: it is `fc1`, this activation and `fc2`.
     """
 
     qk_norm: bool = False
@@ -72,11 +74,20 @@ class DecoderFeatures:
     layer_scale: bool = False
     experts: bool = False
     shared_expert: bool = False
+    layer_norm: bool = False
+    gelu_mlp: Literal["gelu", "gelu_pytorch_tanh"] | None = None
 
     @property
     def fusable(self) -> bool:
         """Whether kernels/cpu/decoder.cpp has all these features. It lacks any that is not named here."""
-        return attrs.evolve(self, qk_norm=False, qkv_bias=False, layer_scale=False) == DecoderFeatures()
+        rest = attrs.evolve(self, qk_norm=False, qkv_bias=False, layer_scale=False, layer_norm=False)
+        return rest in (DecoderFeatures(), DecoderFeatures(gelu_mlp="gelu_pytorch_tanh"))
+
+
+def load_norm(reader: Reader, width: int, *, layer_norm: bool) -> Tensor:
+    """A norm as `normalize` takes it."""
+    weight = reader.tensor("weight", width)
+    return torch.stack([weight, reader.tensor("bias", width)]) if layer_norm else weight
 
 
 @attrs.frozen(kw_only=True)
@@ -117,21 +128,25 @@ class DecoderLayer(nn.Module):
             self.qk_norm = torch.cat([query_norm.expand(heads, dim), key_norm.expand(kv_heads, dim)])
             reader.places.note(f"{attention.prefix}q_norm.weight", self.qk_norm[:heads], (dim,))
             reader.places.note(f"{attention.prefix}k_norm.weight", self.qk_norm[heads:], (dim,))
-        self.attention_norm = reader.tensor("input_layernorm.weight", width)
+        self.attention_norm = load_norm(reader / "input_layernorm", width, layer_norm=features.layer_norm)
         qkv_outputs = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
         self.qkv = attention.joined(qkv_outputs, width, bias=spec.attention_bias or features.qkv_bias)
         self.out = attention.joined({"o_proj": width}, heads * dim, bias=spec.attention_bias, scale=scale("self_attn"))
 
-        self.mlp_norm = reader.tensor("post_attention_layernorm.weight", width)
-        self.mlp: MLP | Mixture
+        self.mlp_norm = load_norm(reader / "post_attention_layernorm", width, layer_norm=features.layer_norm)
+        self.mlp: MLP | GeluMLP | Mixture
         if features.experts:
             self.mlp = load_mixture(spec, reader / "mlp", width, shares=features.shared_expert)
+        elif features.gelu_mlp:
+            tanh = features.gelu_mlp == "gelu_pytorch_tanh"
+            inner = spec.intermediate_size
+            self.mlp = load_gelu_mlp(reader / "mlp", width, inner, bias=spec.mlp_bias, scale=scale("mlp"), tanh=tanh)
         else:
             self.mlp = load_mlp(reader / "mlp", width, spec.intermediate_size, bias=spec.mlp_bias, scale=scale("mlp"))
 
     def forward(self, x: Tensor, attention: PagedAttention) -> Tensor:
-        x = x + self.attend(rms_norm(x, self.attention_norm, self.eps), attention)
-        return x + self.feed_forward(rms_norm(x, self.mlp_norm, self.eps))
+        x = x + self.attend(normalize(x, self.attention_norm, self.eps), attention)
+        return x + self.feed_forward(normalize(x, self.mlp_norm, self.eps))
 
     def attend(self, x: Tensor, attention: PagedAttention) -> Tensor:
         """The normed input [rows, width] -> what attention adds to the residual stream."""

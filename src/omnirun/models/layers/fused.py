@@ -50,7 +50,9 @@ def address_table(layers: Sequence[DenseLayer]) -> Tensor:
         row = [vector_address(norm) for norm in layer.norms]
         for matrix in layer.matrices:
             row += [address(matrix.weight), format_of(matrix.weight), vector_address(matrix.bias)]
-        rows.append(row)
+        *_, gate_up, down = layer.matrices
+        has_gate = gate_up.outputs != down.inputs
+        rows.append([*row, has_gate])
     table = torch.tensor(rows, dtype=torch.int64, device="cpu")
     vars(table)["weights"] = weights
     return table
@@ -60,7 +62,7 @@ class FusedStack(NamedTuple):
     """What `Stack` is to the plain decoder. Its KV cache looks like that of one layer with every layer's KV heads."""
 
     addresses: Tensor  # from `address_table`
-    final_norm: Tensor  # in float32
+    final_norm: Tensor  # in float32. If it is a LayerNorm, so are the norms of the layers.
     rope: RopeTable
     heads: int
     kv_heads: int

@@ -10,7 +10,7 @@ from omnirun.kernels import Kernels, Op, ProductShape
 from omnirun.kernels.linear import Linear
 from omnirun.kernels.norm import rms_norm
 from omnirun.models.layers.decoder_layer import DecoderLayer
-from omnirun.models.layers.mlp import MLP, Mixture
+from omnirun.models.layers.mlp import MLP, GeluMLP
 from omnirun.models.layers.paged_attention import PagedAttention
 
 
@@ -18,7 +18,7 @@ def run_fused_products(layer: DecoderLayer, x: Tensor, attention: PagedAttention
     """Equals `layer(x, attention)`. `project` is called like the one in kernels/products.py."""
     qkv = project(x, layer.qkv, norm=layer.attention_norm, eps=layer.eps)
     x = project(attention.from_qkv(qkv, layer.qk_norm, layer.eps), layer.out, residual=x)
-    if isinstance(layer.mlp, Mixture):
+    if not isinstance(layer.mlp, MLP):
         return x + layer.feed_forward(rms_norm(x, layer.mlp_norm, layer.eps))
     inner = project(x, layer.mlp.gate_up, norm=layer.mlp_norm, eps=layer.eps, gated=True)
     return project(inner, layer.mlp.down, residual=x)
@@ -28,6 +28,8 @@ def choose_project(layer: DecoderLayer, kernels: Kernels) -> Op | None:
     """The kernel for a small batch's products in layers like this one, if there is one."""
     dtype = layer.attention_norm.dtype
     if layer.qkv.weight.dtype != dtype:  # a codec's matrices may be narrower than its signals
+        return None
+    if layer.attention_norm.dim() != 1 or isinstance(layer.mlp, GeluMLP):  # the kernel has only RMS norms and gates
         return None
 
     def shape(matrix: Linear, **around: bool) -> ProductShape:

@@ -1,4 +1,4 @@
-"""The second half of a decoder's layer: one gated MLP, or a mixture of them."""
+"""The second half of a decoder's layer: one MLP, or a mixture of gated ones."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -38,6 +38,14 @@ class MLP(NamedTuple):
     down: Linear
 
 
+class GeluMLP(NamedTuple):
+    """An MLP without a gate."""
+
+    up: Linear
+    down: Linear
+    tanh: bool  # whether GELU is approximated by tanh
+
+
 class Mixture(NamedTuple):
     router: Linear
     gate_up: Tensor  # the weights of all experts, as `mix` in kernels/experts.py takes them
@@ -49,10 +57,12 @@ class Mixture(NamedTuple):
     shared: tuple[MLP, Linear] | None  # an expert that every row uses, and its gate
 
 
-def run_mlp(x: Tensor, mlp: MLP | Mixture) -> Tensor:
+def run_mlp(x: Tensor, mlp: MLP | GeluMLP | Mixture) -> Tensor:
     """[rows, width] -> [rows, width]"""
     if isinstance(mlp, MLP):
         return linear(project(x, mlp.gate_up, gated=True), mlp.down)
+    if isinstance(mlp, GeluMLP):
+        return linear(F.gelu(linear(x, mlp.up), approximate="tanh" if mlp.tanh else "none"), mlp.down)
     router_logits = linear(x, mlp.router)  # [rows, experts]
     routed = mlp.mix(x, router_logits, mlp.gate_up, mlp.down, mlp.inner, mlp.top_k, mlp.normalize)
     if mlp.shared is None:
@@ -65,6 +75,14 @@ def load_mlp(reader: Reader, width: int, inner: int, *, bias: bool = False, scal
     return MLP(
         gate_up=reader.joined({"gate_proj": inner, "up_proj": inner}, width, bias=bias, may_be_int4=True),
         down=reader.joined({"down_proj": width}, inner, bias=bias, scale=scale, may_be_int4=True),
+    )
+
+
+def load_gelu_mlp(reader: Reader, width: int, inner: int, *, bias: bool, scale: Tensor | None, tanh: bool) -> GeluMLP:
+    return GeluMLP(
+        up=reader.joined({"fc1": inner}, width, bias=bias, may_be_int4=True),
+        down=reader.joined({"fc2": width}, inner, bias=bias, scale=scale, may_be_int4=True),
+        tanh=tanh,
     )
 
 

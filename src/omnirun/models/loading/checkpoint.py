@@ -84,6 +84,11 @@ class Checkpoint:
                 return self.adapter.folder / name
         return Path(self.folder or self.name) / name
 
+    def fetch(self, *patterns: str) -> None:
+        """Download a hub model's files that match these glob patterns. Only the usual files come without asking."""
+        if self.folder is not None and not _is_folder(self.name):
+            hub.download(self.name, self.folder.name, with_weights=False, extra=patterns)
+
     def read(self, stem: str, schema: type[T], *, optional: bool = False) -> T:
         """The file `stem`.json as `schema`, such as an attrs class or `dict`. An `optional` one may be missing."""
         path = self.file(f"{stem}.json")

@@ -62,16 +62,31 @@ def weight_patterns(folder: Path) -> list[str]:
     return [f"{name.partition('.safetensors')[0]}*.safetensors"] if name else _WEIGHT_FILES
 
 
-def download(repository: str, revision: str | None, *, with_weights: bool, may_be_pickled: bool = False) -> Path:
+def download(
+    repository: str,
+    revision: str | None,
+    *,
+    with_weights: bool,
+    may_be_pickled: bool = False,
+    extra: tuple[str, ...] = (),
+) -> Path:
     """Return the local folder of a hub repository, after downloading what it lacks. Raises ConfigError.
 
+    `extra` are glob patterns for further files.
     One start looks a checkpoint up several times, so the answer is cached for the rest of the current minute.
     """
-    return _download(repository, revision, with_weights, may_be_pickled, int(time.monotonic() // 60))
+    return _download(repository, revision, with_weights, may_be_pickled, extra, int(time.monotonic() // 60))
 
 
 @functools.lru_cache(16)
-def _download(repository: str, revision: str | None, with_weights: bool, may_be_pickled: bool, _minute: int) -> Path:
+def _download(
+    repository: str,
+    revision: str | None,
+    with_weights: bool,
+    may_be_pickled: bool,
+    extra: tuple[str, ...],
+    _minute: int,
+) -> Path:
     from huggingface_hub import model_info, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -108,6 +123,8 @@ def _download(repository: str, revision: str | None, with_weights: bool, may_be_
         if not listed or any(fnmatch.filter(listed, pattern) for pattern in patterns):
             fetch(patterns, commit)
 
+    if extra:
+        fetch_any(list(extra))
     if not (folder / "tokenizer.json").exists():
         fetch_any(_OLDER_TOKENIZER_FILES)
     if with_weights and (folder / ADAPTER_CONFIG).exists():  # as in transformers, its base is the one that it names

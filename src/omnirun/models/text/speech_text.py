@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from omnirun.errors import ConfigError, RequestError
 from omnirun.models.loading.checkpoint import Checkpoint
-from omnirun.models.text.byte_tokenizer import encode_bytes
+from omnirun.models.text.byte_tokenizer import decode_bytes, encode_bytes
 from omnirun.models.text.tokenizer_files import read_tokenizer
 from omnirun.request.prepared import Prompt
 from omnirun.request.request import Request
@@ -62,6 +62,9 @@ class PlainTokenizer:
         [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=False)  # `encode` would hold the GIL
         token_ids: list[int] = encoding.ids
         return token_ids
+
+    def decode(self, token_ids: list[int]) -> str:
+        return decode_bytes(token_ids) if self._tokenizer is None else str(self._tokenizer.decode(token_ids))
 
 
 def _with_ordinary_tags(tokenizer: Tokenizer, with_a_role: Collection[str]) -> Tokenizer:

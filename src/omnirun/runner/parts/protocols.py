@@ -221,6 +221,8 @@ class MTPHead(SlotOwner, Protocol):
     positions in one block of a cache that the head makes. Position 0 is the hidden state, and position `n + 1` is code
     `n` through `embeddings[n]`. Both pass through `projection`, if there is one. `heads[n]` turns the output at
     position `n + 1` into the logits of code `n + 1`.
+
+    A talker whose frames are continuous has `speech.flow` instead, and `speech.layout.pack` makes codes of its latents.
     """
 
     def __call__(self, hidden: Tensor, first: Tensor, slots: Tensor, positions: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""Kyutai's Mimi codec, whose encoder Qwen3-TTS clones with."""
+"""Kyutai's Mimi codec, whose encoder Qwen3-TTS clones with, and whose layers Pocket TTS's codec has too."""

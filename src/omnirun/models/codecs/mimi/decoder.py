@@ -1,9 +1,10 @@
 """Mimi's decoder: frames of codes to samples, in chunks that add up to one whole decode.
 
-Each frame becomes two time steps. They pass through a transformer with a sliding window, and then through
+Each frame becomes a few time steps. They pass through a transformer with a sliding window, and then through
 convolutions that upsample them. All of it is causal. Signals are [batch, time, channels].
 """
 
+import abc
 import math
 from typing import Annotated, NamedTuple
 
@@ -14,7 +15,7 @@ from omnirun.kernels import AttentionShape, Op
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.api import CodecBatch
 from omnirun.models.codecs.mimi.encoder import load_codebook
-from omnirun.models.codecs.mimi.spec import MimiSpec
+from omnirun.models.codecs.mimi.spec import MIMI_STRIDE, MimiLayersSpec, MimiSpec
 from omnirun.models.codecs.mimi.transformer import Layer, after_attention, before_attention, load_layers
 from omnirun.models.layers.backbone import LayerCache
 from omnirun.models.layers.conv import Conv, History, load_conv, load_transposed, prepend_tail, run_conv
@@ -23,8 +24,6 @@ from omnirun.models.layers.fused import RopeTable
 from omnirun.models.layers.rope import rope_table
 from omnirun.models.loading.backend import PerSlot, Rows
 from omnirun.models.loading.weights import Reader
-
-_STEPS_PER_FRAME = 2
 
 
 class Transformer(NamedTuple):
@@ -47,6 +46,7 @@ class Vocoder(NamedTuple):
     first: Conv
     blocks: tuple[Block, ...]
     last: Conv
+    stride: int  # the time steps of its input in a frame
 
 
 class MimiState(NamedTuple):
@@ -62,37 +62,38 @@ class MimiState(NamedTuple):
         return [self.last_frame, *(tensor for cache in self.caches for tensor in cache), *self.tails]
 
 
-class MimiDecoder:
-    """A StreamingCodec, for frames that have the first `codebooks` of Mimi's codebooks."""
+class FrameDecoder(abc.ABC):
+    """A StreamingCodec of Mimi's layers. A subclass says how a frame becomes the vector that they start from."""
 
     lookahead = 0
     delay = 0
 
-    def __init__(self, spec: MimiSpec, reader: Reader, codebooks: int, max_frames: int) -> None:
+    def __init__(self, spec: MimiLayersSpec, reader: Reader, vocoder_name: str, stride: int, max_frames: int) -> None:
+        """`stride` is the number of time steps in a frame."""
         backend = reader.backend
         self.sample_rate = spec.sampling_rate
-        self.samples_per_frame = _STEPS_PER_FRAME * math.prod(spec.upsampling_ratios)
+        self.samples_per_frame = stride * math.prod(spec.upsampling_ratios)
         self._spec = spec
-        self._vectors, self._merge = _load_quantizer(spec, reader / "quantizer", codebooks)
-        upsample = reader.tensor("upsample.conv.weight", spec.hidden_size, 1, 2 * _STEPS_PER_FRAME)
-        self._upsample = upsample[:, 0].T.reshape(2, _STEPS_PER_FRAME, -1)  # for this frame, and for the one before
-        self._transformer = _load_transformer(spec, reader / "decoder_transformer", _STEPS_PER_FRAME * max_frames)
-        self._vocoder = _load_vocoder(spec, reader / "decoder.layers")
+        self._stride = stride
+        upsample = reader.tensor("upsample.conv.weight", spec.hidden_size, 1, 2 * stride)
+        self._upsample = upsample[:, 0].T.reshape(2, stride, -1).contiguous()  # for this frame, and for the one before
+        self._transformer = _load_transformer(spec, reader / "decoder_transformer", stride * max_frames)
+        self._vocoder = _load_vocoder(spec, reader / vocoder_name, stride)
         # Kernels that fuse leave the compiler too little to be worth its time.
         self._run_transformer = backend.compile(run_transformer, is_kernel=backend.kernels.fuses)
         self._run_vocoder = backend.compile(run_vocoder, is_kernel=backend.kernels.fuses)
 
     def new_state(self, slots: int, max_chunk: int) -> MimiState:
         spec = self._spec
-        zeros = self._vectors.new_zeros
-        ring = slots, spec.num_attention_heads, spec.sliding_window - 1 + _STEPS_PER_FRAME * max_chunk, spec.head_dim
-        empty = self._vectors.new_empty
-        first, blocks, last = self._vocoder
+        zeros = self._upsample.new_zeros
+        ring = slots, spec.num_attention_heads, spec.sliding_window - 1 + self._stride * max_chunk, spec.head_dim
+        empty = self._upsample.new_empty
+        first, blocks, last, _ = self._vocoder
         convs = first, *(conv for block in blocks for conv in block), last
         return MimiState(
             last_frame=zeros(slots, 1, spec.hidden_size),
             caches=tuple(LayerCache(empty(ring), empty(ring)) for _ in self._transformer.layers),
-            tables=torch.arange(slots, device=self._vectors.device)[:, None],
+            tables=torch.arange(slots, device=self._upsample.device)[:, None],
             tails=tuple(zeros(slots, conv.tail_length, conv.inputs) for conv in convs if conv.tail_length),
             max_chunk=max_chunk,
         )
@@ -104,28 +105,44 @@ class MimiDecoder:
 
     def decode(self, batch: CodecBatch, state: MimiState) -> Tensor:
         continued = batch.starts > 0
-        x = self._latents(batch.codes, History(iter([state.last_frame]), batch.slots, continued, batch.codes.shape[1]))
+        history = History(iter([state.last_frame]), batch.slots, continued, batch.codes.shape[1])
+        x = self._time_steps(self.embed(batch.codes), history)
 
         size, time, width = x.shape
         transformer = self._transformer
-        positions = _STEPS_PER_FRAME * batch.starts[:, None] + torch.arange(time, device=x.device)  # [batch, time]
+        positions = self._stride * batch.starts[:, None] + torch.arange(time, device=x.device)  # [batch, time]
         positions = positions.clamp(max=len(transformer.rope) - 1).flatten()  # a last chunk may run past the end
         slots = batch.slots.repeat_interleave(time)
         groups = torch.tensor([[size, time, transformer.window - 1 + time]], device="cpu")
         [x] = self._run_transformer(x.flatten(0, 1), state.tables, slots, positions, groups, transformer, state.caches)
         return self._run_vocoder(x.view(size, time, width), self._vocoder, state.tails, batch.slots, continued)[0]
 
-    def _latents(self, codes: Tensor, history: History) -> Tensor:
-        """[batch, frames, codebooks] -> [batch, time, width]. Codes past the audio's end are clamped."""
-        codebooks = torch.arange(codes.shape[2], device=codes.device)
-        vectors = self._vectors[codebooks, codes.clamp(0, self._spec.codebook_size - 1)]
-        semantic, acoustic = vectors.tensor_split([self._spec.num_semantic_quantizers], 2)
-        frames = linear(torch.cat([semantic.sum(2), acoustic.sum(2)], 2), self._merge)
+    @abc.abstractmethod
+    def embed(self, frames: Tensor) -> Tensor:
+        """A batch's codes or latents -> [batch, frames, width]"""
 
+    def _time_steps(self, frames: Tensor, history: History) -> Tensor:
+        """[batch, frames, width] -> [batch, time, width]"""
         # This is a depthwise transposed convolution, in which each time step mixes a frame with the one before.
         frames = prepend_tail(frames, history)[:, :, None]  # [batch, 1 + frames, 1, width]
         current, previous = self._upsample.unbind()
         return (frames[:, 1:] * current + frames[:, :-1] * previous).flatten(1, 2)
+
+
+class MimiDecoder(FrameDecoder):
+    """For frames that have the first `codebooks` of Mimi's codebooks."""
+
+    def __init__(self, spec: MimiSpec, reader: Reader, codebooks: int, max_frames: int) -> None:
+        super().__init__(spec, reader, "decoder.layers", MIMI_STRIDE, max_frames)
+        self._num_semantic = spec.num_semantic_quantizers
+        self._vectors, self._merge = _load_quantizer(spec, reader / "quantizer", codebooks)
+
+    def embed(self, frames: Tensor) -> Tensor:
+        """Codes past the audio's end are clamped."""
+        codebooks = torch.arange(frames.shape[2], device=frames.device)
+        vectors = self._vectors[codebooks, frames.clamp(0, self._vectors.shape[1] - 1)]
+        semantic, acoustic = vectors.tensor_split([self._num_semantic], 2)
+        return linear(torch.cat([semantic.sum(2), acoustic.sum(2)], 2), self._merge)
 
 
 def run_transformer(
@@ -150,7 +167,7 @@ def run_vocoder(
     x: Annotated[Tensor, "rows", "time"], vocoder: Vocoder, tails: tuple[PerSlot, ...], slots: Rows, continued: Rows
 ) -> tuple[Tensor]:
     """[batch, time, width] -> samples [batch, samples]. Updates the `tails` of the `slots`."""
-    history = History(iter(tails), slots, continued, frames=x.shape[1] // _STEPS_PER_FRAME)
+    history = History(iter(tails), slots, continued, frames=x.shape[1] // vocoder.stride)
     x = run_conv(x, vocoder.first, history)
     for block in vocoder.blocks:
         x = run_conv(x, block.upsample, history)
@@ -171,7 +188,7 @@ def _load_quantizer(spec: MimiSpec, reader: Reader, codebooks: int) -> tuple[Ten
     return torch.stack(vectors), merge
 
 
-def _load_transformer(spec: MimiSpec, reader: Reader, max_len: int) -> Transformer:
+def _load_transformer(spec: MimiLayersSpec, reader: Reader, max_len: int) -> Transformer:
     backend = reader.backend
     heads = spec.num_attention_heads
     rope = rope_table(spec.rope_parameters, spec.rope_theta, spec.head_dim, max_len, max_len)
@@ -185,7 +202,7 @@ def _load_transformer(spec: MimiSpec, reader: Reader, max_len: int) -> Transform
     )
 
 
-def _load_vocoder(spec: MimiSpec, reader: Reader) -> Vocoder:
+def _load_vocoder(spec: MimiLayersSpec, reader: Reader, stride: int) -> Vocoder:
     """The checkpoint numbers these layers in one list, in which each block's first activation counts too."""
     width = spec.num_filters << len(spec.upsampling_ratios)
     first = load_conv(reader / "0", width, spec.hidden_size, spec.kernel_size)
@@ -198,4 +215,4 @@ def _load_vocoder(spec: MimiSpec, reader: Reader) -> Vocoder:
         widen = load_conv(unit / "3", width, width // spec.compress, taps=1)
         blocks.append(Block(*(conv._replace(elu=True) for conv in (upsample, narrow, widen))))
     last = load_conv(reader / str(3 * len(blocks) + 2), 1, width, spec.last_kernel_size)
-    return Vocoder(first, tuple(blocks), last._replace(elu=True))
+    return Vocoder(first, tuple(blocks), last._replace(elu=True), stride)

@@ -6,22 +6,63 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirun.models.codecs.mimi.spec import MimiSpec
+from omnirun.models.codecs.mimi.spec import MIMI_STRIDE, MimiLayersSpec, MimiSpec
 from omnirun.models.codecs.mimi.transformer import after_attention, before_attention, load_layers
 from omnirun.models.layers.rope import rope_table
 from omnirun.models.loading.weights import Reader
 
 Layer = Callable[[Tensor], Tensor]
 
+QUERIES_AT_ONCE = 2048  # the mask of a whole recording could take gigabytes
+
+
+class LatentEncoder:
+    """Mimi's layers up to the quantizer. A frame has `stride` time steps, and becomes `latent_dim` numbers."""
+
+    def __init__(self, spec: MimiLayersSpec, reader: Reader, convs_name: str, stride: int, latent_dim: int) -> None:
+        self._spec = spec
+        self._stride = stride
+        self._convs = _load_convs(spec, reader / convs_name)
+        # The slightest rounding can change which code is nearest, so the scales stay where the makers have them.
+        self._layers = load_layers(spec, reader / "encoder_transformer", fold_scales=False)
+        self._downsample = reader.tensor("downsample.conv.weight", latent_dim, spec.hidden_size, 2 * stride)
+
+    def __call__(self, samples: Tensor) -> Tensor:
+        """[samples] -> [frames, latent_dim]. A partial frame at the end is padded to a whole one."""
+        spec = self._spec
+        x = samples[None]  # [channels, time]
+        for conv in self._convs:
+            x = conv(x)
+
+        x = x.T  # [time, width]
+        rope = rope_table(spec.rope_parameters, spec.rope_theta, spec.head_dim, len(x), len(x)).to(x.device)
+        for layer in self._layers:
+            qkv = before_attention(x, layer, spec.norm_eps)
+            x = after_attention(x, self._attend(qkv, rope), layer, spec.norm_eps)
+        return _causal_conv(x.T, self._downsample, bias=None, stride=self._stride, padding="replicate").T
+
+    def _attend(self, qkv: Tensor, rope: Tensor) -> Tensor:
+        """[time, 3 * heads * dim] -> [time, heads * dim]"""
+        window = self._spec.sliding_window
+        heads = qkv.unflatten(1, (-1, self._spec.head_dim)).transpose(0, 1)  # [3 * heads, time, dim]
+        query, key, value = heads.chunk(3)
+        query = _rotate(query, rope)
+        key = _rotate(key, rope)
+        positions = torch.arange(len(qkv), device=qkv.device)
+        pieces = []
+        for start in range(0, len(qkv), QUERIES_AT_ONCE):
+            own = slice(start, start + QUERIES_AT_ONCE)
+            seen = slice(max(start - window, 0), own.stop)
+            distances = positions[own, None] - positions[seen]
+            visible = (distances >= 0) & (distances < window)
+            pieces.append(F.scaled_dot_product_attention(query[:, own], key[:, seen], value[:, seen], visible))
+        return torch.cat(pieces, 1).transpose(0, 1).flatten(1)
+
 
 class CodecEncoder:
     def __init__(self, spec: MimiSpec, reader: Reader, codebooks: int) -> None:
         self.sample_rate = spec.sampling_rate
-        self._spec = spec
-        self._convs = _load_convs(spec, reader / "encoder.layers")
-        # The slightest rounding can change which code is nearest, so the scales stay where the makers have them.
-        self._layers = load_layers(spec, reader / "encoder_transformer", fold_scales=False)
-        self._downsample = reader.tensor("downsample.conv.weight", spec.hidden_size, spec.hidden_size, 4)
+        self._encoder = LatentEncoder(spec, reader, "encoder.layers", MIMI_STRIDE, spec.hidden_size)
         num_semantic = spec.num_semantic_quantizers
         self._quantizers = [
             _Quantizer(spec, reader / "quantizer.semantic_residual_vector_quantizer", num_semantic),
@@ -29,30 +70,9 @@ class CodecEncoder:
         ]
 
     def __call__(self, samples: Tensor) -> Tensor:
-        """[samples] -> [frames, codebooks]. A partial frame at the end is padded to a whole one."""
-        spec = self._spec
-        x = samples[None]  # [channels, time]
-        for conv in self._convs:
-            x = conv(x)
-
-        x = x.T  # [time, width]
-        positions = torch.arange(len(x), device=x.device)
-        rope = rope_table(spec.rope_parameters, spec.rope_theta, spec.head_dim, len(x), len(x)).to(x.device)
-        distances = positions[:, None] - positions
-        visible = (distances >= 0) & (distances < spec.sliding_window)  # [time, time]
-        for layer in self._layers:
-            qkv = before_attention(x, layer, spec.norm_eps)
-            x = after_attention(x, self._attend(qkv, rope, visible), layer, spec.norm_eps)
-
-        x = _causal_conv(x.T, self._downsample, bias=None, stride=2, padding="replicate").T  # [frames, width]
-        return torch.stack([codes for quantizer in self._quantizers for codes in quantizer(x)], 1)
-
-    def _attend(self, qkv: Tensor, rope: Tensor, visible: Tensor) -> Tensor:
-        """[time, 3 * heads * dim] -> [time, heads * dim]"""
-        heads = qkv.unflatten(1, (-1, self._spec.head_dim)).transpose(0, 1)  # [3 * heads, time, dim]
-        query, key, value = heads.chunk(3)
-        attended = F.scaled_dot_product_attention(_rotate(query, rope), _rotate(key, rope), value, visible)
-        return attended.transpose(0, 1).flatten(1)
+        """[samples] -> [frames, codebooks]"""
+        latents = self._encoder(samples)
+        return torch.stack([codes for quantizer in self._quantizers for codes in quantizer(latents)], 1)
 
 
 class _Quantizer:
@@ -79,7 +99,7 @@ def load_codebook(spec: MimiSpec, reader: Reader) -> Tensor:
     return sums / usage[:, None]
 
 
-def _load_convs(spec: MimiSpec, reader: Reader) -> list[Layer]:
+def _load_convs(spec: MimiLayersSpec, reader: Reader) -> list[Layer]:
     """The layers before the transformer, which work on [channels, time].
 
     The checkpoint names a layer by its index in this list, in which the activations count too.

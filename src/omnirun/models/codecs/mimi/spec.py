@@ -7,9 +7,13 @@ import attrs
 from omnirun.models.layers.rope import RopeSpec
 from omnirun.system.checking import Positive
 
+MIMI_STRIDE = 2  # the transformer's time steps in a frame of codes
+
 
 @attrs.frozen(kw_only=True)
-class MimiSpec:
+class MimiLayersSpec:
+    """All but the quantizer."""
+
     sampling_rate: Positive
     num_filters: Positive
     upsampling_ratios: list[Positive]
@@ -19,13 +23,11 @@ class MimiSpec:
     num_attention_heads: Positive
     head_dim: Positive
     sliding_window: Positive
-    codebook_size: Positive
-    codebook_dim: Positive
     kernel_size: Positive = 7
     residual_kernel_size: Positive = 3
     last_kernel_size: Positive = 3
     compress: Positive = 2
-    num_semantic_quantizers: Positive = 1
+    hidden_act: Literal["gelu", "gelu_pytorch_tanh"] = "gelu"
     norm_eps: float = 1e-5
     rope_theta: float = 10_000
     rope_parameters: RopeSpec = attrs.Factory(RopeSpec)
@@ -35,4 +37,10 @@ class MimiSpec:
     use_conv_shortcut: Literal[False] = False
     num_residual_layers: Literal[1] = 1
     pad_mode: Literal["constant"] = "constant"
-    hidden_act: Literal["gelu"] = "gelu"
+
+
+@attrs.frozen(kw_only=True)
+class MimiSpec(MimiLayersSpec):
+    codebook_size: Positive
+    codebook_dim: Positive
+    num_semantic_quantizers: Positive = 1

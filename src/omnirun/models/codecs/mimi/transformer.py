@@ -3,14 +3,18 @@
 They differ only in how they attend: the encoder over a whole recording at once, and the decoder over a KV cache.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnirun.kernels import Op
 from omnirun.kernels.linear import Linear, linear
-from omnirun.models.codecs.mimi.spec import MimiSpec
+from omnirun.models.codecs.mimi.spec import MimiLayersSpec
 from omnirun.models.loading.weights import Reader
+
+_EXACT_GELU = functools.partial(F.gelu, approximate="none")
 
 
 class Norm(NamedTuple):
@@ -26,13 +30,12 @@ class Output(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """Unlike the layers of `Decoder`, it has LayerNorm and an MLP without a gate."""
-
     attention_norm: Norm
     qkv: Linear
     out: Output
     mlp_norm: Norm
     expand: Linear
+    gelu: Op
     contract: Output
 
 
@@ -45,7 +48,7 @@ def after_attention(x: Tensor, attended: Tensor, layer: Layer, eps: float) -> Te
     """The layer's input [rows, width] and its attention's result [rows, heads * dim] -> its output [rows, width]."""
     x = x + _project(attended, layer.out)
     expanded = linear(F.layer_norm(x, x.shape[1:], *layer.mlp_norm, eps), layer.expand)
-    return x + _project(F.gelu(expanded), layer.contract)
+    return x + _project(layer.gelu(expanded), layer.contract)
 
 
 def _project(x: Tensor, output: Output) -> Tensor:
@@ -53,12 +56,12 @@ def _project(x: Tensor, output: Output) -> Tensor:
     return y if output.scale is None else output.scale * y
 
 
-def load_layers(spec: MimiSpec, reader: Reader, *, fold_scales: bool) -> tuple[Layer, ...]:
+def load_layers(spec: MimiLayersSpec, reader: Reader, *, fold_scales: bool) -> tuple[Layer, ...]:
     """`fold_scales` saves two ops in each layer, and changes the rounding."""
     return tuple(_load_layer(spec, reader / f"layers.{i}", fold_scales) for i in range(spec.num_hidden_layers))
 
 
-def _load_layer(spec: MimiSpec, reader: Reader, fold_scales: bool) -> Layer:
+def _load_layer(spec: MimiLayersSpec, reader: Reader, fold_scales: bool) -> Layer:
     width = spec.hidden_size
     attention_width = spec.num_attention_heads * spec.head_dim
 
@@ -77,5 +80,6 @@ def _load_layer(spec: MimiSpec, reader: Reader, fold_scales: bool) -> Layer:
         out=output("self_attn", "o_proj", attention_width),
         mlp_norm=norm("post_attention_layernorm"),
         expand=(reader / "mlp.fc1").linear(spec.intermediate_size, width),
+        gelu=_EXACT_GELU if spec.hidden_act == "gelu" else reader.backend.kernels.gelu,
         contract=output("mlp", "fc2", spec.intermediate_size),
     )

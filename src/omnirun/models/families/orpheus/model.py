@@ -39,6 +39,10 @@ class _Voices(msgspec.Struct, forbid_unknown_fields=True):
     voices: tuple[str, ...] | None = None
 
 
+def default_codec(checkpoint: models.Checkpoint) -> str:
+    return SNAC
+
+
 def is_orpheus(checkpoint: models.Checkpoint) -> bool:
     """Only the size of its vocabulary tells it from other Llamas."""
     return 0 <= checkpoint.read("config", _Vocabulary).vocab_size - tokens.END_OF_CODES <= _MAX_ADDED_TOKENS

@@ -1,0 +1,145 @@
+"""Loads Pocket TTS from a checkpoint in transformers' layout, and its codec from a checkpoint of its own."""
+
+import attrs
+import torch
+from torch import Tensor
+
+from omnirun.errors import ConfigError
+from omnirun.kernels.linear import Linear, linear
+from omnirun.models.api import LatentLayout, Model, Speech
+from omnirun.models.families.pocket_tts.codec import PocketDecoder, PocketEncoder
+from omnirun.models.families.pocket_tts.ending import STOP, Ending
+from omnirun.models.families.pocket_tts.flow import load_flow
+from omnirun.models.families.pocket_tts.prompt import Cloner, PocketPrompter
+from omnirun.models.families.pocket_tts.spec import CodecSpec, GenerationSpec, PocketSpec, ProcessorSpec
+from omnirun.models.families.pocket_tts.voices import load_voices
+from omnirun.models.layers.decoder import load_backbone
+from omnirun.models.layers.decoder_layer import DecoderFeatures
+from omnirun.models.loading.backend import Backend
+from omnirun.models.loading.checkpoint import Checkpoint
+from omnirun.models.loading.context import LoadContext
+from omnirun.models.loading.weights import Reader
+from omnirun.models.text.generation import read_generation
+from omnirun.models.text.speech_text import PlainTokenizer
+from omnirun.request.prepared import ABSENT
+from omnirun.request.request import Request
+
+_DEFAULT_LEN = 2048  # it holds a minute of reference and a segment many times over
+_MAX_LETTERS = 150  # transformers cuts a text into segments of 50 tokens, and a token has about three letters
+_ONLY_FOR_TRAINING = ["loss_weighting.*", "latent_stats_num_updates"]
+_HOST = Backend(device=torch.device("cpu"), dtype=torch.float32)
+
+
+@attrs.frozen(kw_only=True)
+class RowEmbedding:
+    """A row's embedding is that of its text id, or else the projection of its normalized latent."""
+
+    layout: LatentLayout
+    table: Tensor  # [vocab, width]
+    projection: Linear
+    mean: Tensor  # [latent_dim]
+    deviation: Tensor
+
+    def __call__(self, rows: Tensor, positions: Tensor) -> Tensor:
+        text_ids = rows[:, -1]
+        audio = linear((self.layout.gather(rows) - self.mean) / self.deviation, self.projection)
+        return torch.where((text_ids == ABSENT)[:, None], audio.to(self.table.dtype), self.table[text_ids])
+
+
+def default_codec(checkpoint: Checkpoint) -> str:
+    return _read_processor(checkpoint).audio_tokenizer.audio_tokenizer_name_or_path
+
+
+def load(context: LoadContext) -> Model:
+    checkpoint = context.checkpoint
+    backend = context.backend
+    spec = checkpoint.read("config", PocketSpec)
+    if max(spec.audio_bos_token_id, spec.audio_prompt_bos_token_id) >= spec.vocab_size:
+        raise ConfigError("config.json names an audio token beyond its vocab_size, so it describes no Pocket TTS.")
+    generation = read_generation(checkpoint, GenerationSpec)
+    processor = _read_processor(checkpoint)
+    most = spec.max_position_embeddings
+    max_len = context.chosen_len(default=min(_DEFAULT_LEN, most), most=most)
+    codec, encoder = _load_codec(context, spec, processor, max_len)
+    prompter = PocketPrompter(
+        spec=spec,
+        tokenizer=PlainTokenizer(checkpoint),
+        ending=Ending(generation, processor, backend.device),
+        voices=load_voices(checkpoint, spec.backbone, backend.dtype),
+        has_all_layers=backend.shard is None,
+    )
+
+    weights = checkpoint.weights(published_dtype=torch.float32)
+    reader = Reader(weights, backend)
+    embed = _load_embedding(spec, reader.for_embeddings(spec.num_hidden_layers))
+    voice_projection = Reader(weights, _HOST).tensor(
+        "model.audio_prompt_proj.weight", spec.hidden_size, spec.latent_dim
+    )
+    mean, deviation = (x.to(backend.device) for x in (embed.mean, embed.deviation))
+    speech = Speech(
+        codec=codec,
+        layout=embed.layout,
+        tokenize=prompter.tokenizer,
+        flow=load_flow(spec, reader / "flow_head", generation.num_flow_steps, mean, deviation),
+        conditioner=Cloner(prompter, encoder, voice_projection) if encoder else None,
+        voices=tuple(prompter.voices),
+        is_own_voice=prompter.is_own_voice,
+        max_letters=_MAX_LETTERS,
+        task_type="Base" if encoder else "CustomVoice",
+    )
+    features = DecoderFeatures(layer_norm=True, gelu_mlp=spec.hidden_act)
+    unquantized = Reader(weights, attrs.evolve(backend, quantizer=None))
+    model = Model(
+        prompter=prompter,
+        embed=embed,
+        backbone=load_backbone(spec.backbone, features, reader / "model", max_len),
+        head=(unquantized / "eos_head").linear(1, spec.hidden_size, bias=True),
+        token_rule=prompter.ending,
+        max_len=max_len,
+        eos_token_ids=frozenset({STOP}),
+        speech=speech,
+        blank_row=(prompter.ending.long_text_token, *[0] * spec.latent_dim, ABSENT),
+        defaults=Request(temperature=(generation.temperature or 1.0) if generation.do_sample else 0.0),
+    )
+    weights.finish(unused=_ONLY_FOR_TRAINING)
+    return model
+
+
+def _read_processor(checkpoint: Checkpoint) -> ProcessorSpec:
+    checkpoint.fetch("processor_config.json")
+    return checkpoint.read("processor_config", ProcessorSpec, optional=True)
+
+
+def _load_embedding(spec: PocketSpec, reader: Reader) -> RowEmbedding:
+    exact = attrs.evolve(reader, backend=attrs.evolve(reader.backend, dtype=torch.float32, quantizer=None))
+    projection = (exact / "model.audio_latent_proj").linear(spec.hidden_size, spec.latent_dim)
+    table = reader.tensor("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
+    # The position that opens the audio holds a learned latent, in the place of its token's embedding.
+    table[spec.audio_bos_token_id] = linear(exact.tensor("model.bos_latent", spec.latent_dim)[None], projection)[0]
+    return RowEmbedding(
+        layout=LatentLayout(latent_dim=spec.latent_dim),
+        table=table,
+        projection=projection,
+        mean=exact.tensor("latent_mean", spec.latent_dim),
+        deviation=exact.tensor("latent_std", spec.latent_dim),
+    )
+
+
+def _load_codec(
+    context: LoadContext, talker: PocketSpec, processor: ProcessorSpec, max_len: int
+) -> tuple[PocketDecoder, PocketEncoder | None]:
+    checkpoint = context.codec_checkpoint(default=processor.audio_tokenizer.audio_tokenizer_name_or_path)
+    spec = checkpoint.read("config", CodecSpec)
+    if spec.latent_dim != talker.latent_dim:
+        raise ConfigError(
+            f"the codec '{checkpoint.name}' takes latents of {spec.latent_dim} numbers, and this talker's have "
+            f"{talker.latent_dim}. Set model.codec_path to the codec that it was trained with."
+        )
+    weights = checkpoint.weights(published_dtype=torch.float32)
+    decoder = PocketDecoder(spec, Reader(weights, context.codec_backend), max_len, processor.fade_in_duration)
+    encoder = None
+    holds_only_layers = context.backend.device.type == "meta"  # as every rank of a pipeline but the first does
+    if spec.encoder_config is not None and not holds_only_layers:
+        encoder = PocketEncoder(spec, Reader(weights, _HOST) / "encoder", processor.feature_extractor)
+    weights.finish(unused=[] if encoder else ["encoder.*"])
+    return decoder, encoder

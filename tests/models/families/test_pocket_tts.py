@@ -1,0 +1,295 @@
+"""Pocket TTS against transformers, and in all the ways in which an engine runs a talker whose frames are continuous."""
+
+import json
+
+import attrs
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import omnirun
+from omnirun import ConfigError, Request
+from omnirun.cli.main import main
+from omnirun.models import LatentLayout
+from omnirun.models.codecs.mimi import encoder
+from tests.helpers.serving import read_until, samples, send, serve
+from tests.helpers.support import (
+    arguments,
+    assert_idle,
+    build,
+    copy_checkpoint,
+    in_mode,
+    joined,
+    load,
+    prepared,
+    submit,
+)
+from tests.helpers.tiny_pocket import VOICES, TinyPocket
+
+FRAME = 1920
+SHORT = "Just four words here."
+LONGER = "This one has five words."
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return TinyPocket(tmp_path_factory.mktemp("pocket"))
+
+
+@pytest.fixture(scope="module")
+def engine(tiny):
+    return load("ar_mtp", tiny.folder, mode="kernels")
+
+
+@pytest.fixture(scope="module")
+def recording():
+    """It ends in near silence, within a frame."""
+    noise = 0.2 * np.random.default_rng(0).standard_normal(30_000, np.float32)
+    noise[23_000:] *= 1e-3
+    return noise
+
+
+def ask(text=SHORT, seed=None, **fields):
+    """Without a seed, it asks for no noise."""
+    temperature = 0 if seed is None else None
+    return Request(**{"text": text, "seed": seed, "temperature": temperature, "export": ["latents"], **fields})
+
+
+def assert_matches(result, latents, audio):
+    assert result.error is None
+    torch.testing.assert_close(result.tensors["latents"], latents, atol=1e-4, rtol=0)
+    np.testing.assert_allclose(result.audio, audio, atol=1e-4, rtol=0, strict=True)
+
+
+def assert_same(result, expected):
+    assert_matches(result, expected.tensors["latents"], expected.audio)
+
+
+@pytest.fixture(scope="module")
+def cases(tiny, recording):
+    cloned = {"ref_audio": (recording, 24_000)}
+    limit = {"max_new_tokens": 24}
+    pairs = [
+        (ask(), tiny.generate(SHORT, **limit)),
+        (ask(seed=1, voice="marius"), tiny.generate(SHORT, "marius", seed=1, **limit)),
+        (ask(f" {LONGER}\n", seed=2, voice="Jean"), tiny.generate(LONGER, "jean", seed=2, **limit)),
+        (ask("Grüße.", seed=3, temperature=1.5), tiny.generate("Grüße.", seed=3, temperature=1.5, **limit)),
+        (ask(LONGER, **cloned), tiny.generate(LONGER, recording, **limit)),
+        (ask(seed=4, **cloned), tiny.generate(SHORT, recording, seed=4, **limit)),
+    ]
+    return [(attrs.evolve(request, max_tokens=24), expected) for request, expected in pairs]
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        in_mode("pytorch"),
+        in_mode("kernels"),
+        in_mode("graphs"),
+        in_mode("compiled", slow=True),
+        in_mode("compiled_pytorch", slow=True, marks=[pytest.mark.extended]),
+    ],
+)
+def test_it_gives_transformers_latents_and_audio_batched_alone_and_streamed(tiny, cases, mode):
+    assert min(np.abs(audio).max() for _, (_, audio) in cases) > 0.1
+    assert all(len(latents) < 24 for _, (latents, _) in cases[1:3])  # a short and a longer text end by themselves
+    engine = load("ar_mtp", tiny.folder, "scheduler.max_batch=4", mode=mode)
+    batched = engine.generate(request for request, _ in cases)
+    for (request, expected), in_batch in zip(cases, batched, strict=True):
+        assert_matches(in_batch, *expected)
+        assert in_batch.finish_reason == "length" or in_batch.warnings == []
+        assert_matches(engine.generate([request])[0], *expected)
+        if mode != "graphs":  # a stream has a thread of its own, and the simulated card serves only one
+            assert_matches(joined(list(engine.stream(request))), *expected)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"flow_type": "drifting", "num_key_value_heads": 2, "attention_bias": True},
+        {"num_flow_steps": 3, "hidden_act": "gelu"},
+    ],
+)
+def test_other_checkpoints_of_the_layout(tmp_path, variant):
+    other = TinyPocket(tmp_path, **variant)
+    [result] = load("ar_mtp", other.folder, mode="kernels").generate([ask(seed=5, max_tokens=12)])
+    assert_matches(result, *other.generate(SHORT, seed=5, max_new_tokens=12))
+
+
+@pytest.mark.parametrize("overlap", ["false", "true"])
+def test_preemption_changes_nothing_and_never_runs_the_head_twice(tiny, cases, overlap, monkeypatch):
+    settings = "cache.num_blocks=26", "cache.block_size=4", "scheduler.max_step_tokens=9"
+    loop = build("ar_mtp", tiny.folder, *settings, f"scheduler.overlap={overlap}", mode="kernels").loop
+    head = loop.runner.parts.mtp_head
+    keys = {}  # by slot
+    drawn = []
+    admit = type(head).admit
+    call = type(head).__call__
+
+    def noting(self, slot, request):
+        keys[slot] = request.key
+        admit(self, slot, request)
+
+    def counting(self, hidden, first, slots, positions):
+        drawn.extend(zip(map(keys.get, slots.tolist()), positions.tolist(), strict=True))
+        return call(self, hidden, first, slots, positions)
+
+    monkeypatch.setattr(type(head), "admit", noting)
+    monkeypatch.setattr(type(head), "__call__", counting)
+    running = [submit(loop, request)[1] for request, _ in cases]
+    while loop.has_work:
+        loop.step()
+    for chunks, (_, expected) in zip(running, cases, strict=True):
+        assert_matches(joined(chunks), *expected)
+    assert loop.scheduler.counts.preemptions > 0
+    assert len(set(drawn)) == len(drawn) > 0
+    assert_idle(loop)
+
+
+def test_a_voice_is_found_in_the_prefix_cache_and_no_other_voice_is(tiny, recording):
+    loop = build("ar_mtp", tiny.folder, "cache.block_size=8", mode="kernels").loop
+
+    def hits(text, voice):
+        before = loop.scheduler.counts.prefix_hit_tokens
+        fields = {"voice": voice} if isinstance(voice, str) else {"ref_audio": (voice, 24_000)}
+        _, chunks = submit(loop, ask(text, max_tokens=3, **fields))
+        while loop.has_work:
+            loop.step()
+        assert_matches(joined(chunks), *tiny.generate(text, voice, max_new_tokens=3))
+        return loop.scheduler.counts.prefix_hit_tokens - before
+
+    assert [hits("One.", "alba"), hits("Two.", "alba"), hits("One.", "marius")] == [0, 16, 0]
+    assert [hits("One.", recording), hits("Two.", recording), hits("One.", -recording)] == [0, 8, 0]
+
+
+def test_a_latent_keeps_every_bit_in_a_row():
+    layout = LatentLayout(latent_dim=4)
+    latents = torch.tensor([[-0.0, 1e-45, -3.4e38, 1 / 3]])
+    steps = layout.pack(torch.tensor([7]), latents)
+    assert steps[0, 0] == 7
+    for rows in steps, steps.int():
+        assert layout.gather(rows).numpy().tobytes() == latents.numpy().tobytes()
+
+
+def test_the_end_can_be_put_off_and_the_default_limit_is_that_of_transformers(tiny, engine):
+    [plain] = engine.generate([ask(seed=1)])
+    frames = len(plain.tensors["latents"])
+    endless, later = engine.generate([ask(seed=1, ignore_eos=True, max_tokens=40), ask(seed=1, min_tokens=frames + 1)])
+    assert_matches(endless, *tiny.generate(SHORT, seed=1, eos_threshold=1e9, max_new_tokens=40))
+    assert later.finish_reason == "stop"
+    assert len(later.tensors["latents"]) > frames
+
+    budget, _ = tiny.generate("Hi.", eos_threshold=1e9)
+    request = prepared(build("ar_mtp", tiny.folder).loop.input_processor, ask("Hi."))
+    assert request.max_tokens == len(budget) + 1  # for the stop token
+
+
+def test_a_long_recording_is_encoded_in_pieces(tiny, recording, monkeypatch):
+    monkeypatch.setattr(encoder, "QUERIES_AT_ONCE", 50)
+    [result] = load("ar_mtp", tiny.folder).generate([ask(ref_audio=(recording, 24_000), max_tokens=3)])
+    assert_matches(result, *tiny.generate(SHORT, recording, max_new_tokens=3))
+
+
+def test_hidden_states_begin_after_a_shipped_voice(engine):
+    [result] = engine.generate([ask("Hi.", export=["hidden"], export_positions="prompt", max_tokens=1)])
+    assert result.tensors["hidden"].shape == (len("Hi.") + 1, 64)
+
+
+@pytest.mark.parametrize(
+    ("setting", "bound"), [("model.quantize=int8", 0.02), ("model.quantize=int4", 0.1), ("model.dtype=bfloat16", 0.02)]
+)
+def test_it_can_be_quantized(tiny, engine, setting, bound):
+    request = ask(seed=1, max_tokens=4)
+    [exact] = engine.generate([request])
+    [rounded] = load("ar_mtp", tiny.folder, setting, mode="kernels").generate([request])
+    latents = exact.tensors["latents"]
+    assert 0 < (rounded.tensors["latents"] - latents).norm() / latents.norm() < bound
+    assert np.linalg.norm(rounded.audio - exact.audio) / np.linalg.norm(exact.audio) < bound
+
+
+def test_a_saved_voice_is_cloned(engine, recording):
+    engine.save_voice("Ada", (recording, 24_000))
+    try:
+        saved, given = engine.generate([ask(voice="ada", seed=1), ask(ref_audio=(recording, 24_000), seed=1)])
+        assert engine.voices() == [*VOICES, "ada"]
+    finally:
+        engine.delete_voice("ada")
+    assert_same(saved, given)
+
+
+def test_what_it_cannot_do_is_refused_with_the_reason(engine, recording):
+    refused = {
+        "does not choose among tokens, so it cannot honour top_k": ask(top_k=5),
+        "cannot honour logprobs": ask(logprobs=1),
+        "cannot honour mtp": ask(mtp={"temperature": 1}),
+        "Export latents": ask(export=["codes"]),
+        "no speaker embeddings": ask(speaker_embedding=[0.0] * 64),
+        "each give a voice": ask(voice="alba", ref_audio=(recording, 24_000)),
+        "unknown voice 'ryan'. The voices are: alba, jean, marius": ask(voice="ryan"),
+        "Use ids below 261": Request(token_ids=[261]),
+        "not finite": Request(prompt_embeds=torch.full((2, 64), 3e38), max_tokens=3),
+    }
+    *results, good = engine.generate([*refused.values(), ask(max_tokens=5)])
+    assert [reason for reason, result in zip(refused, results, strict=True) if reason not in result.error] == []
+    assert_same(good, engine.generate([ask(max_tokens=5)])[0])
+
+
+def test_a_codec_without_its_encoder_speaks_and_cannot_clone(tmp_path, recording):
+    other = TinyPocket(tmp_path, has_encoder=False)
+    moved = other.codec_folder.rename(tmp_path / "moved")
+    engine = load("ar_mtp", other.folder, f"model.codec_path={moved}")
+    spoken, cloned = engine.generate([ask(max_tokens=3), ask(ref_audio=(recording, 24_000))])
+    assert_matches(spoken, *other.generate(SHORT, max_new_tokens=3))
+    assert "cannot clone a voice" in cloned.error
+    assert "encoder" in cloned.error
+
+
+def test_a_voice_of_another_model_is_refused(tiny, tmp_path):
+    folder = copy_checkpoint(tiny.folder, tmp_path / "copy")
+    path = folder / "voices" / "jean.safetensors"
+    save_file({name: x[..., :8].contiguous() for name, x in load_file(path).items()}, path)
+    with pytest.raises(ConfigError, match=r"jean\.safetensors is not a voice of this checkpoint"):
+        load("ar_mtp", folder)
+
+
+def test_a_long_text_is_cut_into_segments_in_one_voice(tiny, engine):
+    sentences = [f"Sentence {n} goes on{' and on' * 10}." for n in "ABC"]
+    [result] = engine.generate([ask(" ".join(sentences), voice="jean", max_tokens=8)])
+    assert [segment["text"] for segment in result.segments] == sentences
+    expected = torch.cat([tiny.generate(text, "jean", max_new_tokens=8)[0] for text in sentences])
+    torch.testing.assert_close(result.tensors["latents"], expected, atol=1e-4, rtol=0)
+
+
+def test_it_speaks_a_thinkers_answer(tiny, tiny_omni):
+    pipeline = load("omni", tiny_omni.folder, f"stages.talker.model.path={tiny.folder}")
+    talker = {"temperature": 0, "max_tokens": 6}
+    [answer] = pipeline.generate([Request(text="?", regex=r"Aa aa\.", voice="jean", talker=talker, export=["latents"])])
+    assert_matches(answer, *tiny.generate("Aa aa.", "jean", max_new_tokens=6))
+
+
+def test_it_runs_a_job(tiny, tmp_path):
+    lines = [{"text": text, "temperature": 0, "max_tokens": 5, "export": ["latents"]} for text in (SHORT, LONGER)]
+    (tmp_path / "texts.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    job = f"input={tmp_path / 'texts.jsonl'}", f"output={tmp_path / 'out'}"
+    assert main(["+runner=ar_mtp", *arguments("ar_mtp", tiny.folder, *job, mode="kernels")]) == 0
+    for text, result in zip((SHORT, LONGER), omnirun.read_results(tmp_path / "out"), strict=True):
+        latents, audio = tiny.generate(text, max_new_tokens=5)
+        assert_matches(result, latents, audio.clip(-1, 1))
+
+
+def test_it_is_served(tiny):
+    _, expected = tiny.generate(SHORT, "jean", seed=1, max_new_tokens=6)
+    fields = {"voice": "jean", "seed": 1, "max_new_tokens": 6}
+    with serve("ar_mtp", tiny.folder) as server:
+        response = server.speak(input=SHORT, **fields)
+        assert response.status_code == 200, response.text
+        assert server.http.get("/v1/audio/voices").json()["voices"] == list(VOICES)
+        with server.socket() as socket:
+            send(socket, "session.config", **fields, response_format="pcm")
+            send(socket, "input.text", text=SHORT[:7])
+            send(socket, "input.text", text=SHORT[7:])
+            send(socket, "input.done")
+            _, in_pieces = read_until(socket, "session.done")
+    for pcm in response.content, in_pieces:
+        np.testing.assert_allclose(samples(pcm), expected.clip(-1, 1), atol=1e-4, rtol=0)
