@@ -87,7 +87,12 @@ class DecoderFeatures:
 def load_norm(reader: Reader, width: int, *, layer_norm: bool) -> Tensor:
     """A norm as `normalize` takes it."""
     weight = reader.tensor("weight", width)
-    return torch.stack([weight, reader.tensor("bias", width)]) if layer_norm else weight
+    if not layer_norm:
+        return weight
+    norm = torch.stack([weight, reader.tensor("bias", width)])
+    reader.places.note(f"{reader.prefix}weight", norm[0])
+    reader.places.note(f"{reader.prefix}bias", norm[1])
+    return norm
 
 
 @attrs.frozen(kw_only=True)
