@@ -293,3 +293,8 @@ def test_it_is_served(tiny):
             _, in_pieces = read_until(socket, "session.done")
     for pcm in response.content, in_pieces:
         np.testing.assert_allclose(samples(pcm), expected.clip(-1, 1), atol=1e-4, rtol=0)
+
+
+def test_its_weights_cannot_be_updated(engine):
+    with pytest.raises(ValueError, match="voices are made from its weights"):
+        engine.update_weights({})

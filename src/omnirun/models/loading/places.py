@@ -54,11 +54,13 @@ class WeightPlaces:
 
     aliases: Other names for a tensor, such as that of a tied head.
     unused: Glob patterns for the tensors that a checkpoint may hold and the model does not read.
+    refusal: Why no tensor of this model can be updated, if none can.
     """
 
     def __init__(self, dtype: torch.dtype, kernels: Kernels) -> None:
         self.aliases: dict[str, str] = {}
         self.unused: list[str] = []
+        self.refusal: str | None = None
         self._dtype = dtype
         self._kernels = kernels
         self._places: dict[str, tuple[_Copy | _Rows, ...]] = {}
@@ -91,6 +93,8 @@ class WeightPlaces:
 
     def check(self, tensors: Mapping[str, Tensor]) -> "WeightUpdate":
         """Raises ValueError unless every tensor can be written. It changes nothing."""
+        if self.refusal:
+            raise ValueError(self.refusal)
         if not isinstance(tensors, Mapping):
             raise ValueError("update_weights takes a mapping from names to tensors, such as model.state_dict().")
         update = WeightUpdate(self._dtype, self._kernels, self._hooks)

@@ -71,6 +71,7 @@ def load(context: LoadContext) -> Model:
 
     weights = checkpoint.weights(published_dtype=torch.float32)
     reader = Reader(weights, backend)
+    reader.places.refusal = "Pocket TTS's voices are made from its weights, so those cannot be updated. Load it again."
     embed = _load_embedding(spec, reader.for_embeddings(spec.num_hidden_layers))
     voice_projection = Reader(weights, _HOST).tensor(
         "model.audio_prompt_proj.weight", spec.hidden_size, spec.latent_dim
