@@ -143,7 +143,7 @@ class Harness:
         for key, state in self._loop.requests.items():
             request, slot = self.parts.request_store.find(key)
             spans.append(Span(request, slot, state.sequence.num_computed - 1, length=1, samples=True, drafts=()))
-        batch, states, inputs = self._loop.runner.run_backbone(self.parts.input_batch.prepare(spans))
+        batch, states, inputs, _ = self._loop.runner.run_backbone(self.parts.input_batch.prepare(spans))
         states = [state.clone() for state in states]
         tokens = self.parts.request_store.rows[inputs.slots, inputs.positions + 1, 0].long()
         return StepInputs(

@@ -62,7 +62,7 @@ def test_a_chat_whole_and_streamed(client, greedy):
     [choice], pieces = whole.choices, [chunk.choices[0] for chunk in chunks]
     assert choice.message.content == "".join(piece.delta.content for piece in pieces) == text
     assert (choice.message.role, opening.choices[0].delta.role) == ("assistant", "assistant")
-    assert len(pieces) == len(logprobs)
+    assert 1 < len(pieces) <= len(logprobs)  # A chunk is one step, which has several tokens if drafts were accepted.
     assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + [choice.finish_reason]
     assert whole.usage == last.usage
     assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (length, len(logprobs))
