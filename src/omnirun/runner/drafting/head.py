@@ -40,8 +40,9 @@ class HeadDrafter:
         self._weights = weights
         self._policy = policy
         self._scratch_slot = context.scratch_slot
-        self._copy = weights.decoder.with_matrices(lambda matrix: _in_four_bits(matrix, context.backend))
-        self._copied_heads = [_in_four_bits(head, context.backend) for head in weights.heads]
+        self._copy = weights.decoder.with_matrices(lambda matrix: _quantized(matrix, 4, context.backend))
+        # The output layers keep 8 bits, since 4 would lose more in acceptance than they save in reading.
+        self._copied_heads = [_quantized(head, 8, context.backend) for head in weights.heads]
         self._cache = weights.decoder.new_cache(context.num_slots, len(weights.embeddings))
         self._tables = torch.arange(context.num_slots)[:, None]
         self._draw = SeededDraw(context, weights.heads[0].outputs, config.greedy_below)
@@ -119,12 +120,12 @@ class HeadDrafter:
         return x if self._weights.projection is None else linear(x, self._weights.projection)
 
 
-def _in_four_bits(matrix: Linear, backend: Backend) -> Linear:
+def _quantized(matrix: Linear, bits: int, backend: Backend) -> Linear:
     def pack() -> Tensor:
         assert matrix.inputs
         # A product with the identity reads a matrix back, whatever its layout.
         weight = linear(torch.eye(matrix.inputs, dtype=torch.float32), matrix._replace(bias=None)).T
-        return backend.kernels.pack(quantized.quantize(weight.contiguous(), 4))
+        return backend.kernels.pack(quantized.quantize(weight.contiguous(), bits))
 
     cache = backend.weight_cache
-    return matrix._replace(weight=cache.get_derived(matrix.weight, "4 bits", pack) if cache else pack())
+    return matrix._replace(weight=cache.get_derived(matrix.weight, f"{bits} bits", pack) if cache else pack())
