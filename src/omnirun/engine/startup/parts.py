@@ -45,13 +45,13 @@ class PartConfig:
     config: object
 
     def build(self, context: RunnerContext) -> Any:
-        protocol = _PROTOCOLS[self.name]
         part = self.target(self.config, context)
+        protocol = _protocol_of(self.name, part)
         culprit = f"runner.{self.name}._target_: {type(part).__name__}"
         if isinstance(part, nn.Module):
             if "training" not in vars(part):
                 raise ConfigError(f"{culprit} is an nn.Module. Begin its __init__ with super().__init__().")
-            if "__call__" in vars(protocol) and not hasattr(part, "draft") and _lacks_forward(part):
+            if "__call__" in vars(protocol) and _lacks_forward(part):
                 raise ConfigError(f"{culprit} is an nn.Module without a forward. Add one.")
             stock_class = pkgutil.resolve_name(PARTS[self.name].target)
             if type(part).__call__ is stock_class.__call__ and _has_forward(part):
@@ -59,8 +59,6 @@ class PartConfig:
             part.to(context.device)
             part.eval()
             part.requires_grad_(False)
-        if self.name == "drafter" and hasattr(part, "hidden_states"):
-            protocol = parts.SpanDrafter if hasattr(part, "draft") else parts.BatchDrafter
         if not isinstance(part, protocol):
             raise ConfigError(
                 f"{culprit} lacks a method of omnirun.parts.{protocol.__name__}. Add it, or subclass the default part."
@@ -109,6 +107,13 @@ def build_parts(
         streamer_context = StreamerContext(**shared, rows=built["request_store"].rows, capture=built["capture"])
         built["audio_streamer"] = configs["audio_streamer"].build(streamer_context)
     return Parts(**built, logits_processors=logits_processors)
+
+
+def _protocol_of(name: str, part: object) -> type:
+    """The Protocol that a part must follow. A drafter has a choice of three, and its attributes show which it took."""
+    if name == "drafter" and hasattr(part, "hidden_states"):
+        return parts.SpanDrafter if hasattr(part, "draft") else parts.BatchDrafter
+    return _PROTOCOLS[name]
 
 
 def _read_part(name: str, values: object) -> PartConfig:
