@@ -1,4 +1,4 @@
-# A CPU image of the server, with its model and compiled code inside. See "In a container" in docs/server.md.
+# A CPU image of the server, with its model and compiled code inside. See "In a container" in docs/deployment.md.
 # This file has never been built.
 FROM python:3.11-slim
 

@@ -27,7 +27,7 @@ from tests.helpers.support import ROOT, TINY_BASE, TINY_TTS, arguments, load
 
 pytestmark = pytest.mark.distributed
 
-MANUAL = (ROOT / "docs" / "scaling.md").read_text().replace("\\\n", "")
+MANUAL = (ROOT / "docs" / "deployment.md").read_text().replace("\\\n", "")
 VARIABLE, VALUE, OPTIONS = re.search(r"(\w+)=(\w+) torchrun --nproc-per-node 2 (.*) -m omnirun", MANUAL).groups()
 
 
