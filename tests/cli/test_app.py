@@ -73,6 +73,7 @@ def test_the_manuals_experiment(tmp_path):
             name, _, content = block.partition("\n")
             write(name.removeprefix("# "), content)
 
+    assert all(result.quality["pace"] > 0 for result in omnirun.read_results("baseline"))
     assert [result.metadata for result in omnirun.read_results("baseline")] == [
         {"topic": "greeting"},
         {"topic": "travel"},

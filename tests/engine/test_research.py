@@ -288,6 +288,6 @@ def test_tokenize_and_detokenize_are_the_tokenizers():
 def test_the_manuals_example(tmp_path, monkeypatch, capsys):
     download("openai-community/gpt2")
     monkeypatch.setattr("omnirun.load", lambda *given, load=omnirun.load: load(*given, "compile=eager"))
-    example = import_example("research.md", "unembed", tmp_path / "research.py", monkeypatch)
+    example = import_example("hidden-states.md", "unembed", tmp_path / "research.py", monkeypatch)
     assert example.scores[0.5] > example.scores[-0.5] + 1
     assert "hidden.11 ' Paris'" in capsys.readouterr().out

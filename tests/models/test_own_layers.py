@@ -96,7 +96,7 @@ def test_a_layer_written_from_scratch(llama, mode):
 
 
 def test_the_manuals_layer_speaks(tmp_path, monkeypatch, speech_engine):
-    import_example("own-layers.md", "class SkippingLayer", tmp_path / "skipping.py", monkeypatch)
+    import_example("parts.md", "class SkippingLayer", tmp_path / "skipping.py", monkeypatch)
     request = Request(text="Hello.", seed=0, max_tokens=2, ignore_eos=True, export=["hidden.1", "hidden.2"])
     [stock] = speech_engine.generate([request])
     keys = "model.layer._target_=skipping.SkippingLayer", "+model.layer.without_mlp=[1]"

@@ -237,7 +237,7 @@ class HiddenExporter(Protocol):
     """Picks out the tensors that requests ask for in `export`.
 
     It answers for the hidden states in `request.export.layers`, for `token_ids`, and for `request.export.positions`,
-    as docs/exports.md defines them. The engine adds `codes` and `waveform` itself.
+    as docs/hidden-states.md defines them. The engine adds `codes` and `waveform` itself.
 
     To offer new names, give the class an attribute such as `extra_exports = ("entropy",)`. A request that asks
     for one has it in `request.export.extra`.
