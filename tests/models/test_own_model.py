@@ -490,7 +490,7 @@ def test_a_wrong_loader_or_runner_is_explained(toy, runner, settings, message):
 
 
 def test_the_manuals_text_model_matches_transformers(make_text_model, tmp_path, monkeypatch):
-    page = (ROOT / "docs" / "adding-a-model.md").read_text()
+    page = (ROOT / "docs" / "contributing.md").read_text()
     (tmp_path / "mine.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     monkeypatch.syspath_prepend(tmp_path)
     llama, folder = make_text_model()

@@ -1,4 +1,4 @@
-"""What a model of your own is built from. docs/adding-a-model.md has an example.
+"""What a model of your own is built from. docs/contributing.md has an example.
 
 The names here are public. The modules below this package are not.
 """
