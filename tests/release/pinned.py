@@ -123,7 +123,7 @@ def described(value):
 
 
 def assert_same_output(result, stored):
-    """`stored` is from a result folder, so its audio was rounded to 16 bits. The tolerances are docs/requests.md's."""
+    """`stored` is from a result folder, so its audio was rounded to 16 bits. The tolerances are docs/text.md's."""
     for field in "id", "index", "seed", "finish_reason", "text", "token_ids", "capped_segments":
         assert getattr(result, field) == getattr(stored, field), (stored.id, field)
     assert bool(result.error) == bool(stored.error)
