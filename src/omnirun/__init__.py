@@ -52,6 +52,8 @@ def load(
 
     `runner` is a runner's name, or a first override such as "+experiment=mine", or a config as a mapping or a
     DictConfig. The `overrides` are as on the command line, and `config_dir` is a folder of your own config files.
+    A config is merged over the defaults, and a string under its `runner`, `model` or `compile` selects that preset.
+    You can call `load` many times in one process, and inside a Hydra app of your own.
 
         omnirun.load("ar", "model.path=openai-community/gpt2")
         omnirun.load({"runner": "ar", "model": {"path": "openai-community/gpt2"}})

@@ -60,7 +60,12 @@ def require_logprobs(request: Request, of: str | None) -> None:
 def word_error_rate(
     request: Request, result: Result, *, model: str = WHISPER, language: str | None = None, device: str = "cpu"
 ) -> float | None:
-    """The share of the text's words that Whisper does not hear right, from 0 to 1. `model` is a hub id or a folder."""
+    """The share of the text's words that Whisper does not hear right, from 0 to 1. It needs `omnirun[whisper]`.
+
+    `model` is a checkpoint's hub id or folder, by default openai/whisper-base, and `device` is where it runs.
+    `language` is by default the request's. Without either, Whisper detects it, a text in ASCII letters is also tried as
+    English, and the lower rate counts.
+    """
     errors, words = count_word_errors(request, result, model=model, language=language, device=device)
     return errors / words if words else None
 

@@ -35,13 +35,20 @@ class StepInputs(NamedTuple):
     for its penalties has counted these, and counts again with each call.
     """
 
-    spans: dict[int, Span]  # by row
-    states: Sequence[Tensor]  # each layer's input, and then the final normed state: [batch, width]
-    hidden: Tensor  # the last of `states`
-    logits: Tensor  # float32 [batch, vocab]
-    tokens: Tensor  # [batch]: what the sampler drew from them, as an MTP head gets it
-    slots: Tensor  # [batch]
-    positions: Tensor  # [batch]
+    spans: dict[int, Span]
+    """Each request's span, by its row."""
+    states: Sequence[Tensor]
+    """Each layer's input, and then the final normed state, as [batch, width]."""
+    hidden: Tensor
+    """The last of `states`."""
+    logits: Tensor
+    """Float32 [batch, vocab]."""
+    tokens: Tensor
+    """[batch]: what the sampler drew from the logits, as an MTP head gets it."""
+    slots: Tensor
+    """[batch]: each request's slot."""
+    positions: Tensor
+    """[batch]: the position that each request fed."""
 
 
 class Harness:
@@ -69,6 +76,7 @@ class Harness:
 
     @property
     def parts(self) -> Parts:
+        """The engine's parts. Calling one directly is eager, so time it through `synchronized`."""
         return self._loop.runner.parts
 
     @property

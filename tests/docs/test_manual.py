@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and the source files that it names exist."""
+"""What `mkdocs build` does not check: the links from outside docs/, and the files that pages and comments name."""
 
 import re
 
@@ -7,11 +7,11 @@ from markdown_it import MarkdownIt
 
 from tests.helpers.support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+OUTSIDE_THE_SITE = ["README.md", "CHANGELOG.md", "demo_voice/README.md"]
 SOURCE_PATH = re.compile(r"(src|tests)/[\w./]*|\w[\w/]*(/|\.(py|cpp|h|js))")
 # These look like paths in the source, and are not.
 WRITTEN_BY_THE_READER = {"heads.py", "hydra_plugins/", "mine.py", "my_parts.py", "nudge.py", "sharp.py", "skipping.py"}
-WRITTEN_BY_A_RUN = {"builds/", "jit/", "notes/", "outputs/", "weights/"}
+WRITTEN_BY_A_RUN = {"builds/", "jit/", "multirun/", "notes/", "outputs/", "weights/"}
 IN_OTHER_PROJECTS = {"convert_csm.py", "engine_class.py", "generator.py"}
 
 
@@ -36,11 +36,11 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", OUTSIDE_THE_SITE)
 def test_every_link_has_its_target(page):
     broken = [
         f"{path.name}#{anchor}"
-        for path, anchor in links(page)
+        for path, anchor in links(ROOT / page)
         if not path.exists() or (anchor and anchor not in anchors(path))
     ]
     assert not broken
@@ -51,8 +51,7 @@ def test_every_source_path_exists():
     files = [f"/{path.relative_to(ROOT)}/" for path in (ROOT / "src").rglob("*.*") if path.suffix != ".pyc"]
     named = {
         child.content
-        for page in PAGES
-        if page.name != "CHANGELOG.md"
+        for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
         for token in parse(page)
         for child in token.children or ()
         if child.type == "code_inline" and SOURCE_PATH.fullmatch(child.content)
@@ -66,6 +65,9 @@ def test_every_source_path_exists():
     assert not missing
 
 
-def test_the_readme_lists_every_page():
-    readme, *manual = PAGES
-    assert set(manual) <= {path for path, _ in links(readme)}
+def test_every_page_that_the_source_names_exists():
+    files = [ROOT / "Dockerfile", *(ROOT / "conf").rglob("*.yaml")]
+    files += [path for folder in ("src", "examples", "benchmarks") for path in (ROOT / folder).rglob("*.py")]
+    named = {page for path in files for page in re.findall(r"docs/[\w-]+\.md", path.read_text())}
+    assert "docs/requests.md" in named
+    assert {page for page in named if not (ROOT / page).exists()} == set()

@@ -50,11 +50,14 @@ class Engine:
         return sorted(self._run(requests, sys.maxsize, ordered=False), key=lambda result: result.index)
 
     def generate_iter(self, requests: Iterable[Request], *, ordered: bool = True) -> Generator[Result, None, None]:
-        """Like `generate`, but takes requests only as the batch has room. Unless `ordered`, yields as they finish."""
+        """Like `generate`, but lazy: it reads any iterable one batch ahead. Unless `ordered`, yields as they finish."""
         return self._run(requests, self._max_batch, ordered=ordered)
 
     def stream(self, request: Request) -> Generator[Result, None, None]:
-        """Yield output as it comes. The last chunk has the `finish_reason`. Leaving early aborts the request."""
+        """Yield output as it comes. The last chunk has the `finish_reason`.
+
+        The request starts when you first iterate, and leaving early aborts it.
+        """
         call = new_call(self, streams=True)
         try:
             call.add(0, request)
@@ -65,7 +68,7 @@ class Engine:
             call.abandon()
 
     async def agenerate(self, requests: Iterable[Request]) -> list[Result]:
-        """Like `generate`. Cancelling it aborts its requests."""
+        """Like `generate`, for asyncio. Cancelling it aborts its requests."""
         call = new_call(self, streams=False)
         requests = list(_iterable(requests))
         await asyncio.to_thread(lambda: [call.add(*numbered) for numbered in enumerate(requests)])
@@ -75,7 +78,7 @@ class Engine:
             call.abandon()
 
     async def astream(self, request: Request) -> AsyncGenerator[Result, None]:
-        """Like `stream`."""
+        """Like `stream`, for asyncio."""
         call = new_call(self, streams=True)
         await asyncio.to_thread(call.add, 0, request)
         try:
@@ -90,7 +93,10 @@ class Engine:
         return LiveRequest(new_call(self, streams=True), Request() if request is None else request)
 
     def abort(self, request_id: str) -> None:
-        """End the requests that have this id, queued or running, with `finish_reason="abort"`."""
+        """End the requests that have this id, queued or running, with `finish_reason="abort"`.
+
+        Each keeps its output so far, except for frames that are not yet decoded and any `last` or `mean` export.
+        """
         self._driver.abort(str(request_id))
         self._driver.wake()
 
@@ -128,7 +134,11 @@ class Engine:
         machine.release_worker_threads()
 
     def info(self) -> dict[str, Any]:
-        """The model's sizes, and how it is run. Under `+runner=omni`, they are the thinker's."""
+        """The model's sizes, and how it is run. Under `+runner=omni`, they are the thinker's.
+
+        The keys are `implementation`, `device`, `dtype`, `num_layers`, `hidden_size`, `vocab_size`, `max_len`,
+        `eos_token_ids`, `has_chat_template`, `steering_layers`, `sample_rate` and `parts`.
+        """
         loop = self._loop
         return inspection.info(loop.input_processor, loop.device) | {"parts": loop.describe_parts()}
 
@@ -149,7 +159,7 @@ class Engine:
         processor.settings.voices.save(name, voice, overwrite=overwrite)
 
     def delete_voice(self, name: str) -> None:
-        """Raises ValueError if no saved voice has this name."""
+        """Delete a saved voice. Raises ValueError if none has this name."""
         self._loop.input_processor.settings.voices.delete(name)
 
     def set_first_audio_sink(self, sink: FirstAudioSink | None) -> None:
@@ -161,7 +171,7 @@ class Engine:
         self._first_audio.sink = sink
 
     def close(self) -> None:
-        """Abort what is running, and let go of the model."""
+        """Abort what is running, and let go of the model. Leaving a `with` block does the same."""
         self._driver.close()
 
     def __repr__(self) -> str:

@@ -50,6 +50,7 @@ class LiveRequest:
         self._send(Request(), last=True)
 
     def abort(self) -> None:
+        """End the request now, with `finish_reason="abort"`."""
         if accepted := self._accepted:
             accepted.handle.finish(ABORT)
             accepted.call.driver.wake()

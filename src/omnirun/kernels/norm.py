@@ -6,6 +6,7 @@ from torch import Tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """RMS normalization over the last dimension, rounded as transformers rounds it."""
     x_float = x.float()
     variance = x_float.square().mean(-1, keepdim=True)
     return weight * (x_float * torch.rsqrt(variance + eps)).to(x.dtype)

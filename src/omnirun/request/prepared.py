@@ -14,7 +14,8 @@ from omnirun.request.payload import digest, raw_bytes
 from omnirun.request.request import ExportPositions
 from omnirun.request.tools import ToolUse
 
-ABSENT = -1  # in an input row, a channel that holds no id
+ABSENT = -1
+"""In an input row, a channel that holds no id."""
 ALL_LAYERS = sys.maxsize  # the depth of a request that needs the whole backbone
 MAX_BAD_PHRASES = 512  # a phrase is a bad word of more than one token
 MAX_PHRASE_TOKENS = 16
@@ -205,7 +206,12 @@ class SteeringVectors:
 
 @attrs.frozen(kw_only=True, eq=False)
 class PreparedRequest:
-    """A request as parts see it: tokenized, checked, and with every default filled in."""
+    """A request as parts see it: tokenized, checked, and with every default filled in.
+
+    A part may rely on `key`, `id`, `max_tokens`, `num_output`, `additional_information`, `max_positions`,
+    `first_export`, `first_captured` and `export`, on the `rows`, `length` and `num_reference_rows` of `prompt`, and on
+    the `seed`, `logit_bias`, `draw` and `mtp` of `sampling`. The rest may change.
+    """
 
     key: int  # unique within an engine, whatever ids its users choose
     id: str = attrs.field(repr=False)

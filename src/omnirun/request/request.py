@@ -47,7 +47,7 @@ _PRIVATE_FIELDS = (
     *("json_schema", "regex", "ref_audio", "ref_text", "speaker_embedding", "additional_information"),
     *("audio", "talker", "steer", "tools", "tool_choice", "chat_template_kwargs", "lexicon"),
 )
-_MAX_ENTRIES = {
+MAX_ENTRIES = {
     # This limit is larger than the vocabulary of any supported family.
     **dict.fromkeys(("stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words"), 300_000),
     "messages": 50_000,
@@ -62,147 +62,191 @@ MTP_FIELDS = {"temperature": Temperature, "top_k": TopK, "top_p": Fraction}
 
 @attrs.frozen(kw_only=True, repr=False)
 class Request:
-    """A prompt and its settings. docs/requests.md has the details of each field.
+    """A prompt and its settings, like vLLM's prompt and `SamplingParams` in one object. See docs/requests.md.
 
     A field left at None takes the engine's `request.*` default, then the checkpoint's. Values are checked when the
     request is submitted, so that a bad one becomes an `error` result and its neighbours still run.
-
-    id: The request's name in its result. By default it is its position, from 0.
-    priority: A lower one runs first, and may preempt a higher one.
-
-    The prompt is one of these five:
-
-    text: What to speak; or for a text model, a user's turn.
-    text_file: The path of a file that holds the text.
-    messages: A chat, as [{"role": ..., "content": ...}].
-    token_ids: The prompt, tokenized already.
-    prompt_embeds: The backbone's whole input, [length, width].
-
-    text_file_encoding: That of a `text_file` that is not UTF-8 and has no byte order mark, such as "windows-1252".
-    audio: Recordings, for a model that listens.
-    raw: True takes `text` as it stands, without the chat template.
-    chat_template_kwargs: Variables for the chat template, such as {"enable_thinking": False}.
-    continue_final_message: True goes on from the last message, instead of answering it.
-    tools: The functions that the model may call, in OpenAI's shape.
-    tool_choice: "auto", "none", "required", or the one function to call.
-    parallel_tool_calls: False ends the answer at its first call.
-
-    max_tokens: The most tokens to make, or a talker's steps. 0 only reads the prompt.
-    min_tokens: No stop counts before there are this many.
-    stop: One or more strings. The text ends before the first that comes.
-    stop_token_ids: Tokens that end the output, beside the model's EOS.
-    ignore_eos: True goes on past the model's EOS.
-
-    temperature: 0 is greedy, and higher is more varied.
-    top_k: Only so many of the most likely tokens can be drawn. 0 or -1 keeps all.
-    top_p: Only the most likely tokens can be drawn, as many as it takes to reach this probability.
-    min_p: A token must be at least this share as likely as the best.
-    seed: Fixes the sampling noise, whatever else is in the batch.
-    repetition_penalty: Above 1, it weakens tokens that have occurred.
-    frequency_penalty: Subtracted from a token's logit for each time that it is in the output.
-    presence_penalty: Subtracted once from the logit of a token that is in the output.
-    logit_bias: {token id: amount to add to its logit}.
-    allowed_token_ids: Every other token is banned.
-    bad_words: Strings, or lists of ids, that the output must not hold.
-    logprobs: Reports each output token's logprob, and those of so many of the best. -1 is all.
-    logprobs_mode: "raw" takes those from the model's distribution, and "processed" from the one that is drawn from.
-    prompt_logprobs: The same for each token of the prompt.
-    json_schema: The output must be JSON that matches it.
-    regex: The output must match it.
-    mtp: {temperature, top_k, top_p} for a talker's codebooks after the first.
-    talker: Under +runner=omni, the talker's own fields.
-
-    voice: One of `engine.voices()`.
-    language: The language to speak, as a name or a tag such as "en-US", or "auto".
-    instructions: A style, or the description of a voice, for a talker that takes one.
-    text_layout: Whether Qwen3-TTS reads its text "whole" before it speaks, or "incremental" as it speaks.
-    split: How a long text is cut into segments: "auto", "sentence" or "none".
-    markup: How the text is written: "plain", "markdown", or with "tags" such as [pause:1.5s] and [voice:NAME].
-    lexicon: {word: how to spell it for the talker}.
-    paragraph_pause_s: The silence before each paragraph of a long text.
-    speed: Above 1 is faster, at the same pitch.
-    sample_rate: That of the audio, if it is not to be the codec's.
-    trim_silence: True cuts the silence at the start and the end of each segment.
-    audio_format: That of the file in a result folder: "wav", "flac", "mp3" or "opus".
-    subtitles: "srt" or "vtt" makes each sentence a segment, and writes their times to a result folder.
-    ref_audio: A recording of the voice to clone: a path, a file's bytes, or (samples, sample rate).
-    ref_text: What that recording says.
-    clone: "embedding" takes only the recording's voice, and "in_context" continues the recording.
-    speaker_embedding: A voice to clone, as a vector.
-
-    steer: [{layer, site, op, vector, scale, positions}]. By default each adds scale * vector to that layer's input.
-    export: The tensors to return: "hidden", "hidden.N", "hidden.*", "logits", "token_ids", "codes", "latents",
-        "waveform", and of a layer in `runner.steering.layers` "attention_out.N", "mlp_out.N" and "attention.N".
-    export_positions: Their rows: "all", "prompt", "output", "last" or "mean".
-    additional_information: Tensors, lists and scalars for your own parts.
     """
 
     id: str | None = None
+    """The request's name in its result. By default it is its position in the call, from 0."""
     priority: Annotated[int, Meta(gt=-(2**31), lt=2**31)] | None = None
+    """0 by default. A lower number runs first, and may preempt a higher one, which keeps one seat in eight."""
 
     text: str | None = None
+    """What a talker speaks, or a text model's prompt. A chat template makes it a user's turn. A talker never parses
+    special tokens in it."""
     text_file: str | os.PathLike[str] | None = None
+    """The path of a file that holds the text, as plain text or Markdown."""
     text_file_encoding: Name | None = None
+    """The encoding of a `text_file` that is not UTF-8 and has no byte order mark, such as `windows-1252`."""
     messages: list[dict[str, Any]] | None = None
+    """A chat, as `[{"role": ..., "content": ...}]`."""
     token_ids: list[Count] | None = None
+    """The tokenized prompt. For a talker, it is the tokenized text to speak."""
     prompt_embeds: Any = None
+    """The backbone's whole input, as a tensor or nested lists of [length, hidden size]."""
     audio: Any = None
+    """One recording or a list, for a model that listens, in any form that `ref_audio` takes. Each may last from 0.05 s
+    to 15 minutes."""
     raw: bool | None = None
+    """True takes `text` as it stands, without the chat template."""
 
     chat_template_kwargs: dict[str, Any] | None = None
+    """Variables for the chat template, such as `{"enable_thinking": false}`. They are merged with the engine's, and
+    cannot replace `messages`, `tools` or `add_generation_prompt`."""
     continue_final_message: bool | None = None
+    """True continues the last message instead of answering it. The result holds only the continuation."""
     tools: list[dict[str, Any]] | None = None
+    """The functions that the model may call, in OpenAI's format."""
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
+    """`auto` is the default, `none` hides the tools, and `required` forces a call. To force one function, give
+    `{"type": "function", "function": {"name": ...}}`."""
     parallel_tool_calls: bool | None = None
+    """False ends the answer after its first call."""
 
     max_tokens: Count | None = None
+    """The most tokens to generate, or a talker's steps. 0 only prefills the prompt.
+
+    A talker's step makes one frame of 80 ms, except that Orpheus takes seven steps for a frame.
+
+    By default a talker gets 12 frames for each token of its text, and at least 192. A chat may run until it reaches
+    `model.max_len`, fills the KV cache, or has returned 4 million `logprobs`. A raw prompt gets 512 tokens, and so does
+    each turn of an open request, and an answer that is spoken as one utterance.
+    """
     min_tokens: Count | None = None
+    """How many tokens to generate before a stop counts."""
     stop: StopString | Annotated[list[StopString], Meta(max_length=256)] | None = None
+    """The text ends before the first match of any of these. A match is never streamed."""
     stop_token_ids: list[Count] | None = None
+    """Tokens that end the output, in addition to the model's EOS."""
     ignore_eos: bool | None = None
+    """True generates past the model's EOS."""
 
     temperature: Temperature | None = None
+    """0 is greedy, and higher is more varied."""
     top_k: TopK | None = None
+    """Only this many of the likeliest tokens can be drawn. 0 or -1 keeps all."""
     top_p: Fraction | None = None
+    """Only the likeliest tokens can be drawn, as many as it takes to reach this probability."""
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    """A token can be drawn only if it has at least this share of the best token's probability."""
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
+    """Fixes the sampling noise, whatever else is in the batch. By default it is random."""
     repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
+    """Above 1, it weakens the tokens of the prompt and the output, as in transformers. A talker's prompt is exempt."""
     frequency_penalty: Penalty | None = None
+    """Subtracted from a token's logit for each time that it is in the output."""
     presence_penalty: Penalty | None = None
+    """Subtracted once from the logit of a token that is in the output."""
     logit_bias: dict[Count, Annotated[float, Meta(ge=-1e30, le=1e30)]] | None = None
+    """Amounts to add to the logits, by token id."""
     allowed_token_ids: SomeTokens | None = None
+    """Every other token is banned, including EOS."""
     bad_words: list[Annotated[str, Meta(min_length=1, max_length=1000)] | SomeTokens] | None = None
+    """Strings, or lists of ids, that the output must not hold.
+
+    A string is banned with and without a leading space, however the model cuts it into tokens. It is matched exactly,
+    so `ass` bans neither `Ass` nor the token `class`. In the strings' usual tokenization, a request may ban 512
+    sequences of 2 to 16 tokens. Single tokens do not count towards that limit.
+    """
     logprobs: Annotated[int, Meta(ge=-1)] | None = None
+    """Reports the logprob of each output token, and of this many of the likeliest. -1 is the whole vocabulary. This
+    number times `max_tokens` may be at most 4 million."""
     logprobs_mode: Literal["raw", "processed"] | None = None
+    """`raw`, the default, reports the model's distribution after any grammar. `processed` reports the one that is drawn
+    from, without the tokens that could not be drawn, and needs omnirun's own sampler."""
     prompt_logprobs: Annotated[int, Meta(ge=-1)] | None = None
+    """As `logprobs`, for each token of the prompt, and always raw. This number times the prompt's length may be at most
+    4 million. The prompt then cannot use the prefix cache. Talkers and open requests refuse it."""
     json_schema: dict[str, Any] | str | None = None
+    """The output must be JSON that matches this schema."""
     regex: str | None = None
+    """The output must match this regular expression."""
     mtp: dict[str, Any] | None = None
+    """The `temperature`, `top_k` and `top_p` of a talker's codebooks after the first. A greedy request is greedy in
+    those too, unless this sets a temperature."""
     talker: dict[str, Any] | None = None
+    """Under `+runner=omni`, the talker's own sampling and length fields, `steer` and `export`. Those at the top level
+    are the thinker's."""
 
     voice: Name | None = None
+    """One of `engine.voices()`, in any case. By default it is the checkpoint's first."""
     language: Name | None = None
+    """The language to speak, as a name such as `english` or a tag such as `en-US`. The default is `auto`."""
     instructions: str | None = None
+    """A speaking style for Qwen3-TTS 1.7B CustomVoice, or the voice's description for VoiceDesign."""
     text_layout: TextLayout | None = None
+    """Whether Qwen3-TTS reads its whole text before it speaks, which is its `non_streaming_mode`, or as it speaks."""
     split: Literal["auto", "sentence", "none"] | None = None
+    """How a text is cut into segments. `auto`, the default, cuts one of over 600 characters into whole sentences of up
+    to 300 together."""
     markup: Markup | None = None
+    """How the text is written. `tags` reads `[pause:1.5s]` and `[voice:NAME]`. The default is `markdown` for a `.md`
+    file, and otherwise `plain`."""
     lexicon: Lexicon | None = None
+    """Respellings of whole words or phrases, such as `{"nginx": "engine x"}`, which are added to the engine's. The
+    longest entry wins. One in lower case matches in any case, and one with a capital only as written."""
     paragraph_pause_s: PauseSeconds | None = None
+    """The silence before each paragraph. With it, each paragraph is spoken separately, even under `split=none`. The
+    default is 0.6 s / `speed` in a long text, and none elsewhere. A scene break lasts three pauses."""
     speed: Speed | None = None
+    """Above 1 is faster. FFmpeg's `atempo` keeps the pitch."""
     sample_rate: SampleRate | None = None
+    """The audio's rate in Hz. By default it is the codec's."""
     trim_silence: bool | None = None
+    """True cuts the silence at both ends of each segment, to 50 ms from the nearest sample above -40 dBFS."""
     audio_format: Literal["wav", "flac", "mp3", "opus"] | None = None
+    """The format of the audio file in a result folder, and a server's default format."""
     subtitles: Literal["srt", "vtt"] | None = None
+    """Makes each sentence a segment, unless `split` is `none`. A job writes their times beside the audio."""
 
     ref_audio: Any = None
+    """A recording of the voice to clone, of 0.25 to 60 s: a path, a file's bytes, or `(samples, sample_rate)`."""
     ref_text: str | None = None
+    """What that recording says."""
     clone: Literal["embedding", "in_context"] | None = None
+    """`in_context` continues the recording, and is the default if there is a `ref_text`, which it needs. `embedding`
+    gives the talker only a speaker embedding."""
     speaker_embedding: Any = None
+    """A vector from this checkpoint's speaker encoder, in place of a recording."""
 
     steer: Any = None
+    """A list of edits, each to one site of one layer, as a hook in transformers would make them.
+
+    Each is a mapping with these keys:
+
+    - `layer`: the layer's index, which must be in `runner.steering.layers`.
+    - `site`: the layer's `input` (the default), or `attention_out` or `mlp_out`, which its sublayers add.
+    - `op`: `add` (the default) adds `scale * vector`, `set` puts that in the value's place, and `project_out` removes
+      the vector's direction.
+    - `vector`: a tensor or a list, of [hidden size], [1, hidden size], or a row for each listed position.
+    - `scale`: 1 by default, and not for `project_out`.
+    - `positions`: `all` (the default), `prompt`, `output`, or a list of indices, in which -1 is the prompt's last.
+    """
     export: list[Name] | None = None
+    """The names of the tensors to return in `result.tensors`.
+
+    In these names, a negative N counts from the end, and `*` in its place means every layer that has the tensor.
+
+    - `hidden` [positions, hidden size]: the last hidden state, after the final norm.
+    - `hidden.N` [positions, hidden size]: transformers' `hidden_states[N]`, so `hidden.0` is the embeddings.
+    - `attention_out.N`, `mlp_out.N` [positions, hidden size]: what layer N's sublayers add to the residual stream. The
+      layer must be in `runner.steering.layers`.
+    - `attention.N` [heads, positions, positions]: such a layer's attention weights, in float32.
+    - `logits` [positions, vocabulary]: the LM head's output, before any sampling field. Orpheus has none.
+    - `token_ids` [positions]: the input ids. A talker's are codebook zero, or -1 where there is no code.
+    - `codes` [steps, codes per step]: a talker's frames, or Orpheus's tokens.
+    - `latents` [frames, latent size]: Pocket TTS's continuous frames, in place of `codes`.
+    - `waveform` [samples]: a talker's audio, in float32.
+    """
     export_positions: ExportPositions | None = None
+    """The rows to export, of the prompt and every generated token but the last. The default is `all`. `last` and `mean`
+    give one row when the request ends. With `mean`, `logits` are those of the mean hidden state, and `token_ids` lists
+    the tokens that were averaged."""
     additional_information: Any = None
+    """A mapping of tensors, lists and scalars for your own parts. Nested keys are joined with dots. vLLM-Omni's
+    `tensor_data`, `list_data` and `scalar_data` entries are read too."""
 
     def __new__(cls, /, **fields: Any) -> Self:
         for name in fields:
@@ -269,7 +313,7 @@ def _validated_field(name: str, value: Any) -> Any:
 
 
 def _check_entries(name: str, value: object) -> None:
-    limit = _MAX_ENTRIES.get(name)
+    limit = MAX_ENTRIES.get(name)
     if limit is not None and isinstance(value, list | tuple | set | dict) and len(value) > limit:
         raise ValueError(f"{name} has {len(value):,} entries, and the limit is {limit:,}. Give fewer.")
 

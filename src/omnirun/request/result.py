@@ -51,28 +51,53 @@ class Result:
     """A request's whole output or, from `Engine.stream`, the part that is new since the previous chunk."""
 
     id: str
-    index: int = 0  # the request's position in its call or file
-    seed: int | None = None  # the one used, drawn at random if the request gave none
-    text: str | None = None  # from a text model that has a tokenizer
-    tool_calls: list[ToolCall] | None = None  # `text` leaves them out, and a stream has each whole in one chunk
-    token_ids: list[int] = attrs.Factory(list)  # with the stop token, if one came; a talker's are codebook zero
-    logprobs: list[list[TokenLogprob]] | None = None  # for each token: itself, then the most likely ones
-    # The same for each token of the prompt, and None for the first. A stream has them in its first chunk.
+    """The request's id."""
+    index: int = 0
+    """The request's position in its call or file."""
+    seed: int | None = None
+    """The seed that was used, which is random if the request gave none."""
+    text: str | None = None
+    """The output of a text model that has a tokenizer, without its tool calls."""
+    tool_calls: list[ToolCall] | None = None
+    """The answer's calls, as `{id, type, function: {name, arguments}}`. A stream has each whole in one chunk."""
+    token_ids: list[int] = attrs.Factory(list)
+    """The output tokens, with the stop token if one came. A talker's are the codes of codebook zero."""
+    logprobs: list[list[TokenLogprob]] | None = None
+    """For each output token, its own `{token_id, logprob, rank}` and then those of the likeliest tokens. `rank` is the
+    number of tokens that are at least as likely."""
     prompt_logprobs: list[list[TokenLogprob] | None] | None = None
-    audio: Samples | None = None  # from a talker
+    """The same for each token of the prompt, or None for the first and for a position of `prompt_embeds`. A stream has
+    them all in its first chunk."""
+    audio: Samples | None = None
+    """A talker's samples, as a 1-D float32 NumPy array that you own."""
     sample_rate: int | None = None
-    segments: list[TimedSegment] | None = None  # from a talker; a stream has each in the chunk that ends it
+    """The rate of `audio`, in Hz."""
+    segments: list[TimedSegment] | None = None
+    """The pieces in which a text was spoken, as `{text, start_s, end_s}`. A stream has each in the chunk that ends it.
+    """
     tensors: dict[str, Tensor] = attrs.Factory(dict)
-    segment_end: FinishReason | None = None  # an open text request has finished a turn, and why
-    capped_segments: list[TimedSegment] | None = None  # of a long text: those that never ended by themselves
-    warnings: list[str] = attrs.Factory(list)  # what was asked for and not done; a stream has each once
-    finish_reason: FinishReason | None = None  # None on every chunk but the last
+    """The exports by name, on the CPU."""
+    segment_end: FinishReason | None = None
+    """Set on the chunk that ends one answer of an open text request, to say why it ended."""
+    capped_segments: list[TimedSegment] | None = None
+    """Those of a long text's segments that reached `max_tokens` instead of ending."""
+    warnings: list[str] = attrs.Factory(list)
+    """Text that a voice skipped, speech that was cut off, and the like. A stream has each once. Do not parse them."""
+    finish_reason: FinishReason | None = None
+    """`stop`, `length`, `abort` or `error`. It is None on every chunk but the last."""
     error: str | None = None
-    error_kind: ErrorKind | None = None  # "request" if it would fail again as it is, otherwise "engine"
-    first_output_ms: float | None = None  # from submission to the first token, or to a talker's first audio
+    """The message, if `finish_reason` is `error`."""
+    error_kind: ErrorKind | None = None
+    """`request` if the request cannot succeed as written. `engine` if a step, a part or a callback failed, or speech
+    never ended or stopped early. A result folder does not store it."""
+    first_output_ms: float | None = None
+    """The time from submission to the first token, or to a talker's first audio."""
     total_ms: float | None = None
-    metadata: dict[str, Any] = attrs.Factory(dict)  # from a job: the columns of its input that are not request fields
-    quality: dict[str, float | None] = attrs.Factory(dict)  # from a job: what each of its scorers returned
+    """The time from submission to the end."""
+    metadata: dict[str, Any] = attrs.Factory(dict)
+    """From a job: the columns of its input that are not request fields."""
+    quality: dict[str, float | None] = attrs.Factory(dict)
+    """From a job: the item's scores, by the scorer's name."""
 
     def __repr__(self) -> str:
         """Shows the size of the output, never its content."""

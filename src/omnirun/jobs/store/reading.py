@@ -34,9 +34,12 @@ logger = logging.getLogger(__name__)
 class Matrix(NamedTuple):
     """One export of a job, with a row for each result. All three fields are in the order of the job's input."""
 
-    values: Tensor  # [results, width], in the dtype that was exported
+    values: Tensor
+    """[results, width], in the dtype that was exported."""
     ids: list[str]
+    """The id of each row's result."""
     metadata: list[dict[str, Any]]
+    """The `metadata` of each row's result."""
 
 
 def read_results(folder: str | os.PathLike[str], *, partial: bool = False) -> list[Result]:

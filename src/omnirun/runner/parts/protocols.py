@@ -37,6 +37,7 @@ class RunnerContext:
 
     @property
     def device(self) -> torch.device:
+        """The device of the model, and of every tensor that a part is given."""
         return self.backend.device
 
     @property
@@ -46,6 +47,7 @@ class RunnerContext:
 
     @property
     def hidden_size(self) -> int:
+        """The width of the hidden states."""
         return self.model.backbone.spec.hidden_size
 
     @property
@@ -60,6 +62,7 @@ class RunnerContext:
 
     @property
     def num_slots(self) -> int:
+        """The rows that a part's own tensors need: one for each request, and the scratch slot's."""
         return self.max_batch + 1
 
 
