@@ -20,8 +20,10 @@ from omnirun.runner.drafting.auto import AutoDrafter
 from omnirun.runner.drafting.models import ModelDrafter, SelfDrafter
 from omnirun.runner.drafting.mtp import MTPDrafter
 from omnirun.runner.drafting.ngram import NGramDrafter
+from omnirun.runner.drafting.protocols import BatchDrafter, Drafter, DrafterContext, SpanDrafter
 from omnirun.runner.forward import Forward
 from omnirun.runner.parts.audio_streamer import ChunkedAudioStreamer
+from omnirun.runner.parts.built import Parts
 from omnirun.runner.parts.capture import BucketCapture
 from omnirun.runner.parts.flow_head import FlowHead
 from omnirun.runner.parts.hidden_exporter import HiddenStateExporter
@@ -31,22 +33,17 @@ from omnirun.runner.parts.protocols import (
     AudioChunk,
     AudioStreamer,
     Batch,
-    BatchDrafter,
     CaptureCounts,
     CaptureManager,
-    Drafter,
-    DrafterContext,
     HiddenExporter,
     InputBatch,
     LogitsProcessor,
     MTPHead,
-    Parts,
     RequestStore,
     RunnerContext,
     Sampler,
     SlotOwner,
     Span,
-    SpanDrafter,
     StreamerContext,
     Unit,
 )

@@ -41,8 +41,8 @@ class RecurrentForward(LocalForward):
         if self._states is not None:
             self.cache = HybridCache(self.cache, self._states)
 
-    def apply(self, plan: SchedulerOutput, store: RequestStore) -> None:
-        """Give each new request the state at which it starts, and mark the blocks at whose end a state is saved."""
+    def prepare(self, plan: SchedulerOutput, batch: Batch, store: RequestStore) -> Batch:
+        """Give each new request its first state, and mark the blocks at whose end one is saved. Regroups the batch."""
         states = self.states
         for new in plan.new_requests:
             if new.num_computed_tokens:
@@ -61,9 +61,10 @@ class RecurrentForward(LocalForward):
             offloads = plan.boundary_state_offloads
             blocks, entries = upload([[*offloads], [*map(states.saved_entry, offloads.values())]], states.saves.device)
             states.saves[blocks] = entries
+        return _with_whole_spans(batch)
 
 
-def with_whole_spans(batch: Batch) -> Batch:
+def _with_whole_spans(batch: Batch) -> Batch:
     """Make each span of several rows a group. Attention can take such rows one by one, but a recurrence cannot."""
     if all(span.length == 1 for span in batch.spans):
         return batch

@@ -14,21 +14,23 @@ from omnirun.models.layers.steering import Offer
 from omnirun.runner.compile.compiler import Compiler
 from omnirun.runner.compile.function import RunsAs
 from omnirun.runner.drafting.head import HeadDrafter
+from omnirun.runner.drafting.protocols import SpanDrafter
+from omnirun.runner.drafting.rows import write_drafts
 from omnirun.runner.encoder_cache import EncoderCache
+from omnirun.runner.exports import Exports
 from omnirun.runner.forward import Forward
-from omnirun.runner.given_kv import write_given_kv
+from omnirun.runner.kv_copies import write_kv
 from omnirun.runner.layer_inputs import LayerInputs
 from omnirun.runner.output import AsyncModelRunnerOutput, PendingAudio
+from omnirun.runner.parts.built import Parts
 from omnirun.runner.parts.hidden_exporter import HiddenStateExporter
-from omnirun.runner.parts.protocols import Batch, Parts, RunnerContext, SlotOwner, Span, SpanDrafter, Unit
-from omnirun.runner.recurrent import RecurrentForward, with_whole_spans
+from omnirun.runner.parts.protocols import Batch, RunnerContext, SlotOwner, Span, Unit
+from omnirun.runner.recurrent import RecurrentForward
 from omnirun.runner.sampling.logits import Constraints
 from omnirun.runner.sampling.prompt_logprobs import score_prompts
 from omnirun.runner.sampling.token_chooser import SampleInputs, TokenChooser
 from omnirun.runner.sections import Section
-from omnirun.runner.site_exports import SiteExports
 from omnirun.runner.steering import SteeringTable
-from omnirun.runner.transfer import write
 from omnirun.runner.wanted import wanted_by
 from omnirun.scheduler.output import SchedulerOutput
 from omnirun.system import machine
@@ -66,19 +68,16 @@ class Runner:
         self.forward = forward
         self.recurrent = forward if isinstance(forward, RecurrentForward) else None
         self.compiler = compiler
+        self.head_drafter = head_drafter
         self.encoder_cache = EncoderCache(context)
         self._store = parts.request_store
         self._device = context.device
         self._steering = SteeringTable(context, tuple(offers), max_steering_vectors) if offers else None
-        self._sites = SiteExports(context, offers) if any(offer != Offer() for offer in offers.values()) else None
-        self.head_drafter = head_drafter
-        drafter = parts.drafter
-        self._drafter = drafter if isinstance(drafter, SpanDrafter) and drafter.max_tokens else None
-        owners = parts.sampler, parts.mtp_head, parts.audio_streamer, self._steering, self._drafter, head_drafter
-        self._slot_owners: list[SlotOwner] = [owner for owner in owners if owner is not None]
+        self._exports = Exports(context, parts, forward, offers)
+        self._drafter = parts.drafter if isinstance(parts.drafter, SpanDrafter) else None
+        owners = parts.sampler, parts.mtp_head, parts.audio_streamer, self._drafter, head_drafter, self._steering
+        self._slot_owners: list[SlotOwner] = [owner for owner in (*owners, self._exports) if owner is not None]
         self._keys: set[int] = set()  # the requests that some part knows, preempted ones included
-        self._logits_keys: set[int] = set()  # the requests that export logits
-        self._inner_layer_keys: set[int] = set()  # the requests that export a hidden state other than the final one
         self._pending: ExecuteModelState | None = None
         self._layer_inputs: LayerInputs | None = None
         self._knows_reads = type(parts.hidden_exporter) is HiddenStateExporter  # another may read any state
@@ -126,8 +125,8 @@ class Runner:
         if batch is not None:
             if self.context.cuda_graphs:
                 self.compiler.refuse_changes()
-            if self._drafter and plan.drafts:
-                batch = self._draft(self._drafter, batch)
+            if plan.drafts:
+                batch = write_drafts(batch, self._drafter, self._store.rows, self.context.vocab_size)
             self._pending = self.run_backbone(batch, all_states=not self._knows_reads)
 
     def sample_tokens(
@@ -150,11 +149,7 @@ class Runner:
             if span.request.key not in skipped
         }
         with Section("hidden_exporter"):
-            exported = states
-            if self._sites and readings is not None:
-                exported = self._sites.with_readings(states, readings)
-                self._sites.collect(kept, exported, self.forward.cache, batch.placement.tables)
-            exports = self._with_logits(self.parts.hidden_exporter.collect(kept, exported, self._store.rows))
+            exports = self._exports.collect(kept, states, readings, batch.placement.tables)
             scores = list(score_prompts(self.context, kept, states[-1], self._store.rows))
         if self._drafter:
             with Section("drafter"):
@@ -169,14 +164,12 @@ class Runner:
 
         `num_tokens` gives each one's output tokens so far, without a stop token.
         """
-        exports = {key: self.parts.hidden_exporter.finish(key) for key in num_tokens} if ending else {}
-        if self._sites:
-            exports = {key: {**tensors, **self._sites.finish(key)} for key, tensors in exports.items()}
+        exports = self._exports.finish(num_tokens) if ending else {}
         audio = {}
         if (streamer := self.parts.audio_streamer) is not None:
             with Section("codec"):
                 audio = {key: PendingAudio(samples) for key, samples in streamer.flush(num_tokens, ending).items()}
-        return AsyncModelRunnerOutput(self._device, self._with_logits(exports), audio)
+        return AsyncModelRunnerOutput(self._device, exports, audio)
 
     def reset(self) -> None:
         """Forget every request, and a step that an exception cut short."""
@@ -196,10 +189,6 @@ class Runner:
         self.encoder_cache.apply(plan)
         for request in (*plan.updated_requests, *(new.request for new in plan.new_requests)):
             self._keys.add(request.key)
-            if "logits" in request.export.layers:
-                self._logits_keys.add(request.key)
-            if any(layer != -1 for layer in request.export.layers.values()):
-                self._inner_layer_keys.add(request.key)
             slot = store.admit(request)
             for owner in self._slot_owners:
                 owner.admit(slot, request)
@@ -209,8 +198,9 @@ class Runner:
         for new in plan.new_requests:
             _, slot = store.find(new.request.key)
             input_batch.admit(slot, new.request)
-            if new.request.prompt.kv is not None:
-                write_given_kv(new, self.context, self.forward.cache)
+            prompt = new.request.prompt
+            if prompt.kv is not None and (missing := range(new.num_cached_tokens, prompt.num_kv_rows)):
+                write_kv(self.context, self.forward.cache, new.block_ids, missing, prompt.kv)
             scheduled.append((new.request.key, new.block_ids, new.num_computed_tokens))
         spans = []
         for key, block_ids, start in scheduled:
@@ -219,13 +209,11 @@ class Runner:
             if block_ids:
                 input_batch.add_blocks(slot, block_ids)
             drafts = plan.drafts.get(key, ())
-            if drafts and not self._drafter:
-                write(store.rows[slot, start + 1 : start + length, 0], drafts)
             spans.append(Span(request, slot, start, length, start + length > request.first_sample, drafts))
-        if self.recurrent:
-            self.recurrent.apply(plan, store)
-            return with_whole_spans(input_batch.prepare(spans)) if spans else None
-        return input_batch.prepare(spans) if spans else None
+        if not spans:
+            return None
+        batch = input_batch.prepare(spans)
+        return self.recurrent.prepare(plan, batch, store) if self.recurrent else batch
 
     def run_backbone(self, batch: Batch, *, all_states: bool = True) -> ExecuteModelState:
         """The hidden states of all the batch's rows, and the logits of those that sample.
@@ -235,11 +223,10 @@ class Runner:
         attention = batch.placement
         slots = attention.slots
         positions = attention.positions
-        reads_sites = self._sites is not None and any(span.request.export.sites for span in batch.spans)
+        reads_sites = self._exports.has_sites and any(span.request.export.sites for span in batch.spans)
         if batch.capturable and self._captured_forward is not None:
-            inner_states = all_states or any(span.request.key in self._inner_layer_keys for span in batch.spans)
             with Section("backbone"):
-                states, readings = self._run_captured(self._captured_forward, attention, inner_states)
+                states, readings = self._run_captured(self._captured_forward, batch, all_states)
         else:
             given = list(self.encoder_cache.embeddings(batch.rows()))
             wanted = None if all_states else wanted_by(batch, self.context.model.backbone.spec.num_hidden_layers)
@@ -259,26 +246,17 @@ class Runner:
         inputs = SampleInputs(logits, hidden, slots, positions)
         return ExecuteModelState(batch, states, inputs, readings if reads_sites else None)
 
-    def _draft(self, drafter: SpanDrafter, batch: Batch) -> Batch:
-        """Put the drafter's guesses in the positions that the scheduler has reserved for them."""
-        spans = sorted((span for span in batch.spans if span.drafts), key=lambda span: -len(span.drafts))
-        with Section("drafter"):
-            guesses = [tokens.tolist() for tokens in drafter.draft(spans)]
-        filled = {}
-        for index, span in enumerate(spans):
-            own = [int(tokens[index]) % self.context.vocab_size for tokens in guesses[: len(span.drafts)]]
-            write(self._store.rows[span.slot, span.start + 1 : span.start + span.length, 0], own)
-            filled[span.slot] = span._replace(drafts=own)
-        return batch._replace(spans=[filled.get(span.slot, span) for span in batch.spans])
-
-    def _run_captured(self, unit: Unit, attention: AttentionMetadata, all_states: bool) -> _Forwarded:
+    def _run_captured(self, unit: Unit, batch: Batch, all_states: bool) -> _Forwarded:
+        attention = batch.placement
         context_len = int(attention.groups[0, 2])  # a capturable batch is one group
         num_rows = len(attention.slots)
         inputs = [attention.slots, attention.positions]
         if self._layer_inputs is not None:
+            exported = (layer for span in batch.spans for layer in span.request.export.layers.values())
+            all_states = all_states or any(layer != -1 for layer in exported)
             inputs.append(self._layer_inputs.target_rows(num_rows, wanted=all_states))
         states = list(unit(context_len, *inputs))
-        readings = states.pop() if self._sites else None
+        readings = states.pop() if self._exports.has_sites else None
         if self._layer_inputs is not None and all_states:
             states = [*self._layer_inputs.read(num_rows), *states]
         return _Forwarded(states, readings)
@@ -301,23 +279,6 @@ class Runner:
             return _Forwarded(states, None)
         return _Forwarded(states, pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1))
 
-    def _with_logits(self, exports: dict[int, dict[str, Tensor]]) -> dict[int, dict[str, Tensor]]:
-        """Under the name "logits", an exporter gives final hidden states. Only those rows go through the head."""
-        wanted = [exports[key] for key in self._logits_keys if "logits" in exports.get(key, ())]
-        # Single rows share one reading of the head. Longer pieces go alone, so that their logits need no copy.
-        singles = [tensors for tensors in wanted if len(tensors["logits"]) == 1]
-        for tensors in wanted:
-            if len(tensors["logits"]) != 1:
-                tensors["logits"] = self._unembed(tensors["logits"])
-        if singles:
-            logits = self._unembed(torch.cat([tensors["logits"] for tensors in singles]))  # [requests, vocab]
-            for tensors, row in zip(singles, logits.split(1), strict=True):
-                tensors["logits"] = row.clone()  # A view would keep the other requests' rows alive.
-        return exports
-
-    def _unembed(self, hidden: Tensor) -> Tensor:
-        return self.context.model.unembed(hidden.to(self.context.dtype)).to(hidden.dtype)
-
     def _stream_audio(self, sampled: Iterable[Span]) -> dict[int, PendingAudio]:
         streamer = self.parts.audio_streamer
         speech = self.context.model.speech
@@ -338,21 +299,16 @@ class Runner:
     def _release(self, keys: Iterable[int]) -> None:
         for key in keys:
             self._store.release(key)
-            self.parts.hidden_exporter.finish(key)
+            self._exports.release(key)
             if self.parts.audio_streamer is not None:
                 self.parts.audio_streamer.release(key)
-            if self._sites:
-                self._sites.release(key)
             self._keys.discard(key)
-            self._logits_keys.discard(key)
-            self._inner_layer_keys.discard(key)
 
     def _wrap_forward(self) -> Unit:
         input_batch = self.parts.input_batch
-        values = [self.context.scratch_slot, 0]  # a slot and a position
+        padding = list(self.context.scratch_place)
         if self._layer_inputs is not None:
-            values.append(-1)  # a padding row's states are not kept
-        padding = torch.tensor(values, device=self._device).unbind()
+            padding.append(torch.tensor(-1, device=self._device))  # a padding row's states are not kept
         max_rows = input_batch.max_captured_rows
         if self.recurrent:  # Only its decodes are captured.
             max_rows = min(max_rows, self.context.max_batch)
@@ -362,7 +318,7 @@ class Runner:
         """The forward that is captured. Each row attends by itself, as in a decode."""
         slots, positions = inputs[:2]
         attention = self.parts.input_batch.place(slots, positions, (len(slots), 1, context_len))
-        states, readings = self._run_forward(attention, reads_sites=self._sites is not None)
+        states, readings = self._run_forward(attention, reads_sites=self._exports.has_sites)
         if self._layer_inputs is not None:
             self._layer_inputs.keep(states[:-1], target_rows=inputs[2])
             states = states[-1:]

@@ -1,5 +1,7 @@
 """Each drafter leaves the output as it is, and proposes what an independent run of its model would."""
 
+from types import NoneType
+
 import attrs
 import pytest
 import tokenizers
@@ -48,15 +50,14 @@ class OwnSampler(GumbelSampler):
     pass
 
 
-class Script:
-    """A logits processor that raises once the prompt and the output are `length` tokens long."""
+class Recorder:
+    """A logits processor that notes how many tokens it is shown in each call."""
 
-    def __init__(self, length):
-        self.length = length
+    def __init__(self):
+        self.lengths = []
 
     def __call__(self, logits, token_ids, request):
-        if len(token_ids) >= self.length:
-            raise IndexError("the script has ended")
+        self.lengths.append(len(token_ids))
         return logits
 
 
@@ -234,20 +235,21 @@ def test_a_drafter_that_does_not_fit_is_refused(llama, make_text_model):
     [
         ([], SelfDrafter, 6),
         (["runner.drafter.max_tokens=4"], NGramDrafter, 4),
-        (["runner.drafter.max_tokens=0"], NGramDrafter, 0),
-        (["model.quantize=int8"], NGramDrafter, 0),
-        (["model.weights=random"], NGramDrafter, 0),
-        (["compile.cpu_kernels=false"], NGramDrafter, 0),
-        ([f"runner.sampler._target_={__name__}.OwnSampler"], NGramDrafter, 0),
+        (["runner.drafter.max_tokens=0"], NoneType, None),
+        (["runner/drafter=model", "runner.drafter.path=./missing", "runner.drafter.max_tokens=0"], NoneType, None),
+        (["model.quantize=int8"], NoneType, None),
+        (["model.weights=random"], NoneType, None),
+        (["compile.cpu_kernels=false"], NoneType, None),
+        ([f"runner.sampler._target_={__name__}.OwnSampler"], NoneType, None),
     ],
 )
 def test_the_default_drafts_only_for_exact_weights_on_the_cpu_kernels(llama, monkeypatch, settings, kind, max_tokens):
     monkeypatch.setattr(auto, "CACHED_WEIGHTS", 0)
     drafter = build("ar", llama, *settings, mode="kernels").loop.runner.parts.drafter
-    assert (type(drafter), drafter.max_tokens) == (kind, max_tokens)
+    assert (type(drafter), drafter and drafter.max_tokens) == (kind, max_tokens)
 
 
-@pytest.mark.parametrize(("held", "kind"), [(7, SelfDrafter), (14, NGramDrafter)])
+@pytest.mark.parametrize(("held", "kind"), [(7, SelfDrafter), (14, NoneType)])
 def test_the_default_makes_no_copy_of_a_model_that_fills_the_machine(llama, monkeypatch, held, kind):
     monkeypatch.setattr(auto, "CACHED_WEIGHTS", 0)
     monkeypatch.setattr(resources, "memory_bytes", lambda: 16 << 30)
@@ -264,18 +266,33 @@ def test_drafts_change_no_bit_of_a_mean(llama):
     assert torch.equal(drafted.tensors["hidden"], plain.tensors["hidden"])
 
 
-def test_a_draft_after_a_stop_string_cannot_fail_its_request(make_text_model):
+@pytest.fixture(scope="module")
+def with_words(make_text_model):
     model, folder = make_text_model(**SIZES)
     words = tokenizers.models.WordLevel({f"w{n}.": n for n in range(model.config.vocab_size)}, "w0.")
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)
-    request = Request(token_ids=[5, 6, 7], max_tokens=20, temperature=5, seed=0, ignore_eos=True)
-    [whole] = load("ar", folder).generate([request])
-    choice = "runner/drafter=model", f"runner.drafter.path={folder}", "runner.drafter.quantize=null"
-    script = f"+runner.logits_processors.script={{_target_:{__name__}.Script,length:6}}"
-    engine = load("ar", folder, *choice, FIXED, script)
-    stopped, unstopped = engine.generate([attrs.evolve(request, stop=[f"w{whole.token_ids[2]}."]), request])
-    assert (stopped.finish_reason, stopped.token_ids) == ("stop", whole.token_ids[:3])
-    assert (unstopped.finish_reason, unstopped.token_ids) == ("error", whole.token_ids[:3])
+    return folder
+
+
+# It can draw only three tokens, and the n-gram drafter guesses them and more.
+DEAD_END = Request(token_ids=[3] * 9, max_tokens=20, allowed_token_ids=[3], bad_words=[[3] * 4], ignore_eos=True)
+
+
+def test_a_draft_after_a_stop_string_cannot_fail_its_request(with_words):
+    assembly = build("ar", with_words, "runner/drafter=ngram", FIXED)
+    [stopped] = assembly.engine.generate([attrs.evolve(DEAD_END, stop=["w3. w3. w3."])])
+    assert (stopped.finish_reason, stopped.token_ids) == ("stop", [3, 3, 3])
+    assert assembly.counts()["accepted_draft_tokens"]
+    [unstopped] = assembly.engine.generate([DEAD_END])
+    assert (unstopped.finish_reason, unstopped.token_ids) == ("error", [3, 3, 3])
+
+
+def test_a_logits_processor_sees_nothing_after_a_stop_string(with_words):
+    recorder = f"+runner.logits_processors.own._target_={__name__}.Recorder"
+    assembly = build("ar", with_words, "runner/drafter=ngram", FIXED, recorder)
+    [result] = assembly.engine.generate([attrs.evolve(DEAD_END, stop=["w3. w3."])])
+    assert result.token_ids == [3, 3]
+    assert assembly.loop.runner.parts.logits_processors[0].lengths == [9, 10]
 
 
 @pytest.mark.extended

@@ -40,15 +40,18 @@ def drafter_context(config: EngineConfig, context: RunnerContext, parts: Parts, 
 
 
 def build_drafter(config: EngineConfig, context: DrafterContext) -> Drafter | SpanDrafter | None:
-    if "drafter" not in config.parts:
+    """None if it would never draft. A drafter whose config says so is not even built, since it may load weights."""
+    part = config.parts.get("drafter")
+    if part is None or getattr(part.config, "max_tokens", None) == 0:
         return None
-    drafter = config.parts["drafter"].build(context)
-    if context.model.speech and drafter.max_tokens:
+    drafter: Drafter | BatchDrafter | SpanDrafter = part.build(context)
+    if not drafter.max_tokens:
+        return None
+    if context.model.speech:
         raise ConfigError("runner.drafter works only with text models. Set runner.drafter.max_tokens=0.")
     if isinstance(drafter, BatchDrafter) and not isinstance(drafter, SpanDrafter):
-        return CompiledDrafter(drafter, context) if drafter.max_tokens else None
-    built: Drafter | SpanDrafter = drafter
-    return built
+        return CompiledDrafter(drafter, context)
+    return drafter
 
 
 def build_head_drafter(config: EngineConfig, context: DrafterContext, parts: Parts) -> HeadDrafter | None:

@@ -68,8 +68,9 @@ class StepLoop:
         self._connector = connector
         drafter = runner.parts.drafter
         self._drafts = None
-        if drafter and drafter.max_tokens:
-            self._drafts = Drafts(drafter, runner.context, adaptive=adapts_drafts)
+        if drafter:
+            has_processors = bool(runner.parts.logits_processors)
+            self._drafts = Drafts(drafter, runner.context, adaptive=adapts_drafts, has_processors=has_processors)
         overlap = self.device.type == "cuda" if scheduler.config.overlap is None else scheduler.config.overlap
         self._overlap = overlap and not self._drafts  # a drafter needs each step's tokens before the next is planned
         self._threads = ThreadGovernor()

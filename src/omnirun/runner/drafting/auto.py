@@ -5,7 +5,7 @@ from omnirun.models.layers.backbone import Dimensions
 from omnirun.models.layers.decoder import Decoder
 from omnirun.runner.drafting.models import SelfDrafter
 from omnirun.runner.drafting.ngram import NGramDrafter
-from omnirun.runner.parts.protocols import DrafterContext
+from omnirun.runner.drafting.protocols import DrafterContext
 from omnirun.system import resources
 
 CACHED_WEIGHTS = 32_000_000  # a decoder with fewer is not bound by reading them

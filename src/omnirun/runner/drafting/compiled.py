@@ -7,8 +7,9 @@ from torch import Tensor
 from omnirun.errors import ConfigError
 from omnirun.models.loading.backend import Rows
 from omnirun.request.prepared import PreparedRequest
+from omnirun.runner.drafting.protocols import BatchDrafter, DrafterContext
 from omnirun.runner.drafting.states import RecentStates
-from omnirun.runner.parts.protocols import BatchDrafter, DrafterContext, Span
+from omnirun.runner.parts.protocols import Span
 from omnirun.runner.sections import Section
 from omnirun.runner.transfer import upload
 

@@ -14,8 +14,9 @@ from omnirun.models.loading.quantizer import Quantizer
 from omnirun.models.registry import load_model
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.drafting.passes import DraftRows, Guesser, WindowedBackbone, Windows, still_drafting
+from omnirun.runner.drafting.protocols import DrafterContext
 from omnirun.runner.forward import LocalForward
-from omnirun.runner.parts.protocols import DrafterContext, Span
+from omnirun.runner.parts.protocols import Span
 from omnirun.runner.sections import Section
 from omnirun.runner.transfer import upload
 from omnirun.system import machine

@@ -9,8 +9,9 @@ from omnirun.config.parts import MTPDrafterConfig
 from omnirun.errors import ConfigError
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.drafting.passes import DraftRows, Guesser, WindowedBackbone, Windows, still_drafting
+from omnirun.runner.drafting.protocols import DrafterContext
 from omnirun.runner.drafting.states import RecentStates
-from omnirun.runner.parts.protocols import DrafterContext, Span
+from omnirun.runner.parts.protocols import Span
 
 
 class MTPDrafter:

@@ -10,7 +10,8 @@ from omnirun.models.api import Model
 from omnirun.models.layers.backbone import AttentionMetadata, Backbone
 from omnirun.models.layers.recurrent import HybridCache, RecurrentStates, StateSizes, state_shapes
 from omnirun.request.prepared import PreparedRequest
-from omnirun.runner.parts.protocols import DrafterContext, Span, Unit
+from omnirun.runner.drafting.protocols import DrafterContext
+from omnirun.runner.parts.protocols import Span, Unit
 from omnirun.runner.sampling.seeded_draw import SeededDraw
 from omnirun.runner.sections import Section
 from omnirun.runner.transfer import upload

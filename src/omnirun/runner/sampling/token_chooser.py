@@ -11,7 +11,8 @@ from omnirun.errors import Failure
 from omnirun.models.loading.backend import Rows
 from omnirun.runner.drafting.head import HeadDrafter
 from omnirun.runner.output import Draw
-from omnirun.runner.parts.protocols import MTPHead, Parts, RunnerContext, Sampler, Span
+from omnirun.runner.parts.built import Parts
+from omnirun.runner.parts.protocols import MTPHead, RunnerContext, Sampler, Span
 from omnirun.runner.parts.sampler import GumbelSampler
 from omnirun.runner.sampling.logits import Constraints, Logprobs, apply_grammars, apply_processors, ban_strings
 from omnirun.runner.sections import Section
@@ -47,7 +48,7 @@ class TokenChooser:
         self._run_sampler = context.backend.compile(_run_sampler, is_kernel=self._is_kernel)
         self._run_mtp_head = context.backend.compile(_run_mtp_head)
         device = context.device
-        scratch_slot, position = torch.tensor([context.scratch_slot, 0], device=device)
+        scratch_slot, position = context.scratch_place
         padding = SampleInputs(
             logits=torch.zeros(context.vocab_size, dtype=torch.float32, device=device),
             hidden=torch.zeros(context.hidden_size, dtype=context.dtype, device=device),

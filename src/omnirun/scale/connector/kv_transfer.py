@@ -1,9 +1,9 @@
 """Copies a prompt's KV out of the paged cache, and back into another engine's."""
 
-import torch
 from torch import Tensor
 
 from omnirun.request.prepared import PreparedRequest
+from omnirun.runner.kv_copies import read_kv, write_kv
 from omnirun.runner.parts.audio_streamer import ChunkedAudioStreamer
 from omnirun.runner.runner import Runner
 from omnirun.runner.transfer import upload
@@ -23,12 +23,11 @@ class KVTransfer:
         self._streamer = streamer if isinstance(streamer, ChunkedAudioStreamer) else None
 
     def gather(self, request: PreparedRequest, block_ids: list[int]) -> dict[str, Tensor]:
-        blocks, offsets = self._locate(block_ids, range(request.prompt.length - 1))
+        length = request.prompt.length - 1
         _, slot = self._runner.parts.request_store.find(request.key)
-        kv = [cache[blocks, :, offsets] for cache in self._caches()]
-        tensors = {"kv": torch.stack(kv) if kv else torch.empty(0, len(blocks))}
+        tensors = {"kv": read_kv(self._runner.context, self._runner.forward.cache, block_ids, length)}
         if recurrent := self._runner.recurrent:
-            state = recurrent.states.read(recurrent.states.entry_before(slot, request.prompt.length - 1))
+            state = recurrent.states.read(recurrent.states.entry_before(slot, length))
             tensors |= {f"state.{index}": x.clone() for index, x in enumerate(state)}
         if self._streamer and request.prompt.num_reference_rows:
             tensors |= {f"codec.{index}": x for index, x in enumerate(self._streamer.state_of(slot))}
@@ -37,10 +36,7 @@ class KVTransfer:
     def scatter(
         self, request: PreparedRequest, block_ids: list[int], tensors: dict[str, Tensor], positions: range
     ) -> None:
-        blocks, offsets = self._locate(block_ids, positions)
-        kv = upload(tensors["kv"][:, positions.start : positions.stop], self._device, tensors["kv"].dtype)
-        for cache, values in zip(self._caches(), kv, strict=True):
-            cache[blocks, :, offsets] = values
+        write_kv(self._runner.context, self._runner.forward.cache, block_ids, positions, tensors["kv"])
         if recurrent := self._runner.recurrent:
             recurrent.received[request.key] = self._numbered(tensors, "state")
         if self._streamer and (codec_state := self._numbered(tensors, "codec")):
@@ -51,13 +47,3 @@ class KVTransfer:
         count = sum(name.startswith(f"{kind}.") for name in tensors)
         found = (tensors[f"{kind}.{index}"] for index in range(count))
         return [upload(x, self._device, x.dtype) for x in found]
-
-    def _caches(self) -> list[Tensor]:
-        """Each layer's keys and then its values, [blocks, kv_heads, block_size, dim]."""
-        return self._runner.context.model.backbone.cache_views(self._runner.forward.cache)
-
-    def _locate(self, block_ids: list[int], positions: range) -> tuple[Tensor, Tensor]:
-        """Each position's block, and its offset in that block."""
-        block_size = self._runner.context.block_size
-        index = torch.arange(positions.start, positions.stop, device=self._device)
-        return upload(block_ids, self._device)[index // block_size], index % block_size
