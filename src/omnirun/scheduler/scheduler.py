@@ -9,8 +9,9 @@ import attrs
 from omnirun.config.schema import SchedulerConfig
 from omnirun.request.prepared import PreparedRequest
 from omnirun.scheduler.block_pool import BlockPool
-from omnirun.scheduler.boundaries import Boundaries
+from omnirun.scheduler.boundaries import RecurrentCacheManager
 from omnirun.scheduler.encoder_budget import EncoderBudget
+from omnirun.scheduler.kv_cache_manager import KVCacheManager
 from omnirun.scheduler.output import NewRequestData, SchedulerOutput
 from omnirun.scheduler.pacing import StepLimit, Urgency
 from omnirun.scheduler.queue import WaitingQueue
@@ -57,8 +58,7 @@ class Scheduler:
     def clear(self) -> None:
         """Drop every request and the prefix cache, whatever state an interrupted call left."""
         self.pool = BlockPool(self.pool.size, self.pool.block_size, self.pool.max_idle, self.pool.num_states)
-        self._boundaries = None if self.pool.num_states is None else Boundaries(self.pool, self.pool.states)
-        self._lost_state: set[int] = set()  # the keys of those whose recurrent state a rewind has lost
+        self._cache = KVCacheManager(self.pool) if self.pool.num_states is None else RecurrentCacheManager(self.pool)
         self.encoder.clear()
         self.sequences: dict[int, Sequence] = {}
         self._waiting = WaitingQueue()
@@ -79,7 +79,7 @@ class Scheduler:
 
     @property
     def may_preempt(self) -> bool:
-        return sum(map(self._blocks_lacking, self._running)) > self.pool.num_free or self._displaced() is not None
+        return sum(map(self._cache.num_lacking, self._running)) > self.pool.num_free or self._displaced() is not None
 
     def add(self, request: PreparedRequest, *, has_prompt: bool = True) -> Sequence:
         """A request that has no prompt yet waits for `start`."""
@@ -143,11 +143,7 @@ class Scheduler:
 
     def rewind(self, key: int, plan: SchedulerOutput) -> None:
         """Take back a request's positions in `plan`, because nothing was sampled from them. They will be fed again."""
-        sequence = self.sequences[key]
-        count = plan.num_scheduled_tokens[key]
-        sequence.num_computed -= count
-        if self._boundaries and count > 1 and sequence.num_computed:  # A slot's state goes back by one position.
-            self._lost_state.add(key)
+        self._cache.rewind(self.sequences[key], plan.num_scheduled_tokens[key])
 
     def schedule(self, held: Set[int] = frozenset(), limits: StepLimits | None = None) -> SchedulerOutput:
         """Plan the next step. Decodes come first, then prefills under way, then new requests, then drafts.
@@ -158,10 +154,8 @@ class Scheduler:
         plan = SchedulerOutput(finished_keys=self._finished)
         self._finished = []
         self.encoder.evict(plan)
-        if self._boundaries:
-            self._boundaries.settle()
-            for key in sorted(self._lost_state - held):
-                self._preempt(self.sequences[key], plan)
+        for key in sorted(self._cache.begin_plan() - held):
+            self._preempt(self.sequences[key], plan)
         while victim := self._displaced():
             self._preempt(victim, plan)
 
@@ -188,8 +182,7 @@ class Scheduler:
         for index, sequence in enumerate(decodes):
             if sequence.drafts:
                 budget -= self._add_drafts(sequence, budget, plan, plan.cached_requests.new_block_ids[index])
-        if self._boundaries:
-            self._boundaries.add_offloads(plan)
+        self._cache.end_plan(plan)
         scheduled = plan.num_scheduled_tokens.keys()
         self._share.count_seats(scheduled, owed, passed_over=bool(passed_over), is_limited=bool(limits))
         return plan
@@ -205,12 +198,7 @@ class Scheduler:
         elif had_slot and not status.has_slot:
             self._running.remove(sequence)
             self._updated.pop(sequence.key, None)
-            if self._boundaries:
-                self._boundaries.release(sequence)
-                self._lost_state.discard(sequence.key)
-            self.pool.free(sequence.block_ids)
-            sequence.block_ids = []
-            sequence.num_computed = 0
+            self._cache.free(sequence)
             sequence.drafts = []
         if status is RequestStatus.PAUSED:
             self._paused[sequence.key] = sequence
@@ -300,10 +288,7 @@ class Scheduler:
 
         self._share.admit(sequence)
         self._move(sequence, Event.ADMIT)
-        saved_state = self._boundaries.admit(sequence, len(hits)) if self._boundaries else None
-        self.pool.share(hits)
-        sequence.block_ids = hits + self.pool.take(self.pool.blocks_for(sequence.num_tokens) - len(hits))
-        sequence.num_cached_blocks = len(hits)
+        saved_state = self._cache.admit(sequence, hits)
         sequence.num_computed = computed
         self.counts.prefix_hit_tokens += max(num_cached - sequence.num_fed_before, 0)
         new = NewRequestData(sequence.snapshot(), sequence.block_ids.copy(), computed, saved_state, num_cached)
@@ -356,24 +341,13 @@ class Scheduler:
             free_blocks -= pool.blocks_for(next_guest.num_tokens)
         if free_slots < 1:
             return None
-        hits = []
-        if pool.max_idle:
-            hashes = sequence.block_hashes(0, sequence.num_reusable // pool.block_size, pool.block_size)
-            hits = pool.find(hashes, sequence.request.depth)
-            if self._boundaries:
-                hits = self._boundaries.usable(sequence, hits)
+        hits = self._cache.find(sequence)
         needed = pool.blocks_for(sequence.num_tokens) - pool.num_held(hits)
         return hits if needed <= free_blocks else None
 
-    def _blocks_lacking(self, sequence: Sequence) -> int:
-        if not sequence.can_run:
-            return 0
-        needed = self.pool.blocks_for(max(sequence.num_tokens, sequence.num_computed + 1))
-        return max(needed - len(sequence.block_ids), 0)
-
     def _grow(self, sequence: Sequence, plan: SchedulerOutput) -> None:
         """Give a request the blocks that it lacks, preempting others if need be, or else the request itself."""
-        count = self._blocks_lacking(sequence)
+        count = self._cache.num_lacking(sequence)
         while count > self.pool.num_free:
             victim = self._next_victim() or sequence
             self._preempt(victim, plan)
@@ -408,11 +382,4 @@ class Scheduler:
         sequence.waits_since = self._num_steps
         sequence.num_sent_blocks = len(sequence.block_ids)
         sequence.num_computed += count
-        # A layer writes every row's KV before any row attends, so a block can be shared in the step that fills it.
-        pool = self.pool
-        first = sequence.num_cached_blocks
-        if pool.max_idle and sequence.num_computed // pool.block_size > first:
-            num_full = min(sequence.num_computed, sequence.num_tokens) // pool.block_size
-            sequence.num_cached_blocks = num_full
-            for index, content_hash in enumerate(sequence.block_hashes(first, num_full, pool.block_size), start=first):
-                pool.remember(sequence.block_ids[index], content_hash, sequence.request.depth)
+        self._cache.remember(sequence)

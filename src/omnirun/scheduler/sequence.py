@@ -14,7 +14,7 @@ from omnirun.scheduler.status import RequestStatus
 class Sequence:
     """A request's status, its blocks, and the host's copy of its rows, from which its KV can be rebuilt in any slot.
 
-    Others may read it, and only the scheduler writes to it.
+    Others may read it, and only the scheduler and its KVCacheManager write to it.
     """
 
     def __init__(self, request: PreparedRequest, arrival: int) -> None:
