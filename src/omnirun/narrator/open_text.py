@@ -11,7 +11,7 @@ from omnirun.engine.inputs.processor import InputProcessor, refusing
 from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.engine.step.protocols import Stop
 from omnirun.errors import RequestError
-from omnirun.narrator.narrator import Narrator
+from omnirun.narrator.pieces import PieceNarrator
 from omnirun.narrator.rewriting import PieceRewriter
 from omnirun.narrator.speaker import Speaker
 from omnirun.narrator.text.cutter import Cutter, Piece
@@ -34,14 +34,14 @@ def start_open_text(caller: Caller, processor: InputProcessor, settings: OpenSet
     if not (is_limited or cuts_every_sentence(request) or request.paragraph_pause_s):
         return OpenRequestHandle(caller, streaming_input)
     speaker = Speaker(processor, request, settings.prompter, keeps_voice=True)
-    narrator = Narrator(caller, processor, {None: speaker}, streaming_input.placeholder)
+    narrator = PieceNarrator(caller, processor, speaker, streaming_input.placeholder)
     return OpenText(narrator, processor, request, Cutter(request, None, speech.max_letters))
 
 
 class OpenText:
     """The OpenHandle of a text that is cut into segments. It lets other threads feed while one reads."""
 
-    def __init__(self, narrator: Narrator, processor: InputProcessor, settings: Request, cutter: Cutter) -> None:
+    def __init__(self, narrator: PieceNarrator, processor: InputProcessor, settings: Request, cutter: Cutter) -> None:
         self.id = narrator.id
         self._narrator = narrator
         self._processor = processor

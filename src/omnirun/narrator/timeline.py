@@ -49,7 +49,7 @@ class Timeline:
         num_new = 0 if chunk.audio is None else len(chunk.audio)
         if self._segment_start is None:
             pause = self.num_samples(pause_s)
-            chunk = _after_silence(chunk, pause)
+            chunk = with_pause(chunk, pause)
             self._num_samples += pause
             self._segment_start = self._num_samples
         self._num_samples += num_new
@@ -90,18 +90,20 @@ class Timeline:
         return self._given_warnings.issuperset(warnings)
 
 
-def without_pause(chunk: Result, num_samples: int) -> Result:
-    """Takes the pause that `place` added off a chunk."""
-    tensors = dict(chunk.tensors)
-    if "waveform" in tensors:
-        tensors["waveform"] = tensors["waveform"][num_samples:]
-    return attrs.evolve(chunk, audio=None if chunk.audio is None else chunk.audio[num_samples:], tensors=tensors)
-
-
-def _after_silence(chunk: Result, num_samples: int) -> Result:
-    if not num_samples or chunk.audio is None:
+def with_pause(chunk: Result, num_samples: int) -> Result:
+    """The chunk with silence before its audio, and before the waveform that it exports."""
+    if not num_samples:
         return chunk
     tensors = dict(chunk.tensors)
     if "waveform" in tensors:
         tensors["waveform"] = torch.nn.functional.pad(tensors["waveform"], (num_samples, 0))
-    return attrs.evolve(chunk, audio=np.pad(chunk.audio, (num_samples, 0)), tensors=tensors)
+    audio = None if chunk.audio is None else np.pad(chunk.audio, (num_samples, 0))
+    return attrs.evolve(chunk, audio=audio, tensors=tensors)
+
+
+def without_pause(chunk: Result, num_samples: int) -> Result:
+    """Undoes `with_pause`."""
+    tensors = dict(chunk.tensors)
+    if "waveform" in tensors:
+        tensors["waveform"] = tensors["waveform"][num_samples:]
+    return attrs.evolve(chunk, audio=None if chunk.audio is None else chunk.audio[num_samples:], tensors=tensors)

@@ -10,7 +10,7 @@ from omnirun.engine.inputs.exports import export_params
 from omnirun.engine.inputs.processor import InputProcessor
 from omnirun.errors import RequestError, SilentTextError
 from omnirun.models.api import Prompter
-from omnirun.narrator.narrator import Narrator
+from omnirun.narrator.lines import LineNarrator
 from omnirun.narrator.rewriting import prepare_respelled
 from omnirun.narrator.speaker import VOICE_MAY_DRIFT, Speaker, must_stay_whole
 from omnirun.narrator.takes import TakeStore
@@ -41,10 +41,9 @@ class LongText:
     warnings: list[str]  # about the settings
     takes: TakeStore | None
 
-    def start(self, caller: Caller) -> Narrator:
-        narrator = Narrator(caller, self.processor, self.speakers, self.template, takes=self.takes)
-        narrator.general_warnings += self.warnings
-        narrator.add(self.lines, last=True)
+    def start(self, caller: Caller) -> LineNarrator:
+        narrator = LineNarrator(caller, self.processor, self.speakers, self.template, self.takes)
+        narrator.start(self.lines, self.warnings)
         return narrator
 
     def foreseen_warnings(self) -> list[str]:

@@ -14,7 +14,7 @@ from omnirun.engine.step.loop import StepLoop
 from omnirun.engine.step.protocols import ABORT, Stop, Submission
 from omnirun.engine.step.stopwatch import Stopwatch
 from omnirun.errors import RequestError
-from omnirun.narrator.narrator import Narrator
+from omnirun.narrator.pieces import PieceNarrator
 from omnirun.omni.bridges import Bridge, new_bridge
 from omnirun.omni.processor import RELAYED, TALKER_EXPORTS, SpokenRequest, ThinkerInputProcessor
 from omnirun.request.prepared import PreparedRequest
@@ -102,17 +102,17 @@ class Relay:
         self._wake()
         self._deliver(stop.applied_to(Result(id=self._turn.id)))
 
-    def _new_narrator(self, request: SpokenRequest) -> Narrator:
+    def _new_narrator(self, request: SpokenRequest) -> PieceNarrator:
         talker = self._talker
         submission = self._submission
         caller = Caller(
             inbox=talker, wake=self._wake, streams=submission.streams, first_audio_sink=submission.first_audio_sink
         )
         # An update costs about as much whatever it holds, so the text gathers while one is queued.
-        return Narrator(
+        return PieceNarrator(
             caller,
             talker.input_processor,
-            {None: request.speaker},
+            request.speaker,
             request.talker_template,
             is_ready_for_update=lambda key: not talker.has_queued_update(key),
         )

@@ -25,6 +25,7 @@ from omnirun.jobs.store.locked_folder import LockedFolder, ResultsChangedError
 from omnirun.jobs.store.stored import SCRATCH, TAKES, parse_object, takes_folder
 from omnirun.narrator.takes import SpokenSegment, Take
 from omnirun.narrator.text.script import Line
+from omnirun.narrator.timeline import with_pause
 from omnirun.request.payload import raw_bytes
 from omnirun.request.result import Result, Samples, join, pack, unpack
 
@@ -130,9 +131,7 @@ class Takes:
         chunks = []
         for chunk, (key, pause) in zip(self._chunks, self._places, strict=True):
             tensors = self._speech(key).tensors if self._has_tensors else {}
-            if "waveform" in tensors:
-                tensors["waveform"] = torch.nn.functional.pad(tensors["waveform"], (pause, 0))
-            chunks.append(attrs.evolve(chunk, tensors=tensors))
+            chunks.append(with_pause(attrs.evolve(chunk, tensors=tensors), pause))
         return join(chunks)
 
     def num_samples(self, result: Result) -> int:
