@@ -185,6 +185,25 @@ def test_a_sweep_goes_on_in_the_default_folder_that_a_release_gave_it(monkeypatc
         assert (main(command), f"Nothing to do: {released}/1" in capsys.readouterr().err) == (0, True)
 
 
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("7b85e961d8", "+runner=omni text=Hi request.seed=1,2"),
+        ("6a21550b35", "-cd conf +runner=ar +experiment=a,b text=Hi"),
+    ],
+)
+def test_a_release_sweep_keeps_its_folder_although_the_defaults_have_changed(name, command, monkeypatch):
+    points = replace_processes(monkeypatch, run=lambda arguments: 2)
+    Path("conf/experiment").mkdir(parents=True)
+    for option, top_k in ("a", 5), ("b", 6):
+        Path(f"conf/experiment/{option}.yaml").write_text(f"# @package _global_\nrequest: {{top_k: {top_k}}}")
+    folder = Path("multirun", name)
+    folder.mkdir(parents=True)
+    shutil.copy(DATA / f"release_91ee38a/sweeps/{name}.yaml", folder / "multirun.yaml")
+    main(["-m", *command.split()])
+    assert [tree["output"] for tree in points] == [f"{folder}/0", f"{folder}/1"]
+
+
 def test_a_checkpoint_that_a_release_knew_by_its_time_keeps_its_default_folder(capsys):
     large, command = with_large_file(Path("model")), [*SPEECH, "model.path=model", "input=in.txt"]
     assert main([*command, "output=out"]) == 0

@@ -4,7 +4,7 @@ That folder's name is a digest of the release's whole config, with all its defau
 digest, but Hydra has saved the release's in the folder.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,24 +16,27 @@ from omnirun.jobs.digests import sha256
 
 _RELEASED_CALLBACK = b"omnirun.app.SweepStart"
 # No result depends on these keys, and some have other defaults today.
-_IDLE_KEYS = "scheduler", "cache", "compile", "server", "bench"
+_IDLE_KEYS = "scheduler", "cache", "compile", "server", "bench", "runner.drafter", "stages.thinker.runner.drafter"
 
 
-def older_default_folder(folder: Path, job: Tree, swept_keys: Collection[str], rest: list[object]) -> Path | None:
+def older_default_folder(folder: Path, jobs: list[Tree], swept_keys: list[str], rest: list[object]) -> Path | None:
     """The folder that a release began for the sweep which today would get `folder`, if there is one.
 
-    `job` is the sweep's config, and `rest` is all else that the folder's name covers.
+    `jobs` are the sweep's config and its variants, and `rest` is all else that the folder's name covers.
     """
     # Hydra replaces the saved config when the sweep goes on. From then on, this empty file marks the folder.
     mark = f".omnirun-{folder.name}"
     for path in folder.parent.glob(f"*/{mark}"):
         return path.parent
+    job, *variants = jobs
+    # The release's config has nothing of a swept group, and today's has that group's first option.
+    varied_keys = [key for variant in variants for key in _changed_keys(job, variant)]
+    ignored = tuple(f"{key}." for key in (*_IDLE_KEYS, *swept_keys, *varied_keys))
     for path in sorted(folder.parent.glob("*/multirun.yaml")):
         released = _released_job(path)
         if released is None or path.parent.name != sha256([ascii(released), *rest])[:10]:
             continue
         # The name has vouched for the command, the input and the code. A config file may still have been edited.
-        ignored = tuple(f"{key}." for key in (*_IDLE_KEYS, *swept_keys))
         if all(f"{key}.".startswith(ignored) for key in _changed_keys(released, job)):
             path.with_name(mark).touch()
             return path.parent

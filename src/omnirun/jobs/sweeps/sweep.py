@@ -170,7 +170,9 @@ def _choose_folder(config: DictConfig, variants: Sequence[DictConfig]) -> Path:
     configs = [config, *variants]
     trees: list[Any] = [OmegaConf.to_container(x) for x in configs]
     jobs = [{key: value for key, value in tree.items() if key not in ("hydra", "overwrite")} for tree in trees]
-    overrides = sorted(x for x in trees[0]["hydra"]["overrides"]["task"] if split(x)[0] != "overwrite")
+    listed = trees[0]["hydra"]["overrides"]
+    runner = [x for x in listed["hydra"] if x.startswith("+runner=")]  # `SweepPlan.apply` may have moved it there.
+    overrides = sorted(x for x in (*runner, *listed["task"]) if split(x)[0] != "overwrite")
     if any(map(scorer_configs, jobs)) or any(re.match(r"\+*quality\.[^=]*_target_=", x) for x in overrides):
         # Other scorers can score the same results, so they get the same folder.
         jobs = [{key: value for key, value in job.items() if key != "quality"} for job in jobs]
@@ -190,7 +192,7 @@ def _choose_folder(config: DictConfig, variants: Sequence[DictConfig]) -> Path:
     if not measures and not first.exists():
         swept_keys = [written_key(split(x)[0]) for x in overrides if _is_swept(x)]
         rest: list[object] = [overrides, ascii(params), code, inputs[:2]]
-        first = migration.older_default_folder(first, jobs[0], [*swept_keys, *params], rest) or first
+        first = migration.older_default_folder(first, jobs, [*swept_keys, *params], rest) or first
     folders = (first if n == 1 else Path("multirun", f"{name}-{n}") for n in itertools.count(1))
     if measures:  # The point of running finished benchmarks again is to measure again.
         return next(folder for folder in folders if not (folder / TABLE).exists())
