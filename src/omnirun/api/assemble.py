@@ -94,10 +94,13 @@ def assemble(config: EngineConfig, probe: Request | None = None, *, wait_for_com
         configs = {"thinker": config, "talker": _talker_config(config, config.talker)}
     with disk_cache.within_limit():
         loaded = [load_stage(name, own, wait_for_compiler) for name, own in configs.items()]
-        _check_probe([stage.input_processor(stage.count_blocks()) for stage in loaded], probe)
+        planned = [stage.input_processor(stage.count_blocks()) for stage in loaded]
+        _check_probe(planned, probe)
         stages = [warm_up_stage(stage) for stage in loaded]
     loops = [stage.loop for stage in stages]
-    _check_probe([loop.input_processor for loop in loops], probe)  # the caches may have shrunk
+    processors = [loop.input_processor for loop in loops]
+    if [x.settings.cache_positions for x in processors] != [x.settings.cache_positions for x in planned]:
+        _check_probe(processors, probe)  # Warming up has left the caches less room.
     root: Loop = loops[0]
     if config.talker:
         from omnirun.omni.pipeline import Pipeline
