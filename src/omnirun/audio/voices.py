@@ -41,6 +41,10 @@ class VoiceFolder:
     def find(self, name: str) -> Path | None:
         return self._files().get(_folded(name))
 
+    def metadata(self) -> dict[str, dict[str, str]]:
+        """What each voice's file says of it, by name. A damaged one says nothing, and is reported when it is used."""
+        return {name: _metadata(path) or {} for name, path in self._files().items()}
+
     def save(self, name: str, voice: Voice, *, overwrite: bool, notes: Mapping[str, str | None] | None = None) -> Path:
         """Saves the voice, with `notes` in the file's metadata. Returns the file's path.
 
@@ -109,13 +113,18 @@ def _refuse_other_tensors(path: Path) -> None:
 
     A damaged file passes, so that its voice can be saved again.
     """
+    metadata = _metadata(path)
+    if metadata is not None and "format_version" not in metadata:
+        raise RequestError(f"{path.name} is not a voice, so it is left as it is. Use another name.")
+
+
+def _metadata(path: Path) -> dict[str, str] | None:
+    """Returns None for a damaged file."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
+            return file.metadata() or {}
     except (safetensors.SafetensorError, OSError):
-        return
-    if "format_version" not in metadata:
-        raise RequestError(f"{path.name} is not a voice, so it is left as it is. Use another name.")
+        return None
 
 
 def _folded(name: str) -> str:

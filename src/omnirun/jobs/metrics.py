@@ -15,14 +15,13 @@ import soundfile
 import torch
 
 from omnirun.api.assemble import Assembly
+from omnirun.audio.filters import QUIET
 from omnirun.jobs.store.locked_folder import LockedFolder
 from omnirun.jobs.store.stored import Record
 from omnirun.narrator.takes import SpokenSegment
 from omnirun.request.result import Result
 from omnirun.system import machine, resources
 from omnirun.version import __version__
-
-_AUDIBLE = 0.01  # -40 dBFS
 
 
 class Meter:
@@ -82,7 +81,7 @@ class Meter:
         if result.audio is not None and result.sample_rate:
             self.audio_s += len(result.audio) / result.sample_rate
             if is_first:
-                audible = np.abs(result.audio) > _AUDIBLE
+                audible = np.abs(result.audio) > QUIET
                 if audible.any():
                     self._leading_silence_ms.append(1e3 * int(audible.argmax()) / result.sample_rate)
 

@@ -11,7 +11,7 @@ from omnirun.jobs.identity.origin import Dtypes
 from omnirun.jobs.inputs.items import Item
 from omnirun.jobs.store import migration, own_subtitles
 from omnirun.jobs.store.store import JobStore
-from omnirun.jobs.store.stored import SCRATCH, TAKES
+from omnirun.jobs.store.stored import ENDED, SCRATCH, TAKES
 from omnirun.jobs.store.takes import all_takes
 from omnirun.request.result import Result
 from omnirun.system.files import user_path
@@ -63,7 +63,7 @@ class OutputFile(JobStore):
         return True
 
     def claim(self, result: Result, names: dict[str, str]) -> str | None:
-        if result.finish_reason not in ("stop", "length"):
+        if result.finish_reason not in ENDED:
             return None
         if "audio" not in names:
             return f"the request made no audio, so {self._paths['audio']} was not written."

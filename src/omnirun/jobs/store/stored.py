@@ -32,6 +32,7 @@ RETRY_SEED = "retry_seed"  # A failed record's key for the seed of the next run,
 # A record has these keys beside the fields of a result.
 FOLDER_KEYS = "request_sha256", "revision_sha256", "subtitles", SHARD_RANGE, SCORER_DIGESTS, CHECKSUMS, RETRY_SEED
 FILE_FIELDS = "audio", "subtitles", "tensors"
+ENDED = "stop", "length"  # The finish reasons of a request that neither failed nor was aborted.
 
 Record = dict[str, Any]  # One line of results.jsonl.
 
@@ -101,5 +102,4 @@ def files_of(record: Record) -> list[str]:
 
 
 def has_ended(record: Record) -> bool:
-    """Whether its request neither failed nor was aborted."""
-    return record["finish_reason"] in ("stop", "length")
+    return record["finish_reason"] in ENDED

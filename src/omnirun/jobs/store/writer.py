@@ -18,7 +18,16 @@ from omnirun.jobs.store.index import Index
 from omnirun.jobs.store.journal import Entry, Journal
 from omnirun.jobs.store.locked_folder import LockedFolder, ResultsChangedError
 from omnirun.jobs.store.store import JobStore
-from omnirun.jobs.store.stored import CHECKSUMS, RETRY_SEED, SCRATCH, SHARD_RANGE, Record, new_shard_name, record_line
+from omnirun.jobs.store.stored import (
+    CHECKSUMS,
+    ENDED,
+    RETRY_SEED,
+    SCRATCH,
+    SHARD_RANGE,
+    Record,
+    new_shard_name,
+    record_line,
+)
 from omnirun.jobs.store.takes import Takes, takes_prefix
 from omnirun.request.result import Result
 from omnirun.system import files
@@ -104,7 +113,7 @@ class ResultWriter:
         line = record_line({name: value for name, value in record.items() if value is not None or name == "seed"})
 
         obsolete = []
-        if _has_ended(result):
+        if result.finish_reason in ENDED:
             unreplaced = set(self._store.superseded(task.item)).difference(names.values())
             obsolete = [*task.takes.obsolete(), *unreplaced]
         renames = {partials[field]: name for field, name in names.items()}
@@ -114,7 +123,7 @@ class ResultWriter:
 
     def _file_names(self, task: Task, result: Result) -> dict[str, str]:
         """The names of the files that are one final result's alone, keyed by the record field that holds each."""
-        if _is_cut_short(task, result) or (not _has_ended(result) and self._store.has_older_files(task.item)):
+        if result.finish_reason not in ENDED and (task.takes.num_segments or self._store.has_older_files(task.item)):
             return {}
         has_audio = bool(task.takes.num_samples(result) and result.sample_rate)
         has_content = {
@@ -197,10 +206,6 @@ def _record(task: Task, result: Result) -> Record:
     return record
 
 
-def _has_ended(result: Result) -> bool:
-    return result.finish_reason in ("stop", "length")
-
-
 def _is_cut_short(task: Task, result: Result) -> bool:
     """Whether this is a long text that failed after some of its segments."""
-    return bool(task.takes.num_segments) and not _has_ended(result)
+    return bool(task.takes.num_segments) and result.finish_reason not in ENDED

@@ -1,14 +1,11 @@
 """/v1/audio/voices."""
 
 import asyncio
-import contextlib
 import time
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import fastapi
 import msgspec
-import safetensors
 import torch
 from msgspec import Meta
 from starlette.datastructures import UploadFile
@@ -25,6 +22,7 @@ from omnirun.serve.speech.fields import check_length
 router = fastapi.APIRouter(prefix="/v1/audio/voices")
 
 _MAX_VOICES = 1000
+_LISTED_NOTES = "speaker_description", "ref_text"
 
 
 class VoiceForm(msgspec.Struct, kw_only=True):
@@ -45,8 +43,8 @@ def list_voices(http: fastapi.Request) -> dict[str, Any]:
     service: Service = http.app.state.service
     names = service.engine.voices()
     saved = [name for name in names if name not in service.speech.voices]
-    files = {path.stem.lower(): path for path in service.voice_folder.path.glob("*.safetensors")}
-    described = [{"name": name, **_notes(files.get(name))} for name in saved]
+    metadata = service.voice_folder.metadata()
+    described = [{"name": name} | {key: metadata.get(name, {}).get(key) for key in _LISTED_NOTES} for name in saved]
     return {
         "voices": names,
         "saved_voices": described,
@@ -76,15 +74,6 @@ def delete_voice(http: fastapi.Request, name: str) -> dict[str, Any]:
     except RequestError as error:
         raise ApiError(404, str(error), "name") from None
     return {"success": True}
-
-
-def _notes(path: Path | None) -> dict[str, str | None]:
-    """What a voice's file says of it. A damaged one says nothing, and is reported when it is used."""
-    metadata: dict[str, str] = {}
-    if path:
-        with contextlib.suppress(safetensors.SafetensorError, OSError), safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-    return {name: metadata.get(name) for name in ("speaker_description", "ref_text")}
 
 
 def _read_sample(content: bytes) -> Reference:
