@@ -67,6 +67,19 @@ def test_a_text_that_is_opened_while_the_engine_closes_is_aborted():
     assert call.poll().finish_reason == "abort"
 
 
+def test_a_request_is_aborted_if_the_engine_closes_just_after_it_was_found_open(tiny_llama, monkeypatch):
+    engine = load("ar", tiny_llama)
+    call = new_call(engine, streams=False)
+
+    def close():
+        engine.close()
+        gc.collect()
+
+    monkeypatch.setattr(call.driver, "check_open", close)
+    call.add(0, Request(token_ids=[5]))
+    assert call.poll().finish_reason == "abort"
+
+
 def test_an_abort_changes_nothing_once_a_whole_text_has_been_spoken(speech_assembly):
     engine, step = stepped(speech_assembly.loop)
     call = new_call(engine, streams=False)

@@ -1,6 +1,7 @@
 """The requests of one call to the engine, as its caller's thread sees them."""
 
 import functools
+import weakref
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING
 
@@ -49,7 +50,7 @@ class _Refused:
 class Call:
     """Starts requests, and hands their results to one reader. Nothing runs until the reader first asks for one."""
 
-    def __init__(self, driver: Driver, loop: Loop, sink: FirstAudioSink, *, streams: bool) -> None:
+    def __init__(self, driver: Driver, loop: weakref.ref[Loop], sink: FirstAudioSink, *, streams: bool) -> None:
         """If it `streams`, the reader gets each chunk as it comes, and otherwise one result for each request."""
         self.driver = driver
         self._loop = loop
@@ -65,10 +66,11 @@ class Call:
         With a store of `takes`, a long text gives a result for each segment, so that its audio need not fit in memory.
         """
         request_id = _id_of(request, index)
-        caller = self._new_caller(index)
+        loop = self.driver.open_loop(self._loop)
+        caller = self._new_caller(loop, index)
         try:
             with self.driver.preparing():
-                prepared = routing.prepare(self._loop.input_processor, request, request_id, takes)
+                prepared = routing.prepare(loop.input_processor, request, request_id, takes)
                 handle = routing.start(caller, prepared)
         except RequestError as error:
             self._refuse(index, request_id, error)
@@ -79,10 +81,11 @@ class Call:
     def open(self, request: Request) -> tuple[OpenSettings, OpenHandle] | RequestError:
         """Start the call's only request, whose input will arrive in pieces. One that cannot run gets an error."""
         request_id = _id_of(request, 0)
-        caller = self._new_caller(0)
+        loop = self.driver.open_loop(self._loop)
+        caller = self._new_caller(loop, 0)
         try:
             with self.driver.preparing():
-                processor = self._loop.input_processor
+                processor = loop.input_processor
                 settings = OpenSettings(processor, request)
                 handle = routing.start_open(caller, processor, settings, request_id)
         except RequestError as error:
@@ -152,13 +155,12 @@ class Call:
         for running in list(self._running.values()):
             running.handle.finish(ABORT)
 
-    def _new_caller(self, index: int) -> Caller:
-        self.driver.check_open()
+    def _new_caller(self, loop: Loop, index: int) -> Caller:
         self.driver.refuse_reentry()
         return Caller(
             inbox=self._outbox,
             wake=functools.partial(self._awake.put, index),
-            max_batch=self._loop.max_batch,
+            max_batch=loop.max_batch,
             index=index,
             streams=self._streams,
             first_audio_sink=self._sink,

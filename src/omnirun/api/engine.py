@@ -40,7 +40,7 @@ class Engine:
     def __init__(self, driver: Driver, loop: Loop, description: str = "") -> None:
         """Requests go to `loop`, which is the one that the driver steps, or a stage of that."""
         self._driver = driver
-        self._weak_loop: Loop = weakref.proxy(loop)  # The driver lets go of it on `close`, and with it of the model.
+        self._weak_loop = weakref.ref(loop)  # The driver lets go of it on `close`, and with it of the model.
         self._description = description
         self._max_batch = loop.max_batch
         self._first_audio = _FirstAudio()
@@ -189,8 +189,7 @@ class Engine:
 
     @property
     def _loop(self) -> Loop:
-        self._driver.check_open()
-        return self._weak_loop
+        return self._driver.open_loop(self._weak_loop)
 
     def _run(self, requests: Iterable[Request], window: int, *, ordered: bool) -> Generator[Result, None, None]:
         without_takes = ((request, None) for request in _iterable(requests))

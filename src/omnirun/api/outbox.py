@@ -1,10 +1,11 @@
 """The way into a loop from threads that do not run its steps."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 
 from omnirun.engine.driver import Driver
-from omnirun.engine.step.protocols import ABORT, Inbox, Stop, Submission
+from omnirun.engine.step.protocols import ABORT, Inbox, Loop, Stop, Submission
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.result import Result
 
@@ -16,7 +17,7 @@ class Outbox:
     It takes no lock, so it is safe in any thread and in a finalizer.
     """
 
-    def __init__(self, driver: Driver, loop: Inbox) -> None:
+    def __init__(self, driver: Driver, loop: weakref.ref[Loop]) -> None:
         self._driver = driver
         self._loop = loop
         self._unsent: deque[Callable[[Inbox], None]] = deque()
@@ -52,7 +53,7 @@ class Outbox:
         self._has_news = True
 
     def _post(self) -> None:
-        self._driver.post(lambda: self._make_calls(self._loop))
+        self._driver.post(lambda: self._make_calls(self._loop() or _ClosedLoop()))
         if self._driver.closed:
             self._make_calls(_ClosedLoop())
 

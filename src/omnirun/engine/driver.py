@@ -66,6 +66,13 @@ class Driver:
         if self._closing:
             raise RuntimeError("this engine is closed. Make another with omnirun.load.")
 
+    def open_loop(self, reference: weakref.ref[Loop]) -> Loop:
+        """The loop, or a stage of it, which a `close` in another thread cannot take away. Raises as `check_open`."""
+        loop = reference()
+        self.check_open()
+        assert loop, "the driver holds it until it is closed"
+        return loop
+
     def check_process(self) -> None:
         """Raises in a forked child in which no result would ever come."""
         if self._lost_in_fork:
