@@ -165,7 +165,8 @@ class Engine:
     def set_first_audio_sink(self, sink: FirstAudioSink | None) -> None:
         """`sink(id, samples, sample_rate)` is offered each request's first audio, in the thread that runs the steps.
 
-        If it returns True, those samples are left out of the request's own output. If it raises, the request fails.
+        If it returns True, those samples are left out of the request's own output. If it raises, the request fails. It
+        gets the audio after `speed`, `sample_rate` and `trim_silence`, and is not called for a long text.
         """
         self._driver.check_open()
         self._first_audio.sink = sink

@@ -25,7 +25,8 @@ class _Accepted(NamedTuple):
 class LiveRequest:
     """Made by `Engine.open`. Iterate over it, with `for` or `async for`, for its chunks.
 
-    `feed`, `end` and `abort` are safe in any thread. Dropping it, or leaving its `with` block, aborts it.
+    Only one thread may read the chunks, but `feed`, `end` and `abort` are safe in any. Dropping it, or leaving its
+    `with` block, aborts it.
     """
 
     def __init__(self, call: Call, request: Request) -> None:
@@ -40,7 +41,10 @@ class LiveRequest:
         self.feed(request)
 
     def feed(self, more: str | Request) -> None:
-        """More text, or a Request with more input and new settings. What cannot be applied fails the request."""
+        """More text, or a Request with more input and new settings. What cannot be applied fails the request.
+
+        Settings stay in force for later pieces. `id`, `priority`, `steer`, the exports and the voice cannot change.
+        """
         if not isinstance(more, str | Request):
             raise TypeError(f"expected a str or an omnirun.Request, not {type(more).__name__}")
         self._send(Request(text=more) if isinstance(more, str) else more, last=False)

@@ -178,7 +178,8 @@ class FilesConfig:
     output: str | None = None
     """The result folder. By default it is under `outputs/`, or for a sweep under `multirun/`."""
     output_file: str | None = None
-    """One audio file to write instead of a folder, or `-` for WAV on standard output."""
+    """One audio file to write instead of a folder, or `-` for WAV on standard output. It cannot go with `input`,
+    `output`, `request.export`, a text model or a sweep. `-` also refuses subtitles, Ray and a terminal."""
     overwrite: bool = False
     """True starts the folder afresh instead of resuming it."""
     shard_mb: Positive | None = None

@@ -193,7 +193,7 @@ class Request:
     speed: Speed | None = None
     """Above 1 is faster. FFmpeg's `atempo` keeps the pitch."""
     sample_rate: SampleRate | None = None
-    """The audio's rate in Hz. By default it is the codec's."""
+    """The audio's rate in Hz. By default it is the codec's. Opus does not take 22050, 32000 or 44100."""
     trim_silence: bool | None = None
     """True cuts the silence at both ends of each segment, to 50 ms from the nearest sample above -40 dBFS."""
     audio_format: Literal["wav", "flac", "mp3", "opus"] | None = None
@@ -238,7 +238,7 @@ class Request:
     - `token_ids` [positions]: the input ids. A talker's are codebook zero, or -1 where there is no code.
     - `codes` [steps, codes per step]: a talker's frames, or Orpheus's tokens.
     - `latents` [frames, latent size]: Pocket TTS's continuous frames, in place of `codes`.
-    - `waveform` [samples]: a talker's audio, in float32.
+    - `waveform` [samples]: a talker's audio in float32, after `speed`, `sample_rate` and `trim_silence`.
     """
     export_positions: ExportPositions | None = None
     """The rows to export, of the prompt and every generated token but the last. The default is `all`. `last` and `mean`
