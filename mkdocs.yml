@@ -3,6 +3,7 @@ site_name: omnirun
 theme:
   name: readthedocs
   highlightjs: false  # it would be fetched from another site
+extra_css: [site.css]
 use_directory_urls: false  # so that the built site also opens from a disk
 strict: true
 validation:

@@ -10,9 +10,8 @@ from tests.helpers.support import ROOT
 OUTSIDE_THE_SITE = ["README.md", "CHANGELOG.md", "demo_voice/README.md"]
 SOURCE_PATH = re.compile(r"(src|tests)/[\w./]*|\w[\w/]*(/|\.(py|cpp|h|js))")
 # These look like paths in the source, and are not.
-WRITTEN_BY_THE_READER = {"heads.py", "hydra_plugins/", "mine.py", "my_parts.py", "nudge.py", "sharp.py", "skipping.py"}
+WRITTEN_BY_THE_READER = {"hydra_plugins/", "my_parts.py", "sigma.py"}
 WRITTEN_BY_A_RUN = {"builds/", "jit/", "multirun/", "notes/", "outputs/", "weights/"}
-IN_OTHER_PROJECTS = {"convert_csm.py", "engine_class.py", "generator.py"}
 
 
 def parse(page):
@@ -59,7 +58,7 @@ def test_every_source_path_exists():
     assert "engine/step/loop.py" in named
     missing = [
         path
-        for path in sorted(named - WRITTEN_BY_THE_READER - WRITTEN_BY_A_RUN - IN_OTHER_PROJECTS)
+        for path in sorted(named - WRITTEN_BY_THE_READER - WRITTEN_BY_A_RUN)
         if not (ROOT / path).exists() and not any(f"/{path.rstrip('/')}/" in file for file in files)
     ]
     assert not missing
