@@ -72,13 +72,18 @@ _GENERIC = Family(load_text="generic.model:load")  # for every other checkpoint
 
 
 @attrs.frozen(kw_only=True)
-class _Identity:
+class _Precision:
+    dtype: object = None
+    torch_dtype: object = None  # the older name
+
+
+@attrs.frozen(kw_only=True)
+class _Identity(_Precision):
     """The keys of config.json that say what a checkpoint is."""
 
     model_type: str = ""
     architectures: list[str] | None = None
-    dtype: object = None
-    torch_dtype: object = None  # the older name
+    text_config: _Precision | None = None  # Qwen3.5 states its dtype only here.
     quantization_config: dict[str, object] | None = None
     quantization: dict[str, object] | None = None  # as MLX writes it
 
@@ -148,7 +153,8 @@ def default_dtype(config: ModelConfig, device: torch.device) -> str:
         return config.dtype
     checkpoint = find_checkpoint(config, with_weights=False)
     identity = checkpoint.read("config", _Identity)
-    published = identity.dtype or identity.torch_dtype
+    text = identity.text_config or identity
+    published = identity.dtype or identity.torch_dtype or text.dtype or text.torch_dtype
     if identity.model_type in FAMILIES or (published == "bfloat16" and machine.has_bfloat16(device)):
         return "auto"
     return "float16" if published == "float16" and device.type == "cuda" else "float32"

@@ -213,7 +213,8 @@ class Adapter:
         # The candidates are the model itself, and then each submodule that has the adapter's first tensor.
         first = min(changes)
         submodules = {name[: dot.end()] for name in shapes for dot in re.finditer(r"\.", name)}
-        prefixes = ["", *sorted(prefix for prefix in submodules if rename(prefix + first) in shapes)]
+        by_target = {rename(prefix + first): prefix for prefix in sorted(submodules)}  # A tensor may have two names.
+        prefixes = ["", *(prefix for target, prefix in by_target.items() if target in shapes)]
         misfits = {prefix: _misfits(under(prefix), shapes) for prefix in prefixes}
         fitting = [prefix for prefix in prefixes if not misfits[prefix]]
         if not fitting:

@@ -101,14 +101,17 @@ class LazyTensor(Tensor):
     """
 
     place: Place
-    _layout: Tensor  # on the meta device; it has this tensor's dtype, shape, strides and offset from `place`
+    _layout: Tensor  # on the meta device; it has the values' dtype, shape, strides and offset from `place`
+    _claimed_dtype: torch.dtype | None
 
-    def __new__(cls, place: Place, layout: Tensor) -> "LazyTensor":
+    def __new__(cls, place: Place, layout: Tensor, claimed_dtype: torch.dtype | None = None) -> "LazyTensor":
+        dtype = claimed_dtype or layout.dtype
         tensor = Tensor._make_wrapper_subclass(
-            cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=torch.device("cpu")
+            cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=dtype, device=torch.device("cpu")
         )
         tensor.place = place
         tensor._layout = layout
+        tensor._claimed_dtype = claimed_dtype
         return tensor
 
     @classmethod
@@ -120,7 +123,7 @@ class LazyTensor(Tensor):
         if op.is_view:
             source, *rest = args
             layouts = op(source._layout, *rest, **kwargs)
-            return tree_map_only(Tensor, lambda layout: cls(source.place, layout), layouts)
+            return tree_map_only(Tensor, lambda layout: cls(source.place, layout, source._claimed_dtype), layouts)
         if op._schema.is_mutable and isinstance(args[0], cls):
             raise NotImplementedError(f"{op} would write to a tensor that is still in its file")
         args, kwargs = tree_map_only(cls, in_memory, (args, kwargs))
@@ -142,6 +145,16 @@ def in_memory(tensor: Tensor, rows: slice | None = None) -> Tensor:
     if isinstance(tensor, LazyTensor):
         return tensor.read(rows)
     return tensor if rows is None else tensor[rows]
+
+
+def claiming(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """A lazy tensor of floats that claims to have `dtype`, so that a cast to it does nothing. None ends the claim.
+
+    Its values are still read in the dtype of the file. Any other tensor is returned as it is.
+    """
+    if isinstance(tensor, LazyTensor) and tensor.is_floating_point():
+        return LazyTensor(tensor.place, tensor._layout, dtype)
+    return tensor
 
 
 def storage_key(tensor: Tensor) -> object:

@@ -74,9 +74,9 @@ def _load(context: LoadContext, architecture: Architecture) -> Model:
     if vars(config).get("output_router_logits"):  # left on from training; its hooks could not be compiled
         config.output_router_logits = False
 
-    weights, source = _tensors(context.checkpoint, architecture, backend.weight_places)
-    reader = Reader(weights, backend)
     prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
+    weights, source = _tensors(context.checkpoint, architecture, prefixes[decoder], backend.weight_places)
+    reader = Reader(weights, backend)
     load_module(decoder, prefixes[decoder], source, reader)
     head = None
     if architecture.has_head:
@@ -121,7 +121,7 @@ def _find_decoder(model: PreTrainedModel) -> tuple[PreTrainedModel, nn.ModuleLis
 
 
 def _tensors(
-    checkpoint: Checkpoint, architecture: Architecture, places: WeightPlaces | None
+    checkpoint: Checkpoint, architecture: Architecture, decoder_prefix: str, places: WeightPlaces | None
 ) -> tuple[Weights, TensorSource]:
     """The weights, whose version keys the cache of packed matrices, and the function that reads them."""
     if checkpoint.random:
@@ -129,6 +129,9 @@ def _tensors(
         return weights, weights.take
     files = checkpoint.base_weights()
     tensors, new_names = read_tensors(architecture.cls, architecture.config, files, checkpoint.name)
+    # AutoModelForCausalLM makes a text model of some multimodal checkpoints, and a trainer then uses its names.
+    within = {"model." + name.removeprefix(decoder_prefix): name for name in tensors if name.startswith(decoder_prefix)}
+    new_names = {alias: name for alias, name in within.items() if alias not in tensors} | new_names
     if places:
         # An update may use the stored names or transformers', and either name of a tied tensor.
         first_names: dict[object, str] = {}

@@ -26,7 +26,7 @@ from omnirun.kernels.linear import Linear, linear
 from omnirun.models.families.generic.layers import ATTENTION
 from omnirun.models.layers.mlp import stack_experts
 from omnirun.models.loading.places import Source
-from omnirun.models.loading.tensor_file import storage_key
+from omnirun.models.loading.tensor_file import claiming, storage_key
 from omnirun.models.loading.weights import REPAIR, FileWeights, Reader
 
 # Takes a tensor's name in the model's state dict, and its shape. Returns it on the host, in any dtype.
@@ -106,18 +106,19 @@ def read_tensors(
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The checkpoint's tensors under the names that `cls` has for them, and those names by the stored ones.
 
-    transformers does the renaming, since it knows each family's older layouts. It is asked for the stored dtype, so
-    that it need not copy anything, and the tensors stay unread.
+    transformers does the renaming, since it knows each family's older layouts. It would also cast all tensors to
+    one dtype, and Qwen3.5 stores a few in float32. So they all claim to have that dtype, and stay exact and unread.
     """
     stored = {key: files.take(key, shape) for key, shape in files.shapes().items()}
     stored_names = {storage_key(x): key for key, x in stored.items()}
     dtypes = [x.dtype for key, x in stored.items() if key.endswith("weight")]
+    dtype = functools.reduce(torch.promote_types, dtypes, torch.bool) if dtypes else torch.float32
     with quiet(), torch.random.fork_rng(devices=[]):
         loaded: Any = cls.from_pretrained(
             None,
             config=copy.deepcopy(config),
-            state_dict=dict(stored),
-            dtype=functools.reduce(torch.promote_types, dtypes, torch.bool) if dtypes else torch.float32,
+            state_dict={key: claiming(x, dtype) for key, x in stored.items()},
+            dtype=dtype,
             attn_implementation=ATTENTION,
             ignore_mismatched_sizes=True,  # they are in the report
             output_loading_info=True,
@@ -132,7 +133,7 @@ def read_tensors(
             f"'{name}' holds {len(misfits)} tensors that its config.json does not call for in that shape, such as "
             f"{min(misfits)}. Use the config that was saved with these weights."
         )
-    tensors = dict(model.state_dict())
+    tensors = {key: claiming(x, None) for key, x in model.state_dict().items()}
     new_names: dict[str, str] = {}
     for key, tensor in tensors.items():
         new_names.setdefault(stored_names.get(storage_key(tensor), key), key)

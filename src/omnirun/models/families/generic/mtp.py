@@ -40,7 +40,7 @@ class _AsDecoder(nn.Module):
 
 def has_mtp_layers(checkpoint: Checkpoint, architecture: Architecture) -> bool:
     """Whether the config announces some. Many checkpoints were saved without them all the same."""
-    count = getattr(_announcing(architecture.config).get_text_config(), "num_mtp_layers", None)
+    count = getattr(_announcing(architecture).config.get_text_config(), "num_mtp_layers", None)
     return bool(count) and architecture.has_head and not checkpoint.random
 
 
@@ -50,7 +50,8 @@ def load_mtp_layers(
     """Each layer as a backbone of its own. Raises ConfigError."""
     from transformers.modeling_layers import MtpModel  # Older versions lack it, and their configs announce no layers.
 
-    main = empty_model(architecture.cls, _announcing(architecture.config), backend.dtype)
+    cls, config, _ = _announcing(architecture)
+    main = empty_model(cls, config, backend.dtype)
     main.config.name_or_path = str(checkpoint.folder)
     main.config.dtype = backend.dtype
     files = checkpoint.base_weights()
@@ -67,15 +68,16 @@ def load_mtp_layers(
         ) from None
 
 
-def _announcing(config: Any) -> Any:
-    """The config, or a copy that describes the MTP layer as `MtpModel` needs it."""
-    if config.get_text_config().model_type not in _UNANNOUNCED:
-        return config
+def _announcing(architecture: Architecture) -> Architecture:
+    """The architecture, or one that describes the MTP layer as `MtpModel` needs it."""
+    config: Any = architecture.config.get_text_config()
+    if config.model_type not in _UNANNOUNCED:
+        return architecture
     config = copy.deepcopy(config)
-    text_config = config.get_text_config()
-    text_config.update({"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]})
-    text_config.layer_types[-1] = "full_attention"  # `MtpModel` takes its classes from the last layer.
-    return config
+    config.update({"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]})
+    config.layer_types[-1] = "full_attention"  # `MtpModel` takes its classes from the last layer.
+    # A multimodal class stacks only the experts within its language model, and the MTP layer's lie outside it.
+    return architecture._replace(cls=transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config=config)
 
 
 def _load_layer(mtp: Any, index: int, max_len: int, reader: Reader) -> TransformersBackbone:
