@@ -6,21 +6,29 @@ from unittest import mock
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from omnirun.models import normal_noise
 from tests.helpers.tiny_talkers import randomize
 
 LATENT_DIM = 8
+LONG_WORD = "incomprehensibilities"
 VOICES = {"alba": 21, "jean": 32, "marius": 21}  # their positions, which end within a block and with one
 _ROLES = "audio_prompt_token", "audio_latent_token", "audio_prompt_bos_token", "audio_bos_token"
 _TOKENS = {role: f"<|{role.removesuffix('_token')}|>" for role in _ROLES}
 _SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+_TEMPLATE = "{{ messages[0].content[0].text | trim }}"
 
 
 def _tokenizer():
+    """Each byte is a token, and so is LONG_WORD. As in the published one, the normalizer gives a text its full stop."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: n for n, byte in enumerate(alphabet)}, []))
+    vocabulary = {byte: n for n, byte in enumerate(alphabet)}
+    vocabulary[f"Ġ{LONG_WORD}"] = vocabulary.pop("ÿ")  # a byte that no UTF-8 holds
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], ignore_merges=True))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Replace("\n", " "), normalizers.Replace(Regex(r"(?<=[a-z]),?$"), ".")]
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([*_TOKENS.values(), "<pad>"])
@@ -63,7 +71,7 @@ class TinyPocket:
         codec.save_pretrained(self.codec_folder)
         codec.name_or_path = str(self.codec_folder)
         extractor = transformers.PocketTTSFeatureExtractor()
-        self.processor = transformers.PocketTTSProcessor(extractor, _tokenizer(), audio_tokenizer=codec)
+        self.processor = transformers.PocketTTSProcessor(extractor, _tokenizer(), codec, chat_template=_TEMPLATE)
         self.processor.save_pretrained(self.folder)
         (self.folder / "voices").mkdir()
         for name, embeds in voices.items():

@@ -13,7 +13,6 @@ from omnirun.engine.inputs.processor import InputProcessor, refusing
 from omnirun.engine.inputs.streaming import StreamingInput
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
-from omnirun.request.spoken_text import LONGEST_UNSPLIT, spoken_length
 from omnirun.system.text_file import read_text_file
 
 if TYPE_CHECKING:
@@ -40,12 +39,10 @@ def prepare(
         path = str(request.text_file)
         text = read_text_file(path, request.text_file_encoding)
         request = attrs.evolve(request, text=text if speech or request.raw else text.strip(), text_file=None)
-    if speech and request.text:
-        longest = speech.max_letters or LONGEST_UNSPLIT
-        if path or _asks_for_narrator(request) or spoken_length(request.text) > longest:
-            from omnirun.narrator.whole_text import prepare_text
+    if speech and request.text and (path or _asks_for_narrator(request) or not speech.reads_in_one_go(request.text)):
+        from omnirun.narrator.whole_text import prepare_text
 
-            return prepare_text(processor, request, request_id, path, takes, quiet=quiet)
+        return prepare_text(processor, request, request_id, path, takes, quiet=quiet)
     return processor.prepare(request, request_id, quiet=quiet)
 
 

@@ -18,6 +18,7 @@ from omnirun.models.text.pooling import Pooling
 from omnirun.models.text.vocabulary import Vocabulary
 from omnirun.request.prepared import ABSENT, Feature, PreparedRequest, Prompt
 from omnirun.request.request import Request
+from omnirun.request.spoken_text import LONGEST_UNSPLIT, spoken_length
 
 NO_HEAD = "this checkpoint has no language-model head, so it has no logits."
 
@@ -261,6 +262,8 @@ class Speech:
     # voice. With it, one request can set the voice of later ones that name none.
     keep_voice: Callable[[Prompt, Tensor], Prompter] | None = None
     max_letters: int | None = None  # the longest text that it reads well in one go, if that is under 600 letters
+    # The same in tokens. `max_letters` is then only for a clause that has more, and a text that is still being written.
+    max_text_tokens: int | None = None
     stop_codes: tuple[int, ...] = ()  # a step that begins with all of these ends the speech, as an EOS token does
     task_type: str = "CustomVoice"  # the value of the server's field `task_type` that it accepts
     link: ThinkerLink | None = None
@@ -269,6 +272,11 @@ class Speech:
     def is_continuous(self) -> bool:
         """Whether its frames are latents, and not codes."""
         return isinstance(self.layout, LatentLayout)
+
+    def reads_in_one_go(self, text: str) -> bool:
+        if self.max_text_tokens is None:
+            return spoken_length(text) <= (self.max_letters or LONGEST_UNSPLIT)
+        return spoken_length(text) <= LONGEST_UNSPLIT and len(self.tokenize(text.strip())) <= self.max_text_tokens
 
 
 @attrs.frozen(kw_only=True)

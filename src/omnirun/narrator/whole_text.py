@@ -20,7 +20,7 @@ from omnirun.narrator.text.script import Line, has_tags, script
 from omnirun.narrator.text.segments import LONGEST_SEGMENT, cuts_every_sentence
 from omnirun.request.prepared import PreparedRequest
 from omnirun.request.request import Request
-from omnirun.request.spoken_text import LONGEST_UNSPLIT, refuse_silent, spoken_length
+from omnirun.request.spoken_text import refuse_silent, spoken_length
 from omnirun.system.text_file import MAX_CHARACTERS, is_markdown, spoken_text
 
 _LONGEST_IN_AN_INVENTED_VOICE = 4096  # This is the longest text that OpenAI's speech route takes.
@@ -110,9 +110,8 @@ def _read_script(
     # Someone who reads a text's hidden states wants those of one sequence.
     exports = export_params(request, processor.model, processor.settings.extra_exports, processor.settings.offers)
     wants_one_sequence = request.split == "none" or request.max_tokens == 0 or exports.by_position
-    longest_unsplit = speech.max_letters or LONGEST_UNSPLIT
     is_tagged = has_tags(request)
-    is_long = bool(path) or is_tagged or spoken_length(text) > longest_unsplit
+    is_long = bool(path) or is_tagged or not speech.reads_in_one_go(text)
     if is_long and not wants_one_sequence and must_stay_whole(processor, request, prompter):
         if spoken_length(text) > _LONGEST_IN_AN_INVENTED_VOICE:
             raise RequestError(_CANNOT_KEEP_VOICE)
@@ -121,7 +120,9 @@ def _read_script(
     pauses = request.paragraph_pause_s and request.max_tokens != 0  # A text that is only read has no audio to pause.
     lines = []
     if cuts or is_tagged or pauses:
-        lines = script(request, cuts=cuts, longest=min(longest_unsplit, LONGEST_SEGMENT))
+        longest = min(speech.max_letters or LONGEST_SEGMENT, LONGEST_SEGMENT)
+        fits = speech.reads_in_one_go if speech.max_text_tokens else None
+        lines = script(request, cuts=cuts, longest=longest, fits=fits)
     if len(lines) == 1 and not (cuts or is_tagged):  # It has no place for the pause.
         lines = []
     if len(lines) > 1 and exports.patterns:

@@ -25,7 +25,7 @@ from tests.helpers.support import (
     prepared,
     submit,
 )
-from tests.helpers.tiny_pocket import VOICES, TinyPocket
+from tests.helpers.tiny_pocket import LONG_WORD, VOICES, TinyPocket
 
 FRAME = 1920
 SHORT = "Just four words here."
@@ -224,6 +224,7 @@ def test_what_it_cannot_do_is_refused_with_the_reason(engine, recording):
         "cannot honour logprobs": ask(logprobs=1),
         "cannot honour mtp": ask(mtp={"temperature": 1}),
         "Export latents": ask(export=["codes"]),
+        "has no logits": ask(export=["logits"]),
         "no speaker embeddings": ask(speaker_embedding=[0.0] * 64),
         "each give a voice": ask(voice="alba", ref_audio=(recording, 24_000)),
         "unknown voice 'ryan'. The voices are: alba, jean, marius": ask(voice="ryan"),
@@ -254,11 +255,47 @@ def test_a_voice_of_another_model_is_refused(tiny, tmp_path):
 
 
 def test_a_long_text_is_cut_into_segments_in_one_voice(tiny, engine):
-    sentences = [f"Sentence {n} goes on{' and on' * 10}." for n in "ABC"]
+    sentences = [f"Sentence {n} goes on{' and on' * 3}." for n in "ABC"]
     [result] = engine.generate([ask(" ".join(sentences), voice="jean", max_tokens=8)])
     assert [segment["text"] for segment in result.segments] == sentences
     expected = torch.cat([tiny.generate(text, "jean", max_new_tokens=8)[0] for text in sentences])
     torch.testing.assert_close(result.tensors["latents"], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("text", "num_segments"),
+    [
+        (f"Its{f' {LONG_WORD}' * 12} are few tokens.", 1),
+        ("One. Two! It is 3.5 now. This sentence starts the second. Is it? Yes, and a third begins here.", 3),
+        ("Hi. This one is too long, so it is cut; its clauses join their neighbours: that is all. Bye.", 3),
+        ("Before. A clause has no place for a cut and so keeps its many tokens, as there.", 3),
+    ],
+)
+def test_a_segment_has_up_to_50_tokens_as_in_transformers(tiny, engine, text, num_segments):
+    expected = [" ".join(chunk.split()) for chunk in tiny.processor.split_text(text)]
+    [result] = engine.generate([ask(text, max_tokens=1)])
+    assert [segment["text"] for segment in result.segments] == expected
+    assert len(expected) == num_segments
+
+
+def test_a_text_without_marks_is_cut_between_words_and_a_sentence_keeps_its_clauses(engine):
+    texts = "and on " * 50, "Hi. Now, this one, too long, is cut, but only once, and late."
+    unmarked, by_sentence = engine.generate(ask(text, max_tokens=1, split="sentence") for text in texts)
+    assert [len(segment["text"]) for segment in unmarked.segments] == [146, 146, 55]
+    assert [segment["text"][-6:] for segment in by_sentence.segments] == ["Hi.", " once,", " late."]
+
+
+def test_the_tokenizer_prepares_the_text(tiny, engine):
+    [result] = engine.generate([ask("Two\nlines,", max_tokens=5)])
+    assert_matches(result, *tiny.generate("Two lines.", max_new_tokens=5))
+
+
+def test_a_shipped_voices_own_positions_cannot_be_steered(tiny):
+    engine = load("ar_mtp", tiny.folder, "runner.steering.layers=[1]")
+    edits = [[{"layer": 1, "vector": torch.linspace(-9, 9, 64), "positions": [position]}] for position in (20, 21)]
+    refused, steered, plain = engine.generate(ask(steer=steer, max_tokens=1) for steer in [*edits, None])
+    assert "one of the voice's 21 positions" in refused.error
+    assert not torch.allclose(steered.tensors["latents"], plain.tensors["latents"], atol=1e-4)
 
 
 def test_it_speaks_a_thinkers_answer(tiny, tiny_omni):

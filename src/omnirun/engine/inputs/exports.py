@@ -104,5 +104,7 @@ def require_logits(model: Model) -> None:
     """Raise RequestError unless a hidden state alone decides the model's logits."""
     if model.head is None:
         raise RequestError(NO_HEAD)
+    if model.speech and model.speech.is_continuous:
+        raise RequestError("this model does not choose among tokens, so it has no logits. Export latents.")
     if model.token_rule:
         raise RequestError("this model computes only the logits of tokens that can come next. Ask for logprobs.")

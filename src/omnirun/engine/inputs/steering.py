@@ -75,6 +75,11 @@ def steering_vectors(
     for number, values in enumerate(given):
         entries.append(_read_entry(f"steer[{number}]", values, offers, width, prompt.length, num_fed))
         listed.update(entries[-1].rows)
+        if listed and min(listed) < prompt.num_kv_rows:
+            raise RequestError(
+                f"steer[{number}].positions lists one of the voice's {prompt.num_kv_rows} positions, which are never "
+                "computed. List later ones, or count back from the prompt's end with negative numbers."
+            )
         _check_count(len(listed), max_vectors)
 
     plan_of = np.full(max(prompt.length, max(listed, default=0) + 1), _OUTPUT, np.int16)

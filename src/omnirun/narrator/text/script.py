@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from omnirun.errors import RequestError
 from omnirun.narrator.text.paragraphs import paragraphs
-from omnirun.narrator.text.segments import LONGEST_SEGMENT, Segment, cuts_every_sentence, split
+from omnirun.narrator.text.segments import LONGEST_SEGMENT, Fits, Segment, cuts_every_sentence, split
 from omnirun.request.request import Request
 from omnirun.request.spoken_text import has_sound
 
@@ -45,11 +45,11 @@ def has_tags(request: Request) -> bool:
     return request.markup == "tags" and TAG.search(request.text or "") is not None
 
 
-def script(request: Request, *, cuts: bool, longest: int = LONGEST_SEGMENT) -> list[Line]:
+def script(request: Request, *, cuts: bool, longest: int = LONGEST_SEGMENT, fits: Fits | None = None) -> list[Line]:
     """Returns the lines of the request's text, which are none if it has no words. Raises RequestError.
 
-    Unless it `cuts`, a line ends only at a tag, or at a paragraph that the request gives a pause. `longest` is the
-    length of a segment.
+    Unless it `cuts`, a line ends only at a tag, or at a paragraph that the request gives a pause. `longest` and
+    `fits` are those of `split`.
     """
     text = request.text or ""
     is_tagged = has_tags(request)
@@ -64,7 +64,7 @@ def script(request: Request, *, cuts: bool, longest: int = LONGEST_SEGMENT) -> l
         segments = []
         if cuts and passage.text:
             pack = not cuts_every_sentence(request)
-            segments = split(passage.text, pack=pack, language=request.language, longest=longest)
+            segments = split(passage.text, pack=pack, language=request.language, longest=longest, fits=fits)
         elif request.paragraph_pause_s:
             segments = _whole_paragraphs(passage.text)
         if not segments and (is_tagged or not cuts):

@@ -3,9 +3,10 @@
 A stored take is found by its segment's words, so a change that moves a cut has those segments spoken again.
 """
 
+import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from omnirun.narrator.text.paragraphs import paragraphs
@@ -18,6 +19,8 @@ LONGEST_SEGMENT = 300  # This is a `spoken_length`.
 _CLAUSE_END = re.compile(f"[;:,—]{CLOSERS} |[，、；：]")
 _WORD_END = re.compile(r"(?<!\.) ")  # skips a space after a full stop, to keep an abbreviation with its word
 _NUMBER_OR_WORD = re.compile(f"{NUMBER.pattern} | [A-Za-z]+ | [ァ-ー]+", re.VERBOSE)
+
+Fits = Callable[[str], bool]  # says whether a text is short enough for a segment
 
 
 class Segment(NamedTuple):
@@ -33,11 +36,16 @@ def cuts_every_sentence(request: Request) -> bool:
     return request.split == "sentence" or (bool(request.subtitles) and request.split != "none")
 
 
-def split(text: str, *, pack: bool, language: str | None = None, longest: int = LONGEST_SEGMENT) -> list[Segment]:
+def split(
+    text: str, *, pack: bool, language: str | None = None, longest: int = LONGEST_SEGMENT, fits: Fits | None = None
+) -> list[Segment]:
     """Splits a text into sentences or, with `pack`, into runs of sentences.
 
     A segment without a letter or a digit, such as `* * *`, is left out. `language` is the request's. Without one, each
     paragraph is cut by its own language, or else by that of the paragraph before.
+
+    `longest` is a segment's most letters. A model that counts in another way gives `fits`, and `longest` then only
+    cuts a clause that does not fit.
     """
     given = language_code(language)
     code = given or detect_language(text)
@@ -48,9 +56,13 @@ def split(text: str, *, pack: bool, language: str | None = None, longest: int = 
             code = detect_language(paragraph, default=code)
         pieces: list[str] = []
         for sentence in sentences(paragraph, code):
-            pieces += _split_sentence(sentence, code, longest)
+            if fits:
+                clauses = list(_split_into_clauses(sentence, code, longest, fits))
+                pieces += clauses if pack else _pack(clauses, fits)
+            else:
+                pieces += _split_sentence(sentence, code, longest)
         if pack:
-            pieces = _pack(pieces, longest)
+            pieces = _pack(pieces, fits or (lambda run: spoken_length(run) <= longest))
         spoken = [piece for piece in pieces if any(map(str.isalnum, piece))]
         for index, piece in enumerate(spoken):
             segments.append(Segment(piece.strip(), opens_paragraph=index == 0, opens_scene=after_break and index == 0))
@@ -69,6 +81,17 @@ def _split_sentence(sentence: str, language: str, longest: int) -> Iterator[str]
         yield sentence[start : start + cut]
         start += cut
     yield sentence[start:]
+
+
+def _split_into_clauses(sentence: str, language: str, longest: int, fits: Fits) -> Iterator[str]:
+    """Yields the sentence if it fits, and otherwise each of its clauses."""
+    if fits(sentence):
+        yield sentence
+        return
+    ends = [mark.end() for mark in _CLAUSE_END.finditer(sentence)]
+    for start, end in itertools.pairwise([0, *ends, len(sentence)]):
+        clause = sentence[start:end]
+        yield from [clause] if fits(clause) else _split_sentence(clause, language, longest)
 
 
 def _characters_that_fit(text: str, longest: int) -> int:
@@ -92,15 +115,12 @@ def _forced_cut(text: str, room: int, language: str) -> int:
     return cut_outside(_NUMBER_OR_WORD, text, room) or room
 
 
-def _pack(pieces: list[str], longest: int) -> list[str]:
+def _pack(pieces: list[str], fits: Fits) -> list[str]:
     """Joins consecutive pieces into runs that each fit a segment."""
-    runs = [""]
-    room = longest
-    for piece in pieces:
-        length = spoken_length(piece)
-        if length > room:
-            runs.append("")
-            room = longest
-        runs[-1] += piece
-        room -= length
+    runs = pieces[:1]
+    for piece in pieces[1:]:
+        if fits(runs[-1] + piece):
+            runs[-1] += piece
+        else:
+            runs.append(piece)
     return runs

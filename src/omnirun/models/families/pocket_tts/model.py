@@ -25,7 +25,8 @@ from omnirun.request.prepared import ABSENT
 from omnirun.request.request import Request
 
 _DEFAULT_LEN = 2048  # it holds a minute of reference and a segment many times over
-_MAX_LETTERS = 150  # transformers cuts a text into segments of 50 tokens, and a token has about three letters
+_MAX_TEXT_TOKENS = 50  # as in transformers' `split_text`
+_MAX_LETTERS = 3 * _MAX_TEXT_TOKENS  # a token has about three
 _ONLY_FOR_TRAINING = ["loss_weighting.*", "latent_stats_num_updates"]
 _HOST = Backend(device=torch.device("cpu"), dtype=torch.float32)
 
@@ -86,6 +87,7 @@ def load(context: LoadContext) -> Model:
         voices=tuple(prompter.voices),
         is_own_voice=prompter.is_own_voice,
         max_letters=_MAX_LETTERS,
+        max_text_tokens=_MAX_TEXT_TOKENS if checkpoint.folder else None,  # Without files, each byte is a token.
         task_type="Base" if encoder else "CustomVoice",
     )
     features = DecoderFeatures(layer_norm=True, gelu_mlp=spec.hidden_act)
