@@ -1,21 +1,30 @@
 """Models with recurrent layers: against transformers, and with each feature that must carry their state."""
 
+import copy
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import transformers
-from safetensors.torch import load_file, save_file
 
 from omnirun import ConfigError, Request
+from omnirun.config.schema import ModelConfig
 from omnirun.engine.step.grammar_masks import GrammarMasks
+from omnirun.models.families.generic.architecture import find_architecture
+from omnirun.models.families.generic.modules import read_tensors
+from omnirun.models.loading.checkpoint import find_checkpoint
+from omnirun.models.loading.tensor_file import LazyTensor
+from omnirun.models.loading.weights import FileWeights
+from omnirun.models.registry import default_dtype
 from omnirun.system import machine
-from tests.helpers.adapters import adapted_copy
-from tests.helpers.hybrids import HYBRIDS, make_hybrid
+from tests.helpers.adapters import adapted_copy, save_adapter
+from tests.helpers.hybrids import HYBRIDS, make_hybrid, publish_qwen3_5
+from tests.helpers.serving import serve
 from tests.helpers.support import arguments, assert_idle, build, in_mode, load
 from tests.helpers.text_reference import greedy_reference
+from tests.helpers.tiny_chat import DICTATION, TOOLS, TinyChat, in_xml
 
 QWEN = "qwen3_5_text"
 MAIN = QWEN, "lfm2", "mamba2"
@@ -185,24 +194,12 @@ def watch_drafts(assembly):
     return spans
 
 
+@pytest.mark.parametrize("family", [QWEN, "qwen3_5_moe_text"])
 @torch.no_grad()
-def test_qwen3_5_as_it_is_published_drafts_with_its_mtp_layer(hybrid, tmp_path):
-    """The checkpoint also has a vision tower. The reference's MTP layer is the model's own layer of attention."""
-    text, _ = hybrid(QWEN)
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
-    config = transformers.Qwen3_5Config(text_config=text.config.to_dict(), vision_config=vision)
-    whole = transformers.Qwen3_5ForConditionalGeneration(config)
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    whole.lm_head.load_state_dict(text.lm_head.state_dict())
-    whole.save_pretrained(tmp_path)
-    block, generator = text.model.layers[1], torch.Generator().manual_seed(0)
-    own = {
-        name: torch.randn(48, generator=generator) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
-    }
-    own["fc"] = 0.1 * torch.randn(48, 96, generator=generator)
-    mtp = {f"mtp.{name}.weight": x for name, x in own.items()} | block.state_dict(prefix="mtp.layers.0.")
-    save_file(load_file(tmp_path / "model.safetensors") | mtp, tmp_path / "model.safetensors", {"format": "pt"})
-
+def test_qwen3_5_as_it_is_published_drafts_with_its_mtp_layer(hybrid, family, tmp_path):
+    text = copy.deepcopy(hybrid(family)[0])
+    own = publish_qwen3_5(text, tmp_path)
+    block = text.model.layers[1]
     assembly = build("ar", tmp_path, "runner/drafter=mtp", ALWAYS, mode="kernels")
     spans = watch_drafts(assembly)
     [result] = assembly.engine.generate([greedy(tokens(12), 16)])
@@ -218,6 +215,56 @@ def test_qwen3_5_as_it_is_published_drafts_with_its_mtp_layer(hybrid, tmp_path):
         x = torch.cat([norm(text.model.embed_tokens(known[:, 1:]), "pre_fc_norm_embedding"), hidden], 2) @ own["fc"].T
         x = block(x, position_embeddings=text.model.rotary_emb(x, torch.arange(span.start)[None]))
         assert span.drafts[0] == text.lm_head(norm(x, "norm"))[0, -1].argmax()
+
+
+def test_qwen3_5_as_it_is_published_is_not_widened_for_its_few_float32_tensors(hybrid, tmp_path, monkeypatch):
+    publish_qwen3_5(copy.deepcopy(hybrid(QWEN)[0]), tmp_path)
+    config = ModelConfig(path=str(tmp_path))
+    cls, model_config, _ = find_architecture(find_checkpoint(config, with_weights=False))
+    tensors, _ = read_tensors(cls, model_config, FileWeights(tmp_path, lazy=True), "it")
+    stored = FileWeights(tmp_path)
+    assert all(isinstance(x, LazyTensor) and x.dtype == stored.peek(name).dtype for name, x in tensors.items())
+    assert {x.dtype for x in tensors.values()} == {torch.bfloat16, torch.float32}
+    monkeypatch.setattr(machine, "has_bfloat16", lambda device: True)
+    assert default_dtype(config, torch.device("cpu")) == "auto"
+
+
+@pytest.mark.parametrize("trained", ["the text model", "its decoder"])
+def test_qwen3_5_as_it_is_published_takes_an_adapter_that_never_saw_the_vision_tower(hybrid, trained, tmp_path):
+    text = copy.deepcopy(hybrid(QWEN)[0])
+    publish_qwen3_5(text, tmp_path)
+    adapter = tmp_path / "adapter"
+    save_adapter(text if trained == "the text model" else text.model, adapter, target_modules=["in_proj_z", "q_proj"])
+    [result] = load("ar", tmp_path, f"model.adapter={adapter}").generate([greedy(tokens(12))])
+    check(text, tokens(12), result)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_qwen3_5_as_it_is_published_is_served(hybrid, tmp_path):
+    text = copy.deepcopy(hybrid(QWEN)[0])
+    publish_qwen3_5(text, tmp_path)
+    chat = TinyChat(lambda **_: (text, tmp_path), "coder")
+    prompts = [tokens(140) + tokens(length, seed=length) for length in (1, 9, 30, 50)]
+
+    def ask(prompt):
+        body = {"prompt": prompt, "max_tokens": 8, "temperature": 0, "logprobs": 0, "echo": True, "ignore_eos": True}
+        [choice] = server.http.post("/v1/completions", json=body).json()["choices"]
+        [embedded] = server.http.post("/v1/embeddings", json={"input": prompt}).json()["data"]
+        return choice["logprobs"]["token_logprobs"], torch.tensor(embedded["embedding"])
+
+    with serve("ar", tmp_path, DICTATION, "runner/drafter=mtp", ALWAYS) as server, ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(ask, prompts))
+        messages = [chat.saying(in_xml("weather", city="Oslo"))]
+        [called] = server.openai.chat.completions.create(model="any", messages=messages, tools=TOOLS).choices
+        server.wait_until_idle()
+    assert called.message.tool_calls[0].function.arguments == '{"city": "Oslo"}'
+    for prompt, (logprobs, embedding) in zip(prompts, answers, strict=True):
+        token_ids, states, logits = greedy_reference(text, prompt, 8)
+        expected = logits.log_softmax(1)[range(len(logits)), prompt[1:] + token_ids]
+        assert logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-4)
+        last = states[-1][len(prompt) - 1]
+        torch.testing.assert_close(embedding, last / last.norm(), **CLOSE)
 
 
 def test_a_step_that_is_taken_back_for_a_late_mask_is_fed_again(hybrid, monkeypatch):
