@@ -11,8 +11,11 @@ from safetensors.torch import load_file, save_file
 import omnirun
 from omnirun import ConfigError, Request
 from omnirun.cli.main import main
+from omnirun.config.schema import ModelConfig
 from omnirun.models import LatentLayout
 from omnirun.models.codecs.mimi import encoder
+from omnirun.models.loading.backend import Backend, LayerShard
+from omnirun.models.registry import load_model
 from tests.helpers.serving import read_until, samples, send, serve
 from tests.helpers.support import (
     arguments,
@@ -330,6 +333,13 @@ def test_it_is_served(tiny):
             _, in_pieces = read_until(socket, "session.done")
     for pcm in response.content, in_pieces:
         np.testing.assert_allclose(samples(pcm), expected.clip(-1, 1), atol=1e-4, rtol=0)
+
+
+def test_it_cannot_be_split_over_ranks(tiny):
+    whole = Backend(device=torch.device("cpu"), dtype=torch.float32)
+    first_rank = attrs.evolve(whole, shard=LayerShard(lambda depth: range(1), whole))
+    with pytest.raises(ConfigError, match=r"cannot reach other ranks\. Set ranks\.count=1"):
+        load_model(ModelConfig(path=str(tiny.folder)), first_rank, has_mtp_head=True)
 
 
 def test_its_weights_cannot_be_updated(engine):

@@ -54,6 +54,8 @@ def default_codec(checkpoint: Checkpoint) -> str:
 def load(context: LoadContext) -> Model:
     checkpoint = context.checkpoint
     backend = context.backend
+    if backend.shard:
+        raise ConfigError("Pocket TTS's voices are KV caches, which cannot reach other ranks. Set ranks.count=1.")
     spec = checkpoint.read("config", PocketSpec)
     if max(spec.audio_bos_token_id, spec.audio_prompt_bos_token_id) >= spec.vocab_size:
         raise ConfigError("config.json names an audio token beyond its vocab_size, so it describes no Pocket TTS.")
@@ -67,22 +69,20 @@ def load(context: LoadContext) -> Model:
         tokenizer=PlainTokenizer(checkpoint),
         ending=Ending(generation, processor, backend.device),
         voices=load_voices(checkpoint, spec.backbone, backend.dtype),
-        has_all_layers=backend.shard is None,
     )
 
     weights = checkpoint.weights(published_dtype=torch.float32)
     reader = Reader(weights, backend)
     reader.places.refusal = "Pocket TTS's voices are made from its weights, so those cannot be updated. Load it again."
-    embed = _load_embedding(spec, reader.for_embeddings(spec.num_hidden_layers))
+    embed = _load_embedding(spec, reader)
     voice_projection = Reader(weights, _HOST).tensor(
         "model.audio_prompt_proj.weight", spec.hidden_size, spec.latent_dim
     )
-    mean, deviation = (x.to(backend.device) for x in (embed.mean, embed.deviation))
     speech = Speech(
         codec=codec,
         layout=embed.layout,
         tokenize=prompter.tokenizer,
-        flow=load_flow(spec, reader / "flow_head", generation.num_flow_steps, mean, deviation),
+        flow=load_flow(spec, reader / "flow_head", generation.num_flow_steps, embed.mean, embed.deviation),
         conditioner=Cloner(prompter, encoder, voice_projection) if encoder else None,
         voices=tuple(prompter.voices),
         is_own_voice=prompter.is_own_voice,
@@ -141,8 +141,7 @@ def _load_codec(
     weights = checkpoint.weights(published_dtype=torch.float32)
     decoder = PocketDecoder(spec, Reader(weights, context.codec_backend), max_len, processor.fade_in_duration)
     encoder = None
-    holds_only_layers = context.backend.device.type == "meta"  # as every rank of a pipeline but the first does
-    if spec.encoder_config is not None and not holds_only_layers:
+    if spec.encoder_config is not None:
         encoder = PocketEncoder(spec, Reader(weights, _HOST) / "encoder", processor.feature_extractor)
     weights.finish(unused=[] if encoder else ["encoder.*"])
     return decoder, encoder

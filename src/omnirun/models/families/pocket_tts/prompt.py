@@ -37,7 +37,6 @@ class PocketPrompter:
     tokenizer: PlainTokenizer
     ending: Ending
     voices: Mapping[str, ShippedVoice]
-    has_all_layers: bool  # a shipped voice must reach the KV cache of each
     cloned_embeds: Tensor | None = None  # [frames, width]
     cloned_digest: bytes = b""
 
@@ -81,8 +80,6 @@ class PocketPrompter:
             raise RequestError(f"unknown voice {name!r}. The voices are: {', '.join(self.voices) or 'none'}.")
         if not self.voices:
             return None
-        if not self.has_all_layers:
-            raise RequestError("a shipped voice cannot reach other pipeline ranks. Give ref_audio, or use one rank.")
         default = _DEFAULT_VOICE if _DEFAULT_VOICE in self.voices else min(self.voices)
         return self.voices[(name or default).lower()]
 
