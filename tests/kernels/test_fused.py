@@ -19,7 +19,8 @@ from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderSpec
 from omnirun.models.layers.fused import FusedStack
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.quantizer import Quantizer
-from omnirun.models.loading.weights import RandomWeights, Reader
+from omnirun.models.loading.reader import Reader
+from omnirun.models.loading.weights import RandomWeights
 from tests.kernels.conftest import noise
 
 WEIGHTS = {dtype: RandomWeights(dtype=dtype) for dtype in (torch.float32, torch.bfloat16)}

@@ -25,8 +25,8 @@ from omnirun.models.api import Model
 from omnirun.models.layers.recurrent import state_shapes
 from omnirun.models.layers.steering import HasSites, Offer
 from omnirun.models.loading.backend import Backend, LayerShard
-from omnirun.models.loading.checkpoint import content_digest
 from omnirun.models.loading.context import codec_matrix_dtype
+from omnirun.models.loading.fingerprints import content_digest
 from omnirun.models.loading.quantizer import Quantizer
 from omnirun.models.loading.weight_cache import WeightCache
 from omnirun.models.registry import default_dtype, load_model

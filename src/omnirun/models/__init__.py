@@ -34,7 +34,8 @@ from omnirun.models.layers.steering import Steering
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
-from omnirun.models.loading.weights import Reader, Weights
+from omnirun.models.loading.reader import Reader
+from omnirun.models.loading.weights import Weights
 from omnirun.models.registry import Loader
 from omnirun.models.text.speech_text import PlainTokenizer, WholeTextFeed
 from omnirun.request.prepared import ABSENT, Prompt

@@ -13,8 +13,9 @@ from omnirun.errors import ConfigError
 from omnirun.models.api import Model
 from omnirun.models.layers.decoder import Decoder
 from omnirun.models.loading.backend import Backend
-from omnirun.models.loading.checkpoint import Checkpoint, find_checkpoint, refusing_changes
+from omnirun.models.loading.checkpoint import Checkpoint, find_checkpoint
 from omnirun.models.loading.context import LoadContext, load_context
+from omnirun.models.loading.fingerprints import refusing_changes
 from omnirun.models.loading.places import WeightPlaces
 from omnirun.system import machine
 from omnirun.system.checking import resolve_target

@@ -14,7 +14,8 @@ from omnirun.models.layers.decoder import Decoder, Stack
 from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderSpec
 from omnirun.models.layers.steering import Steering
 from omnirun.models.loading.backend import Backend
-from omnirun.models.loading.weights import RandomWeights, Reader
+from omnirun.models.loading.reader import Reader
+from omnirun.models.loading.weights import RandomWeights
 from omnirun.runner.compile import jit
 from omnirun.runner.compile.compiler import Compiler
 from tests.helpers.support import HAS_GPU, TINY_TTS, build, load

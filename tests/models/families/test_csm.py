@@ -11,7 +11,7 @@ import omnirun
 from omnirun import ConfigError, Request
 from omnirun.cli.main import main
 from omnirun.config.schema import ModelConfig
-from omnirun.models.loading.checkpoint import fingerprint
+from omnirun.models.loading.fingerprints import fingerprint
 from tests.helpers.serving import read_until, samples, send, serve
 from tests.helpers.support import (
     arguments,

@@ -18,7 +18,8 @@ from omnirun.config.schema import ModelConfig
 from omnirun.models.families.llama import model as llama
 from omnirun.models.loading import hub
 from omnirun.models.loading.backend import Backend, LayerShard
-from omnirun.models.loading.checkpoint import content_digest, find_checkpoint, fingerprint
+from omnirun.models.loading.checkpoint import find_checkpoint
+from omnirun.models.loading.fingerprints import content_digest, fingerprint
 from omnirun.models.loading.lora import Adapter
 from omnirun.models.registry import load_model
 from tests.helpers.adapters import adapted_copy, save_adapter

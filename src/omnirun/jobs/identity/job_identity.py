@@ -24,7 +24,7 @@ from omnirun.jobs.identity.own_code import code_digests
 from omnirun.jobs.inputs.items import Item
 from omnirun.jobs.job import Job
 from omnirun.jobs.source import Source
-from omnirun.models.loading.checkpoint import FileVersion, fingerprint
+from omnirun.models.loading.fingerprints import FileVersion, fingerprint
 from omnirun.narrator.text.script import VOICE_TAG
 from omnirun.request.request import VOICE_FIELDS, Request, given_fields, with_files
 from omnirun.request.spoken_text import LONGEST_UNSPLIT, spoken_length

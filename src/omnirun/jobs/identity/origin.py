@@ -19,7 +19,8 @@ from omnirun.jobs.identity import outline
 from omnirun.jobs.identity.named_files import is_written, named_files
 from omnirun.jobs.identity.own_code import module_digests
 from omnirun.jobs.job import Job
-from omnirun.models.loading.checkpoint import codec_fingerprint, find_checkpoint
+from omnirun.models.loading.checkpoint import find_checkpoint
+from omnirun.models.loading.fingerprints import codec_fingerprint
 from omnirun.system import machine
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from omnirun.jobs.identity.named_files import named_files
 from omnirun.jobs.identity.own_code import code_digests
 from omnirun.models import registry
 from omnirun.models.loading.backend import Backend, LayerShard
-from omnirun.models.loading.checkpoint import fingerprint
+from omnirun.models.loading.fingerprints import fingerprint
 from omnirun.system import disk_cache, files, machine
 
 logger = logging.getLogger(__name__)

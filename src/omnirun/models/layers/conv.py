@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import attrs
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from omnirun.kernels import winograd
 from omnirun.kernels.linear import Linear, linear
 from omnirun.kernels.packing import format_of, is_packed
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 
 
 class Snake(NamedTuple):
@@ -127,7 +126,7 @@ def load_long_conv(reader: Reader, outputs: int, inputs: int, dilation: int, sna
     read = reader.deferred("conv.weight", outputs, inputs, winograd.TAPS)
     if reader.backend.matrix_dtype != torch.int16:
         # The transforms magnify rounding errors tenfold, which bfloat16 and 8 bits cannot afford.
-        reader = attrs.evolve(reader, backend=attrs.evolve(reader.backend, matrix_dtype=None, quantizer=None))
+        reader = reader.with_backend(matrix_dtype=None, quantizer=None)
     shape = outputs, winograd.POINTS * winograd.padded(inputs)
     product = reader.layer("conv", shape, lambda: winograd.transform_weight(read()), None, winograd.TAPS, dilation)
     return Conv(snake, product._replace(inputs=inputs), reader.tensor("conv.bias", outputs), inputs, winograd=True)

@@ -25,7 +25,7 @@ from omnirun.models.layers.paged_attention import PagedAttention, SiteAttention
 from omnirun.models.layers.rope import rope_table
 from omnirun.models.layers.steering import ATTENTION_OUT, INPUT, MLP_OUT, Edits, LayerSites, Offer, Steering, Vectors
 from omnirun.models.loading.backend import Rows
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 
 Tables = Annotated[Tensor, "slots", "pages"]
 Groups = Annotated[Tensor, "groups"]
@@ -284,7 +284,7 @@ def load_backbone(spec: DecoderSpec, family: DecoderFeatures, reader: Reader, ma
                 reader.weights.skip(f"{reader.prefix}layers.{layer}.")
         reader = attrs.evolve(reader, backend=backend.shard.backend)
     if backend.make_layer:  # the weight cache's key does not cover a user's code
-        reader = attrs.evolve(reader, backend=attrs.evolve(reader.backend, weight_cache=None))
+        reader = reader.with_backend(weight_cache=None)
     return Decoder(spec, family, reader, max_len, window, own=own, make_layer=backend.make_layer)
 
 

@@ -15,7 +15,7 @@ from omnirun.kernels.norm import normalize
 from omnirun.models.layers.mlp import MLP, GeluMLP, Mixture, MixtureSpec, load_gelu_mlp, load_mixture, load_mlp, run_mlp
 from omnirun.models.layers.paged_attention import PagedAttention
 from omnirun.models.layers.rope import RopeSpec
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 from omnirun.system.checking import Positive
 
 

@@ -15,7 +15,7 @@ from omnirun.kernels.packing import is_packed
 from omnirun.kernels.products import project
 from omnirun.kernels.quantized import PANEL
 from omnirun.models.loading.places import Source
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 from omnirun.system.checking import Count, Positive
 
 
@@ -145,7 +145,7 @@ def load_mixture(spec: MixtureSpec, reader: Reader, width: int, *, shares: bool)
         )
 
     # The gates are never quantized, because rounding would change which experts are chosen.
-    unquantized = attrs.evolve(reader, backend=attrs.evolve(reader.backend, quantizer=None))
+    unquantized = reader.with_backend(quantizer=None)
     shared = None
     if shares:
         shared_expert = load_mlp(reader / "shared_expert", width, spec.shared_expert_intermediate_size or 0)

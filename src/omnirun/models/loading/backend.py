@@ -57,3 +57,6 @@ class LayerShard:
 
     layers: Callable[[int], range]  # takes the backbone's depth
     backend: Backend
+
+
+HOST = Backend(device=torch.device("cpu"), dtype=torch.float32)  # Voices are encoded here, whatever the model's device.

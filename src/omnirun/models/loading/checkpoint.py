@@ -1,10 +1,7 @@
 """Finds a checkpoint and its adapter, and reads their JSON files."""
 
-import contextlib
-import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,29 +14,14 @@ from omnirun.errors import ConfigError
 from omnirun.models.loading import hub
 from omnirun.models.loading.lora import Adapter
 from omnirun.models.loading.merged_weights import MergedWeights
-from omnirun.models.loading.tensor_file import refuse_changed
 from omnirun.models.loading.weights import FileWeights, PickledWeights, RandomWeights, Weights, why_unreadable
-from omnirun.system import disk_cache
-from omnirun.system.files import stamp, user_path
+from omnirun.system.files import user_path
 
 T = TypeVar("T")
-FileVersion = Callable[[Path], object]  # tells one content of a file from another
 
 _BUNDLED = {"bundled:demo_voice": Path(__file__).parents[2] / "voices" / "demo"}
 # A codec's pin is not in a preset, because every fine-tune of its talker needs it too.
 _CODEC_REVISIONS = {"hubertsiuzdak/snac_24khz": "d73ad176a12188fcf4f360ba3bf2c2fbbe8f58ec"}
-# The files that decide what a model computes, beside its weights.
-_MODEL_FILES = [
-    "*config.json",
-    "*token*.json",
-    "*template.json",
-    "vocab.json",
-    "omnirun.json",
-    "*.jinja",
-    "merges.txt",
-    "tokenizer.model",
-    "*/config.json",
-]
 # The files that a fine-tuner may save beside an adapter. If one of a group is there, it hides all the base's.
 _TEMPLATE_FILES = "chat_template.jinja", "chat_template.json"
 _FINE_TUNED_FILES = [
@@ -86,7 +68,7 @@ class Checkpoint:
 
     def fetch(self, *patterns: str) -> None:
         """Download a hub model's files that match these glob patterns. Only the usual files come without asking."""
-        if self.folder is not None and not _is_folder(self.name):
+        if self.folder is not None and not is_folder(self.name):
             hub.download(self.name, self.folder.name, with_weights=False, extra=patterns)
 
     def read(self, stem: str, schema: type[T], *, optional: bool = False) -> T:
@@ -170,7 +152,7 @@ def find_checkpoint(config: ModelConfig, *, with_weights: bool, is_codec: bool =
 
 def find_adapter(name: str, *, with_weights: bool) -> Adapter:
     """The adapter that `model.adapter` names."""
-    if not _is_folder(name) and not _is_hub_id(name):
+    if not is_folder(name) and not _is_hub_id(name):
         raise ConfigError(
             f"model.adapter '{name}' is not a folder. Give the folder that holds {hub.ADAPTER_CONFIG}, or a hub id."
         )
@@ -207,7 +189,7 @@ def _find_base(adapter: Adapter, dims: dict[str, Any], *, with_weights: bool) ->
 def _find_folder(
     name: str, revision: str | None, dims: dict[str, Any], *, with_weights: bool, is_codec: bool = False
 ) -> Path:
-    if _is_folder(name):
+    if is_folder(name):
         return _BUNDLED.get(name) or user_path(name)
     if not _is_hub_id(name):
         example = "" if is_codec else " such as HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -218,7 +200,7 @@ def _find_folder(
     return hub.download(name, revision, with_weights=with_weights, may_be_pickled=is_codec)
 
 
-def _is_folder(name: str) -> bool:
+def is_folder(name: str) -> bool:
     return name in _BUNDLED or (bool(name) and user_path(name).is_dir())
 
 
@@ -241,62 +223,3 @@ def find_codec(config: ModelConfig, path: str, *, with_weights: bool) -> Checkpo
         return find_checkpoint(own, with_weights=with_weights, is_codec=True)
     except ConfigError as error:
         raise ConfigError(str(error).replace("model.path", "model.codec_path")) from None
-
-
-def fingerprint(config: ModelConfig, version: FileVersion = disk_cache.file_digest) -> str | None:
-    """Changes when the checkpoint does, or its adapter, or the codec in `codec_path`."""
-    checkpoint = find_checkpoint(config, with_weights=False)
-    own = _fingerprint(checkpoint.name, checkpoint.folder, version)
-    if adapter := checkpoint.adapter:
-        own = f"{own} {_fingerprint(adapter.name, adapter.folder, version, hub.ADAPTER_WEIGHTS)}"
-    if config.codec_path is None:
-        return own
-    return f"{own} {codec_fingerprint(config, config.codec_path, version)}"
-
-
-def codec_fingerprint(config: ModelConfig, path: str, version: FileVersion = disk_cache.file_digest) -> str | None:
-    codec = find_codec(config, path, with_weights=False)
-    return _fingerprint(codec.name, codec.folder, version, hub.PICKLED_WEIGHTS)
-
-
-def _fingerprint(name: str, folder: Path | None, version: FileVersion, *other_weights: str) -> str | None:
-    """A hub model is known by its commit, and a folder by the `version` of each of its files."""
-    if folder is None:
-        return None
-    if not _is_folder(name):
-        return folder.name
-    listing = [(str(file.relative_to(folder)), version(file)) for file in _model_files(folder, *other_weights)]
-    return hashlib.sha256(ascii(listing).encode()).hexdigest()
-
-
-def _model_files(folder: Path, *other_weights: str) -> list[Path]:
-    patterns = [*_MODEL_FILES, *hub.weight_patterns(folder), *other_weights]
-    return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
-
-
-@contextlib.contextmanager
-def refusing_changes(checkpoint: Checkpoint) -> Iterator[None]:
-    """Wrap a load. Raises ConfigError if a file changes meanwhile, since the model could then mix two checkpoints."""
-    paths = _model_files(checkpoint.folder) if checkpoint.folder else []
-    if checkpoint.adapter:
-        paths += _model_files(checkpoint.adapter.folder, hub.ADAPTER_WEIGHTS)
-    stamps = {path: stamp(path) for path in paths}
-    yield
-    for path, before in stamps.items():
-        refuse_changed(path, before)
-
-
-def content_digest(config: ModelConfig) -> str:
-    """A hash that is the same for every copy of a checkpoint's weights and configs, on any machine."""
-    checkpoint = find_checkpoint(config, with_weights=True)
-    folder = checkpoint.folder
-    patterns = ["config.json", "*/config.json"]
-    if folder and config.weights != "random":
-        patterns += hub.weight_patterns(folder)
-    files = sorted(file for pattern in patterns for file in folder.glob(pattern)) if folder else []
-    if checkpoint.adapter and not checkpoint.random:
-        files += [checkpoint.adapter.folder / hub.ADAPTER_CONFIG, checkpoint.adapter.weights_file()]
-    listing: list[object] = [config.weights, [*map(disk_cache.file_digest, files)] if folder else config.dims]
-    if config.loader:
-        listing.append(sorted(config.loader.items()))
-    return hashlib.sha256(ascii(listing).encode()).hexdigest()

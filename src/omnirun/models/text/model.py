@@ -9,7 +9,7 @@ from omnirun.models.api import Model
 from omnirun.models.layers.backbone import Backbone, Dimensions
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.places import Source
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 from omnirun.models.text.generation import TextGeneration, read_generation
 from omnirun.models.text.pooling import read_pooling
 from omnirun.models.text.prompt import TextPrompter

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from omnirun.engine.startup.config import EngineConfig
 from omnirun.errors import ConfigError, Failure
-from omnirun.models.loading.checkpoint import content_digest
 from omnirun.models.loading.context import codec_matrix_dtype
+from omnirun.models.loading.fingerprints import content_digest
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.runner import Runner
 from omnirun.runner.transfer import upload

@@ -23,7 +23,7 @@ from omnirun.models.layers.decoder import Groups, Tables
 from omnirun.models.layers.fused import RopeTable
 from omnirun.models.layers.rope import rope_table
 from omnirun.models.loading.backend import PerSlot, Rows
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 
 
 class Transformer(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 from omnirun.models.codecs.mimi.spec import MIMI_STRIDE, MimiLayersSpec, MimiSpec
 from omnirun.models.codecs.mimi.transformer import after_attention, before_attention, load_layers
 from omnirun.models.layers.rope import rope_table
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 
 Layer = Callable[[Tensor], Tensor]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from omnirun.kernels import Op
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.codecs.mimi.spec import MimiLayersSpec
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 
 _EXACT_GELU = functools.partial(F.gelu, approximate="none")
 

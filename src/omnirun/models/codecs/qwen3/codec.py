@@ -22,7 +22,7 @@ from omnirun.models.layers.backbone import AttentionMetadata, Cache
 from omnirun.models.layers.conv import History, load_conv, run_conv
 from omnirun.models.layers.decoder import Decoder
 from omnirun.models.layers.decoder_layer import DecoderFeatures
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 
 # Engines within these bounds share one build of the vocoder. At the published size, all of its indices fit 32 bits.
 _USUAL_BOUNDS = Bounds(slots=1024, frames=8)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
-import attrs
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,7 +23,7 @@ from omnirun.models.layers.conv import (
     run_conv,
 )
 from omnirun.models.loading.backend import PerSlot, Rows
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 
 _TAPS = 7
 _DILATIONS = (1, 3, 9)
@@ -150,7 +149,7 @@ def for_latents(reader: Reader, channels: int) -> Reader:
     """
     if channels >= _WIDE_LATENTS or reader.backend.matrix_dtype != torch.int16:
         return reader
-    return attrs.evolve(reader, backend=attrs.evolve(reader.backend, matrix_dtype=None))
+    return reader.with_backend(matrix_dtype=None)
 
 
 def load_vocoder(spec: VocoderSpec, reader: Reader, channels: int, *, trims: bool = False) -> Vocoder:

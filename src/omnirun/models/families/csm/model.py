@@ -15,10 +15,10 @@ from omnirun.models.families.csm.prompt import Cloner, CsmPrompter, is_speaker
 from omnirun.models.families.csm.spec import CsmSpec, GenerationSpec
 from omnirun.models.layers.decoder import Decoder, load_backbone
 from omnirun.models.layers.decoder_layer import DecoderFeatures
-from omnirun.models.loading.backend import Backend
+from omnirun.models.loading.backend import HOST
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 from omnirun.models.text.generation import read_generation
 from omnirun.models.text.speech_text import PlainTokenizer
 from omnirun.request.prepared import ABSENT
@@ -145,8 +145,7 @@ def _load_depth_decoder(spec: CsmSpec, reader: Reader, table: Tensor) -> DepthDe
 
 def _load_encoder(checkpoint: Checkpoint, spec: CsmSpec) -> CodecEncoder:
     """It opens the weights anew, because it reads the same codebooks as the decoder."""
-    host = Backend(device=torch.device("cpu"), dtype=torch.float32)
-    reader = Reader(checkpoint.weights(published_dtype=torch.float32), host)
+    reader = Reader(checkpoint.weights(published_dtype=torch.float32), HOST)
     return CodecEncoder(spec.codec_config, reader / "codec_model", spec.num_codebooks)
 
 

@@ -33,8 +33,9 @@ from omnirun.models.families.generic.survey import UnsupportedError, refuse_othe
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
 from omnirun.models.loading.places import WeightPlaces
+from omnirun.models.loading.reader import Reader
 from omnirun.models.loading.tensor_file import storage_key
-from omnirun.models.loading.weights import Reader, Weights
+from omnirun.models.loading.weights import Weights
 from omnirun.models.text.model import text_model
 from omnirun.system import disk_cache
 

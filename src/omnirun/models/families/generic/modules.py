@@ -26,8 +26,9 @@ from omnirun.kernels.linear import Linear, linear
 from omnirun.models.families.generic.layers import ATTENTION
 from omnirun.models.layers.mlp import stack_experts
 from omnirun.models.loading.places import Source
+from omnirun.models.loading.reader import Reader
 from omnirun.models.loading.tensor_file import claiming, storage_key
-from omnirun.models.loading.weights import REPAIR, FileWeights, Reader
+from omnirun.models.loading.weights import REPAIR, FileWeights
 
 # Takes a tensor's name in the model's state dict, and its shape. Returns it on the host, in any dtype.
 TensorSource = Callable[[str, tuple[int, ...]], Tensor]

@@ -15,7 +15,7 @@ from omnirun.models.families.generic.modules import empty_model, freeze_rope, lo
 from omnirun.models.families.generic.survey import survey_layer
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import Checkpoint
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 from omnirun.system import disk_cache
 
 # Their checkpoints have one MTP layer, with full attention, of which transformers' configs say nothing.
@@ -77,7 +77,8 @@ def _announcing(architecture: Architecture) -> Architecture:
     config.update({"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]})
     config.layer_types[-1] = "full_attention"  # `MtpModel` takes its classes from the last layer.
     # A multimodal class stacks only the experts within its language model, and the MTP layer's lie outside it.
-    return architecture._replace(cls=transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config=config)
+    text_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return architecture._replace(cls=text_class, config=config)
 
 
 def _load_layer(mtp: Any, index: int, max_len: int, reader: Reader) -> TransformersBackbone:

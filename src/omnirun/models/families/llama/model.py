@@ -11,7 +11,7 @@ from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderSpec
 from omnirun.models.layers.rope import RopeType
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 from omnirun.models.text.model import load_embeddings, text_model
 from omnirun.system.checking import Positive
 

@@ -81,7 +81,7 @@ def load(context: models.LoadContext) -> models.Model:
     if is_tied:
         drawn = table[tokens.DRAWN].clone
     else:  # Only the rows that can be drawn are read, and they reach the device in its dtype.
-        host = models.Reader(weights, attrs.evolve(context.backend, device=torch.device("cpu")))
+        host = reader.with_backend(device=torch.device("cpu"))
         drawn = host.deferred("lm_head.weight", *shape, rows=tokens.DRAWN)
     head = reader.layer("speech_head", (tokens.DRAWN.stop - tokens.DRAWN.start, spec.hidden_size), drawn)
     weights.finish(unused=["*.rotary_emb.inv_freq"])

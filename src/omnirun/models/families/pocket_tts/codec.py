@@ -2,7 +2,6 @@
 
 import math
 
-import attrs
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,7 +11,7 @@ from omnirun.models.api import CodecBatch
 from omnirun.models.codecs.mimi.decoder import FrameDecoder, MimiState
 from omnirun.models.codecs.mimi.encoder import LatentEncoder
 from omnirun.models.families.pocket_tts.spec import CodecSpec, PauseSpec
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 
 # The CPU kernels decode this many frames at once. More would push their signals out of the cache, and take memory.
 _CACHED_FRAMES = 8
@@ -23,7 +22,7 @@ class PocketDecoder(FrameDecoder):
 
     def __init__(self, spec: CodecSpec, reader: Reader, max_frames: int, fade_in_s: float) -> None:
         super().__init__(spec, reader / "decoder", "decoder_seanet.layers", spec.latent_stride, max_frames)
-        exact = attrs.evolve(reader, backend=attrs.evolve(reader.backend, matrix_dtype=None))
+        exact = reader.with_backend(matrix_dtype=None)
         shape = spec.hidden_size, spec.latent_dim
         read = exact.deferred("latent_proj.weight", *shape, 1)
         self._projection = exact.layer("latent_proj", shape, lambda: read()[..., 0])

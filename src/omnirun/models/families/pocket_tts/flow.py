@@ -11,7 +11,7 @@ from omnirun.kernels.linear import Linear, linear
 from omnirun.kernels.norm import normalize
 from omnirun.models.families.pocket_tts.spec import FlowSpec, PocketSpec
 from omnirun.models.layers.decoder_layer import load_norm
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 
 
 class Block(NamedTuple):
@@ -60,8 +60,8 @@ def load_flow(spec: PocketSpec, reader: Reader, num_steps: int, mean: Tensor, de
     width = flow.hidden_size
     backend = reader.backend
     # The matrices on either side of a latent are small, and their rounding would go straight into it.
-    exact = attrs.evolve(reader, backend=attrs.evolve(backend, dtype=torch.float32, quantizer=None))
-    reader = attrs.evolve(reader, backend=attrs.evolve(backend, dtype=torch.float32, matrix_dtype=backend.dtype))
+    exact = reader.with_backend(dtype=torch.float32, quantizer=None)
+    reader = reader.with_backend(dtype=torch.float32, matrix_dtype=backend.dtype)
     layers = [f"layers.{index}" for index in range(flow.num_hidden_layers)]
 
     def block(layer: Reader) -> Block:

@@ -15,10 +15,10 @@ from omnirun.models.families.pocket_tts.spec import CodecSpec, GenerationSpec, P
 from omnirun.models.families.pocket_tts.voices import load_voices
 from omnirun.models.layers.decoder import load_backbone
 from omnirun.models.layers.decoder_layer import DecoderFeatures
-from omnirun.models.loading.backend import Backend
+from omnirun.models.loading.backend import HOST
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 from omnirun.models.text.generation import read_generation
 from omnirun.models.text.speech_text import PlainTokenizer
 from omnirun.request.prepared import ABSENT
@@ -28,7 +28,6 @@ _DEFAULT_LEN = 2048  # it holds a minute of reference and a segment many times o
 _MAX_TEXT_TOKENS = 50  # as in transformers' `split_text`
 _MAX_LETTERS = 3 * _MAX_TEXT_TOKENS  # a token has about three
 _ONLY_FOR_TRAINING = ["loss_weighting.*", "latent_stats_num_updates"]
-_HOST = Backend(device=torch.device("cpu"), dtype=torch.float32)
 
 
 @attrs.frozen(kw_only=True)
@@ -75,9 +74,7 @@ def load(context: LoadContext) -> Model:
     reader = Reader(weights, backend)
     reader.places.refusal = "Pocket TTS's voices are made from its weights, so those cannot be updated. Load it again."
     embed = _load_embedding(spec, reader)
-    voice_projection = Reader(weights, _HOST).tensor(
-        "model.audio_prompt_proj.weight", spec.hidden_size, spec.latent_dim
-    )
+    voice_projection = Reader(weights, HOST).tensor("model.audio_prompt_proj.weight", spec.hidden_size, spec.latent_dim)
     speech = Speech(
         codec=codec,
         layout=embed.layout,
@@ -91,12 +88,11 @@ def load(context: LoadContext) -> Model:
         task_type="Base" if encoder else "CustomVoice",
     )
     features = DecoderFeatures(layer_norm=True, gelu_mlp=spec.hidden_act)
-    unquantized = Reader(weights, attrs.evolve(backend, quantizer=None))
     model = Model(
         prompter=prompter,
         embed=embed,
         backbone=load_backbone(spec.backbone, features, reader / "model", max_len),
-        head=(unquantized / "eos_head").linear(1, spec.hidden_size, bias=True),
+        head=(reader.with_backend(quantizer=None) / "eos_head").linear(1, spec.hidden_size, bias=True),
         token_rule=prompter.ending,
         max_len=max_len,
         eos_token_ids=frozenset({STOP}),
@@ -114,7 +110,7 @@ def _read_processor(checkpoint: Checkpoint) -> ProcessorSpec:
 
 
 def _load_embedding(spec: PocketSpec, reader: Reader) -> RowEmbedding:
-    exact = attrs.evolve(reader, backend=attrs.evolve(reader.backend, dtype=torch.float32, quantizer=None))
+    exact = reader.with_backend(dtype=torch.float32, quantizer=None)
     projection = (exact / "model.audio_latent_proj").linear(spec.hidden_size, spec.latent_dim)
     table = reader.tensor("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
     # The position that opens the audio holds a learned latent, in the place of its token's embedding.
@@ -142,6 +138,6 @@ def _load_codec(
     decoder = PocketDecoder(spec, Reader(weights, context.codec_backend), max_len, processor.fade_in_duration)
     encoder = None
     if spec.encoder_config is not None:
-        encoder = PocketEncoder(spec, Reader(weights, _HOST) / "encoder", processor.feature_extractor)
+        encoder = PocketEncoder(spec, Reader(weights, HOST) / "encoder", processor.feature_extractor)
     weights.finish(unused=[] if encoder else ["encoder.*"])
     return decoder, encoder

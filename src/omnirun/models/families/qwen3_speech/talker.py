@@ -11,7 +11,7 @@ from omnirun.models.families.qwen3_speech.prompt import TalkerPrompter
 from omnirun.models.families.qwen3_speech.spec import GenerationSpec, TalkerSpec, TTSSpec
 from omnirun.models.layers.decoder import Decoder
 from omnirun.models.layers.decoder_layer import DecoderFeatures
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 from omnirun.request.prepared import ABSENT
 from omnirun.request.request import Request
 
@@ -98,7 +98,7 @@ def load_predictor(talker: TalkerSpec, reader: Reader, embeddings: tuple[Tensor,
     spec = talker.code_predictor_config
     codebooks = talker.num_code_groups
     if reader.backend.dtype == torch.float16:  # the published head's activations overflow it
-        reader = attrs.evolve(reader, backend=attrs.evolve(reader.backend, dtype=torch.float32))
+        reader = reader.with_backend(dtype=torch.float32)
     # The decoder is read once for each codebook, and only refines the first code. Under int4, all of it takes 4 bits.
     decoder_reader = attrs.evolve(reader / "model", may_be_int4=True)
     projection = None

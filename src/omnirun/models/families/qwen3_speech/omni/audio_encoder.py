@@ -18,7 +18,7 @@ from omnirun.audio.recordings import Reference
 from omnirun.kernels.attention import SDPA_BACKENDS
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.families.qwen3_speech.omni.spec import AudioEncoderSpec, MelSpec
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 from omnirun.request.prepared import Feature
 
 _STRIDE = 8  # mel frames for each token: each of the three convolutions halves the length

@@ -24,7 +24,7 @@ from omnirun.models.layers.decoder import load_backbone
 from omnirun.models.layers.decoder_layer import DecoderFeatures
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 from omnirun.request.request import Request
 
 _SAMPLE_RATE = 24_000

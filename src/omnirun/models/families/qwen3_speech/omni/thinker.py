@@ -9,7 +9,7 @@ from omnirun.models.families.qwen3_speech.omni.spec import MelSpec, OmniSpec
 from omnirun.models.layers.decoder import load_backbone
 from omnirun.models.layers.decoder_layer import DecoderFeatures
 from omnirun.models.loading.context import LoadContext
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 from omnirun.models.text.model import load_embeddings, text_model
 
 

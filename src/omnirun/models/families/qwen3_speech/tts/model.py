@@ -30,10 +30,11 @@ from omnirun.models.families.qwen3_speech.tokenizer import SpeechTokenizer
 from omnirun.models.families.qwen3_speech.tts.cloner import Cloner
 from omnirun.models.families.qwen3_speech.tts.speaker_encoder import SpeakerEncoder
 from omnirun.models.layers.decoder import load_backbone
-from omnirun.models.loading.backend import Backend
+from omnirun.models.loading.backend import HOST
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
-from omnirun.models.loading.weights import Reader, Weights
+from omnirun.models.loading.reader import Reader
+from omnirun.models.loading.weights import Weights
 from omnirun.models.text.generation import read_generation
 from omnirun.request.request import Request
 
@@ -100,9 +101,8 @@ def _load_encoders(
     if speaker.enc_dim != talker.hidden_size:
         raise ConfigError("config.json's enc_dim is not the talker's width. Use the config saved with these weights.")
     codec = checkpoint.read("speech_tokenizer/config", BaseCodecSpec).encoder_config
-    host = Backend(device=torch.device("cpu"), dtype=torch.float32)
-    speaker_encoder = SpeakerEncoder(speaker, Reader(weights, host) / "speaker_encoder")
-    codec_encoder = CodecEncoder(codec, Reader(codec_weights, host) / "encoder", talker.num_code_groups)
+    speaker_encoder = SpeakerEncoder(speaker, Reader(weights, HOST) / "speaker_encoder")
+    codec_encoder = CodecEncoder(codec, Reader(codec_weights, HOST) / "encoder", talker.num_code_groups)
     return speaker_encoder, codec_encoder
 
 

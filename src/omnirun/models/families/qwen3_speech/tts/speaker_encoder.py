@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnirun.models.families.qwen3_speech.spec import SpeakerEncoderSpec
-from omnirun.models.loading.weights import Reader
+from omnirun.models.loading.reader import Reader
 
 _WINDOW = 1024  # samples in one STFT frame
 _HOP = 256  # samples from one frame to the next
