@@ -1,8 +1,12 @@
 """Pocket TTS against transformers, and in all the ways in which an engine runs a talker whose frames are continuous."""
 
+import fnmatch
 import json
+import shutil
+from types import SimpleNamespace
 
 import attrs
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -22,6 +26,7 @@ from tests.helpers.support import (
     assert_idle,
     build,
     copy_checkpoint,
+    edit_json,
     in_mode,
     joined,
     load,
@@ -247,6 +252,31 @@ def test_a_codec_without_its_encoder_speaks_and_cannot_clone(tmp_path, recording
     assert_matches(spoken, *other.generate(SHORT, max_new_tokens=3))
     assert "cannot clone a voice" in cloned.error
     assert "encoder" in cloned.error
+
+
+def test_its_voices_and_its_codec_come_from_the_hub_too(tiny, tmp_path, monkeypatch):
+    talker = copy_checkpoint(tiny.folder, tmp_path / "published")
+    edit_json(talker / "processor_config.json", audio_tokenizer={"audio_tokenizer_name_or_path": "pocket/codec"})
+    published = {"pocket/talker": talker, "pocket/codec": tiny.codec_folder}
+
+    def files(repository):
+        return [str(path.relative_to(published[repository])) for path in published[repository].rglob("*.*")]
+
+    def model_info(repository, **_):
+        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in files(repository)])
+
+    def snapshot_download(repository, *, allow_patterns, **_):
+        for pattern in allow_patterns:
+            for name in fnmatch.filter(files(repository), pattern):
+                (tmp_path / repository / name).parent.mkdir(parents=True, exist_ok=True)
+                if not (tmp_path / repository / name).exists():
+                    shutil.copy(published[repository] / name, tmp_path / repository / name)
+        return tmp_path / repository
+
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    [result] = load("ar_mtp", "pocket/talker").generate([ask(voice="jean", max_tokens=3)])
+    assert_matches(result, *tiny.generate(SHORT, "jean", max_new_tokens=3))
 
 
 def test_a_voice_of_another_model_is_refused(tiny, tmp_path):
