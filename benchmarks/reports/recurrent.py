@@ -32,6 +32,7 @@ CONFIG = transformers.Qwen3_5TextConfig(
     linear_value_head_dim=128,
     max_position_embeddings=262_144,
     tie_word_embeddings=True,
+    dtype="bfloat16",
 )
 SHORT, PROMPT, FAR = 16, 512, 4000  # positions
 STEPS = 16

@@ -17,7 +17,7 @@ from omnirun import ConfigError, Request
 from omnirun.cli.main import main
 from omnirun.config.schema import ModelConfig
 from omnirun.models import LatentLayout
-from omnirun.models.codecs.mimi import encoder
+from omnirun.models.codecs.mimi import transformer
 from omnirun.models.loading.backend import Backend, LayerShard
 from omnirun.models.registry import load_model
 from tests.helpers.serving import read_until, samples, send, serve
@@ -194,7 +194,7 @@ def test_the_end_can_be_put_off_and_the_default_limit_is_that_of_transformers(ti
 
 
 def test_a_long_recording_is_encoded_in_pieces(tiny, recording, monkeypatch):
-    monkeypatch.setattr(encoder, "QUERIES_AT_ONCE", 50)
+    monkeypatch.setattr(transformer, "QUERIES_AT_ONCE", 50)
     [result] = load("ar_mtp", tiny.folder).generate([ask(ref_audio=(recording, 24_000), max_tokens=3)])
     assert_matches(result, *tiny.generate(SHORT, recording, max_new_tokens=3))
 

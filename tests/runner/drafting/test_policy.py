@@ -10,7 +10,7 @@ from omnirun.runner.drafting.policy import DraftPolicy, Outcome
 LONGEST = 6
 
 
-def simulate(policy, tokens, acceptance, cost, batch=1):
+def simulate(policy, tokens, acceptance, cost, batch=1, slowness=1):
     """The speed of making so many tokens for each request, as a multiple of that without drafts."""
     generator = random.Random(0)
     made = seconds = 0
@@ -18,7 +18,7 @@ def simulate(policy, tokens, acceptance, cost, batch=1):
         length = policy.choose(batch)
         runs = [next((n for n in range(length) if generator.random() >= acceptance), length) for _ in range(batch)]
         step_s = (1 + length * cost) * generator.uniform(0.9, 1.1)
-        policy.record(batch, Outcome(step_s, 1, length, sum(runs), sum(run < length for run in runs)))
+        policy.record(batch, Outcome(slowness * step_s, 1, length, sum(runs), sum(run < length for run in runs)))
         made += 1 + sum(runs) / batch
         seconds += step_s
     return made / seconds
@@ -44,6 +44,12 @@ def test_drafts_come_back_when_they_pay_again():
     policy = new_policy()
     simulate(policy, 1000, 0, 0.3)
     assert simulate(policy, 1000, 0.9, 0.3) > 1.4
+
+
+def test_a_machine_whose_speed_changes_does_not_mislead_it():
+    steady, drifting = new_policy(), new_policy()
+    expected = sum(simulate(steady, 150, 0.85, 0.35) for _ in range(20))
+    assert sum(simulate(drifting, 150, 0.85, 0.35, slowness=x) for x in (1, 2) * 10) > 0.98 * expected
 
 
 def test_a_large_batch_gets_no_drafts_and_a_small_one_fewer():

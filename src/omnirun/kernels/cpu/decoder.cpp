@@ -15,10 +15,13 @@ struct Projection {
   const float* bias;
 };
 
+// What follows `gate_up`, as in fused.py. Before a GELU, that is only the way up.
+enum Activation : int64_t { GATE, GELU, TANH_GELU };
+
 struct Layer {
   const float *attention_norm, *qk_norm, *mlp_norm;
   Projection qkv, out, gate_up, down;
-  int64_t has_gate;  // without one, `gate_up` is only the way up, and GELU follows it
+  Activation activation;
 };
 
 constexpr int64_t SKIPPED = -1, STORES_ONLY = -2;  // as in fused.py
@@ -131,7 +134,10 @@ struct Forward {
     const Matrix up = matrix(layer.gate_up, inner, width);
     multiply(worker, up, rows, normed_rows(x, layer.mlp_norm), [&](int64_t row, Sums sums) {
       sums.add(layer.gate_up.bias);
-      for (int i = 0; i < PANEL; i += LANES) store_floats(sums.values + i, tanh_gelu(load_floats(sums.values + i)));
+      for (int i = 0; i < PANEL; i += LANES) {
+        const Floats value = load_floats(sums.values + i);
+        store_floats(sums.values + i, layer.activation == GELU ? erf_gelu(value) : tanh_gelu(value));
+      }
       sums.write(gated + row * inner);
     });
   }
@@ -188,18 +194,17 @@ struct Forward {
 
     project(worker, layer, x);
     expect(worker, out(layer), out(layer).panels);
-    const int64_t batches = std::min(rows, 8 * worker.threads);
-    worker.share(batches, [&](int64_t job) {
-      const Piece batch(rows, batches, job);
-      for (int64_t row = batch.first; row < batch.end(); row++)
-        for (int64_t kv_head = 0; kv_head < kv.kv_heads; kv_head++) store_head(kv, layer.qk_norm, row, kv_head);
+    const int64_t row_heads = rows * kv.kv_heads, jobs = std::min(row_heads, 8 * worker.threads);
+    worker.share(jobs, [&](int64_t job) {
+      const Piece own(row_heads, jobs, job);
+      for (int64_t i = own.first; i < own.end(); i++) store_head(kv, layer.qk_norm, i / kv.kv_heads, i % kv.kv_heads);
     });
     if (!y) return;
     attend(worker, kv, queries, rows, heads, window, 0, attended);
     const int64_t column = steering.column_of(number), next_column = steering.column_of(number + 1);
     add_product(worker, x, out(layer), layer.out.bias, attended, y, column, ATTENTION_OUT);
 
-    layer.has_gate ? gate(worker, layer, y) : expand(worker, layer, y);
+    layer.activation == GATE ? gate(worker, layer, y) : expand(worker, layer, y);
     add_product(worker, y, down(layer), layer.down.bias, gated, y, column, MLP_OUT);
     if (next_column >= 0)
       worker.share(rows, [&](int64_t row) { steering.edit(row, next_column, INPUT, y + row * width); });

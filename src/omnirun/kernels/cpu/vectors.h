@@ -174,3 +174,11 @@ template <class X>
 inline X tanh_gelu(X x) {
   return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
 }
+
+// GELU itself. The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, which is right to 1e-7.
+inline Floats erf_gelu(Floats x) {
+  const Floats t = 1 / (1 + 0.231641889f * greater(x, -x));
+  const Floats series = 0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
+  const Floats tail = 0.5f * t * series * decay(-0.5f * x * x);
+  return x * (x < 0 ? tail : 1 - tail);
+}

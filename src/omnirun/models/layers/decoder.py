@@ -18,9 +18,17 @@ from omnirun.kernels.packing import empty_on_huge_pages
 from omnirun.kernels.registry import define_op
 from omnirun.models.layers.backbone import AttentionMetadata, LayerCache, Wanted
 from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderLayer, DecoderSpec, LayerContext, load_norm
-from omnirun.models.layers.fused import DenseLayer, FusedStack, RopeTable, address_table, run_fused, run_wanted
+from omnirun.models.layers.fused import (
+    Activation,
+    DenseLayer,
+    FusedStack,
+    RopeTable,
+    address_table,
+    run_fused,
+    run_wanted,
+)
 from omnirun.models.layers.fused_products import choose_project, run_fused_products
-from omnirun.models.layers.mlp import Mixture
+from omnirun.models.layers.mlp import GeluMLP, Mixture
 from omnirun.models.layers.paged_attention import PagedAttention, SiteAttention
 from omnirun.models.layers.rope import rope_table
 from omnirun.models.layers.steering import ATTENTION_OUT, INPUT, MLP_OUT, Edits, LayerSites, Offer, Steering, Vectors
@@ -110,7 +118,11 @@ class Decoder:
         else:
             layers = tuple(map(DecoderLayer, contexts))
         rope = rope_table(spec.rope, spec.rope_theta, spec.head_size, spec.max_position_embeddings, max_len)
-        norm = load_norm(reader / "norm", spec.hidden_size, layer_norm=family.layer_norm)
+        self._ends_in_norm = family.final_norm and self.layers.stop == spec.num_hidden_layers
+        if family.final_norm:
+            norm = load_norm(reader / "norm", spec.hidden_size, layer_norm=family.layer_norm)
+        else:  # Every stack computes a norm at its end. This one's result is dropped.
+            norm = layers[0].mlp_norm
         shape = AttentionShape(
             heads=spec.num_attention_heads,
             kv_heads=spec.kv_heads,
@@ -202,7 +214,7 @@ class Decoder:
         """A copy of a fused decoder whose matrices have been converted. It can use this decoder's caches."""
         [stack] = self._stacks
         assert isinstance(stack, FusedStack)
-        layers = [DenseLayer(norms, tuple(map(convert, matrices))) for norms, matrices in map(_as_dense, self.modules)]
+        layers = [x._replace(matrices=tuple(map(convert, x.matrices))) for x in map(_as_dense, self.modules)]
         other = copy.copy(self)
         other._stacks = [stack._replace(addresses=address_table(layers))]
         return other
@@ -245,7 +257,7 @@ class Decoder:
             for number, layer_input in zip(listed, seen, strict=False):
                 states[first + number] = layer_input
             steering.keep(seen[len(listed) :])
-        if self.layers.stop == self.spec.num_hidden_layers:
+        if self._ends_in_norm:
             states[-1] = normed
         return states
 
@@ -359,7 +371,11 @@ def _split_evenly(stack: Stack) -> list[Stack]:
 
 def _as_dense(layer: DecoderLayer) -> DenseLayer:
     assert not isinstance(layer.mlp, Mixture)
-    return DenseLayer((layer.attention_norm, layer.qk_norm, layer.mlp_norm), (layer.qkv, layer.out, *layer.mlp[:2]))
+    activation = Activation.GATE
+    if isinstance(layer.mlp, GeluMLP):
+        activation = Activation.TANH_GELU if layer.mlp.tanh else Activation.GELU
+    norms = layer.attention_norm, layer.qk_norm, layer.mlp_norm
+    return DenseLayer(norms, (layer.qkv, layer.out, *layer.mlp[:2]), activation)
 
 
 def _layer_context(spec: DecoderSpec, features: DecoderFeatures, reader: Reader, index: int) -> LayerContext:

@@ -67,6 +67,7 @@ class DecoderFeatures:
     shared_expert: Each mixture has one more expert, with a gate of its own, which every row passes through.
     layer_norm: The norms of the residual stream are LayerNorms with a bias. They too take `rms_norm_eps`.
     gelu_mlp: The MLP has no gate: it is `fc1`, this activation and `fc2`.
+    final_norm: A norm follows the last layer.
     """
 
     qk_norm: bool = False
@@ -76,12 +77,13 @@ class DecoderFeatures:
     shared_expert: bool = False
     layer_norm: bool = False
     gelu_mlp: Literal["gelu", "gelu_pytorch_tanh"] | None = None
+    final_norm: bool = True
 
     @property
     def fusable(self) -> bool:
         """Whether kernels/cpu/decoder.cpp has all these features. It lacks any that is not named here."""
         rest = attrs.evolve(self, qk_norm=False, qkv_bias=False, layer_scale=False, layer_norm=False)
-        return rest in (DecoderFeatures(), DecoderFeatures(gelu_mlp="gelu_pytorch_tanh"))
+        return attrs.evolve(rest, gelu_mlp=None, final_norm=True) == DecoderFeatures()
 
 
 def load_norm(reader: Reader, width: int, *, layer_norm: bool) -> Tensor:

@@ -4,6 +4,7 @@ Between separate ops, the threads stop and memory falls idle. For a small model,
 """
 
 import bisect
+import enum
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple, cast
 
@@ -24,11 +25,20 @@ _SKIPPED = -1
 _STORES_ONLY = -2
 
 
+class Activation(enum.IntEnum):
+    """What follows an MLP's first product, as in decoder.cpp."""
+
+    GATE = 0
+    GELU = 1
+    TANH_GELU = 2
+
+
 class DenseLayer(NamedTuple):
     """One layer's weights, in the order of `Layer` in decoder.cpp. The matrices must be packed."""
 
     norms: tuple[Tensor, Tensor | None, Tensor]  # before attention, for the queries and keys, and before the MLP
     matrices: tuple[Linear, ...]  # qkv, out, gate_up and down
+    activation: Activation
 
 
 def address_table(layers: Sequence[DenseLayer]) -> Tensor:
@@ -50,9 +60,7 @@ def address_table(layers: Sequence[DenseLayer]) -> Tensor:
         row = [vector_address(norm) for norm in layer.norms]
         for matrix in layer.matrices:
             row += [address(matrix.weight), format_of(matrix.weight), vector_address(matrix.bias)]
-        *_, gate_up, down = layer.matrices
-        has_gate = gate_up.outputs != down.inputs
-        rows.append([*row, has_gate])
+        rows.append([*row, layer.activation])
     table = torch.tensor(rows, dtype=torch.int64, device="cpu")
     vars(table)["weights"] = weights
     return table

@@ -1,5 +1,6 @@
 """Lets the MTP head draft for itself: a 4-bit copy draws the next few codes, and one exact pass checks them."""
 
+import functools
 import time
 from collections.abc import Callable
 
@@ -86,7 +87,7 @@ class HeadDrafter:
             inputs = unfed.copy()
             guesses = []
             for guessed in range(book + 1, min(book + length, last_book - 1) + 1):
-                [*_, state] = self._run(self._copy, unfed, slots, guessed)
+                state = self._run(self._copy, unfed, slots, guessed)[-1]
                 logits = linear(state, self._copied_heads[guessed - 1])
                 guesses.append(self.guess(draw(logits, guessed), guessed, positions))
                 unfed = [self._embed(guesses[-1], guessed)]
@@ -105,12 +106,13 @@ class HeadDrafter:
 
     def _run(self, decoder: Decoder, inputs: list[Tensor], slots: Tensor, last: int) -> tuple[Tensor, ...]:
         """Inputs [batch, width] at consecutive positions up to `last` -> the output for each, in the same shape."""
-        batch = len(slots)
-        places = torch.tensor([place for place in range(last + 1 - len(inputs), last + 1) for _ in range(batch)])
-        groups = torch.tensor([[len(places), 1, last + 1]])
-        attention = AttentionMetadata(self._tables, torch.cat([slots] * len(inputs)), places, groups)
-        states = decoder.last_state(torch.cat(inputs), self._cache, attention)
-        return torch.unflatten(states, 0, (-1, batch)).unbind()
+        count = len(inputs)
+        places, groups = _places(len(slots), count, last)
+        if count == 1:
+            attention = AttentionMetadata(self._tables, slots, places, groups)
+            return (decoder.last_state(inputs[0], self._cache, attention),)
+        attention = AttentionMetadata(self._tables, torch.cat([slots] * count), places, groups)
+        return decoder.last_state(torch.cat(inputs), self._cache, attention).chunk(count)
 
     def _embed(self, codes: Tensor, book: int) -> Tensor:
         return self._project(self._weights.embeddings[book].index_select(0, codes))
@@ -118,6 +120,13 @@ class HeadDrafter:
     def _project(self, x: Tensor) -> Tensor:
         x = x.to(self._weights.decoder.dtype)
         return x if self._weights.projection is None else linear(x, self._weights.projection)
+
+
+@functools.cache
+def _places(batch: int, count: int, last: int) -> tuple[Tensor, Tensor]:
+    """The positions [count * batch] and the attention groups of a pass over `count` positions up to `last`."""
+    places = torch.arange(last + 1 - count, last + 1, device="cpu").repeat_interleave(batch)
+    return places, torch.tensor([[len(places), 1, last + 1]], device="cpu")
 
 
 def _quantized(matrix: Linear, bits: int, backend: Backend) -> Linear:

@@ -10,6 +10,7 @@ import torch
 _MOST_ROWS = {"cpu": 16, "cuda": 256}
 _FIRST_PLAIN_STEPS = 2  # these are timed before anything is drafted
 _PLAIN_EVERY = 32  # one step in so many has no drafts, since a step's time changes with its context
+_COMPARED_STEPS = 4  # after a plain one. A machine's speed drifts, so later steps tell nothing of a draft's cost.
 _TRIAL_SHARE = 0.015  # of the time without drafts, which may be lost on trying them again
 _MEMORY = 0.97  # what the earlier counts are multiplied by with each step that has drafts
 
@@ -30,7 +31,7 @@ class _Record:
 
     accepted: float = 2.25
     rejected: float = 0.75
-    plain_s: float = 0  # a step without drafts
+    plain_s: float = 0  # the latest step without drafts
     cost: float = 0.3  # of one more draft for each request, in such steps
     num_plain: int = 0
     since_plain: int = 0
@@ -64,13 +65,14 @@ class DraftPolicy:
     def record(self, batch: int, outcome: Outcome) -> None:
         record = self._records[batch.bit_length()]
         if not outcome.length:
-            record.plain_s = _moved(record.plain_s, outcome.seconds / outcome.num_steps)
+            record.plain_s = outcome.seconds / outcome.num_steps
             record.num_plain += 1
             record.since_plain = 0
             record.debt_s -= _TRIAL_SHARE * outcome.seconds
         elif record.num_plain:
-            in_plain_steps = outcome.seconds / record.plain_s
-            record.cost = _moved(record.cost, max((in_plain_steps - outcome.num_steps) / outcome.length, 0.02))
+            if record.since_plain < _COMPARED_STEPS:
+                in_plain_steps = outcome.seconds / record.plain_s
+                record.cost = _moved(record.cost, (in_plain_steps - outcome.num_steps) / outcome.length)
             record.accepted = _MEMORY * record.accepted + outcome.accepted
             record.rejected = _MEMORY * record.rejected + outcome.rejected
             record.since_plain += 1
@@ -80,4 +82,5 @@ class DraftPolicy:
 
 def _moved(average: float, value: float) -> float:
     """A moving average that one stall cannot spoil."""
-    return average + (min(value, 2 * average) - average) / 4 if average else value
+    bounded = min(max(value, average / 2, 0.02), 2 * average)
+    return average + (bounded - average) / 6

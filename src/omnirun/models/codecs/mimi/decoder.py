@@ -11,27 +11,16 @@ from typing import Annotated, NamedTuple
 import torch
 from torch import Tensor
 
-from omnirun.kernels import AttentionShape, Op
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.api import CodecBatch
 from omnirun.models.codecs.mimi.encoder import load_codebook
 from omnirun.models.codecs.mimi.spec import MIMI_STRIDE, MimiLayersSpec, MimiSpec
-from omnirun.models.codecs.mimi.transformer import Layer, after_attention, before_attention, load_layers
-from omnirun.models.layers.backbone import LayerCache
+from omnirun.models.layers.backbone import AttentionMetadata, Cache
 from omnirun.models.layers.conv import Conv, History, load_conv, load_transposed, prepend_tail, run_conv
-from omnirun.models.layers.decoder import Groups, Tables
-from omnirun.models.layers.fused import RopeTable
-from omnirun.models.layers.rope import rope_table
+from omnirun.models.layers.decoder import Decoder
+from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderSpec
 from omnirun.models.loading.backend import PerSlot, Rows
 from omnirun.models.loading.reader import Reader
-
-
-class Transformer(NamedTuple):
-    layers: tuple[Layer, ...]
-    rope: RopeTable
-    eps: float
-    window: int
-    attention: Op
 
 
 class Block(NamedTuple):
@@ -53,13 +42,14 @@ class MimiState(NamedTuple):
     """What each slot remembers. A slot needs no reset: decoding from frame 0 ignores what is there."""
 
     last_frame: Tensor  # [slots, 1, width]
-    caches: tuple[LayerCache, ...]  # a ring of one block for each slot
+    cache: Cache  # a ring of one block for each slot
+    cache_views: list[Tensor]
     tables: Tensor  # [slots, 1]
     tails: tuple[Tensor, ...]  # [slots, time, channels] for each convolution that has more than one tap
     max_chunk: int  # the most frames in one call that the ring has room for
 
     def per_slot(self) -> list[Tensor]:
-        return [self.last_frame, *(tensor for cache in self.caches for tensor in cache), *self.tails]
+        return [self.last_frame, *self.cache_views, *self.tails]
 
 
 class FrameDecoder(abc.ABC):
@@ -75,24 +65,24 @@ class FrameDecoder(abc.ABC):
         self.samples_per_frame = stride * math.prod(spec.upsampling_ratios)
         self._spec = spec
         self._stride = stride
+        self._max_len = stride * max_frames
         upsample = reader.tensor("upsample.conv.weight", spec.hidden_size, 1, 2 * stride)
         self._upsample = upsample[:, 0].T.reshape(2, stride, -1).contiguous()  # for this frame, and for the one before
-        self._transformer = _load_transformer(spec, reader / "decoder_transformer", stride * max_frames)
+        self._transformer = _load_transformer(spec, reader / "decoder_transformer", self._max_len)
         self._vocoder = _load_vocoder(spec, reader / vocoder_name, stride)
         # Kernels that fuse leave the compiler too little to be worth its time.
-        self._run_transformer = backend.compile(run_transformer, is_kernel=backend.kernels.fuses)
         self._run_vocoder = backend.compile(run_vocoder, is_kernel=backend.kernels.fuses)
 
     def new_state(self, slots: int, max_chunk: int) -> MimiState:
         spec = self._spec
         zeros = self._upsample.new_zeros
-        ring = slots, spec.num_attention_heads, spec.sliding_window - 1 + self._stride * max_chunk, spec.head_dim
-        empty = self._upsample.new_empty
+        cache = self._transformer.new_cache(slots, spec.sliding_window - 1 + self._stride * max_chunk)
         first, blocks, last, _ = self._vocoder
         convs = first, *(conv for block in blocks for conv in block), last
         return MimiState(
             last_frame=zeros(slots, 1, spec.hidden_size),
-            caches=tuple(LayerCache(empty(ring), empty(ring)) for _ in self._transformer.layers),
+            cache=cache,
+            cache_views=self._transformer.cache_views(cache),
             tables=torch.arange(slots, device=self._upsample.device)[:, None],
             tails=tuple(zeros(slots, conv.tail_length, conv.inputs) for conv in convs if conv.tail_length),
             max_chunk=max_chunk,
@@ -109,12 +99,12 @@ class FrameDecoder(abc.ABC):
         x = self._time_steps(self.embed(batch.codes), history)
 
         size, time, width = x.shape
-        transformer = self._transformer
         positions = self._stride * batch.starts[:, None] + torch.arange(time, device=x.device)  # [batch, time]
-        positions = positions.clamp(max=len(transformer.rope) - 1).flatten()  # a last chunk may run past the end
+        positions = positions.clamp(max=self._max_len - 1).flatten()  # a last chunk may run past the end
         slots = batch.slots.repeat_interleave(time)
-        groups = torch.tensor([[size, time, transformer.window - 1 + time]], device="cpu")
-        [x] = self._run_transformer(x.flatten(0, 1), state.tables, slots, positions, groups, transformer, state.caches)
+        groups = torch.tensor([[size, time, self._spec.sliding_window - 1 + time]], device="cpu")
+        attention = AttentionMetadata(state.tables, slots, positions, groups)
+        x = self._transformer.last_state(x.flatten(0, 1), state.cache, attention)
         return self._run_vocoder(x.view(size, time, width), self._vocoder, state.tails, batch.slots, continued)[0]
 
     @abc.abstractmethod
@@ -145,24 +135,6 @@ class MimiDecoder(FrameDecoder):
         return linear(torch.cat([semantic.sum(2), acoustic.sum(2)], 2), self._merge)
 
 
-def run_transformer(
-    x: Rows,
-    tables: Tables,
-    slots: Rows,
-    positions: Rows,
-    groups: Groups,
-    transformer: Transformer,
-    caches: tuple[LayerCache, ...],
-) -> tuple[Tensor]:
-    """[rows, width] -> [rows, width]. `AttentionMetadata` describes the four tensors after `x`."""
-    layers, rope, eps, window, attention = transformer
-    for layer, (keys, values) in zip(layers, caches, strict=True):
-        qkv = before_attention(x, layer, eps).unflatten(1, (-1, keys.shape[3]))  # [rows, 3 * heads, dim]
-        attended = attention(qkv, None, rope, eps, keys, values, tables, slots, positions, groups, window)
-        x = after_attention(x, attended, layer, eps)
-    return (x,)
-
-
 def run_vocoder(
     x: Annotated[Tensor, "rows", "time"], vocoder: Vocoder, tails: tuple[PerSlot, ...], slots: Rows, continued: Rows
 ) -> tuple[Tensor]:
@@ -188,18 +160,20 @@ def _load_quantizer(spec: MimiSpec, reader: Reader, codebooks: int) -> tuple[Ten
     return torch.stack(vectors), merge
 
 
-def _load_transformer(spec: MimiLayersSpec, reader: Reader, max_len: int) -> Transformer:
-    backend = reader.backend
-    heads = spec.num_attention_heads
-    rope = rope_table(spec.rope_parameters, spec.rope_theta, spec.head_dim, max_len, max_len)
-    shape = AttentionShape(heads, heads, spec.head_dim, backend.dtype, window=spec.sliding_window)
-    return Transformer(
-        layers=load_layers(spec, reader, fold_scales=True),
-        rope=rope.to(backend.device),
-        eps=spec.norm_eps,
-        window=spec.sliding_window,
-        attention=backend.kernels.attention(shape).run,
+def _load_transformer(spec: MimiLayersSpec, reader: Reader, max_len: int) -> Decoder:
+    dimensions = DecoderSpec(
+        hidden_size=spec.hidden_size,
+        intermediate_size=spec.intermediate_size,
+        num_hidden_layers=spec.num_hidden_layers,
+        num_attention_heads=spec.num_attention_heads,
+        head_dim=spec.head_dim,
+        max_position_embeddings=max_len,
+        rms_norm_eps=spec.norm_eps,
+        rope_theta=spec.rope_theta,
+        rope_parameters=spec.rope_parameters,
     )
+    features = DecoderFeatures(layer_scale=True, layer_norm=True, gelu_mlp=spec.hidden_act, final_norm=False)
+    return Decoder(dimensions, features, reader, max_len, spec.sliding_window)
 
 
 def _load_vocoder(spec: MimiLayersSpec, reader: Reader, stride: int) -> Vocoder:

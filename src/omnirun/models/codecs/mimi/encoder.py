@@ -7,56 +7,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnirun.models.codecs.mimi.spec import MIMI_STRIDE, MimiLayersSpec, MimiSpec
-from omnirun.models.codecs.mimi.transformer import after_attention, before_attention, load_layers
-from omnirun.models.layers.rope import rope_table
+from omnirun.models.codecs.mimi.transformer import EncoderTransformer
 from omnirun.models.loading.reader import Reader
 
 Layer = Callable[[Tensor], Tensor]
-
-QUERIES_AT_ONCE = 2048  # the mask of a whole recording could take gigabytes
 
 
 class LatentEncoder:
     """Mimi's layers up to the quantizer. A frame has `stride` time steps, and becomes `latent_dim` numbers."""
 
     def __init__(self, spec: MimiLayersSpec, reader: Reader, convs_name: str, stride: int, latent_dim: int) -> None:
-        self._spec = spec
         self._stride = stride
         self._convs = _load_convs(spec, reader / convs_name)
-        # The slightest rounding can change which code is nearest, so the scales stay where the makers have them.
-        self._layers = load_layers(spec, reader / "encoder_transformer", fold_scales=False)
+        self._transformer = EncoderTransformer(spec, reader / "encoder_transformer")
         self._downsample = reader.tensor("downsample.conv.weight", latent_dim, spec.hidden_size, 2 * stride)
 
     def __call__(self, samples: Tensor) -> Tensor:
         """[samples] -> [frames, latent_dim]. A partial frame at the end is padded to a whole one."""
-        spec = self._spec
         x = samples[None]  # [channels, time]
         for conv in self._convs:
             x = conv(x)
 
-        x = x.T  # [time, width]
-        rope = rope_table(spec.rope_parameters, spec.rope_theta, spec.head_dim, len(x), len(x)).to(x.device)
-        for layer in self._layers:
-            qkv = before_attention(x, layer, spec.norm_eps)
-            x = after_attention(x, self._attend(qkv, rope), layer, spec.norm_eps)
+        x = self._transformer(x.T)  # [time, width]
         return _causal_conv(x.T, self._downsample, bias=None, stride=self._stride, padding="replicate").T
-
-    def _attend(self, qkv: Tensor, rope: Tensor) -> Tensor:
-        """[time, 3 * heads * dim] -> [time, heads * dim]"""
-        window = self._spec.sliding_window
-        heads = qkv.unflatten(1, (-1, self._spec.head_dim)).transpose(0, 1)  # [3 * heads, time, dim]
-        query, key, value = heads.chunk(3)
-        query = _rotate(query, rope)
-        key = _rotate(key, rope)
-        positions = torch.arange(len(qkv), device=qkv.device)
-        pieces = []
-        for start in range(0, len(qkv), QUERIES_AT_ONCE):
-            own = slice(start, start + QUERIES_AT_ONCE)
-            seen = slice(max(start - window, 0), own.stop)
-            distances = positions[own, None] - positions[seen]
-            visible = (distances >= 0) & (distances < window)
-            pieces.append(F.scaled_dot_product_attention(query[:, own], key[:, seen], value[:, seen], visible))
-        return torch.cat(pieces, 1).transpose(0, 1).flatten(1)
 
 
 class CodecEncoder:
@@ -131,10 +104,3 @@ def _causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, pa
     left = weight.shape[2] - stride
     right = -x.shape[1] % stride  # completes the last stride
     return F.conv1d(F.pad(x, (left, right), padding), weight, bias, stride)
-
-
-def _rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """Apply the rotary embedding `rope` [time, 2, dim / 2] to `x` [heads, time, dim]."""
-    first, second = x.chunk(2, -1)
-    cos, sin = rope.unbind(1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
