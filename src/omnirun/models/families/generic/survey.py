@@ -4,6 +4,8 @@ A short prompt goes through the model twice: as transformers runs it, and as a s
 replaced both times by a stand-in that reads no other token. The results then agree only if the model keeps no other
 state, takes its positions from `position_ids`, and has nothing around its embeddings and its head that we leave out.
 Recurrent mixers are transformers' the first time and ours the second, so they are checked too.
+
+They are compared layer by layer, because in 16 bits the rounding of a deep model adds up to more than a fault would.
 """
 
 import functools
@@ -33,6 +35,10 @@ from omnirun.models.loading.backend import Backend
 
 _SURVEY = "omnirun_survey"  # the `attn_implementation` under which transformers says what its masks would be
 _PROMPT_LENGTH = 7
+_DIFFERS_BY_ROWS = (
+    "its output changes when its tokens come one at a time. It has state beside the KV cache, or computes its "
+    "positions or embeddings in a way of its own"
+)
 
 
 class UnsupportedError(Exception):
@@ -97,6 +103,38 @@ class _StandIn:
         return (value.repeat_interleave(group, 1) * gate.to(value.dtype)).transpose(1, 2).contiguous()
 
 
+class _WholePrompt(_StandIn):
+    """Also keeps each layer's input."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs: list[Tensor] = []  # each [length, width]
+
+    def run_layer(self, layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.inputs.append(hidden[0].clone())
+        return super().run_layer(layer, hidden, args, kwargs)
+
+
+class _ByRows(_StandIn):
+    """Checks each layer's input against the whole prompt's, and goes on from the latter."""
+
+    def __init__(self, whole: _WholePrompt, recurrences: dict[int, Recurrence], dtype: torch.dtype) -> None:
+        super().__init__(recurrences)
+        self._inputs = whole.inputs
+        self._dtype = dtype
+
+    def run_layer(self, layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        index = len(self.calls)
+        expected = self._inputs[index]
+        length = len(expected)
+        added = expected - self._inputs[index - 1] if index else expected
+        rounding = torch.finfo(self._dtype).eps * expected.float().norm()
+        error = (hidden[:length, 0] - expected).float().norm()
+        if not error <= _tolerance(self._dtype, narrow=0.05) * added.float().norm() + rounding:
+            raise UnsupportedError(_DIFFERS_BY_ROWS)
+        return super().run_layer(layer, torch.cat([expected[:, None], hidden[length:]]), args, kwargs)
+
+
 def refuse_other_state(layers: nn.ModuleList, config: Any) -> None:
     """Raises UnsupportedError for a layer that keeps a state, and has none of our mixers. It needs no weights."""
     layer_types = dict(enumerate(getattr(config, "layer_types", None) or ()))
@@ -125,7 +163,7 @@ def survey(
     length = min(_PROMPT_LENGTH, max_len)
     token_ids = torch.linspace(0, decoder.config.vocab_size // 2, length + 1, device=backend.device).long()[1:]
 
-    whole = _StandIn()
+    whole = _WholePrompt()
     model.config._attn_implementation = _SURVEY
     states: list[Tensor] = []  # the decoder's output, [length, width]
     exact_convolutions = torch.backends.cudnn.flags(enabled=False, allow_tf32=False)
@@ -148,7 +186,7 @@ def survey(
         raise UnsupportedError("this version of transformers does not pass on its attention's scale")
 
     # One more row stands for another request, at the last position. It must not change the others.
-    by_rows = _StandIn(trial_recurrences(state_shapes, length, backend.device))
+    by_rows = _ByRows(whole, trial_recurrences(state_shapes, length, backend.device), backend.dtype)
     model.config._attn_implementation = ATTENTION
     positions = torch.tensor([*range(length), max_len - 1], device=backend.device)
     row_ids = torch.cat([token_ids, token_ids[:1]])
@@ -167,10 +205,7 @@ def survey(
     if not embeddings.shape[1] == hidden.shape[1] == decoder.config.hidden_size:
         raise UnsupportedError("its embeddings are not as wide as its layers")
     if not _agree(hidden[:length].to(backend.dtype), states[0], narrow_tolerance=0.1):
-        raise UnsupportedError(
-            "its output changes when its tokens come one at a time. It has state beside the KV cache, or computes "
-            "its positions or embeddings in a way of its own"
-        )
+        raise UnsupportedError(_DIFFERS_BY_ROWS)
     output_template = by_rows.output_templates.pop() if len(by_rows.output_templates) == 1 else None
     return Findings(shapes, nn.Sequential(*final_modules), output_template, state_shapes)
 
@@ -228,6 +263,11 @@ def _window(mask: _Mask, max_len: int, device: torch.device) -> int:
 
 
 def _agree(actual: Tensor, expected: Tensor, *, narrow_tolerance: float) -> bool:
-    """Both are [length, outputs]. A kernel may round differently for another shape, and 16 bits show that more."""
-    tolerance = 1e-3 if actual.dtype == torch.float32 else narrow_tolerance
+    """Both are [length, outputs]."""
+    tolerance = _tolerance(actual.dtype, narrow=narrow_tolerance)
     return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())
+
+
+def _tolerance(dtype: torch.dtype, *, narrow: float) -> float:
+    """A kernel may round differently for another shape, and 16 bits show that more."""
+    return 1e-3 if dtype == torch.float32 else narrow
