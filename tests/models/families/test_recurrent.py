@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 
 from omnirun import ConfigError, Request
 from omnirun.config.schema import ModelConfig
