@@ -152,10 +152,13 @@ class RequestHandle:
     def _submit(self, number: int, listener: Listener | None) -> _Attempt:
         caller = self._caller
         attempt = _Attempt(number, caller)
-        if listener is None and caller.streams and self.request.audio:
-            listener = Listener(self.request.audio.speed)
+        request = self.request
+        if request.audio and not caller.streams:
+            request = attrs.evolve(request, is_streamed=False)
+        elif request.audio and listener is None:
+            listener = Listener(request.audio.speed)
         submission = Submission(
-            request=self.request,
+            request=request,
             deliver=attempt.deliver,
             index=caller.index,
             streams=caller.streams,

@@ -228,6 +228,7 @@ class PreparedRequest:
     additional_information: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
     cache_salt: bytes = attrs.field(default=b"", repr=False)  # a digest of the additional information
     is_open: bool = False  # updates may follow, which can ask for anything
+    is_streamed: bool = True  # someone reads its audio as it comes
     # For a request that comes back after a preemption or an update:
     num_output: int = 0  # the rows after the prompt that it has sampled
     num_fed_before: int = 0  # the positions that it has fed before

@@ -92,10 +92,18 @@ struct Output {
 // One row of the product for each time step: its taps, side by side.
 void convolve_directly(Worker& worker, const Signal& signal, const Matrix& matrix, int64_t dilation,
                        const Output& output) {
+  int64_t last_row = -1;
+  const float* last_taps = nullptr;
   const auto make_row = [&](int64_t row, float* to) {
-    const int64_t sequence = row / signal.time, last = row % signal.time;
+    const int64_t sequence = row / signal.time, last = row % signal.time, channels = signal.channels;
     signal.expect(row + 8);
-    for (int64_t step = last - signal.tail_length; step <= last; step += dilation, to += signal.channels)
+    // A row that follows on the last one shares all but one of its activated taps.
+    const int64_t shared = dilation == 1 && last > 0 && row == last_row + 1 && last_taps ? signal.tail_length : 0;
+    if (shared) convert(last_taps + channels, shared * channels, to);
+    last_row = row;
+    last_taps = to;
+    to += shared * channels;
+    for (int64_t step = last - signal.tail_length + shared; step <= last; step += dilation, to += channels)
       signal.read(sequence, step, to);
   };
   const auto run = [&](const RowTile& tile, int64_t panel) {

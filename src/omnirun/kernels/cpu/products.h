@@ -58,6 +58,7 @@ inline int64_t count_blocks(const Matrix& matrix, int64_t rows, int64_t threads)
 //
 // `make_row(r, to)` writes the inputs of row r as floats. Every thread prepares for itself the rows that it multiplies,
 // since that is quicker than to pass them between cores. So `run` must not write what `make_row` reads.
+// What a call of `make_row` wrote lasts until the thread's next call, which may be given the same memory.
 template <class MakeRow, class Run>
 void for_each_tile(Worker& worker, const Matrix& matrix, int64_t rows, int64_t panels, MakeRow make_row, Run run) {
   const Format& format = *matrix.format;

@@ -150,6 +150,9 @@ struct Scan {
   }
 
   void run_head(Piece rows, int64_t head, float* spare) const {
+    // Memory is quicker to read in order than column by column.
+    const float* start = entry(stops[rows.first].source, head, 0).first;
+    for (int64_t i = 0; i < key_dim * value_dim; i += 64 / sizeof(float)) __builtin_prefetch(start + i, 0, 2);
     const auto read_all = [](const float* from) { return load_floats(from); };
     const auto write_all = [](float* to, Floats x) { store_floats(to, x); };
     int64_t column = 0;

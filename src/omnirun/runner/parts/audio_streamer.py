@@ -22,6 +22,7 @@ class _Stream:
 
     slot: int
     seed: int
+    chunk_frames: list[int]
     first_row: int  # the store's row that holds step 0
     num_reference_steps: int
     num_steps: int  # the steps sampled so far, of which the last may be a stop token
@@ -58,7 +59,7 @@ class ChunkedAudioStreamer:
     def admit(self, slot: int, request: PreparedRequest) -> None:
         stream = self._streams.get(request.key)
         if stream is None:
-            self._streams[request.key] = self._start(slot, request.prompt, request.sampling.seed)
+            self._streams[request.key] = self._start(slot, request)
             return
         stream.slot = slot
         stream.num_paused_steps = None
@@ -92,7 +93,7 @@ class ChunkedAudioStreamer:
             stream = self._streams[key]
             stream.num_steps += 1
             end = self._num_frames(stream.num_steps - unused_steps)
-            size = self._chunk_frames[min(stream.num_chunks, len(self._chunk_frames) - 1)]
+            size = stream.chunk_frames[min(stream.num_chunks, len(stream.chunk_frames) - 1)]
             if stream.num_decoded + size + lookahead <= end:
                 sizes[key] = size
                 ends[key] = end
@@ -139,12 +140,16 @@ class ChunkedAudioStreamer:
         """How many frames so many steps complete."""
         return max(num_steps - self._layout.delay_steps, 0) // self._layout.steps_per_frame
 
-    def _start(self, slot: int, prompt: Prompt, seed: int) -> _Stream:
+    def _start(self, slot: int, request: PreparedRequest) -> _Stream:
         codec = self._codec
+        prompt = request.prompt
+        sizes = self._chunk_frames
         steps = prompt.num_reference_rows
         stream = _Stream(
             slot=slot,
-            seed=seed,
+            seed=request.sampling.seed,
+            # Small chunks cost more for each frame. Without a listener only the first is worth it, as the first audio.
+            chunk_frames=sizes if request.is_streamed else [sizes[0], sizes[-1]],
             first_row=prompt.length - steps,
             num_reference_steps=steps,
             num_steps=steps,
