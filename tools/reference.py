@@ -22,7 +22,8 @@ import msgspec.inspect as types
 from omnirun.config.defaults import defaults_of
 from omnirun.config.parts import OPTIONS
 from omnirun.config.presets import options
-from omnirun.request.request import MAX_ENTRIES, Request
+from omnirun.request.request import Request
+from omnirun.request.validation import MAX_ENTRIES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "docs" / name for name in ("python.md", "requests.md", "configuration.md")]

@@ -15,8 +15,9 @@ from omnirun.audio.recordings import read_reference
 from omnirun.audio.voices import Voice
 from omnirun.engine.driver import Driver
 from omnirun.engine.step.protocols import FirstAudioSink, Loop
-from omnirun.request.request import Request, validated
+from omnirun.request.request import Request
 from omnirun.request.result import Result, Samples
+from omnirun.request.validation import validated
 from omnirun.system import machine
 
 if TYPE_CHECKING:

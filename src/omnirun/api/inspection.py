@@ -13,7 +13,8 @@ from omnirun.errors import RequestError
 from omnirun.models.api import Model, Speech
 from omnirun.request.payload import to_tensor
 from omnirun.request.prepared import PreparedRequest
-from omnirun.request.request import Request, validated
+from omnirun.request.request import Request
+from omnirun.request.validation import validated
 from omnirun.system import machine
 
 _NO_TOKENIZER = "this model has no tokenizer for its output. It is a talker, or its checkpoint lacks the files."

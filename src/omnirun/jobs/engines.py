@@ -15,8 +15,9 @@ from omnirun.jobs import background
 from omnirun.jobs.job import Job
 from omnirun.jobs.metrics import engine_facts
 from omnirun.jobs.store.takes import Takes
-from omnirun.request.request import TALKER_FIELDS, Request, given_fields, validated, with_defaults
+from omnirun.request.request import TALKER_FIELDS, Request, given_fields, with_defaults
 from omnirun.request.result import Result
+from omnirun.request.validation import validated
 
 if TYPE_CHECKING:
     from omnirun.omni.processor import ThinkerInputProcessor

@@ -27,8 +27,9 @@ from omnirun.jobs.store.folder import ResultFolder
 from omnirun.jobs.store.locked_folder import ResultsChangedError
 from omnirun.jobs.store.reading import read_result
 from omnirun.jobs.store.stored import METRICS, RESULTS, SCORER_DIGESTS, SCRATCH, Record, has_ended, record_line
-from omnirun.request.request import Request, validated, with_defaults
+from omnirun.request.request import Request, with_defaults
 from omnirun.request.result import Result
+from omnirun.request.validation import validated
 from omnirun.system.text_file import read_text_file
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,8 @@ from omnirun.errors import ConfigError, RequestError
 from omnirun.models.api import Prompter
 from omnirun.narrator.speaker import Speaker, must_stay_whole
 from omnirun.request.prepared import PreparedRequest, Prompt
-from omnirun.request.request import TALKER_FIELDS, Request, given_fields, validated, with_defaults
+from omnirun.request.request import TALKER_FIELDS, Request, given_fields, with_defaults
+from omnirun.request.validation import validated
 
 RELAYED = "relayed"  # the name of the thinker's export that goes to the talker
 TALKER_EXPORTS = "codes", "latents", "waveform"

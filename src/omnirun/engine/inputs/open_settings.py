@@ -5,7 +5,8 @@ import attrs
 from omnirun.engine.inputs.processor import InputProcessor, refusing
 from omnirun.engine.inputs.unused_fields import refuse_pointless, refuse_unusable
 from omnirun.errors import RequestError
-from omnirun.request.request import PROMPT_FIELDS, TALKER_FIELDS, Request, given_fields, validated, with_defaults
+from omnirun.request.request import PROMPT_FIELDS, TALKER_FIELDS, Request, given_fields, with_defaults
+from omnirun.request.validation import validated
 
 # Each of these is a set of fields, as the changes that clear them.
 _FIXED = dict.fromkeys({"id", "priority", "export", "export_positions", "steer", "talker", *TALKER_FIELDS})

@@ -21,8 +21,9 @@ from omnirun.models.api import NO_HEAD, Model, Prompter
 from omnirun.models.layers.steering import Offer
 from omnirun.request.payload import digest, flatten_information, to_tensor
 from omnirun.request.prepared import ABSENT, Export, InputRows, PreparedRequest, Prompt, SamplingParams
-from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated, with_defaults
+from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, with_defaults
 from omnirun.request.spoken_text import refuse_silent
+from omnirun.request.validation import validated
 
 _PIECE = 16_384  # characters. Tokenizing takes hundreds of bytes for each, so a longer text is first sized up in pieces
 _MAX_LOGPROBS = 4_000_000  # about a gigabyte of Python objects

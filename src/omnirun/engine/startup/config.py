@@ -21,7 +21,8 @@ from omnirun.errors import ConfigError, RequestError
 from omnirun.models.loading.checkpoint import find_adapter
 from omnirun.models.registry import has_own_talker
 from omnirun.parts import ChunkedAudioStreamer, LogitsProcessor
-from omnirun.request.request import PROMPT_FIELDS, Request, given_fields, validated
+from omnirun.request.request import PROMPT_FIELDS, Request, given_fields
+from omnirun.request.validation import validated
 from omnirun.system.checking import Positive, conform, structure, unknown
 
 _SHARED_KEYS = "threads", "voices_dir", "request", "connector", "ranks"

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from omnirun.request.request import PROMPT_FIELDS, VOICE_FIELDS, lifted
+from omnirun.request.request import PROMPT_FIELDS, VOICE_FIELDS
+from omnirun.request.validation import lifted
 
 # Data sets use these words too. In a table they describe the data, and set nothing.
 EVERYDAY_ALIASES = frozenset({"input", "speaker", "reasoning_effort", "verbosity"})

@@ -21,7 +21,8 @@ from omnirun.jobs.inputs.cells import field_value, json_value, metadata_value
 from omnirun.jobs.inputs.columns import InputColumns, Layout, metadata_hint
 from omnirun.jobs.inputs.formats import open_source
 from omnirun.jobs.inputs.sources import Row
-from omnirun.request.request import PROMPT_FIELDS, Request, lifted, with_files
+from omnirun.request.request import PROMPT_FIELDS, Request, with_files
+from omnirun.request.validation import lifted
 from omnirun.system import files
 from omnirun.system.checking import unknown
 
