@@ -17,6 +17,7 @@ import omnirun
 from omnirun.audio.audio_file import ENCODINGS, write_audio
 from omnirun.cli.main import main
 from omnirun.jobs import engines
+from omnirun.jobs.metrics import Meter
 from omnirun.jobs.store.locked_folder import LockedFolder
 from tests.helpers.job_folders import SPEECH, assert_same_folder, stop_after, write_rows
 from tests.helpers.reference_audio import recording
@@ -127,6 +128,17 @@ def test_a_book_goes_on_from_its_last_segment_with_its_seed(tmp_path, monkeypatc
     assert json.loads((folder / "metrics.json").read_text())["output_tokens"] <= 3 * 3
     assert main([*command, f"request.seed={omnirun.read_results(folder)[0].seed}", "output=whole"]) == 0
     assert_same_folder(folder, tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("lengths", "words"),
+    [([1], "Made 1 token"), ([2, 0], "Made 2 tokens"), ([0], "Ran 1 request"), ([0, 0], "Ran 2 requests")],
+)
+def test_a_jobs_last_line_counts_what_it_did(lengths, words):
+    meter = Meter()
+    for length in lengths:
+        meter.add(omnirun.Result(id="", token_ids=[7] * length, finish_reason="stop"))
+    assert meter.summary().startswith(f"{words} in ")
 
 
 def test_a_second_job_on_a_folder_is_refused_before_it_loads_a_model(tmp_path, monkeypatch, capsys):

@@ -50,10 +50,13 @@ class Meter:
 
     def summary(self, capped_earlier: int = 0) -> str:
         """The words for the end of a job. `capped_earlier` counts the kept results that reached their max_tokens."""
-        made = f"{self.audio_s:.1f} s of audio"
-        if not self.audio_s and not self.reused_segments:
-            made = f"{self.output_tokens} tokens"
-        summary = f"Made {made} in {self.wall_s:.1f} s"
+        if self.audio_s or self.reused_segments:
+            work = f"Made {self.audio_s:.1f} s of audio"
+        elif self.output_tokens:
+            work = f"Made {self.output_tokens} {'token' if self.output_tokens == 1 else 'tokens'}"
+        else:  # The job only exported or scored its prompts.
+            work = f"Ran {self.requests} {'request' if self.requests == 1 else 'requests'}"
+        summary = f"{work} in {self.wall_s:.1f} s"
         if self.reused_segments:
             summary += f"; kept {self.reused_segments} of {self._segments} segments from an earlier run"
         summary += capped_words(self.capped + capped_earlier)
