@@ -3,7 +3,6 @@
 A scorer takes a request and its result. It returns a number, or None for an item that it cannot score.
 """
 
-import contextlib
 import functools
 import importlib.util
 import inspect
@@ -21,6 +20,7 @@ from omnirun.request.languages import language_name
 from omnirun.request.request import Request
 from omnirun.request.result import Result, Samples
 from omnirun.system.files import user_path
+from omnirun.system.quiet import quiet_transformers
 
 __all__ = ["perplexity", "word_error_rate"]
 
@@ -117,19 +117,6 @@ def _spoken_segments(request: Request, result: Result) -> Iterator[tuple[str, Sa
         yield segment["text"], soxr.resample(audio[start:end], rate, _WHISPER_RATE)
 
 
-@contextlib.contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    """Its Whisper warns about its own arguments, which a user can do nothing about."""
-    from transformers.utils import logging
-
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-
-
 def _load_unmapped(cls: Any, path: str) -> Any:
     """A transformers model that holds no mapping of its files, so that overwriting them cannot crash the process."""
     can_avoid_mapping = "disable_mmap" in inspect.signature(cls.from_pretrained).parameters
@@ -140,8 +127,12 @@ def _load_unmapped(cls: Any, path: str) -> Any:
 
 
 class _Whisper:
-    """A loaded model, with the rules by which its makers compare a transcript with a text."""
+    """A loaded model, with the rules by which its makers compare a transcript with a text.
 
+    It runs quietly, because transformers' Whisper warns about its own arguments, which a user can do nothing about.
+    """
+
+    @quiet_transformers()
     def __init__(self, model: str, device: str) -> None:
         import transformers
 
@@ -163,7 +154,7 @@ class _Whisper:
         edits = jiwer.process_words(" ".join(said), " ".join(heard))
         return min(edits.substitutions + edits.deletions + edits.insertions, len(said)), len(said)
 
-    @_quiet_transformers()
+    @quiet_transformers()
     def other_language(self, clip: Samples) -> str | None:
         """The code of the language that Whisper detects, unless that is English."""
         if not len(clip) or not self._model.generation_config.is_multilingual:
@@ -173,7 +164,7 @@ class _Whisper:
         code = str(self._processor.tokenizer.convert_ids_to_tokens(token_id)).strip("<|>")
         return None if code == "en" else code
 
-    @_quiet_transformers()
+    @quiet_transformers()
     def transcribe(self, clip: Samples, language: str | None, characters: int) -> str:
         """`characters` is the length of what should be heard, which bounds the time that a loop can take."""
         if not len(clip):

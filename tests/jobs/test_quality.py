@@ -277,11 +277,12 @@ def test_perplexity_is_that_of_transformers(make_text_model):
 
 
 @pytest.mark.extended
-def test_whisper_tells_the_right_words_from_the_wrong_ones():
+def test_whisper_tells_the_right_words_from_the_wrong_ones(capsys):
     model = str(download("openai/whisper-tiny"))
     Path("text.md").write_text("# Good morning\n\nPlease [close](https://example.com/a/long/path) the door.")
     job = "+runner=ar_mtp", "compile=eager", "compile.cpu_kernels=true", "request.text_file=text.md", "request.seed=1"
     assert main([*job, "output=out", WER, f"+quality.wer.model={model}"]) == 0
+    assert "Loading weights" not in capsys.readouterr().err
     [result] = omnirun.read_results("out")
     assert result.quality["wer"] < 0.2
 

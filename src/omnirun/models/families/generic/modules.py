@@ -1,13 +1,12 @@
 """Builds a transformers model whose matrices are omnirun's: quantized, packed and cached as the engine is set to."""
 
-import contextlib
 import copy
 import functools
 import inspect
 import re
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -17,7 +16,6 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.activations import ACT2CLS
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import logging as transformers_logging
 
 from omnirun.errors import ConfigError
 from omnirun.kernels import Op
@@ -29,6 +27,7 @@ from omnirun.models.loading.places import Source
 from omnirun.models.loading.reader import Reader
 from omnirun.models.loading.tensor_file import claiming, storage_key
 from omnirun.models.loading.weights import REPAIR, FileWeights
+from omnirun.system.quiet import quiet_transformers
 
 # Takes a tensor's name in the model's state dict, and its shape. Returns it on the host, in any dtype.
 TensorSource = Callable[[str, tuple[int, ...]], Tensor]
@@ -96,7 +95,7 @@ def empty_model(cls: type[PreTrainedModel], config: PretrainedConfig, dtype: tor
             return None
         return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
-    with register_module_parameter_registration_hook(on_meta), quiet(), torch.random.fork_rng(devices=[]):
+    with register_module_parameter_registration_hook(on_meta), quiet_transformers(), torch.random.fork_rng(devices=[]):
         model: PreTrainedModel = cls._from_config(copy.deepcopy(config), dtype=dtype, attn_implementation=ATTENTION)
     model.eval()
     return model
@@ -114,7 +113,8 @@ def read_tensors(
     stored_names = {storage_key(x): key for key, x in stored.items()}
     dtypes = [x.dtype for key, x in stored.items() if key.endswith("weight")]
     dtype = functools.reduce(torch.promote_types, dtypes, torch.bool) if dtypes else torch.float32
-    with quiet(), torch.random.fork_rng(devices=[]):
+    # It would log its report on the weights, which becomes an error below.
+    with quiet_transformers(), torch.random.fork_rng(devices=[]):
         loaded: Any = cls.from_pretrained(
             None,
             config=copy.deepcopy(config),
@@ -218,18 +218,3 @@ def _packed_experts(module: Any, prefix: str, source: TensorSource, reader: Read
     gate_up, down = map(take, _EXPERT_MATRICES)
     load_module(module, prefix, source, reader)  # what is left of it is its activation
     return PackedExperts(gate_up, down, gate_up_outputs, module._apply_gate)
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Turn off transformers' progress bars, and its report on the weights, which `read_tensors` makes an error."""
-    verbosity = transformers_logging.get_verbosity()
-    had_bars = transformers_logging.is_progress_bar_enabled()
-    transformers_logging.set_verbosity_error()
-    transformers_logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        transformers_logging.set_verbosity(verbosity)
-        if had_bars:
-            transformers_logging.enable_progress_bar()

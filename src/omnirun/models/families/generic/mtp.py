@@ -11,12 +11,13 @@ from omnirun.errors import ConfigError, gist
 from omnirun.models.families.generic.architecture import Architecture
 from omnirun.models.families.generic.backbone import TransformersBackbone
 from omnirun.models.families.generic.layers import watch_layers
-from omnirun.models.families.generic.modules import empty_model, freeze_rope, load_module, quiet
+from omnirun.models.families.generic.modules import empty_model, freeze_rope, load_module
 from omnirun.models.families.generic.survey import survey_layer
 from omnirun.models.loading.backend import Backend
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.reader import Reader
 from omnirun.system import disk_cache
+from omnirun.system.quiet import quiet_transformers
 
 # Their checkpoints have one MTP layer, with full attention, of which transformers' configs say nothing.
 _UNANNOUNCED = "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"
@@ -58,7 +59,7 @@ def load_mtp_layers(
     files.version = disk_cache.key(files.version, transformers.__version__, "mtp")
     reader = Reader(files, backend)
     try:
-        with quiet(), torch.random.fork_rng(devices=[]):
+        with quiet_transformers(), torch.random.fork_rng(devices=[]):
             mtp = MtpModel.from_pretrained(main).eval()
         return [_load_layer(mtp, index, max_len, reader) for index in range(len(mtp.layers))]
     except (RuntimeError, ValueError, TypeError) as error:

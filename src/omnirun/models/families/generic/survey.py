@@ -32,6 +32,7 @@ from omnirun.models.families.generic.layers import (
 from omnirun.models.families.generic.mixers import find_mixer, find_unknown_mixer, replace_mixers
 from omnirun.models.layers.recurrent import BLANK, Recurrence, StateShape
 from omnirun.models.loading.backend import Backend
+from omnirun.system.quiet import quiet_transformers
 
 _SURVEY = "omnirun_survey"  # the `attn_implementation` under which transformers says what its masks would be
 _PROMPT_LENGTH = 7
@@ -168,7 +169,8 @@ def survey(
     states: list[Tensor] = []  # the decoder's output, [length, width]
     exact_convolutions = torch.backends.cudnn.flags(enabled=False, allow_tf32=False)
     hook = decoder.register_forward_hook(lambda _, args, output: states.append(output[0][0].to(backend.dtype)))
-    with visiting(whole), exact_convolutions, hook:
+    # transformers warns that its own mixers are slow, but they run only here.
+    with visiting(whole), exact_convolutions, hook, quiet_transformers():
         prompt = token_ids[None]
         output = model(input_ids=prompt, attention_mask=torch.ones_like(prompt), use_cache=False, return_dict=True)
     if unembed and not _agree(unembed(states[0]), output.logits[0], narrow_tolerance=0.01):
