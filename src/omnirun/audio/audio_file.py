@@ -25,7 +25,6 @@ _CODECS: dict[str, tuple[str, str, dict[str, str]]] = {
     "alaw": ("alaw", "pcm_alaw", {}),
     "rf64": ("wav", "pcm_s16le", {"rf64": "always"}),
 }
-_UNBUFFERED = {"flush_packets": "1", "page_duration": "20000"}  # the options of a container that is streamed
 _BIT_RATE = 64_000
 _STORED_OPUS_BIT_RATE = 40_000  # Opus is chosen for small files
 _MAX_WAV_SAMPLES = 2**31 - 64  # WAV stores sizes in 32 bits. RF64 is the same format with 64-bit sizes.
@@ -87,7 +86,9 @@ class Encoder:
 
         name, codec, options = _CODECS[self._format]
         if not self._file.seekable():
-            options = options | _UNBUFFERED
+            options = options | {"flush_packets": "1"}
+            if name == "ogg":  # It holds packets back until a page is full, by default for a second.
+                options["page_duration"] = "20000"  # microseconds
         # FFmpeg would write a Python file through callbacks, in which a file on disk can swallow Ctrl-C.
         target = self._file if isinstance(self._file, io.BytesIO) else f"/dev/fd/{self._file.fileno()}"
         container = av.open(target, "w", name, container_options=options)
