@@ -121,9 +121,11 @@ def set_acceptance(plain: Assembly, drafting: Assembly, request: Request) -> Non
     drafter = drafting.loop.runner.head_drafter
     assert drafter
     generator = random.Random(0)
+    choices = {position: (frame.unbind(1), (frame ^ 1).unbind(1)) for position, frame in frames.items()}
 
     def guess(codes: Tensor, book: int, positions: Tensor) -> Tensor:
-        return frames[int(positions)][:, book] ^ (generator.random() > HEAD_ACCEPTANCE)
+        right, wrong = choices[int(positions)]
+        return right[book] if generator.random() <= HEAD_ACCEPTANCE else wrong[book]
 
     vars(drafter)["guess"] = guess
 

@@ -46,7 +46,7 @@ def linear(x: Tensor, layer: Linear) -> Tensor:
         multiply = torch.ops.omnirun.linear_cpu.default
         rows = x if x.dtype == torch.bfloat16 else x.float()
         y = multiply(rows.contiguous(), weight, format_of(weight), layer.outputs, layer.taps, layer.dilation)
-        y = y.to(x.dtype)
+        y = y if rows is x else y.to(x.dtype)
     elif layer.taps > 1 and x.is_cuda:
         signals = x if x.dim() == 3 else x[None]
         y = convolve(signals.to(weight.dtype), weight, layer.taps, layer.dilation)

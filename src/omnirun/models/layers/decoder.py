@@ -224,6 +224,9 @@ class Decoder:
         if self._is_one_op:
             states: Tensor = _run_decoder(x, cache.handle, *metadata, 1)
             return states[0]
+        if isinstance(stack := self._stacks[0], FusedStack):
+            states = run_fused(x, metadata.tables, metadata.slots, metadata.positions, stack, *cache.by_stack[0][0])
+            return states[-1 if self._ends_in_norm else -2]
         return self._run_layers(x, cache, metadata)[-1]
 
     def _run_layers(

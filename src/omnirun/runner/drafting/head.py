@@ -10,6 +10,7 @@ from torch import Tensor
 
 from omnirun.config.parts import DrawConfig
 from omnirun.kernels import quantized
+from omnirun.kernels.draw import DRAWS_PER_POSITION
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.api import MTPWeights
 from omnirun.models.layers.backbone import AttentionMetadata
@@ -47,6 +48,8 @@ class HeadDrafter:
         self._cache = weights.decoder.new_cache(context.num_slots, len(weights.embeddings))
         self._tables = torch.arange(context.num_slots)[:, None]
         self._draw = SeededDraw(context, weights.heads[0].outputs, config.greedy_below)
+        self._draw_kernel = context.backend.kernels.draw(weights.heads[0].outputs)
+        self._books = torch.arange(len(weights.embeddings))[:, None]
 
     def admit(self, slot: int, request: PreparedRequest) -> None:
         self._draw.admit(slot, request.sampling.mtp, request.sampling.seed)
@@ -78,7 +81,7 @@ class HeadDrafter:
     ) -> tuple[Tensor, Outcome]:
         last_book = len(self._weights.heads)
         heads = self._weights.heads
-        draw = self._draw.at(slots, positions)
+        draw = self._draw_at(slots, positions)
         codes = [first]
         unfed = [self._project(hidden)]  # each [batch, width]: the inputs before the last code that no pass has had
         num_passes = num_drafts = num_rejected = 0
@@ -103,6 +106,13 @@ class HeadDrafter:
             num_passes += 1
             num_drafts += len(guesses)
         return torch.stack(codes, 1), Outcome(0, num_passes, num_drafts, last_book - num_passes, num_rejected)
+
+    def _draw_at(self, slots: Tensor, positions: Tensor) -> Callable[[Tensor, int], Tensor]:
+        """The head's draw for one frame, as a function of the logits and the codebook. It looks its settings up once."""
+        knobs = self._draw.state.knobs[slots]
+        seeds = self._draw.state.seeds[slots]
+        counters = (positions * DRAWS_PER_POSITION + self._books).unbind()  # [batch] for each codebook
+        return lambda logits, book: self._draw_kernel(logits, knobs, seeds, counters[book])
 
     def _run(self, decoder: Decoder, inputs: list[Tensor], slots: Tensor, last: int) -> tuple[Tensor, ...]:
         """Inputs [batch, width] at consecutive positions up to `last` -> the output for each, in the same shape."""

@@ -1,6 +1,5 @@
 """The draw that the sampler and the MTP head share, which depends on a request's seed and not on its batch."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -49,18 +48,7 @@ class SeededDraw:
 
         Each draw at one position needs its own `codebook`, which is below 256. The sampler's is 0.
         """
-        return self.at(slots, positions)(scores, codebook)
-
-    def at(self, slots: Tensor, positions: Tensor) -> Callable[[Tensor, int], Tensor]:
-        """This draw for some rows, as a function of the scores and the codebook. It looks their settings up once."""
-        knobs = self.state.knobs[slots]
-        seeds = self.state.seeds[slots]
-        first_counters = positions * DRAWS_PER_POSITION
-
-        def draw(scores: Tensor, codebook: int) -> Tensor:
-            if scores.shape[1] != self._vocab_size:
-                made_for = f"this draw was made for {self._vocab_size} tokens"
-                raise ValueError(f"{made_for}, and got scores for {scores.shape[1]}")
-            return self._kernel(scores.float().contiguous(), knobs, seeds, first_counters + codebook)
-
-        return draw
+        if scores.shape[1] != self._vocab_size:
+            raise ValueError(f"this draw was made for {self._vocab_size} tokens, and got scores for {scores.shape[1]}")
+        counters = positions * DRAWS_PER_POSITION + codebook
+        return self._kernel(scores.float().contiguous(), self.state.knobs[slots], self.state.seeds[slots], counters)
