@@ -108,7 +108,7 @@ class HeadDrafter:
         return torch.stack(codes, 1), Outcome(0, num_passes, num_drafts, last_book - num_passes, num_rejected)
 
     def _draw_at(self, slots: Tensor, positions: Tensor) -> Callable[[Tensor, int], Tensor]:
-        """The head's draw for one frame, as a function of the logits and the codebook. It looks its settings up once."""
+        """The head's draw for one frame, as a function of logits and their codebook. It finds its settings once."""
         knobs = self._draw.state.knobs[slots]
         seeds = self._draw.state.seeds[slots]
         counters = (positions * DRAWS_PER_POSITION + self._books).unbind()  # [batch] for each codebook
