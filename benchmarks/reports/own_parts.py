@@ -45,11 +45,11 @@ def starts(folder: Path, rounds: int) -> Iterator[tuple[str, str, str]]:
 
 
 def decoders(weights: str, rounds: int) -> Iterator[list[str]]:
-    sides = {"fused": [], **DECODERS}
-    with started(
-        {x: Side("ours", {"runner": "ar", "overrides": [weights, *keys]}) for x, keys in sides.items()}
-    ) as all_:
-        times = [alternate(all_, work, rounds) for work in WORKS.values()]
+    common = weights, "runner.drafter.max_tokens=0"  # Only the fused decoder would draft by default.
+    choices = {"fused": [], **DECODERS}
+    sides = {name: Side("ours", {"runner": "ar", "overrides": [*common, *keys]}) for name, keys in choices.items()}
+    with started(sides) as workers:
+        times = [alternate(workers, work, rounds) for work in WORKS.values()]
     for name in DECODERS:
         yield [name, weights.partition("=")[2], *(f"{ratio(own['fused'], own[name]):.2f}x" for own in times)]
 
@@ -58,14 +58,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["starts", "decoders"])
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--weights", nargs="+", default=["model.dtype=float32"], help="such as model.quantize=int8")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["PYTHONPATH"] = os.pathsep.join([folder, str(ROOT / "examples"), os.environ.get("PYTHONPATH", "")])
         if args.only != "decoders":
             print_table(["parts", "warm start", "against stock"], starts(Path(folder), args.rounds))
         if args.only != "starts":
-            precisions = "model.dtype=float32", "model.dtype=bfloat16", "model.quantize=int8"
-            rows = (row for weights in precisions for row in decoders(weights, args.rounds))
+            rows = (row for weights in args.weights for row in decoders(weights, args.rounds))
             print_table(["layers", "weights", *WORKS], rows)
 
 

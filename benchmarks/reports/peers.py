@@ -25,7 +25,8 @@ from omnirun.system import machine
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TALKER = ["model=qwen3_tts_0_6b", "model.weights=random"]
-NO_DRAFTS = "runner.drafter.max_tokens=0"  # No peer has any, and greedy text after random tokens would flatter them.
+# No peer has drafts, and random tokens or weights would flatter ours.
+NO_DRAFTS = {"speech": "runner.speculation.head_drafts=0", "text": "runner.drafter.max_tokens=0"}
 NO_REUSE = "cache.prefix=false"  # No peer keeps prefixes either, so each round has the memory of the last.
 DTYPE = str(machine.choose_dtype("auto", torch.device("cpu"))).removeprefix("torch.")  # an emulated one flatters us
 MODELS = {"speech": "Qwen3-TTS 0.6B", "text": "SmolLM2-135M"}
@@ -97,9 +98,10 @@ def text_peers(bits: int) -> Iterator[Peer]:
 def sides(job: str, bits: int, without: list[str]) -> dict[str, Side]:
     """Ours comes last."""
     peers = speech_peers(bits) if job == "speech" else text_peers(bits)
-    runner, model = ("ar_mtp", TALKER) if job == "speech" else ("ar", [f"model.path={SMOLLM2}", NO_DRAFTS])
+    runner, model = ("ar_mtp", TALKER) if job == "speech" else ("ar", [f"model.path={SMOLLM2}"])
     choice = f"model.{'dtype' if bits == 16 else 'quantize'}={OURS[bits]}"
-    ours = Side("ours", {"runner": runner, "overrides": [*model, choice, "device=cpu", "compile=inductor", NO_REUSE]})
+    overrides = [*model, choice, "device=cpu", "compile=inductor", NO_DRAFTS[job], NO_REUSE]
+    ours = Side("ours", {"runner": runner, "overrides": overrides})
     chosen = [peer for peer in peers if peer.name.split()[0] not in without]
     if not chosen:
         sys.exit(f"--without leaves no peer for {job} at {bits} bits. Choose other --bits.")
@@ -169,6 +171,7 @@ def with_earlier_runs(tables: Tables) -> Tables:
 
 def plot(tables: Tables, path: Path) -> None:
     heights = [len(next(iter(columns.values()))) + 2 for columns in tables.values()]
+    fastest = max(row.speedup for columns in tables.values() for rows in columns.values() for row in rows)
     picture = Figure(figsize=(11, 0.22 * sum(heights) + 0.5), layout="constrained")
     bands = picture.subfigures(len(tables), squeeze=False, height_ratios=heights).flat
     for band, (model, columns) in zip(bands, tables.items(), strict=True):
@@ -177,7 +180,7 @@ def plot(tables: Tables, path: Path) -> None:
             colours = ["#2a6fb0" if row.floor else "#9a9a9a" for row in rows]
             bars = axes.barh([row.side for row in rows], [row.speedup for row in rows], color=colours)
             axes.bar_label(bars, fmt="%.1fx", padding=3)
-            axes.set(xticks=[], xmargin=0.25, ylim=(len(rows) - 0.4, -0.6))
+            axes.set(xticks=[], xlim=(0, 1.25 * fastest), ylim=(len(rows) - 0.4, -0.6))
             axes.set_title(f"{model}, {title}", fontsize="small", loc="left")
             axes.spines[["top", "right", "bottom"]].set_visible(False)
     where = f"{machine.processor()}, {torch.get_num_threads()} threads"

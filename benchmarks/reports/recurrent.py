@@ -84,7 +84,7 @@ def step_seconds(side: Peer | Ours, prompt: list[int]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     dtype = machine.choose_dtype("auto", torch.device("cpu"))
     with tempfile.TemporaryDirectory() as folder:

@@ -62,10 +62,10 @@ JOBS = {"stream": (stream, 3), "states": (states, 1), "steering": (steering, 5)}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=JOBS)
+    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--rounds", type=int)
     args = parser.parse_args()
-    jobs = [JOBS[args.only]] if args.only else JOBS.values()
+    jobs = [JOBS[name] for name in args.only]
     rows = (row for job, rounds in jobs for row in job(args.rounds or rounds))
     print_table(["work", "engine", "measured", "against the fastest baseline"], rows)
 
