@@ -71,6 +71,7 @@ def connector(folder: Path, rounds: int) -> Iterator[Row]:
 def ranks(folder: Path, rounds: int) -> Iterator[Row]:
     """One thread for each process, so that both sides have the same arithmetic."""
     job = "omnirun", "+runner=ar", "task=bench", "bench.input_tokens=1", "bench.output_tokens=100"
+    job += ("runner.drafter.max_tokens=0",)  # Only a single rank would draft.
     on_loopback = "--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-conf=store_type=file"
     torchrun = "torch.distributed.run", "--nproc-per-node=2", *on_loopback, "-m"
     environment = {"OMP_NUM_THREADS": "1", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
