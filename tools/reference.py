@@ -204,7 +204,6 @@ def with_comments(field):
 def members(path, *, all_described=True):
     """A class's fields, properties and methods. Those with a docstring make a list, and other fields a code block."""
     cls = source_of(path)
-    is_protocol = "Protocol" in map(str, cls.bases)
     code = []
     items = []
     for name, member in cls.members.items():
@@ -214,7 +213,7 @@ def members(path, *, all_described=True):
         if member.docstring or all_described:
             text = textwrap.indent("\n\n".join(paragraphs(member)), "    ")
             items.append(f"- `{head}`<br>\n{text}")
-        elif is_protocol:
+        elif is_protocol(cls):
             items.append(f"- `{head}`")
         elif member.is_attribute and "property" not in member.labels and "__init__" not in cls.members:
             code += with_comments(member)
@@ -238,15 +237,38 @@ def class_section(path, module):
     return [*blocks, members(path, all_described=module.__name__ in FULLY_DESCRIBED)]
 
 
+def is_protocol(source):
+    return source.is_class and "Protocol" in map(str, source.bases)
+
+
+def own_anchor(name, names):
+    """Anchors ignore case, so the function `linear` needs another than the class `Linear`. Other names get None."""
+    return f"{name}-function" if name[0].islower() and name.capitalize() in names else None
+
+
+def index(module_name, names):
+    """Links to the sections of a module's names, by their kind."""
+    kinds = {"Protocols": [], "Classes": [], "Functions and other names": []}
+    protocols, classes, others = kinds.values()
+    for name in names:
+        source = source_of(f"{module_name}.{name}")
+        links = protocols if is_protocol(source) else classes if source.is_class else others
+        links.append(f"[`{name}`](#{own_anchor(name, names) or name.lower()})")
+    return "\n".join(f"- **{kind}:** {', '.join(links)}" for kind, links in kinds.items() if links)
+
+
 def public_names(module_name, *earlier_modules):
-    """A section for each name that a module exports, or only a link if one of `earlier_modules` has it too."""
+    """An index, and a section for each name that a module exports. One that `earlier_modules` have gets only a link."""
     module = importlib.import_module(module_name)
     earlier = {name for other in earlier_modules for name in importlib.import_module(other).__all__}
     repeated = [link(name) for name in module.__all__ if name in earlier]
-    blocks = [f"These are described above: {', '.join(repeated)}."] if repeated else []
-    for name in module.__all__:
-        if name in earlier:
-            continue
+    names = [name for name in module.__all__ if name not in earlier]
+    blocks = [index(module_name, names)]
+    if repeated:
+        blocks.append(f"These are described above: {', '.join(repeated)}.")
+    for name in names:
+        if anchor := own_anchor(name, names):
+            blocks.append(f'<a id="{anchor}"></a>')
         path = f"{module_name}.{name}"
         source = source_of(path)
         blocks.append(f"### `{name}`")
