@@ -153,10 +153,11 @@ class RequestHandle:
         caller = self._caller
         attempt = _Attempt(number, caller)
         request = self.request
-        if request.audio and not caller.streams:
-            request = attrs.evolve(request, is_streamed=False)
-        elif request.audio and listener is None:
-            listener = Listener(request.audio.speed)
+        audio = request.audio
+        if audio and caller.streams:
+            listener = listener or Listener(audio.speed)
+        elif audio and audio.speed == 1 and not audio.trim_silence:  # A filter would hold the first chunk back.
+            request = attrs.evolve(request, wants_whole_chunks=True)
         submission = Submission(
             request=request,
             deliver=attempt.deliver,

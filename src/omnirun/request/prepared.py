@@ -228,7 +228,7 @@ class PreparedRequest:
     additional_information: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
     cache_salt: bytes = attrs.field(default=b"", repr=False)  # a digest of the additional information
     is_open: bool = False  # updates may follow, which can ask for anything
-    is_streamed: bool = True  # someone reads its audio as it comes
+    wants_whole_chunks: bool = False  # nobody waits for its audio after the first chunk
     # For a request that comes back after a preemption or an update:
     num_output: int = 0  # the rows after the prompt that it has sampled
     num_fed_before: int = 0  # the positions that it has fed before
@@ -276,7 +276,7 @@ class PreparedRequest:
         return self.steering.key if self.steering else b""
 
     def steering_key_before(self, end: int) -> bytes:
-        """The same, for the KV of the positions before `end`. Those before the first edit are as if unsteered."""
+        """A digest of the steering that shapes the KV of the positions before `end`. It is empty if none does."""
         return self.steering.key if self.steering and self.steering.first_position < end else b""
 
     @functools.cached_property

@@ -54,7 +54,7 @@ class Request:
     id: str | None = None
     """The request's name in its result. By default it is its position in the call, from 0."""
     priority: Annotated[int, Meta(gt=-(2**31), lt=2**31)] | None = None
-    """0 by default. A lower number runs first, and may preempt a higher one, which keeps one seat in eight."""
+    """0 by default. A lower number runs first, and may preempt a higher one, but cannot starve it."""
 
     text: str | None = None
     """What a talker speaks, or a text model's prompt. A chat template makes it a user's turn. A talker never parses
@@ -217,7 +217,8 @@ class Request:
     - `attention_out.N`, `mlp_out.N` [positions, hidden size]: what layer N's sublayers add to the residual stream. The
       layer must be in `runner.steering.layers`.
     - `attention.N` [heads, positions, positions]: such a layer's attention weights, in float32.
-    - `logits` [positions, vocabulary]: the LM head's output, before any sampling field. Orpheus has none.
+    - `logits` [positions, vocabulary]: the LM head's output, before any sampling field. Orpheus and Pocket TTS
+      have none.
     - `token_ids` [positions]: the input ids. A talker's are codebook zero, or -1 where there is no code.
     - `codes` [steps, codes per step]: a talker's frames, or Orpheus's tokens.
     - `latents` [frames, latent size]: Pocket TTS's continuous frames, in place of `codes`.

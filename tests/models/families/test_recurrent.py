@@ -308,10 +308,12 @@ def test_narrow_weights_stay_near(hybrid, family, setting):
         assert (result.tensors[f"hidden.{layer}"] - states[0]).norm() < 0.1 * states.norm()
 
 
-def test_the_rounding_of_a_deep_model_in_bfloat16_is_not_taken_for_a_fault(tmp_path):
+@pytest.mark.parametrize("family", [QWEN, "qwen3_5_moe_text"])
+def test_the_rounding_of_a_deep_model_in_bfloat16_is_not_taken_for_a_fault(tmp_path, family):
     depth = {"num_hidden_layers": 48, "layer_types": ["linear_attention"] * 47 + ["full_attention"]}
     sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    transformers.Qwen3_5TextConfig(**HYBRIDS[QWEN] | depth | sizes, num_key_value_heads=2).save_pretrained(tmp_path)
+    config = transformers.AutoConfig.for_model(family, **HYBRIDS[family] | depth | sizes, num_key_value_heads=2)
+    config.save_pretrained(tmp_path)
     engine = load("ar", tmp_path, "model.weights=random", "model.dtype=bfloat16", *CRAMPED, mode="kernels")
     [result] = engine.generate([greedy([1, 2, 3], 4)])
     assert len(result.token_ids) == 4

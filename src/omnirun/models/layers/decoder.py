@@ -122,7 +122,7 @@ class Decoder:
         if family.final_norm:
             norm = load_norm(reader / "norm", spec.hidden_size, layer_norm=family.layer_norm)
         else:  # Every stack computes a norm at its end. This one's result is dropped.
-            norm = layers[0].mlp_norm
+            norm = layers[0].mlp_norm.clone()
         shape = AttentionShape(
             heads=spec.num_attention_heads,
             kv_heads=spec.kv_heads,

@@ -148,8 +148,7 @@ class ChunkedAudioStreamer:
         stream = _Stream(
             slot=slot,
             seed=request.sampling.seed,
-            # Small chunks cost more for each frame. Without a listener only the first is worth it, as the first audio.
-            chunk_frames=sizes if request.is_streamed else [sizes[0], sizes[-1]],
+            chunk_frames=[sizes[0], sizes[-1]] if request.wants_whole_chunks else sizes,
             first_row=prompt.length - steps,
             num_reference_steps=steps,
             num_steps=steps,

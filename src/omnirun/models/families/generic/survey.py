@@ -129,9 +129,12 @@ class _ByRows(_StandIn):
         expected = self._inputs[index]
         length = len(expected)
         added = expected - self._inputs[index - 1] if index else expected
-        rounding = torch.finfo(self._dtype).eps * expected.float().norm()
-        error = (hidden[:length, 0] - expected).float().norm()
-        if not error <= _tolerance(self._dtype, narrow=0.05) * added.float().norm() + rounding:
+        error = (hidden[:length, 0] - expected).float().norm(dim=1)  # [length]
+        rounding = torch.finfo(self._dtype).eps * expected.float().norm(dim=1)
+        agrees = error <= _tolerance(self._dtype, narrow=0.05) * added.float().norm(dim=1) + rounding
+        # In 16 bits, a near tie may send a row to another expert. A fault in a state or a position spoils most rows.
+        num_excused = 0 if self._dtype == torch.float32 else length // 2
+        if int((~agrees).sum()) > num_excused:
             raise UnsupportedError(_DIFFERS_BY_ROWS)
         return super().run_layer(layer, torch.cat([expected[:, None], hidden[length:]]), args, kwargs)
 
