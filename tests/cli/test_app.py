@@ -70,8 +70,8 @@ def test_the_manuals_experiment(tmp_path):
             run = subprocess.run(["sh", "-e", "-c", block], **options)
             assert run.returncode == int("# fails" in block), run.stdout + run.stderr
         else:
-            name, _, content = block.partition("\n")
-            write(name.removeprefix("# "), content)
+            name = re.search(r"^# (\S+)\n", block, re.MULTILINE)
+            write(name[1], block.replace(name[0], "", 1))
 
     assert all(result.quality["pace"] > 0 for result in omnirun.read_results("baseline"))
     assert [result.metadata for result in omnirun.read_results("baseline")] == [
