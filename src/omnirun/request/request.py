@@ -1,7 +1,11 @@
 """A request as the user writes it."""
 
+import ast
+import inspect
+import itertools
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import attrs
@@ -247,6 +251,20 @@ class Request:
         return f"Request({', '.join(shown)})"
 
 
+def _field_summaries() -> str:
+    """A line for each field, from the docstring below it. Python drops those, so `help` would not show them."""
+    module = ast.parse(Path(__file__).read_bytes())
+    [cls] = (node for node in module.body if isinstance(node, ast.ClassDef))
+    lines = []
+    for field, below in itertools.pairwise(cls.body):
+        match field, below:
+            case ast.AnnAssign(target=ast.Name(name)), ast.Expr(value=ast.Constant(str(text))):
+                summary, _, _ = text.partition("\n\n")
+                lines.append(f"{name}: {' '.join(summary.split())}")
+    return "\n".join(lines)
+
+
+Request.__doc__ = f"{inspect.getdoc(Request)}\n\n{_field_summaries()}"
 _FIELDS = attrs.fields_dict(Request)
 
 
