@@ -82,9 +82,11 @@ def test_they_are_compiled_and_give_what_they_give_eagerly(own_parts, tmp_path):
 @pytest.mark.replay
 @each_head
 def test_they_replay(own_parts):
-    sizes = "scheduler.max_batch=4", "runner.audio_streamer.chunk_frames=[1]", "runner.input_batch.short_span=9999"
-    assembly = build("ar_mtp", TINY_TTS, *own_parts, *sizes, "scheduler.max_step_tokens=8", mode="graphs")
-    assert_same(assembly.engine.generate(REQUESTS), load("ar_mtp", TINY_TTS, *own_parts).generate(REQUESTS))
+    # The sampler leaves two of the requests no token to draw, and a failed request has only its finished chunks.
+    common = *own_parts, "runner.audio_streamer.chunk_frames=[1]"
+    sizes = "scheduler.max_batch=4", "runner.input_batch.short_span=9999", "scheduler.max_step_tokens=8"
+    assembly = build("ar_mtp", TINY_TTS, *common, *sizes, mode="graphs")
+    assert_same(assembly.engine.generate(REQUESTS), load("ar_mtp", TINY_TTS, *common).generate(REQUESTS))
     assert (assembly.counts()["graph_replays"] > 0, assembly.counts()["graph_fallbacks"]) == (True, 0)
 
 
