@@ -51,7 +51,8 @@ def first_call(compiled: Callable[..., Any], call: Call) -> tuple[list[Tensor], 
     state = call.read_state()
     if changed := state.difference(call.state):
         raise UntraceableError(at_line(call.variant.reads.line_of(), f"{changed} changed during warm-up"))
-    args = [x.detach() if isinstance(x, Tensor) else x for x in call.args]
+    # A slice of one row counts as contiguous whatever its first stride is. A build must not take that stride over.
+    args = [x.detach().clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in call.args]
     tensors = [x for x in args if isinstance(x, Tensor)] + state.tensors
     for tensor, spec in zip(tensors, call.specs, strict=True):
         torch_private.mark_dynamic(tensor, spec.shape)
