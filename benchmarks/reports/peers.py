@@ -169,22 +169,31 @@ def with_earlier_runs(tables: Tables) -> Tables:
     return {model: {title: [Row(*row) for row in rows] for title, rows in saved[model].items()} for model in models}
 
 
+def relative_speeds(rows: list[Row]) -> list[float]:
+    """Each side's speed over that of the fastest peer of any precision, from the figures as they are printed."""
+    values = [float(re.sub(r"[^\d.]", "", row.figure)) for row in rows]
+    speeds = [value if row.figure.endswith("/s") else 1 / value for row, value in zip(rows, values, strict=True)]
+    fastest_peer = max(speed for row, speed in zip(rows, speeds, strict=True) if not row.floor)
+    return [speed / fastest_peer for speed in speeds]
+
+
 def plot(tables: Tables, path: Path) -> None:
-    heights = [len(next(iter(columns.values()))) + 2 for columns in tables.values()]
-    fastest = max(row.speedup for columns in tables.values() for rows in columns.values() for row in rows)
-    picture = Figure(figsize=(11, 0.22 * sum(heights) + 0.5), layout="constrained")
-    bands = picture.subfigures(len(tables), squeeze=False, height_ratios=heights).flat
-    for band, (model, columns) in zip(bands, tables.items(), strict=True):
-        panels = band.subplots(1, len(columns), sharey=True, squeeze=False).flat
-        for axes, (title, rows) in zip(panels, columns.items(), strict=True):
+    heights = [len(next(iter(columns.values()))) for columns in tables.values()]
+    picture = Figure(figsize=(11, 0.22 * sum(heights) + 1.4), layout="constrained")
+    shape = len(tables), max(map(len, tables.values()))
+    grid = picture.subplots(*shape, sharex=True, sharey="row", squeeze=False, height_ratios=heights)
+    for panels, (model, columns) in zip(grid, tables.items(), strict=True):
+        for axes in panels[len(columns) :]:
+            axes.remove()
+        for axes, (title, rows) in zip(panels, columns.items(), strict=False):
             colours = ["#2a6fb0" if row.floor else "#9a9a9a" for row in rows]
-            bars = axes.barh([row.side for row in rows], [row.speedup for row in rows], color=colours)
+            bars = axes.barh([row.side for row in rows], relative_speeds(rows), color=colours)
             axes.bar_label(bars, fmt="%.1fx", padding=3)
-            axes.set(xticks=[], xlim=(0, 1.25 * fastest), ylim=(len(rows) - 0.4, -0.6))
+            axes.set(xticks=[], xmargin=0.25, ylim=(len(rows) - 0.4, -0.6))
             axes.set_title(f"{model}, {title}", fontsize="small", loc="left")
             axes.spines[["top", "right", "bottom"]].set_visible(False)
     where = f"{machine.processor()}, {torch.get_num_threads()} threads"
-    picture.suptitle(f"Speed relative to the fastest peer of the same precision: {where}")
+    picture.suptitle(f"Speed relative to the fastest peer of any precision: {where}")
     path.parent.mkdir(parents=True, exist_ok=True)
     picture.savefig(path, dpi=90)
 

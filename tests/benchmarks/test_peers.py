@@ -34,6 +34,14 @@ def test_a_peer_is_shown_with_its_faster_back_end():
     assert peers.best_back_ends(rows) == [Row("a", "2", "", 1.0), rows[2]]
 
 
+def test_the_plot_compares_with_the_fastest_peer_of_any_precision():
+    def speeds(*figures):
+        return peers.relative_speeds([Row("", x, floor, 0) for x, floor in zip(figures, ["", "", "9"], strict=True)])
+
+    assert speeds("500 tokens/s", "1,000 tokens/s", "3,000 tokens/s") == [0.5, 1, 3]
+    assert speeds("RTF 2.000", "RTF 4.000", "RTF 0.500") == [1, 0.5, 4]
+
+
 def test_separate_runs_make_one_plot(tmp_path, monkeypatch):
     monkeypatch.setattr(peers, "LATEST", tmp_path / "outputs" / "peers.json")
     speech, text = peers.MODELS.values()

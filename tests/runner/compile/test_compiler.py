@@ -1,5 +1,6 @@
 """Which build a call gets, and that nothing is compiled after warm-up."""
 
+from typing import Annotated
 from unittest import mock
 
 import pytest
@@ -138,6 +139,20 @@ def test_a_build_draws_from_torchs_generator_and_survives_a_bad_index():
             torch.manual_seed(0)
             draws.append(function(rows, table)[0].tolist())
     assert (draws[0], compiler.runs_as("codec")) == (draws[1], "compiled")
+
+
+def join(before: Rows, own: Annotated[Tensor, "rows", "time"]) -> tuple[Tensor]:
+    return (torch.cat([before, own], 1),)
+
+
+@pytest.mark.extended
+def test_a_build_from_slices_of_one_row_serves_many_rows():
+    compiler = Compiler(CompileConfig(mode="inductor"), torch.device("cpu"))
+    compiled = compiler.compile(join)
+    compiler.warm_up(lambda: compiled(*torch.ones(1, 9, 4).tensor_split([2], 1)))
+    x = torch.arange(60.0).view(3, 5, 4)
+    assert torch.equal(compiled(*x.tensor_split([2], 1))[0], x)
+    assert (compiler.runs_as("codec"), compiler.recompiles) == ("compiled", 0)
 
 
 def test_ctrl_c_inside_a_python_op_of_a_build_stays_ctrl_c(make_text_model, monkeypatch):
