@@ -155,6 +155,15 @@ def test_a_build_from_slices_of_one_row_serves_many_rows():
     assert (compiler.runs_as("codec"), compiler.recompiles) == ("compiled", 0)
 
 
+@pytest.mark.extended
+def test_functions_that_share_a_new_build_both_get_it(monkeypatch, tmp_path):
+    monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path))
+    compiler = Compiler(CompileConfig(mode="inductor"), torch.device("cpu"))
+    functions, x = [compiler.compile(join), compiler.compile(join)], torch.ones(2, 3, 4)
+    compiler.warm_up(lambda: [function(x, x) for function in functions])
+    assert compiler.runs_as("codec") == "compiled"
+
+
 def test_ctrl_c_inside_a_python_op_of_a_build_stays_ctrl_c(make_text_model, monkeypatch):
     _, folder = make_text_model("qwen3_moe", num_experts=5, num_experts_per_tok=2, moe_intermediate_size=24)
     engine, request = build("ar", folder, mode="compiled").engine, Request(token_ids=[5], max_tokens=2)

@@ -171,15 +171,15 @@ class Compiler:
 
     def _build_ahead(self, missing: list[_Unbuilt], report: Callable[[int], None]) -> list[_Unbuilt]:
         """Trace, build and load. Returns those that are left to torch.compile."""
-        jobs = []
-        traceable = {}
+        jobs: dict[Path, aot.BuildJob] = {}  # Several functions may share a library, as two MTP layers do.
+        traceable = []
         failure: object = None
         for one in missing:
             assert one.library
             assert one.untraceable_path
             try:
-                if not aot.refusal_path(one.library).exists():
-                    jobs.append(aot.BuildJob(trace(one.call), one.library))
+                if one.library not in jobs and not aot.refusal_path(one.library).exists():
+                    jobs[one.library] = aot.BuildJob(trace(one.call), one.library)
             except UntraceableError as error:
                 self._give_up(one, str(error))
                 files.write_bytes(one.untraceable_path, str(error).encode(errors="replace"))
@@ -189,20 +189,20 @@ class Compiler:
             except Exception as error:  # Dynamo itself has failed
                 logger.debug("tracing the %s failed", one.part, exc_info=True)
                 failure = error
-            traceable[one.library] = one
+            traceable.append((one.library, one))
         try:
             if jobs:
-                aot.build(jobs, report)
+                aot.build(list(jobs.values()), report)
         except (aot.BuildError, OSError) as error:
             logger.debug("building ahead of time failed: %s", error)
             failure = error
-        for library, one in traceable.items():
+        for library, one in traceable:
             if library.exists():
                 self._load(one, library)
             else:
                 refusal = aot.refusal_path(library)
                 self._report_no_library(one, refusal.read_text() if refusal.exists() else failure)
-        return [one for one in traceable.values() if one.call.variant.run is None]
+        return [one for _, one in traceable if one.call.variant.run is None]
 
     def _load(self, missing: _Unbuilt, library: Path) -> None:
         try:
