@@ -41,6 +41,19 @@ def test_requests_that_arrive_together_share_a_prefix(tiny_llama):
     assert [result.token_ids for result in shared] == [result.token_ids for result in apart]
 
 
+def test_a_talkers_frames_leave_the_cache_to_its_voices():
+    assembly = build("ar_mtp", TINY_TTS, "cache.block_size=4", "cache.num_blocks=64", mode="kernels")
+    blocks = set()
+    for seed in range(4):
+        state, _ = submit(assembly.loop, Request(text="Good morning.", max_tokens=40, ignore_eos=True, seed=seed))
+        while assembly.loop.has_work:
+            assembly.loop.step()
+            blocks.update(state.sequence.block_ids)
+    prompt_length = state.request.prompt.length
+    assert assembly.loop.counts()["prefix_hit_tokens"] == 3 * ((prompt_length - 1) // 4 * 4) > 0
+    assert len(blocks) <= (prompt_length + 40) // 4 + 2
+
+
 def test_the_prefix_cache_tells_embeddings_and_conditioning_apart(tiny_llama):
     warm, cold = build("ar", tiny_llama), build("ar", tiny_llama, "cache.prefix=false")
     embeds = torch.randn(40, 48, generator=torch.Generator().manual_seed(0))

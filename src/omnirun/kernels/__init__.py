@@ -95,6 +95,7 @@ class Kernels(NamedTuple):
     top_logprobs: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]] = top_logprobs
     convolve_rows: Op = convolve_rows
     scan: Op = scan
+    start_workers: Callable[[], None] = lambda: None  # makes ready the threads that the calling thread's ops run on
     # The op of gpu/copy_rows.py, or None. PyTorch has no copy that a graph can skip.
     copy_rows: Callable[[StatesShape], Callable[..., None] | None] = lambda shape: None
 

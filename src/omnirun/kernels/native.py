@@ -1,6 +1,7 @@
 """Builds the C++ kernels for this processor on first use, and loads them."""
 
 import contextlib
+import ctypes
 import hashlib
 import os
 import subprocess
@@ -31,7 +32,7 @@ _FLAGS = ("-O3", "-march=native", "-std=c++20", "-fopenmp", "-fno-trapping-math"
 _SEAL = "sha256"  # the digest that ends each library, where the system's loader does not look
 SOURCES = sorted(_FOLDER.glob("*.cpp"))
 
-_loaded = False  # a process can register the kernels only once
+_loaded: ctypes.PyDLL | None = None  # a process can register the kernels only once
 _loading = threading.Lock()
 
 
@@ -145,13 +146,13 @@ def load(library: Path) -> Kernels:
     """Register the built kernels with torch, and return them for one engine. Raises OSError."""
     global _loaded
     with _loading:
-        if not _loaded:
+        if _loaded is None:
             try:
                 load_library(library)
             except OSError:
                 discard(library)
                 raise
-            _loaded = True
+            _loaded = ctypes.PyDLL(library)
     attention = Attention.of(store, _attend)
     packer = Packer()
     return Kernels(
@@ -164,6 +165,7 @@ def load(library: Path) -> Kernels:
         gelu=lambda x: _gelu(x.contiguous()),
         convolve_rows=_convolve_rows,
         scan=_scan,
+        start_workers=_loaded.omnirun_start_workers,
         place=packer.place,
         fuses=True,
         fuses_decoder=True,

@@ -120,6 +120,7 @@ class Runner:
         """Apply the plan and run the backbone. Unless the plan schedules nothing, `sample_tokens` must follow."""
         if self._pending is not None:
             raise RuntimeError("execute_model was called twice without sample_tokens")
+        self.context.backend.kernels.start_workers()
         with Section("input_batch"):
             batch = self.prepare(plan)
         if batch is not None:

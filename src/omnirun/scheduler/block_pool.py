@@ -64,6 +64,12 @@ class BlockPool:
         self._hashes[block] = content_hash
         self._depths[content_hash] = depth
 
+    def forget(self, block_ids: list[int]) -> None:
+        """Take blocks out of the prefix cache, if they are in it."""
+        for block in block_ids:
+            if block in self._hashes:
+                self._forget(block)
+
     def find(self, content_hashes: Iterable[bytes], depth: int) -> list[int]:
         """The blocks that hold the longest prefix, in at least `depth` layers."""
         found = itertools.takewhile(lambda content_hash: self._holds(content_hash, depth), content_hashes)

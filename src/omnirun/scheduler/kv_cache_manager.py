@@ -5,6 +5,7 @@ from collections.abc import Set
 from omnirun.scheduler.block_pool import BlockPool
 from omnirun.scheduler.output import SchedulerOutput
 from omnirun.scheduler.sequence import Sequence
+from omnirun.scheduler.status import RequestStatus
 
 
 class KVCacheManager:
@@ -52,6 +53,11 @@ class KVCacheManager:
         sequence.num_computed -= count
 
     def free(self, sequence: Sequence) -> None:
+        request = sequence.request
+        if request.audio and sequence.status is RequestStatus.FINISHED:
+            # A chat's next turn repeats the answer, but a prompt hardly ever repeats sampled speech. Kept in the cache,
+            # those frames would push voices out of it, and make each request touch new memory.
+            self.pool.forget(sequence.block_ids[request.prompt.length // self.pool.block_size :])
         self.pool.free(sequence.block_ids)
         sequence.block_ids = []
         sequence.num_computed = 0
