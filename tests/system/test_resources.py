@@ -122,3 +122,32 @@ def test_the_number_of_threads_changes_no_bit(speech_engine, container):
         results += speech_engine.generate([request])
     assert results[0].audio.tobytes() == results[1].audio.tobytes()
     assert torch.equal(results[0].tensors["hidden"], results[1].tensors["hidden"])
+
+
+def test_a_call_leaves_no_thread_behind_and_pins_none(tiny_llama):
+    script = f"""
+import os, time, omnirun
+from omnirun.parts import GumbelSampler
+
+def threads():
+    return {{int(name) for name in os.listdir("/proc/self/task")}}
+
+allowed = os.sched_getaffinity(0)
+engine = omnirun.load("ar", "model.path={tiny_llama}", "device=cpu", "compile=eager", "compile.cpu_kernels=true")
+admit, seen = GumbelSampler.admit, []
+
+def noting(*arguments):
+    new = threads() - before
+    seen.append((len(new) >= len(allowed) - 1, all(os.sched_getaffinity(x) == allowed for x in threads())))
+    admit(*arguments)
+
+GumbelSampler.admit = noting
+before = threads()
+for _ in range(2):
+    engine.generate([omnirun.Request(token_ids=[5], max_tokens=2)])
+    time.sleep(0.2)
+    assert threads() <= before
+assert seen == [(True, True)] * 2, seen
+"""
+    environment = {**os.environ, "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)

@@ -50,7 +50,12 @@ class Worker {
     for (const int64_t owner : {index, (index + 1) % threads}) {
       const Piece piece(count, threads, owner);
       std::atomic<int64_t>& next = taken(owner);
-      for (int64_t job; next < piece.size && (job = next++) < piece.size;) run(piece.first + job);
+      // It takes half of the jobs that are left at a time. Each taking waits until the thread's earlier outputs are
+      // stored, which is slow where another core has read that memory.
+      for (int64_t left; (left = piece.size - next) > 0;) {
+        const int64_t wanted = divide_up(left, 2), first = next.fetch_add(wanted);
+        for (int64_t job = first; job < std::min(first + wanted, piece.size); job++) run(piece.first + job);
+      }
     }
     phase++;
   }

@@ -4,6 +4,7 @@ Compiled code trusts its inputs, and has its settings baked in. So each call is 
 """
 
 import inspect
+import itertools
 import re
 import typing
 from collections.abc import Callable, Sequence
@@ -155,10 +156,9 @@ class CompiledFunction(PlainFunction):
         """The key of the call's binding, and the name and size of each dynamic dimension of its input tensors."""
         key: list[object] = []
         sizes: set[tuple[str, int]] = set()
-        last = len(self._dimensions) - 1  # it may be a `*tensors`
-        for position, value in enumerate(args):
+        dimensions = itertools.chain(self._dimensions, itertools.repeat(self._dimensions[-1]))  # for a `*tensors`
+        for value, names in zip(args, dimensions, strict=False):
             if isinstance(value, Tensor):
-                names = self._dimensions[min(position, last)]
                 shape = value.shape
                 key.append((value.dtype, value.device, len(shape), shape[len(names) :]))
                 sizes.update(zip(names, shape, strict=False))

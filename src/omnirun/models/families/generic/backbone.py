@@ -111,6 +111,8 @@ class _Step:
         self._metadata = metadata
         self._steering = steering
         self._depth = depth
+        # By the ids of a layer's arguments: the arguments, so that nothing else takes those ids, and their split.
+        self._splits: dict[tuple[object, ...], tuple[object, tuple[Any, list[Tensor]]]] = {}
 
     def run_layer(self, layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         backbone = self._backbone
@@ -130,12 +132,8 @@ class _Step:
             recurrence = _recurrence(state, self._route, self._metadata.groups)
             output, seen = _call_with_sites(layer, attention, recurrence, vectors, edits, hidden, args, kwargs)
         else:
-            tensors: list[Tensor] = []
-            template = arguments.split((hidden, args, tuple(kwargs.items())), tensors)
-            template = backbone._templates.setdefault(template, template)
-            rows = len(hidden)
-            tensors = [x if len(x) == rows else x.expand(rows, *x.shape[1:]) for x in tensors]
-            step = *self._metadata, self._route, vectors, edits
+            template, tensors = self._split(args, kwargs)
+            step = *self._metadata, self._route, vectors, edits, hidden
             results = iter(backbone._run_layer(layer, template, shape, kernel, cache, state, *step, *tensors))
             output = arguments.fill(backbone._output_template, results)
             seen = list(results)
@@ -143,6 +141,19 @@ class _Step:
         if steering:
             steering.keep(seen[1:])
         return output
+
+    def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
+        """A layer's other arguments, as a template and tensors [rows, ...]. Most layers get the very same ones."""
+        key = *map(id, args), *kwargs, *map(id, kwargs.values())
+        if key not in self._splits:
+            tensors: list[Tensor] = []
+            given = args, tuple(kwargs.items())
+            template = arguments.split(given, tensors)
+            template = self._backbone._templates.setdefault(template, template)
+            rows = len(self._metadata.slots)
+            tensors = [x if len(x) == rows else x.expand(rows, *x.shape[1:]) for x in tensors]
+            self._splits[key] = given, (template, tensors)
+        return self._splits[key][1]
 
 
 def _run_layer(
@@ -159,10 +170,11 @@ def _run_layer(
     route: Annotated[Tensor | None, "rows"],
     vectors: Vectors,
     edits: Edits,
+    hidden: Rows,
     *tensors: Rows,
 ) -> tuple[Tensor, ...]:
-    """The tensors in the layer's output, and then what its sites saw. `template` and `tensors` are its arguments."""
-    hidden, args, kwargs = arguments.fill(template, iter(tensors))
+    """The tensors in the layer's output, and then what its sites saw. `template` and `tensors` follow `hidden`."""
+    args, kwargs = arguments.fill(template, iter(tensors))
     attention = _attention(shape, kernel, cache, tables, slots, positions, groups)
     recurrence = _recurrence(state, route, groups)
     output, seen = _call_with_sites(layer, attention, recurrence, vectors, edits, hidden, args, dict(kwargs))
