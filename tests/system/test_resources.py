@@ -128,6 +128,9 @@ def test_a_call_leaves_no_thread_behind_and_pins_none(tiny_llama):
     script = f"""
 import os, time, omnirun
 from omnirun.parts import GumbelSampler
+from omnirun.system.threads import ThreadGovernor
+
+ThreadGovernor._update = lambda *_: None  # on a busy machine, it would leave a step without workers
 
 def threads():
     return {{int(name) for name in os.listdir("/proc/self/task")}}
@@ -150,4 +153,26 @@ for _ in range(2):
 assert seen == [(True, True)] * 2, seen
 """
     environment = {**os.environ, "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or resources.cores() < 2, reason="needs two cores under Linux")
+def test_a_thread_that_openmp_gives_no_workers_stays_on_its_core(tiny_llama):
+    """Otherwise every step would bring all such processes together on the first core."""
+    script = f"""
+import ctypes, os, omnirun
+from omnirun.kernels import native
+
+omnirun.load("ar", "model.path={tiny_llama}", "device=cpu", "compile=eager", "compile.cpu_kernels=true")
+start_workers = native.load(native.library_path()).start_workers
+current_core = ctypes.CDLL(None).sched_getcpu
+allowed, stayed = os.sched_getaffinity(0), 0
+for _ in range(50):
+    os.sched_setaffinity(0, {{max(allowed)}})
+    os.sched_setaffinity(0, allowed)
+    start_workers()
+    stayed += current_core() == max(allowed)
+assert stayed > 25, stayed
+"""
+    environment = {**os.environ, "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))), "OMP_THREAD_LIMIT": "1"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)

@@ -31,6 +31,7 @@ extern "C" void omnirun_start_workers() {
   {
     thread_local std::shared_ptr<bool> held;
     if (omp_get_thread_num() == 1) held = token;
-    move_to_core(omp_get_thread_num());
+    // OMP_THREAD_LIMIT or OMP_DYNAMIC may leave cores free too. A team of one comes here in every step.
+    if (omp_get_num_threads() >= cores) move_to_core(omp_get_thread_num());
   }
 }
