@@ -11,6 +11,7 @@ import os
 import struct
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -160,5 +161,6 @@ def emulated_kernels():
     emulator = Emulator()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.ops, "load_library", emulator.start)
+        patch.setattr(ctypes, "PyDLL", lambda program: SimpleNamespace(omnirun_start_workers=lambda: None))
         yield
     emulator.stop()
