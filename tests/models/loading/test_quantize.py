@@ -72,6 +72,14 @@ def test_quantizing_without_the_kernels_warns(wide, caplog):
     assert caplog.text.count("96 inputs stay unquantized") == 1
 
 
+def test_without_a_compiler_no_weights_are_copied_and_quantizing_warns(wide, caplog, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path))
+    assert build("ar", wide, mode="kernels").loop.runner.context.backend.weight_cache is None
+    load("ar", wide, "model.quantize=int8", mode="kernels")
+    assert "saves memory and is slow" in caplog.text
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 def test_quantizing_ignores_the_default_dtype_and_keeps_a_bad_weight_visible(bits):
     weight = torch.randn(40, 128, generator=torch.Generator().manual_seed(0))

@@ -24,7 +24,9 @@ def choose_kernels(policy: BuildPolicy, dtype: torch.dtype, *, quantized: bool =
     if not config.cpu_kernels or dtype not in native.DTYPES:
         return PYTORCH
     kernels = _cpu_kernels(policy, must_wait=quantized)
-    return kernels._replace(fuses_decoder=kernels.fuses_decoder and config.fused_decoder)
+    if kernels.fuses_decoder and not config.fused_decoder:
+        return kernels._replace(fuses_decoder=False)
+    return kernels
 
 
 def _gpu_kernels(policy: BuildPolicy) -> Kernels:
