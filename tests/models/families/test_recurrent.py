@@ -299,13 +299,36 @@ def test_an_adapter_steering_and_scores(hybrid, family, tmp_path):
 @pytest.mark.parametrize("family", MAIN)
 @pytest.mark.parametrize("setting", ["model.quantize=int8", "model.dtype=bfloat16"])
 @torch.no_grad()
-def test_narrow_weights_stay_near(hybrid, family, setting):
-    model, folder = hybrid(family)
+def test_narrow_weights_stay_near(make_text_model, family, setting):
+    sizes = {"hidden_size": 64} | ({"head_dim": 16} if family == "mamba2" else {})  # int8 takes multiples of 64 inputs
+    model, folder = make_hybrid(make_text_model, family, eos_token_id=None, **sizes)
     engine = load("ar", folder, setting, *CRAMPED, mode="kernels")
     [result] = engine.generate([greedy(tokens(30), 4, export=["hidden.*"], export_positions="prompt")])
     expected = model(torch.tensor([tokens(30)]), output_hidden_states=True).hidden_states
     for layer, states in enumerate(expected):
-        assert (result.tensors[f"hidden.{layer}"] - states[0]).norm() < 0.1 * states.norm()
+        error = (result.tensors[f"hidden.{layer}"] - states[0]).norm() / states.norm()
+        assert error < 0.1
+    assert error > 1e-3  # Something was rounded.
+
+
+@pytest.mark.parametrize("mode", ["kernels", in_mode("compiled", slow=True)])
+def test_experts_without_a_gate_are_packed(make_text_model, mode):
+    experts = {"n_routed_experts": 4, "moe_intermediate_size": 24, "moe_shared_expert_intermediate_size": 24}
+    layers = {"hybrid_override_pattern": "ME*E", "moe_latent_size": 16}
+    model, folder = make_hybrid(make_text_model, "nemotron_h", eos_token_id=None, **experts, **layers)
+    assembly = build("ar", folder, *CRAMPED, mode=mode)
+    assert assembly.loop.runner.context.model.backbone.capturable
+    if mode == "compiled":
+        assert assembly.engine.info()["parts"]["backbone"] == "compiled"
+    recomputed(assembly, model, tokens(30))
+
+
+def test_layers_that_get_different_arguments_keep_their_own(make_text_model):
+    """Zamba2 passes each layer its index, by which the shared block chooses an adapter."""
+    layers = {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", *["hybrid"] * 3], "num_mem_blocks": 2}
+    options = {"use_shared_attention_adapter": True, "adapter_rank": 4, "use_mem_rope": True}
+    model, folder = make_hybrid(make_text_model, "zamba2", eos_token_id=None, **layers, **options)
+    recomputed(build("ar", folder, *CRAMPED, mode="kernels"), model, tokens(30))
 
 
 @pytest.mark.parametrize("family", [QWEN, "qwen3_5_moe_text"])

@@ -35,7 +35,6 @@ TensorSource = Callable[[str, tuple[int, ...]], Tensor]
 # The causal masks of older checkpoints, a head beside a base model, and the value head of reinforcement learning.
 _UNUSED = re.compile(r"\.masked_bias$|\.attn\.bias$|^(lm_head|embed_out|v_head)\.")
 _TANH_GELUS = ACT2CLS["gelu_new"], ACT2CLS["gelu_pytorch_tanh"]  # GPT-2's and Gemma's, which are one function
-_EXPERT_MATRICES = "gate_up_proj", "down_proj"
 
 
 class PackedLinear(nn.Module):
@@ -55,20 +54,20 @@ class PackedLinear(nn.Module):
 class PackedExperts(nn.Module):
     """Takes the place of transformers' experts, with the CPU kernels. The model's own router chooses among them."""
 
-    def __init__(self, gate_up: Tensor, down: Tensor, gate_up_outputs: int, apply_gate: Op) -> None:
+    def __init__(self, up: Tensor, down: Tensor, up_outputs: int, activation: Op) -> None:
         super().__init__()
-        self._gate_up = gate_up
+        self._up = up  # with the gate, if they have one
         self._down = down
-        self._gate_up_outputs = gate_up_outputs
-        self._apply_gate = apply_gate  # the family's activation: [pairs, gate_up_outputs] -> [pairs, half of those]
+        self._up_outputs = up_outputs
+        self._activation = activation  # the family's: [pairs, up_outputs] -> the same, or half of those with a gate
 
     def forward(self, x: Tensor, chosen: Tensor, routing_weights: Tensor) -> Tensor:
         """`x` and the result are [rows, width], and the others are [rows, top_k]."""
         width = x.shape[1]
         top_k = chosen.shape[1]
         experts = chosen.flatten().long()  # [pairs]
-        y = multiply_packed(x.repeat_interleave(top_k, 0), self._gate_up, experts, self._gate_up_outputs)
-        y = multiply_packed(self._apply_gate(y), self._down, experts, width)
+        y = multiply_packed(x.repeat_interleave(top_k, 0), self._up, experts, self._up_outputs)
+        y = multiply_packed(self._activation(y), self._down, experts, width)
         return (y.view(-1, top_k, width) * routing_weights[..., None]).sum(1).to(x.dtype)
 
 
@@ -198,14 +197,20 @@ def _packed(module: nn.Module, prefix: str, source: TensorSource, reader: Reader
     return PackedLinear(layer, backend.dtype)
 
 
+def _expert_matrices(module: nn.Module) -> tuple[str, str]:
+    """Nemotron-H's experts have no gate."""
+    return "gate_up_proj" if vars(module).get("has_gate", True) else "up_proj", "down_proj"
+
+
 def _is_plain_experts(module: nn.Module) -> bool:
-    """Whether it is gated MLPs and no more, behind the interface for experts that transformers 5 has."""
-    is_plain = vars(module).get("is_transposed") is False and module.state_dict().keys() == set(_EXPERT_MATRICES)
+    """Whether it is MLPs and no more, behind the interface for experts that transformers 5 has."""
+    is_plain = vars(module).get("is_transposed") is False and module.state_dict().keys() == {*_expert_matrices(module)}
     return is_plain and is_stock(module) and not vars(module).get("has_post_expert_norm")
 
 
 def _packed_experts(module: Any, prefix: str, source: TensorSource, reader: Reader) -> PackedExperts:
-    gate_up_outputs = module.gate_up_proj.shape[1]
+    names = _expert_matrices(module)
+    up_outputs = module.get_parameter(names[0]).shape[1]
 
     def take(name: str) -> Tensor:
         shape = tuple(module.get_parameter(name).shape)
@@ -215,6 +220,6 @@ def _packed_experts(module: Any, prefix: str, source: TensorSource, reader: Read
             attrs.evolve(reader, prefix=prefix), name, shape, lambda: weights, [Source(prefix + name, shape)]
         )
 
-    gate_up, down = map(take, _EXPERT_MATRICES)
+    up, down = map(take, names)
     load_module(module, prefix, source, reader)  # what is left of it is its activation
-    return PackedExperts(gate_up, down, gate_up_outputs, module._apply_gate)
+    return PackedExperts(up, down, up_outputs, module.act_fn if "up_proj" in names else module._apply_gate)
