@@ -340,3 +340,10 @@ def test_the_rounding_of_a_deep_model_in_bfloat16_is_not_taken_for_a_fault(tmp_p
     engine = load("ar", tmp_path, "model.weights=random", "model.dtype=bfloat16", *CRAMPED, mode="kernels")
     [result] = engine.generate([greedy([1, 2, 3], 4)])
     assert len(result.token_ids) == 4
+
+
+def test_a_convolution_of_one_tap_has_an_empty_state(make_text_model):
+    model, folder = make_hybrid(make_text_model, "lfm2", eos_token_id=None, conv_L_cache=1)
+    assembly = build("ar", folder, *CRAMPED, mode="kernels")
+    for _ in range(2):
+        recomputed(assembly, model, tokens(30))

@@ -15,7 +15,7 @@ def allocate_states(
 ) -> tuple[int, int]:
     """Returns the states that the prefix cache may hold, and the bytes that the device does not yet count as used."""
     entry_bytes = sum(shape.nbytes for shape in state_shapes(context.model.backbone).values())
-    saved = min((config.cache.state_mb << 20) // entry_bytes, most_blocks) if config.cache.prefix else 0
+    saved = min((config.cache.state_mb << 20) // max(entry_bytes, 1), most_blocks) if config.cache.prefix else 0
     # A step may be taken back by one position, after a stop or a late grammar mask, or else by all of its drafts.
     max_drafts = min(parts.drafter.max_tokens, context.max_step_tokens) if parts.drafter else 0
     sizes = StateSizes(context.num_slots, ring=1 + max(max_drafts, 1), saved=saved)
