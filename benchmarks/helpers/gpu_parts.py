@@ -20,13 +20,13 @@ from benchmarks.helpers import floors
 from benchmarks.helpers.alternate import RefusedError, Side, Work, Worker, alternate
 from benchmarks.helpers.ceilings import Ceilings
 from omnirun.config.compose import compose
+from omnirun.kernels.products import MAX_FUSED_ROWS
 from omnirun.system import machine
 
 INPUT_TOKENS = 24
 CHECKED = "scheduler.max_batch=4", "scheduler.max_step_tokens=64", "model.max_len=128"
 FLOAT32 = "model.dtype=float32", "compile=eager"
-FUSED = "compile.fused_products=true"
-FUSED_STREAMS = 16  # a larger batch runs as it does without that key
+FUSED, UNFUSED = "compile.fused_products=true", "compile.fused_products=false"
 
 
 class Difference(NamedTuple):
@@ -77,10 +77,9 @@ def parity(args: argparse.Namespace, device: torch.device) -> bool:
     """In float32 the codes must be the CPU's. In 16 bits, our kernels may be twice as far from it as PyTorch's."""
     exact = speak(*args.overrides, *FLOAT32, "device=cpu")
     kernels = "compile.cpu_kernels=true", "compile.gpu_kernels=true", "compile.cuda_graphs=true"
-    print("float32, our kernels and graphs:", full := difference(speak(*args.overrides, *FLOAT32, *kernels), exact))
-    print(
-        "the same, with fused products:", fused := difference(speak(*args.overrides, *FLOAT32, *kernels, FUSED), exact)
-    )
+    full, fused = (difference(speak(*args.overrides, *FLOAT32, *kernels, key), exact) for key in (UNFUSED, FUSED))
+    print("float32, our kernels and graphs:", full)
+    print("the same, with fused products:", fused)
     print("default dtype, compile=eager:", eager := difference(speak(*args.overrides, "compile=eager"), exact))
     print("default dtype, compiled:", ours := difference(speak("compile=inductor", *args.overrides), exact))
     close = all(x.frames_alike == 1 and x.prompt_states < 1e-4 and x.audio < 1e-3 for x in (full, fused))
@@ -127,18 +126,19 @@ def speed(args: argparse.Namespace, device: torch.device) -> bool:
 
     # One engine runs at a time, since the state of 512 streams takes 11 GB.
     ours = {}
-    for work, seconds in timed(default, works):
+    for work, seconds in timed(default, works, rounds=5):
         ours[work] = seconds
         line = f"{title(work)}: omnirun {work.as_speech(seconds)}"
         if talker := floors.TALKERS.get(model["path"]):
             line += f"; floor {work.as_speech(floors.speech(work, kind(dtype), kind(dtype), limits, talker))}"
         print(line)
+    opposite, key = ("unfused products", UNFUSED) if machine.overlaps_kernels(device) else ("fused products", FUSED)
     others = {
-        "fused products": ([*default, FUSED], [work for work in ours if work.requests <= FUSED_STREAMS]),
-        "eager": ([*args.overrides, "compile=eager"], list(ours)),
+        opposite: ([*default, key], [work for work in ours if work.requests <= MAX_FUSED_ROWS], 5),
+        "eager": ([*args.overrides, "compile=eager"], list(ours), 1),
     }
-    for name, (overrides, same_works) in others.items():
-        for work, seconds in timed(overrides, same_works):
+    for name, (overrides, same_works, rounds) in others.items():
+        for work, seconds in timed(overrides, same_works, rounds):
             against = f"; omnirun is {seconds / ours[work]:.2f}x {name}" if work in ours else ""
             print(f"{title(work)}: {name} {work.as_speech(seconds)}{against}")
     return True
@@ -148,12 +148,13 @@ def title(work: Work) -> str:
     return "first audio" if work.output_tokens == 1 else f"{work.requests} at once"
 
 
-def timed(overrides: list[str], works: list[Work]) -> Iterator[tuple[Work, float]]:
+def timed(overrides: list[str], works: list[Work], rounds: int) -> Iterator[tuple[Work, float]]:
     """The seconds that one engine takes for each work. Those with more streams than the card holds get fewer."""
     worker, most = largest_engine(overrides, works)
     with contextlib.closing(worker):
         for work in dict.fromkeys(dataclasses.replace(work, requests=min(work.requests, most)) for work in works):
-            times = alternate({"engine": worker}, work, rounds=5 if work.requests == 1 else 1)
+            warm_up = dataclasses.replace(work, output_tokens=min(work.output_tokens, 17))
+            times = alternate({"engine": worker}, work, rounds, warm_up=warm_up)
             yield work, statistics.median(times["engine"])
 
 

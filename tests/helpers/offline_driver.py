@@ -3,6 +3,7 @@
 The kernels are launched by their own ops, on tensors of the published models' shapes that have no memory.
 """
 
+import itertools
 import json
 import sys
 from types import SimpleNamespace
@@ -89,8 +90,8 @@ def launch_all(capability, rows, *layout):
     for name in DECODERS:
         launch_decoder(name, torch.float32 if name == "codec" else dtype, rows, *layout)
     launch_mtp_head(dtype if capability >= 80 else torch.float32, rows)
-    for name in LAYERS:
-        launch_products(name, torch.float32 if name == "mtp_head" and capability < 80 else dtype, rows)
+    for name, own_rows in itertools.product(LAYERS, (1, rows)):
+        launch_products(name, dtype if capability >= 80 else torch.float32, own_rows)
     for width, inner, top_k in MIXTURES:
         weights = torch.empty(128, 2 * inner, width, dtype=dtype), torch.empty(128, width, inner, dtype=dtype)
         experts.mix(torch.empty(rows, width, dtype=dtype), torch.zeros(rows, 128), *weights, inner, top_k, True)

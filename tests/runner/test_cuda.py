@@ -226,8 +226,10 @@ def test_a_planted_fault_is_caught(tiny_llama, part, error, message):
     [("store", "KV write"), ("attend", "attention"), ("store_and_attend", "short attention"), ("draw", "draw")],
 )
 @pytest.mark.parametrize("fault", ["wrong", "unbuildable"])
-def test_a_failing_kernel_is_replaced_with_a_warning(op, name, fault, monkeypatch, caplog):
+def test_a_failing_kernel_is_replaced_with_a_warning(op, name, fault, monkeypatch, caplog, tmp_path):
     from omnirun.kernels.gpu import checks, choice
+
+    monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path))  # after a failed build, a start waits for all the live ones
 
     def broken(*arguments, sound=getattr(choice, op)):  # noqa: B008
         if fault == "unbuildable":

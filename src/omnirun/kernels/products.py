@@ -7,7 +7,7 @@ from omnirun.kernels.linear import Linear, linear
 from omnirun.kernels.norm import rms_norm
 
 # A product of this many rows is bound by reading its weight, and gpu/products.py reads the weight only once for it.
-MAX_FUSED_ROWS = 16
+MAX_FUSED_ROWS = 8
 
 
 def project(

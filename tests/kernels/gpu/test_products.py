@@ -7,7 +7,7 @@ import torch
 
 from omnirun import Request
 from omnirun.config.schema import CompileConfig
-from omnirun.kernels import PYTORCH
+from omnirun.kernels import PYTORCH, ProductShape
 from omnirun.kernels.linear import Linear
 from omnirun.models.layers.backbone import AttentionMetadata
 from omnirun.models.layers.decoder import Decoder, Stack
@@ -18,6 +18,7 @@ from omnirun.models.loading.reader import Reader
 from omnirun.models.loading.weights import RandomWeights
 from omnirun.runner.compile import jit
 from omnirun.runner.compile.compiler import Compiler
+from omnirun.runner.compile.policy import BuildPolicy
 from tests.helpers.support import HAS_GPU, TINY_TTS, build, load
 from tests.kernels.conftest import noise
 
@@ -49,10 +50,12 @@ SPEC = DecoderSpec(
     ("rows", "inputs", "outputs", "around"),
     [
         (1, 1024, 16, "norm"),  # whole steps and whole tiles
-        (16, 1100, 13, "residual"),
+        (1, 7000, 5, "norm gated bias"),  # more steps than are loaded early
+        (1, 7, 3, "residual"),
+        (8, 3300, 13, "residual"),
         (3, 530, 13, "norm gated bias"),
         (19, 7, 9, "norm bias residual"),  # more than one tile of rows
-        (2, 130, 2051, "bias"),  # a wider tile
+        (2, 130, 2051, "norm bias"),  # a wider tile, whose weights are on the left
     ],
 )
 def test_a_product_matches_its_formula(dtype, rows, inputs, outputs, around):
@@ -64,7 +67,7 @@ def test_a_product_matches_its_formula(dtype, rows, inputs, outputs, around):
     norm = None
     if "norm" in around:
         norm = (1 + noise(inputs, seed=4) / 8).to(dtype)
-        x *= torch.logspace(4, -3, rows)[:, None]  # the first row's squares overflow float16, and the last needs eps
+        x *= torch.logspace(3, -3, rows)[:, None]  # the first row's squares overflow float16, and the last needs eps
 
     expected = x.double()
     if norm is not None:
@@ -81,12 +84,12 @@ def test_a_product_matches_its_formula(dtype, rows, inputs, outputs, around):
     torch.testing.assert_close(actual.cpu().double(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
 
 
-def test_a_row_is_the_same_alone_and_beside_rows_of_nan():
+def test_a_row_is_the_same_in_a_pair_and_beside_rows_of_nan():
     x, norm = noise(5, 300).to(DEVICE), noise(300, seed=1).to(DEVICE)
     layer = Linear(noise(16, 300, seed=2).to(DEVICE), None, 16)
     x[:3] = x[4] = torch.nan
-    alone, together = (products.project(rows, layer, norm=norm, gated=True) for rows in (x[3:4].clone(), x))
-    assert torch.equal(alone[0], together[3])
+    pair, together = (products.project(rows, layer, norm=norm, gated=True) for rows in (x[[3, 3]], x))
+    assert torch.equal(pair[0], together[3])
 
 
 def test_rows_of_another_width_are_refused():
@@ -117,7 +120,7 @@ def launches(monkeypatch):
 
 def decoder_on_device(features, *, fused_products, matrix_dtype=None):
     """Of the Triton kernels it has only the products, since the interpreter is slow."""
-    compiler = Compiler(CompileConfig(mode="eager", fused_products=fused_products), DEVICE)
+    compiler = Compiler(CompileConfig(mode="eager", fused_products=fused_products, cuda_graphs=False), DEVICE)
     triton_kernels = choice.load(DEVICE, contextlib.nullcontext, fused_products=fused_products)
     kernels = PYTORCH._replace(fused_project=triton_kernels.fused_project)
     backend = Backend(
@@ -138,8 +141,8 @@ def prefill(decoder, rows, listed=()):
 @pytest.mark.parametrize(
     ("features", "matrix_dtype", "rows", "products_in_a_layer"),
     [
-        (DecoderFeatures(qk_norm=True), None, 16, 4),
-        (DecoderFeatures(qk_norm=True), None, 17, 0),
+        (DecoderFeatures(qk_norm=True), None, 8, 4),
+        (DecoderFeatures(qk_norm=True), None, 9, 0),
         (DecoderFeatures(experts=True, shared_expert=True), None, 3, 2),
         (DecoderFeatures(layer_scale=True), torch.bfloat16, 3, 0),
     ],
@@ -211,13 +214,34 @@ def test_the_key_does_nothing_without_gpu_kernels(tiny_llama, launches):
 
 
 @pytest.mark.replay
+@pytest.mark.skipif(HAS_GPU, reason="changes the simulated card")
+@pytest.mark.parametrize(
+    ("capability", "keys", "fuses"),
+    [
+        ((9, 0), {}, True),
+        ((8, 9), {}, False),
+        ((8, 9), {"fused_products": True}, True),
+        ((9, 0), {"fused_decoder": False}, False),
+    ],
+)
+def test_the_default_follows_the_card(card, capability, keys, fuses):
+    card.capability = capability
+    assert BuildPolicy(CompileConfig(mode="eager", **keys), torch.device("cuda", 0)).fuses_products is fuses
+
+
+def test_float16_is_not_fused():
+    kernels = choice.load(DEVICE, contextlib.nullcontext, fused_products=True)
+    for dtype, expected in (torch.float16, None), (torch.float32, products.project):
+        assert kernels.fused_project((ProductShape(16, 8, dtype, norm=True),)) is expected
+
+
+@pytest.mark.replay
 def test_a_talker_gives_the_cpus_codes_from_graphs(launches, monkeypatch):
     def only_the_products(*arguments, every_kernel=choice.load, **options):
         return PYTORCH._replace(fused_project=every_kernel(*arguments, **options).fused_project)
 
     if not HAS_GPU:  # the interpreter's time goes by the number of programs
-        monkeypatch.setattr(products, "TILES_OF_OUTPUTS", (256,))
-        monkeypatch.setattr(products, "STEP_BYTES", 256 << 10)
+        monkeypatch.setattr(products, "choose_tiling", lambda *_: products.Tiling(8, 256, 1, 128))
         monkeypatch.setattr(choice, "load", only_the_products)
     sizes = "scheduler.max_batch=1", "scheduler.max_step_tokens=16", "runner.audio_streamer.chunk_frames=[1]"
     keys = "compile.fused_products=true", "runner.capture.buckets=[1]"

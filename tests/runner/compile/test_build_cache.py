@@ -1,6 +1,7 @@
 """torch.compile's cache outlives crowds, kills and damage."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 
@@ -35,3 +36,14 @@ def test_a_damaged_file_is_discarded_and_a_copied_one_is_kept(tmp_path):
     (copy / "triton" / "zeroed.cubin").write_bytes(bytes(4))
     with guarded_build(copy):
         assert os.listdir(copy / "triton") == ["sound.so"]
+
+
+def test_a_start_does_not_wait_for_a_live_build_that_has_written_a_file_again(tmp_path, monkeypatch):
+    with guarded_build(tmp_path):
+        (tmp_path / "kernel.json").write_text("first")
+    flock = fcntl.flock
+    monkeypatch.setattr(fcntl, "flock", lambda descriptor, mode: flock(descriptor, mode | fcntl.LOCK_NB))
+    with guarded_build(tmp_path):
+        (tmp_path / "kernel.json").write_text("second")
+        with guarded_build(tmp_path):
+            assert (tmp_path / "kernel.json").read_text() == "second"

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from omnirun.kernels import attention as definition
+from omnirun.kernels.gpu.overlap import can_overlap, let_next_start, wait_for_inputs
 from omnirun.kernels.gpu.prefill_attention import MIN_DOT_SIZE, attend_prefill
 
 # The number of programs to aim for: a few for each multiprocessor. If there are too few rows for that, each row's
@@ -48,6 +49,8 @@ def _attend(
     softcap: tl.constexpr,
 ):
     """Each program handles one row, one KV head with its `group` query heads, and one split of the row's context."""
+    let_next_start()
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
     split = tl.program_id(2)
@@ -96,6 +99,8 @@ def _attend(
 @triton.jit(do_not_specialize=["splits"])
 def _merge(parts, log_sums, mixed, splits, dim: tl.constexpr, padded_splits: tl.constexpr, padded_dim: tl.constexpr):
     """Each program merges the splits of one query head of one row, weighting them by their log-sum-exp."""
+    let_next_start()
+    wait_for_inputs()
     head = tl.program_id(0).to(tl.int64)
     split = tl.arange(0, padded_splits)
     d = tl.arange(0, padded_dim)
@@ -189,9 +194,12 @@ def _row_by_row(
         softcap=softcap,
         num_warps=4,
         num_stages=3,
+        launch_pdl=can_overlap(),
     )
     if splits > 1:
-        _merge[rows * heads,](parts, log_sums, output, splits, dim, _MAX_SPLITS, padded_dim, num_warps=2)
+        _merge[rows * heads,](
+            parts, log_sums, output, splits, dim, _MAX_SPLITS, padded_dim, num_warps=2, launch_pdl=can_overlap()
+        )
 
 
 _launch.register_fake(definition.attend_shape)

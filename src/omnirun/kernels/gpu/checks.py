@@ -119,13 +119,18 @@ def check_mix(mix: Op, shape: MixtureShape, device: torch.device) -> None:
 
 
 def check_project(project: Op, shape: ProductShape, device: torch.device) -> None:
-    """Multiply all but one row of a tile. The rows differ in size, so that each needs its own norm."""
+    """A single row has a kernel of its own. The other one gets all but one row of a tile."""
+    for rows in 1, products.MAX_FUSED_ROWS - 1:
+        _compare_project(project, shape, device, rows)
+
+
+def _compare_project(project: Op, shape: ProductShape, device: torch.device, rows: int) -> None:
+    """The rows differ in size, so that each needs its own norm."""
     generator = torch.Generator().manual_seed(0)
 
     def noise(*size: int) -> Tensor:
         return torch.randn(size, generator=generator, dtype=torch.float32)
 
-    rows = products.MAX_FUSED_ROWS - 1
     x = noise(rows, shape.inputs) * torch.linspace(0.25, 1, rows)[:, None]
     weight = noise(shape.outputs, shape.inputs) / (2 * shape.inputs**0.5)
     bias = noise(shape.outputs) / 4 if shape.bias else None

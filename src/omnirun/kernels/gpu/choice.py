@@ -34,7 +34,7 @@ from omnirun.kernels.gpu.copy_rows import copy_rows
 from omnirun.kernels.gpu.draw import MAX_SMALL_VOCAB, draw, draw_code
 from omnirun.kernels.gpu.experts import mix
 from omnirun.kernels.gpu.products import project
-from omnirun.kernels.gpu.short_attention import MAX_GROUP, MAX_POSITIONS, store_and_attend
+from omnirun.kernels.gpu.short_attention import MAX_POSITIONS, store_and_attend
 from omnirun.kernels.gpu.store import store
 from omnirun.kernels.store import store as plain_store
 
@@ -63,7 +63,7 @@ def load(
         def works(name: str, candidate: Attention) -> bool:
             return passes(name, check_attention, candidate.run, shape)
 
-        if 0 < shape.one_block <= MAX_POSITIONS and shape.heads <= MAX_GROUP * shape.kv_heads:
+        if 0 < shape.one_block <= MAX_POSITIONS:
             short = Attention(store_and_attend)
             if works("short attention", short):
                 return short
@@ -86,9 +86,10 @@ def load(
         return mix if passes("experts", check_mix, mix, shape) else PYTORCH.mix(shape)
 
     def choose_fused_project(shapes: tuple[ProductShape, ...]) -> Op | None:
-        if fused_products and all(passes("products", check_project, project, shape) for shape in shapes):
-            return project
-        return None
+        # The kernel applies a norm's weight before its scale, which could overflow float16.
+        if not fused_products or any(shape.dtype == torch.float16 for shape in shapes):
+            return None
+        return project if all(passes("products", check_project, project, shape) for shape in shapes) else None
 
     return Kernels(
         pack=PYTORCH.pack,

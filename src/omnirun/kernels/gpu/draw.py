@@ -11,6 +11,7 @@ from torch import Tensor
 
 from omnirun.kernels.draw import DRAWS_PER_POSITION, draw_shape
 from omnirun.kernels.gpu.gumbel import INF, best_of, find_floor, load_knobs, load_scores, noisy_weights
+from omnirun.kernels.gpu.overlap import can_overlap, let_next_start, wait_for_inputs
 from omnirun.kernels.gpu.split_draw import split_draw
 
 MAX_SMALL_VOCAB = 4096  # 16 scores for each thread
@@ -71,6 +72,8 @@ def _draw_code(
     padded_width: tl.constexpr,
 ):
     """Each program draws one request's code, and copies that code's row of the table."""
+    let_next_start()
+    wait_for_inputs()
     request = tl.program_id(0).to(tl.int64)
     row = tl.load(last_rows + request)
     slot = tl.load(slots + row)
@@ -124,6 +127,7 @@ def _launch_code(
         padded_vocab=triton.next_power_of_2(vocab),
         padded_width=triton.next_power_of_2(width),
         num_warps=_WARPS,
+        launch_pdl=can_overlap(),
     )
     return codes, embeddings
 

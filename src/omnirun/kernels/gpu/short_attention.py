@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from omnirun.kernels.gpu.overlap import can_overlap, let_next_start, wait_for_inputs
 from omnirun.kernels.gpu.store import turned
 
 MAX_POSITIONS = 32  # a program holds the whole block in registers
-MAX_GROUP = 8  # the most query heads for each KV head; with more, Triton turns the weighted sum into a TF32 product
 
 
 @triton.jit(do_not_specialize=["tables", "slots", "positions"])
@@ -32,12 +32,14 @@ def _store_and_attend(
     kv_heads: tl.constexpr,
     dim: tl.constexpr,
     padded_block: tl.constexpr,
-    padded_group: tl.constexpr,
     padded_dim: tl.constexpr,
 ):
-    """Each program handles one KV head of one sequence, and goes through the `length` new rows in order."""
+    """Each program handles one query head of one sequence, and goes through the `length` new rows in order."""
+    let_next_start()
+    wait_for_inputs()
     first_row = tl.program_id(0).to(tl.int64) * length
-    head = tl.program_id(1)
+    query_head = tl.program_id(1)
+    head = query_head // group
     start = tl.load(positions + first_row).to(tl.int32)
     block = tl.load(tables + tl.load(slots + first_row))
     seen = tl.arange(0, padded_block)
@@ -47,9 +49,8 @@ def _store_and_attend(
     key = tl.load(keys + places, earlier, 0.0)
     value = tl.load(values + places, earlier, 0.0)
 
-    member = tl.arange(0, padded_group)
     key_head = group * kv_heads + head + tl.arange(0, 1)
-    heads = head * group + member
+    query_heads = query_head + tl.arange(0, 1)
     for step in tl.static_range(length):
         row = first_row + step
         position = start + step
@@ -60,17 +61,19 @@ def _store_and_attend(
         key = tl.where(seen[:, None] == position, new_key.to(key.dtype), key)
         value = tl.where(seen[:, None] == position, new_value, value)
 
-        query = turned(source, norm, angles, eps, heads, member < group, dim, padded_dim)
-        scores = tl.sum(query[:, None, :] * key.to(tl.float32)[None, :, :], 2) * dim**-0.5
-        scores = tl.where(seen[None, :] <= position, scores, -float("inf"))
-        weights = tl.exp(scores - tl.max(scores, 1)[:, None])
-        mix = tl.sum(weights[:, :, None] * value.to(tl.float32)[None, :, :], 1) / tl.sum(weights, 1)[:, None]
-        own = (row * kv_heads * group + heads[:, None]) * dim + d
-        tl.store(mixed + own, mix.to(mixed.dtype.element_ty), (member < group)[:, None] & (d < dim))
+        query = turned(source, norm, angles, eps, query_heads, query_heads >= 0, dim, padded_dim)
+        scores = tl.sum(query * key.to(tl.float32), 1) * dim**-0.5  # [padded_block]
+        scores = tl.where(seen <= position, scores, -float("inf"))
+        weights = tl.exp(scores - tl.max(scores, 0))
+        mix = tl.sum(weights[:, None] * value.to(tl.float32), 0) / tl.sum(weights, 0)
+        own = (row * kv_heads * group + query_head) * dim + d
+        tl.store(mixed + own, mix[None, :].to(mixed.dtype.element_ty), d < dim)
 
+    # The first of a KV head's programs writes the new rows, which none of the others reads from the cache.
     new = (seen[:, None] >= start) & (seen[:, None] < start + length) & (d < dim)
-    tl.store(keys + places, key, new)
-    tl.store(values + places, value, new)
+    if query_head % group == 0:
+        tl.store(keys + places, key, new)
+        tl.store(values + places, value, new)
 
 
 @torch.library.custom_op("omnirun::store_and_attend_triton", mutates_args=("keys", "values"))
@@ -92,7 +95,7 @@ def _launch(
     [(sequences, length, _)] = groups.tolist()
     group = qkv.shape[1] // kv_heads - 2  # the query heads for each KV head
     output = _empty_output(qkv, norm, rope, eps, keys)
-    _store_and_attend[sequences, kv_heads](
+    _store_and_attend[sequences, kv_heads * group](
         qkv.contiguous(),
         norm,
         rope,
@@ -109,9 +112,9 @@ def _launch(
         kv_heads,
         dim,
         padded_block=triton.next_power_of_2(block_size),
-        padded_group=triton.next_power_of_2(group),
         padded_dim=triton.next_power_of_2(dim),
-        num_warps=4,
+        num_warps=2,
+        launch_pdl=can_overlap(),
     )
     return output
 

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from omnirun.kernels.gpu.overlap import can_overlap, let_next_start, wait_for_inputs
+
 
 @triton.jit
 def turned(row, norm, angles, eps, heads, real, dim: tl.constexpr, padded_dim: tl.constexpr):
@@ -45,6 +47,8 @@ def _store(
     padded_dim: tl.constexpr,
 ):
     """Each program handles one KV head of one row, and the `group` query heads that read it."""
+    let_next_start()
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
     position = tl.load(positions + row).to(tl.int32)
@@ -97,6 +101,7 @@ def _launch(
         padded_heads=triton.next_power_of_2(group + 1),
         padded_dim=triton.next_power_of_2(dim),
         num_warps=2,
+        launch_pdl=can_overlap(),
     )
     return queries
 

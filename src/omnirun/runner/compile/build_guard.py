@@ -6,6 +6,7 @@ A kill can leave half a library there, since the C++ compiler writes in place. A
 import contextlib
 import fcntl
 import hashlib
+import math
 import os
 import tempfile
 from collections.abc import Iterator
@@ -73,11 +74,18 @@ def _discard(cache: Path, dead_markers: list[Path]) -> None:
 
 
 def _find_damaged(cache: Path) -> list[Path]:
+    """A file that has changed since a marked build began is left to that build, which may have written it again."""
+    began = [math.inf]
+    for marker in (cache / _MARKERS).glob("*"):
+        with contextlib.suppress(FileNotFoundError):
+            began.append(marker.stat().st_mtime_ns)
     damaged = []
     for name, noted in _read_checksums(cache).items():
         file = cache / name
         with contextlib.suppress(FileNotFoundError):
-            if files.stamp(file) != noted.stamp and _sha256(file) != noted.sha256:
+            if files.stamp(file) == noted.stamp or file.stat().st_mtime_ns >= min(began):
+                continue
+            if _sha256(file) != noted.sha256:
                 damaged.append(file)
     return damaged
 

@@ -20,7 +20,8 @@ class _FrameLayout(NamedTuple):
     """Indices that are made once, since a build would spend a launch on each use of an `arange`."""
 
     tables: PerSlot  # [slots, 1]: 0, 1, 2... Each slot has one block of KV, which the next frame overwrites.
-    positions: PerSlot  # [slots, codebooks]: 0, 1, 2... in each row
+    positions: tuple[PerSlot, ...]  # for each pass, [slots, 2 or 1]: the positions that it feeds, the same in each row
+    codebooks: Tensor  # 0, 1, 2...
 
 
 class CodePredictorHead:
@@ -47,9 +48,11 @@ class CodePredictorHead:
         self._projection = weights.projection
         self._heads = tuple(weights.heads)
         self._cache = decoder.new_cache(context.num_slots, codebooks)
+        fed = [[0, 1], *([book] for book in range(2, codebooks))]
         self._layout = _FrameLayout(
             tables=torch.arange(context.num_slots, device=context.device)[:, None],
-            positions=torch.arange(codebooks, device=context.device).repeat(context.num_slots, 1),
+            positions=tuple(torch.tensor([own] * context.num_slots, device=context.device) for own in fed),
+            codebooks=torch.arange(codebooks, device=context.device),
         )
         self._draw = SeededDraw(context, vocab, config.greedy_below)
         self._draw_code = context.backend.kernels.draw_code(CodeShape(vocab, decoder.spec.hidden_size, decoder.dtype))
@@ -64,15 +67,14 @@ class CodePredictorHead:
     def __call__(self, hidden: Tensor, first: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """`first` is the sampler's code for each request."""
         batch = len(slots)
-        frame_positions = self._layout.positions[slots].T.contiguous()  # [codebooks, batch]
         x = self._project(torch.stack([hidden, self._first_embeddings[first]], 1).flatten(0, 1))  # [2 * batch, width]
         # Filling in a column at a time compiles to one launch, where stacking the codes would take one for each.
-        columns = self._layout.positions[0]
+        columns = self._layout.codebooks
         codes = first[:, None]
         for book, (head, embeddings) in enumerate(zip(self._heads, self._embeddings, strict=True), start=1):
             length = 2 if book == 1 else 1
             row_slots = slots.repeat_interleave(2) if book == 1 else slots
-            row_positions = frame_positions[:2].T.flatten() if book == 1 else frame_positions[book]
+            row_positions = self._layout.positions[book - 1].narrow(0, 0, batch).flatten()
             groups = torch.tensor([[batch, length, book + 1]], device="cpu")
             metadata = AttentionMetadata(self._layout.tables, row_slots, row_positions, groups)
             x = self._decoder.last_state(x, self._cache, metadata)  # [length * batch, width]
