@@ -152,7 +152,7 @@ def load(library: Path) -> Kernels:
             except OSError:
                 discard(library)
                 raise
-            _loaded = ctypes.PyDLL(library)
+            _loaded = ctypes.PyDLL(str(library))
     attention = Attention.of(store, _attend)
     packer = Packer()
     return Kernels(

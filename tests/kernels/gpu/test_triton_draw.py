@@ -148,5 +148,5 @@ def test_an_mtp_pass_neither_projects_nor_gathers():
     assert codes == expected
     assert (plain_projections, projections) == (passes, 1)
     assert ops["draw_code_triton"] == passes
-    # Only the frame's positions and its first code are looked up. Each plain pass adds its knobs, seeds and embeddings.
-    assert (ops["index"], plain_ops["index"]) == (2, 2 + 3 * passes)
+    # Only the frame's first code is looked up. Each plain pass adds its knobs, seeds and embeddings.
+    assert (ops["index"], plain_ops["index"]) == (1, 1 + 3 * passes)

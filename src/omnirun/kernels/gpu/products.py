@@ -128,7 +128,8 @@ def _project(
 
     early_weights = ()
     for i in tl.static_range(early_steps):
-        early_weights += (_load_weights(weight_rows, real_weight_rows, norm, i * step + k, inputs, up_offset),)
+        weights = _load_weights(weight_rows, real_weight_rows, norm, i * step + k, inputs, up_offset)
+        early_weights += (weights,)  # type: ignore[assignment]
     wait_for_inputs()
 
     # All that the first steps need is asked for at once, so that the loads wait together.
@@ -138,7 +139,8 @@ def _project(
         added = tl.load(residual + places, in_out, 0.0)
     early_inputs = ()
     for i in tl.static_range(early_steps):
-        early_inputs += (tl.load(x_rows + i * step + k, real_x_rows & (i * step + k < inputs), 0.0),)
+        own = tl.load(x_rows + i * step + k, real_x_rows & (i * step + k < inputs), 0.0)
+        early_inputs += (own,)  # type: ignore[assignment]
 
     if tile_rows == 1:
         zeros = tl.zeros((1, tile_outputs, step), tl.float32)
@@ -148,9 +150,9 @@ def _project(
     for i in tl.static_range(early_steps):
         sums = _add_step(sums, early_inputs[i], early_weights[i], norm is not None, gated)
     for start in range(early_steps * step, inputs, step):
-        own = tl.load(x_rows + start + k, real_x_rows & (start + k < inputs), 0.0)
-        weights = _load_weights(weight_rows, real_weight_rows, norm, start + k, inputs, up_offset)
-        sums = _add_step(sums, own, weights, norm is not None, gated)
+        later = tl.load(x_rows + start + k, real_x_rows & (start + k < inputs), 0.0)
+        later_weights = _load_weights(weight_rows, real_weight_rows, norm, start + k, inputs, up_offset)
+        sums = _add_step(sums, later, later_weights, norm is not None, gated)
 
     total, up_total, squares = sums
     scale = 1.0 if norm is None else tl.rsqrt(tl.sum(tl.sum(squares, 2), 0) / inputs + eps)[:, None]
