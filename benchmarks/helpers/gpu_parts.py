@@ -26,7 +26,7 @@ from omnirun.system import machine
 INPUT_TOKENS = 24
 CHECKED = "scheduler.max_batch=4", "scheduler.max_step_tokens=64", "model.max_len=128"
 FLOAT32 = "model.dtype=float32", "compile=eager"
-FUSED = "compile.fused_products=true"
+FUSED, UNFUSED = "compile.fused_products=true", "compile.fused_products=false"
 
 
 class Difference(NamedTuple):
@@ -77,9 +77,8 @@ def parity(args: argparse.Namespace, device: torch.device) -> bool:
     """In float32 the codes must be the CPU's. In 16 bits, our kernels may be twice as far from it as PyTorch's."""
     exact = speak(*args.overrides, *FLOAT32, "device=cpu")
     kernels = "compile.cpu_kernels=true", "compile.gpu_kernels=true", "compile.cuda_graphs=true"
-    full = difference(speak(*args.overrides, *FLOAT32, *kernels), exact)
+    full, fused = (difference(speak(*args.overrides, *FLOAT32, *kernels, key), exact) for key in (UNFUSED, FUSED))
     print("float32, our kernels and graphs:", full)
-    fused = difference(speak(*args.overrides, *FLOAT32, *kernels, FUSED), exact)
     print("the same, with fused products:", fused)
     print("default dtype, compile=eager:", eager := difference(speak(*args.overrides, "compile=eager"), exact))
     print("default dtype, compiled:", ours := difference(speak("compile=inductor", *args.overrides), exact))
@@ -133,8 +132,9 @@ def speed(args: argparse.Namespace, device: torch.device) -> bool:
         if talker := floors.TALKERS.get(model["path"]):
             line += f"; floor {work.as_speech(floors.speech(work, kind(dtype), kind(dtype), limits, talker))}"
         print(line)
+    opposite, key = ("unfused products", UNFUSED) if machine.overlaps_kernels(device) else ("fused products", FUSED)
     others = {
-        "fused products": ([*default, FUSED], [work for work in ours if work.requests <= MAX_FUSED_ROWS], 5),
+        opposite: ([*default, key], [work for work in ours if work.requests <= MAX_FUSED_ROWS], 5),
         "eager": ([*args.overrides, "compile=eager"], list(ours), 1),
     }
     for name, (overrides, same_works, rounds) in others.items():

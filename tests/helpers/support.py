@@ -39,7 +39,8 @@ MODES = {
     "compiled": ("compile=inductor",),
     "compiled_pytorch": ("compile=inductor", "compile.cpu_kernels=false"),
     "graphs": (*_GRAPHS, "compile.gpu_kernels=false"),
-    "triton": (*_GRAPHS, "compile.gpu_kernels=true"),
+    # The interpreter takes too long over fused products, which have tests of their own.
+    "triton": (*_GRAPHS, "compile.gpu_kernels=true", *([] if HAS_GPU else ["compile.fused_products=false"])),
     "compiled_cuda": ("device=cuda", "model.max_len=256", "compile=inductor"),
 }
 _MARKS = {

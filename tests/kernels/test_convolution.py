@@ -1,5 +1,7 @@
 """The GPU's convolution against `conv1d` in float64."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,12 +50,22 @@ class Allocations(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_only_the_result_is_allocated(dtype):
-    x, weight, expected = case(dtype, *SHAPES[0])
+@pytest.mark.parametrize(("dtype", "dilation"), [(torch.float32, 3), (torch.bfloat16, 1), (torch.bfloat16, 3)])
+def test_only_the_result_is_allocated_if_time_needs_no_padding(dtype, dilation):
+    x, weight, expected = case(dtype, 2, 30, 8, 4, 7, dilation)
     with Allocations() as allocations:
-        convolve_in_pytorch(x, weight, *SHAPES[0][4:])
+        convolve_in_pytorch(x, weight, 7, dilation)
     assert [shape.numel() for shape in allocations.shapes] == [expected.numel()]
+
+
+@pytest.mark.parametrize("time", [60, 63, 64])
+def test_cudnn_is_never_told_of_a_dilation(time):
+    x, weight, expected = case(torch.bfloat16, 2, time, 8, 4, 7, 9)
+    with mock.patch.object(F, "conv2d", wraps=F.conv2d) as conv2d:
+        actual = convolve_in_pytorch(x, weight, 7, 9)
+    [(arguments, options)] = conv2d.call_args_list
+    assert (len(arguments), options) == (2, {})
+    torch.testing.assert_close(actual.double(), expected, rtol=2**-8, atol=1e-5)
 
 
 @pytest.mark.replay

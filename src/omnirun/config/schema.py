@@ -88,8 +88,11 @@ class CompileConfig:
     """Whether those kernels run a whole dense decoder as one op. False runs its Python layers."""
     gpu_kernels: bool = True
     """Whether to use omnirun's Triton kernels."""
-    fused_products: bool = False
-    """Whether those also do the products of a batch of up to 8 rows, with the norm, SiLU and residual fused in."""
+    fused_products: bool | None = None
+    """Whether those also do the products of a batch of up to 8 rows, with the norm, SiLU and residual fused in.
+
+    By default they do on cards from Hopper on, unless `fused_decoder` is false.
+    """
     cuda_graphs: bool = True
     """Whether to capture and replay CUDA graphs."""
     background: bool = True

@@ -1,4 +1,4 @@
-"""A GPU's convolution over channels-last rows. It reads its input in place, where a plain product needs a copy a tap.
+"""A GPU's convolution over channels-last rows. It copies its input once at most, and a plain product once a tap.
 
 The compiler sees it as one op. It would otherwise choose layouts by sizes that are left open, or keep each tap's
 product in a buffer of its own.
@@ -22,12 +22,22 @@ def convolve_in_pytorch(x: Tensor, weight: Tensor, taps: int, dilation: int) -> 
 def _convolve_as_image(x: Tensor, weight: Tensor, dilation: int) -> Tensor:
     """One call of cuDNN, which adds all taps in float32 and rounds once.
 
-    Both tensors are channels-last images of height one already, so nothing is transposed in memory.
+    Both tensors are channels-last images already, so nothing is transposed in memory. Time is folded into lines of
+    `dilation` steps, which puts an output's taps below each other. Told of the dilation instead, cuDNN takes hundreds
+    of times as long for some batch sizes.
     """
-    image = x[:, None].permute(0, 3, 1, 2)  # [batch, inputs, 1, time]
-    kernel = weight[:, None].permute(0, 3, 1, 2)  # [outputs, inputs, 1, taps]
-    y = F.conv2d(image, kernel, dilation=(1, dilation))  # [batch, outputs, 1, length]
-    return y[:, :, 0].transpose(1, 2).contiguous()
+    batch, time, inputs = x.shape
+    length = time - (weight.shape[1] - 1) * dilation
+    if time % dilation:
+        x = F.pad(x, (0, 0, 0, -time % dilation))
+    if dilation == 1:
+        image = x[:, None].permute(0, 3, 1, 2)  # [batch, inputs, 1, time]
+        kernel = weight[:, None].permute(0, 3, 1, 2)  # [outputs, inputs, 1, taps]
+    else:
+        image = x.reshape(batch, -1, dilation, inputs).permute(0, 3, 1, 2)  # [batch, inputs, lines, dilation]
+        kernel = weight[:, :, None].permute(0, 3, 1, 2)  # [outputs, inputs, taps, 1]
+    y = F.conv2d(image, kernel).permute(0, 2, 3, 1).flatten(1, 2)
+    return y[:, :length].contiguous()
 
 
 def _add_taps(x: Tensor, weight: Tensor, dilation: int) -> Tensor:

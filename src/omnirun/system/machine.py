@@ -126,6 +126,11 @@ def triton_supports(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def overlaps_kernels(device: torch.device) -> bool:
+    """Whether a kernel can start before the one before it has ended, as from Hopper on."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
 def memory_bytes(device: torch.device) -> int:
     """The memory that a cache may use: a GPU's free memory, or the host's memory, which is committed only on use."""
     if device.type == "cuda":

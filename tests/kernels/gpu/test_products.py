@@ -18,6 +18,7 @@ from omnirun.models.loading.reader import Reader
 from omnirun.models.loading.weights import RandomWeights
 from omnirun.runner.compile import jit
 from omnirun.runner.compile.compiler import Compiler
+from omnirun.runner.compile.policy import BuildPolicy
 from tests.helpers.support import HAS_GPU, TINY_TTS, build, load
 from tests.kernels.conftest import noise
 
@@ -210,6 +211,22 @@ def test_the_key_does_nothing_without_gpu_kernels(tiny_llama, launches):
     load("ar", tiny_llama, "compile.fused_products=true", "scheduler.max_batch=1", mode="graphs")
     load("ar", tiny_llama, "compile.fused_products=true", "compile.gpu_kernels=true")
     assert launches == []
+
+
+@pytest.mark.replay
+@pytest.mark.skipif(HAS_GPU, reason="changes the simulated card")
+@pytest.mark.parametrize(
+    ("capability", "keys", "fuses"),
+    [
+        ((9, 0), {}, True),
+        ((8, 9), {}, False),
+        ((8, 9), {"fused_products": True}, True),
+        ((9, 0), {"fused_decoder": False}, False),
+    ],
+)
+def test_the_default_follows_the_card(card, capability, keys, fuses):
+    card.capability = capability
+    assert BuildPolicy(CompileConfig(mode="eager", **keys), torch.device("cuda", 0)).fuses_products is fuses
 
 
 def test_float16_is_not_fused():

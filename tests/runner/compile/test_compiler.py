@@ -40,7 +40,7 @@ def builds(monkeypatch):
 
 
 def warmed_up(function, *calls):
-    compiler = Compiler(CompileConfig(mode="inductor", cuda_graphs=False), torch.device("cuda"))
+    compiler = Compiler(CompileConfig(mode="inductor", cuda_graphs=False, fused_products=False), torch.device("cuda"))
     compiled = compiler.compile(function)
     compiler.warm_up(lambda: [compiled(*args) for args in calls])
     return compiled
@@ -76,7 +76,7 @@ def test_one_function_that_fails_to_build_takes_no_other_with_it(builds, monkeyp
         return build(call, device)
 
     monkeypatch.setattr(jit, "build", build)
-    compiler = Compiler(CompileConfig(cuda_graphs=False), torch.device("cuda"))
+    compiler = Compiler(CompileConfig(cuda_graphs=False, fused_products=False), torch.device("cuda"))
     functions = {"sampler": compiler.compile(scale), "backbone": compiler.compile(gather)}
     x = torch.ones(4)
     calls = {"sampler": (x, x, (x, torch.zeros(1))), "backbone": (x, (x,))}
@@ -97,7 +97,7 @@ def test_one_function_that_fails_to_build_takes_no_other_with_it(builds, monkeyp
 @pytest.mark.extended
 def test_torch_compile_builds_once_whatever_changes_after_warm_up(caplog, monkeypatch):
     """This is the path that a GPU takes."""
-    compiler = Compiler(CompileConfig(mode="inductor", cuda_graphs=False), torch.device("cuda"))
+    compiler = Compiler(CompileConfig(mode="inductor", cuda_graphs=False, fused_products=False), torch.device("cuda"))
     compile_for = torch_private.compile_without_guards
     monkeypatch.setattr(torch_private, "compile_without_guards", lambda f, _: compile_for(f, torch.device("cpu")))
     fused, weights, x = compiler.compile(scale), (torch.full([4], 2.0), torch.zeros(1)), torch.ones(3, 4)

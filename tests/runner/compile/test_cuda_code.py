@@ -65,7 +65,8 @@ def test_a_small_talker(tmp_path):
     codec.update(num_hidden_layers=1, upsampling_ratios=[2], upsample_rates=[960], decoder_dim=192)
     edit_json(codec_path, decoder_config=codec)
 
-    launches, builds = generate(f"model.path={folder}", "scheduler.max_batch=2", cache=tmp_path)
+    sizes = "scheduler.max_batch=2", "compile.fused_products=false"
+    launches, builds = generate(f"model.path={folder}", *sizes, cache=tmp_path)
     check_code(builds)
     # A layer has four products. It launches a KV write, attention over a split context, and the merge of the splits.
     # The last launch is the copy of its input, which does nothing unless that is exported.

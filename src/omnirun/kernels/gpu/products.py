@@ -38,7 +38,7 @@ def choose_tiling(num_rows: int, outputs: int, inputs: int, gated: bool, itemsiz
         return Tiling(1, 8 if outputs >= 2048 and not gated else 4, 1, min(padded_inputs, 2048 // itemsize))
     # A tile is too small to share among warps. So the splits are the batch of a batched product, and each warp has one.
     tile_outputs = 16 if outputs >= 2048 else 8
-    split_inputs = min(max(padded_inputs // _WARPS, MIN_DOT_SIZE), 256 // itemsize)
+    split_inputs = min(max(padded_inputs // _WARPS, MIN_DOT_SIZE), 512 // itemsize**2)
     return Tiling(MAX_FUSED_ROWS, tile_outputs, _WARPS, split_inputs)
 
 
@@ -185,7 +185,8 @@ def _launch(
     tiling = choose_tiling(num_rows, outputs, inputs, gated, weight.itemsize)
     step = tiling.splits * tiling.split_inputs
     step_bytes = (2 if gated else 1) * tiling.outputs * step * weight.itemsize
-    early_steps = min(triton.cdiv(inputs, step), _EARLY_BYTES // step_bytes, _MAX_EARLY_STEPS)
+    early_bytes = _EARLY_BYTES * 2 // weight.itemsize  # Float32 gets half, to fit the shared memory of a T4.
+    early_steps = min(triton.cdiv(inputs, step), early_bytes // step_bytes, _MAX_EARLY_STEPS)
     _project[triton.cdiv(outputs, tiling.outputs), triton.cdiv(num_rows, tiling.rows)](
         x.contiguous(),
         weight,

@@ -1,7 +1,8 @@
 """One layer of the native decoder, and the dimensions that it is built from.
 
 On a CPU, a decoder of these layers normally runs as one C++ op, cpu/decoder.cpp, which reads only their weights.
-`compile.fused_decoder=false` runs the Python below, so that an edit to it takes effect.
+So does fused_products.py, for a GPU's small batches. `compile.fused_decoder=false` runs the Python below in both cases,
+so that an edit to it takes effect.
 """
 
 from typing import Literal

@@ -88,7 +88,7 @@ class Compiler:
             self._functions.add(wrapped)
         else:
             wrapped = PlainFunction(function, self, "eager")
-        if self._config.fused_products and not is_kernel:
+        if self.policy.fuses_products and not is_kernel:
             return fuse_small_batches(cast(Function, wrapped), lambda: self.policy.compiles and not self.warmed_up)
         return cast(Function, wrapped)
 

@@ -35,7 +35,7 @@ def _gpu_kernels(policy: BuildPolicy) -> Kernels:
     except ImportError as error:
         logger.warning("using PyTorch's slower GPU kernels, since Triton cannot be imported: %s", gist(error))
         return PYTORCH
-    return choice.load(policy.device, jit.own_cache, fused_products=policy.config.fused_products)
+    return choice.load(policy.device, jit.own_cache, fused_products=policy.fuses_products)
 
 
 def _cpu_kernels(policy: BuildPolicy, *, must_wait: bool) -> Kernels:

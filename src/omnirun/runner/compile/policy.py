@@ -1,5 +1,6 @@
 """Decides whether an engine builds the code that its cache lacks, and what happens when it cannot."""
 
+import functools
 import logging
 import shutil
 import tempfile
@@ -9,7 +10,7 @@ import torch
 from omnirun.config.schema import CompileConfig
 from omnirun.errors import ConfigError
 from omnirun.kernels import native
-from omnirun.system import disk_cache
+from omnirun.system import disk_cache, machine
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,13 @@ class BuildPolicy:
         self.skipped_builds = False  # whether a build was skipped to avoid waiting for it
         may_skip_builds = device.type == "cpu" and config.mode == "auto" and config.background
         self._wait = wait or not may_skip_builds
+
+    @functools.cached_property
+    def fuses_products(self) -> bool:
+        """`compile.fused_products`, or its default on this device."""
+        if self.config.fused_products is None:
+            return self.config.fused_decoder and machine.overlaps_kernels(self.device)
+        return self.config.fused_products
 
     def decide_to_build(self, *, must_wait: bool = False) -> bool:
         """Returns whether to build now. If not, the engine goes on uncompiled, or compile=inductor raises."""

@@ -18,7 +18,6 @@ OPTIONS: dict[str, Any] = {
     "size_asserts": False,
     "alignment_asserts": False,
     "shape_padding": False,  # Inductor decides on it by timing, so two builds could round differently
-    "cpp.vec_isa_ok": True,  # trusting the processor's flags saves several trial builds
     "fallback_random": True,  # a part that draws from torch's generator gets the numbers that it gets eagerly
 }
 SIZE_HINT = 16  # the size that Inductor assumes for a dynamic dimension when it tiles and parallelizes loops
@@ -49,6 +48,7 @@ def generate_cpp(
     shims = {op: _c_shim(op) for op in ops}
     options = OPTIONS | {
         "cpp.threads": threads,
+        "cpp.vec_isa_ok": True,  # trusting the processor's flags saves several trial builds
         "aot_inductor.output_path": str(folder),
         "aot_inductor.package": True,
         "aot_inductor.package_cpp_only": True,
@@ -166,6 +166,6 @@ def compile_without_guards(function: Callable[..., Any], device: torch.device) -
     """torch.compile, keeping none of Dynamo's guards: whatever changes later, the first build is the only one."""
     options = OPTIONS | {"guard_filter_fn": lambda guards: [False] * len(guards)}
     if device.type == "cpu":
-        options |= {"cpp_wrapper": True}  # one C++ file a graph, not one a kernel
+        options |= {"cpp_wrapper": True, "cpp.vec_isa_ok": True}  # one C++ file a graph, not one a kernel
         options |= {"cpp.threads": 1}  # in a parallel loop, an index that is out of range would abort the process
     return torch.compile(fresh_copy(function), fullgraph=True, dynamic=False, options=options)
