@@ -5,6 +5,8 @@ import fcntl
 import os
 import shutil
 
+import pytest
+
 from omnirun.runner.compile.build_guard import guarded_build
 
 
@@ -47,3 +49,14 @@ def test_a_start_does_not_wait_for_a_live_build_that_has_written_a_file_again(tm
         (tmp_path / "kernel.json").write_text("second")
         with guarded_build(tmp_path):
             assert (tmp_path / "kernel.json").read_text() == "second"
+
+
+def test_a_dead_build_does_not_excuse_damage_in_a_read_only_cache(tmp_path, monkeypatch):
+    with guarded_build(tmp_path):
+        (tmp_path / "kernel.cubin").write_bytes(b"code")
+    with contextlib.suppress(KeyboardInterrupt), guarded_build(tmp_path):
+        (tmp_path / "kernel.cubin").write_bytes(b"co")
+        raise KeyboardInterrupt
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    with pytest.raises(OSError, match="is damaged"), guarded_build(tmp_path):
+        pass

@@ -74,11 +74,12 @@ def _discard(cache: Path, dead_markers: list[Path]) -> None:
 
 
 def _find_damaged(cache: Path) -> list[Path]:
-    """A file that has changed since a marked build began is left to that build, which may have written it again."""
+    """A file that has changed since a live build began is left to that build, which may have written it again."""
     began = [math.inf]
     for marker in (cache / _MARKERS).glob("*"):
-        with contextlib.suppress(FileNotFoundError):
-            began.append(marker.stat().st_mtime_ns)
+        with contextlib.suppress(OSError):  # It may have gone, or be another user's.
+            if not _is_dead(marker):
+                began.append(marker.stat().st_mtime_ns)
     damaged = []
     for name, noted in _read_checksums(cache).items():
         file = cache / name
