@@ -30,7 +30,7 @@ def _convolve_as_image(x: Tensor, weight: Tensor, dilation: int) -> Tensor:
     length = time - (weight.shape[1] - 1) * dilation
     if time % dilation:
         x = F.pad(x, (0, 0, 0, -time % dilation))
-    if dilation == 1:
+    if dilation == 1:  # One long line is quicker than many lines of one step.
         image = x[:, None].permute(0, 3, 1, 2)  # [batch, inputs, 1, time]
         kernel = weight[:, None].permute(0, 3, 1, 2)  # [outputs, inputs, 1, taps]
     else:

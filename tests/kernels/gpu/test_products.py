@@ -67,7 +67,7 @@ def test_a_product_matches_its_formula(dtype, rows, inputs, outputs, around):
     norm = None
     if "norm" in around:
         norm = (1 + noise(inputs, seed=4) / 8).to(dtype)
-        x *= torch.logspace(3, -3, rows)[:, None]  # the first row's squares overflow float16, and the last needs eps
+        x *= torch.logspace(4, -3, rows)[:, None]  # the first row's squares overflow float16, and the last needs eps
 
     expected = x.double()
     if norm is not None:

@@ -38,7 +38,8 @@ def choose_tiling(num_rows: int, outputs: int, inputs: int, gated: bool, itemsiz
         return Tiling(1, 8 if outputs >= 2048 and not gated else 4, 1, min(padded_inputs, 2048 // itemsize))
     # A tile is too small to share among warps. So the splits are the batch of a batched product, and each warp has one.
     tile_outputs = 16 if outputs >= 2048 else 8
-    split_inputs = min(max(padded_inputs // _WARPS, MIN_DOT_SIZE), 512 // itemsize**2)
+    most_inputs = 128 if itemsize == 2 else 32  # More of float32 would not fit the shared memory of a T4.
+    split_inputs = min(max(padded_inputs // _WARPS, MIN_DOT_SIZE), most_inputs)
     return Tiling(MAX_FUSED_ROWS, tile_outputs, _WARPS, split_inputs)
 
 
