@@ -2,7 +2,7 @@
 
 import argparse
 import functools
-import random
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +26,7 @@ OFF = "runner.drafter.max_tokens=0"
 FIXED = "runner.speculation.adaptive=false"
 TOPICS = "a lighthouse keeper", "why bread rises", "a city without cars", "how rivers shape valleys"
 HEAD_ACCEPTANCE = 0.85
+_GUESS_SETS = 64
 
 Row = tuple[str, ...]
 
@@ -120,14 +121,12 @@ def set_acceptance(plain: Assembly, drafting: Assembly, request: Request) -> Non
 
     drafter = drafting.loop.runner.head_drafter
     assert drafter
-    generator = random.Random(0)
-    choices = {position: (frame.unbind(1), (frame ^ 1).unbind(1)) for position, frame in frames.items()}
-
-    def guess(codes: Tensor, book: int, positions: Tensor) -> Tensor:
-        right, wrong = choices[int(positions)]
-        return right[book] if generator.random() <= HEAD_ACCEPTANCE else wrong[book]
-
-    vars(drafter)["guess"] = guess
+    generator = torch.Generator().manual_seed(0)
+    guesses = {}  # by position: many sets of guesses [codebooks, 1], so that no two runs have the same luck
+    for position, codes in frames.items():
+        is_wrong = torch.rand(_GUESS_SETS, codes.numel(), 1, generator=generator) > HEAD_ACCEPTANCE
+        guesses[position] = itertools.cycle((codes.T ^ is_wrong).unbind())
+    vars(drafter)["guesses"] = lambda positions: next(guesses[positions.tolist()[0]])
 
 
 def head(rounds: int) -> Iterator[Row]:

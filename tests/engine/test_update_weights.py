@@ -83,8 +83,9 @@ def test_a_hybrid_takes_new_mixers_and_forgets_its_saved_states(make_text_model,
     assert assembly.counts()["prefix_hit_tokens"] == hits
 
 
-def test_a_talker_is_updated(tmp_path):
-    engine = load("ar_mtp", TINY_TTS, mode="kernels")
+@pytest.mark.parametrize("head_drafts", [0, 3])
+def test_a_talker_is_updated(tmp_path, head_drafts):
+    engine = load("ar_mtp", TINY_TTS, f"runner.speculation.head_drafts={head_drafts}", mode="kernels")
     tensors = trained(load_file(TINY_TTS / "model.safetensors"))
     engine.update_weights(tensors)
     saved = copy_checkpoint(TINY_TTS, tmp_path / "saved")

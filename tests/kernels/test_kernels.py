@@ -250,4 +250,4 @@ def test_pytorchs_attention_gathers_a_bounded_number_of_positions(monkeypatch):
 def test_a_cache_that_cannot_be_mapped_is_a_lack_of_memory():
     """The start of an engine turns that into advice, as it does for PyTorch's allocator."""
     with pytest.raises(MemoryError):
-        empty_on_huge_pages((1 << 60,), torch.uint8)
+        empty_on_huge_pages((1 << 60,), torch.uint8, torch.device("cpu"))

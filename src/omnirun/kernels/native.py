@@ -28,7 +28,8 @@ DTYPES = (torch.float32, torch.bfloat16)
 
 _FOLDER = Path(__file__).with_name("cpu")
 _TORCH = Path(torch.__file__).parent
-_FLAGS = ("-O3", "-march=native", "-std=c++20", "-fopenmp", "-fno-trapping-math", "-fno-math-errno", "-fPIC")
+_FLAGS = ["-O3", "-march=native", "-std=c++20", "-fopenmp", "-fno-trapping-math", "-fno-math-errno"]
+_FLAGS += ["-fPIC", "-fvisibility=hidden"]
 _SEAL = "sha256"  # the digest that ends each library, where the system's loader does not look
 SOURCES = sorted(_FOLDER.glob("*.cpp"))
 
@@ -50,6 +51,11 @@ def _decoder_shape(x: Tensor, addresses: Tensor, *_: object) -> Tensor:
 
 def _steered_decoder_shape(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(torch.library.get_ctx().new_dynamic_size(), *x.shape)  # it depends on the values of `places`
+
+
+def _frames_shape(hidden: Tensor, first: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    embeddings = arguments[4]
+    return first.new_empty(len(first), len(embeddings)), first.new_empty(3)
 
 
 def _sample_shape(logits: Tensor, slots: Tensor, *_: object) -> Tensor:
@@ -80,6 +86,14 @@ define_op(
     f"steered_decoder_cpu({_DECODER_ARGUMENTS}, Tensor? places, Tensor? vectors, Tensor? edits, Tensor? columns,"
     " Tensor(c!)? readings) -> Tensor",
     _steered_decoder_shape,
+)
+define_op(
+    "complete_frames_cpu(Tensor hidden, Tensor first, Tensor slots, Tensor positions, int length, Tensor? guesses,"
+    " Tensor[] embeddings, Tensor? projection, int projection_format, Tensor? bias, int vocab, int draws_per_position,"
+    " Tensor knobs, Tensor seeds, Tensor[] outputs, int[] formats, Tensor[] copy_outputs, int[] copy_formats,"
+    " Tensor copy_addresses, Tensor(a!) keys, Tensor(b!) values, Tensor tables, Tensor addresses, Tensor final_norm,"
+    " Tensor rope, int heads, int kv_heads, int inner, int window, float eps) -> (Tensor, Tensor)",
+    _frames_shape,
 )
 define_op(
     "conv_cpu(Tensor x, Tensor? frequency, Tensor? gain, bool elu, Tensor(a!)? tails, Tensor slots, Tensor continued,"
@@ -152,7 +166,7 @@ def load(library: Path) -> Kernels:
             except OSError:
                 discard(library)
                 raise
-            _loaded = ctypes.PyDLL(str(library))
+            _loaded = ctypes.PyDLL(str(library), ctypes.RTLD_GLOBAL)  # Builds look its ops up by name.
     attention = Attention.of(store, _attend)
     packer = Packer()
     return Kernels(

@@ -96,9 +96,11 @@ def _huge_pages(size: int) -> memoryview:
     return memoryview(memory)
 
 
-def empty_on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def empty_on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Like `torch.empty`, for a tensor that is read in scattered pieces. Each would miss the TLB on small pages."""
     size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_PAGE:
+        return torch.empty(shape, dtype=dtype, device=device)
     whole_pages = (size // _HUGE_PAGE + 1) * _HUGE_PAGE
     return torch.frombuffer(_huge_pages(whole_pages)[:size], dtype=dtype).view(shape)
 

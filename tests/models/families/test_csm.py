@@ -161,6 +161,16 @@ def test_preemption_and_the_prefix_cache_change_nothing(tiny, engine, recording,
     assert_idle(loop)
 
 
+def test_the_depth_decoders_drafts_change_nothing(tiny):
+    requests = [sampled(f"Number {n}.", seed=n) for n in range(3)]
+    drafts = "runner.speculation.head_drafts=3", "runner.speculation.adaptive=false"
+    drafting = build("ar_mtp", tiny.folder, *drafts, mode="kernels")
+    expected = load("ar_mtp", tiny.folder, mode="kernels").generate(requests)
+    for result, plain in zip(drafting.engine.generate(requests), expected, strict=True):
+        assert_same(result, plain)
+    assert drafting.counts()["accepted_head_draft_tokens"]
+
+
 @pytest.mark.parametrize(("recipe", "bound"), [("int8", 0.05), ("int4", 0.3)])
 def test_it_can_be_quantized(tiny, engine, recipe, bound):
     request = ask(export=["hidden"], export_positions="prompt", ignore_eos=True)

@@ -5,9 +5,10 @@ import pytest
 
 from omnirun import Request
 from omnirun.errors import ConfigError
-from tests.helpers.support import TINY_TTS, assert_idle, build, in_mode, load
+from tests.helpers.support import DATA, TINY_TTS, assert_idle, build, in_mode, load
 
 FIXED = "runner.speculation.adaptive=false"
+PROJECTED = DATA / "qwen3_tts" / "voice_design" / "checkpoint"  # its head is narrower than its talker
 CRAMPED = "scheduler.max_batch=3", "cache.block_size=4", "cache.num_blocks=16"
 
 
@@ -17,6 +18,8 @@ CRAMPED = "scheduler.max_batch=3", "cache.block_size=4", "cache.num_blocks=16"
         (TINY_TTS, "float32", ["runner.speculation.head_drafts=1", FIXED], "kernels"),
         (TINY_TTS, "bfloat16", ["runner.speculation.head_drafts=40", FIXED], "kernels"),
         (TINY_TTS, "float32", ["runner.speculation.head_drafts=3"], "kernels"),
+        (PROJECTED, "float32", ["runner.speculation.head_drafts=3", FIXED], "kernels"),
+        (PROJECTED, "bfloat16", ["runner.speculation.head_drafts=3", FIXED], "kernels"),
         ("bundled:demo_voice", "bfloat16", ["runner.speculation.head_drafts=3", FIXED], "kernels"),
         in_mode(TINY_TTS, "bfloat16", ["runner.speculation.head_drafts=3"], "compiled", slow=True),
     ],

@@ -59,11 +59,13 @@ def build_head_drafter(config: EngineConfig, context: DrafterContext, parts: Par
     longest = config.speculation.head_drafts
     speech = context.model.speech
     weights = speech.mtp if speech and type(parts.mtp_head) is CodePredictorHead else None
+    if weights and not HeadDrafter.fits(weights):
+        weights = None
     if longest is None:
         longest = _HEAD_DRAFTS if weights and copy_pays(weights.decoder, context) else 0
     if not longest:
         return None
-    if weights is None or not weights.decoder.is_fused:
+    if weights is None:
         raise ConfigError(
             "runner.speculation.head_drafts needs omnirun's own MTP head, on the CPU kernels' fused decoder. Remove it."
         )

@@ -320,4 +320,4 @@ Tensor attend_op(Tensor queries, Tensor keys, Tensor values, Tensor tables, Tens
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) { library.impl("attend_cpu", TORCH_BOX(&attend_op)); }
+IMPLEMENT_OP(attend_cpu, attend_op)

@@ -115,6 +115,28 @@ void convolve_directly(Worker& worker, const Signal& signal, const Matrix& matri
   for_each_tile(worker, matrix, signal.batch * signal.time, matrix.panels, make_row, run);
 }
 
+// For a single output, which would leave most of a panel idle. `weights` are plain floats, [taps, channels].
+void convolve_to_one(Worker& worker, const Signal& signal, const float* weights, const Output& output) {
+  constexpr int64_t JOB_STEPS = 64;  // Their inputs stay in the L1 cache.
+  const int64_t jobs = divide_up(signal.time, JOB_STEPS), channels = signal.channels, tail = signal.tail_length;
+  thread_local Memory memory;
+  float* const activated = memory.at_least<float>((tail + JOB_STEPS) * channels);
+  worker.share(signal.batch * jobs, [&](int64_t job) {
+    const int64_t sequence = job / jobs;
+    const Piece steps(signal.time, jobs, job % jobs);
+    for (int64_t i = 0; i < tail + steps.size; i++)
+      signal.read(sequence, steps.first - tail + i, activated + i * channels);
+    for (int64_t step = 0; step < steps.size; step++) {
+      const float* taps = activated + step * channels;
+      Floats sums = {};
+      const auto add = [&](int64_t i, auto read, auto) { sums += read(taps + i) * read(weights + i); };
+      for_each_vector((tail + 1) * channels, add);
+      const int64_t row = sequence * signal.time + steps.first + step;
+      output.y[row] = across_lanes(sums, plus) + *output.bias + (output.residual ? output.residual[row] : 0);
+    }
+  });
+}
+
 // One row of the product for each tile: STEPS time steps that lie `dilation` apart.
 //
 // No tile crosses the end of a frame. Rounding therefore cannot depend on later frames, or on where chunks are cut.
@@ -258,19 +280,26 @@ Tensor conv(Tensor x, std::optional<Tensor> frequency, std::optional<Tensor> gai
   const Output output = {data<float>(y), stride * outputs, biases.data(), floats_or_null(residual, y.numel())};
 
   const int64_t inputs = transforms ? POINTS * padded(channels) : taps * channels;
-  const Matrix matrix = matrix_of(weight, format, output.width, inputs);
+  const bool is_plain = weight.dim() == 2;
+  STD_TORCH_CHECK(!is_plain || (output.width == 1 && dilation == 1 && !transforms),
+                  "conv: a weight that is not packed must have one output, and no dilation");
+  const float* plain_weights = is_plain ? floats_or_null(weight, inputs) : nullptr;
+  std::optional<Matrix> matrix;
+  if (!is_plain) matrix = matrix_of(weight, format, output.width, inputs);
   std::optional<Winograd> winograd;
   if (const float* both = floats_or_null(transforms, (POINTS + STEPS) * POINTS)) {
-    STD_TORCH_CHECK(taps == TAPS && frames > 0 && time % frames == 0 && matrix.groups % POINTS == 0,
+    STD_TORCH_CHECK(taps == TAPS && frames > 0 && time % frames == 0 && matrix->groups % POINTS == 0,
                     "conv: Winograd's method needs seven taps, whole frames, and whole groups for each point");
     const auto* rows = reinterpret_cast<const float (*)[POINTS]>(both);
     winograd = Winograd{rows, rows + POINTS, dilation, time / frames};
   }
   run_team([&](Worker& worker) {
-    if (winograd)
-      winograd->convolve(worker, signal, matrix, output);
+    if (is_plain)
+      convolve_to_one(worker, signal, plain_weights, output);
+    else if (winograd)
+      winograd->convolve(worker, signal, *matrix, output);
     else
-      convolve_directly(worker, signal, matrix, dilation, output);
+      convolve_directly(worker, signal, *matrix, dilation, output);
     if (tail_length) worker.share(batch, [&](int64_t sequence) { signal.save_tail(sequence); });
   });
   return y;
@@ -278,4 +307,4 @@ Tensor conv(Tensor x, std::optional<Tensor> frequency, std::optional<Tensor> gai
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) { library.impl("conv_cpu", TORCH_BOX(&conv)); }
+IMPLEMENT_OP(conv_cpu, conv)

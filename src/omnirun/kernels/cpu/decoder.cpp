@@ -25,6 +25,7 @@ struct Layer {
 };
 
 constexpr int64_t SKIPPED = -1, STORES_ONLY = -2;  // as in fused.py
+constexpr int64_t GATE_RUN_BYTES = 96 << 10, MOST_GATE_PANELS = 32;  // of one job, in each stripe
 
 template <class From, class To>
 void rms_norm(const From* x, const float* weight, int64_t count, float eps, To* to) {
@@ -107,26 +108,38 @@ struct Forward {
   void gate(Worker& worker, const Layer& layer, const T* x) const {
     const Matrix matrix = gate_up(layer);
     const float* bias = layer.gate_up.bias;
+    const int64_t panels = divide_up(inner, PANEL), jobs = count_gate_jobs(matrix, panels, worker.threads);
     const int64_t shift = inner % PANEL;  // where in a panel the second half begins
-    const auto run = [&](const RowTile& tile, int64_t panel) {
-      alignas(64) Totals gates, ups, next_ups;
-      const int64_t up_panel = inner / PANEL + panel;
-      tile.multiply(panel, gates);
-      tile.multiply(up_panel, ups);
-      if (shift) tile.multiply(std::min(up_panel + 1, matrix.panels - 1), next_ups);
-      for (int64_t r = 0; r < tile.rows; r++) {
-        if (shift) std::copy_n(next_ups[r], shift, std::copy(ups[r] + shift, ups[r] + PANEL, ups[r]));
-        const Sums gate(panel, inner, gates[r]), up(panel, inner, ups[r]);
-        gate.add(bias);
-        up.add(bias ? bias + inner : nullptr);
-        for (int i = 0; i < PANEL; i += LANES) {
-          const Floats value = load_floats(gate.values + i);
-          store_floats(up.values + i, times_sigmoid(value, value) * load_floats(up.values + i));
+    const auto run = [&](const RowTile& tile, int64_t job) {
+      const Piece own(panels, jobs, job);
+      alignas(64) Totals gates[MOST_GATE_PANELS], ups, next_ups;
+      for (int64_t i = 0; i < own.size; i++) tile.multiply(own.first + i, gates[i]);
+      for (int64_t panel = own.first; panel < own.end(); panel++) {
+        const int64_t up_panel = inner / PANEL + panel;
+        tile.multiply(up_panel, ups);
+        if (shift) tile.multiply(std::min(up_panel + 1, matrix.panels - 1), next_ups);
+        for (int64_t r = 0; r < tile.rows; r++) {
+          if (shift) std::copy_n(next_ups[r], shift, std::copy(ups[r] + shift, ups[r] + PANEL, ups[r]));
+          const Sums gate(panel, inner, gates[panel - own.first][r]), up(panel, inner, ups[r]);
+          gate.add(bias);
+          up.add(bias ? bias + inner : nullptr);
+          for (int i = 0; i < PANEL; i += LANES) {
+            const Floats value = load_floats(gate.values + i);
+            store_floats(up.values + i, times_sigmoid(value, value) * load_floats(up.values + i));
+          }
+          up.write(gated + (tile.first_row + r) * inner);
         }
-        up.write(gated + (tile.first_row + r) * inner);
       }
     };
-    for_each_tile(worker, matrix, rows, divide_up(inner, PANEL), normed_rows(x, layer.mlp_norm), run);
+    for_each_tile(worker, matrix, rows, panels, normed_rows(x, layer.mlp_norm), run, jobs);
+  }
+
+  // Each jump between the two halves slows the processor's prefetching. So where memory is the limit, as it is for one
+  // tile of rows, a job takes many panels of gates and then their ups.
+  int64_t count_gate_jobs(const Matrix& matrix, int64_t panels, int64_t threads) const {
+    if (rows > matrix.format->tile_rows) return panels;
+    const int64_t size = std::min(divide_up(GATE_RUN_BYTES, matrix.panel_bytes), MOST_GATE_PANELS);
+    return std::min(divide_up(divide_up(panels, size), threads) * threads, panels);
   }
 
   // gated = gelu(gate_up * norm(x) + bias), for an MLP without a gate
@@ -306,6 +319,8 @@ Tensor steered_decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, T
   return states;
 }
 
+}  // namespace
+
 Tensor decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, Tensor keys, Tensor values, Tensor tables,
                Tensor slots, Tensor positions, int64_t heads, int64_t kv_heads, int64_t inner, int64_t window,
                double eps) {
@@ -313,9 +328,5 @@ Tensor decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, Tensor ke
                          window, eps, std::nullopt, std::nullopt, std::nullopt, std::nullopt, std::nullopt);
 }
 
-}  // namespace
-
-STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) {
-  library.impl("decoder_cpu", TORCH_BOX(&decoder));
-  library.impl("steered_decoder_cpu", TORCH_BOX(&steered_decoder));
-}
+IMPLEMENT_OP(decoder_cpu, decoder)
+IMPLEMENT_OP(steered_decoder_cpu, steered_decoder)

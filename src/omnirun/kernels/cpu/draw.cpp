@@ -210,19 +210,6 @@ T* array_of(const Tensor& tensor) {
   return data<T>(tensor);
 }
 
-Tensor draw(Tensor scores, Tensor knobs, Tensor seeds, Tensor counters) {
-  const int64_t vocab = scores.size(1);
-  const auto* knob = array_of<float>(knobs);
-  const auto *seed = array_of<uint64_t>(seeds), *counter = array_of<uint64_t>(counters);
-  Tensor tokens = empty({scores.size(0)}, aoti_torch_dtype_int64());
-  int64_t* out = data<int64_t>(tokens);
-  for_each_row(scores, [&](int64_t r, const auto* values) {
-    Row row(values, vocab);
-    out[r] = draw_one(row, knob + 3 * r, seed[r], counter[r]);
-  });
-  return tokens;
-}
-
 // A row of `SamplingMetadata.scalars`.
 struct Scalars {
   float repetition, frequency, presence, min_p_gap, has_bias;
@@ -358,9 +345,20 @@ std::tuple<Tensor, Tensor, Tensor> top_logprobs(Tensor logits, Tensor sampled, i
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) {
-  library.impl("draw_cpu", TORCH_BOX(&draw));
-  library.impl("sample_cpu", TORCH_BOX(&sample));
-  library.impl("forbid_cpu", TORCH_BOX(&forbid));
-  library.impl("top_logprobs_cpu", TORCH_BOX(&top_logprobs));
+Tensor draw(Tensor scores, Tensor knobs, Tensor seeds, Tensor counters) {
+  const int64_t vocab = scores.size(1);
+  const auto* knob = array_of<float>(knobs);
+  const auto *seed = array_of<uint64_t>(seeds), *counter = array_of<uint64_t>(counters);
+  Tensor tokens = empty({scores.size(0)}, aoti_torch_dtype_int64());
+  int64_t* out = data<int64_t>(tokens);
+  for_each_row(scores, [&](int64_t r, const auto* values) {
+    Row row(values, vocab);
+    out[r] = draw_one(row, knob + 3 * r, seed[r], counter[r]);
+  });
+  return tokens;
 }
+
+IMPLEMENT_OP(draw_cpu, draw)
+IMPLEMENT_OP(sample_cpu, sample)
+IMPLEMENT_OP(forbid_cpu, forbid)
+IMPLEMENT_OP(top_logprobs_cpu, top_logprobs)

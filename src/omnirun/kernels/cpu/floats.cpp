@@ -42,6 +42,14 @@ typedef UpperHalves BFloat16;
 template <class Kind>
 constexpr int INPUT_BYTES = Kind::GROUP * sizeof(typename Kind::Input);
 
+// With one row of bfloat16, the loop is so short that AMD's own prefetching does better without ours.
+template <class Kind>
+#if defined(__AVX512BF16__) && defined(__SSE4A__)
+constexpr bool LEAVES_FETCHING = std::is_same_v<Kind, BFloat16>;
+#else
+constexpr bool LEAVES_FETCHING = false;
+#endif
+
 template <class Kind>
 void copy_inputs(const float* __restrict row, int64_t groups, char* __restrict prepared) {
   auto* to = reinterpret_cast<typename Kind::Input*>(prepared);
@@ -68,8 +76,8 @@ void multiply_tile(const Tile& given) {
 #pragma GCC unroll 4
           for (int stripe = 0; stripe < STRIPES; stripe++) {
             const char* words = steps + stripe * tile.stripe_stride;
-            fetch_ahead<WIDTH * sizeof(Words)>(words);
-            if (ROWS > 2) tile.upcoming.fetch(stripe);
+            if (ROWS > 1 || !LEAVES_FETCHING<Kind>) fetch_ahead<WIDTH * sizeof(Words)>(words);
+            if (2 * ROWS >= MAX_TILE_ROWS) tile.upcoming.fetch(stripe);
 #pragma GCC unroll 2
             for (int part = 0; part < Kind::PARTS; part++, inputs += 4) {
               // This makes the compiler load the words again for each part. It has no registers to keep them in.

@@ -24,17 +24,6 @@ void multiply_rows(const Tensor& input, const Matrix& matrix, int64_t taps, int6
   run_team([&](Worker& worker) { multiply(worker, matrix, rows, make_row, finish); });
 }
 
-Tensor linear(Tensor x, Tensor weight, int64_t format, int64_t outputs, int64_t taps, int64_t dilation) {
-  STD_TORCH_CHECK(is_real_array(x) && x.dim() >= 2, "linear: the input must be contiguous rows of float32 or bfloat16");
-  const Matrix matrix = matrix_of(weight, format, outputs, taps * x.size(x.dim() - 1));
-  std::vector<int64_t> sizes = sizes_of(x);
-  sizes.back() = outputs;
-  sizes[x.dim() - 2] -= (taps - 1) * dilation;
-  Tensor out = empty(sizes, dtype_of(x));
-  (is_bfloat(x) ? multiply_rows<BFloat> : multiply_rows<float>)(x, matrix, taps, dilation, out);
-  return out;
-}
-
 // `rows_of[e]` are the rows that expert `e` multiplies. Its panels follow those of the expert before it.
 template <class T>
 void multiply_by_experts(const Tensor& input, const Matrix& first, const std::vector<std::vector<int64_t>>& rows_of,
@@ -89,8 +78,17 @@ Tensor gelu(Tensor x) {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) {
-  library.impl("linear_cpu", TORCH_BOX(&linear));
-  library.impl("experts_cpu", TORCH_BOX(&experts));
-  library.impl("gelu_cpu", TORCH_BOX(&gelu));
+Tensor linear(Tensor x, Tensor weight, int64_t format, int64_t outputs, int64_t taps, int64_t dilation) {
+  STD_TORCH_CHECK(is_real_array(x) && x.dim() >= 2, "linear: the input must be contiguous rows of float32 or bfloat16");
+  const Matrix matrix = matrix_of(weight, format, outputs, taps * x.size(x.dim() - 1));
+  std::vector<int64_t> sizes = sizes_of(x);
+  sizes.back() = outputs;
+  sizes[x.dim() - 2] -= (taps - 1) * dilation;
+  Tensor out = empty(sizes, dtype_of(x));
+  (is_bfloat(x) ? multiply_rows<BFloat> : multiply_rows<float>)(x, matrix, taps, dilation, out);
+  return out;
 }
+
+IMPLEMENT_OP(linear_cpu, linear)
+IMPLEMENT_OP(experts_cpu, experts)
+IMPLEMENT_OP(gelu_cpu, gelu)

@@ -16,6 +16,13 @@
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 
+// Gives `function` to torch as the op `name`. It also exports it, so that a compiled build can call it directly.
+#define IMPLEMENT_OP(name, function)                                                                                  \
+  extern "C" [[gnu::visibility("default")]] void omnirun_##name(StableIValue* stack, uint64_t in, uint64_t out) {     \
+    TORCH_BOX(&function)(stack, in, out);                                                                             \
+  }                                                                                                                   \
+  STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) { library.impl(#name, omnirun_##name); }
+
 template <class T>
 T* data(const Tensor& tensor) {
   return static_cast<T*>(tensor.data_ptr());
@@ -55,3 +62,10 @@ inline Matrix matrix_of(const Tensor& weight, int64_t format, int64_t outputs, i
                   "the input does not fit the packed weight");
   return matrix;
 }
+
+// The ops that frames.cpp is made of.
+Tensor linear(Tensor x, Tensor weight, int64_t format, int64_t outputs, int64_t taps, int64_t dilation);
+Tensor decoder(Tensor x, Tensor table, Tensor final_norm, Tensor rope, Tensor keys, Tensor values, Tensor tables,
+               Tensor slots, Tensor positions, int64_t heads, int64_t kv_heads, int64_t inner, int64_t window,
+               double eps);
+Tensor draw(Tensor scores, Tensor knobs, Tensor seeds, Tensor counters);

@@ -55,12 +55,16 @@ inline int64_t count_blocks(const Matrix& matrix, int64_t rows, int64_t threads)
 }
 
 // One phase of the worker's team: calls `run(tile, panel)` for each tile of the rows and each of the first `panels`.
+// With `pieces`, those panels are cut into so many, and `run` gets the number of a piece instead.
 //
 // `make_row(r, to)` writes the inputs of row r as floats. Every thread prepares for itself the rows that it multiplies,
 // since that is quicker than to pass them between cores. So `run` must not write what `make_row` reads.
 // What a call of `make_row` wrote lasts until the thread's next call, which may be given the same memory.
 template <class MakeRow, class Run>
-void for_each_tile(Worker& worker, const Matrix& matrix, int64_t rows, int64_t panels, MakeRow make_row, Run run) {
+void for_each_tile(Worker& worker, const Matrix& matrix, int64_t rows, int64_t panels, MakeRow make_row, Run run,
+                   int64_t pieces = 0) {
+  expect(worker, matrix, panels);
+  if (pieces) panels = pieces;
   const Format& format = *matrix.format;
   const int64_t blocks = count_blocks(matrix, rows, worker.threads);
   const int64_t block_jobs = blocks >= 4 * worker.threads ? 1 : panels;
@@ -71,7 +75,6 @@ void for_each_tile(Worker& worker, const Matrix& matrix, int64_t rows, int64_t p
   for (const int64_t r : {0, 1}) std::fill(row(r) + matrix.inputs, row(r) + padded, 0.f);
 
   int64_t prepared_block = -1;
-  expect(worker, matrix, panels);
   worker.share(blocks * block_jobs, [&](int64_t job) {
     const Piece block(rows, blocks, job / block_jobs), own_panels(panels, block_jobs, job % block_jobs);
     const int64_t tiles = divide_up(block.size, format.tile_rows), height = divide_up(block.size, tiles);

@@ -215,7 +215,7 @@ template <class Kind, int ROWS, int WIDTH>
     for (int stripe = 0; stripe < STRIPES; stripe++, levels += Kind::STEP) {
       const char* words = group.steps + stripe * tile.stripe_stride + turn * STEP_BYTES + 4 * column;
       fetch_ahead<WIDTH * sizeof(Words)>(words);
-      if (ROWS > 2) tile.upcoming.fetch(stripe);
+      if (2 * ROWS >= Kind::TILE_ROWS) tile.upcoming.fetch(stripe);
       // The compiler would load the next steps early and keep a pointer for each row, and so run out of registers.
       asm volatile("" : "+r"(levels) : : "memory");
       Words parts[WIDTH][Kind::PARTS];

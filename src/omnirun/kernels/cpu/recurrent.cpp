@@ -191,7 +191,5 @@ Tensor scan(Tensor queries, Tensor keys, Tensor values, Tensor log_decays, Tenso
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(omnirun, CPU, library) {
-  library.impl("convolve_rows_cpu", TORCH_BOX(&convolve_rows));
-  library.impl("scan_cpu", TORCH_BOX(&scan));
-}
+IMPLEMENT_OP(convolve_rows_cpu, convolve_rows)
+IMPLEMENT_OP(scan_cpu, scan)

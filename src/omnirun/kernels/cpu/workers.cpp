@@ -20,7 +20,7 @@ static void move_to_core(int index) {
 }
 
 // It does nothing if the workers are running, or if they are to leave some cores free, since it cannot tell which.
-extern "C" void omnirun_start_workers() {
+extern "C" [[gnu::visibility("default")]] void omnirun_start_workers() {
   static const int cores = omp_get_num_procs();
   thread_local std::weak_ptr<bool> workers;  // it expires when they end
   if (!workers.expired() || cores == 1 || omp_get_max_threads() != cores) return;

@@ -1,6 +1,5 @@
 """The native transformer decoder: a Llama-style text model, a talker, its MTP head and the codec's transformer."""
 
-import copy
 import functools
 import itertools
 import weakref
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from omnirun.kernels import Attention, AttentionShape, Op
-from omnirun.kernels.linear import Linear
 from omnirun.kernels.norm import normalize
 from omnirun.kernels.packing import empty_on_huge_pages
 from omnirun.kernels.registry import define_op
@@ -79,6 +77,7 @@ class Decoder:
     layers: The indices of the layers that this process holds.
     modules: Those layers.
     is_fused: Whether all the layers run as one op of the CPU kernels.
+    ends_in_norm: Whether its last state has passed through the final norm.
     live_lengths: Whether attention's cost follows each row's real context length, and not its group's bound.
     """
 
@@ -118,7 +117,7 @@ class Decoder:
         else:
             layers = tuple(map(DecoderLayer, contexts))
         rope = rope_table(spec.rope, spec.rope_theta, spec.head_size, spec.max_position_embeddings, max_len)
-        self._ends_in_norm = family.final_norm and self.layers.stop == spec.num_hidden_layers
+        self.ends_in_norm = family.final_norm and self.layers.stop == spec.num_hidden_layers
         if family.final_norm:
             norm = load_norm(reader / "norm", spec.hidden_size, layer_norm=family.layer_norm)
         else:  # Every stack computes a norm at its end. This one's result is dropped.
@@ -168,11 +167,12 @@ class Decoder:
         """
 
         def allocate(stack: Stack | FusedStack) -> tuple[LayerCache, ...]:
+            device = self._backend.device
             if isinstance(stack, FusedStack):
                 shape = (blocks, len(self.layers) * self.spec.kv_heads, block_size, self.spec.head_size)
-                return (LayerCache(empty_on_huge_pages(shape, self.dtype), empty_on_huge_pages(shape, self.dtype)),)
+                return (LayerCache(*(empty_on_huge_pages(shape, self.dtype, device) for _ in range(2))),)
             shape = (blocks, self.spec.kv_heads, block_size, self.spec.head_size)
-            empty = functools.partial(torch.empty, shape, dtype=self.dtype, device=self._backend.device)
+            empty = functools.partial(torch.empty, shape, dtype=self.dtype, device=device)
             return tuple(LayerCache(empty(), empty()) for _ in stack.layers)
 
         stacks = tuple(map(allocate, self._stacks))
@@ -210,23 +210,17 @@ class Decoder:
         has_outputs = all(map(_has_stock_forward, self.modules))
         return {layer: Offer(has_outputs, self._shape, keys_view=2 * layer) for layer in layers}
 
-    def with_matrices(self, convert: Callable[[Linear], Linear]) -> "Decoder":
-        """A copy of a fused decoder whose matrices have been converted. It can use this decoder's caches."""
+    def as_fused(self) -> tuple[FusedStack, list[DenseLayer]]:
+        """What the CPU kernels take of a decoder that `is_fused`, and the layers whose addresses that holds."""
         [stack] = self._stacks
         assert isinstance(stack, FusedStack)
-        layers = [x._replace(matrices=tuple(map(convert, x.matrices))) for x in map(_as_dense, self.modules)]
-        other = copy.copy(self)
-        other._stacks = [stack._replace(addresses=address_table(layers))]
-        return other
+        return stack, list(map(_as_dense, self.modules))
 
     def last_state(self, x: Tensor, cache: DecoderCache, metadata: AttentionMetadata) -> Tensor:
         """The last of the states that a call returns. Inside a compiled MTP head, this saves a copy of them all."""
         if self._is_one_op:
             states: Tensor = _run_decoder(x, cache.handle, *metadata, 1)
             return states[0]
-        if isinstance(stack := self._stacks[0], FusedStack):
-            states = run_fused(x, metadata.tables, metadata.slots, metadata.positions, stack, *cache.by_stack[0][0])
-            return states[-1 if self._ends_in_norm else -2]
         return self._run_layers(x, cache, metadata)[-1]
 
     def _run_layers(
@@ -260,7 +254,7 @@ class Decoder:
             for number, layer_input in zip(listed, seen, strict=False):
                 states[first + number] = layer_input
             steering.keep(seen[len(listed) :])
-        if self._ends_in_norm:
+        if self.ends_in_norm:
             states[-1] = normed
         return states
 

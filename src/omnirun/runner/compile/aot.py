@@ -62,9 +62,9 @@ def load(library: Path) -> Run:
         return _loaded[namespace]
 
 
-def _run(op: Callable[[list[Tensor]], Any], args: Sequence[Any], state_tensors: list[Tensor]) -> tuple[Tensor, ...]:
+def _run(op: Callable[[list[Tensor]], Any], args: Sequence[Any], tensors: list[Tensor]) -> tuple[Tensor, ...]:
     try:
-        outputs = op([x for x in args if isinstance(x, Tensor)] + state_tensors)
+        outputs = op(tensors)
     except RuntimeError:
         registry.raise_lost_error()
         raise

@@ -3,6 +3,7 @@
 Compiled code trusts its inputs, and has its settings baked in. So each call is first matched with a Variant.
 """
 
+import functools
 import inspect
 import itertools
 import re
@@ -18,7 +19,7 @@ from omnirun.runner.compile.reads import Reads, at_line, is_observing, observe
 from omnirun.runner.compile.state import State, TensorSpec, dynamic_names
 
 TensorFunction = Callable[..., tuple[Tensor, ...]]
-Run = Callable[[Sequence[Any], list[Tensor]], tuple[Tensor, ...]]  # takes a call's arguments, and its state's tensors
+Run = Callable[[Sequence[Any], list[Tensor]], tuple[Tensor, ...]]  # takes the arguments, and all the build's inputs
 RunsAs = Literal["compiled", "kernel", "eager"]
 
 # The most bindings that a function keeps, so that a caller that keeps making new arguments cannot fill the memory.
@@ -110,7 +111,8 @@ class CompiledFunction(PlainFunction):
         self._is_fixed = is_fixed
         hints = typing.get_type_hints(function, include_extras=True)
         self._parameters = [(name, hints.get(name)) for name in inspect.signature(function).parameters]
-        self._dimensions = [dynamic_names(hint) for _, hint in self._parameters]
+        dimensions = [dynamic_names(hint) for _, hint in self._parameters]
+        self._key = functools.lru_cache(_MAX_BINDINGS)(functools.partial(_binding_key, dimensions))
         self._variants: list[Variant] = []
         self._bindings: dict[tuple[object, ...], Call] = {}  # by the input tensors' specs and the other arguments' ids
 
@@ -136,8 +138,17 @@ class CompiledFunction(PlainFunction):
         return not self._is_fixed and call.state.has_changed()
 
     def _run_alone(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
-        args = [x.contiguous() if isinstance(x, Tensor) else x for x in args]
-        key, sizes = self._key(args)
+        args = list(args)
+        inputs = []
+        signature: list[object] = []
+        for position, value in enumerate(args):
+            if isinstance(value, Tensor):
+                args[position] = value.contiguous()
+                inputs.append(args[position])
+                signature.append((value.dtype, value.device, value.shape))
+            else:
+                signature.append(id(value))
+        key, sizes = self._key(*signature)
         call = self._bindings.get(key)
         if call is None or (call.variant.run and self._has_changed(call)):
             earlier = call
@@ -147,24 +158,10 @@ class CompiledFunction(PlainFunction):
             self._bind(key, call)
         if call.variant.run is None:
             return self._function(*args)
-        sizes.update(call.state.sizes)
+        sizes = sizes | call.state.sizes
         if len(sizes) != len(dict(sizes)):  # some name has two sizes
             raise ValueError(f"{self._function.__name__} got tensors whose sizes disagree: {sorted(sizes)}")
-        return call.variant.run(args, call.state.tensors)
-
-    def _key(self, args: Sequence[Any]) -> tuple[tuple[object, ...], set[tuple[str, int]]]:
-        """The key of the call's binding, and the name and size of each dynamic dimension of its input tensors."""
-        key: list[object] = []
-        sizes: set[tuple[str, int]] = set()
-        dimensions = itertools.chain(self._dimensions, itertools.repeat(self._dimensions[-1]))  # for a `*tensors`
-        for value, names in zip(args, dimensions, strict=False):
-            if isinstance(value, Tensor):
-                shape = value.shape
-                key.append((value.dtype, value.device, len(shape), shape[len(names) :]))
-                sizes.update(zip(names, shape, strict=False))
-            else:
-                key.append(id(value))
-        return tuple(key), sizes
+        return call.variant.run(args, inputs + call.state.tensors)
 
     def _match(self, args: Sequence[Any]) -> Call | None:
         """Other layers, or a new cache, read the same as those that a variant was made for, and so share its build."""
@@ -210,6 +207,26 @@ class CompiledFunction(PlainFunction):
         if len(self._bindings) >= _MAX_BINDINGS:
             self._bindings.clear()
         self._bindings[key] = call._replace(args=[x for x in call.args if not isinstance(x, Tensor)])
+
+
+def _binding_key(
+    dimensions: list[tuple[str, ...]], *args: int | tuple[torch.dtype, torch.device, torch.Size]
+) -> tuple[tuple[object, ...], set[tuple[str, int]]]:
+    """The key of a call's binding, and the name and size of each dynamic dimension of its input tensors.
+
+    `dimensions` are the names for each parameter. Each of `args` describes a tensor, or is another argument's id.
+    """
+    key: list[object] = []
+    sizes: set[tuple[str, int]] = set()
+    all_names = itertools.chain(dimensions, itertools.repeat(dimensions[-1]))  # for a `*tensors`
+    for value, names in zip(args, all_names, strict=False):
+        if isinstance(value, int):
+            key.append(value)
+        else:
+            dtype, device, shape = value
+            key.append((dtype, device, len(shape), shape[len(names) :]))
+            sizes.update(zip(names, shape, strict=False))
+    return tuple(key), sizes
 
 
 def _new_call(variant: Variant, args: Sequence[Any], roots: dict[str, tuple[object, Any]]) -> Call:

@@ -19,7 +19,7 @@ def build(call: Call, device: torch.device) -> Run:
     with own_cache():
         compiled = torch_private.compile_without_guards(call.variant.function, device)
         first_call(compiled, call)
-    return lambda args, state_tensors: compiled(*args)  # Dynamo's code fetches those tensors by itself
+    return lambda args, tensors: compiled(*args)  # Dynamo's code fetches the state's tensors by itself
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@
 // function. Here weights are arguments and a call has no state, so the few declarations below are all that is needed.
 
 #include <c10/util/generic_math.h>
+#include <dlfcn.h>
 #include <torch/csrc/inductor/aoti_runtime/scalar_to_tensor.h>
 #include <torch/csrc/inductor/aoti_runtime/utils.h>
 #include <torch/csrc/inductor/cpp_prefix.h>
@@ -25,7 +26,7 @@ using DeviceStreamType = void*;
 
 namespace omnirun {
 
-// The dispatcher takes ownership of the tensors on its stack, so each gets a handle of its own.
+// An op takes ownership of the tensors on its stack, so each gets a handle of its own.
 inline StableIValue box(AtenTensorHandle tensor) {
   AtenTensorHandle own;
   TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(tensor, &own));
@@ -35,14 +36,26 @@ inline StableIValue box(int64_t value) { return torch::stable::detail::from(valu
 inline StableIValue box(double value) { return torch::stable::detail::from(value); }
 inline StableIValue box(bool value) { return torch::stable::detail::from(value); }
 
-// Calls one of omnirun's ops, whether it is written in C++ or in Python.
-template <class... Arguments>
-AOTITorchError call_op(const char* name, AtenTensorHandle* result, Arguments... arguments) {
-  StableIValue stack[] = {box(arguments)...};
-  const AOTITorchError error = aoti_torch_call_dispatcher(name, "", stack);
-  if (!error) *result = torch::stable::detail::to<AtenTensorHandle>(stack[0]);
-  return error;
-}
+// One of omnirun's ops. One that is written in C++ is called directly, and one in Python through the dispatcher.
+class Op {
+ public:
+  explicit Op(const std::string& name) : qualified_name("omnirun::" + name) {
+    kernel = reinterpret_cast<decltype(kernel)>(dlsym(RTLD_DEFAULT, ("omnirun_" + name).c_str()));
+  }
+
+  template <class... Arguments>
+  AOTITorchError operator()(AtenTensorHandle* result, Arguments... arguments) const {
+    StableIValue stack[] = {box(arguments)...};
+    if (kernel) kernel(stack, sizeof...(arguments), 1);
+    else if (const AOTITorchError error = aoti_torch_call_dispatcher(qualified_name.c_str(), "", stack)) return error;
+    *result = torch::stable::detail::to<AtenTensorHandle>(stack[0]);
+    return AOTI_TORCH_SUCCESS;
+  }
+
+ private:
+  std::string qualified_name;
+  void (*kernel)(StableIValue* stack, uint64_t num_arguments, uint64_t num_outputs);
+};
 
 // A call whose first input has fewer elements is a few rows, whose loops end sooner than threads would start and join.
 constexpr int64_t MIN_PARALLEL_ELEMENTS = 8192;

@@ -103,12 +103,11 @@ def _with_caught_errors(loops: str) -> str:
 
 def _c_shim(op: Any) -> tuple[str, str]:
     """The declaration and the body of the C function through which generated code calls one of omnirun's ops."""
-    name = op.name()
+    name = op.name().removeprefix("omnirun::")
     parameters = [f"{_C_TYPES[str(argument.type)]} {argument.name}" for argument in op._schema.arguments]
     values = [f"bool({x.name})" if str(x.type) == "bool" else x.name for x in op._schema.arguments]
-    function = name.replace("omnirun::", "aoti_torch_cpu_")
-    declaration = f"AOTITorchError {function}({', '.join(parameters)}, AtenTensorHandle* result)"
-    return declaration, f'{{ return omnirun::call_op("{name}", result, {", ".join(values)}); }}'
+    declaration = f"AOTITorchError aoti_torch_cpu_{name}({', '.join(parameters)}, AtenTensorHandle* result)"
+    return declaration, f'{{ static const omnirun::Op op("{name}"); return op(result, {", ".join(values)}); }}'
 
 
 def mark_dynamic(tensor: Tensor, shape: Sequence[str | int]) -> None:

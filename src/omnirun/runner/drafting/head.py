@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import attrs
 import torch
@@ -12,9 +12,9 @@ from omnirun.config.parts import DrawConfig
 from omnirun.kernels import quantized
 from omnirun.kernels.draw import DRAWS_PER_POSITION
 from omnirun.kernels.linear import Linear, linear
+from omnirun.kernels.packing import format_of, is_packed
 from omnirun.models.api import MTPWeights
-from omnirun.models.layers.backbone import AttentionMetadata
-from omnirun.models.layers.decoder import Decoder
+from omnirun.models.layers.fused import address_table
 from omnirun.models.loading.backend import Backend
 from omnirun.request.prepared import PreparedRequest
 from omnirun.runner.drafting.policy import DraftPolicy, Outcome
@@ -31,10 +31,9 @@ class HeadCounts:
 
 
 class HeadDrafter:
-    """Gives the codes of `CodePredictorHead`, bit for bit, from fewer reads of its weights.
+    """An MTPHead that gives the codes of `CodePredictorHead`, bit for bit, from fewer reads of its weights.
 
-    How many passes a frame takes depends on the codes, so this loop is Python around the CPU kernels. A batch goes on
-    in step, from the first code that any of its requests rejects. Both decoders share one KV cache.
+    It chooses the drafts' length, and kernels/cpu/frames.cpp does the rest.
     """
 
     def __init__(self, config: DrawConfig, context: RunnerContext, weights: MTPWeights, policy: DraftPolicy) -> None:
@@ -42,101 +41,72 @@ class HeadDrafter:
         self._weights = weights
         self._policy = policy
         self._scratch_slot = context.scratch_slot
-        self._copy = weights.decoder.with_matrices(lambda matrix: _quantized(matrix, 4, context.backend))
+        self._stack, layers = weights.decoder.as_fused()
+        quantize = functools.partial(_quantized, backend=context.backend)
+        copies = [x._replace(matrices=tuple(quantize(matrix, 4) for matrix in x.matrices)) for x in layers]
+        self._copy_addresses = address_table(copies)
         # The output layers keep 8 bits, since 4 would lose more in acceptance than they save in reading.
-        self._copied_heads = [_quantized(head, 8, context.backend) for head in weights.heads]
-        self._cache = weights.decoder.new_cache(context.num_slots, len(weights.embeddings))
+        self._copy_heads = _with_formats([quantize(head, 8) for head in weights.heads])
+        [[self._cache]] = weights.decoder.new_cache(context.num_slots, len(weights.embeddings)).by_stack
         self._tables = torch.arange(context.num_slots)[:, None]
         self._draw = SeededDraw(context, weights.heads[0].outputs, config.greedy_below)
-        self._draw_kernel = context.backend.kernels.draw(weights.heads[0].outputs)
-        self._books = torch.arange(len(weights.embeddings))[:, None]
+
+    @staticmethod
+    def fits(weights: MTPWeights) -> bool:
+        """Whether the CPU kernels can run all of this head."""
+        matrices = [*weights.heads, *filter(None, [weights.projection])]
+        has_packed_matrices = all(is_packed(matrix.weight) for matrix in matrices)
+        decoder = weights.decoder
+        has_bias = any(head.bias is not None for head in weights.heads)
+        return decoder.is_fused and decoder.ends_in_norm and has_packed_matrices and not has_bias
 
     def admit(self, slot: int, request: PreparedRequest) -> None:
         self._draw.admit(slot, request.sampling.mtp, request.sampling.seed)
 
-    def __call__(
-        self, plain: Callable[[], Tensor], hidden: Tensor, first: Tensor, slots: Tensor, positions: Tensor
-    ) -> Tensor:
-        """As `MTPHead.__call__`. `plain` makes that call of the head itself, for when drafts would not pay."""
-        if int(slots[0]) == self._scratch_slot:  # Warm-up must reach the head, to compile it.
-            return plain()
+    def __call__(self, hidden: Tensor, first: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         batch = len(slots)
+        if slots.tolist()[0] == self._scratch_slot:  # The policy must not learn from warm-up.
+            return self._complete(hidden, first, slots, positions, length=0)[0]
         length = self._policy.choose(batch)
         started = time.perf_counter()
-        if length:
-            codes, outcome = self._complete(hidden, first, slots, positions, length)
-        else:
-            codes, outcome = plain(), Outcome(0, num_steps=len(self._weights.heads))
-        self._policy.record(batch, outcome._replace(seconds=time.perf_counter() - started))
-        self.counts.head_draft_tokens += batch * int(outcome.length)
-        self.counts.accepted_head_draft_tokens += batch * outcome.accepted
+        codes, (num_passes, num_drafts, num_rejected) = self._complete(hidden, first, slots, positions, length)
+        seconds = time.perf_counter() - started
+        num_accepted = len(self._weights.heads) - num_passes
+        self._policy.record(batch, Outcome(seconds, num_passes, num_drafts, num_accepted, num_rejected))
+        self.counts.head_draft_tokens += batch * num_drafts
+        self.counts.accepted_head_draft_tokens += batch * num_accepted
         return codes
 
-    def guess(self, codes: Tensor, book: int, positions: Tensor) -> Tensor:
-        """Passes on the copy's codes [batch] for a codebook. A benchmark replaces it, to set the acceptance."""
-        return codes
+    def guesses(self, positions: Tensor) -> Tensor | None:
+        """Codes [codebooks, batch] that overwrite the copy's. A benchmark replaces this, to set the acceptance."""
+        return None
 
     def _complete(
         self, hidden: Tensor, first: Tensor, slots: Tensor, positions: Tensor, length: int
-    ) -> tuple[Tensor, Outcome]:
-        last_book = len(self._weights.heads)
-        heads = self._weights.heads
-        draw = self._draw_at(slots, positions)
-        codes = [first]
-        unfed = [self._project(hidden)]  # each [batch, width]: the inputs before the last code that no pass has had
-        num_passes = num_drafts = num_rejected = 0
-        while (book := len(codes) - 1) < last_book:
-            unfed.append(self._embed(codes[-1], book))
-            inputs = unfed.copy()
-            guesses = []
-            for guessed in range(book + 1, min(book + length, last_book - 1) + 1):
-                state = self._run(self._copy, unfed, slots, guessed)[-1]
-                logits = linear(state, self._copied_heads[guessed - 1])
-                guesses.append(self.guess(draw(logits, guessed), guessed, positions))
-                unfed = [self._embed(guesses[-1], guessed)]
-                inputs += unfed
-
-            states = self._run(self._weights.decoder, inputs, slots, book + 1 + len(guesses))
-            for state, guess in zip(states[-1 - len(guesses) :], [*guesses, None], strict=True):
-                codes.append(draw(linear(state, heads[len(codes) - 1]), len(codes)))
-                if guess is not None and not torch.equal(codes[-1], guess):
-                    num_rejected += 1
-                    break
-            unfed = []
-            num_passes += 1
-            num_drafts += len(guesses)
-        return torch.stack(codes, 1), Outcome(0, num_passes, num_drafts, last_book - num_passes, num_rejected)
-
-    def _draw_at(self, slots: Tensor, positions: Tensor) -> Callable[[Tensor, int], Tensor]:
-        """The head's draw for one frame, as a function of logits and their codebook. It finds its settings once."""
-        knobs = self._draw.state.knobs[slots]
-        seeds = self._draw.state.seeds[slots]
-        counters = (positions * DRAWS_PER_POSITION + self._books).unbind()  # [batch] for each codebook
-        return lambda logits, book: self._draw_kernel(logits, knobs, seeds, counters[book])
-
-    def _run(self, decoder: Decoder, inputs: list[Tensor], slots: Tensor, last: int) -> tuple[Tensor, ...]:
-        """Inputs [batch, width] at consecutive positions up to `last` -> the output for each, in the same shape."""
-        count = len(inputs)
-        places, groups = _places(len(slots), count, last)
-        if count == 1:
-            attention = AttentionMetadata(self._tables, slots, places, groups)
-            return (decoder.last_state(inputs[0], self._cache, attention),)
-        attention = AttentionMetadata(self._tables, torch.cat([slots] * count), places, groups)
-        return decoder.last_state(torch.cat(inputs), self._cache, attention).chunk(count)
-
-    def _embed(self, codes: Tensor, book: int) -> Tensor:
-        return self._project(self._weights.embeddings[book].index_select(0, codes))
-
-    def _project(self, x: Tensor) -> Tensor:
-        x = x.to(self._weights.decoder.dtype)
-        return x if self._weights.projection is None else linear(x, self._weights.projection)
+    ) -> tuple[Tensor, list[int]]:
+        """The codes [batch, codebooks], and how many exact passes, drafts and rejected drafts they took."""
+        weights = self._weights
+        frames = (x.contiguous() for x in (hidden.to(weights.decoder.dtype), first, slots, positions))
+        drafts = length, self.guesses(positions)
+        inputs = list(weights.embeddings), *_projection_arguments(weights.projection)
+        draw = weights.heads[0].outputs, DRAWS_PER_POSITION, *self._draw.state
+        heads = *_with_formats(weights.heads), *self._copy_heads  # An update of the weights may change a format.
+        decoders = self._copy_addresses, *self._cache, self._tables, *self._stack
+        codes, counts = torch.ops.omnirun.complete_frames_cpu(*frames, *drafts, *inputs, *draw, *heads, *decoders)
+        return codes, counts.tolist()
 
 
-@functools.cache
-def _places(batch: int, count: int, last: int) -> tuple[Tensor, Tensor]:
-    """The positions [count * batch] and the attention groups of a pass over `count` positions up to `last`."""
-    places = torch.arange(last + 1 - count, last + 1, device="cpu").repeat_interleave(batch)
-    return places, torch.tensor([[len(places), 1, last + 1]], device="cpu")
+def _with_formats(matrices: Sequence[Linear]) -> tuple[list[Tensor], list[int]]:
+    weights = [matrix.weight for matrix in matrices]
+    return weights, list(map(format_of, weights))
+
+
+def _projection_arguments(projection: Linear | None) -> tuple[Tensor | None, int, Tensor | None]:
+    """Its weight, that weight's format, and its bias."""
+    if projection is None:
+        return None, 0, None
+    bias = None if projection.bias is None else projection.bias.float()
+    return projection.weight, format_of(projection.weight), bias
 
 
 def _quantized(matrix: Linear, bits: int, backend: Backend) -> Linear:

@@ -38,7 +38,7 @@ class TokenChooser:
     """Runs the sampler and the MTP head as one captured unit, and everything around them that cannot be captured."""
 
     def __init__(self, context: RunnerContext, parts: Parts, head_drafter: HeadDrafter | None = None) -> None:
-        self._head_drafter = head_drafter
+        self._mtp_head = head_drafter or parts.mtp_head
         self._parts = parts
         self._kernels = context.backend.kernels
         self._processors = [x for x in (context.model.logits_processor, *parts.logits_processors) if x is not None]
@@ -46,7 +46,7 @@ class TokenChooser:
         # Where the default sampler is one op, there is nothing to compile, and it reads the logits in their own dtype.
         self._is_kernel = type(parts.sampler) is GumbelSampler and self._kernels.sample is not None
         self._run_sampler = context.backend.compile(_run_sampler, is_kernel=self._is_kernel)
-        self._run_mtp_head = context.backend.compile(_run_mtp_head)
+        self._run_mtp_head = context.backend.compile(_run_mtp_head, is_kernel=head_drafter is not None)
         device = context.device
         scratch_slot, position = context.scratch_place
         padding = SampleInputs(
@@ -87,13 +87,9 @@ class TokenChooser:
 
     def complete_frames(self, hidden: Tensor, first: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """Call the MTP head, compiled, or else get the same codes through its drafts."""
-
-        def plain() -> Tensor:
-            assert self._parts.mtp_head is not None
-            return self._run_mtp_head(self._parts.mtp_head, hidden, first, slots, positions)[0]
-
+        assert self._mtp_head is not None
         with Section("mtp_head"):
-            return self._head_drafter(plain, hidden, first, slots, positions) if self._head_drafter else plain()
+            return self._run_mtp_head(self._mtp_head, hidden, first, slots, positions)[0]
 
     def _draw(self, spans: list[Span], inputs: SampleInputs, constraints: Constraints, depth: int) -> Draw:
         """Draw one token for each span. `inputs` has exactly one row for each."""
@@ -147,10 +143,10 @@ class TokenChooser:
         """The captured unit: draws tokens [rows, codebooks], and appends them to the request store."""
         logits, hidden, slots, positions = inputs
         first_codes = self.sample(logits, slots, positions)  # [rows]; -1 where the draw failed
-        tokens = first_codes.unsqueeze(1)
-        if self._parts.mtp_head is not None:
-            frames = self.complete_frames(hidden.to(self._dtype), first_codes.clamp(min=0), slots, positions)
-            tokens = frames.where(tokens >= 0, -1)
+        if self._mtp_head is None:
+            tokens = first_codes.unsqueeze(1)
+        else:
+            tokens = self.complete_frames(hidden.to(self._dtype), first_codes, slots, positions)
         self._parts.request_store.append(slots, positions, tokens)
         return (tokens,)
 
@@ -161,7 +157,9 @@ def _run_sampler(sampler: Sampler, logits: Rows, slots: Rows, positions: Rows) -
 
 
 def _run_mtp_head(mtp_head: MTPHead, hidden: Rows, first: Rows, slots: Rows, positions: Rows) -> tuple[Tensor]:
-    return (mtp_head(hidden, first, slots, positions),)
+    """A row whose first code is -1, since its draw has failed, gets -1 in every codebook."""
+    frames = mtp_head(hidden, first.clamp(min=0), slots, positions)
+    return (frames.where(first[:, None] >= 0, -1),)
 
 
 def _accept_drafts(active: dict[int, Span], draw: Draw, depth: int) -> dict[int, Span]:
