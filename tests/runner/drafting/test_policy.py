@@ -10,14 +10,14 @@ from omnirun.runner.drafting.policy import DraftPolicy, Outcome
 LONGEST = 6
 
 
-def simulate(policy, tokens, acceptance, cost, batch=1, slowness=1):
+def simulate(policy, tokens, acceptance, cost, batch=1, slowness=1, setup=0):
     """The speed of making so many tokens for each request, as a multiple of that without drafts."""
     generator = random.Random(0)
     made = seconds = 0
     while made < tokens:
         length = policy.choose(batch)
         runs = [next((n for n in range(length) if generator.random() >= acceptance), length) for _ in range(batch)]
-        step_s = (1 + length * cost) * generator.uniform(0.9, 1.1)
+        step_s = (1 + length * cost + (setup if length else 0)) * generator.uniform(0.9, 1.1)
         policy.record(batch, Outcome(slowness * step_s, 1, length, sum(runs), sum(run < length for run in runs)))
         made += 1 + sum(runs) / batch
         seconds += step_s
@@ -33,6 +33,11 @@ def new_policy():
 def test_it_comes_near_the_best_fixed_length(acceptance, cost):
     best = max(sum(acceptance**n for n in range(k + 1)) / (1 + k * cost) for k in range(LONGEST + 1))
     assert simulate(new_policy(), 3000, acceptance, cost) > 0.93 * best
+
+
+def test_a_dear_first_draft_does_not_keep_the_drafts_short():
+    best = max(sum(0.85**n for n in range(k + 1)) / (1.3 + k * 0.25) for k in range(1, LONGEST + 1))
+    assert simulate(new_policy(), 3000, 0.85, 0.25, setup=0.3) > 0.97 * best
 
 
 @pytest.mark.parametrize("cost", [0.05, 0.35, 1.5])

@@ -12,6 +12,7 @@ _FIRST_PLAIN_STEPS = 2  # these are timed before anything is drafted
 _PLAIN_EVERY = 32  # one step in so many has no drafts, since a step's time changes with its context
 _COMPARED_STEPS = 4  # after a plain one. A machine's speed drifts, so later steps tell nothing of a draft's cost.
 _TRIAL_SHARE = 0.015  # of the time without drafts, which may be lost on trying them again
+_MOST_SETUP = 0.2  # in plain steps
 _MEMORY = 0.97  # what the earlier counts are multiplied by with each step that has drafts
 
 
@@ -37,10 +38,15 @@ class _Record:
     since_plain: int = 0
     debt_s: float = 0  # what drafts have lost lately, less what later plain steps have made up for
 
+    @property
+    def setup(self) -> float:
+        """What a step's first draft costs beyond a later one, since the drafter's weights have left the cache."""
+        return min(self.cost / 2, _MOST_SETUP)
+
     def speedup(self, length: int) -> float:
         acceptance = self.accepted / (self.accepted + self.rejected)
         tokens = sum(acceptance**n for n in range(length + 1))
-        return tokens / (1 + length * self.cost)
+        return tokens / (1 + self.setup + length * self.cost) if length else 1
 
 
 class DraftPolicy:
@@ -70,9 +76,11 @@ class DraftPolicy:
             record.since_plain = 0
             record.debt_s -= _TRIAL_SHARE * outcome.seconds
         elif record.num_plain:
-            if record.since_plain < _COMPARED_STEPS:
+            # Until the next plain step after the first ones, even an old one tells more than the guess.
+            if record.since_plain < _COMPARED_STEPS or record.num_plain <= _FIRST_PLAIN_STEPS:
                 in_plain_steps = outcome.seconds / record.plain_s
-                record.cost = _moved(record.cost, (in_plain_steps - outcome.num_steps) / outcome.length)
+                drafting = in_plain_steps - outcome.num_steps * (1 + record.setup)
+                record.cost = _moved(record.cost, drafting / outcome.length)
             record.accepted = _MEMORY * record.accepted + outcome.accepted
             record.rejected = _MEMORY * record.rejected + outcome.rejected
             record.since_plain += 1
