@@ -7,13 +7,21 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from omnirun.kernels import PYTORCH
 from omnirun.kernels.linear import linear
 from omnirun.models.layers.backbone import AttentionMetadata
-from omnirun.models.layers.conv import History, Snake, load_conv, load_long_conv, load_transposed, run_conv
+from omnirun.models.layers.conv import (
+    History,
+    Snake,
+    load_conv,
+    load_last_conv,
+    load_long_conv,
+    load_transposed,
+    run_conv,
+)
 from omnirun.models.layers.decoder import Decoder, run_stack
 from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderSpec
 from omnirun.models.layers.fused import FusedStack
@@ -63,7 +71,7 @@ def decode(decoder, x, lengths, block_size=5):
     stored=stored_dtypes,
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
     width=st.sampled_from([7, 40, 128]),
-    inner=st.sampled_from([5, 96]),
+    inner=st.sampled_from([5, 96, 2100]),
     kv_heads=st.integers(1, 3),
     group=st.integers(1, 4),
     dim=st.sampled_from([2, 12, 64]),
@@ -190,12 +198,18 @@ signals = {
 
 
 @given(**signals, dilation=st.sampled_from([1, 3, 9]), taps=st.sampled_from([1, 3, 7]), dropped=st.integers(0, 1))
+@example(
+    stored=torch.float32, batch=2, chunks=[1, 2], frame_length=160, inputs=21, outputs=1, dilation=1, taps=7, dropped=1
+)
 def test_chunks_add_up_to_a_causal_convolution(
     kernels, stored, batch, chunks, frame_length, inputs, outputs, dilation, taps, dropped
 ):
     own = reader(kernels, stored=stored)
     snake = Snake(noise(inputs, seed=1).exp(), noise(inputs, seed=2))
-    if taps == 7:
+    if outputs == dilation == 1:
+        conv = load_last_conv(own, inputs, taps, snake)
+        assert conv.is_fused == kernels.fuses
+    elif taps == 7:
         conv = load_long_conv(own, outputs, inputs, dilation, snake)
         assert conv.winograd == kernels.fuses
     else:

@@ -249,7 +249,7 @@ class Runner:
 
     def _run_captured(self, unit: Unit, batch: Batch, all_states: bool) -> _Forwarded:
         attention = batch.placement
-        context_len = int(attention.groups[0, 2])  # a capturable batch is one group
+        [[_, _, context_len]] = attention.groups.tolist()  # a capturable batch is one group
         num_rows = len(attention.slots)
         inputs = [attention.slots, attention.positions]
         if self._layer_inputs is not None:

@@ -94,17 +94,16 @@ class PagedInputBatch:
 
         all_sample = len(sample_rows) == len(slots)
         rows, device_sample_rows = self._upload_changes(slots, positions, None if all_sample else sample_rows)
-        host_groups = torch.tensor(groups, device="cpu")
         fits_a_graph = not long and decode_rows <= self.max_captured_rows
         return Batch(
             spans=decodes + short + long,
-            placement=AttentionMetadata(self._tables, rows.device_slots, rows.device_positions, host_groups),
+            placement=AttentionMetadata(self._tables, rows.device_slots, rows.device_positions, _on_host(*groups)),
             sample_rows=device_sample_rows,
             capturable=fits_a_graph and all(span.start >= span.request.first_captured for span in spans),
         )
 
     def place(self, slots: Tensor, positions: Tensor, group: tuple[int, int, int]) -> AttentionMetadata:
-        return AttentionMetadata(self._tables, slots, positions, torch.tensor([group], device="cpu"))
+        return AttentionMetadata(self._tables, slots, positions, _on_host(group))
 
     def _is_short(self, span: Span) -> bool:
         context_length = span.start + span.length
@@ -144,3 +143,7 @@ class PagedInputBatch:
             device_slots, device_positions = uploaded[3:]
         self._previous = _Rows(slots, positions, device_slots, device_positions)
         return self._previous, None if sample_rows is None else device_sample_rows
+
+
+def _on_host(*groups: tuple[int, int, int]) -> Tensor:
+    return torch.from_numpy(np.array(groups, np.int64))  # It takes a fraction of the time of `torch.tensor`.

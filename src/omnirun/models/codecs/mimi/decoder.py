@@ -11,16 +11,28 @@ from typing import Annotated, NamedTuple
 import torch
 from torch import Tensor
 
+from omnirun.kernels import winograd
 from omnirun.kernels.linear import Linear, linear
 from omnirun.models.api import CodecBatch
 from omnirun.models.codecs.mimi.encoder import load_codebook
 from omnirun.models.codecs.mimi.spec import MIMI_STRIDE, MimiLayersSpec, MimiSpec
 from omnirun.models.layers.backbone import AttentionMetadata, Cache
-from omnirun.models.layers.conv import Conv, History, load_conv, load_transposed, prepend_tail, run_conv
+from omnirun.models.layers.conv import (
+    Conv,
+    History,
+    load_conv,
+    load_last_conv,
+    load_long_conv,
+    load_transposed,
+    prepend_tail,
+    run_conv,
+)
 from omnirun.models.layers.decoder import Decoder
 from omnirun.models.layers.decoder_layer import DecoderFeatures, DecoderSpec
 from omnirun.models.loading.backend import PerSlot, Rows
 from omnirun.models.loading.reader import Reader
+
+_LONG_FRAME = 8  # time steps, from which a convolution is bound by arithmetic and not by reading its weights
 
 
 class Block(NamedTuple):
@@ -179,7 +191,10 @@ def _load_transformer(spec: MimiLayersSpec, reader: Reader, max_len: int) -> Dec
 def _load_vocoder(spec: MimiLayersSpec, reader: Reader, stride: int) -> Vocoder:
     """The checkpoint numbers these layers in one list, in which each block's first activation counts too."""
     width = spec.num_filters << len(spec.upsampling_ratios)
-    first = load_conv(reader / "0", width, spec.hidden_size, spec.kernel_size)
+    if spec.kernel_size == winograd.TAPS and stride >= _LONG_FRAME:
+        first = load_long_conv(reader / "0", width, spec.hidden_size, dilation=1, snake=None)
+    else:
+        first = load_conv(reader / "0", width, spec.hidden_size, spec.kernel_size)
     blocks = []
     for i, ratio in enumerate(spec.upsampling_ratios):
         upsample = load_transposed(reader / str(3 * i + 2), width // 2, width, taps=2, stride=ratio, snake=None)
@@ -188,5 +203,5 @@ def _load_vocoder(spec: MimiLayersSpec, reader: Reader, stride: int) -> Vocoder:
         narrow = load_conv(unit / "1", width // spec.compress, width, spec.residual_kernel_size)
         widen = load_conv(unit / "3", width, width // spec.compress, taps=1)
         blocks.append(Block(*(conv._replace(elu=True) for conv in (upsample, narrow, widen))))
-    last = load_conv(reader / str(3 * len(blocks) + 2), 1, width, spec.last_kernel_size)
+    last = load_last_conv(reader / str(3 * len(blocks) + 2), width, spec.last_kernel_size)
     return Vocoder(first, tuple(blocks), last._replace(elu=True), stride)

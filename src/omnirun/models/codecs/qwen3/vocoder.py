@@ -17,6 +17,7 @@ from omnirun.models.layers.conv import (
     History,
     Snake,
     load_conv,
+    load_last_conv,
     load_long_conv,
     load_transposed,
     prepend_tail,
@@ -175,7 +176,7 @@ def load_vocoder(spec: VocoderSpec, reader: Reader, channels: int, *, trims: boo
     latent_reader = for_latents(reader, channels)
     stages = tuple(_load_stage(latent_reader / f"upsample.{i}", channels, ratio) for i, ratio in enumerate(ratios))
     first = load_conv(reader / "decoder.0", width, channels, _TAPS)
-    last = load_long_conv(reader / f"decoder.{len(rates) + 2}", 1, last_width, dilation=1, snake=last_snake)
+    last = load_last_conv(reader / f"decoder.{len(rates) + 2}", last_width, _TAPS, last_snake)
     return Vocoder(stages, first, tuple(blocks), last._replace(dropped=dropped))
 
 

@@ -15,7 +15,7 @@ from omnirun.models.families.pocket_tts.spec import CodecSpec, GenerationSpec, P
 from omnirun.models.families.pocket_tts.voices import load_voices
 from omnirun.models.layers.decoder import load_backbone
 from omnirun.models.layers.decoder_layer import DecoderFeatures
-from omnirun.models.loading.backend import HOST
+from omnirun.models.loading.backend import HOST, Rows
 from omnirun.models.loading.checkpoint import Checkpoint
 from omnirun.models.loading.context import LoadContext
 from omnirun.models.loading.reader import Reader
@@ -40,10 +40,14 @@ class RowEmbedding:
     mean: Tensor  # [latent_dim]
     deviation: Tensor
 
-    def __call__(self, rows: Tensor, positions: Tensor) -> Tensor:
+    def __call__(self, rows: Tensor) -> Tensor:
         text_ids = rows[:, -1]
         audio = linear((self.layout.gather(rows) - self.mean) / self.deviation, self.projection)
         return torch.where((text_ids == ABSENT)[:, None], audio.to(self.table.dtype), self.table[text_ids])
+
+
+def _embed_rows(embedding: RowEmbedding, rows: Rows) -> tuple[Tensor]:
+    return (embedding(rows),)
 
 
 def default_codec(checkpoint: Checkpoint) -> str:
@@ -88,9 +92,10 @@ def load(context: LoadContext) -> Model:
         task_type="Base" if encoder else "CustomVoice",
     )
     features = DecoderFeatures(layer_norm=True, gelu_mlp=spec.hidden_act)
+    embed_rows = backend.compile(_embed_rows, is_fixed=True)  # Its dozen small ops would be a visible part of a frame.
     model = Model(
         prompter=prompter,
-        embed=embed,
+        embed=lambda rows, positions: embed_rows(embed, rows)[0],
         backbone=load_backbone(spec.backbone, features, reader / "model", max_len),
         head=(reader.with_backend(quantizer=None) / "eos_head").linear(1, spec.hidden_size, bias=True),
         token_rule=prompter.ending,
