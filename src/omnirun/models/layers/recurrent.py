@@ -12,8 +12,10 @@ from typing import Annotated, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from omnirun.kernels.packing import empty_on_huge_pages
 from omnirun.kernels.recurrent import NOWHERE
-from omnirun.models.layers.backbone import AttentionMetadata, Backbone, Cache
+from omnirun.models.layers.backbone import Backbone, Cache
+from omnirun.models.loading.backend import Rows
 
 Entries = Annotated[Tensor, "entries"]
 BLANK = 0  # the entry that holds the state before position 0. It is never written.
@@ -39,7 +41,7 @@ class StateShape(NamedTuple):
 
     def allocate(self, entries: int, device: torch.device) -> LayerState:
         tails = torch.empty(entries, *self.tails, dtype=self.dtype, device=device)
-        matrices = torch.empty(entries, *self.matrices, dtype=torch.float32, device=device)
+        matrices = empty_on_huge_pages((entries, *self.matrices), torch.float32, device)
         tails[BLANK].zero_()
         matrices[BLANK].zero_()
         return LayerState(tails, matrices)
@@ -74,10 +76,40 @@ def state_shapes(backbone: Backbone) -> dict[int, StateShape]:
     return backbone.state_shapes if isinstance(backbone, _RecurrentBackbone) else {}
 
 
+class Routing(NamedTuple):
+    ring: int
+    block_size: int
+
+
+def find_route(
+    routing: Routing,
+    saves: Annotated[Tensor, "blocks"],
+    tables: Annotated[Tensor, "slots", "pages"],
+    slots: Rows,
+    positions: Rows,
+) -> tuple[Tensor]:
+    """A step's route [rows, 3]. A request's rows must be neighbours, in order. It runs inside a captured unit."""
+    ring, block_size = routing
+    first_entries = 1 + slots * ring
+    rows = torch.arange(slots.shape[0], device=slots.device)
+
+    def has_neighbour(distance: int) -> Tensor:
+        others = (rows + distance).clamp(0, slots.shape[0] - 1)
+        return (slots[others] == slots) & (positions[others] == positions + distance)
+
+    sources = torch.where(positions > 0, first_entries + (positions - 1) % ring, BLANK)
+    sources = sources.masked_fill(has_neighbour(-1), NOWHERE)
+    targets = (first_entries + positions % ring).masked_fill(has_neighbour(ring), NOWHERE)
+    saved = saves[tables[slots, positions // block_size]]
+    saved = saved.masked_fill(positions % block_size != block_size - 1, NOWHERE)
+    return (torch.stack([sources, targets, saved], 1),)
+
+
 class RecurrentStates:
     """The entries of all layers.
 
     layers: By the layer's index.
+    routing: What `find_route` needs of their layout.
     saves: [blocks]. The entry that takes the state at the end of each block of the KV cache, or NOWHERE.
     """
 
@@ -86,24 +118,8 @@ class RecurrentStates:
     ) -> None:
         self.layers = {index: shape.allocate(sizes.entries, device) for index, shape in shapes.items()}
         self.saves = torch.full((blocks,), NOWHERE, device=device)
+        self.routing = Routing(sizes.ring, block_size)
         self._sizes = sizes
-        self._block_size = block_size
-
-    def route(self, metadata: AttentionMetadata) -> Tensor:
-        """A step's route [rows, 3]. A request's rows must be neighbours, in order. It runs inside a captured unit."""
-        tables, slots, positions, _ = metadata
-        ring = self._sizes.ring
-        first_entries = 1 + slots * ring
-
-        def has_neighbour(distance: int) -> Tensor:
-            return (slots.roll(-distance) == slots) & (positions.roll(-distance) == positions + distance)
-
-        sources = torch.where(positions > 0, first_entries + (positions - 1) % ring, BLANK)
-        sources = sources.masked_fill(has_neighbour(-1), NOWHERE)
-        targets = (first_entries + positions % ring).masked_fill(has_neighbour(ring), NOWHERE)
-        saves = self.saves[tables[slots, positions // self._block_size]]
-        saves = saves.masked_fill(positions % self._block_size != self._block_size - 1, NOWHERE)
-        return torch.stack([sources, targets, saves], 1)
 
     def entry_before(self, slot: int, position: int) -> int:
         """The entry that a slot's row at `position` starts from."""

@@ -16,7 +16,7 @@ from omnirun.models.families.generic.survey import Findings, trial_recurrences
 from omnirun.models.layers.backbone import AttentionMetadata, Dimensions, LayerCache, Wanted
 from omnirun.models.layers.decoder import Groups, Tables
 from omnirun.models.layers.paged_attention import PagedAttention, SiteAttention
-from omnirun.models.layers.recurrent import HybridCache, LayerState, Recurrence
+from omnirun.models.layers.recurrent import HybridCache, LayerState, Recurrence, find_route
 from omnirun.models.layers.steering import INPUT, Edits, LayerSites, Offer, Steering, Vectors
 from omnirun.models.loading.backend import Backend, Rows
 
@@ -44,6 +44,7 @@ class TransformersBackbone:
         self._output_template = findings.output_template if self.capturable else None
         # A user's own layers may have settings that change. Nobody else holds the stock ones.
         self._run_layer = backend.compile(_run_layer, is_fixed=all(map(is_stock, decoder.modules())))
+        self._find_route = backend.compile(find_route, is_fixed=True)
         self._templates: dict[Any, Any] = {}  # so that equal templates are one object, as a compiled call wants
 
     def new_cache(self, blocks: int, block_size: int) -> dict[int, LayerCache]:
@@ -107,7 +108,9 @@ class _Step:
         self._backbone = backbone
         self._caches = cache.kv if isinstance(cache, HybridCache) else cache
         self._states = cache.states.layers if isinstance(cache, HybridCache) else {}
-        self._route = cache.states.route(metadata) if isinstance(cache, HybridCache) else None
+        self._route = None
+        if isinstance(cache, HybridCache):
+            [self._route] = backbone._find_route(cache.states.routing, cache.states.saves, *metadata[:3])
         self._metadata = metadata
         self._steering = steering
         self._depth = depth

@@ -4,6 +4,7 @@ Each takes over the weights and projections of transformers' module, under their
 ops of kernels/recurrent.py. The survey then checks it against the module that it has replaced.
 """
 
+import functools
 from typing import Any, ClassVar
 
 import torch
@@ -27,6 +28,9 @@ class Mixer(nn.Module):
         self._scan_rows = backend.kernels.scan
         [conv] = (child for child in original.children() if isinstance(child, nn.Conv1d))
         self.state_shape = StateShape((conv.kernel_size[0] - 1, conv.in_channels), backend.dtype, self._matrices())
+        self._conv_weight, self._conv_bias = _as_taps(conv)
+        if backend.weight_places:
+            backend.weight_places.after_update(functools.partial(self._renew_taps, conv))
 
     @classmethod
     def replaces(cls, module: nn.Module) -> bool:
@@ -44,12 +48,16 @@ class Mixer(nn.Module):
     def _matrices(self) -> tuple[int, ...]:
         return (0,)
 
-    def _convolve(self, conv: nn.Conv1d, x: Tensor, *, silu: bool) -> Tensor:
+    def _renew_taps(self, conv: nn.Conv1d) -> None:
+        weight, bias = _as_taps(conv)
+        self._conv_weight.copy_(weight)
+        self._conv_bias.copy_(bias)
+
+    def _convolve(self, x: Tensor, *, silu: bool) -> Tensor:
         """[rows, channels] -> the same in float32."""
         state, route, groups = self.omnirun_port.recurrence
-        weight = conv.weight[:, 0].T.float().contiguous()
-        bias = torch.zeros_like(weight[0]) if conv.bias is None else conv.bias.float()
-        return self._convolve_rows(x.to(state.tails.dtype).contiguous(), weight, bias, silu, state.tails, route, groups)
+        x = x.to(state.tails.dtype).contiguous()
+        return self._convolve_rows(x, self._conv_weight, self._conv_bias, silu, state.tails, route, groups)
 
     def _scan(self, *inputs: Tensor, delta: bool) -> Tensor:
         state, route, groups = self.omnirun_port.recurrence
@@ -62,12 +70,11 @@ class ShortConv(Mixer):
     suffixes = ("ShortConv",)
     parts: ClassVar = {"in_proj", "conv", "out_proj"}
     in_proj: nn.Module
-    conv: nn.Conv1d
     out_proj: nn.Module
 
     def _mix(self, x: Tensor) -> Tensor:
         in_gate, out_gate, values = self.in_proj(x).chunk(3, 1)
-        y = out_gate * self._convolve(self.conv, in_gate * values, silu=False)
+        y = out_gate * self._convolve(in_gate * values, silu=False)
         output: Tensor = self.out_proj(y.to(x.dtype))
         return output
 
@@ -81,7 +88,6 @@ class GatedDeltaNet(Mixer):
     in_proj_z: nn.Module
     in_proj_b: nn.Module
     in_proj_a: nn.Module
-    conv1d: nn.Conv1d
     norm: nn.Module
     out_proj: nn.Module
     A_log: Tensor
@@ -96,7 +102,7 @@ class GatedDeltaNet(Mixer):
 
     def _mix(self, x: Tensor) -> Tensor:
         qkv, gates, rates, steps = self._project(x)
-        qkv = self._convolve(self.conv1d, qkv, silu=True)
+        qkv = self._convolve(qkv, silu=True)
         key_width = self.num_k_heads * self.head_k_dim
         qk = qkv[:, : 2 * key_width].unflatten(1, (2, self.num_k_heads, self.head_k_dim))
         qk = qk * torch.rsqrt(qk.square().sum(3, keepdim=True) + 1e-6)
@@ -161,7 +167,6 @@ class Mamba2(Mixer):
     suffixes = "Mixer", "MambaLayer"
     parts: ClassVar = {"in_proj", "conv1d", "out_proj", "n_groups", "time_step_limit"}
     in_proj: nn.Module
-    conv1d: nn.Conv1d
     norm: nn.Module
     out_proj: nn.Module
     A_log: Tensor
@@ -180,7 +185,7 @@ class Mamba2(Mixer):
         width = self.num_heads * self.head_dim
         key_width = self.n_groups * self.ssm_state_size
         gates, mixed, steps = self._project(x).split([width, width + 2 * key_width, self.num_heads], 1)
-        mixed = self._convolve(self.conv1d, mixed, silu=True)
+        mixed = self._convolve(mixed, silu=True)
         values = mixed[:, :width].unflatten(1, (self.num_heads, self.head_dim))
         keys, queries = mixed[:, width:].unflatten(1, (2, self.n_groups, self.ssm_state_size)).unbind(1)
         steps = F.softplus(steps.float() + self.dt_bias).clamp(*self.time_step_limit)
@@ -212,6 +217,12 @@ class ScaledMamba2(Mamba2):
 
     def _gate(self, y: Tensor, gates: Tensor) -> Tensor:
         return super()._gate(y, gates) if self.mamba_rms_norm else y * F.silu(gates)
+
+
+def _as_taps(conv: nn.Conv1d) -> tuple[Tensor, Tensor]:
+    """Its weight [taps, channels] and its bias [channels], as `convolve_rows` takes them."""
+    weight = conv.weight[:, 0].T.float().contiguous()
+    return weight, torch.zeros_like(weight[0]) if conv.bias is None else conv.bias.float()
 
 
 def _gated_norm(norm: Any, y: Tensor, gates: Tensor) -> Tensor:

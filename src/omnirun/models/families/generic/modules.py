@@ -44,7 +44,7 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.layer = layer
         self._without_bias = layer._replace(bias=None)
-        self.weight = layer.weight.new_empty(0, dtype=dtype)  # some models ask it for their dtype
+        self.weight = _no_weight(dtype, layer.weight.device)  # some models ask it for their dtype
 
     def forward(self, x: Tensor) -> Tensor:
         y = linear(x, self._without_bias)
@@ -78,6 +78,11 @@ class Activation(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self._function(x)
+
+
+@functools.cache  # A compiled call passes each of a layer's tensors, so all its matrices share this one.
+def _no_weight(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device)
 
 
 def is_stock(module: nn.Module) -> bool:
