@@ -1,28 +1,39 @@
 """The Backbone whose layers are transformers'."""
 
-import functools
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from omnirun.kernels import Attention, AttentionShape
+from omnirun.kernels import AttentionShape
 from omnirun.models.families.generic import arguments
-from omnirun.models.families.generic.layers import call_layer, needs_ids, run_rows
+from omnirun.models.families.generic.chain import Chain, Stack
+from omnirun.models.families.generic.layer_step import Layer, step_layer
+from omnirun.models.families.generic.layers import needs_ids, run_rows
 from omnirun.models.families.generic.modules import PackedExperts, is_stock
 from omnirun.models.families.generic.sites import SiteFinder
 from omnirun.models.families.generic.survey import Findings, trial_recurrences
 from omnirun.models.layers.backbone import AttentionMetadata, Dimensions, LayerCache, Wanted
 from omnirun.models.layers.decoder import Groups, Tables
-from omnirun.models.layers.paged_attention import PagedAttention, SiteAttention
-from omnirun.models.layers.recurrent import HybridCache, LayerState, Recurrence, find_route
-from omnirun.models.layers.steering import INPUT, Edits, LayerSites, Offer, Steering, Vectors
+from omnirun.models.layers.recurrent import HybridCache, find_route
+from omnirun.models.layers.steering import Edits, Offer, Steering, Vectors
 from omnirun.models.loading.backend import Backend, Rows
 
 
+class _Bound(NamedTuple):
+    """The layers on one cache. They are kept, since a compiled call wants the same objects each time."""
+
+    cache: object
+    layers: list[Layer]
+    stacks: list[Stack]  # of the Chain, if there is one
+
+
 class TransformersBackbone:
-    """Runs a decoder that `survey` has accepted. Each layer is one compiled call, and like layers share a build."""
+    """Runs a decoder that `survey` has accepted. Each layer is one compiled call, and like layers share a build.
+
+    With the CPU kernels, most decoders run as a `Chain` instead.
+    """
 
     implementation = "transformers"
 
@@ -43,9 +54,18 @@ class TransformersBackbone:
         self.bytes_per_position = sum(2 * x.kv_heads * x.dim for x in shapes.values()) * self.dtype.itemsize
         self._output_template = findings.output_template if self.capturable else None
         # A user's own layers may have settings that change. Nobody else holds the stock ones.
-        self._run_layer = backend.compile(_run_layer, is_fixed=all(map(is_stock, decoder.modules())))
+        is_fixed = all(map(is_stock, decoder.modules()))
+        self._modules = findings.layers
+        self._run_layer = backend.compile(_run_layer, is_fixed=is_fixed)
         self._find_route = backend.compile(find_route, is_fixed=True)
         self._templates: dict[Any, Any] = {}  # so that equal templates are one object, as a compiled call wants
+        self._bound: _Bound | None = None
+        self._chain = None
+        # On a GPU, CUDA graphs hide transformers' loop. A user's decoder may do there what no trial has shown.
+        if findings.is_chain and backend.kernels.fuses and self.capturable and is_fixed:
+            pairs = zip(findings.shapes, findings.layers, strict=True)
+            kinds = [(shape, *map(type, layer.modules())) for shape, layer in pairs]
+            self._chain = Chain(decoder, self.final_norm, self._output_template, kinds, backend)
 
     def new_cache(self, blocks: int, block_size: int) -> dict[int, LayerCache]:
         """By layer, for those that have attention."""
@@ -60,6 +80,7 @@ class TransformersBackbone:
         return [half for layer in kv.values() for half in layer]
 
     def list_layers(self, layers: Sequence[int]) -> dict[int, Offer]:
+        self._chain = None  # It has no sites.
         decoder: Any = self._decoder
         token_ids = positions = torch.arange(2, device=self._device)
         inputs = token_ids if needs_ids(decoder) else decoder.get_input_embeddings()(token_ids)
@@ -81,12 +102,30 @@ class TransformersBackbone:
     ) -> list[Tensor]:
         """`x` is the rows' embeddings, or their token ids [rows] for a decoder that needs those."""
         depth = wanted.depth if wanted else len(self.layers)
-        step = _Step(self, cache, AttentionMetadata(*(x.contiguous() for x in metadata)), steering, depth)
+        metadata = AttentionMetadata(*(x.contiguous() for x in metadata))
+        route = None
+        if isinstance(cache, HybridCache):
+            [route] = self._find_route(cache.states.routing, cache.states.saves, *metadata[:3])
+        bound = self._bind(cache)
+        if self._chain:
+            return self._chain(x, bound.stacks, metadata, route, depth)
+        step = _Step(self, bound.layers, metadata, route, steering, depth)
         try:
             normed = run_rows(self._decoder, x, metadata.positions, step)
         except _DeepEnough:
             return step.layer_inputs
         return [*step.layer_inputs, normed.to(self.dtype)]  # Mamba 2 keeps its residual in float32
+
+    def _bind(self, cache: dict[int, LayerCache] | HybridCache) -> _Bound:
+        if self._bound is None or self._bound.cache is not cache:
+            caches = cache.kv if isinstance(cache, HybridCache) else cache
+            states = cache.states.layers if isinstance(cache, HybridCache) else {}
+            layers = []
+            for index, module in enumerate(self._modules):
+                shape, kernel = self._attentions.get(index, (None, None))
+                layers.append(Layer(module, shape, kernel, caches.get(index), states.get(index)))
+            self._bound = _Bound(cache, layers, self._chain.stacks(layers) if self._chain else [])
+        return self._bound
 
 
 class _DeepEnough(Exception):
@@ -99,18 +138,16 @@ class _Step:
     def __init__(
         self,
         backbone: TransformersBackbone,
-        cache: dict[int, LayerCache] | HybridCache,
+        layers: list[Layer],
         metadata: AttentionMetadata,
+        route: Tensor | None,
         steering: Steering | None,
         depth: int,
     ) -> None:
         self.layer_inputs: list[Tensor] = []  # each [rows, width]
         self._backbone = backbone
-        self._caches = cache.kv if isinstance(cache, HybridCache) else cache
-        self._states = cache.states.layers if isinstance(cache, HybridCache) else {}
-        self._route = None
-        if isinstance(cache, HybridCache):
-            [self._route] = backbone._find_route(cache.states.routing, cache.states.saves, *metadata[:3])
+        self._layers = layers
+        self._route = route
         self._metadata = metadata
         self._steering = steering
         self._depth = depth
@@ -127,19 +164,15 @@ class _Step:
             raise _DeepEnough
         edits = steering.edits_of(index) if steering else None
         vectors = steering.vectors if steering and edits is not None else None
-        shape, kernel = backbone._attentions.get(index, (None, None))
-        cache = self._caches.get(index)
-        state = self._states.get(index)
+        own = self._layers[index]
+        seen: Sequence[Tensor]
         if backbone._output_template is None:
-            attention = _attention(shape, kernel, cache, *self._metadata)
-            recurrence = _recurrence(state, self._route, self._metadata.groups)
-            output, seen = _call_with_sites(layer, attention, recurrence, vectors, edits, hidden, args, kwargs)
+            output, seen = step_layer(own, self._metadata, self._route, hidden, args, kwargs, vectors, edits)
         else:
             template, tensors = self._split(args, kwargs)
-            step = *self._metadata, self._route, vectors, edits, hidden
-            results = iter(backbone._run_layer(layer, template, shape, kernel, cache, state, *step, *tensors))
+            results = backbone._run_layer(own, template, *self._metadata, self._route, vectors, edits, hidden, *tensors)
             output = arguments.fill(backbone._output_template, results)
-            seen = list(results)
+            seen = results[arguments.count_tensors(backbone._output_template) :]
         self.layer_inputs.append(seen[0] if seen else layer_input)
         if steering:
             steering.keep(seen[1:])
@@ -160,12 +193,8 @@ class _Step:
 
 
 def _run_layer(
-    layer: nn.Module,
+    layer: Layer,
     template: Any,
-    shape: AttentionShape | None,
-    kernel: Attention | None,
-    cache: LayerCache | None,
-    state: LayerState | None,
     tables: Tables,
     slots: Rows,
     positions: Rows,
@@ -177,57 +206,9 @@ def _run_layer(
     *tensors: Rows,
 ) -> tuple[Tensor, ...]:
     """The tensors in the layer's output, and then what its sites saw. `template` and `tensors` follow `hidden`."""
-    args, kwargs = arguments.fill(template, iter(tensors))
-    attention = _attention(shape, kernel, cache, tables, slots, positions, groups)
-    recurrence = _recurrence(state, route, groups)
-    output, seen = _call_with_sites(layer, attention, recurrence, vectors, edits, hidden, args, dict(kwargs))
+    args, kwargs = arguments.fill(template, tensors)
+    metadata = tables, slots, positions, groups
+    output, seen = step_layer(layer, metadata, route, hidden, args, dict(kwargs), vectors, edits)
     outputs: list[Tensor] = []
     arguments.split(output, outputs)
     return *outputs, *seen
-
-
-def _call_with_sites(
-    layer: Any,
-    attention: PagedAttention | None,
-    recurrence: Recurrence | None,
-    vectors: Tensor | None,
-    edits: Tensor | None,
-    hidden: Tensor,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> tuple[Any, list[Tensor]]:
-    """The layer's output, and what its sites have seen. Only a listed layer has sites, `vectors` and `edits`."""
-    if vectors is None or edits is None:
-        attend = None if attention is None else functools.partial(_attend, attention)
-        return call_layer(layer, attend, hidden, args, kwargs, recurrence), []
-    sites = LayerSites(vectors, edits)
-    attend = None if attention is None else functools.partial(_attend, SiteAttention(attention, sites))
-    layer.omnirun_sites.sites = sites
-    try:
-        return call_layer(layer, attend, sites.at(INPUT, hidden), args, kwargs, recurrence), sites.seen()
-    finally:
-        layer.omnirun_sites.sites = None
-
-
-def _attention(
-    shape: AttentionShape | None, kernel: Attention | None, cache: LayerCache | None, *metadata: Tensor
-) -> PagedAttention | None:
-    """A layer without attention must not touch the metadata, or its build would hold sizes of tensors that it lacks."""
-    if shape is None or kernel is None or cache is None:
-        return None
-    return PagedAttention(shape, kernel, cache, AttentionMetadata(*metadata))
-
-
-def _recurrence(state: LayerState | None, route: Tensor | None, groups: Tensor) -> Recurrence | None:
-    return None if state is None or route is None else Recurrence(state, route, groups)
-
-
-def _attend(
-    attention: PagedAttention, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]
-) -> Tensor:
-    queries = query.squeeze(2)  # [rows, heads, dim]
-    usual_scaling = attention.shape.dim**-0.5  # what the kernels apply
-    scaling = options.get("scaling") or usual_scaling
-    if scaling != usual_scaling:
-        queries = queries * (scaling / usual_scaling)
-    return attention(queries, key.squeeze(2), value.squeeze(2))[:, None]

@@ -90,5 +90,5 @@ def _load_layer(mtp: Any, index: int, max_len: int, reader: Reader) -> Transform
     load_module(decoder, prefix, lambda name, shape: tensors[name], reader)
     freeze_rope(decoder, max_len, backend.device)
     watch_layers(nn.ModuleList([decoder.layer.mtp_block]))
-    findings = survey_layer(decoder, 2 * mtp.config.hidden_size, backend)
+    findings = survey_layer(decoder, decoder.layer.mtp_block, 2 * mtp.config.hidden_size, backend)
     return TransformersBackbone(decoder, mtp.config, findings, backend)

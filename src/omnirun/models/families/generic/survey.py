@@ -21,6 +21,7 @@ from omnirun.kernels import AttentionShape
 from omnirun.kernels.recurrent import NOWHERE
 from omnirun.models.families.generic import arguments
 from omnirun.models.families.generic.architecture import NOT_CAUSAL, RECURRENT_LAYER_TYPES
+from omnirun.models.families.generic.chain import is_chain
 from omnirun.models.families.generic.layers import (
     ATTENTION,
     attention_forward,
@@ -47,11 +48,13 @@ class UnsupportedError(Exception):
 
 
 class Findings(NamedTuple):
+    layers: list[nn.Module]
     shapes: list[AttentionShape | None]  # for each layer; None if it has no attention
     final_norm: nn.Module
     # What a layer returns, as a template of arguments.py. None if layers pass anything that a build could not.
     output_template: Any
     state_shapes: dict[int, StateShape]  # by layer, for the recurrent ones
+    is_chain: bool = False  # as chain.py defines that
 
 
 class _Call(NamedTuple):
@@ -212,17 +215,19 @@ def survey(
     if not _agree(hidden[:length].to(backend.dtype), states[0], narrow_tolerance=0.1):
         raise UnsupportedError(_DIFFERS_BY_ROWS)
     output_template = by_rows.output_templates.pop() if len(by_rows.output_templates) == 1 else None
-    return Findings(shapes, nn.Sequential(*final_modules), output_template, state_shapes)
+    final_norm = nn.Sequential(*final_modules)
+    chains = not needs_ids(decoder) and is_chain(decoder, final_norm, embeddings, positions, output_template)
+    return Findings(list(layers), shapes, final_norm, output_template, state_shapes, chains)
 
 
-def survey_layer(decoder: nn.Module, width: int, backend: Backend) -> Findings:
+def survey_layer(decoder: nn.Module, layer: nn.Module, width: int, backend: Backend) -> Findings:
     """For a decoder of one layer, which only drafts. What it computes need not be checked, and it makes no mask."""
     by_rows = _StandIn()
     rows = torch.zeros(2, width, dtype=backend.dtype, device=backend.device)
     run_rows(decoder, rows, torch.arange(2, device=backend.device), by_rows)
     [[call]] = by_rows.calls
     shape = _shape_of(call, call.options.get("sliding_window") or 0, backend.dtype)
-    return Findings([shape], nn.Identity(), by_rows.output_templates.pop(), {})
+    return Findings([layer], [shape], nn.Identity(), by_rows.output_templates.pop(), {})
 
 
 def trial_recurrences(shapes: dict[int, StateShape], length: int, device: torch.device) -> dict[int, Recurrence]:
