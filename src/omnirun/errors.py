@@ -10,6 +10,10 @@ class ConfigError(ValueError):
     """The config, the checkpoint or the machine cannot give a working engine."""
 
 
+class NeedsMTPHeadError(ConfigError):
+    """A speech model was loaded for a runner that has no MTP head."""
+
+
 class RequestError(ValueError):
     """One request cannot run. Other requests are not affected."""
 

@@ -208,7 +208,7 @@ def test_chunks_add_up_to_a_causal_convolution(
     snake = Snake(noise(inputs, seed=1).exp(), noise(inputs, seed=2))
     if outputs == dilation == 1:
         conv = load_last_conv(own, inputs, taps, snake)
-        assert conv.is_fused == kernels.fuses
+        assert conv.is_dot_product == kernels.fuses
     elif taps == 7:
         conv = load_long_conv(own, outputs, inputs, dilation, snake)
         assert conv.winograd == kernels.fuses

@@ -176,3 +176,16 @@ assert stayed > 25, stayed
 """
     environment = {**os.environ, "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))), "OMP_THREAD_LIMIT": "1"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+def test_loading_the_kernels_exposes_none_of_torchs_symbols(tiny_llama):
+    """A library that is imported later, such as uvloop, would otherwise bind to torch's copies of its functions."""
+    script = f"""
+import ctypes, omnirun
+
+omnirun.load("ar", "model.path={tiny_llama}", "device=cpu", "compile=eager", "compile.cpu_kernels=true")
+process = ctypes.CDLL(None)
+assert hasattr(process, "getpid")
+assert not hasattr(process, "aoti_torch_empty_strided")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -166,7 +166,7 @@ def load(library: Path) -> Kernels:
             except OSError:
                 discard(library)
                 raise
-            _loaded = ctypes.PyDLL(str(library), ctypes.RTLD_GLOBAL)  # Builds look its ops up by name.
+            _loaded = ctypes.PyDLL(str(library))
     attention = Attention.of(store, _attend)
     packer = Packer()
     return Kernels(
@@ -184,6 +184,11 @@ def load(library: Path) -> Kernels:
         fuses=True,
         fuses_decoder=True,
     )
+
+
+def library_handle() -> int | None:
+    """What `dlopen` gave for the kernels, if this process has loaded them."""
+    return _loaded._handle if _loaded else None
 
 
 def load_library(library: Path) -> None:

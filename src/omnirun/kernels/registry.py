@@ -33,7 +33,7 @@ def define_op(schema: str, shape: Callable[..., T], implementation: Op | None = 
 def raise_lost_error() -> None:
     """Raise again what this thread's latest Python op raised, if anything.
 
-    Compiled code calls the ops through C, which reduces every exception, even Ctrl-C, to an error code.
+    Compiled code calls those ops through C, which reduces every exception, even Ctrl-C, to an error code.
     """
     error = vars(_lost).pop("error", None)
     if error is not None:

@@ -9,7 +9,7 @@ import attrs
 import torch
 
 from omnirun.config.schema import ModelConfig
-from omnirun.errors import ConfigError
+from omnirun.errors import ConfigError, NeedsMTPHeadError
 from omnirun.models.api import Model
 from omnirun.models.layers.decoder import Decoder
 from omnirun.models.loading.backend import Backend
@@ -208,7 +208,9 @@ def _users_function(key: str, values: object, context: str) -> Any:
 
 def _check_runner(config: ModelConfig, speaks: bool, needs_mtp_head: bool, has_mtp_head: bool) -> None:
     if needs_mtp_head and not has_mtp_head:
-        raise ConfigError(f"'{config.path}' is a speech model. Run it with +runner=ar_mtp, which has an MTP head.")
+        raise NeedsMTPHeadError(
+            f"'{config.path}' is a speech model. Run it with +runner=ar_mtp, which has an MTP head."
+        )
     if has_mtp_head and not speaks:
         raise ConfigError(f"'{config.path}' is a text model. Run it with +runner=ar, which runs without an MTP head.")
 

@@ -222,6 +222,7 @@ def test_a_drafter_that_does_not_fit_is_refused(llama, make_text_model):
         (llama, ["runner/drafter=model"], "needs runner.drafter.path"),
         (llama, ["runner/drafter=model", f"runner.drafter.path={other}"], "has another vocabulary"),
         (llama, ["runner/drafter=model", f"runner.drafter.path={other}/missing"], "runner.drafter.path: "),
+        (llama, ["runner/drafter=model", "runner.drafter.path=bundled:demo_voice"], "speech model. Use a text model"),
         (llama, ["runner/drafter=mtp"], "has no MTP layers"),
         (without_layers, ["runner/drafter=mtp"], "MTP layers"),
         (llama, ["runner.speculation.head_drafts=2"], "needs omnirun's own MTP head"),

@@ -67,7 +67,8 @@ def build_head_drafter(config: EngineConfig, context: DrafterContext, parts: Par
         return None
     if weights is None:
         raise ConfigError(
-            "runner.speculation.head_drafts needs omnirun's own MTP head, on the CPU kernels' fused decoder. Remove it."
+            "runner.speculation.head_drafts needs omnirun's own MTP head, on the CPU kernels' fused decoder, with a "
+            "final norm and no bias in its output layers. Remove it."
         )
     policy = DraftPolicy(longest, context.device, adaptive=config.speculation.adaptive)
     head_config = config.parts["mtp_head"].config

@@ -5,8 +5,6 @@
 //
 // The talker's hidden state lies at position 0 and codebook n at n + 1, so the output at position n draws codebook n.
 
-#include <torch/headeronly/util/Half.h>
-
 #include <functional>
 
 #include "ops.h"
@@ -31,12 +29,11 @@ struct InputProjection {
 
 template <class T>
 void read_row(const Tensor& table, int64_t row, int64_t width, T* to) {
-  STD_TORCH_CHECK(table.is_contiguous() && table.size(1) == width && 0 <= row && row < table.size(0),
+  STD_TORCH_CHECK(is_real_array(table) && table.size(1) == width && 0 <= row && row < table.size(0),
                   "frames: a code does not fit its embeddings");
   const auto read = [&](const auto* values) {
     for (int64_t i = 0; i < width; i++) store(to + i, widen(values[row * width + i]));
   };
-  if (table.scalar_type() == ScalarType::Half) return read(data<torch::headeronly::Half>(table));
   is_bfloat(table) ? read(data<BFloat>(table)) : read(data<float>(table));
 }
 
@@ -143,6 +140,12 @@ std::tuple<Tensor, Tensor> complete_frames(
   STD_TORCH_CHECK(length >= 0 && (!guesses || (is_array(*guesses, ScalarType::Long) &&
                                                guesses->numel() == codebooks * batch)),
                   "frames: the drafts do not fit the batch");
+  const int64_t width = final_norm.size(final_norm.dim() - 1);
+  STD_TORCH_CHECK(is_array(seeds, ScalarType::Long) && is_array(knobs, ScalarType::Float) &&
+                      knobs.numel() == 3 * seeds.numel(),
+                  "frames: each slot needs a seed and three settings");
+  STD_TORCH_CHECK(!bias || (is_array(*bias, ScalarType::Float) && bias->numel() == width),
+                  "frames: the projection's bias must be float32, and as wide as the decoder");
   const int64_t *slot = data<int64_t>(slots), *position = data<int64_t>(positions);
   for (int64_t i = 0; i < batch; i++)
     STD_TORCH_CHECK(0 <= slot[i] && slot[i] < seeds.size(0), "frames: a slot is out of range");
@@ -158,7 +161,7 @@ std::tuple<Tensor, Tensor> complete_frames(
     const Tensor counters = integers({batch}, [&](int64_t i) { return position[i] * draws_per_position + book; });
     return draw(logits, own_knobs, own_seeds, counters);
   };
-  const InputProjection input = {projection, projection_format, final_norm.size(final_norm.dim() - 1), bias};
+  const InputProjection input = {projection, projection_format, width, bias};
   Frames frames = {hidden, slot, embeddings, input, vocab, run_decoder, draw_book};
   std::copy_n(data<int64_t>(first), batch, frames.codes_of(0));
 

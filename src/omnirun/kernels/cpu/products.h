@@ -63,11 +63,10 @@ inline int64_t count_blocks(const Matrix& matrix, int64_t rows, int64_t threads)
 template <class MakeRow, class Run>
 void for_each_tile(Worker& worker, const Matrix& matrix, int64_t rows, int64_t panels, MakeRow make_row, Run run,
                    int64_t pieces = 0) {
-  expect(worker, matrix, panels);
-  if (pieces) panels = pieces;
+  const int64_t parts = pieces ? pieces : panels;
   const Format& format = *matrix.format;
   const int64_t blocks = count_blocks(matrix, rows, worker.threads);
-  const int64_t block_jobs = blocks >= 4 * worker.threads ? 1 : panels;
+  const int64_t block_jobs = blocks >= 4 * worker.threads ? 1 : parts;
   const int64_t padded = matrix.groups * format.group, tile_bytes = format.tile_bytes(matrix.groups);
   thread_local Memory row_memory, tile_memory;
   float* const two_rows = row_memory.at_least<float>(2 * padded);
@@ -75,8 +74,9 @@ void for_each_tile(Worker& worker, const Matrix& matrix, int64_t rows, int64_t p
   for (const int64_t r : {0, 1}) std::fill(row(r) + matrix.inputs, row(r) + padded, 0.f);
 
   int64_t prepared_block = -1;
+  expect(worker, matrix, panels);
   worker.share(blocks * block_jobs, [&](int64_t job) {
-    const Piece block(rows, blocks, job / block_jobs), own_panels(panels, block_jobs, job % block_jobs);
+    const Piece block(rows, blocks, job / block_jobs), own_parts(parts, block_jobs, job % block_jobs);
     const int64_t tiles = divide_up(block.size, format.tile_rows), height = divide_up(block.size, tiles);
     char* const prepared = tile_memory.at_least<char>(tiles * tile_bytes);
     if (prepared_block != job / block_jobs) {
@@ -88,10 +88,10 @@ void for_each_tile(Worker& worker, const Matrix& matrix, int64_t rows, int64_t p
         format.prepare(row(r), matrix.groups, prepared + r / height * tile_bytes + r % height * format.input_bytes);
       }
     }
-    for (int64_t panel = own_panels.first; panel < own_panels.end(); panel++)
+    for (int64_t part = own_parts.first; part < own_parts.end(); part++)
       for (int64_t tile = 0; tile < tiles; tile++) {
         const int64_t first = block.first + tile * height, count = std::min(height, block.end() - first);
-        run(RowTile{matrix, prepared + tile * tile_bytes, first, count, tile, tiles}, panel);
+        run(RowTile{matrix, prepared + tile * tile_bytes, first, count, tile, tiles}, part);
       }
   });
 }

@@ -31,7 +31,7 @@ class Conv(NamedTuple):
     dropped: int = 0  # at the start of an utterance, this many time steps of the input are replaced with zeros
     elu: bool = False  # whether ELU is applied first, in the place of `snake`
     winograd: bool = False  # whether the product's weight is transformed, so that only the CPU kernel can read it
-    is_fused: bool = False  # whether it runs in the CPU kernel even though its weight is not packed
+    is_dot_product: bool = False  # whether it has one output, whose plain weight the CPU kernel reads
 
     @property
     def tail_length(self) -> int:
@@ -55,7 +55,7 @@ class History(NamedTuple):
 
 def run_conv(x: Tensor, conv: Conv, history: History, residual: Tensor | None = None) -> Tensor:
     """[batch, time, inputs] -> [batch, time * stride, outputs], to which `residual` is added."""
-    if conv.is_fused or is_packed(conv.product.weight):
+    if conv.is_dot_product or is_packed(conv.product.weight):
         return _run_fused(x, conv, history, residual)
     batch, time, _ = x.shape
     if conv.elu:
@@ -122,7 +122,7 @@ def load_last_conv(reader: Reader, inputs: int, taps: int, snake: Snake | None =
     if not reader.backend.kernels.fuses:
         return load_conv(reader, 1, inputs, taps, snake=snake)
     plain = reader.with_backend(kernels=PYTORCH, matrix_dtype=None, quantizer=None, weight_cache=None)
-    return load_conv(plain, 1, inputs, taps, snake=snake)._replace(is_fused=True)
+    return load_conv(plain, 1, inputs, taps, snake=snake)._replace(is_dot_product=True)
 
 
 def load_long_conv(reader: Reader, outputs: int, inputs: int, dilation: int, snake: Snake | None) -> Conv:

@@ -4,6 +4,7 @@ A build is a shared library that registers one torch op. Loading it takes millis
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import pickle
@@ -57,6 +58,7 @@ def load(library: Path) -> Run:
     with _loading:
         if namespace not in _loaded:
             native.load_library(library)
+            ctypes.c_void_p.in_dll(ctypes.CDLL(str(library)), "omnirun_kernels").value = native.library_handle()
             op = getattr(torch.ops, namespace).run.default
             _loaded[namespace] = functools.partial(_run, op)
         return _loaded[namespace]

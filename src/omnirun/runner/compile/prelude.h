@@ -24,6 +24,11 @@ struct AOTInductorModel {
 };
 using DeviceStreamType = void*;
 
+// The library of the C++ kernels, or null. aot.py sets it. To make their symbols global would expose torch's too.
+extern "C" {
+[[gnu::visibility("default")]] void* omnirun_kernels;
+}
+
 namespace omnirun {
 
 // An op takes ownership of the tensors on its stack, so each gets a handle of its own.
@@ -40,7 +45,8 @@ inline StableIValue box(bool value) { return torch::stable::detail::from(value);
 class Op {
  public:
   explicit Op(const std::string& name) : qualified_name("omnirun::" + name) {
-    kernel = reinterpret_cast<decltype(kernel)>(dlsym(RTLD_DEFAULT, ("omnirun_" + name).c_str()));
+    const std::string symbol = "omnirun_" + name;
+    if (omnirun_kernels) kernel = reinterpret_cast<decltype(kernel)>(dlsym(omnirun_kernels, symbol.c_str()));
   }
 
   template <class... Arguments>
@@ -54,7 +60,7 @@ class Op {
 
  private:
   std::string qualified_name;
-  void (*kernel)(StableIValue* stack, uint64_t num_arguments, uint64_t num_outputs);
+  void (*kernel)(StableIValue* stack, uint64_t num_arguments, uint64_t num_outputs) = nullptr;
 };
 
 // A call whose first input has fewer elements is a few rows, whose loops end sooner than threads would start and join.

@@ -2,14 +2,13 @@
 
 import functools
 import time
-from collections.abc import Sequence
 
 import attrs
 import torch
 from torch import Tensor
 
 from omnirun.config.parts import DrawConfig
-from omnirun.kernels import quantized
+from omnirun.kernels import native, quantized
 from omnirun.kernels.draw import DRAWS_PER_POSITION
 from omnirun.kernels.linear import Linear, linear
 from omnirun.kernels.packing import format_of, is_packed
@@ -41,15 +40,22 @@ class HeadDrafter:
         self._weights = weights
         self._policy = policy
         self._scratch_slot = context.scratch_slot
-        self._stack, layers = weights.decoder.as_fused()
-        quantize = functools.partial(_quantized, backend=context.backend)
-        copies = [x._replace(matrices=tuple(quantize(matrix, 4) for matrix in x.matrices)) for x in layers]
-        self._copy_addresses = address_table(copies)
-        # The output layers keep 8 bits, since 4 would lose more in acceptance than they save in reading.
-        self._copy_heads = _with_formats([quantize(head, 8) for head in weights.heads])
-        [[self._cache]] = weights.decoder.new_cache(context.num_slots, len(weights.embeddings)).by_stack
-        self._tables = torch.arange(context.num_slots)[:, None]
         self._draw = SeededDraw(context, weights.heads[0].outputs, config.greedy_below)
+        stack, layers = weights.decoder.as_fused()
+        quantize = functools.partial(_quantized, backend=context.backend)
+        copy_layers = [x._replace(matrices=tuple(quantize(matrix, 4) for matrix in x.matrices)) for x in layers]
+        # The output layers keep 8 bits, since 4 would lose more in acceptance than they save in reading.
+        copy_outputs = [quantize(head, 8).weight for head in weights.heads]
+        [[cache]] = weights.decoder.new_cache(context.num_slots, len(weights.embeddings)).by_stack
+        self._fixed_arguments = {
+            **self._draw.state._asdict(),
+            **stack._asdict(),
+            **cache._asdict(),
+            "tables": torch.arange(context.num_slots)[:, None],
+            "copy_addresses": address_table(copy_layers),
+            "copy_outputs": copy_outputs,
+            "copy_formats": list(map(format_of, copy_outputs)),
+        }
 
     @staticmethod
     def fits(weights: MTPWeights) -> bool:
@@ -58,7 +64,8 @@ class HeadDrafter:
         has_packed_matrices = all(is_packed(matrix.weight) for matrix in matrices)
         decoder = weights.decoder
         has_bias = any(head.bias is not None for head in weights.heads)
-        return decoder.is_fused and decoder.ends_in_norm and has_packed_matrices and not has_bias
+        has_plain_tables = all(table.dtype in native.DTYPES and table.is_contiguous() for table in weights.embeddings)
+        return decoder.is_fused and decoder.ends_in_norm and has_packed_matrices and has_plain_tables and not has_bias
 
     def admit(self, slot: int, request: PreparedRequest) -> None:
         self._draw.admit(slot, request.sampling.mtp, request.sampling.seed)
@@ -86,27 +93,26 @@ class HeadDrafter:
     ) -> tuple[Tensor, list[int]]:
         """The codes [batch, codebooks], and how many exact passes, drafts and rejected drafts they took."""
         weights = self._weights
-        frames = (x.contiguous() for x in (hidden.to(weights.decoder.dtype), first, slots, positions))
-        drafts = length, self.guesses(positions)
-        inputs = list(weights.embeddings), *_projection_arguments(weights.projection)
-        draw = weights.heads[0].outputs, DRAWS_PER_POSITION, *self._draw.state
-        heads = *_with_formats(weights.heads), *self._copy_heads  # An update of the weights may change a format.
-        decoders = self._copy_addresses, *self._cache, self._tables, *self._stack
-        codes, counts = torch.ops.omnirun.complete_frames_cpu(*frames, *drafts, *inputs, *draw, *heads, *decoders)
+        projection = weights.projection
+        outputs = [head.weight for head in weights.heads]
+        codes, counts = torch.ops.omnirun.complete_frames_cpu.default(
+            hidden=hidden.to(weights.decoder.dtype).contiguous(),
+            first=first.contiguous(),
+            slots=slots.contiguous(),
+            positions=positions.contiguous(),
+            length=length,
+            guesses=self.guesses(positions),
+            embeddings=list(weights.embeddings),
+            projection=projection.weight if projection else None,
+            projection_format=format_of(projection.weight) if projection else 0,
+            bias=projection.bias.float() if projection and projection.bias is not None else None,
+            vocab=weights.heads[0].outputs,
+            draws_per_position=DRAWS_PER_POSITION,
+            outputs=outputs,
+            formats=list(map(format_of, outputs)),  # An update of the weights may change them.
+            **self._fixed_arguments,
+        )
         return codes, counts.tolist()
-
-
-def _with_formats(matrices: Sequence[Linear]) -> tuple[list[Tensor], list[int]]:
-    weights = [matrix.weight for matrix in matrices]
-    return weights, list(map(format_of, weights))
-
-
-def _projection_arguments(projection: Linear | None) -> tuple[Tensor | None, int, Tensor | None]:
-    """Its weight, that weight's format, and its bias."""
-    if projection is None:
-        return None, 0, None
-    bias = None if projection.bias is None else projection.bias.float()
-    return projection.weight, format_of(projection.weight), bias
 
 
 def _quantized(matrix: Linear, bits: int, backend: Backend) -> Linear:

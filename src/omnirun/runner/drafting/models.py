@@ -8,7 +8,7 @@ from torch import Tensor
 
 from omnirun.config.parts import ModelDrafterConfig, SelfDrafterConfig
 from omnirun.config.schema import ModelConfig
-from omnirun.errors import ConfigError
+from omnirun.errors import ConfigError, NeedsMTPHeadError
 from omnirun.models.api import Model
 from omnirun.models.loading.quantizer import Quantizer
 from omnirun.models.registry import load_model
@@ -128,6 +128,8 @@ def _load_smaller(config: ModelDrafterConfig, context: DrafterContext) -> Model:
     )
     try:
         model = load_model(model_config, attrs.evolve(context.backend, quantizer=quantizer), has_mtp_head=False)
+    except NeedsMTPHeadError:
+        raise ConfigError(f"runner.drafter.path: '{config.path}' is a speech model. Use a text model.") from None
     except ConfigError as error:
         raise ConfigError(f"runner.drafter.path: {error}") from error.__cause__
     if model.head is None:

@@ -222,7 +222,7 @@ class ScaledMamba2(Mamba2):
 def _as_taps(conv: nn.Conv1d) -> tuple[Tensor, Tensor]:
     """Its weight [taps, channels] and its bias [channels], as `convolve_rows` takes them."""
     weight = conv.weight[:, 0].T.float().contiguous()
-    return weight, torch.zeros_like(weight[0]) if conv.bias is None else conv.bias.float()
+    return weight, torch.zeros_like(weight[0]) if conv.bias is None else conv.bias.to(torch.float32, copy=True)
 
 
 def _gated_norm(norm: Any, y: Tensor, gates: Tensor) -> Tensor:
