@@ -105,6 +105,11 @@ DTYPE(aoti_torch, float8_e5m2fnuz, 1)
 DTYPE(torch, float8_e8m0fnu, 1)
 DTYPE(torch, float4_e2m1fn_x2, 1)
 
+// No test that runs here calls an op that takes a list.
+AOTITorchError torch_list_size(StableListHandle, size_t*) { return AOTI_TORCH_FAILURE; }
+AOTITorchError torch_list_get_item(StableListHandle, size_t, StableIValue*) { return AOTI_TORCH_FAILURE; }
+AOTITorchError torch_delete_list(StableListHandle) { return AOTI_TORCH_FAILURE; }
+
 size_t aoti_torch_dtype_element_size(int32_t dtype) { return dtypes.at(dtype).bytes; }
 
 AOTITorchError aoti_torch_get_dtype(AtenTensorHandle tensor, int32_t* result) {
@@ -140,6 +145,14 @@ AOTITorchError aoti_torch_empty_strided(int64_t dim, const int64_t* sizes, const
 AOTITorchError torch_library_impl(TorchLibraryHandle, const char* name, BoxedOp op, uint64_t) {
   return give(&ops()[name], op);
 }
+// The kernels only implement ops. Python defines them.
+AOTITorchError aoti_torch_library_init_def(const char*, const char*, uint32_t, TorchLibraryHandle*) {
+  return AOTI_TORCH_FAILURE;
+}
+AOTITorchError aoti_torch_library_init_fragment(const char*, const char*, uint32_t, TorchLibraryHandle*) {
+  return AOTI_TORCH_FAILURE;
+}
+
 AOTITorchError aoti_torch_library_init_impl(const char*, const char*, const char*, uint32_t,
                                             TorchLibraryHandle* result) {
   return give(result, nullptr);

@@ -155,6 +155,20 @@ def test_a_build_from_slices_of_one_row_serves_many_rows():
     assert (compiler.runs_as("codec"), compiler.recompiles) == ("compiled", 0)
 
 
+def look_up_in_vain(x: Rows, indices: Rows, table: Annotated[Tensor, "positions"]) -> tuple[Tensor]:
+    _ = table[indices]
+    return (x + 1,)
+
+
+@pytest.mark.extended
+def test_a_table_that_only_dead_code_reads_does_not_prevent_a_build():
+    compiler = Compiler(CompileConfig(mode="inductor"), torch.device("cpu"))
+    compiled = compiler.compile(look_up_in_vain)
+    compiler.warm_up(lambda: compiled(torch.ones(2), torch.tensor([0, 1]), torch.ones(4, 3)))
+    assert compiled(torch.ones(3), torch.tensor([0, 1, 6]), torch.ones(7, 3))[0].tolist() == [2, 2, 2]
+    assert (compiler.runs_as("codec"), compiler.fell_back) == ("compiled", False)
+
+
 @pytest.mark.extended
 def test_functions_that_share_a_new_build_both_get_it(monkeypatch, tmp_path):
     monkeypatch.setenv("OMNIRUN_CACHE", str(tmp_path))

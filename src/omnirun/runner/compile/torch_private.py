@@ -149,6 +149,14 @@ def find_size(size: fx.Node, inputs: Sequence[fx.Node]) -> tuple[fx.Node, int] |
     return None
 
 
+def checks_of(size: fx.Node) -> list[fx.Node] | None:
+    """The nodes by which Dynamo asserts that a dynamic size is in range. None if the graph has another use for it."""
+    assertions = [user for comparison in size.users for user in comparison.users]
+    is_all = all(comparison.users for comparison in size.users)
+    is_all = is_all and all(node.target is torch.ops.aten._assert_scalar.default for node in assertions)
+    return [*size.users, *assertions] if is_all else None
+
+
 def version_of(value: object) -> int | None:
     """A count that each write to a tensor raises."""
     return value._version if isinstance(value, Tensor) else None

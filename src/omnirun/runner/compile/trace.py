@@ -112,9 +112,13 @@ def _flatten(graph: fx.Graph, input_places: list[int | None], output_places: lis
     copies = {node: tensors[place] for node, place in places.items() if place is not None}
     for node in [node for node in places if node not in copies]:
         source = torch_private.find_size(node, list(places))
-        if source is None or source[0] not in copies:
+        if source is not None and source[0] in copies:
+            copies[node] = flat.call_method("size", (copies[source[0]], source[1]))
+        elif (checks := torch_private.checks_of(node)) is not None:
+            # It is the size of a tensor that only dead code has read. Nodes that are in `copies` are not copied.
+            copies |= dict.fromkeys([node, *checks], tensors[0])
+        else:
             raise NeedsPythonError(f"its input {node.name} is not a tensor that it keeps")
-        copies[node] = flat.call_method("size", (copies[source[0]], source[1]))
     if graph.find_nodes(op="get_attr") or graph.find_nodes(op="call_module"):
         raise NeedsPythonError("its graph holds a subgraph or a constant")
     outputs: Any = flat.graph_copy(graph, copies)
