@@ -32,6 +32,7 @@ from omnirun.runner.sampling.token_chooser import SampleInputs, TokenChooser
 from omnirun.runner.sections import Section
 from omnirun.runner.steering import SteeringTable
 from omnirun.runner.wanted import wanted_by
+from omnirun.runner.whole_step import DrawnStep, WholeStep
 from omnirun.scheduler.output import SchedulerOutput
 from omnirun.system import machine
 
@@ -75,10 +76,12 @@ class Runner:
         self._steering = SteeringTable(context, tuple(offers), max_steering_vectors) if offers else None
         self._exports = Exports(context, parts, forward, offers)
         self._drafter = parts.drafter if isinstance(parts.drafter, SpanDrafter) else None
-        owners = parts.sampler, parts.mtp_head, parts.audio_streamer, self._drafter, head_drafter, self._steering
-        self._slot_owners: list[SlotOwner] = [owner for owner in (*owners, self._exports) if owner is not None]
+        self._whole_step = None if offers else WholeStep.of(context, parts, forward)
+        owners = parts.sampler, parts.mtp_head, parts.audio_streamer, self._drafter, head_drafter
+        helpers = self._steering, self._exports, self._whole_step
+        self._slot_owners: list[SlotOwner] = [owner for owner in (*owners, *helpers) if owner is not None]
         self._keys: set[int] = set()  # the requests that some part knows, preempted ones included
-        self._pending: ExecuteModelState | None = None
+        self._pending: ExecuteModelState | DrawnStep | None = None
         self._layer_inputs: LayerInputs | None = None
         self._knows_reads = type(parts.hidden_exporter) is HiddenStateExporter  # another may read any state
         if self._drafter and self._drafter.hidden_states:
@@ -99,6 +102,8 @@ class Runner:
         if self._captured_forward is None:  # the capture manager does not know of it, and so will not run it
             self._forward_padding(num_rows=1, context_len=1)
         needed = self.parts.capture.warm_up()
+        if self._whole_step:
+            self._whole_step.warm_up()
         if self._device.type == "cuda":
             max_len = self.context.max_len
             longest_chunk = functools.partial(
@@ -123,21 +128,30 @@ class Runner:
         self.context.backend.kernels.start_workers()
         with Section("input_batch"):
             batch = self.prepare(plan)
-        if batch is not None:
-            if self.context.cuda_graphs:
-                self.compiler.refuse_changes()
-            if plan.drafts:
-                batch = write_drafts(batch, self._drafter, self._store.rows, self.context.vocab_size)
+        if batch is None:
+            return
+        if self.context.cuda_graphs:
+            self.compiler.refuse_changes()
+        if plan.drafts:
+            batch = write_drafts(batch, self._drafter, self._store.rows, self.context.vocab_size)
+        if self._whole_step and self._whole_step.takes(batch):
+            self._pending = self._whole_step(batch)
+        else:
             self._pending = self.run_backbone(batch, all_states=not self._knows_reads)
 
     def sample_tokens(
         self, constraints: Constraints | None = None, skipped: Collection[int] = ()
     ) -> AsyncModelRunnerOutput:
         """Sample, export and decode audio. The `skipped` keys get none of it: they have stopped, or lack a mask."""
-        if self._pending is None:
+        pending = self._pending
+        if pending is None:
             raise RuntimeError("sample_tokens was called with no step pending from execute_model")
-        batch, states, inputs, readings = self._pending
         self._pending = None
+        if isinstance(pending, DrawnStep):  # Those that are skipped have stopped, so nobody reads their frames.
+            audio = self._stream_audio(span for span in pending.spans if span.request.key not in skipped)
+            return AsyncModelRunnerOutput(self._device, {}, audio, [pending.draw])
+
+        batch, states, inputs, readings = pending
         sampling = [span for span in batch.spans if span.samples]
         with Section("sampler"):
             draws = self.choose_tokens(sampling, inputs, constraints or Constraints({}, {}), set(skipped))

@@ -37,7 +37,7 @@ def largest_buffer(code, rows, frames):
 
 def check_code(builds, *, fused=False):
     # The three decoders are the talker, the MTP head's and the codec's transformer.
-    names = ["_run_mtp_head", "_run_sampler", "run_stack", "run_stack", "run_stack", "run_vocoder"]
+    names = ["_run_sampler", "run_mtp_head", "run_stack", "run_stack", "run_stack", "run_vocoder"]
     if fused:  # the first two each have another build, for small batches
         names += ["run_stack", "run_stack"]
     assert sorted(name for name, _ in builds) == sorted(names)

@@ -46,7 +46,7 @@ class TokenChooser:
         # Where the default sampler is one op, there is nothing to compile, and it reads the logits in their own dtype.
         self._is_kernel = type(parts.sampler) is GumbelSampler and self._kernels.sample is not None
         self._run_sampler = context.backend.compile(_run_sampler, is_kernel=self._is_kernel)
-        self._run_mtp_head = context.backend.compile(_run_mtp_head, is_kernel=head_drafter is not None)
+        self._run_mtp_head = context.backend.compile(run_mtp_head, is_kernel=head_drafter is not None)
         device = context.device
         scratch_slot, position = context.scratch_place
         padding = SampleInputs(
@@ -156,7 +156,7 @@ def _run_sampler(sampler: Sampler, logits: Rows, slots: Rows, positions: Rows) -
     return (sampler(logits, slots, positions),)
 
 
-def _run_mtp_head(mtp_head: MTPHead, hidden: Rows, first: Rows, slots: Rows, positions: Rows) -> tuple[Tensor]:
+def run_mtp_head(mtp_head: MTPHead, hidden: Rows, first: Rows, slots: Rows, positions: Rows) -> tuple[Tensor]:
     """A row whose first code is -1, since its draw has failed, gets -1 in every codebook."""
     frames = mtp_head(hidden, first.clamp(min=0), slots, positions)
     return (frames.where(first[:, None] >= 0, -1),)

@@ -84,6 +84,7 @@ def load(context: LoadContext) -> Model:
         layout=embed.layout,
         tokenize=prompter.tokenizer,
         flow=load_flow(spec, reader / "flow_head", generation.num_flow_steps, embed.mean, embed.deviation),
+        allows_whole_step=True,
         conditioner=Cloner(prompter, encoder, voice_projection) if encoder else None,
         voices=tuple(prompter.voices),
         is_own_voice=prompter.is_own_voice,
@@ -93,11 +94,13 @@ def load(context: LoadContext) -> Model:
     )
     features = DecoderFeatures(layer_norm=True, gelu_mlp=spec.hidden_act)
     embed_rows = backend.compile(_embed_rows, is_fixed=True)  # Its dozen small ops would be a visible part of a frame.
+    # With a float32 bias the logit is not rounded again, so it is the same whether or not the head is compiled.
+    eos_head = reader.with_backend(dtype=torch.float32, matrix_dtype=backend.dtype, quantizer=None) / "eos_head"
     model = Model(
         prompter=prompter,
         embed=lambda rows, positions: embed_rows(embed, rows)[0],
         backbone=load_backbone(spec.backbone, features, reader / "model", max_len),
-        head=(reader.with_backend(quantizer=None) / "eos_head").linear(1, spec.hidden_size, bias=True),
+        head=eos_head.linear(1, spec.hidden_size, bias=True),
         token_rule=prompter.ending,
         max_len=max_len,
         eos_token_ids=frozenset({STOP}),
