@@ -65,6 +65,8 @@ def looping(change):
             position_ids = torch.arange(x.shape[1])[None]
         mask = OLMO2.create_causal_mask(self.config, x, attention_mask, past_key_values=None, position_ids=position_ids)
         cos, sin = self.rotary_emb(x, position_ids)
+        if change == "looks_positions_up":
+            cos = self.rotary_emb(x, torch.arange(self.config.max_position_embeddings)[None])[0][0, position_ids]
         if change == "rotates_by_content":
             cos = cos * (1 + 9 * x[..., :1]).cos()
         if change == "scales_embeddings":
@@ -91,3 +93,13 @@ def test_a_decoder_that_does_more_keeps_its_own_loop(make_text_model, monkeypatc
     [result] = engine.generate([Request(token_ids=prompt, max_tokens=0, export=["logits"])])
     torch.testing.assert_close(result.tensors["logits"], model(torch.tensor([prompt])).logits[0], atol=1e-4, rtol=0)
     assert runs_as_chain(engine, monkeypatch) == (change is None)
+
+
+def test_a_chain_is_asked_for_no_position_beyond_its_last(make_text_model, monkeypatch):
+    model, folder = make_text_model("olmo2", max_position_embeddings=300, eos_token_id=None)
+    prompt = list(range(3, 300))
+    tokens, _, _ = greedy_reference(model, prompt, 3)
+    monkeypatch.setattr(OLMO2.Olmo2Model, "forward", looping("looks_positions_up"))
+    engine = load("ar", folder, mode="kernels")
+    assert engine.generate([Request(token_ids=prompt, max_tokens=3, temperature=0)])[0].token_ids == tokens
+    assert runs_as_chain(engine, monkeypatch)

@@ -37,7 +37,9 @@ class TransformersBackbone:
 
     implementation = "transformers"
 
-    def __init__(self, decoder: nn.Module, spec: Dimensions, findings: Findings, backend: Backend) -> None:
+    def __init__(
+        self, decoder: nn.Module, spec: Dimensions, findings: Findings, max_len: int, backend: Backend
+    ) -> None:
         shapes = {index: shape for index, shape in enumerate(findings.shapes) if shape}
         self.spec = spec
         self.dtype = backend.dtype
@@ -65,7 +67,7 @@ class TransformersBackbone:
         if findings.is_chain and backend.kernels.fuses and self.capturable and is_fixed:
             pairs = zip(findings.shapes, findings.layers, strict=True)
             kinds = [(shape, *map(type, layer.modules())) for shape, layer in pairs]
-            self._chain = Chain(decoder, self.final_norm, self._output_template, kinds, backend)
+            self._chain = Chain(decoder, self.final_norm, self._output_template, kinds, max_len, backend)
 
     def new_cache(self, blocks: int, block_size: int) -> dict[int, LayerCache]:
         """By layer, for those that have attention."""

@@ -88,11 +88,13 @@ class Chain:
         final_norm: nn.Module,
         output_template: Any,
         kinds: Sequence[Hashable],
+        max_len: int,
         backend: Backend,
     ) -> None:
         self._decoder = decoder
         self._final_norm = final_norm
         self._output_template = output_template
+        self._max_len = max_len
         self._blank = torch.zeros(decoder.config.hidden_size, dtype=backend.dtype, device=backend.device)
         self._stack_size = _stack_size(kinds)
         self._run_stack = backend.compile(_run_stack, is_fixed=True)
@@ -135,6 +137,7 @@ class Chain:
 
     def _read_page(self, start: int) -> _Recorder:
         positions = torch.arange(start, start + _PAGE, device=self._blank.device)
+        positions = positions.clamp(max=self._max_len - 1)  # The decoder may look them up in a table of its own.
         recorder = _Recorder(self._output_template)
         run_rows(self._decoder, self._blank.expand(_PAGE, -1), positions, recorder)
         return recorder

@@ -93,7 +93,7 @@ def _load(context: LoadContext, architecture: Architecture) -> Model:
     freeze_rope(decoder, max_len, backend.device)
     watch_layers(layers)
     findings = survey(model, decoder, layers, unembed, max_len, backend)
-    backbone = TransformersBackbone(decoder, config, findings, backend)
+    backbone = TransformersBackbone(decoder, config, findings, max_len, backend)
     embeddings = decoder.get_input_embeddings()
     passes_ids = needs_ids(decoder)
 

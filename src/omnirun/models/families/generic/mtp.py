@@ -91,4 +91,4 @@ def _load_layer(mtp: Any, index: int, max_len: int, reader: Reader) -> Transform
     freeze_rope(decoder, max_len, backend.device)
     watch_layers(nn.ModuleList([decoder.layer.mtp_block]))
     findings = survey_layer(decoder, decoder.layer.mtp_block, 2 * mtp.config.hidden_size, backend)
-    return TransformersBackbone(decoder, mtp.config, findings, backend)
+    return TransformersBackbone(decoder, mtp.config, findings, max_len, backend)
