@@ -256,7 +256,7 @@ class Speech:
     flow: Flow | None = None  # in the place of `mtp`, if the layout is a LatentLayout
     # Whether a CPU may compile a continuous talker's whole decode step as one call. All of the model must then be
     # traceable, and nothing that it holds may be replaced after loading.
-    allows_whole_step: bool = False
+    allows_fused_decode: bool = False
     conditioner: VoiceConditioner | None = None  # None if it cannot clone
     voices: tuple[str, ...] = ()  # the names of the checkpoint's own
     # With a conditioner, a `voice` is a saved one, unless this says that the prompter knows it.

@@ -19,6 +19,7 @@ from omnirun.runner.drafting.rows import write_drafts
 from omnirun.runner.encoder_cache import EncoderCache
 from omnirun.runner.exports import Exports
 from omnirun.runner.forward import Forward
+from omnirun.runner.fused_decode import DrawnStep, FusedDecode
 from omnirun.runner.kv_copies import write_kv
 from omnirun.runner.layer_inputs import LayerInputs
 from omnirun.runner.output import AsyncModelRunnerOutput, PendingAudio
@@ -32,7 +33,6 @@ from omnirun.runner.sampling.token_chooser import SampleInputs, TokenChooser
 from omnirun.runner.sections import Section
 from omnirun.runner.steering import SteeringTable
 from omnirun.runner.wanted import wanted_by
-from omnirun.runner.whole_step import DrawnStep, WholeStep
 from omnirun.scheduler.output import SchedulerOutput
 from omnirun.system import machine
 
@@ -76,9 +76,9 @@ class Runner:
         self._steering = SteeringTable(context, tuple(offers), max_steering_vectors) if offers else None
         self._exports = Exports(context, parts, forward, offers)
         self._drafter = parts.drafter if isinstance(parts.drafter, SpanDrafter) else None
-        self._whole_step = None if offers else WholeStep.of(context, parts, forward)
+        self._fused_decode = None if offers else FusedDecode.of(context, parts, forward)
         owners = parts.sampler, parts.mtp_head, parts.audio_streamer, self._drafter, head_drafter
-        helpers = self._steering, self._exports, self._whole_step
+        helpers = self._steering, self._exports, self._fused_decode
         self._slot_owners: list[SlotOwner] = [owner for owner in (*owners, *helpers) if owner is not None]
         self._keys: set[int] = set()  # the requests that some part knows, preempted ones included
         self._pending: ExecuteModelState | DrawnStep | None = None
@@ -102,8 +102,8 @@ class Runner:
         if self._captured_forward is None:  # the capture manager does not know of it, and so will not run it
             self._forward_padding(num_rows=1, context_len=1)
         needed = self.parts.capture.warm_up()
-        if self._whole_step:
-            self._whole_step.warm_up()
+        if self._fused_decode:
+            self._fused_decode.warm_up()
         if self._device.type == "cuda":
             max_len = self.context.max_len
             longest_chunk = functools.partial(
@@ -134,8 +134,8 @@ class Runner:
             self.compiler.refuse_changes()
         if plan.drafts:
             batch = write_drafts(batch, self._drafter, self._store.rows, self.context.vocab_size)
-        if self._whole_step and self._whole_step.takes(batch):
-            self._pending = self._whole_step(batch)
+        if self._fused_decode and self._fused_decode.takes(batch):
+            self._pending = self._fused_decode(batch)
         else:
             self._pending = self.run_backbone(batch, all_states=not self._knows_reads)
 

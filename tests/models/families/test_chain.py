@@ -1,5 +1,7 @@
 """A transformers decoder skips its own loop over the layers only where that changes nothing."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -103,3 +105,14 @@ def test_a_chain_is_asked_for_no_position_beyond_its_last(make_text_model, monke
     engine = load("ar", folder, mode="kernels")
     assert engine.generate([Request(token_ids=prompt, max_tokens=3, temperature=0)])[0].token_ids == tokens
     assert runs_as_chain(engine, monkeypatch)
+
+
+@torch.no_grad()
+def test_a_weight_between_the_layers_counts_even_if_it_was_zero_at_load(make_text_model, tmp_path):
+    model, _ = make_text_model("gpt2")
+    blank = copy.deepcopy(model)
+    blank.transformer.wpe.weight.zero_()
+    blank.save_pretrained(tmp_path)
+    engine = load("ar", tmp_path, mode="kernels")
+    engine.update_weights(model.state_dict())
+    assert_like_transformers(engine, model)

@@ -216,7 +216,10 @@ def survey(
         raise UnsupportedError(_DIFFERS_BY_ROWS)
     output_template = by_rows.output_templates.pop() if len(by_rows.output_templates) == 1 else None
     final_norm = nn.Sequential(*final_modules)
-    chains = not needs_ids(decoder) and is_chain(decoder, final_norm, embeddings, positions, output_template)
+    # A weight elsewhere may do nothing in the trial, as zeros do, and yet matter after `update_weights`.
+    known = {id(weight) for module in (embed, layers, final_norm) for weight in module.parameters()}
+    may_chain = not needs_ids(decoder) and all(id(weight) in known for weight in decoder.parameters())
+    chains = may_chain and is_chain(decoder, final_norm, embeddings, positions, output_template)
     return Findings(list(layers), shapes, final_norm, output_template, state_shapes, chains)
 
 

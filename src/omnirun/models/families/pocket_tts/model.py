@@ -84,7 +84,7 @@ def load(context: LoadContext) -> Model:
         layout=embed.layout,
         tokenize=prompter.tokenizer,
         flow=load_flow(spec, reader / "flow_head", generation.num_flow_steps, embed.mean, embed.deviation),
-        allows_whole_step=True,
+        allows_fused_decode=True,
         conditioner=Cloner(prompter, encoder, voice_projection) if encoder else None,
         voices=tuple(prompter.voices),
         is_own_voice=prompter.is_own_voice,

@@ -1,4 +1,4 @@
-"""A continuous talker's whole step against the parts one by one, which a request gets by exporting hidden states."""
+"""A continuous talker's fused decode against the parts one by one, which a request gets by exporting hidden states."""
 
 import random
 
@@ -156,3 +156,17 @@ def test_a_part_of_ones_own_is_called_once_in_every_step(folder):
     for step in range(1, 9):
         loop.step()
         assert head.num_calls == step
+
+
+def test_the_first_audio_waits_for_one_frame_even_if_only_one_row_of_the_prompt_is_not_cached(folder, monkeypatch):
+    assembly = build("ar_mtp", folder, "cache.block_size=8", mode="kernels")
+    engine = assembly.engine
+    request = ask(1, text="Two or one.", max_tokens=6)
+    assert prepared(assembly.loop.input_processor, request).prompt.length % 8 == 1
+    calls = spy(monkeypatch, FlowHead, "__call__")
+    frames_before = []
+    engine.set_first_audio_sink(lambda *_: frames_before.append(len(calls)))
+    for _ in range(2):
+        calls.clear()
+        engine.generate([request])
+    assert frames_before == [1, 1]

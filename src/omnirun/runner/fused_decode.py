@@ -32,18 +32,20 @@ _FRAMES_IN_A_ROW = 4  # More gain little, and a request that arrives meanwhile h
 
 
 class DrawnStep(NamedTuple):
-    """What a whole step leaves for `sample_tokens`."""
+    """What a fused decode leaves for `sample_tokens`."""
 
     spans: list[Span]
     draw: Draw
 
 
-class WholeStep:
+class FusedDecode:
     """Gives the same bits as the parts do one by one, so a request may change between the two ways in any step.
 
-    For a lone request that nobody is listening to, it makes a few frames in a row. The next steps only collect theirs,
-    and so find the loop's Python still in the caches. A frame that is never collected does no harm: it depends only on
-    the seed and the earlier rows, so making it again writes the same values.
+    If the batch is one request whose audio nobody waits for, it makes a few frames in a row. The next steps only
+    collect theirs, and so find the loop's Python still in the caches. A frame that is never collected does no harm: it
+    depends only on the seed and the earlier rows, so making it again writes the same values.
+
+    It knows nothing of logprobs, grammars or penalties, which would break that. A continuous talker refuses them all.
     """
 
     def __init__(self, context: RunnerContext, parts: Parts, forward: Forward) -> None:
@@ -54,10 +56,10 @@ class WholeStep:
         self._made: dict[tuple[int, int], Tensor] = {}  # frames [1, codes], by slot and the position that was fed
 
     @classmethod
-    def of(cls, context: RunnerContext, parts: Parts, forward: Forward) -> "WholeStep | None":
-        """None unless the CPU kernels run the whole backbone, and nothing of a user's runs within the step."""
+    def of(cls, context: RunnerContext, parts: Parts, forward: Forward) -> "FusedDecode | None":
+        """None unless the CPU kernels run the whole backbone, and all that it stands in for is omnirun's own."""
         model = context.model
-        if model.speech is None or not model.speech.allows_whole_step:
+        if model.speech is None or not model.speech.allows_fused_decode:
             return None
         is_fused = isinstance(model.backbone, Decoder) and model.backbone.is_fused and type(forward) is LocalForward
         used = parts.request_store, parts.sampler, parts.mtp_head, parts.hidden_exporter, parts.capture
@@ -77,7 +79,7 @@ class WholeStep:
         """Whether every row is a decode that exports no state. A profile times the parts, so it needs them apart."""
         if batch.sample_rows is not None or not batch.capturable or sections.current.listener:
             return False
-        return not any(span.request.export.by_position for span in batch.spans)
+        return all(x.start >= x.request.prompt.length and not x.request.export.by_position for x in batch.spans)
 
     def __call__(self, batch: Batch) -> DrawnStep:
         first = batch.spans[0]
