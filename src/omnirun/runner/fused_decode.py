@@ -28,7 +28,7 @@ from omnirun.runner.sampling.token_chooser import run_mtp_head
 
 # Another class in one of these places may count on being called in every step, or may not compile.
 _DEFAULT_PARTS = SlotRequestStore, GumbelSampler, FlowHead, HiddenStateExporter, BucketCapture
-_FRAMES_IN_A_ROW = 4  # More gain little, and a request that arrives meanwhile has to wait for them all.
+_FRAMES_IN_A_ROW = 8  # More gain little, and a request that arrives meanwhile has to wait for them all.
 
 
 class DrawnStep(NamedTuple):
