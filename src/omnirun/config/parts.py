@@ -57,7 +57,8 @@ class StreamerConfig:
     """The frames in each of a request's chunks. The last size repeats. Larger chunks give the same audio with more
     throughput, but later. Each must be made while those before it play, so at the real-time factor of 0.7 that the
     default allows for, the chunk after n frames may have at most 1 + 0.4 n. A request that is not streamed
-    goes from the first size straight to the last, unless it has `speed` or `trim_silence`."""
+    goes from the first size straight to the last, unless it has `speed` or `trim_silence`. For Pocket TTS with the
+    CPU kernels, it goes to at least 16."""
     max_batch: Positive | None = None
     """The requests in one call of the codec, which bounds its activations. By default it is 8, or 64 on a GPU."""
 

@@ -257,6 +257,9 @@ class Speech:
     # Whether a CPU may compile a continuous talker's whole decode step as one call. All of the model must then be
     # traceable, and nothing that it holds may be replaced after loading.
     allows_fused_decode: bool = False
+    # A request that is not streamed has chunks of at least so many frames, after its first. It is for a codec so small
+    # that its calls cost much beside its work.
+    min_whole_chunk: int = 1
     conditioner: VoiceConditioner | None = None  # None if it cannot clone
     voices: tuple[str, ...] = ()  # the names of the checkpoint's own
     # With a conditioner, a `voice` is a saved one, unless this says that the prompter knows it.

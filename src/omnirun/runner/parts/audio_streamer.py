@@ -44,15 +44,18 @@ class ChunkedAudioStreamer:
         if speech is None:
             raise ValueError("an audio streamer needs a speech model")
         self._chunk_frames = config.chunk_frames
+        self._whole_chunk = max(config.chunk_frames[-1], speech.min_whole_chunk)
         self._codec = speech.codec
         self._layout = speech.layout
         self._rows = context.rows
         self._device = context.device
-        self._state = self._codec.new_state(context.num_slots, max(config.chunk_frames))
+        sizes = sorted({1, *config.chunk_frames, self._whole_chunk})
+        self._state = self._codec.new_state(context.num_slots, sizes[-1])
         self._streams: dict[int, _Stream] = {}  # by request key
         self._reference_states: OrderedDict[bytes, list[Tensor]] = OrderedDict()  # by the reference's codes
         self._max_batch = min(config.max_batch or (64 if context.rows.is_cuda else 8), context.max_batch)
-        self._sizes = sorted({1, *config.chunk_frames})
+        # Each size takes a graph. Without graphs, a last chunk can have exactly the frames that are left.
+        self._sizes = sizes if context.cuda_graphs else range(1, sizes[-1] + 1)
         padding = torch.tensor([context.scratch_slot, 0, 0, 0, 0], device=self._device).unbind()
         self._decode_unit = context.capture.wrap(self._codec_unit, padding, self._sizes, self._max_batch)
 
@@ -148,7 +151,7 @@ class ChunkedAudioStreamer:
         stream = _Stream(
             slot=slot,
             seed=request.sampling.seed,
-            chunk_frames=[sizes[0], sizes[-1]] if request.wants_whole_chunks else sizes,
+            chunk_frames=[sizes[0], self._whole_chunk] if request.wants_whole_chunks else sizes,
             first_row=prompt.length - steps,
             num_reference_steps=steps,
             num_steps=steps,
@@ -177,7 +180,7 @@ class ChunkedAudioStreamer:
         return reference[:, : self._layout.codes_per_step].tobytes()
 
     def _flush_size(self, stream: _Stream, end: int, ending: bool) -> int:
-        """The frames in a flush's next chunk, or 0 if it is done. Only the captured sizes can be decoded."""
+        """The frames in a flush's next chunk, or 0 if it is done. Only the unit's sizes can be decoded."""
         if ending:  # the chunk may run past the end, since the codec's state will not be needed again
             left = end - stream.num_decoded
             return min((size for size in self._sizes if size >= left), default=self._sizes[-1]) if left > 0 else 0

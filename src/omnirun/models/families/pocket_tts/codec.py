@@ -13,7 +13,7 @@ from omnirun.models.codecs.mimi.encoder import LatentEncoder
 from omnirun.models.families.pocket_tts.spec import CodecSpec, PauseSpec
 from omnirun.models.loading.reader import Reader
 
-# The CPU kernels decode this many frames at once. More would push their signals out of the cache, and take memory.
+# The CPU kernels put requests together up to this many frames. More would push their signals out of the cache.
 _CACHED_FRAMES = 8
 
 

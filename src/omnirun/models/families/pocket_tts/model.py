@@ -27,6 +27,7 @@ from omnirun.request.request import Request
 _DEFAULT_LEN = 2048  # it holds a minute of reference and a segment many times over
 _MAX_TEXT_TOKENS = 50  # as in transformers' `split_text`
 _MAX_LETTERS = 3 * _MAX_TEXT_TOKENS  # a token has about three
+_WHOLE_CHUNK = 16  # frames; with the CPU kernels, larger chunks gain nothing more
 _ONLY_FOR_TRAINING = ["loss_weighting.*", "latent_stats_num_updates"]
 
 
@@ -85,6 +86,7 @@ def load(context: LoadContext) -> Model:
         tokenize=prompter.tokenizer,
         flow=load_flow(spec, reader / "flow_head", generation.num_flow_steps, embed.mean, embed.deviation),
         allows_fused_decode=True,
+        min_whole_chunk=_WHOLE_CHUNK if backend.kernels.fuses else 1,
         conditioner=Cloner(prompter, encoder, voice_projection) if encoder else None,
         voices=tuple(prompter.voices),
         is_own_voice=prompter.is_own_voice,
