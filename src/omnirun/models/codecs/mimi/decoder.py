@@ -117,7 +117,11 @@ class FrameDecoder(abc.ABC):
         groups = torch.tensor([[size, time, self._spec.sliding_window - 1 + time]], device="cpu")
         attention = AttentionMetadata(state.tables, slots, positions, groups)
         x = self._transformer.last_state(x.flatten(0, 1), state.cache, attention)
-        return self._run_vocoder(x.view(size, time, width), self._vocoder, state.tails, batch.slots, continued)[0]
+        return self.vocode(x.view(size, time, width), state, batch.slots, continued)
+
+    def vocode(self, x: Tensor, state: MimiState, slots: Tensor, continued: Tensor) -> Tensor:
+        """The transformer's output [batch, time, width] -> samples [batch, samples]"""
+        return self._run_vocoder(x, self._vocoder, state.tails, slots, continued)[0]
 
     @abc.abstractmethod
     def embed(self, frames: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from omnirun.models.codecs.mimi.encoder import LatentEncoder
 from omnirun.models.families.pocket_tts.spec import CodecSpec, PauseSpec
 from omnirun.models.loading.reader import Reader
 
-# The CPU kernels put requests together up to this many frames. More would push their signals out of the cache.
+# The CPU kernels decode this many frames at once. More would push their signals out of the cache, and take memory.
 _CACHED_FRAMES = 8
 
 
@@ -44,6 +44,14 @@ class PocketDecoder(FrameDecoder):
         positions = batch.starts[:, None] * self.samples_per_frame + offsets  # [batch, samples]
         head *= (positions / max(self._fade_samples - 1, 1)).clamp(max=1)
         return samples
+
+    def vocode(self, x: Tensor, state: MimiState, slots: Tensor, continued: Tensor) -> Tensor:
+        most_steps = _CACHED_FRAMES * self._stride
+        if not self._is_fused or x.shape[1] <= most_steps:
+            return super().vocode(x, state, slots, continued)
+        first = super().vocode(x[:, :most_steps], state, slots, continued)
+        rest = self.vocode(x[:, most_steps:], state, slots, torch.ones_like(continued))
+        return torch.cat([first, rest], 1)
 
 
 class PocketEncoder:
