@@ -46,12 +46,13 @@ class PocketDecoder(FrameDecoder):
         return samples
 
     def vocode(self, x: Tensor, state: MimiState, slots: Tensor, continued: Tensor) -> Tensor:
-        most_steps = _CACHED_FRAMES * self._stride
-        if not self._is_fused or x.shape[1] <= most_steps:
+        if not self._is_fused:
             return super().vocode(x, state, slots, continued)
-        first = super().vocode(x[:, :most_steps], state, slots, continued)
-        rest = self.vocode(x[:, most_steps:], state, slots, torch.ones_like(continued))
-        return torch.cat([first, rest], 1)
+        first, *later = x.split(_CACHED_FRAMES * self._stride, 1)
+        pieces = [super().vocode(first, state, slots, continued)]
+        for piece in later:  # Each continues the one before it, even at the start of an utterance.
+            pieces.append(super().vocode(piece, state, slots, torch.ones_like(continued)))
+        return torch.cat(pieces, 1)
 
 
 class PocketEncoder:
